@@ -1,0 +1,50 @@
+# Needs only Python 3.11+ and make: each target installs what it uses into .venv.
+
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN := $(CURDIR)/.venv/bin
+QUEUE := "$(BIN)/queue" --config examples/shop/queued.toml
+
+.PHONY: demo test lint chaos bench
+
+# The shop keeps to its own SQLite file, whatever database the shell points at.
+unexport QUEUED_DATABASE_URL
+
+demo: .venv/installed
+	@rm -rf examples/shop/.queued
+	@"$(BIN)/python" examples/shop/place_orders.py
+	$(QUEUE) processor --action=run-queues --stop-when-empty
+	$(QUEUE) list
+	$(QUEUE) status
+
+test: .venv/installed-test
+	.venv/bin/python -m pytest -n logical --maxprocesses 8 $(ARGS)
+
+lint: .venv/installed-lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+chaos: .venv/installed-test
+	.venv/bin/python -m tests.chaos $(ARGS)
+
+bench: .venv/installed-test
+	.venv/bin/python -m benchmarks $(ARGS)
+
+.venv/bin/pip:
+	$(or $(PYTHON),$(error Python 3.11 or newer was not found: name it with PYTHON=)) -m venv .venv
+
+.venv/installed: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-test: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable '.[test]'
+	@touch $@
+
+# mypy reads the optional dependencies' types too.
+.venv/installed-lint: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable '.[lint,rabbitmq,web]'
+	@touch $@
