@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(QUEUE) status
 
 test: .venv/installed-test
-	.venv/bin/python -m pytest -n logical --maxprocesses 8 $(ARGS)
+	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: .venv/installed-lint
 	.venv/bin/ruff check

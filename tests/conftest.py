@@ -4,6 +4,7 @@ A test that uses `database_url`, `project` or `queue` runs once per database. Wh
 does not matter, mark the test or its module with `sqlite_only` or `postgresql_only`.
 """
 
+import contextlib
 import os
 
 import pytest
@@ -21,11 +22,10 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "database" in metafunc.fixturenames:
-        only = [
-            name for name in DATABASES if metafunc.definition.get_closest_marker(f"{name}_only")
-        ]
-        metafunc.parametrize("database", only or DATABASES)
+    only = [name for name in DATABASES if metafunc.definition.get_closest_marker(f"{name}_only")]
+    for name, scope in [("database", "function"), ("module_database", "module")]:
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, only or DATABASES, scope=scope)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,16 +73,22 @@ def own_postgres():
         yield server
 
 
-@pytest.fixture
-def database_url(database, request, tmp_path):
-    """An empty database. `database` is "sqlite" or "postgresql"."""
+@contextlib.contextmanager
+def _empty_database(database, request, folder):
     if database == "sqlite":
-        yield f"sqlite:///{tmp_path / 'queue.db'}"
+        yield f"sqlite:///{folder / 'queue.db'}"
     else:
         server = request.getfixturevalue("postgres")
         url = server.create_database()
         yield url
         server.drop_database(url)
+
+
+@pytest.fixture
+def database_url(database, request, tmp_path):
+    """An empty database. `database` is "sqlite" or "postgresql"."""
+    with _empty_database(database, request, tmp_path) as url:
+        yield url
 
 
 @pytest.fixture
@@ -95,3 +101,14 @@ def project(tmp_path, database_url):
 def queue(project):
     """The project's client. It has read the configuration: see `Project.queue` to defer that."""
     return project.queue
+
+
+@pytest.fixture(scope="module")
+def module_project(module_database, request, tmp_path_factory):
+    """A project for a whole module, whose tests can then share one running processor."""
+    folder = tmp_path_factory.mktemp("module")
+    with (
+        _empty_database(module_database, request, folder) as url,
+        Project(folder / "project", url) as project,
+    ):
+        yield project
