@@ -1,0 +1,1 @@
+"""Speed, cost and scale, measured beside other task queues: `python -m benchmarks --help`."""

@@ -1,0 +1,27 @@
+"""The task that every system runs. It imports little, as the workers' memory is measured."""
+
+import os
+import struct
+import time
+
+RECORD = struct.Struct("qdd")  # task number, start, end
+
+# One append per task: the file's order is the order in which tasks ended, across processes.
+_trace = os.open(os.environ.get("BENCH_TRACE", os.devnull), os.O_WRONLY | os.O_APPEND)
+_sleep = float(os.environ.get("BENCH_SLEEP", 0))
+
+
+def handle(number: int) -> None:
+    start = time.monotonic()
+    if _sleep:
+        time.sleep(_sleep)
+    os.write(_trace, RECORD.pack(number, start, time.monotonic()))
+
+
+async def handle_async(number: int) -> None:
+    start = time.monotonic()
+    if _sleep:
+        import asyncio
+
+        await asyncio.sleep(_sleep)
+    os.write(_trace, RECORD.pack(number, start, time.monotonic()))

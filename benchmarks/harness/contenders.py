@@ -1,0 +1,67 @@
+"""The usual contenders: a system that drains a backlog, or adds to one."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from benchmarks.harness.contest import Contender, Metrics
+from benchmarks.harness.databases import Database
+from benchmarks.harness.drain import drain
+from benchmarks.harness.fixtures import NewDatabase, backlog
+from benchmarks.harness.processes import BenchmarkError
+from benchmarks.harness.systems import QUEUED, Peer, System
+from benchmarks.harness.workload import Workload
+
+
+def at_its_best(
+    peer: Peer, name: str, run: Callable[[System], Metrics], ordered: bool = False
+) -> list[Contender]:
+    """The peer with one worker process, and with two."""
+    variants = {1: "1 process"}
+    if peer.orders_across_processes or not ordered:
+        variants[2] = "2 processes"
+    return [
+        Contender(name, functools.partial(run, replace(peer, processes=count)), variant, peer.name)
+        for count, variant in variants.items()
+    ]
+
+
+def drain_copy(system: System, fixture: Database, workload: Workload) -> Metrics:
+    with fixture.copy() as database:
+        result = drain(system, database, workload)
+    return {"rate": result.rate, "MB": result.megabytes}
+
+
+def draining(
+    name: str, fixture: Database, workload: Workload, system: System = QUEUED
+) -> Contender:
+    return Contender(name, functools.partial(drain_copy, system, fixture, workload))
+
+
+def peer_draining(peer: Peer, new: NewDatabase, workload: Workload) -> list[Contender]:
+    """Named "PEER in order" or "PEER unordered"."""
+    fixture = functools.cache(lambda: backlog(new, workload, peer))  # not built if it is left out
+    name = f"{peer.name} {'in order' if workload.ordered else 'unordered'}"
+    return at_its_best(
+        peer, name, lambda system: drain_copy(system, fixture(), workload), workload.ordered
+    )
+
+
+def adding(
+    system: System, new: NewDatabase, tasks: int, *, per_call: int = 1, producers: int = 1
+) -> Contender:
+    """Named after the system."""
+    fixture = functools.cache(lambda: backlog(new, Workload(), system))
+    each = max(per_call, tasks // producers)
+
+    def run() -> Metrics:
+        with fixture().copy() as database:
+            rate = system.drive(
+                "produce", database, Workload(), producers=producers, each=each, per_call=per_call
+            )
+            stored = database.scalar(f"SELECT count(*) FROM {system.table}")
+        if stored != (added := producers * (per_call + each)):
+            raise BenchmarkError(f"{system.name} stored {stored} of {added} tasks")
+        return {"rate": rate}
+
+    return Contender(system.name, run, peer=system.name if isinstance(system, Peer) else None)

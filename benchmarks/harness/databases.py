@@ -1,0 +1,94 @@
+"""Scratch databases. A fixture is built once, and each run gets its own copy."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from sqlalchemy import Connection, NullPool, Row, create_engine, text
+
+from tests.support.postgres import Postgres
+
+
+class Database:
+    """A database, and a folder for the files of whatever runs on it."""
+
+    title: str
+    url: str
+
+    def __init__(self, scratch: Path) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.folder)
+
+    @contextlib.contextmanager
+    def connect(self, isolation: str = "AUTOCOMMIT") -> Iterator[Connection]:
+        url = self.url.replace("postgresql:", "postgresql+psycopg:")
+        with create_engine(url, poolclass=NullPool, isolation_level=isolation).connect() as opened:
+            yield opened
+
+    def sql(self, statement: str, **parameters: Any) -> list[Row[Any]]:
+        with self.connect() as connection:
+            result = connection.execute(text(statement), parameters)
+            return list(result) if result.returns_rows else []
+
+    def scalar(self, query: str, **parameters: Any) -> Any:
+        return self.sql(query, **parameters)[0][0]
+
+    def settle(self) -> None:
+        """Do the upkeep that the database would have done by itself, given time."""
+
+    def prefer_indexes(self, connection: Connection) -> None:
+        """Keep the harness's own look-ups off a table scan, whatever the statistics say."""
+
+    def copy(self) -> "Database":
+        raise NotImplementedError
+
+
+class SQLiteDatabase(Database):
+    title = "SQLite"
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__(scratch)
+        self.url = f"sqlite:///{self.folder / 'queue.db'}"
+
+    def copy(self) -> Database:
+        self.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+        twin = SQLiteDatabase(self.folder.parent)
+        shutil.copy(self.folder / "queue.db", twin.folder)
+        os.sync()  # or the run's first commit would pay for the copy
+        return twin
+
+
+class PostgresDatabase(Database):
+    title = "PostgreSQL"
+
+    def __init__(self, scratch: Path, server: Postgres, template: str = "template1") -> None:
+        super().__init__(scratch)
+        self.server = server
+        self.name = self.folder.name
+        self.url = server.url(self.name)
+        # A copy through the log would set off a checkpoint in the middle of the run.
+        recent = int(server.sql("SHOW server_version_num")[0][0]) >= 150000
+        strategy = "STRATEGY FILE_COPY" if recent else ""
+        server.sql(f'CREATE DATABASE "{self.name}" TEMPLATE "{template}" {strategy}')
+
+    def __exit__(self, *_: object) -> None:
+        self.server.drop_database(self.url)
+        super().__exit__()
+
+    def settle(self) -> None:
+        self.sql("VACUUM ANALYZE")
+
+    def prefer_indexes(self, connection: Connection) -> None:
+        connection.execute(text("SET enable_seqscan = off; SET enable_sort = off; SET jit = off"))
+
+    def copy(self) -> Database:
+        return PostgresDatabase(self.folder.parent, self.server, self.name)

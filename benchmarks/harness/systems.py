@@ -1,0 +1,132 @@
+"""The systems under test: how each is installed, fed and started, and where it keeps its tasks."""
+
+import json
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import environments, processes
+from benchmarks.harness.databases import Database
+from benchmarks.harness.processes import BenchmarkError, Command
+from benchmarks.harness.trace import Record, check_order
+from benchmarks.harness.workload import Workload
+
+
+@dataclass(frozen=True)
+class System:
+    name: str
+    table: str
+    unfinished: str  # an SQL condition
+
+    @property
+    def package(self) -> str:
+        return self.name.lower()
+
+    def program(self, name: str) -> Path:
+        raise NotImplementedError
+
+    def workers(self, database: Database, workload: Workload) -> list[Command]:
+        """The processes that run its tasks."""
+        raise NotImplementedError
+
+    def version(self) -> str:
+        script = f"from importlib.metadata import version; print(version({self.package!r}))"
+        return processes.run([self.program("python"), "-c", script]).strip()
+
+    def drive(
+        self,
+        action: str,
+        database: Database,
+        workload: Workload,
+        env: Mapping[str, str] | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Perform one of the actions of `benchmarks.drivers.driver`, and return its answer."""
+        return json.loads(processes.run(self._driver(action, database, workload, arguments), env))
+
+    def _driver(
+        self, action: str, database: Database, workload: Workload, arguments: Mapping[str, Any]
+    ) -> Command:
+        driver = {
+            "url": database.url,
+            "categories": workload.categories,
+            "ordered": workload.ordered,
+            "concurrency": workload.concurrency,
+        }
+        request = json.dumps({"action": action, "driver": driver, "arguments": arguments})
+        return [self.program("python"), "-m", f"benchmarks.drivers.{self.package}", request]
+
+
+@dataclass(frozen=True)
+class Peer(System):
+    requirements: tuple[str, ...]
+    processes: int = 1
+    orders_across_processes: bool = True
+
+    def install(self, python: str = sys.executable) -> Path:
+        return environments.install(self.package, self.requirements, python)
+
+    def program(self, name: str) -> Path:
+        return self.install() / name
+
+    def workers(self, database: Database, workload: Workload) -> list[Command]:
+        return [self._driver("work", database, workload, {})] * self.processes
+
+
+@dataclass(frozen=True)
+class Queued(System):
+    """Vary it with `dataclasses.replace(QUEUED, settings=...)`."""
+
+    settings: str = ""  # TOML tables
+    flags: tuple[str, ...] = ("--quiet",)
+
+    def program(self, name: str) -> Path:
+        if name == "python":
+            return Path(sys.executable)
+        return Path(sysconfig.get_path("scripts"), name)
+
+    def command(self, database: Database, *arguments: str) -> Command:
+        config = database.folder / "queued.toml"
+        config.write_text(
+            f"database_url = {json.dumps(database.url)}\n"
+            f'imports = ["benchmarks.services"]\n{self.settings}\n'
+        )
+        return [self.program("queue"), "--config", config, *arguments]
+
+    def workers(self, database: Database, workload: Workload) -> list[Command]:
+        return [self.command(database, "processor", *self.flags)]
+
+    def check(self, database: Database, workload: Workload, records: list[Record]) -> None:
+        """Once it has stopped: what ran, ran once and in order, and the table agrees."""
+        check_order(records, workload.categories)
+        outcomes = database.sql(
+            "SELECT status, number_of_trials, count(*) FROM queue"
+            " WHERE id > :after AND NOT (status = 'Pending' AND number_of_trials = 0)"
+            " GROUP BY status, number_of_trials",
+            after=workload.after_id,
+        )
+        if outcomes != [("Complete", 1, len(records))]:
+            raise BenchmarkError(
+                f"{len(records)} tasks ran, but the table has (status, trials, count) {outcomes}"
+            )
+
+
+QUEUED = Queued("queued", "queue", "status <> 'Complete'")
+PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"))
+PROCRASTINATE = Peer(
+    "Procrastinate",
+    "procrastinate_jobs",
+    "status <> 'succeeded'",
+    ("procrastinate", "psycopg[binary]", "uvloop"),
+)
+OBAN = Peer(
+    "Oban",
+    "oban_jobs",
+    "state <> 'completed'",
+    ("oban", "psycopg[binary]", "uvloop"),
+    orders_across_processes=False,
+)
+HUEY = Peer("Huey", "task", "true", ("huey",))

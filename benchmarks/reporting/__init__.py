@@ -1,0 +1,1 @@
+"""Keeping results, and showing them as tables and a chart."""

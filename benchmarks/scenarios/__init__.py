@@ -1,0 +1,1 @@
+"""Every module here is searched for functions marked `@scenario`: to add one, add a file."""

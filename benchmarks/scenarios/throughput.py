@@ -1,0 +1,100 @@
+"""No-op tasks drained in order, beside the peers."""
+
+from collections.abc import Iterator
+
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.contenders import draining, peer_draining
+from benchmarks.harness.figures import Figure
+from benchmarks.harness.fixtures import backlog
+from benchmarks.harness.scenario import scenario
+from benchmarks.harness.systems import HUEY, OBAN, PGQUEUER, PROCRASTINATE
+from benchmarks.harness.workload import Workload
+
+ORDER = 10
+TASKS = 20_000
+SLOW_PEER_SECONDS = 3  # some would need minutes for the whole backlog
+
+
+@scenario("drain-8")
+def eight_categories(bench: Bench) -> Iterator[Figure]:
+    """PostgreSQL, 8 ordered categories, against every peer's unordered drain."""
+    ours = Workload(bench.size(TASKS), categories=8)
+    capped = Workload(ours.tasks, seconds=bench.seconds(SLOW_PEER_SECONDS))
+    standings = bench.compare(
+        draining("queued", backlog(bench.postgres, ours), ours),
+        *peer_draining(PGQUEUER, bench.postgres, Workload(ours.tasks)),
+        *peer_draining(PROCRASTINATE, bench.postgres, capped),
+        *peer_draining(OBAN, bench.postgres, capped),
+    )
+    for peer, target in [(PGQUEUER, 2), (OBAN, None), (PROCRASTINATE, None)]:
+        yield Figure(
+            "PostgreSQL, 8 ordered categories",
+            "tasks/s",
+            standings.best("queued"),
+            standings.best(f"{peer.name} unordered"),
+            at_least=target,
+            chart="PostgreSQL: queued in 8 ordered categories, the others unordered",
+        )
+
+
+@scenario("drain-1")
+def one_category(bench: Bench) -> Iterator[Figure]:
+    """PostgreSQL, 1 ordered category, against the best peer's ordered rate."""
+    ours = Workload(bench.size(TASKS))
+    theirs = Workload(ours.tasks, ordered=True, seconds=bench.seconds(SLOW_PEER_SECONDS))
+    peers = [OBAN, PGQUEUER, PROCRASTINATE]
+    standings = bench.compare(
+        draining("queued", backlog(bench.postgres, ours), ours),
+        *(each for peer in peers for each in peer_draining(peer, bench.postgres, theirs)),
+    )
+    rates = [standings.best(f"{peer.name} in order") for peer in peers]
+    for rank, rate in enumerate(sorted(rates, key=lambda rate: -(rate.value or 0))):
+        yield Figure(
+            "PostgreSQL, 1 ordered category",
+            "tasks/s",
+            standings.best("queued"),
+            rate,
+            at_least=40 if rank == 0 else None,
+            chart="PostgreSQL: all in one strict order",
+        )
+
+
+@scenario("drain-1000")
+def thousand_categories(bench: Bench) -> Iterator[Figure]:
+    """PostgreSQL, 1,000 categories, against PGQueuer's unordered drain."""
+    yield _against_pgqueuer(bench, "PostgreSQL, 1,000 categories", bench.size(1000), 1.25)
+
+
+@scenario("drain-each")
+def category_per_task(bench: Bench) -> Iterator[Figure]:
+    """PostgreSQL, one task per category, against PGQueuer's unordered drain."""
+    yield _against_pgqueuer(bench, "PostgreSQL, one task per category", bench.size(TASKS), 1)
+
+
+@scenario("drain-sqlite")
+def on_sqlite(bench: Bench) -> Iterator[Figure]:
+    """SQLite, 8 ordered categories, against Huey."""
+    ours = Workload(bench.size(TASKS), categories=8)
+    theirs = Workload(ours.tasks, seconds=bench.seconds(SLOW_PEER_SECONDS))
+    standings = bench.compare(
+        draining("queued", backlog(bench.sqlite, ours), ours),
+        *peer_draining(HUEY, bench.sqlite, theirs),
+    )
+    yield Figure(
+        "SQLite, 8 ordered categories",
+        "tasks/s",
+        standings.best("queued"),
+        standings.best("Huey unordered"),
+        at_least=10,
+        chart="SQLite: queued in 8 ordered categories, Huey unordered",
+    )
+
+
+def _against_pgqueuer(bench: Bench, name: str, categories: int, target: float) -> Figure:
+    ours = Workload(bench.size(TASKS), categories)
+    standings = bench.compare(
+        draining("queued", backlog(bench.postgres, ours), ours),
+        *peer_draining(PGQUEUER, bench.postgres, Workload(ours.tasks)),
+    )
+    theirs = standings.best("PGQueuer unordered")
+    return Figure(name, "tasks/s", standings.best("queued"), theirs, at_least=target)

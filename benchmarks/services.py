@@ -1,0 +1,27 @@
+"""The services that queued's workers load."""
+
+from benchmarks.handler import handle
+from queued import Fail, Task, service
+
+
+@service("bench.task")
+def task(payload: dict) -> None:
+    handle(payload["n"])
+
+
+@service("bench.fail")
+def fail(payload: dict) -> None:
+    raise Fail("holds its category")
+
+
+@service("bench.parent")
+class Parent:
+    """Is number 0 in the trace, so that its children are checked to follow it in order."""
+
+    def run(self, task: Task) -> None:
+        handle(0)
+        for number in range(1, task.payload["children"] + 1):
+            task.add_child("bench.task", {"n": number})
+
+    def child_tasks_completed(self, task: Task) -> None:
+        pass
