@@ -28,7 +28,7 @@ def plot(panels: dict[str, dict[str, float]], path: str) -> None:
         axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
         axes.set(xticks=[], xmargin=0.12, frame_on=False)
         axes.invert_yaxis()
-    figure.savefig(path, transparent=True, metadata={"Date": None})
+    figure.savefig(path, transparent=True, bbox_inches="tight", metadata={"Date": None})
 
 
 if __name__ == "__main__":

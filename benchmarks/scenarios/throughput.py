@@ -33,7 +33,7 @@ def eight_categories(bench: Bench) -> Iterator[Figure]:
             standings.best("queued"),
             standings.best(f"{peer.name} unordered"),
             at_least=target,
-            chart="PostgreSQL: queued in 8 ordered categories, the others unordered",
+            chart="PostgreSQL: 8 ordered categories, against no order",
         )
 
 
@@ -86,7 +86,7 @@ def on_sqlite(bench: Bench) -> Iterator[Figure]:
         standings.best("queued"),
         standings.best("Huey unordered"),
         at_least=10,
-        chart="SQLite: queued in 8 ordered categories, Huey unordered",
+        chart="SQLite: 8 ordered categories, against no order",
     )
 
 
