@@ -1,0 +1,73 @@
+"""A task queue that keeps tasks in SQL and runs each category one at a time, in order."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from queued import testing
+    from queued.client.async_queue import AsyncQueue
+    from queued.client.queue import Queue
+    from queued.model.errors import (
+        ConfigError,
+        DatabaseError,
+        Fail,
+        InvalidInput,
+        LeaseLost,
+        QueuedError,
+        Snooze,
+        TaskFailed,
+        TaskNotFound,
+        WaitTimeout,
+    )
+    from queued.model.task import Status, TaskRecord, Trial
+    from queued.processor.inline import Processor
+    from queued.services.registry import service
+    from queued.services.task import Task, current_task
+    from queued.store.tables import include_name
+
+__all__ = [
+    "AsyncQueue",
+    "ConfigError",
+    "DatabaseError",
+    "Fail",
+    "InvalidInput",
+    "LeaseLost",
+    "Processor",
+    "Queue",
+    "QueuedError",
+    "Snooze",
+    "Status",
+    "Task",
+    "TaskFailed",
+    "TaskNotFound",
+    "TaskRecord",
+    "Trial",
+    "WaitTimeout",
+    "current_task",
+    "include_name",
+    "service",
+    "testing",
+]
+
+# Loaded on first use, so that a worker or `queue --help` does not pay for SQLAlchemy.
+_HOMES = {
+    "AsyncQueue": "client.async_queue",
+    "Processor": "processor.inline",
+    "Queue": "client.queue",
+    "Status": "model.task",
+    "Task": "services.task",
+    "TaskRecord": "model.task",
+    "Trial": "model.task",
+    "current_task": "services.task",
+    "include_name": "store.tables",
+    "service": "services.registry",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'queued' has no attribute {name!r}")
+        if name == "testing":
+            return import_module("queued.testing")
+        return getattr(import_module(f"queued.{_HOMES.get(name, 'model.errors')}"), name)

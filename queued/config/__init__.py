@@ -1,0 +1,6 @@
+"""Settings and their validation."""
+
+from queued.config.loading import load_config
+from queued.config.settings import Config
+
+__all__ = ["Config", "load_config"]

@@ -1,0 +1,225 @@
+"""Every setting, with its default and its meaning."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
+
+from queued.config.fields import (
+    Count,
+    CronLine,
+    Name,
+    Payload,
+    PositiveSeconds,
+    RateText,
+    Seconds,
+    Target,
+    WindowText,
+    Zone,
+)
+from queued.config.rabbitmq import RabbitMQ
+from queued.config.section import Section
+from queued.model.errors import ConfigError, suggest
+from queued.model.rules import Options, Policy, Rules
+from queued.model.values import MAX_INTEGER
+
+_DEFAULT = Policy()
+
+
+class ProcessorSettings(Section):
+    workers: Count = Field(4, description="Worker processes, started as needed.")
+    poll_interval: PositiveSeconds = Field(
+        1, description="The longest that a change goes unnoticed."
+    )
+    lease: Seconds = Field(
+        30, ge=1, description="How long a silent processor keeps its tasks before a takeover."
+    )
+    shutdown_timeout: Seconds = Field(
+        30, description="How long running tasks may go on after SIGTERM."
+    )
+    batch_size: Count = Field(
+        500, description="The most tasks that share a commit. 1 commits before every start."
+    )
+    max_worker_memory: ByteSize | None = Field(
+        None, description="A worker that has grown past this is replaced between tasks."
+    )
+    keep_finished: Seconds | None = Field(
+        None, description="Delete finished trees continuously, once they are this old."
+    )
+
+
+class TaskSettings(Section):
+    max_executions: int = Field(
+        _DEFAULT.max_executions, ge=0, le=MAX_INTEGER, description="Trials allowed; 0 is no limit."
+    )
+    backoff: Seconds = Field(
+        _DEFAULT.backoff, description="The wait before the first retry. It doubles with each trial."
+    )
+    max_backoff: Seconds = Field(_DEFAULT.max_backoff, description="The longest such wait.")
+    timeout: PositiveSeconds | None = Field(None, description="Time allowed per trial.")
+    on_failure: Name | None = Field(
+        None, description="The service of a task that is added when an error becomes final."
+    )
+    limit: Name | None = Field(None, description="The entry of `[limits]` that starts count for.")
+
+
+class CategorySettings(TaskSettings):
+    on_error: Literal["continue", "hold"] = Field(
+        "continue", description="With `hold`, a task that failed or snoozed blocks the category."
+    )
+    concurrency: Count = Field(
+        1, description="Tasks at once, across all hosts. Above 1 gives up order."
+    )
+    windows: list[WindowText] = Field([], description="When tasks may start; always, if empty.")
+    timezone: Zone = Field("UTC", description="The zone of `windows`.")
+
+    @model_validator(mode="after")
+    def _refuse_hold_without_order(self) -> Self:
+        if self.on_error == "hold" and self.concurrency > 1:
+            raise ValueError('on_error = "hold" needs order, so concurrency must be 1')
+        return self
+
+
+class ServiceSettings(TaskSettings):
+    target: Target | None = Field(None, description="The class or function, as `module:name`.")
+    args: dict[str, Any] = Field(
+        {}, repr=False, description="Keyword arguments for the constructor or function."
+    )
+    command: list[str] | None = Field(
+        None, min_length=1, repr=False, description="A program and its arguments, with no shell."
+    )
+    transactional: bool = Field(
+        False, description="Commit what it writes through `task.connection` with its success."
+    )
+
+    @model_validator(mode="after")
+    def _refuse_mixed_kinds(self) -> Self:
+        if self.command and (self.target or self.args or self.transactional):
+            raise ValueError("command cannot be combined with target, args or transactional")
+        return self
+
+
+class LimitSettings(Section):
+    rate: RateText = Field(description="Starts allowed in any such period, as in `5/s`.")
+
+
+class Hooks(Section):
+    worker_start: Target | None = Field(None, description="Called in each worker, before imports.")
+    worker_stop: Target | None = Field(None, description="Called when a worker ends in good order.")
+    around_task: Target | None = Field(
+        None, description="Given the `Task`; returns a context manager that encloses each step."
+    )
+
+
+class ScheduleSettings(Section):
+    cron: CronLine = Field(description="When it fires: five fields, or six with seconds first.")
+    model: Name = Field(description="The service of the task that each tick adds.")
+    payload: Payload = Field({}, description="That task's payload.")
+    run_category: Name = Field("default", description="That task's category.")
+    timezone: Zone = Field("UTC", description="The zone of `cron`.")
+
+
+class Config(Section):
+    state_dir: Path = Field(
+        Path(".queued"), description="The folder for locks and the default SQLite database."
+    )
+    database_url: str | None = Field(
+        None, repr=False, description="`postgresql://user@host/name` or `sqlite:///file`."
+    )
+    schema_name: str | None = Field(
+        None, alias="schema", description="PostgreSQL: the schema that holds the tables."
+    )
+    auto_migrate: bool = Field(
+        True, description="If false, only `queue db upgrade` creates or upgrades the tables."
+    )
+    notify: bool = Field(
+        True, description="PostgreSQL: wake processors with NOTIFY. If false they poll."
+    )
+    listen_url: str | None = Field(
+        None, repr=False, description="PostgreSQL: a direct URL for LISTEN, behind PgBouncer."
+    )
+    imports: list[str] = Field([], description="Modules that declare services.")
+    processor: ProcessorSettings = Field(default_factory=ProcessorSettings.model_construct)
+    defaults: TaskSettings = Field(default_factory=TaskSettings.model_construct)
+    categories: dict[Name, CategorySettings] = {}
+    limits: dict[Name, LimitSettings] = {}
+    services: dict[Name, ServiceSettings] = {}
+    hooks: Hooks = Field(default_factory=Hooks.model_construct)
+    schedules: dict[Name, ScheduleSettings] = {}
+    rabbitmq: RabbitMQ | None = None
+
+    _file: Path | None = PrivateAttr(None)
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @field_validator("schema_name")
+    @classmethod
+    def _check_schema(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Za-z_][\w-]{0,55}", name, re.ASCII):
+            raise ValueError('use up to 56 letters, digits and underscores, as in "queued"')
+        return name
+
+    @model_validator(mode="after")
+    def _check_limit_names(self) -> Self:
+        sections: dict[str, TaskSettings] = {"[defaults]": self.defaults}
+        sections |= {f'[categories."{name}"]': given for name, given in self.categories.items()}
+        sections |= {f'[services."{name}"]': given for name, given in self.services.items()}
+        for where, section in sections.items():
+            if problem := self._unknown_limit(section.limit):
+                raise ValueError(f"{where} {problem}")
+        return self
+
+    def _unknown_limit(self, limit: str | None) -> str | None:
+        if limit is None or limit in self.limits:
+            return None
+        remedy = suggest(limit, self.limits) or f'; add [limits.{limit}] with rate = "5/s"'
+        return f'names the unknown limit "{limit}"{remedy}'
+
+    @property
+    def file(self) -> Path | None:
+        return self._file
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start. It is also importable."""
+        return self._folder
+
+    @property
+    def state_path(self) -> Path:
+        return self.folder / self.state_dir.expanduser()
+
+    @property
+    def url(self) -> str:
+        return self.database_url or f"sqlite:///{self.state_path / 'queue.db'}"
+
+    def rules(self, declared: dict[str, Options] | None = None) -> Rules:
+        """The rules, with `[services]` laid over what the services declare in code."""
+        services = dict(declared or {})
+        for name, settings in self.services.items():
+            given = settings.model_dump(exclude_unset=True, include=set(Policy._fields))
+            services[name] = services.get(name, {}) | given
+        for name, options in services.items():
+            if problem := self._unknown_limit(options.get("limit")):
+                raise ConfigError(f'service "{name}" {problem}')
+        return Rules(
+            defaults=self.defaults.model_dump(exclude_unset=True),
+            categories={
+                name: settings.model_dump(exclude_unset=True)
+                for name, settings in self.categories.items()
+            },
+            services=services,
+            limits={name: limit.rate for name, limit in self.limits.items()},
+            events=list(self.rabbitmq.events) if self.rabbitmq else [],
+        )
+
+    def service_sources(self) -> dict[str, Any]:
+        """Where the services come from, as plain data for a worker."""
+        return {
+            "folder": str(self.folder),
+            "imports": self.imports,
+            "hooks": self.hooks.model_dump(),
+            "services": {
+                name: settings.model_dump(exclude_unset=True)
+                for name, settings in self.services.items()
+            },
+        }

@@ -1,0 +1,1 @@
+"""Tasks, their states and the decisions about them. Pure: no I/O."""

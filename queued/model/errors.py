@@ -1,0 +1,88 @@
+"""Errors that queued raises, and the two that a service raises to steer its task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    from queued.model.task import TaskRecord
+
+
+class QueuedError(Exception):
+    """The base of queued's errors. The message names the cause and the remedy."""
+
+
+class InvalidInput(QueuedError, ValueError):
+    """An argument was refused, and nothing was stored."""
+
+
+class ConfigError(QueuedError):
+    """The configuration is wrong, or the services cannot load."""
+
+
+class DatabaseError(QueuedError):
+    """The database cannot be reached, or refused a statement."""
+
+
+class Conflict(DatabaseError):
+    """Another transaction was in the way. Trying again is safe."""
+
+
+class SchemaError(QueuedError):
+    """The tables are missing, of another version, or not queued's."""
+
+
+class LeaseLost(QueuedError):
+    """Another processor took over, so what this one writes is refused."""
+
+
+class TaskNotFound(QueuedError, LookupError):
+    """No task has that id."""
+
+    def __str__(self) -> str:
+        return f"there is no task {self.args[0]}; it may have been deleted by cleanup"
+
+
+class TaskFailed(QueuedError):
+    """The task that was waited for ended as `Error` or `Cancelled`. `.task` is its record."""
+
+    def __init__(self, task: TaskRecord) -> None:
+        super().__init__(task)
+        self.task = task
+
+    def __str__(self) -> str:
+        ending = "was cancelled" if self.task.status == "Cancelled" else "failed"
+        return f"task {self.task.id} {ending}: {self.task.error_type}: {self.task.error}"
+
+
+class WaitTimeout(QueuedError, TimeoutError):
+    """The task that was waited for is not final yet. It stays in the queue."""
+
+
+class Fail(Exception):
+    """Raise it in a service to fail the task for good, whatever trials remain."""
+
+
+class InvalidPayload(Fail):
+    """The payload is not a JSON object, or does not fit the service's type."""
+
+
+class Snooze(Exception):
+    """Raise it in a service to run the task again later, without using up a trial."""
+
+    def __init__(self, seconds: float | str | timedelta) -> None:
+        from queued.model.times import parse_duration
+
+        super().__init__(seconds)
+        self.seconds = parse_duration(seconds)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The tail of an error message that names near matches, or nothing."""
+    from difflib import get_close_matches
+
+    matches = " or ".join(f'"{match}"' for match in get_close_matches(word, list(known), n=2))
+    return f"; did you mean {matches}?" if matches else ""

@@ -1,0 +1,72 @@
+"""A task that is about to be added: its input, checked and in the form that is stored."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from queued.model.errors import InvalidInput, suggest
+from queued.model.times import parse_duration, parse_instant
+from queued.model.values import check_integer, check_name, dump_object
+
+# Only the keys that were given. Instants are seconds since the epoch, and JSON is text.
+NewTask = dict[str, Any]
+
+
+def _named(read: Callable[[Any], float]) -> Callable[[Any, str], float]:
+    def check(value: Any, what: str) -> float:
+        try:
+            return read(value)
+        except InvalidInput as error:
+            raise InvalidInput(f"{what}: {error}") from None
+
+    return check
+
+
+_duration = _named(parse_duration)
+_instant = _named(lambda value: parse_instant(value).timestamp())
+
+
+def check_timeout(value: Any, what: str) -> float:
+    if seconds := _duration(value, what):
+        return seconds
+    raise InvalidInput(f"{what} must be more than 0; leave it out for no limit")
+
+
+def _flag(value: Any, what: str) -> bool:
+    if value in (True, False):
+        return bool(value)
+    raise InvalidInput(f"{what} must be True or False, not {value!r}")
+
+
+_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "model": check_name,
+    "payload": dump_object,
+    "run_category": check_name,
+    "meta_data": dump_object,
+    "priority": check_integer,
+    "run_at": _instant,
+    "delay": _duration,
+    "max_executions": lambda value, what: check_integer(value, what, minimum=0),
+    "timeout": check_timeout,
+    "deadline": _instant,
+    "unique_key": check_name,
+    "unique_for": _duration,
+    "break_on_child_fail": _flag,
+}
+
+
+def new_task(given: Mapping[str, Any]) -> NewTask:
+    try:
+        task = {key: _CHECKS[key](value, key) for key, value in given.items() if value is not None}
+    except KeyError as error:
+        key = str(error.args[0])
+        remedy = suggest(key, _CHECKS) or f"; the options are {', '.join(_CHECKS)}"
+        raise InvalidInput(f'unknown option "{key}"{remedy}') from None
+    except AttributeError:
+        raise InvalidInput(f'a task is a mapping with a "model", not {given!r:.60}') from None
+    if "model" not in task:
+        raise InvalidInput('a task needs a "model": the id of the service that runs it')
+    if "delay" in task and "run_at" in task:
+        raise InvalidInput("give delay or run_at, not both")
+    if "unique_for" in task and "unique_key" not in task:
+        raise InvalidInput("unique_for needs a unique_key")
+    return task

@@ -1,0 +1,49 @@
+"""Rate limits: at most so many starts in any stretch of `period` seconds."""
+
+from functools import cache
+from typing import NamedTuple
+
+from queued.model.errors import InvalidInput
+from queued.model.times import parse_duration
+
+# Recent starts, oldest first, as (instant, how many).
+Starts = list[tuple[float, int]]
+
+# A task starts a moment after it is claimed, so its start is booked that much later.
+_START_LAG = 0.02
+_MAX_ENTRIES = 100
+
+
+class Rate(NamedTuple):
+    starts_allowed: int
+    period: float
+
+    def recent(self, starts: Starts, now: float) -> Starts:
+        return [(at, count) for at, count in starts if at > now - self.period]
+
+    def allowance(self, starts: Starts, now: float) -> int:
+        return max(0, self.starts_allowed - sum(count for _, count in self.recent(starts, now)))
+
+    def next_start(self, starts: Starts, now: float) -> float:
+        return now if self.allowance(starts, now) else self.recent(starts, now)[0][0] + self.period
+
+    def book(self, starts: Starts, now: float, count: int) -> Starts:
+        """Starts that are close together share an entry, dated by the later: never too lenient."""
+        recent, at = self.recent(starts, now), now + _START_LAG
+        grain = self.period / _MAX_ENTRIES
+        if recent and recent[-1][0] // grain >= at // grain:
+            last_at, last_count = recent.pop()
+            at, count = max(at, last_at), count + last_count
+        return [*recent, (at, count)]
+
+
+@cache
+def parse_rate(text: str) -> Rate:
+    count, _, period = (part.strip() for part in text.partition("/"))
+    try:
+        rate = Rate(int(count), parse_duration(period if period[:1].isdigit() else f"1 {period}"))
+    except ValueError:
+        rate = Rate(0, 0)
+    if not period or rate.starts_allowed < 1 or not rate.period:
+        raise InvalidInput(f'"{text}" is not a rate; write one like "5/s", "100/h" or "20/10m"')
+    return rate

@@ -1,0 +1,130 @@
+"""What the client tells operators."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from queued.model.task import TaskRecord, Trial
+
+
+@dataclass(frozen=True)
+class CategoryStatus:
+    """One category, or with `categories` above 1, all those folded into a prefix."""
+
+    run_category: str
+    categories: int
+    counts: dict[str, int]
+    # Seconds since the oldest task that is due was added.
+    oldest_wait: float | None
+    # How many of the categories are paused or held, and when a closed window opens.
+    paused: int
+    held: int
+    opens_at: datetime | None
+
+
+@dataclass(frozen=True)
+class ProcessorStatus:
+    name: str
+    host: str
+    pid: int
+    workers: int
+    # The patterns that it serves; none means all.
+    categories: list[str]
+    lanes: int
+    started: datetime
+    last_seen: datetime
+    alive: bool
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    categories: list[CategoryStatus]
+    processors: list[ProcessorStatus]
+    paused: list[str]
+    unsent_messages: int
+    # Things worth knowing, as sentences.
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class ErrorGroup:
+    model: str
+    error_type: str | None
+    count: int
+    # How many of them will not be retried.
+    final: int
+    last_id: int
+    last_failed: datetime | None
+    # The first line of the latest error.
+    message: str
+
+
+@dataclass(frozen=True)
+class WaitingFor:
+    """Why a task is not running.
+
+    `reason` is one of: behind, held, paused, window, rate_limit, retry, delayed, children,
+    no_processor, dead_processor, worker.
+    """
+
+    reason: str
+    message: str
+    task_id: int | None = None
+    until: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: float
+    total: float | None
+
+
+@dataclass(frozen=True)
+class TreeNode:
+    """A task and some of its children. `child_counts` counts them all."""
+
+    id: int
+    model: str
+    status: str
+    run_category: str
+    progress: Progress | None
+    child_counts: dict[str, int]
+    children: list["TreeNode"]
+
+
+@dataclass(frozen=True)
+class TaskDetails:
+    task: TaskRecord
+    history: list[Trial]
+    progress: Progress | None
+    waiting_for: WaitingFor | None
+    # From the root down to the parent.
+    ancestors: list[int]
+    tree: TreeNode
+
+
+@dataclass
+class Changes:
+    """What `retry` or `cancel` changed, or would change."""
+
+    ids: list[int] = field(default_factory=list)
+    descendants: int = 0
+    # Tasks that were running: they stay Processing until their worker is stopped.
+    stopping: list[int] = field(default_factory=list)
+    # Held categories that move again.
+    released: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """The outcomes of one stretch of time. Times are totals, in seconds."""
+
+    at: datetime
+    completed: int
+    failed: int
+    duration: float
+    # How long tasks waited for their first start, over a sample of `waits` tasks.
+    waited: float
+    waits: int

@@ -1,0 +1,96 @@
+"""The settings that decide how tasks run, as plain data that a processor also stores."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
+
+from queued.model.patterns import best_match
+from queued.model.rate import Rate, parse_rate
+from queued.model.windows import next_opening
+
+
+class Policy(NamedTuple):
+    """How one service's tasks run in one category."""
+
+    max_executions: int = 3
+    backoff: float = 10.0
+    max_backoff: float = 3600.0
+    timeout: float | None = None
+    on_failure: str | None = None
+    limit: str | None = None
+    transactional: bool = False
+    has_completed: bool = False
+    has_cleanup: bool = False
+
+
+class Category(NamedTuple):
+    pattern: str | None = None
+    on_error: str = "continue"
+    concurrency: int = 1
+    windows: tuple[str, ...] = ()
+    timezone: str = "UTC"
+
+    def opens_at(self, now: float) -> float:
+        return next_opening(self.windows, self.timezone, now) if self.windows else now
+
+
+Options = dict[str, Any]
+
+
+@dataclass
+class Rules:
+    defaults: Options = field(default_factory=dict)
+    categories: dict[str, Options] = field(default_factory=dict)
+    services: dict[str, Options] = field(default_factory=dict)
+    limits: dict[str, str] = field(default_factory=dict)
+    # The routing keys of the events to send; none without a broker.
+    events: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._categories = {
+            pattern: Category(pattern, **_only(Category._fields, options))
+            for pattern, options in self.categories.items()
+        }
+        self._policies: dict[tuple[str | None, str | None], Policy] = {}
+
+    def category(self, name: str) -> Category:
+        pattern = best_match(self._categories, name) if self._categories else None
+        return _PLAIN_CATEGORY if pattern is None else self._categories[pattern]
+
+    def policy(self, model: str, category: Category) -> Policy:
+        """The service's settings, else the category's, else the defaults."""
+        key = (model if model in self.services else None, category.pattern)
+        if key not in self._policies:
+            layers = self.defaults | self.categories.get(category.pattern or "", {})
+            layers |= self.services.get(model, {})
+            self._policies[key] = Policy(**_only(Policy._fields, layers))
+        return self._policies[key]
+
+    def rate(self, limit: str) -> Rate:
+        return parse_rate(self.limits[limit])
+
+    def disagreements(self, other: Self) -> list[str]:
+        """The sections that processors on one database should share, and do not."""
+        return [
+            f"[{section}.{name}]"
+            for section, ours, theirs in (
+                ("categories", self.categories, other.categories),
+                ("limits", self.limits, other.limits),
+            )
+            for name in sorted({*ours, *theirs})
+            if ours.get(name) != theirs.get(name)
+        ]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+
+_PLAIN_CATEGORY = Category()
+
+
+def _only(names: tuple[str, ...], options: Options) -> Options:
+    return {name: options[name] for name in names if name in options}

@@ -1,0 +1,75 @@
+"""Which tasks a command is about."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Self, TypedDict, Unpack
+
+from queued.model.errors import InvalidInput, suggest
+from queued.model.task import Status
+from queued.model.times import Moment, parse_past
+from queued.model.values import check_name, storable
+
+
+class Filters(TypedDict, total=False):
+    """The keywords of `list`, `count`, `errors`, `retry` and `cancel`. All must match."""
+
+    status: str | Iterable[str] | None
+    category: str | None
+    model: str | None
+    error_type: str | None
+    error: str | None
+    parent: int | None
+    since: Moment | timedelta | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    ids: tuple[int, ...] | None = None
+    statuses: tuple[str, ...] | None = None
+    category: str | None = None
+    model: str | None = None
+    error_type: str | None = None
+    error: str | None = None
+    parent: int | None = None
+    since: float | None = None
+
+    @property
+    def is_everything(self) -> bool:
+        return all(value is None for value in astuple(self))
+
+    @classmethod
+    def of(cls, ids: int | Iterable[int] | None = None, **filters: Unpack[Filters]) -> Self:
+        known = Filters.__annotations__
+        for key in filters.keys() - known.keys():
+            remedy = suggest(key, known) or f"; the filters are {', '.join(known)}"
+            raise InvalidInput(f'unknown filter "{key}"{remedy}')
+        status, error, since = filters.get("status"), filters.get("error"), filters.get("since")
+        statuses = [status] if isinstance(status, str) else status or ()
+        parent = filters.get("parent")
+        if error == "":
+            raise InvalidInput("error must be text that is not empty")
+        return cls(
+            ids=None if ids is None else tuple(map(check_id, _several(ids))),
+            statuses=tuple(Status.parse(name).value for name in statuses) or None,
+            category=_name(filters.get("category"), "category"),
+            model=_name(filters.get("model"), "model"),
+            error_type=_name(filters.get("error_type"), "error_type"),
+            error=None if error is None else storable(error),
+            parent=None if parent is None else check_id(parent),
+            since=None if since is None else parse_past(since, datetime.now(UTC)).timestamp(),
+        )
+
+
+def check_id(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**63:
+        raise InvalidInput(f"{value!r} is not a task id; give the number that `add` returned")
+    return value
+
+
+def _several(ids: int | Iterable[int]) -> Iterable[object]:
+    return ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+
+
+def _name(value: str | None, what: str) -> str | None:
+    return None if value is None else check_name(value, what)

@@ -1,0 +1,93 @@
+"""Durations and instants as people write them."""
+
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from warnings import catch_warnings
+
+from queued.model.errors import InvalidInput
+
+Duration = float | str | timedelta
+Moment = datetime | date | str
+
+MAX_DURATION = 100 * 365 * 86400
+YEARS = range(1970, 9999)
+
+
+def parse_duration(value: Duration) -> float:
+    """Seconds, from a number, a timedelta or text such as "250ms" or "1h30m"."""
+    seconds: object = value
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, str):
+        import pytimeparse2
+
+        seconds = pytimeparse2.parse(value)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise InvalidInput(f'{value!r} is not a duration; write seconds, or text such as "10m"')
+    if not 0 <= seconds <= MAX_DURATION:
+        raise InvalidInput(f'{value!r} is not a duration from 0 to 100 years, such as "10m"')
+    return float(seconds)
+
+
+def parse_instant(value: Moment, zone: tzinfo | None = None) -> datetime:
+    """An aware datetime. A value without an offset is read in `zone`, or refused without one."""
+    if isinstance(value, str):
+        value = _read_date(value)
+    if not isinstance(value, date):
+        raise InvalidInput(f"{value!r} is not a date; give a datetime with a time zone")
+    instant = value if isinstance(value, datetime) else datetime.combine(value, time())
+    if instant.year not in YEARS:
+        raise InvalidInput(f"{instant} is outside the years {YEARS[0]} to {YEARS[-1]}")
+    if instant.tzinfo is not None:
+        return instant
+    if zone is None:
+        raise InvalidInput(f'{instant} has no time zone; add one, as in "{instant}+00:00"')
+    return instant.replace(tzinfo=zone)
+
+
+def parse_past(value: Moment | timedelta, now: datetime) -> datetime:
+    """An instant given as an age ("30d", "6 months ago") or a date (UTC unless it says)."""
+    import pytimeparse2
+
+    age = value if isinstance(value, timedelta) else None
+    if isinstance(value, str):
+        if value.strip().isdigit() and int(value):
+            # 30 could be days and 20260101 a date: read as seconds, either would delete too much.
+            raise InvalidInput(f'"{value}" has no unit; write an age such as "30d", or 2026-01-31')
+        age = pytimeparse2.parse(value.strip().lower().removesuffix("ago"), as_timedelta=True)
+    try:
+        instant = parse_instant(value if age is None else now - age, UTC)  # type: ignore[arg-type]
+    except InvalidInput as error:
+        raise InvalidInput(f'{error}, or an age such as "30d" or "6 months ago"') from None
+    except (OverflowError, ValueError):
+        raise InvalidInput(f'"{value}" is too long ago; write an age such as "30d"') from None
+    if instant > now:
+        raise InvalidInput(f'"{value}" is in the future; write a past date, or an age like "30d"')
+    return instant
+
+
+def _read_date(text: str) -> datetime:
+    from dateutil import parser, tz
+
+    example = 'write a date such as "2026-01-31 22:00" or "2026-01-31T22:00+01:00"'
+    text = text.strip()
+    year_first = text[:4].isdigit()
+    # Two readings with other defaults differ when a part is missing or the order is a guess.
+    try:
+        with catch_warnings(action="error", category=parser.UnknownTimezoneWarning):
+            first = parser.parse(text, default=datetime(2000, 1, 1))
+            second = parser.parse(text, default=datetime(2004, 3, 3), dayfirst=not year_first)
+    except parser.UnknownTimezoneWarning:
+        raise InvalidInput(f'"{text}" names a zone by an abbreviation; {example}') from None
+    except (ValueError, OverflowError):
+        raise InvalidInput(f'"{text}" is not a date; {example}') from None
+    # dateutil reads "UTC+2" as POSIX does, two hours behind: the opposite of what people mean.
+    posix_offset = any(zone + sign in text.upper() for zone in ("UTC", "GMT") for sign in "+-")
+    if first != second or posix_offset or str(first.year) not in text:
+        raise InvalidInput(f'"{text}" is incomplete or can be read in two ways; {example}')
+    if isinstance(first.tzinfo, tz.tzlocal):
+        return first.astimezone(UTC)
+    return first
+
+
+def from_epoch(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)

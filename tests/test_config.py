@@ -1,0 +1,99 @@
+import re
+import tomllib
+
+import pytest
+
+from queued import ConfigError, Queue
+from tests.support.assertions import assert_clear_message
+from tests.support.ports import free_port
+from tests.support.project import REPOSITORY
+
+pytestmark = pytest.mark.sqlite_only
+
+EXAMPLE = (REPOSITORY / "config.example.toml").read_text()
+
+
+def test_the_example_loads_as_it_stands(project):
+    project.write("queued.toml", EXAMPLE)
+
+    assert project.report("status")["categories"] == []
+
+
+def test_every_commented_setting_of_the_example_is_valid(project, monkeypatch):
+    everything = re.sub(r"^# (?=\[|\w+ = )", "", EXAMPLE, flags=re.MULTILINE)
+    assert {"schema", "categories", "schedules", "rabbitmq"} <= tomllib.loads(everything).keys()
+    project.write("queued.toml", everything.replace("queue@db", f"queue@127.0.0.1:{free_port()}"))
+    monkeypatch.setenv("CARRIER_KEY", "key")
+    monkeypatch.setenv("AMQP_URL", f"amqp://127.0.0.1:{free_port()}")
+
+    Queue.from_config(project.config_file).close()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[processor]\nworker = 2", ['"worker"', "[processor]", '"workers"']),
+        ("import = []", ['"import"', '"imports"']),
+        ("[procesor]", ['"procesor"', '"processor"']),
+        ('[categories."order:*"]\nbackof = 1', ['"backof"', "order:*", '"backoff"']),
+        ('[services.a]\ntaget = "a:b"', ['"taget"', '"target"']),
+        ("[processor]\nworkers = 0", ["workers"]),
+        ('[processor]\nworkers = "many"', ["workers"]),
+        ("[processor]\nbatch_size = 0", ["batch_size"]),
+        ('[processor]\nlease = "a while"', ["lease", "a while"]),
+        ("[processor]\npoll_interval = -1", ["poll_interval"]),
+        ('[processor]\nmax_worker_memory = "lots"', ["max_worker_memory"]),
+        ("[defaults]\nmax_executions = -1", ["max_executions"]),
+        ('[categories.a]\non_error = "hold"\nconcurrency = 2', ["hold", "concurrency"]),
+        ('state_dir = "${NOT_SET_ANYWHERE}"', ["NOT_SET_ANYWHERE"]),
+        ("imports = []\n[processor", ["queued.toml"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_named_with_its_file_and_exits_78(project, text, words):
+    project.write("queued.toml", text)
+
+    assert_clear_message(project.invoke("status", exit_code=78), "queued.toml", *words)
+
+
+def test_the_client_raises_the_same_mistakes(project):
+    project.configure(processor={"worker": 2})
+
+    with pytest.raises(ConfigError, match="workers"):
+        Queue.from_config(project.config_file)
+
+
+@pytest.mark.parametrize(
+    ("env", "folder"), [({"A": "a"}, "a-fallback"), ({"A": "a", "B": 'b "c"'}, 'a-b "c"')]
+)
+def test_variables_are_read_from_the_environment(project, env, folder):
+    project.write("queued.toml", 'state_dir = "${A}-${B:-fallback}"  # not ${THIS_ONE}')
+
+    project.invoke("status", env=env)
+
+    assert (project.path / folder / "queue.db").exists()
+
+
+def test_paths_and_imports_start_at_the_files_folder(project, tmp_path):
+    project.configure(database_url=None, state_dir="var")
+    task_id = project.queue.add("echo")
+
+    project.run("--config", project.config_file, "processor", "--stop-when-empty", cwd=tmp_path)
+
+    assert project.queue.get(task_id).status == "Complete"
+    assert (project.path / "var" / "queue.db").exists()
+    assert list(tmp_path.iterdir()) == [project.path]
+
+
+def test_an_exact_category_wins_then_the_longest_prefix(project):
+    limits = {"order:7": 1, "o*": 5, "order:*": 2, "order:7*": 4}
+    project.configure(
+        defaults={"backoff": 0},
+        categories={name: {"max_executions": limit} for name, limit in limits.items()},
+    )
+    expected = {"order:7": 1, "order:70": 4, "order:8": 2, "other": 5, "mail": 3}
+    project.queue.add_many({"model": "fail", "run_category": name} for name in expected)
+
+    project.drain("--workers", 1)
+
+    assert dict(project.sql("SELECT run_category, number_of_trials FROM queue")) == expected
