@@ -1,0 +1,67 @@
+"""Outcomes counted by the minute, so that charts and metrics never read the tasks."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+
+from sqlalchemy import ClauseElement, Integer, bindparam, delete, func, select
+
+from queued.model.reports import Activity
+from queued.store.constructs import upsert
+from queued.store.session import Session
+from queued.store.tables import activity
+
+FIGURES = ("completed", "failed", "duration", "waited", "waits")
+# The row of this minute counts everything, for ever.
+_ALL_TIME = 0
+_KEPT_MINUTES = 2 * 24 * 60
+
+a = activity.c
+_FORGET = delete(activity).where(a.minute > _ALL_TIME, a.minute < bindparam("oldest"))
+_TOTALS = select(a.label, *(a[name] for name in FIGURES)).where(a.minute == _ALL_TIME)
+_BY_MINUTE = (
+    select(a.minute, *(func.sum(a[name]) for name in FIGURES))
+    .where(a.minute >= bindparam("oldest", type_=Integer))
+    .group_by(a.minute)
+)
+
+
+@cache
+def _add(is_postgres: bool) -> ClauseElement:
+    row = upsert(is_postgres, activity).values({name: bindparam(name) for name in a.keys()})  # noqa: SIM118
+    sums = {name: a[name] + row.excluded[name] for name in FIGURES}
+    statement: ClauseElement = row.on_conflict_do_update(
+        index_elements=["minute", "label"], set_=sums
+    )
+    return statement
+
+
+def add(session: Session, figures_by_label: Mapping[str, Sequence[float]]) -> None:
+    this_minute = int(session.now() // 60)
+    for minute in _ALL_TIME, this_minute:
+        for label, figures in sorted(figures_by_label.items()):
+            values = dict(zip(FIGURES, figures, strict=True))
+            session.run(_add(session.is_postgres), minute=minute, label=label, **values)
+    session.run(_FORGET, oldest=this_minute - _KEPT_MINUTES)
+
+
+def totals(session: Session) -> dict[str, Activity]:
+    now = session.now()
+    return {label: _activity(now, [figures]) for label, *figures in session.rows(_TOTALS)}
+
+
+def series(session: Session, buckets: int, minutes_each: int) -> list[Activity]:
+    """Oldest first. The last bucket is the one under way."""
+    oldest = (int(session.now() // 60) // minutes_each - buckets + 1) * minutes_each
+    grouped: list[list[Sequence[float]]] = [[] for _ in range(buckets)]
+    for minute, *figures in session.rows(_BY_MINUTE, oldest=oldest):
+        grouped[min((minute - oldest) // minutes_each, buckets - 1)].append(figures)
+    return [_activity((oldest + n * minutes_each) * 60, rows) for n, rows in enumerate(grouped)]
+
+
+def _activity(at: float, rows: Sequence[Sequence[float]]) -> Activity:
+    completed, failed, duration, waited, waits = (
+        sum(row[column] for row in rows) for column in range(len(FIGURES))
+    )
+    when = datetime.fromtimestamp(at, UTC)
+    return Activity(when, int(completed), int(failed), float(duration), float(waited), int(waits))

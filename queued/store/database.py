@@ -1,0 +1,186 @@
+"""Connections and transactions."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, create_engine, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.pool import QueuePool
+
+from queued.model.errors import ConfigError, Conflict
+from queued.store.backend import Backend, Patience
+from queued.store.session import Compiler, Session
+
+T = TypeVar("T")
+
+_DRIVERS = {
+    "postgres": "postgresql+psycopg",
+    "postgresql": "postgresql+psycopg",
+    "sqlite": "sqlite",
+}
+_CONFLICT_ATTEMPTS = 5
+_PATIENT = Patience()
+
+_open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+
+
+def parse_url(given: str | URL, setting: str = "database_url") -> URL:
+    try:
+        url = make_url(given)
+        url = url.set(drivername=_DRIVERS[url.get_backend_name()])
+    except (ArgumentError, KeyError, ValueError):
+        url = None
+    # The URL is not repeated: a password in it may not be recognised as one.
+    if url is None or "@" in f"{url.host}" or (url.port and "@" in f"{url.database}"):
+        raise ConfigError(
+            f"{setting} should look like postgresql://user:password@host/name or "
+            "sqlite:///queue.db, with any @, / or : in the password percent-encoded"
+        )
+    return url
+
+
+class Database:
+    """A pool of connections. Safe across threads and across fork."""
+
+    def __init__(
+        self, target: str | URL | Engine, schema: str | None = None, *, notify: bool = True
+    ) -> None:
+        url = parse_url(target if isinstance(target, str | URL) else target.url)
+        self.is_postgres = url.get_backend_name() == "postgresql"
+        self.backend = _backend(url, schema)
+        self.schema = schema
+        self.notifies = notify and self.is_postgres
+        # Only an application's own Engine knows its connect_args and rotating passwords.
+        is_ours = isinstance(target, Engine) and target.dialect.driver == "psycopg"
+        self._source = target if is_ours and not target.dialect.is_async else None  # type: ignore[union-attr]
+        self.engine = create_engine(
+            self.backend.url,
+            creator=self._connect,
+            poolclass=QueuePool,
+            max_overflow=-1,
+            pool_reset_on_return=None,
+            hide_parameters=True,
+            paramstyle=None if self.is_postgres else "named",
+        )
+        self.compiler = Compiler(self.engine.dialect, schema)
+        _open_databases.add(self)
+
+    def __str__(self) -> str:
+        """Names the database, without its password."""
+        url = self.backend.url
+        harmless = {key: url.query[key] for key in ("host", "port") if key in url.query}
+        shown = url.set(drivername=url.get_backend_name(), query=harmless)
+        return shown.render_as_string(hide_password=True)
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turns the driver's errors into ours."""
+        try:
+            yield
+        except (DBAPIError, self.backend.driver_error) as error:
+            cause: Any = getattr(error, "orig", error)
+            raise self.backend.translate(cause, f"the database {self}") from None
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Session]:
+        """A pooled connection, on which each statement commits by itself."""
+        with self.errors():
+            pooled = self.engine.raw_connection()
+            while self.backend.is_stale(pooled.dbapi_connection):
+                pooled.invalidate()
+                pooled = self.engine.raw_connection()
+            try:
+                yield self.session_on(pooled.dbapi_connection)
+            except BaseException:
+                # It may be broken, or in a transaction. Closing it settles both.
+                pooled.invalidate()
+                raise
+            finally:
+                pooled.close()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Session]:
+        with self.session() as session:
+            self.backend.begin(session, _PATIENT)
+            yield session
+            session.script("COMMIT")
+
+    def write(self, work: Callable[[Session], T]) -> T:
+        """Run `work` in a transaction, and again if that ends in a deadlock."""
+        for _ in range(_CONFLICT_ATTEMPTS - 1 if self.is_postgres else 0):
+            with contextlib.suppress(Conflict), self.transaction() as session:
+                return work(session)
+        with self.transaction() as session:
+            return work(session)
+
+    @contextlib.contextmanager
+    def shared_transaction(self, token: str | None = None) -> Iterator[tuple[Connection, Session]]:
+        """A transaction that is also open to SQLAlchemy's users: Alembic, or a service.
+
+        It is rolled back unless the session has committed it.
+        """
+        with self.errors():
+            connection = self.engine.connect()
+            while self.backend.is_stale(connection.connection.dbapi_connection):
+                connection.invalidate()
+                connection = self.engine.connect()
+        with connection:
+            session = self.session_on(connection.connection.dbapi_connection)
+            with self.errors():
+                connection.begin()
+                self.backend.begin(session, Patience(token=token), planned=False)
+            yield connection, session
+
+    def notify(self, session: Session, sender: str = "") -> None:
+        if self.notifies:
+            self.backend.notify(session, sender)
+
+    def session_on(self, connection: Any) -> Session:
+        cursor = connection.cursor()
+        return Session(self.compiler, cursor.execute, cursor.executemany)
+
+    def open_connection(self) -> Any:
+        """A new driver connection outside the pool, not yet prepared."""
+        if not isinstance(self._source, Engine):
+            return self.backend.connect()
+        borrowed = self._source.raw_connection()
+        connection = borrowed.dbapi_connection
+        borrowed.detach()
+        return connection
+
+    def _connect(self) -> Any:
+        connection = self.open_connection()
+        self.backend.prepare(connection)
+        return connection
+
+
+def _backend(url: URL, schema: str | None) -> Backend:
+    # Each driver takes a while to import, and only one is needed.
+    if url.get_backend_name() == "postgresql":
+        from queued.store.postgres import Postgres
+
+        return Postgres(url, schema)
+    from queued.store.sqlite import SQLite
+
+    return SQLite(url, schema)
+
+
+def _before_fork() -> None:
+    # A child that inherits an open SQLite file believes that it holds the parent's locks.
+    for database in list(_open_databases):
+        if not database.is_postgres:
+            database.engine.dispose()
+
+
+def _after_fork() -> None:
+    for database in list(_open_databases):
+        database.engine.dispose(close=False)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -1,0 +1,26 @@
+"""Alembic's entry point. `store.schema` gives it an open transaction, or none for a script."""
+
+from alembic import context
+from sqlalchemy import text
+from sqlalchemy.schema import CreateSchema
+
+from queued.store.tables import VERSION_TABLE
+
+given = context.config.attributes
+connection, schema = given["connection"], given["schema"]
+
+context.configure(
+    connection=connection,
+    dialect_name=given["dialect"],
+    dialect_opts={"paramstyle": "named"},
+    version_table=VERSION_TABLE,
+    version_table_schema=schema,
+    transactional_ddl=True,
+    literal_binds=connection is None,
+)
+with context.begin_transaction():
+    # Even with IF NOT EXISTS, creating a schema takes a right that its owner may lack.
+    exists = text("SELECT 1 FROM pg_namespace WHERE nspname = :schema").bindparams(schema=schema)
+    if schema and not (connection and connection.scalar(exists)):
+        context.execute(CreateSchema(schema, if_not_exists=True))
+    context.run_migrations()

@@ -1,0 +1,109 @@
+"""Running Core statements on a driver's cursor.
+
+A statement is compiled once. From then on SQLAlchemy is out of the way: its per-statement and
+per-row work would cost more than the database's.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import ClauseElement, Dialect, select
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from queued.store.constructs import clock
+
+Row = tuple[Any, ...]
+
+_CLOCK = select(clock())
+
+
+class _Compiled(NamedTuple):
+    sql: str
+    constants: dict[str, Any]
+    positions: list[str] | None
+
+    def arguments(self, given: Mapping[str, Any]) -> Any:
+        named = {**self.constants, **given}
+        return named if self.positions is None else tuple(named[name] for name in self.positions)
+
+
+class Compiler:
+    def __init__(self, dialect: Dialect, schema: str | None) -> None:
+        self.dialect = dialect
+        self.schema = schema
+        self._cache: WeakKeyDictionary[ClauseElement, _Compiled] = WeakKeyDictionary()
+
+    def compile(self, statement: ClauseElement) -> _Compiled:
+        if (known := self._cache.get(statement)) is None:
+            options: dict[str, Any] = {}
+            if self.schema:
+                options = {"schema_translate_map": {None: self.schema}}
+                options["render_schema_translate"] = True
+            compiled = statement.compile(dialect=self.dialect, **options)
+            assert isinstance(compiled, SQLCompiler)
+            known = _Compiled(compiled.string, dict(compiled.params), compiled.positiontup)
+            self._cache[statement] = known
+        return known
+
+
+class Session:
+    """Statements on one connection. Whoever made it begins and ends the transaction."""
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        execute: Callable[[str, Any], Any],
+        execute_many: Callable[[str, Any], Any],
+    ) -> None:
+        self.is_postgres = compiler.dialect.name == "postgresql"
+        # When the statement that is under way began, for whoever watches for a hang.
+        self.busy_since: float | None = None
+        self._compiler = compiler
+        self._execute = execute
+        self._execute_many = execute_many
+
+    def run(self, statement: ClauseElement, /, **given: Any) -> int:
+        """The number of rows that it changed."""
+        count: int = self._cursor(statement, given).rowcount
+        return count
+
+    def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
+        compiled = self._compiler.compile(statement)
+        if arguments := [compiled.arguments(row) for row in rows]:
+            self.watched(self._execute_many, compiled.sql, arguments)
+
+    def rows(self, statement: ClauseElement, /, **given: Any) -> list[Row]:
+        rows: list[Row] = self._cursor(statement, given).fetchall()
+        return rows
+
+    def row(self, statement: ClauseElement, /, **given: Any) -> Row | None:
+        return next(iter(self.rows(statement, **given)), None)
+
+    def value(self, statement: ClauseElement, /, **given: Any) -> Any:
+        return (self.row(statement, **given) or (None,))[0]
+
+    def values(self, statement: ClauseElement, /, **given: Any) -> list[Any]:
+        return [row[0] for row in self.rows(statement, **given)]
+
+    def mappings(self, statement: Any, /, **given: Any) -> list[dict[str, Any]]:
+        names = statement.exported_columns.keys()
+        return [dict(zip(names, row, strict=True)) for row in self.rows(statement, **given)]
+
+    def script(self, sql: str) -> Any:
+        return self.watched(self._execute, sql, ())
+
+    def now(self) -> float:
+        return float(self.value(_CLOCK))
+
+    def _cursor(self, statement: ClauseElement, given: Mapping[str, Any]) -> Any:
+        compiled = self._compiler.compile(statement)
+        return self.watched(self._execute, compiled.sql, compiled.arguments(given))
+
+    def watched(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        self.busy_since = time.monotonic()
+        try:
+            return call(*arguments)
+        finally:
+            self.busy_since = None

@@ -1,0 +1,156 @@
+"""What differs on SQLite."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from sqlalchemy import URL, Integer, Text, bindparam, text, update
+
+from queued.model.errors import ConfigError, Conflict, DatabaseError
+from queued.model.new_task import NewTask
+from queued.model.trial import Head
+from queued.store.backend import Backend, Patience
+from queued.store.session import Session
+from queued.store.statements import COMPLETE, HELD_BY_ME, as_heads, head_of, insert_task
+from queued.store.tables import q, queue
+
+_OLDEST_VERSION = (3, 35)
+# SQLite's own wait backs off until a busy writer starves the rest, so we ask again and again.
+_BUSY_TIMEOUT = 0.01
+_READ_TIMEOUT = 60
+_WATCH_INTERVAL = 0.01
+
+_HEADS = head_of(bindparam("category", type_=Text)).limit(bindparam("depth", type_=Integer))
+_COMPLETE = (
+    update(queue)
+    .where(q.id == bindparam("task"), HELD_BY_ME)
+    .values({**COMPLETE, "result": bindparam("result")})
+)
+_HAS_TABLE = text("SELECT count(*) FROM sqlite_master WHERE lower(name) = :name")
+_LAST_ID = text("SELECT last_insert_rowid()")
+
+
+class SQLite(Backend):
+    driver_error = sqlite3.Error
+
+    def __init__(self, url: URL, schema: str | None) -> None:
+        if url.database in (None, "", ":memory:") or "uri" in url.query:
+            raise ConfigError(
+                "processes share a SQLite queue through a file: use sqlite:///queue.db"
+            )
+        if schema:
+            raise ConfigError("schema is for PostgreSQL; remove it, or change database_url")
+        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            raise ConfigError(f"SQLite {sqlite3.sqlite_version} is too old; queued needs 3.35")
+        self.path = Path(url.database or "").absolute()
+        super().__init__(url.set(database=str(self.path)), schema)
+
+    def connect(self) -> sqlite3.Connection:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DatabaseError(
+                f"cannot create the folder of the database {self.path}: {error.strerror}; "
+                "check state_dir or database_url"
+            ) from None
+        return sqlite3.connect(
+            self.path, timeout=_READ_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+
+    def prepare(self, connection: sqlite3.Connection) -> None:
+        # Other programs can store bytes that are not UTF-8, and no row may stop the daemon.
+        connection.text_factory = lambda stored: stored.decode("utf-8", "surrogateescape")
+        connection.create_function("as_unicode", 1, lambda stored: stored.decode(errors="replace"))
+        _insist(lambda: connection.execute("PRAGMA journal_mode = WAL").fetchall(), _READ_TIMEOUT)
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA fullfsync = ON")
+
+    def is_stale(self, connection: sqlite3.Connection) -> bool:
+        return False
+
+    def cut(self, connection: sqlite3.Connection) -> None:
+        """Nothing to do: every wait for a lock has its own limit."""
+
+    def begin(self, session: Session, patience: Patience, *, planned: bool = True) -> None:
+        session.script(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT * 1000:.0f}")
+        try:
+            _insist(lambda: session.script("BEGIN IMMEDIATE"), patience.lock_wait)
+        finally:
+            session.script(f"PRAGMA busy_timeout = {_READ_TIMEOUT * 1000}")
+
+    def end_idle(self, session: Session) -> None:
+        # A commit would change data_version, and so wake the processor that made it.
+        session.script("ROLLBACK")
+
+    def translate(self, error: Exception, where: str) -> DatabaseError:
+        if _is_busy(error):
+            return Conflict(f"{where} stays locked; end the program that is writing to it")
+        return DatabaseError(f"{where}: {error}; check the file, its permissions and the disk")
+
+    def has_table(self, session: Session, name: str) -> bool:
+        return bool(session.value(_HAS_TABLE, name=name))
+
+    def lock_schema(self, session: Session) -> None:
+        """The write lock is enough."""
+
+    def insert_tasks(
+        self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
+    ) -> list[int]:
+        session.run_many(insert_task(columns), tasks)
+        # Under the write lock, ids are consecutive.
+        last = session.value(_LAST_ID)
+        return list(range(last - len(tasks) + 1, last + 1))
+
+    def read_heads(
+        self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
+    ) -> list[Head]:
+        return as_heads(
+            row for name in categories for row in session.rows(_HEADS, category=name, depth=depth)
+        )
+
+    def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
+        rows = ({"task": task, "result": result, **given} for task, result in results.items())
+        session.run_many(_COMPLETE, rows)
+
+    def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
+        connection, seen = self.connect(), None
+        try:
+            while not stop.is_set():
+                version = connection.execute("PRAGMA data_version").fetchone()
+                if version != seen:
+                    seen = version
+                    wake("")
+                time.sleep(_WATCH_INTERVAL)
+        finally:
+            connection.close()
+
+    def notify(self, session: Session, sender: str = "") -> None:
+        """Any commit changes data_version."""
+
+    def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
+        """A transaction ends only with its process."""
+
+    def version(self, session: Session) -> str:
+        return f"SQLite {sqlite3.sqlite_version}"
+
+    def old_transactions(self, session: Session, seconds: float) -> list[tuple[int, float]]:
+        return []
+
+
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
+
+def _insist(attempt: Callable[[], object], seconds: float) -> None:
+    give_up = time.monotonic() + seconds
+    while True:
+        try:
+            attempt()
+            return
+        except sqlite3.OperationalError as error:
+            if not _is_busy(error) or time.monotonic() > give_up:
+                raise
+            time.sleep(0.001)

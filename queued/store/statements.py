@@ -1,0 +1,112 @@
+"""Pieces of statements that several files build on."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import repeat
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    ClauseElement,
+    Double,
+    Insert,
+    Select,
+    bindparam,
+    case,
+    false,
+    func,
+    insert,
+    literal_column,
+    null,
+    select,
+    true,
+    update,
+)
+
+from queued.model.trial import Head
+from queued.store.constructs import (
+    among,
+    byte_length,
+    clock,
+    listed,
+    to_epoch,
+    to_instant,
+    unindexed,
+    word,
+)
+from queued.store.session import Row, Session
+from queued.store.tables import IN_LINE, NOW, READY, q, queue
+
+# Larger documents are read only for tasks that are claimed, not for all that are looked at.
+INLINE_BYTES = 4096
+
+IDS = among(q.id, "ids")
+ME = bindparam("me", type_=BigInteger)
+HELD_BY_ME = unindexed(q.holder == ME)
+COMPLETE: dict[str, Any] = {
+    "status": word("Complete"),
+    "executed": true(),
+    "finished": NOW,
+    "holder": null(),
+    "stopping": false(),
+}
+
+_ZERO = literal_column("0")
+_SIZE = func.coalesce(byte_length(q.payload), _ZERO) + func.coalesce(
+    byte_length(q.meta_data), _ZERO
+)
+_IS_SMALL = literal_column(str(INLINE_BYTES)) >= _SIZE
+_COMPUTED = {
+    "payload": case((_IS_SMALL, q.payload)),
+    "meta_data": case((_IS_SMALL, q.meta_data)),
+    "size": _SIZE,
+    "due": func.coalesce(q.due, q.created),
+}
+HEAD = select(*(_COMPUTED.get(name, q.get(name)).label(name) for name in Head._fields))  # type: ignore[union-attr]
+
+_DEFAULTS: dict[str, Any] = {
+    "run_category": word("default"),
+    "priority": _ZERO,
+    "break_on_child_fail": false(),
+}
+
+
+def head_of(category: Any) -> Select[Any]:
+    return HEAD.where(q.run_category == category, READY).order_by(*IN_LINE)
+
+
+def as_heads(rows: Iterable[Row]) -> list[Head]:
+    # Without a call into Python per row.
+    return list(map(tuple.__new__, repeat(Head), rows))
+
+
+def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What to insert, given an expression for each key that some of the tasks have."""
+    values = {
+        name: func.coalesce(value, _DEFAULTS[name]) if name in _DEFAULTS else value
+        for name, value in given.items()
+    }
+    if (delay := values.pop("delay", None)) is not None:
+        delayed = to_instant(to_epoch(clock()) + delay)
+        values["run_at"] = func.coalesce(values.get("run_at", null()), delayed)
+    return values
+
+
+@cache
+def insert_task(columns: tuple[str, ...]) -> Insert:
+    given = {
+        name: bindparam(name, None, Double() if name == "delay" else q[name].type)
+        for name in columns
+    }
+    return insert(queue).values(stored_values(given))
+
+
+@cache
+def _assignment(columns: tuple[str, ...]) -> ClauseElement:
+    values = {name: bindparam(name, type_=q[name].type) for name in columns}
+    return update(queue).where(IDS).values(values)
+
+
+def assign(session: Session, ids: Iterable[int], /, **values: Any) -> None:
+    """Set columns of tasks that this transaction has locked."""
+    session.run(_assignment(tuple(values)), ids=listed(ids), **values)

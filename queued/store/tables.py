@@ -1,0 +1,160 @@
+"""The tables' columns, and the conditions of their partial indexes.
+
+Constraints, indexes and triggers are defined in `migrations/`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ColumnElement,
+    Double,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    bindparam,
+    func,
+    literal_column,
+)
+
+from queued.model.trial import CLEANUP, COMPLETED
+from queued.store.constructs import Instant, word
+
+VERSION_TABLE = "queue_version"
+
+metadata = MetaData()
+
+
+def _table(table_name: str, /, **columns: Any) -> Table:
+    return Table(table_name, metadata, *(Column(name, kind) for name, kind in columns.items()))
+
+
+queue = _table(
+    "queue",
+    id=BigInteger,
+    model=Text,
+    status=Text,
+    run_category=Text,
+    payload=Text,
+    meta_data=Text,
+    number_of_trials=Integer,
+    priority=Integer,
+    run_at=Instant,
+    max_executions=Integer,
+    timeout=Double,
+    deadline=Instant,
+    unique_key=Text,
+    parent_id=BigInteger,
+    executed=Boolean,
+    child_failed=Boolean,
+    break_on_child_fail=Boolean,
+    processor_id=Text,
+    created=Instant,
+    first_processed=Instant,
+    last_processed=Instant,
+    finished=Instant,
+    result=Text,
+    error_type=Text,
+    error=Text,
+    # The rest is private.
+    root_id=BigInteger,
+    place=BigInteger,  # the topmost ancestor in an unbroken chain of the same category
+    depth=Integer,
+    step=Text,  # waiting for children, or the hook that is due or running
+    holder=BigInteger,  # the processor that has claimed it
+    claim=BigInteger,  # that processor's turn, which tells one start from the next
+    stopping=Boolean,  # cancelled while it runs
+    holds=Boolean,  # blocks its category
+    parked=Boolean,  # out of the ready index, because its category is blocked
+    has_completed=Boolean,
+    has_cleanup=Boolean,
+    cleanup_starts=Integer,
+    trials_before=Integer,  # trials that no longer count, after a replay
+    replayed=Boolean,  # was final once, so it has given up its unique_key
+    unique_for=Double,
+    due=Instant,  # when it last became due, if later than `created`
+    progress_done=Double,
+    progress_total=Double,
+)
+trials = _table(
+    "queue_trials",
+    id=BigInteger,
+    task_id=BigInteger,
+    trial=Integer,
+    step=Text,
+    processor_id=Text,
+    started=Instant,
+    ended=Instant,
+    error_type=Text,
+    error=Text,
+)
+keys = _table("queue_keys", unique_key=Text, task_id=BigInteger, held_until=Instant)
+processors = _table(
+    "queue_processors",
+    id=BigInteger,
+    token=Text,
+    name=Text,
+    host=Text,
+    pid=Integer,
+    workers=Integer,  # 0 for a Processor in an application's own process
+    categories=Text,
+    rules=Text,
+    started=Instant,
+    renewed=Instant,
+    expires=Instant,
+)
+# Apart from the lease, so that a long turn does not hold up its renewal.
+turns = _table("queue_turns", holder=BigInteger, number=BigInteger)
+lanes = _table("queue_lanes", run_category=Text, seat=Integer, holder=BigInteger)
+pauses = _table("queue_pauses", pattern=Text, prefix=Boolean)
+limits = _table("queue_limits", name=Text, starts=Text)
+schedules = _table("queue_schedules", name=Text, spec=Text, next_at=Instant, task_id=BigInteger)
+settings = _table("queue_settings", name=Text, value=Text)
+outbox = _table("queue_outbox", id=BigInteger, message_id=Text, routing_key=Text, body=Text)
+activity = _table(
+    "queue_activity",
+    minute=BigInteger,
+    label=Text,
+    completed=BigInteger,
+    failed=BigInteger,
+    duration=Double,
+    waited=Double,
+    waits=BigInteger,
+)
+
+q = queue.c
+NOW = bindparam("now", type_=Instant)
+PLACE = func.coalesce(q.place, q.id)
+IN_LINE = (q.priority.desc(), PLACE, q.depth.desc(), q.id)
+
+
+def flag(column: Any) -> ColumnElement[bool]:
+    """A boolean column as an index's condition writes it. SQLite matches those by their text."""
+    condition: ColumnElement[bool] = column == literal_column("true")
+    return condition
+
+
+STARTABLE = (
+    q.holder.is_(None)
+    & q.run_at.is_(None)
+    & ((q.status == word("Pending")) | (q.step == word(COMPLETED)) | (q.step == word(CLEANUP)))
+)
+READY = STARTABLE & (q.parked == literal_column("false"))
+UNFINISHED = (
+    (q.status == word("Pending"))
+    | (q.status == word("Processing"))
+    | ((q.status == word("Error")) & q.run_at.is_not(None))
+)
+HOLDING = flag(q.holds) & (q.status != word("Complete")) & (q.status != word("Cancelled"))
+
+
+def include_name(name: str | None, type_: str, parent_names: Mapping[Any, Any]) -> bool:
+    """Keeps an application's Alembic autogenerate away from queued's tables.
+
+    In `env.py`: `context.configure(..., include_name=queued.include_name)`.
+    """
+    return type_ != "table" or (name not in metadata.tables and name != VERSION_TABLE)

@@ -1,0 +1,56 @@
+"""Tasks that become due, and deadlines that pass."""
+
+from functools import cache
+
+from sqlalchemy import ClauseElement, case, null, select, update
+
+from queued.model import trial
+from queued.store import trees
+from queued.store.constructs import listed, unindexed, word
+from queued.store.statements import IDS
+from queued.store.tables import NOW, UNFINISHED, q, queue
+from queued.store.transitions import Transitions
+
+_PROMOTE_CHUNK = 5000
+_EXPIRE_CHUNK = 500
+
+HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
+_OVERDUE = (
+    select(q.id).where(HAS_DEADLINE, q.deadline <= NOW).order_by(q.deadline).limit(_EXPIRE_CHUNK)
+)
+_LOCK_FREE = select(q.id).where(IDS).with_for_update(key_share=True, skip_locked=True)
+_PROMOTE = (
+    update(queue)
+    .where(IDS, unindexed(q.run_at <= NOW))
+    .values(
+        status=case((q.status == word("Error"), word("Pending")), else_=q.status),
+        due=case((q.run_at > q.created, q.run_at)),
+        run_at=null(),
+    )
+)
+
+
+@cache
+def _due(skip_locked: bool) -> ClauseElement:
+    due = select(q.id).where(q.run_at.is_not(None), q.run_at <= NOW)
+    due = due.order_by(q.run_at, q.id).limit(_PROMOTE_CHUNK)
+    return due.with_for_update(key_share=True, skip_locked=True) if skip_locked else due
+
+
+def promote_due(changes: Transitions, *, skip_locked: bool, until: float | None = None) -> bool:
+    """Move due tasks into the ready index. False if there are more than one call takes."""
+    now = changes.now if until is None else until
+    ids = changes.session.values(_due(skip_locked), now=now)
+    changes.session.run(_PROMOTE, ids=listed(ids), now=now)
+    return len(ids) < _PROMOTE_CHUNK
+
+
+def expire_overdue(changes: Transitions, *, skip_locked: bool) -> bool:
+    """Fail the waiting tasks whose deadline has passed. False if there are more."""
+    session = changes.session
+    overdue = session.values(_OVERDUE, now=changes.now)
+    ids = session.values(_LOCK_FREE, ids=listed(overdue)) if skip_locked else overdue
+    trees.lock_trees_of(session, ids)
+    states = [state for state in changes.load(ids) if not state.final and state.holder is None]
+    changes.finalize(states, "Error", trial.deadline_passed())
+    return len(overdue) < _EXPIRE_CHUNK

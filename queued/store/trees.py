@@ -1,0 +1,72 @@
+"""Reading and locking trees."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import BigInteger, Select, bindparam, func, select
+
+from queued.model.task import Status
+from queued.store.constructs import among, listed
+from queued.store.session import Session
+from queued.store.statements import IDS
+from queued.store.tables import UNFINISHED, q, queue
+
+_TASK = bindparam("task", type_=BigInteger)
+
+# FOR NO KEY UPDATE, in id order.
+_LOCK = select(q.id).where(IDS).order_by(q.id).with_for_update(key_share=True)
+_ROOTS = select(func.coalesce(q.root_id, q.id)).where(IDS)
+# From the last child back: they finish from the front, where dead index entries pile up.
+# A range rather than `=`, or the planner may walk the primary key for that order.
+_OPEN_CHILD = (
+    select(q.id)
+    .where(q.parent_id.between(_TASK, _TASK), UNFINISHED)
+    .order_by(q.parent_id.desc(), q.id.desc())
+    .limit(1)
+)
+_ANY_CHILD = select(q.id).where(q.parent_id == _TASK).limit(1)
+_CHILD_COUNTS = select(q.status, func.count()).where(q.parent_id == _TASK).group_by(q.status)
+_PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
+
+
+def descendants(*columns: Any) -> Select[Any]:
+    """Selects from all that descend from the tasks in the parameter `ids`."""
+    found = select(q.id).where(among(q.parent_id, "ids")).cte("found", recursive=True)
+    child = queue.alias("child")
+    # UNION rather than UNION ALL: a loop of parents, made by hand, must not hang us.
+    found = found.union(select(child.c.id).join(found, child.c.parent_id == found.c.id))
+    return select(*columns).select_from(found).join(queue, q.id == found.c.id)
+
+
+def lock_roots(session: Session, root_ids: Iterable[int]) -> None:
+    """Whoever changes a tree locks its root first, so two last children see each other's end."""
+    if session.is_postgres and (ids := set(root_ids)):
+        session.run(_LOCK, ids=listed(ids))
+
+
+def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
+    if session.is_postgres:
+        lock_roots(session, session.values(_ROOTS, ids=listed(ids)))
+
+
+def unfinished_child(session: Session, task_id: int) -> int | None:
+    child: int | None = session.value(_OPEN_CHILD, task=task_id)
+    return child
+
+
+def has_children(session: Session, task_id: int) -> bool:
+    return session.row(_ANY_CHILD, task=task_id) is not None
+
+
+def child_counts(session: Session, task_id: int) -> dict[str, int]:
+    counts = dict.fromkeys(Status, 0) | dict(session.rows(_CHILD_COUNTS, task=task_id))
+    return {str(status): count for status, count in counts.items()}
+
+
+def lineage(session: Session, task_id: int | None) -> dict[int, str | None]:
+    """The meta_data of a task and of its ancestors, by id, from the root down."""
+    found: dict[int, str | None] = {}
+    while task_id is not None and task_id not in found:
+        parent_id, found[task_id] = session.row(_PARENT, task=task_id) or (None, None)
+        task_id = parent_id
+    return dict(reversed(found.items()))
