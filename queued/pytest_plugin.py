@@ -1,0 +1,21 @@
+"""The fixture that pytest finds wherever queued is installed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from queued import Queue
+
+
+@pytest.fixture
+def temporary_queue(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Queue]:
+    """An empty queue in a SQLite file of its own. Run its tasks with `queued.testing.drain`."""
+    from queued import Queue
+
+    queue = Queue(f"sqlite:///{tmp_path_factory.mktemp('queued') / 'queue.db'}")
+    yield queue
+    queue.close()

@@ -1,0 +1,1 @@
+"""Services: declaring them, finding them, and running one step of a task."""

@@ -1,0 +1,149 @@
+"""Which code may run. A row names a service, never something to import."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any, TypeVar
+
+from queued.model.errors import ConfigError, InvalidInput, suggest
+from queued.model.new_task import check_timeout
+from queued.model.times import Duration, parse_duration
+from queued.model.values import check_integer, check_name
+from queued.services.command import Command
+from queued.services.loop import finish
+from queued.services.service import Service, describe
+
+ENTRY_POINT_GROUP = "queued.services"
+_IMPORT_MACHINERY = re.compile(
+    r"^<|/(importlib/\w+|pkgutil|contextlib|queued/(services|model)/\w+)\.py$"
+)
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+_declared: dict[str, Service] = {}
+
+
+def service(
+    model: str,
+    *,
+    max_executions: int | None = None,
+    timeout: Duration | None = None,
+    backoff: Duration | None = None,
+    max_backoff: Duration | None = None,
+    on_failure: str | None = None,
+    limit: str | None = None,
+    transactional: bool = False,
+) -> Callable[[Target], Target]:
+    """Register a class or function to run the tasks of `model`. It is returned unchanged."""
+    if callable(model):
+        raise InvalidInput('@service needs an id, as in @service("shop.label")')
+    check_name(model, "a service's id")
+    options = {
+        "max_executions": max_executions and check_integer(max_executions, "max_executions", 0),
+        "timeout": None if timeout is None else check_timeout(timeout, "timeout"),
+        "backoff": None if backoff is None else parse_duration(backoff),
+        "max_backoff": None if max_backoff is None else parse_duration(max_backoff),
+        "on_failure": on_failure and check_name(on_failure, "on_failure"),
+        "limit": limit and check_name(limit, "limit"),
+        "transactional": transactional or None,
+    }
+
+    def register(target: Target) -> Target:
+        known = _declared.get(model)
+        if known and describe(known.target) != describe(target):
+            raise ConfigError(
+                f'service "{model}" is declared by both {describe(known.target)} and '
+                f"{describe(target)}; give one of them another id"
+            )
+        given = {name: value for name, value in options.items() if value is not None}
+        _declared[model] = Service(model, target, given)
+        return target
+
+    return register
+
+
+def declared_for(target: object) -> Service | None:
+    return next((known for known in _declared.values() if known.target is target), None)
+
+
+def with_entry_points(sources: dict[str, Any]) -> dict[str, Any]:
+    """Listed by the processor, to keep importlib.metadata out of the workers."""
+    from importlib.metadata import entry_points
+
+    found = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return sources | {"entry_points": found}
+
+
+class Registry:
+    """The services and hooks of a configuration. Making one imports them."""
+
+    def __init__(self, sources: dict[str, Any]) -> None:
+        # Last, so that a queue.py or signal.py of the user's cannot hide the standard one.
+        if sources["folder"] not in sys.path:
+            sys.path.append(sources["folder"])
+        hooks = sources["hooks"]
+        if start := _resolve_hook(hooks, "worker_start"):
+            with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
+                finish(start())
+        self.services = _load_services(sources)
+        self.around_task = _resolve_hook(hooks, "around_task")
+        self.worker_stop = _resolve_hook(hooks, "worker_stop")
+
+    def options(self) -> dict[str, dict[str, Any]]:
+        return {model: known.options for model, known in self.services.items()}
+
+
+def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
+    services: dict[str, Service] = {}
+    for module in sources["imports"]:
+        with _loading(f'"{module}" from imports'):
+            __import__(module)
+    for model, reference in sources["entry_points"].items():
+        with _loading(f'the entry point "{model} = {reference}"'):
+            target = resolve_name(reference)
+            if not isinstance(target, ModuleType) and not declared_for(target):
+                services[model] = Service(model, target)
+    targets = {}
+    for model, settings in sources["services"].items():
+        if settings.get("command"):
+            targets[model] = Command(settings["command"], sources["folder"])
+        elif settings.get("target"):
+            with _loading(f'the target "{settings["target"]}" of service "{model}"'):
+                targets[model] = resolve_name(settings["target"])
+    services |= _declared
+    for model, settings in sources["services"].items():
+        if model not in targets and model not in services:
+            remedy = suggest(model, services) or "; give it a target, or add its module to imports"
+            raise ConfigError(f'[services."{model}"] names no service that is declared{remedy}')
+        target = targets.get(model) or services[model].target
+        known = services.get(model) or declared_for(target)
+        services[model] = Service(model, target, known and known.declared, settings.get("args"))
+    return services
+
+
+def _resolve_hook(hooks: dict[str, str | None], name: str) -> Callable[..., Any] | None:
+    if not (reference := hooks[name]):
+        return None
+    with _loading(f'the {name} hook "{reference}"'):
+        hook: Callable[..., Any] = resolve_name(reference)
+    if not callable(hook):
+        raise ConfigError(f'the {name} hook "{reference}" is not a function')
+    return hook
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not _IMPORT_MACHINERY.search(frame.filename)]
+        where = f" (at {theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        raise ConfigError(
+            f"cannot load {what}: {type(error).__name__}: {error}{where}; "
+            "mend that code, or its name in the configuration"
+        ) from None

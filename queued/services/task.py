@@ -1,0 +1,222 @@
+"""The task that a service is running."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+from queued.model.batch import MetaUpdate, Note, ProgressUpdate
+from queued.model.errors import Fail, InvalidInput, QueuedError
+from queued.model.message import new_message
+from queued.model.new_task import NewTask, new_task
+from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
+from queued.model.times import Duration, Moment, from_epoch
+from queued.model.trial import CLEANUP, Head
+from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from structlog.typing import FilteringBoundLogger
+
+
+class Channel(Protocol):
+    """How a running task reaches the database and the log."""
+
+    def ask(self, question: str, *arguments: Any) -> Any:
+        """The questions are those of `store.questions`."""
+
+    def note(self, note: Note) -> None: ...
+
+    def logger(self) -> Any: ...
+
+
+running: ContextVar[Task | None] = ContextVar("queued.task", default=None)
+# In a worker, the task is also known to threads that it starts.
+process_wide: list[Task | None] = [None]
+
+
+def current_task() -> Task:
+    """The task whose service is running."""
+    if task := running.get() or process_wide[0]:
+        return task
+    raise QueuedError("no task is running here; in a test, use queued.testing.run(service)")
+
+
+class Task:
+    """The columns of the `queue` table as attributes, and what a service can do with its task."""
+
+    # Few services read these, so they are fetched on first use.
+    run_at: datetime | None
+    unique_key: str | None
+    child_failed: bool
+    break_on_child_fail: bool
+    processor_id: str | None
+    created: datetime
+    first_processed: datetime | None
+    last_processed: datetime | None
+    finished: datetime | None
+    result: Any
+    error_type: str | None
+    error: str | None
+
+    _connection: Connection | None = None
+    _changed_root = False
+
+    def __init__(self, head: Head, inherited: list[str], channel: Channel) -> None:
+        self.id = head.id
+        self.model = head.model
+        self.run_category = head.run_category
+        self._head = head
+        self._inherited = inherited
+        self._channel = channel
+        self._children: list[NewTask] = []
+        self._messages: list[tuple[str, str, str]] = []
+
+    def __repr__(self) -> str:
+        return f"<Task {self.id} {self.model!r}>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in PUBLIC_COLUMNS:
+                raise AttributeError(f"a Task has no attribute {name!r}")
+            return getattr(self._record, name)
+
+    @cached_property
+    def payload(self) -> dict[str, Any]:
+        return load_object(self._head.payload, "payload")
+
+    @cached_property
+    def meta_data(self) -> dict[str, Any]:
+        """The ancestors' keys, overlaid by the task's own."""
+        merged: dict[str, Any] = {}
+        for text in (*self._inherited, self._head.meta_data):
+            merged |= load_object(text, "meta_data")
+        return merged
+
+    @property
+    def step(self) -> str:
+        """What is running: run, child_tasks_completed or cleanup."""
+        return self._head.next_step
+
+    @property
+    def status(self) -> Status:
+        return Status(self._head.status) if self.step == CLEANUP else Status.PROCESSING
+
+    @property
+    def number_of_trials(self) -> int:
+        return self._head.trial
+
+    @property
+    def priority(self) -> int:
+        return self._head.priority
+
+    @property
+    def max_executions(self) -> int | None:
+        return self._head.max_executions
+
+    @property
+    def timeout(self) -> float | None:
+        return self._head.timeout
+
+    @property
+    def deadline(self) -> datetime | None:
+        return from_epoch(self._head.deadline)
+
+    @property
+    def parent_id(self) -> int | None:
+        return self._head.parent_id
+
+    @property
+    def executed(self) -> bool:
+        return bool(self._head.executed)
+
+    @cached_property
+    def log(self) -> FilteringBoundLogger:
+        """A structlog logger that names this task on every line."""
+        bound: FilteringBoundLogger = self._channel.logger().bind(
+            id=self.id, model=self.model, category=self.run_category, trial=self.number_of_trials
+        )
+        return bound
+
+    @property
+    def connection(self) -> Connection:
+        """What is written here commits together with the task's success, or not at all."""
+        if self._connection is None:
+            raise QueuedError(f'task.connection needs @service("{self.model}", transactional=True)')
+        return self._connection
+
+    @property
+    def child_counts(self) -> dict[str, int]:
+        """How many stored children have each status."""
+        counts: dict[str, int] = self._channel.ask("child_counts", self.id)
+        return counts
+
+    def children(self, status: str | None = None) -> Iterator[TaskRecord]:
+        """The stored children in order of id, fetched a page at a time."""
+        wanted, after = status and Status.parse(status).value, 0
+        while page := self._channel.ask("children", self.id, wanted, after):
+            yield from map(TaskRecord.from_row, page)
+            after = page[-1]["id"]
+
+    def add_child(
+        self,
+        model: str,
+        payload: object = None,
+        *,
+        run_category: str | None = None,
+        priority: int | None = None,
+        delay: Duration | None = None,
+        run_at: Moment | None = None,
+        max_executions: int | None = None,
+        timeout: Duration | None = None,
+        deadline: Moment | None = None,
+        meta_data: Mapping[str, Any] | None = None,
+        break_on_child_fail: bool | None = None,
+    ) -> None:
+        """Stored together with this trial's success, so a retry never doubles it."""
+        given = dict(locals())
+        del given["self"]
+        if self.step == CLEANUP:
+            raise InvalidInput("cleanup cannot add children: its task is final; use Queue.add")
+        if self._head.depth + 1 >= MAX_TREE_DEPTH:
+            raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
+        self._children.append(new_task(given))
+
+    def update_meta(self, key: str, value: object, *, root: bool = False) -> None:
+        """Set one key of this task's meta_data, or of its root's. Kept even if the trial fails."""
+        if not isinstance(key, str):
+            raise InvalidInput(f"a key of meta_data must be text, not {key!r}")
+        text = dump_json(value, "meta_data")
+        update = {key: load_json(text, "meta_data")}
+        dump_object(self.meta_data | update, "meta_data")
+        head, to_root = self._head, root and self._head.root_id is not None
+        self._channel.note(MetaUpdate((to_root and head.root_id) or head.id, key, text))
+        if to_root:
+            self._inherited = [_overlaid(self._inherited[0], update), *self._inherited[1:]]
+            self._changed_root = True
+        else:
+            self._head = head._replace(meta_data=_overlaid(head.meta_data, update))
+        del self.meta_data
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Shown by `queue show` and the dashboard."""
+        numbers = float(done), None if total is None else float(total)
+        dump_json(numbers, "progress")
+        self._channel.note(ProgressUpdate(self.id, *numbers))
+
+    def publish(self, routing_key: str, body: object) -> None:
+        """Send a message through the broker, if this trial succeeds."""
+        message_id, key, text = new_message(routing_key, body)
+        self._messages.append((message_id, key, text))
+
+    @cached_property
+    def _record(self) -> TaskRecord:
+        return TaskRecord.from_row(self._channel.ask("task", self.id))
+
+
+def _overlaid(stored: str | None, update: dict[str, Any]) -> str:
+    return dump_object(load_object(stored, "meta_data") | update, "meta_data")

@@ -1,0 +1,71 @@
+"""Running a step in the transaction that stores its success."""
+
+from typing import Any, NoReturn
+
+from queued.model.batch import MetaUpdate, Note
+from queued.model.errors import LeaseLost, QueuedError
+from queued.model.rules import Rules
+from queued.model.trial import RETURNED, Outcome
+from queued.services.running import Runner, failure
+from queued.services.task import Channel, Task
+from queued.store import questions, recording, trees
+from queued.store.database import Database
+from queued.store.session import Session
+from queued.store.transitions import Transitions
+
+
+class _InTransaction:
+    """Reads on the service's own connection: on SQLite, it has the lock that others wait for."""
+
+    def __init__(self, outer: Channel, session: Session) -> None:
+        self.notes: list[Note] = []
+        self._outer = outer
+        self._session = session
+
+    def ask(self, question: str, *arguments: Any) -> Any:
+        return questions.answer(self._session, question, *arguments)
+
+    def note(self, note: Note) -> None:
+        # Once for a failure, which rolls back; once here, for a parent that may run next.
+        self._outer.note(note)
+        if isinstance(note, MetaUpdate):
+            self.notes.append(note)
+
+    def logger(self) -> Any:
+        return self._outer.logger()
+
+
+def run_in_transaction(
+    runner: Runner, task: Task, database: Database, rules: Rules, me: int, claim: int, token: str
+) -> Outcome:
+    head, duration = task._head, 0.0
+    try:
+        with database.shared_transaction(token) as (connection, session):
+            task._connection = connection
+            task._channel = channel = _InTransaction(task._channel, session)
+            connection.commit = connection.rollback = _refuse  # type: ignore[method-assign]
+            outcome = runner.run(task)
+            if outcome.kind != RETURNED:
+                return outcome
+            duration = outcome.duration
+            if not connection.in_transaction():
+                _refuse()
+            with database.errors():
+                trees.lock_roots(session, [head.root_id or head.id])
+                recording.write_notes(session, channel.notes)
+                changes = Transitions(session, database.backend, rules, session.now())
+                if not recording.close(changes, me, claim, head, outcome):
+                    raise LeaseLost("another processor took the task over")
+                session.script("COMMIT")
+            return Outcome(RETURNED, duration, stored=True)
+    except QueuedError as error:
+        # If only the commit's reply was lost, the start is closed and this changes nothing.
+        runner.raised = error
+        return failure(error, duration)
+
+
+def _refuse() -> NoReturn:
+    raise QueuedError(
+        "a transactional service must not commit or roll back: return to commit, raise to roll "
+        "back, or use connection.begin_nested()"
+    )

@@ -1,0 +1,1 @@
+"""The child process that runs services, and how its processor talks to it."""

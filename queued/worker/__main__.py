@@ -1,0 +1,100 @@
+"""A worker: load the services, then run batches until the processor closes the line."""
+
+import logging
+import os
+import sys
+from functools import cached_property
+from time import monotonic
+from typing import Any
+
+from queued.logs import Forwarder
+from queued.model.batch import BATCH_EXPIRY
+from queued.model.errors import ConfigError
+from queued.model.trial import RETURNED, Head, Outcome
+from queued.services.loop import finish
+from queued.services.registry import Registry
+from queued.services.running import Runner
+from queued.services.service import describe
+from queued.services.task import Task, process_wide
+from queued.worker import protocol
+from queued.worker.line import Line
+from queued.worker.surroundings import Surroundings, die_with_parent
+
+
+class Worker:
+    def __init__(self, line: Line, settings: dict[str, Any]) -> None:
+        self.line = line
+        self.settings = settings
+        self.registry = Registry(settings["sources"])
+        self.runner = Runner(self.registry.services, self.registry.around_task)
+        self.surroundings = Surroundings()
+
+    def serve(self) -> None:
+        targets = {model: describe(each.target) for model, each in self.registry.services.items()}
+        self.line.send(protocol.READY, self.registry.options(), targets)
+        self.line.ring()
+        while (batch := self.line.receive()) is not None:
+            self.run_batch(*batch)
+            self.line.send(protocol.IDLE)
+            self.line.ring()
+            self.surroundings.after_batch()
+        if self.registry.worker_stop:
+            finish(self.registry.worker_stop())
+
+    def run_batch(self, parts: list[Any], transaction: tuple[Any, ...] | None) -> None:
+        line, began = self.line, monotonic()
+        line.send(protocol.BEGAN, began)
+        for rows, inherited in parts:
+            for row in rows:
+                process_wide[0] = task = Task(tuple.__new__(Head, row), inherited, line)
+                outcome = (
+                    self.run_alone(task, *transaction) if transaction else self.runner.run(task)
+                )
+                process_wide[0] = None
+                self.surroundings.after_task()
+                # What comes next in the lane may have changed: a retry, a child, or meta_data.
+                ends_part = outcome.kind != RETURNED or bool(task._children) or task._changed_root
+                line.send(protocol.ENDED, monotonic(), ends_part, tuple(outcome))
+                # After the report: that order lets the processor take the rest back unasked.
+                if monotonic() > began + BATCH_EXPIRY:
+                    return
+                if ends_part:
+                    break
+
+    def run_alone(self, task: Task, rules: str, *ownership: Any) -> Outcome:
+        from queued.model.rules import Rules
+        from queued.services.transactional import run_in_transaction
+
+        return run_in_transaction(
+            self.runner, task, self.database, Rules.from_json(rules), *ownership
+        )
+
+    @cached_property
+    def database(self) -> Any:
+        from queued.store.database import Database
+
+        return Database(self.settings["url"], self.settings["schema"])
+
+
+def main() -> None:
+    die_with_parent()
+    line = Line(int(sys.argv[1]), int(sys.argv[2]))
+    if (settings := line.receive()) is None:
+        return
+    line.quiet = settings["quiet"]
+    forwarder = Forwarder(lambda: task.log if (task := process_wide[0]) else line.logger())
+    logging.basicConfig(level=logging.INFO, handlers=[forwarder])
+    try:
+        worker = Worker(line, settings)
+    except ConfigError as error:
+        line.send(protocol.BROKEN, str(error))
+        line.ring()
+        return
+    try:
+        worker.serve()
+    except OSError:
+        os._exit(1)  # The line is gone: the processor died, or a service closed it.
+
+
+if __name__ == "__main__":
+    main()
