@@ -1,0 +1,99 @@
+import contextlib
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+
+import pytest
+
+from tests.support.ports import free_port
+from tests.support.programs import require_program
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.sqlite_only
+
+SERVICES = """
+    import os
+
+    from queued import service
+
+    @service("environment")
+    def environment(payload):
+        return list(os.environ)
+"""
+
+
+@contextlib.contextmanager
+def notify_socket(abstract=False):
+    # Not under tmp_path: a socket's path has room for about 100 bytes.
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager,
+    ):
+        address = f"@queued-{uuid.uuid4()}" if abstract else f"{folder}/notify"
+        manager.bind(address.replace("@", "\0"))
+        manager.settimeout(30)
+        yield manager, address
+
+
+def receive(manager, state):
+    wait_until(lambda: state in manager.recv(4096).decode().splitlines(), state)
+
+
+def start_unit(project, deployed, address):
+    [command] = re.findall(r"^ExecStart=(.*)", deployed("queued.service"), re.MULTILINE)
+    program, *args = shlex.split(command)
+    env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "300000"}
+    return project.spawn(*args, program=program, env=env)
+
+
+def test_systemd_finds_no_fault_in_the_unit(project, deployed):
+    unit = project.write("queued.service", deployed("queued.service"))
+
+    done = subprocess.run(
+        [require_program("systemd-analyze"), "verify", unit], capture_output=True, text=True
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert "queued.service" not in done.stdout + done.stderr  # an unknown key is only a warning
+
+
+def test_the_unit_reports_ready_alive_and_stopping(project, queue, deployed):
+    project.add_services(SERVICES)
+    with notify_socket() as (manager, address):
+        processor = start_unit(project, deployed, address)
+        receive(manager, "READY=1")
+        probe, running = queue.add("environment"), queue.add("block")
+        while not project.starts(id=running):
+            receive(manager, "WATCHDOG=1")
+        for _ in range(3):
+            receive(manager, "WATCHDOG=1")
+
+        processor.signal(signal.SIGTERM)
+        receive(manager, "STOPPING=1")
+        project.open_gate()
+
+        assert processor.wait() == 0
+    assert "NOTIFY_SOCKET" not in queue.get(probe).result
+
+
+@pytest.mark.parametrize("obstacle", ["lock", "database"])
+def test_a_unit_that_has_to_wait_is_ready_and_alive_meanwhile(project, deployed, obstacle):
+    """Otherwise systemd would kill it for never starting."""
+    if obstacle == "lock":
+        project.start()
+    else:
+        project.configure(database_url=f"postgresql://queue@127.0.0.1:{free_port()}/shop")
+
+    with notify_socket(abstract=sys.platform == "linux") as (manager, address):
+        processor = start_unit(project, deployed, address)
+        receive(manager, "READY=1")
+        for _ in range(3):
+            receive(manager, "WATCHDOG=1")
+
+        assert processor.stop() == 0
+    assert not processor.logs("processor started")
