@@ -142,11 +142,11 @@ class Config(Section):
     imports: list[str] = Field([], description="Modules that declare services.")
     processor: ProcessorSettings = Field(default_factory=ProcessorSettings.model_construct)
     defaults: TaskSettings = Field(default_factory=TaskSettings.model_construct)
-    categories: dict[Name, CategorySettings] = {}
-    limits: dict[Name, LimitSettings] = {}
-    services: dict[Name, ServiceSettings] = {}
+    categories: dict[Name, CategorySettings] = Field({})
+    limits: dict[Name, LimitSettings] = Field({})
+    services: dict[Name, ServiceSettings] = Field({})
     hooks: Hooks = Field(default_factory=Hooks.model_construct)
-    schedules: dict[Name, ScheduleSettings] = {}
+    schedules: dict[Name, ScheduleSettings] = Field({})
     rabbitmq: RabbitMQ | None = None
 
     _file: Path | None = PrivateAttr(None)

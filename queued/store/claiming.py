@@ -84,7 +84,7 @@ def lock_available(session: Session, heads: Sequence[Head]) -> set[int]:
 
 
 def prepare(changes: Transitions, head: Head) -> Head | None:
-    """See to a task that was replayed or is past its main code. None if it cannot start after all."""
+    """See to a task that was replayed or is past its main code. None if it cannot start yet."""
     if head.next_step == CLEANUP:
         return head
     session = changes.session

@@ -67,7 +67,8 @@ _LISTENER_CHECK = 10.0
 _NOTIFY = text("SELECT pg_notify(:channel, :sender)")
 _END_TRANSACTIONS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-    " WHERE application_name IN (SELECT 'queued ' || json_array_elements_text(CAST(:tokens AS json)))"
+    " WHERE application_name IN"
+    " (SELECT 'queued ' || json_array_elements_text(CAST(:tokens AS json)))"
     " AND usename = current_user AND pid <> pg_backend_pid()"
 )
 _OLD_TRANSACTIONS = text(

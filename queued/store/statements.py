@@ -51,7 +51,7 @@ COMPLETE: dict[str, Any] = {
     "stopping": false(),
 }
 
-_ZERO = literal_column("0")
+_ZERO: Any = literal_column("0")
 _SIZE = func.coalesce(byte_length(q.payload), _ZERO) + func.coalesce(
     byte_length(q.meta_data), _ZERO
 )

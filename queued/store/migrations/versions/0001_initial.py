@@ -251,7 +251,8 @@ DECLARE
     taken record;
 BEGIN
     LOOP
-        INSERT INTO {prefix}queue_keys VALUES (NEW.unique_key, NEW.id, until) ON CONFLICT DO NOTHING;
+        INSERT INTO {prefix}queue_keys VALUES (NEW.unique_key, NEW.id, until)
+        ON CONFLICT DO NOTHING;
         IF FOUND THEN RETURN NEW; END IF;
         SELECT * INTO taken FROM {prefix}queue_keys WHERE unique_key = NEW.unique_key;
         IF taken.held_until > clock_timestamp() OR EXISTS (
