@@ -1,0 +1,111 @@
+"""The group of all commands, and the exit code for each kind of error."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from queued.cli.app import App
+from queued.logs import printable
+from queued.model.errors import ConfigError, InvalidInput, QueuedError, suggest
+
+FAILED, WRONG_USAGE, BAD_CONFIGURATION = 1, 2, 78
+
+# The sections of `--help`: each command's name, and where in this package it is.
+SECTIONS = {
+    "Add and run": {
+        "add": "add:add",
+        "processor": "processor:processor",
+        "lock": "lock:lock",
+    },
+    "Look": {
+        "status": "status:status",
+        "errors": "tasks:errors",
+        "list": "tasks:list_tasks",
+        "show": "show:show",
+        "web": "web:web",
+    },
+    "Act": {
+        "retry": "control:retry",
+        "cancel": "control:cancel",
+        "pause": "control:pause",
+        "resume": "control:resume",
+        "cleanup": "control:cleanup",
+    },
+    "Set up and check": {
+        "services": "setup:services",
+        "schedules": "setup:schedules",
+        "db": "setup:db",
+        "doctor": "doctor:doctor",
+        "health": "health:health",
+    },
+}
+_HOMES = {name: home for section in SECTIONS.values() for name, home in section.items()}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_HOMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _HOMES:
+            return None
+        module, _, name = _HOMES[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"queued.cli.{module}"), name)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _HOMES and not ctx.resilient_parsing:
+            ctx.fail(f'there is no command "{printable(args[0])}"{suggest(args[0], _HOMES)}')
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{name:9}", c.get_short_help_str(66)) for name, c in commands.items() if c]
+                )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except QueuedError as error:
+            click.echo(f"Error: {printable(str(error), lines=True)}", err=True)
+            ctx.exit(_exit_code(error))
+
+
+def _exit_code(error: QueuedError) -> int:
+    if isinstance(error, ConfigError):
+        return BAD_CONFIGURATION
+    return WRONG_USAGE if isinstance(error, InvalidInput) else FAILED
+
+
+@click.group("queue", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--config",
+    "config_path",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The configuration file. Default: QUEUED_CONFIG, else queued.toml, else config.toml.",
+)
+@click.option(
+    "--database-url",
+    metavar="URL",
+    help="The database. Default: QUEUED_DATABASE_URL, else the configuration's.",
+)
+@click.version_option(package_name="queued", message="queued %(version)s")
+@click.pass_context
+def main(ctx: click.Context, config_path: str | None, database_url: str | None) -> None:
+    """Keep tasks in SQL, and run each category one at a time, in order.
+
+    \b
+    Example:
+      queue add shop.label '{"order": 7}' --category order:7
+      queue processor --stop-when-empty
+      queue status
+    """
+    ctx.obj = App(config_path, database_url)
+    ctx.call_on_close(ctx.obj.close)
