@@ -15,30 +15,26 @@ MAX_INTEGER = 2**31 - 1
 
 
 def _simplify(value: object) -> Any:
-    # Loaded only for values that need it: pydantic covers dataclasses, dates, Decimal and UUID.
-    from pydantic_core import PydanticSerializationError, to_jsonable_python
-
     if isinstance(value, Mapping):
         return dict(value)
-    try:
-        # by_alias: the form that the same model validates from.
-        return to_jsonable_python(value, by_alias=True)
-    except PydanticSerializationError:
-        raise TypeError(f"a value of type {type(value).__name__} has no JSON form") from None
+    # Loaded only for values that need it: pydantic covers dataclasses, dates, Decimal and UUID.
+    from pydantic_core import to_jsonable_python
+
+    # by_alias: the form that the same model validates from.
+    return to_jsonable_python(value, by_alias=True, fallback=_refuse_value)
+
+
+def _refuse_value(value: object) -> None:
+    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not allowed in JSON")
 
 
-def _encoder(*, ensure_ascii: bool) -> json.JSONEncoder:
-    return json.JSONEncoder(
-        ensure_ascii=ensure_ascii, allow_nan=False, separators=(",", ":"), default=_simplify
-    )
-
-
-_encode = _encoder(ensure_ascii=False).encode
-_encode_escaped = _encoder(ensure_ascii=True).encode
+_encode = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_simplify
+).encode
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
@@ -52,7 +48,7 @@ def dump_json(value: object, what: str) -> str:
         cause = "NaN and Infinity are not JSON" if "Out of range" in str(error) else error
         raise InvalidInput(f"{what} cannot be stored as JSON: {cause}") from None
     if not _is_unicode(text):
-        text = _encode_escaped(value)
+        text = text.encode(errors="backslashreplace").decode()  # JSON spells escapes the same way
     _check_limits(text, what)
     return text
 
@@ -63,6 +59,11 @@ def dump_object(value: object, what: str) -> str:
         return "{}"
     if text[0] != "{":
         raise InvalidInput(f'{what} must be a JSON object such as {{"order": 7}}, not {text[:40]}')
+    if '"**********"' in text and _holds_secret(value):
+        raise InvalidInput(
+            f"{what} holds a pydantic secret, which would be stored as asterisks; "
+            "give the service its secrets through its args"
+        )
     return text
 
 
@@ -114,6 +115,18 @@ def storable(text: str) -> str:
         half = MAX_ERROR_LENGTH // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters cut]\n{text[-half:]}"
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def _holds_secret(value: object) -> bool:
+    from pydantic import TypeAdapter
+
+    unseen = [TypeAdapter(object).dump_python(value)]
+    while unseen:
+        if hasattr(item := unseen.pop(), "get_secret_value"):
+            return True
+        if isinstance(item, dict | list | tuple | set):
+            unseen.extend(item.values() if isinstance(item, dict) else item)
+    return False
 
 
 def _is_unicode(text: str) -> bool:

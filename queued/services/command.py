@@ -1,11 +1,11 @@
 """A service that is another program."""
 
-import contextlib
 import os
+import selectors
 import shlex
 import subprocess
-import threading
-from typing import IO, Any
+from time import monotonic
+from typing import Any
 
 from queued.model.errors import InvalidInput
 from queued.model.values import MAX_JSON_BYTES, dump_json, load_json
@@ -14,6 +14,7 @@ from queued.services.task import Task
 _STDERR_BYTES = 32 * 1024
 # A program that the command left running may keep its pipes open for ever.
 _LINGER = 1.0
+_EXIT_CHECK = 0.1
 
 
 class CommandFailed(Exception):
@@ -36,6 +37,7 @@ class Command:
             "QUEUED_MODEL": task.model,
             "QUEUED_CATEGORY": task.run_category,
         }
+        payload = dump_json(task.payload, "payload").encode() + b"\n"
         pipe = subprocess.PIPE
         try:
             process = subprocess.Popen(
@@ -49,44 +51,63 @@ class Command:
             )
         except OSError as error:
             raise CommandFailed(f"cannot start the {self}: {error.strerror}") from None
-        output, errors = bytearray(), bytearray()
-        pumps = [
-            _start(_feed, process.stdin, dump_json(task.payload, "payload").encode() + b"\n"),
-            _start(_keep_tail, process.stdout, output, MAX_JSON_BYTES + 1),
-            _start(_keep_tail, process.stderr, errors, _STDERR_BYTES),
-        ]
-        code = process.wait()
-        for pump in pumps:
-            pump.join(_LINGER)
-        if code:
+        with process:
+            output, errors = _converse(process, payload)
+        if code := process.returncode:
             ending = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
             # PHP prints its fatal errors on stdout.
-            said = (errors or output[-_STDERR_BYTES:]).decode(errors="backslashreplace").strip()
+            said = _text(errors).strip() or _text(output[-_STDERR_BYTES:]).strip()
             raise CommandFailed(f"the {self} {ending}{said and ': '}{said}")
+        if said := _text(errors).strip():
+            task.log.info("command wrote to stderr", stderr=said)
         if len(output) > MAX_JSON_BYTES:
             task.log.warning("result dropped", reason="stdout is larger than the limit of 8 MiB")
             return None
-        text = output.decode(errors="backslashreplace").removesuffix("\n")
+        text = _text(output).rstrip("\r\n")
         try:
             return load_json(text, "stdout")
         except InvalidInput:
             return text or None
 
 
-def _start(pump: Any, *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=pump, args=arguments, daemon=True)
-    thread.start()
-    return thread
+def _converse(process: "subprocess.Popen[bytes]", payload: bytes) -> tuple[bytearray, bytearray]:
+    """Feed stdin, and keep the ends of stdout and stderr. `communicate` would keep everything."""
+    assert process.stdin and process.stdout and process.stderr
+    output, errors, unsent = bytearray(), bytearray(), memoryview(payload)
+    os.set_blocking(process.stdin.fileno(), False)
+    give_up = None
+    with selectors.DefaultSelector() as pipes:
+        pipes.register(process.stdin, selectors.EVENT_WRITE)
+        pipes.register(process.stdout, selectors.EVENT_READ, (output, MAX_JSON_BYTES + 1))
+        pipes.register(process.stderr, selectors.EVENT_READ, (errors, _STDERR_BYTES))
+        while pipes.get_map():
+            is_last_round = give_up is not None and monotonic() > give_up
+            for key, _ in pipes.select(_EXIT_CHECK):
+                if key.fileobj is process.stdin:
+                    if not (unsent := _send(key.fd, unsent)):
+                        pipes.unregister(process.stdin)
+                        process.stdin.close()
+                elif chunk := os.read(key.fd, 1 << 16):
+                    kept, size = key.data
+                    kept += chunk
+                    del kept[:-size]
+                else:
+                    pipes.unregister(key.fileobj)
+            if is_last_round:
+                break
+            if give_up is None and process.poll() is not None:
+                give_up = monotonic() + _LINGER
+    return output, errors
 
 
-def _feed(stream: IO[bytes], data: bytes) -> None:
-    with contextlib.suppress(BrokenPipeError), stream:
-        while data:
-            data = data[stream.write(data) :]
+def _send(pipe: int, data: memoryview) -> memoryview:
+    """What is left to send. A command need not read its payload."""
+    try:
+        return data[os.write(pipe, data) :]
+    except BrokenPipeError:
+        return data[:0]
 
 
-def _keep_tail(stream: IO[bytes], kept: bytearray, size: int) -> None:
-    with stream:
-        while chunk := stream.read(65536):
-            kept += chunk
-            del kept[:-size]
+def _text(output: bytearray) -> str:
+    # PHP echoes the byte order mark of a script that was saved with one.
+    return output.decode("utf-8-sig", "backslashreplace")

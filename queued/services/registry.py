@@ -1,5 +1,7 @@
 """Which code may run. A row names a service, never something to import."""
 
+import inspect
+import os
 import re
 import sys
 import traceback
@@ -13,7 +15,6 @@ from queued.model.errors import ConfigError, InvalidInput, suggest
 from queued.model.new_task import check_timeout
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_name
-from queued.services.command import Command
 from queued.services.loop import finish
 from queued.services.service import Service, describe
 
@@ -54,7 +55,7 @@ def service(
 
     def register(target: Target) -> Target:
         known = _declared.get(model)
-        if known and describe(known.target) != describe(target):
+        if known and not _is_same_code(known.target, target):
             raise ConfigError(
                 f'service "{model}" is declared by both {describe(known.target)} and '
                 f"{describe(target)}; give one of them another id"
@@ -64,6 +65,14 @@ def service(
         return target
 
     return register
+
+
+def _is_same_code(first: Any, second: Any) -> bool:
+    """A module runs twice when it is reloaded, or is both the script and listed in imports."""
+    (home, _, name), (other_home, _, other_name) = (
+        describe(target).partition(":") for target in (first, second)
+    )
+    return name == other_name and (home == other_home or "__main__" in (home, other_home))
 
 
 def declared_for(target: object) -> Service | None:
@@ -92,6 +101,8 @@ class Registry:
         self.services = _load_services(sources)
         self.around_task = _resolve_hook(hooks, "around_task")
         self.worker_stop = _resolve_hook(hooks, "worker_stop")
+        for known in self.services.values():
+            known.check()
 
     def options(self) -> dict[str, dict[str, Any]]:
         return {model: known.options for model, known in self.services.items()}
@@ -100,6 +111,7 @@ class Registry:
 def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
     services: dict[str, Service] = {}
     for module in sources["imports"]:
+        _check_module_name(module, sources["folder"])
         with _loading(f'"{module}" from imports'):
             __import__(module)
     for model, reference in sources["entry_points"].items():
@@ -110,6 +122,8 @@ def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
     targets = {}
     for model, settings in sources["services"].items():
         if settings.get("command"):
+            from queued.services.command import Command
+
             targets[model] = Command(settings["command"], sources["folder"])
         elif settings.get("target"):
             with _loading(f'the target "{settings["target"]}" of service "{model}"'):
@@ -121,8 +135,22 @@ def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
             raise ConfigError(f'[services."{model}"] names no service that is declared{remedy}')
         target = targets.get(model) or services[model].target
         known = services.get(model) or declared_for(target)
-        services[model] = Service(model, target, known and known.declared, settings.get("args"))
+        declared = known.declared if known else None
+        services[model] = Service(model, target, declared, settings.get("args"))
     return services
+
+
+def _check_module_name(module: str, folder: str) -> None:
+    if module.endswith(".py") and os.path.isfile(os.path.join(folder, module)):
+        dotted = os.path.normpath(module).removesuffix(".py").replace(os.sep, ".")
+        raise ConfigError(f'imports names modules, not files: write "{dotted}" for "{module}"')
+    top = module.partition(".")[0]
+    path = os.path.join(folder, top)
+    if top in sys.stdlib_module_names and (os.path.isdir(path) or os.path.isfile(f"{path}.py")):
+        raise ConfigError(
+            f'"{module}" in imports would load "{top}" from the standard library; '
+            "give your module another name"
+        )
 
 
 def _resolve_hook(hooks: dict[str, str | None], name: str) -> Callable[..., Any] | None:
@@ -132,6 +160,10 @@ def _resolve_hook(hooks: dict[str, str | None], name: str) -> Callable[..., Any]
         hook: Callable[..., Any] = resolve_name(reference)
     if not callable(hook):
         raise ConfigError(f'the {name} hook "{reference}" is not a function')
+    if inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
+        remedy = "put @contextlib.contextmanager or @contextlib.asynccontextmanager above it"
+        remedy = remedy if name == "around_task" else "take its yield out"
+        raise ConfigError(f'the {name} hook "{reference}" is a bare generator; {remedy}')
     return hook
 
 

@@ -1,19 +1,22 @@
 """Running one step of a task, and saying how it went."""
 
+import os
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from contextvars import copy_context
 from time import monotonic
 from typing import Any
 
 from queued.model import trial
-from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
+from queued.model.errors import ConfigError, Fail, InvalidInput, InvalidPayload, Snooze, suggest
 from queued.model.trial import CLEANUP, RETURNED, Outcome
 from queued.model.values import dump_json, load_object, storable
 from queued.services.loop import finish
 from queued.services.service import Service
 from queued.services.task import Task, running
+
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 class UnknownService(Exception):
@@ -77,11 +80,16 @@ class Runner:
         with ExitStack() as stack:
             if isinstance(manager, AbstractContextManager):
                 stack.enter_context(manager)
-            else:
+            elif isinstance(manager, AbstractAsyncContextManager):
                 # One context, so that the step sees the variables that the hook sets.
                 context = copy_context()
                 finish(manager.__aenter__(), context)
                 stack.push(lambda *details: finish(manager.__aexit__(*details), context))
+            else:
+                raise ConfigError(
+                    f"the around_task hook returned {type(manager).__name__}, not a context "
+                    "manager; make it a generator under @contextlib.contextmanager"
+                )
             try:
                 return self._step(task, context)
             except BaseException as error:
@@ -101,9 +109,13 @@ def failure(error: BaseException, duration: float) -> Outcome:
 def _report(error: BaseException) -> str:
     """The message, then the traceback from the service's own code on."""
     details = traceback.TracebackException.from_exception(error)
-    while details.stack and "/queued/services/" in details.stack[0].filename:
+    while details.stack and _is_plumbing(details.stack[0].filename):
         del details.stack[0]
     return f"{details}\n\n{''.join(details.format())}".strip() if details.stack else str(details)
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_OUR_FOLDER) or file.endswith("/asyncio/base_events.py")
 
 
 def _stored(value: object, task: Task) -> str | None:

@@ -26,9 +26,9 @@ _PAGE = (
     .order_by(q.id)
     .limit(_CHUNK)
 )
-_ROOTS = select(q.id).where(IDS, _DELETABLE).with_for_update(skip_locked=True)
+_LOCK_DELETABLE = select(q.id).where(IDS, _DELETABLE).with_for_update(skip_locked=True)
 _MEMBERS = trees.descendants(q.id, q.root_id, _DELETABLE)
-_DELETE = delete(queue).where(IDS, _DELETABLE).returning(q.id)
+_DELETE = delete(queue).where(IDS)
 _DELETE_HISTORY = delete(trials).where(among(trials.c.task_id, "ids"))
 _KEY_IS_FREE = or_(keys.c.held_until.is_(None), keys.c.held_until < clock()) & ~exists().where(
     q.id == keys.c.task_id
@@ -52,7 +52,7 @@ def delete_finished(database: Database, cutoff: float, *, dry_run: bool = False)
             page = session.rows(_PAGE, cursor=cursor, cutoff=cutoff)
             roots = [id_ for id_, parent_id, _, deletable in page if deletable and not parent_id]
             doomed = _whole_trees(session, roots, cutoff)
-        yield from [len(doomed)] if dry_run else _delete(database, doomed, cutoff)
+        yield from [len(doomed)] if dry_run or not doomed else _delete(database, doomed, cutoff)
         # Ids follow the time of adding, so nothing after a whole page of young tasks is old.
         if len(page) < _CHUNK or not any(is_old for _, _, is_old, _ in page):
             break
@@ -72,18 +72,18 @@ def _whole_trees(session: Session, roots: list[int], cutoff: float) -> dict[int,
 
 def _delete(database: Database, doomed: dict[int, int], cutoff: float) -> Iterator[int]:
     """A large tree takes several steps. Its root goes last, so a run that is cut short resumes."""
-    remaining = iter(doomed)
+    kept: set[int] = set()
+    remaining = (id_ for id_, root in doomed.items() if root not in kept)
     while chunk := list(islice(remaining, _CHUNK)):
         with database.transaction() as session:
-            # A tree that has been retried meanwhile stays.
-            roots = session.values(
-                _ROOTS, ids=listed({doomed[id_] for id_ in chunk}), cutoff=cutoff
-            )
-            unchanged = set(roots)
-            ids = listed(id_ for id_ in chunk if doomed[id_] in unchanged)
-            deleted = session.values(_DELETE, ids=ids, cutoff=cutoff)
-            session.run(_DELETE_HISTORY, ids=listed(deleted))
-        yield len(deleted)
+            # Once any of a tree is replayed or locked, the rest stays: no task loses its parent.
+            wanted = {*chunk, *(doomed[id_] for id_ in chunk)}
+            unchanged = session.values(_LOCK_DELETABLE, ids=listed(wanted), cutoff=cutoff)
+            kept.update(doomed[id_] for id_ in wanted.difference(unchanged))
+            ids = listed(id_ for id_ in chunk if doomed[id_] not in kept)
+            deleted = session.run(_DELETE, ids=ids)
+            session.run(_DELETE_HISTORY, ids=ids)
+        yield deleted
 
 
 def _delete_free_keys(database: Database) -> Iterator[int]:

@@ -121,6 +121,9 @@ class Transitions:
 
     def close(self, states: Sequence[State], outcome: Outcome, *, counted: bool = True) -> None:
         """End the open start of each task. `counted` says whether it was a trial."""
+        if outcome.kind == trial.SNOOZED:
+            (state,) = states
+            outcome = _unless_too_late(state, outcome)
         if outcome.kind not in (trial.RETURNED, trial.SNOOZED):
             ids = listed(state.id for state in states)
             self.session.run(_REMEMBER, ids=ids, now=self.now, **_error_columns(outcome))
@@ -178,17 +181,22 @@ class Transitions:
 
     def children_ended(self, child_by_parent: dict[int | None, int], *, failed: bool) -> None:
         parent_ids = [parent_id for parent_id in child_by_parent if parent_id is not None]
-        if failed and parent_ids:
+        if not parent_ids:
+            return
+        if failed:
             self.session.run(_MARK_PARENTS, ids=listed(parent_ids))
-        for parent_id in parent_ids:
-            # One at a time: what happens to one parent can end the next.
-            for parent in self.load([parent_id]):
-                if parent.final or parent.holder is not None:
-                    continue
-                if failed and parent.break_on_child_fail:
-                    self.finalize([parent], "Error", trial.child_failed(child_by_parent[parent_id]))
-                elif parent.step == WAITING:
-                    self.settle(parent)
+        parents, endings = self.load(parent_ids), len(self.endings)
+        # Deepest first, so that a parent fails for its own child before an ancestor cancels it.
+        for parent in sorted(parents, key=lambda parent: -parent.depth):
+            if len(self.endings) > endings and not parent.final:
+                # What happened to an earlier parent may have ended this one.
+                (parent,) = self.load([parent.id])
+            if parent.final or parent.holder is not None:
+                continue
+            if failed and parent.break_on_child_fail:
+                self.finalize([parent], "Error", trial.child_failed(child_by_parent[parent.id]))
+            elif parent.step == WAITING:
+                self.settle(parent)
 
     def settle(self, parent: State) -> None:
         """Move a waiting parent on, if its last child is final."""
@@ -213,9 +221,6 @@ class Transitions:
     def _succeed(self, state: State, outcome: Outcome) -> None:
         children, messages = outcome.effects or ([], [])
         has_completed = state.step is None and self.policy(state).has_completed
-        if state.stopping and (children or has_completed):
-            self.finalize([state], "Cancelled", trial.cancelled(duration=outcome.duration))
-            return
         outbox.add(self.session, messages)
         result = {} if outcome.result is None else {"result": outcome.result}
         if not children and not has_completed:
@@ -236,6 +241,9 @@ class Transitions:
         )
         self.release([state])
         self._note([state], "Processing", outcome)
+        if state.stopping:
+            # The success stands, so that a retry does not repeat it; what was to follow does not.
+            self.finalize(self.load([state.id]), "Cancelled", trial.cancelled())
 
     def _next_after(self, state: State, outcome: Outcome) -> Next:
         if state.stopping:
@@ -315,6 +323,13 @@ class Transitions:
             )
             for s in states
         )
+
+
+def _unless_too_late(state: State, snooze: Outcome) -> Outcome:
+    if state.step == CLEANUP:
+        message = "cleanup cannot snooze: its task is final; add a task for the work that must wait"
+        return Outcome(trial.GAVE_UP, snooze.duration, error_type="Snooze", error=message)
+    return trial.cancelled(duration=snooze.duration) if state.stopping else snooze
 
 
 def _ending(state: State, step: str, status: str, outcome: Outcome, delay: float | None) -> Ending:

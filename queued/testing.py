@@ -1,0 +1,203 @@
+"""Helpers for an application's own tests: `run` needs no database, and `drain` no daemon."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date
+from time import time
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from queued.model.batch import Note, ProgressUpdate
+from queued.model.errors import InvalidInput, QueuedError, Snooze, suggest
+from queued.model.new_task import NewTask
+from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
+from queued.model.times import from_epoch, parse_instant
+from queued.model.trial import CLEANUP, COMPLETED, RUN, Head
+from queued.model.values import dump_json, dump_object, load_json, load_object
+from queued.services.registry import declared_for
+from queued.services.running import Runner
+from queued.services.service import Service, describe
+from queued.services.task import Task
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+    from queued.client.queue import Queue
+
+__all__ = ["Run", "drain", "run"]
+
+_MAX_STARTS = 100
+# A task that keeps coming back may be waiting for one with a longer delay.
+_STARTS_BEFORE_SKIPPING_ALL = 10
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a service did. Values have been through JSON, as they are when they are stored."""
+
+    result: Any
+    # Each has `model`, `payload` and the options that `add_child` was given.
+    children: list[dict[str, Any]]
+    meta_data: dict[str, Any]
+    # One (done, total) for each call of `progress`, one (routing_key, body) for each `publish`.
+    progress: list[tuple[float, float | None]]
+    messages: list[tuple[str, Any]]
+
+
+def run(
+    service: object,
+    payload: object = None,
+    *,
+    step: str = RUN,
+    args: Mapping[str, Any] | None = None,
+    children: Iterable[Mapping[str, Any]] = (),
+    connection: Connection | None = None,
+    **columns: Any,
+) -> Run:
+    """Run one step of a class, instance or function, and raise whatever it raises.
+
+    `args` go to its constructor. `columns` describe its task, and `children` that task's stored
+    children. `connection` is for a transactional service.
+    """
+    target = _service(service, step, dict(args or {}))
+    stored = [
+        _row({"model": "child", "status": "Complete", "executed": True, "id": number, **child})
+        for number, child in enumerate(children, start=columns.get("id", 1) + 1)
+    ]
+    defaults = {
+        "model": target.model,
+        "status": "Complete" if step == CLEANUP else "Processing",
+        "executed": step != RUN,
+        "child_failed": any(child["status"] in ("Error", "Cancelled") for child in stored),
+    }
+    row = _row({**defaults, **columns, "payload": payload})
+    channel = _Channel(row, [child | {"parent_id": row["id"]} for child in stored])
+    task = Task(_head(row, step), [], channel)
+    task._connection = connection
+    runner = Runner({task.model: target})
+    outcome = runner.run(task)
+    if runner.raised is not None:
+        raise runner.raised
+    return Run(
+        result=None if outcome.result is None else load_json(outcome.result, "the result"),
+        children=[_as_given(child) for child in task._children],
+        meta_data=load_object(task._head.meta_data, "meta_data"),
+        progress=channel.progress,
+        messages=[(key, load_json(body, "body")) for _, key, body in task._messages],
+    )
+
+
+def drain(queue: Queue, skip_delays: bool = True, raise_errors: bool = True) -> list[TaskRecord]:
+    """Run tasks in this process until none can start. Returns them in order of first start.
+
+    `skip_delays` makes delayed, snoozed and retrying tasks due, earliest first. `raise_errors`
+    raises the first error of a service, once it is stored.
+    """
+    from queued.processor.inline import Processor
+
+    starts: Counter[int] = Counter()
+    skip_all = False
+    with Processor(queue) as processor:
+        while True:
+            if task := processor.get_task():
+                record = processor.execute(task)
+                error = processor._raised
+                is_snooze = isinstance(error, Snooze) and task.step != CLEANUP
+                if raise_errors and error is not None and not is_snooze:
+                    raise error
+                starts[task.id] += 1
+                skip_all |= starts[task.id] >= _STARTS_BEFORE_SKIPPING_ALL
+                if starts[task.id] >= _MAX_STARTS and error is not None and not record.final:
+                    raise _endless(record, is_snooze) from error
+            elif processor._wait_for_limit():
+                continue
+            elif skip_delays and processor._skip_delay():
+                while skip_all and processor._skip_delay():
+                    pass
+                skip_all = False
+            else:
+                return [queue.get(task_id) for task_id in starts]
+
+
+def _endless(task: TaskRecord, is_snooze: bool) -> QueuedError:
+    return QueuedError(
+        f'task {task.id} ("{task.model}") still {"snoozes" if is_snooze else "fails"} after '
+        f"{_MAX_STARTS} starts; let it finish, or give it a delay and pass skip_delays=False"
+    )
+
+
+class _Channel:
+    """Stands in for the database."""
+
+    def __init__(self, row: Row, children: list[Row]) -> None:
+        self.progress: list[tuple[float, float | None]] = []
+        self._row = row
+        self._children = sorted(children, key=lambda child: child["id"])
+
+    def ask(self, question: str, *arguments: Any) -> Any:
+        if question == "children":
+            _, status, after = arguments
+            later = (child for child in self._children if child["id"] > after)
+            return [child for child in later if status in (None, child["status"])]
+        if question == "child_counts":
+            counts = Counter(child["status"] for child in self._children)
+            return {status.value: counts[status] for status in Status}
+        return self._row
+
+    def note(self, note: Note) -> None:
+        if isinstance(note, ProgressUpdate):
+            self.progress.append((note.done, note.total))
+
+    def logger(self) -> Any:
+        return structlog.get_logger()
+
+
+def _service(given: object, step: str, args: dict[str, Any]) -> Service:
+    if isinstance(given, str):
+        raise InvalidInput(f'run takes the class or function of "{given}", not its id; import it')
+    if step not in (RUN, COMPLETED, CLEANUP):
+        raise InvalidInput(f'step must be "{RUN}", "{COMPLETED}" or "{CLEANUP}", not {step!r}')
+    known = declared_for(given) or declared_for(type(given))
+    name = describe(given if hasattr(given, "__qualname__") else type(given))
+    if step != RUN and not hasattr(given, step):
+        raise InvalidInput(f"{name} has no method {step}")
+    return Service(known.model if known else name, given, known and known.declared, args)
+
+
+def _row(given: Mapping[str, Any]) -> Row:
+    """The columns as the store would give them."""
+    for name in given.keys() - set(PUBLIC_COLUMNS):
+        remedy = suggest(name, PUBLIC_COLUMNS) or f"; the columns are {', '.join(PUBLIC_COLUMNS)}"
+        raise InvalidInput(f'unknown column "{name}"{remedy}')
+    row: Row = dict.fromkeys(PUBLIC_COLUMNS)
+    row |= dict.fromkeys(("created", "first_processed", "last_processed"), time())
+    row |= {"id": 1, "run_category": "default", "priority": 0, "number_of_trials": 1}
+    for name, value in given.items():
+        row[name] = parse_instant(value).timestamp() if isinstance(value, date) else value
+    row["status"] = Status.parse(row["status"]).value
+    row["result"] = None if row["result"] is None else dump_json(given["result"], "result")
+    return row | {name: dump_object(row[name], name) for name in ("payload", "meta_data")}
+
+
+def _head(row: Row, step: str) -> Head:
+    values = {name: row.get(name) for name in Head._fields}
+    values |= {"step": None if step == RUN else step, "depth": 0, "size": 0, "due": row["created"]}
+    if step != CLEANUP:
+        # As a claim that is not Pending: `number_of_trials` already counts this start.
+        values |= {"status": "Processing", "executed": step == COMPLETED}
+    elif not TaskRecord.from_row(row).final:
+        raise InvalidInput("cleanup runs for a final task; use status Complete, Error or Cancelled")
+    return Head._make(values.values())
+
+
+def _as_given(child: NewTask) -> dict[str, Any]:
+    given = {**child, "payload": load_object(child.get("payload"), "payload")}
+    if "meta_data" in child:
+        given["meta_data"] = load_object(child["meta_data"], "meta_data")
+    return given | {key: from_epoch(child[key]) for key in ("run_at", "deadline") if key in child}

@@ -1,0 +1,182 @@
+"""Checks a run's evidence against the promises. It imports nothing from queued."""
+
+import heapq
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from tests.chaos.evidence import CLEANUP, COMPLETED, RUN
+from tests.chaos.order import order_kept
+from tests.chaos.workload import SEATS
+
+_CLEANUP_STARTS = 3
+
+
+def nothing_lost(story):
+    for task_id in story.vanished:
+        yield f"task {task_id} ran, and has no row"
+    for name, call in story.calls.items():
+        names = [plan["payload"]["name"] for plan in call.plans]
+        stored = [task.row.id for name in names for task in story.named.get(name, ())]
+        if call.ids is not None and stored != call.ids:
+            yield f"add {name} returned {call.ids}, and the table has {stored}"
+        if call.ids is None and len(stored) not in (0, len(names)):
+            yield f"add {name} failed, and stored {len(stored)} of {len(names)} tasks"
+
+
+def nothing_stuck(story):
+    for task in story.tasks.values():
+        row = task.row
+        if row.status in ("Pending", "Processing") or row.run_at is not None:
+            yield f"{task} is not final"
+        elif row.status != "Complete" and not row.error_type:
+            yield f"{task} has no reason stored"
+        elif row.status == "Cancelled" and not _has_failed_ancestor(task):
+            yield f"{task} had no cause to be cancelled"
+        elif row.status == "Error" and row.error_type != "ChildFailed":
+            if row.number_of_trials != row.max_executions:
+                yield f"{task} gave up after {row.number_of_trials} of {row.max_executions} trials"
+
+
+def no_overlap(story):
+    running = defaultdict(list)
+    for start in story.starts:
+        category = start.task.row.run_category
+        others = running[category]
+        while others and others[0][0] < start.first:
+            heapq.heappop(others)
+        if len(others) >= (SEATS if category == "wide" else 1):
+            yield f"{start.task} started while {others[0][1].task} ran"
+        heapq.heappush(others, (start.last, start))
+
+
+def every_start_counts(story):
+    for task in story.tasks.values():
+        row = task.row
+        # The first go of child_tasks_completed belongs to the trial that added the children.
+        hooks = [start.trial for start in task.steps(COMPLETED)]
+        runs = [start.trial for start in task.steps(RUN)]
+        trials = runs + hooks[1:]
+        if any(a >= b for each in (runs, hooks) for a, b in pairwise(each)):
+            yield f"{task} started as trials {runs + hooks}"
+        if max([len(trials), *trials]) > row.number_of_trials:
+            yield f"{task} started as trials {trials}, and counts {row.number_of_trials}"
+        if 0 < row.max_executions < max(len(trials), row.number_of_trials):
+            yield f"{task} had more than its {row.max_executions} trials"
+
+
+def late_writes_refused(story):
+    """Each trial has one stored outcome, and a success is that of the last start."""
+    for task in story.tasks.values():
+        row, runs = task.row, task.steps(RUN)
+        recorded = [setback.trial for setback in task.history if setback.step == RUN]
+        if row.executed:
+            last = runs[-1] if runs else None
+            if not last or last.ending != "return" or row.result != str(last.trial):
+                yield f"{task} has the result {row.result}, which is not that of its last start"
+            recorded += [last.trial] if last else []
+        elif row.status == "Complete":
+            yield f"{task} is not executed"
+        trials = max(recorded, default=0) if row.model == "parent" else row.number_of_trials
+        if recorded != list(range(1, trials + 1)) and row.status != "Processing":
+            yield f"{task} had {trials} trials, and outcomes for {recorded}"
+
+
+def repeats_allowed(story):
+    """A success is only ever lost with the end of its worker: one task, or one batch."""
+    by_worker = defaultdict(list)
+    for start in story.starts:
+        if start.step != CLEANUP:
+            by_worker[start.processor, start.worker].append(start)
+    for (processor, worker), starts in by_worker.items():
+        if lost := [start for start in starts if is_repeated(start)]:
+            after = [start for start in starts if start.first >= lost[0].first]
+            is_bereft = processor in story.evidence.bereft
+            if len(after) > (story.evidence.options.batch_size if is_bereft else 1):
+                yield f"{lost[0].task} repeated, though worker {worker} went on for {len(after)}"
+            elif kept := [start for start in after if start.setback is None]:
+                yield f"{lost[0].task} repeated, though the later {kept[0].task} was stored"
+
+
+def is_repeated(start):
+    """Whether it succeeded and ran again. A transactional success counts only once committed."""
+    again = start is not start.task.steps(start.step)[-1]
+    return again and start.ending == "return" and start.task.row.model != "ledger"
+
+
+def ledger_exact(story):
+    expected = Counter(
+        (task.row.id, task.row.number_of_trials)
+        for task in story.tasks.values()
+        if task.row.model == "ledger" and task.row.status == "Complete"
+    )
+    found = Counter(story.evidence.ledger)
+    for task_id, trial in found - expected:
+        yield f"the ledger has an entry too many from trial {trial} of task {task_id}"
+    for task_id, trial in expected - found:
+        yield f"the ledger lacks the entry from trial {trial} of task {task_id}"
+
+
+def trees_whole(story):
+    for task in story.tasks.values():
+        if task.row.model != "parent":
+            continue
+        planned = [child["payload"]["name"] for child in task.plan["children"]]
+        stored = [child.plan["name"] for child in task.children]
+        if stored != (planned if task.row.executed else []):
+            yield f"{task} has the children {stored}"
+        hooks, cleanups = task.steps(COMPLETED), task.steps(CLEANUP)
+        if task.row.status == "Complete" and not (hooks and hooks[-1].ending == "return"):
+            yield f"{task} did not finish child_tasks_completed"
+        if hooks and any(_last_work(child) > hooks[0].first for child in task.children):
+            yield f"{task} ran child_tasks_completed before its children were done"
+        setbacks = sum(setback.step == CLEANUP for setback in task.history)
+        finished = any(start.ending for start in cleanups) or setbacks == _CLEANUP_STARTS
+        if task.starts and not finished:
+            yield f"{task} was not cleaned up"
+        if len(cleanups) > min(setbacks + 1, _CLEANUP_STARTS):
+            yield f"{task} was cleaned up {len(cleanups)} times"
+        if cleanups and _last_work(task) > cleanups[0].first:
+            yield f"{task} ran after its cleanup"
+
+
+def producers_undisturbed(story):
+    """On SQLite no fault takes the database away, so no add may fail."""
+    if story.evidence.options.database == "sqlite":
+        yield from (f"add {name}: {c.error}" for name, c in story.calls.items() if c.error)
+
+
+def processes_sound(story):
+    yield from story.evidence.mishaps
+    yield from (f"grew: {level}" for level in story.evidence.levels if level.grew)
+
+
+CHECKS = [
+    nothing_lost,
+    nothing_stuck,
+    no_overlap,
+    order_kept,
+    every_start_counts,
+    late_writes_refused,
+    repeats_allowed,
+    ledger_exact,
+    trees_whole,
+    producers_undisturbed,
+    processes_sound,
+]
+
+
+def violations(story):
+    """The findings of each check that has any, by its name."""
+    found = {check.__name__: list(check(story)) for check in CHECKS}
+    return {name: findings for name, findings in found.items() if findings}
+
+
+def _has_failed_ancestor(task):
+    while task := task.parent:
+        if task.row.status == "Error":
+            return True
+    return False
+
+
+def _last_work(task):
+    return max((start.last for start in task.starts if start.step != CLEANUP), default=-1)

@@ -1,0 +1,166 @@
+"""What a run leaves behind: the journal, the tables read with plain SQL, and the logs."""
+
+import json
+import signal
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+RUN, COMPLETED, CLEANUP = "run", "child_tasks_completed", "cleanup"
+_COUNTED_EVENTS = ("took over", "lease lost", "database unavailable")
+
+
+class Row(NamedTuple):
+    id: int
+    model: str
+    status: str
+    run_category: str
+    priority: int
+    parent_id: int | None
+    executed: bool
+    number_of_trials: int
+    max_executions: int
+    run_at: Any
+    result: str | None
+    error_type: str | None
+    payload: str
+
+
+class Setback(NamedTuple):
+    """An entry of a task's history."""
+
+    task_id: int
+    step: str
+    trial: int
+    error_type: str
+
+
+def read_rows(project):
+    """The tasks by id, their history, and the ledger."""
+    rows = project.sql(f"SELECT {', '.join(Row._fields)} FROM queue ORDER BY id")
+    history = project.sql(f"SELECT {', '.join(Setback._fields)} FROM queue_trials ORDER BY id")
+    ledger = project.sql("SELECT task_id, trial FROM ledger")
+    return {row[0]: Row(*row) for row in rows}, [Setback(*row) for row in history], ledger
+
+
+@dataclass
+class Evidence:
+    options: Any
+    journal: list[list[Any]]
+    rows: dict[int, Row]
+    history: list[Setback]
+    ledger: list[tuple[int, int]]
+    faults: Counter = field(default_factory=Counter)
+    levels: list[Any] = field(default_factory=list)
+    seconds: float = 0.0
+    # Processors that were killed or lost a lease, and with it what they had not yet stored.
+    bereft: set[int] = field(default_factory=set)
+    events: Counter = field(default_factory=Counter)
+    mishaps: list[str] = field(default_factory=list)
+
+    def add_processor(self, process, ended_by):
+        log, code = process.stderr, process.wait()
+        for event in _COUNTED_EVENTS:
+            self.events[event] += log.count(f'"{event}"')
+        if ended_by == signal.SIGKILL or '"lease lost"' in log:
+            self.bereft.add(process.pid)
+        expected = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: 0}.get(ended_by)
+        if code != expected or "\nTraceback" in log:
+            self.mishaps.append(f"processor {process.pid} exited with {code}: {log[-1500:]}")
+
+
+@dataclass(slots=True)
+class Start:
+    """One start of a step. `first` and `last` are its lines' positions in the journal."""
+
+    task: "Task"
+    step: str
+    trial: int
+    worker: int
+    processor: int
+    first: int
+    last: int
+    ending: str | None = None
+    # The error_type that the task's history has for it.
+    setback: str | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    """One `add` or `add_many` of a producer. Without `ids`, it raised."""
+
+    plans: list[dict[str, Any]]
+    began: int
+    returned: float = float("inf")
+    ids: list[int] | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    row: Row
+    plan: dict[str, Any]
+    call: Call | None = None
+    parent: "Task | None" = None
+    children: list["Task"] = field(default_factory=list)
+    starts: list[Start] = field(default_factory=list)
+    history: list[Setback] = field(default_factory=list)
+
+    def __str__(self):
+        row = self.row
+        return f"task {row.id} ({row.model} in {row.run_category}, {row.status})"
+
+    def steps(self, step):
+        return [start for start in self.starts if start.step == step]
+
+
+class Story:
+    """The evidence, joined up by task."""
+
+    def __init__(self, evidence):
+        self.evidence = evidence
+        self.tasks = {i: Task(row, json.loads(row.payload)) for i, row in evidence.rows.items()}
+        self.named = defaultdict(list)
+        self.calls = {}
+        self.starts = []
+        # Ids that ran, and have no row.
+        self.vanished = set()
+        for task in self.tasks.values():
+            self.named[task.plan["name"]].append(task)
+            if parent := self.tasks.get(task.row.parent_id):
+                task.parent = parent
+                parent.children.append(task)
+        for setback in evidence.history:
+            if task := self.tasks.get(setback.task_id):
+                task.history.append(setback)
+        self._read_journal()
+
+    def _read_journal(self):
+        running = {}
+        for position, (event, *fields) in enumerate(self.evidence.journal):
+            if event in ("adding", "added", "refused"):
+                self._read_call(position, event, *fields)
+            elif (task := self.tasks.get(fields[0])) is None:
+                self.vanished.add(fields[0])
+            elif event == "start":
+                start = Start(task, *fields[1:], position, position)
+                recorded = (s for s in task.history if (s.step, s.trial) == tuple(fields[1:3]))
+                start.setback = next((setback.error_type for setback in recorded), None)
+                running[start.worker] = start
+                task.starts.append(start)
+                self.starts.append(start)
+            else:
+                start = running[fields[3]]
+                start.last = position
+                start.ending = None if event == "beat" else event
+
+    def _read_call(self, position, event, name, detail):
+        if event == "adding":
+            self.calls[name] = Call(detail, position)
+            for plan in detail:
+                for task in self.named.get(plan["payload"]["name"], ()):
+                    task.call = self.calls[name]
+        elif event == "added":
+            self.calls[name].returned, self.calls[name].ids = position, detail
+        else:
+            self.calls[name].error = detail

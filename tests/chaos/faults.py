@@ -1,0 +1,143 @@
+"""The faults, and their random schedule. They overlap: the next does not wait for a recovery."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections import Counter
+
+import psutil
+
+# How often each is drawn. Those that a database cannot suffer are left out of its run.
+PROCESS_FAULTS = {
+    "kill_worker": 25,
+    "kill_processor": 7,
+    "lose_host": 5,
+    "freeze": 7,
+    "freeze_past_lease": 7,
+    "terminate": 6,
+    "reload": 3,
+}
+POSTGRES_FAULTS = {
+    "crash_database": 3,
+    "restart_database": 1,
+    "kill_connections": 5,
+    "cut": 8,
+    "partition": 4,
+    "stall": 6,
+    "silence": 3,
+    "lose_commit_reply": 10,
+}
+FAULTS = PROCESS_FAULTS | POSTGRES_FAULTS
+
+_KILL_CONNECTIONS = (
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+    " WHERE backend_type = 'client backend' AND datname <> current_database()"
+)
+
+
+class Faults:
+    """Each fault is a method that returns whether it found something to strike.
+
+    The first host's processor is never ended, so that its memory can be watched throughout.
+    """
+
+    def __init__(self, random, kinds, hosts, server, lease):
+        self.struck = Counter()
+        self._random, self._hosts, self._server, self._lease = random, hosts, server, lease
+        self._weights = {kind: FAULTS[kind] for kind in kinds}
+        # Whatever is broken now, with the thread that is going to mend it.
+        self._mending = {}
+
+    def strike(self):
+        # The same draws every time, so that a fault which misses does not change the next.
+        kind = self._random.choices(list(self._weights), list(self._weights.values()))[0]
+        hosts = self._random.sample(self._hosts, len(self._hosts))
+        chance = self._random.random()
+        if any(getattr(self, kind)(host, chance) for host in hosts):
+            self.struck[kind] += 1
+
+    def wait_until_mended(self):
+        for thread in self._mending.values():
+            thread.join()
+
+    def kill_worker(self, host, chance):
+        with contextlib.suppress(psutil.Error):
+            if host.ready and (found := [c for c in host.process.descendants() if is_worker(c)]):
+                found[int(chance * len(found))].kill()
+                return True
+        return False
+
+    def kill_processor(self, host, chance):
+        return self._end(host, signal.SIGKILL)
+
+    def lose_host(self, host, chance):
+        return self._end(host, signal.SIGKILL, for_good=True)
+
+    def terminate(self, host, chance):
+        return self._end(host, signal.SIGTERM)
+
+    def reload(self, host, chance):
+        if ready := host.ready:
+            host.process.signal(signal.SIGHUP)
+        return ready
+
+    def freeze(self, host, chance):
+        return host.ready and self._break(host, host.freeze, host.thaw, chance)
+
+    def freeze_past_lease(self, host, chance):
+        return self.freeze(host, 1.5 + chance)
+
+    def crash_database(self, host, chance):
+        return self._break(self._server, self._server.crash, self._server.start, chance / 2)
+
+    def restart_database(self, host, chance):
+        return self._break(self._server, self._server.stop, self._server.start, 0)
+
+    def kill_connections(self, host, chance):
+        return not self._is_broken(self._server) and bool(self._server.sql(_KILL_CONNECTIONS))
+
+    def cut(self, host, chance):
+        return self._on_network(host, host.proxy.cut)
+
+    def silence(self, host, chance):
+        return self._on_network(host, host.proxy.silence)
+
+    def lose_commit_reply(self, host, chance):
+        # Only a transaction that changes tasks has this in it: the tag of a row that it updated.
+        return self._on_network(host, lambda: host.proxy.lose_commit_reply(after=b"UPDATE 1"))
+
+    def partition(self, host, chance):
+        proxy = host.proxy
+        return host.ready and self._break(proxy, proxy.refuse, proxy.heal, 2 * chance)
+
+    def stall(self, host, chance):
+        proxy = host.proxy
+        return host.ready and self._break(proxy, proxy.stall, proxy.heal, 2 * chance)
+
+    def _end(self, host, how, for_good=False):
+        if can := host.ready and host is not self._hosts[0]:
+            host.end(how, for_good=for_good)
+        return can
+
+    def _on_network(self, host, fault):
+        if can := host.ready and not any(map(self._is_broken, [host.proxy, self._server])):
+            fault()
+        return can
+
+    def _break(self, thing, harm, mend, leases):
+        if self._is_broken(thing):
+            return False
+        harm()
+        self._mending[thing] = threading.Thread(
+            target=lambda: (time.sleep(leases * self._lease), mend())
+        )
+        self._mending[thing].start()
+        return True
+
+    def _is_broken(self, thing):
+        return thing in self._mending and self._mending[thing].is_alive()
+
+
+def is_worker(process):
+    return "queued.worker" in process.cmdline()

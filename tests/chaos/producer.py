@@ -1,0 +1,35 @@
+"""One producer process: adds its share of the tasks at an even pace."""
+
+import json
+import sys
+import time
+from random import Random
+
+from queued import Queue, QueuedError
+from tests.chaos import journal
+from tests.chaos.workload import WORKLOADS, family
+
+
+def produce(url, name, seed, workload, tasks, seconds, lease):
+    random, queue = Random(f"{seed} {name}"), Queue(url)
+    print("ready", flush=True)
+    sys.stdin.read()
+    began, added, number = time.monotonic(), 0, 0
+    while added < tasks:
+        time.sleep(max(0, began + seconds * added / tasks - time.monotonic()))
+        number += 1
+        call = f"{name}.{number}"
+        batch = WORKLOADS[workload](random, call, lease)
+        journal.write("adding", call, batch)
+        try:
+            ids = queue.add_many(batch) if len(batch) > 1 else [queue.add(**batch[0])]
+        except QueuedError as error:
+            journal.write("refused", call, str(error))
+            time.sleep(0.2)
+        else:
+            journal.write("added", call, ids)
+            added += sum(1 for task in batch for _ in family(task))
+
+
+if __name__ == "__main__":
+    produce(**json.loads(sys.argv[1]))

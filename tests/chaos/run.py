@@ -1,0 +1,186 @@
+"""One run: start everything, add tasks and strike faults, let it settle, gather the evidence."""
+
+import contextlib
+import json
+import math
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from random import Random
+
+from tests.chaos import journal, workload
+from tests.chaos.evidence import Evidence, read_rows
+from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
+from tests.chaos.host import Host
+from tests.chaos.levels import Levels
+from tests.support.postgres import Postgres
+from tests.support.processes import is_alive
+from tests.support.project import REPOSITORY, Project
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+_UNSETTLED = (
+    "SELECT count(*) FROM queue WHERE status IN ('Pending', 'Processing')"
+    " OR run_at IS NOT NULL OR step = 'cleanup'"
+)
+_TICK = 0.05
+_SAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int
+    database: str = "postgresql"
+    faults: int = 60
+    tasks: int = 10_000
+    interval: float = 0.6
+    kinds: tuple[str, ...] = ()
+    workload: str = "mixed"
+    processors: int = 3
+    workers: int = 3
+    producers: int = 8
+    lease: float = 3.0
+    batch_size: int = 500
+    sabotage: str | None = None
+    # With no task ending for this long, the rest count as stuck.
+    patience: float = 60.0
+
+
+def run(options, folder, report_progress=lambda text: None):
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(Postgres()) if options.database == "postgresql" else None
+        project = stack.enter_context(Project(folder, server and server.create_database()))
+        return _Run(options, project, server, stack, report_progress).play()
+
+
+class _Run:
+    def __init__(self, options, project, server, stack, report_progress):
+        self.options, self.project, self.report_progress = options, project, report_progress
+        self.journal = project.path / "chaos.jsonl"
+        self._prepare()
+        proxies = [
+            server and stack.enter_context(Proxy(project.database_url))
+            for _ in range(options.processors)
+        ]
+        self.hosts = [
+            Host(project, f"host{number}", proxy, options.sabotage)
+            for number, proxy in enumerate(proxies)
+        ]
+        self.producers = [self._start_producer(f"p{n}") for n in range(options.producers)]
+        kinds = options.kinds or (FAULTS if server else PROCESS_FAULTS)
+        self.faults = Faults(Random(options.seed), kinds, self.hosts, server, options.lease)
+        stack.callback(self.faults.wait_until_mended)
+        self.levels = Levels(self.hosts[0].process.pid)
+        self._sample_every = max(_TICK, options.faults * options.interval / _SAMPLES)
+        self._next_sample = 0
+
+    def play(self):
+        wait_until(self._everyone_is_ready, "processors and producers to start", timeout=90)
+        began = time.monotonic()
+        for producer in self.producers:
+            producer.popen.stdin.close()
+        self._strike()
+        while any(producer.running for producer in self.producers):
+            self._pass(_TICK)
+        self.faults.wait_until_mended()
+        self._settle()
+        seconds = time.monotonic() - began
+        return self._gather(seconds, survivors=self._stop())
+
+    def _prepare(self):
+        options, project = self.options, self.project
+        project.env |= {"PYTHONPATH": str(REPOSITORY), journal.VARIABLE: str(self.journal)}
+        project.configure(
+            imports=["tests.chaos.services"],
+            processor={
+                "workers": options.workers,
+                "lease": options.lease,
+                "batch_size": options.batch_size,
+                "poll_interval": "250ms",
+                "shutdown_timeout": "1s",
+            },
+            defaults={"backoff": "50ms", "max_backoff": "500ms"},
+            categories=workload.CATEGORIES,
+        )
+        project.queue.list()  # creates the tables
+        project.queue.close()
+        project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
+
+    def _start_producer(self, name):
+        options = self.options
+        order = {"url": self.project.database_url, "name": name, "seed": options.seed}
+        order |= {"workload": options.workload, "lease": options.lease}
+        order["tasks"] = math.ceil(options.tasks / options.producers)
+        order["seconds"] = options.faults * options.interval
+        command = "-m", "tests.chaos.producer", json.dumps(order)
+        return self.project.spawn(*command, program=sys.executable, stdin=subprocess.PIPE)
+
+    def _everyone_is_ready(self):
+        for process in self.project.processes:
+            assert process.running, process.stderr
+        return all(host.ready for host in self.hosts) and all(p.stdout for p in self.producers)
+
+    def _strike(self):
+        due = time.monotonic()
+        while (count := self.faults.struck.total()) < self.options.faults:
+            self._pass(max(_TICK, due + self.options.interval - time.monotonic()))
+            self.faults.strike()
+            if self.faults.struck.total() > count:
+                due += self.options.interval
+                self.report_progress(f"{count + 1} of {self.options.faults} faults")
+
+    def _settle(self):
+        fewest, give_up = math.inf, math.inf
+        while (left := self.project.sql(_UNSETTLED)[0][0]) and time.monotonic() < give_up:
+            if left < fewest:
+                fewest, give_up = left, time.monotonic() + self.options.patience
+            self.report_progress(f"{left} tasks to go")
+            self._pass(0.25)
+
+    def _pass(self, seconds):
+        until = time.monotonic() + seconds
+        while (now := time.monotonic()) < until:
+            for host in self.hosts:
+                host.supervise()
+            if now >= self._next_sample:
+                self._next_sample = now + self._sample_every
+                self.levels.sample()
+            time.sleep(min(_TICK, until - now))
+
+    def _stop(self):
+        """Stop the processors, and return the workers that outlive them."""
+        for host in self.hosts:
+            wait_until(lambda h=host: h.ready or not h.process.running, "a processor to start")
+            if host.process.running:
+                host.end(signal.SIGTERM)
+        for host in self.hosts:
+            host.process.wait()
+        children = {child for process in self.project.processes for child in process._seen}
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not any(map(_lives, children)), timeout=10)
+        return [child.pid for child in children if _lives(child)]
+
+    def _gather(self, seconds, survivors):
+        evidence = Evidence(
+            self.options,
+            journal.read(self.journal),
+            *read_rows(self.project),
+            faults=self.faults.struck,
+            levels=self.levels.summary(),
+            seconds=seconds,
+        )
+        evidence.mishaps += [f"process {pid} outlived its processor" for pid in survivors]
+        for producer in self.producers:
+            if producer.wait():
+                evidence.mishaps.append(f"a producer failed: {producer.stderr[-1000:]}")
+        for host in self.hosts:
+            evidence.events["lost commit replies"] += host.proxy.lost_replies if host.proxy else 0
+            for process in host.processes:
+                evidence.add_processor(process, host.ended.get(process.pid))
+        return evidence
+
+
+def _lives(process):
+    return process.is_running() and is_alive(process.pid)

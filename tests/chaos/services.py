@@ -1,0 +1,71 @@
+"""Services that do what their payload says, and write each start and end to the journal."""
+
+import contextlib
+import os
+import time
+
+from queued import current_task, service
+from tests.chaos import journal
+
+_WORKER, _PROCESSOR = os.getpid(), os.getppid()
+_BEAT = 0.02
+
+
+@contextlib.contextmanager
+def _witnessed(task):
+    start = task.id, task.step, task.number_of_trials, _WORKER
+    journal.write("start", *start, _PROCESSOR)
+    try:
+        yield start
+    except Exception:
+        journal.write("raise", *start)
+        raise
+    journal.write("return", *start)
+
+
+def _act(task, start):
+    plan, trial = task.payload, task.number_of_trials
+    seconds = 3600 if trial <= plan.get("hangs", 0) else plan.get("seconds", 0)
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        time.sleep(_BEAT)
+        # A start that is killed has no end, so it shows that it is still alive.
+        journal.write("beat", *start)
+    if trial <= plan.get("exits", 0):
+        os._exit(1)
+    if trial <= plan.get("raises", 0):
+        raise ValueError(f"{plan['name']} fails".ljust(plan.get("error_size", 0), "."))
+    return trial
+
+
+@service("plain")
+def plain(payload):
+    task = current_task()
+    with _witnessed(task) as start:
+        return _act(task, start)
+
+
+@service("ledger", transactional=True)
+def ledger(payload):
+    task = current_task()
+    with _witnessed(task) as start:
+        entry = f"INSERT INTO ledger VALUES ({task.id}, {task.number_of_trials})"
+        task.connection.exec_driver_sql(entry)
+        return _act(task, start)
+
+
+@service("parent")
+class Parent:
+    def run(self, task):
+        with _witnessed(task) as start:
+            for child in task.payload["children"]:
+                task.add_child(**child)
+            return _act(task, start)
+
+    def child_tasks_completed(self, task):
+        with _witnessed(task):
+            pass
+
+    def cleanup(self, task):
+        with _witnessed(task):
+            pass

@@ -1,0 +1,45 @@
+"""A run's figures and verdict, as text."""
+
+from collections import Counter
+
+from tests.chaos.checker import CHECKS, is_repeated
+from tests.chaos.evidence import CLEANUP
+
+_SHOWN = 5
+
+
+def summary(story, violations):
+    evidence, tasks = story.evidence, story.tasks.values()
+    repeats = Counter(s.worker for s in story.starts if s.step != CLEANUP and is_repeated(s))
+    refused = sum(call.ids is None for call in story.calls.values())
+    figures = {
+        "Seed": evidence.options.seed,
+        "Database": evidence.options.database,
+        "Duration": f"{evidence.seconds:.0f} s",
+        "Faults": _counted(evidence.faults),
+        "Tasks": _counted(Counter(task.row.status for task in tasks)),
+        "In trees": f"{sum(bool(task.parent or task.children) for task in tasks):,}",
+        "Ledger entries": f"{len(evidence.ledger):,}",
+        "Adds": f"{len(story.calls):,}, of which {refused:,} raised",
+        "Starts": f"{len(story.starts):,}",
+        "Failed trials": _counted(Counter(setback.error_type for setback in evidence.history)),
+        "Repeated successes": f"{repeats.total():,}, at most {max(repeats.values(), default=0)}"
+        " at a time",
+        "Recoveries": _listed(evidence.events),
+        "Levels": "; ".join(map(str, evidence.levels)),
+    }
+    lines = [f"{name:<24}{value}" for name, value in figures.items()] + [""]
+    for check in CHECKS:
+        findings = violations.get(check.__name__, [])
+        verdict = f"{len(findings):,} VIOLATIONS" if findings else "ok"
+        lines.append(f"{check.__name__.replace('_', ' '):<24}{verdict}")
+        lines += [f"    {finding}" for finding in findings[:_SHOWN]]
+    return "\n".join(lines)
+
+
+def _counted(counter):
+    return f"{counter.total():,}: {_listed(counter)}" if counter else "0"
+
+
+def _listed(counter):
+    return ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counter.most_common())

@@ -1,0 +1,85 @@
+"""The tasks of a run, drawn from its seed. Each has a unique name in its payload."""
+
+SEATS = 3
+CATEGORIES = {"held:*": {"on_error": "hold"}, "wide": {"concurrency": SEATS}}
+
+
+def mixed(random, name, lease):
+    """The tasks of one `add_many`: mostly tiny ones, in categories that all producers share."""
+    kind = random.choices(["line", "held", "wide", "own"], [70, 10, 10, 10])[0]
+    category = {"line": f"line:{random.randrange(12)}", "held": f"held:{random.randrange(3)}"}
+    tasks = []
+    for number in range(random.choice([1, 1, 2, 5, 10, 40])):
+        task = _task(random, f"{name}.{number}", lease, depth=0, endless=kind == "held")
+        task["run_category"] = f"own:{name}.{number}" if kind == "own" else category.get(kind, kind)
+        if kind == "line" and random.random() < 0.1:
+            task["priority"] = random.choice([-1, 1, 2])
+        tasks.append(task)
+    return tasks
+
+
+def slow(random, name, lease):
+    """Keeps every worker inside a task, where a broken safeguard soon shows."""
+    payload = {"name": name, "seconds": random.uniform(0.1, 0.3)}
+    category = f"line:{random.randrange(4)}"
+    return [{"model": "plain", "payload": payload, "run_category": category, "max_executions": 0}]
+
+
+def failing(random, name, lease):
+    """Every trial fails, each in a category of its own and with a large error."""
+    return [
+        {
+            "model": "plain",
+            "payload": {"name": f"{name}.{number}", "raises": 1, "error_size": 10_000},
+            "run_category": f"own:{name}.{number}",
+            "max_executions": 1,
+        }
+        for number in range(20)
+    ]
+
+
+WORKLOADS = {"mixed": mixed, "slow": slow, "failing": failing}
+
+
+def family(task):
+    """The task and all that it is going to add."""
+    yield task
+    for child in task["payload"].get("children", ()):
+        yield from family(child)
+
+
+def _task(random, name, lease, depth, endless):
+    """An `endless` task succeeds in the end, as it must where a final error holds its category."""
+    payload = {"name": name}
+    task = {"model": "plain", "payload": payload}
+    task["max_executions"] = 0 if endless else random.choices([1, 3, 10, 0], [2, 28, 50, 20])[0]
+    shape = random.random()
+    if shape < (0.02, 0.1, 0)[depth]:
+        task["model"] = "parent"
+        task["break_on_child_fail"] = not endless and random.random() < 0.3
+        payload["children"] = [
+            _child(random, f"{name}/{number}", lease, depth + 1, endless)
+            for number in range(random.randrange(10))
+        ]
+    elif shape > 0.96:
+        task["model"] = "ledger"
+    trouble = random.random()
+    if trouble < 0.04:
+        # On SQLite a transactional task keeps everyone else waiting.
+        payload["seconds"] = round(random.uniform(0, 0.05 if task["model"] == "ledger" else 0.3), 2)
+    elif trouble < 0.06:
+        payload["raises"] = random.choice([1, 1, 2, 3])
+    elif trouble < 0.0605:
+        payload["exits"] = 1
+    elif trouble < 0.061:
+        payload["hangs"], task["timeout"] = 1, 0.5
+    elif trouble < 0.0615 and task["model"] == "plain":
+        payload["seconds"] = 1.5 * lease
+    return task
+
+
+def _child(random, name, lease, depth, endless):
+    child = _task(random, name, lease, depth, endless)
+    if random.random() < 0.2:
+        child["run_category"] = f"side:{random.randrange(3)}"
+    return child
