@@ -20,12 +20,14 @@ def _simplify(value: object) -> Any:
     # Loaded only for values that need it: pydantic covers dataclasses, dates, Decimal and UUID.
     from pydantic_core import to_jsonable_python
 
-    # by_alias: the form that the same model validates from.
-    return to_jsonable_python(value, by_alias=True, fallback=_refuse_value)
+    # In the form that the same model validates from.
+    return to_jsonable_python(value, by_alias=True, round_trip=True, fallback=_refuse_value)
 
 
 def _refuse_value(value: object) -> None:
-    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
+    raise TypeError(
+        f"a value of type {type(value).__name__} has no JSON form; use its id or its fields"
+    )
 
 
 def _refuse_constant(name: str) -> None:
@@ -83,7 +85,9 @@ def load_json(text: str, what: str) -> Any:
 
 def load_object(text: str | None, what: str) -> dict[str, Any]:
     """A stored payload or meta_data. NULL and PHP's empty array read as an empty object."""
-    value = {} if text is None else load_json(text, what)
+    if text is None or text == "{}":
+        return {}
+    value = load_json(text, what)
     if isinstance(value, dict):
         return value
     if value == []:
@@ -98,7 +102,8 @@ def check_name(value: object, what: str) -> str:
         raise InvalidInput(f"{what} is longer than the limit of {MAX_NAME_LENGTH} characters")
     if "\0" in value or not _is_unicode(value):
         raise InvalidInput(f"{what} {value!r} holds a NUL or invalid Unicode; remove it")
-    return value
+    # Plain text even from an enum, which drivers and the worker's pipe treat differently.
+    return str.__str__(value)
 
 
 def check_integer(value: object, what: str, minimum: int = -MAX_INTEGER) -> int:

@@ -3,6 +3,7 @@
 import os
 import selectors
 import shlex
+import signal
 import subprocess
 from time import monotonic
 from typing import Any
@@ -50,11 +51,16 @@ class Command:
                 bufsize=0,
             )
         except OSError as error:
-            raise CommandFailed(f"cannot start the {self}: {error.strerror}") from None
+            raise CommandFailed(
+                f"cannot start the {self}: {error.strerror}; it must be an executable file on the "
+                "PATH, or have a slash in its path, and each argument is an item of its own"
+            ) from None
         with process:
             output, errors = _converse(process, payload)
         if code := process.returncode:
-            ending = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
+            ending = f"exited with {code}"
+            if code < 0:
+                ending = f"was killed by signal {-code} ({signal.strsignal(-code)})"
             # PHP prints its fatal errors on stdout.
             said = _text(errors).strip() or _text(output[-_STDERR_BYTES:]).strip()
             raise CommandFailed(f"the {self} {ending}{said and ': '}{said}")

@@ -3,7 +3,9 @@
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +15,7 @@ from queued.services.task import Task
 
 _ANYTHING = (inspect.Parameter.empty, Any, object)
 _MAPPINGS = (dict, Mapping, MutableMapping)
+_NEVER_OBJECTS = (str, bytes, int, float, bool, list, tuple, set)
 # Linters move these imports under TYPE_CHECKING, and they mean the same everywhere.
 _WELL_KNOWN = {"Any": Any, "Mapping": Mapping, "MutableMapping": MutableMapping, "Task": Task}
 _PROBLEMS_SHOWN = 10
@@ -27,20 +30,44 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -
     return inspect.signature(function, **options)
 
 
-def payload_reader(
-    function: Callable[..., Any], parameter: inspect.Parameter
-) -> Callable[[Task], Any]:
+def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     # Only this annotation: the others may name things that exist just for a type checker.
     annotated = SimpleNamespace(__annotations__={"payload": parameter.annotation})
-    namespace = _WELL_KNOWN | getattr(inspect.unwrap(function), "__globals__", {})
     try:
-        wanted = typing.get_type_hints(annotated, namespace, include_extras=True)["payload"]
-    except NameError as error:
+        hints = typing.get_type_hints(annotated, _namespace(function), include_extras=True)
+    except (NameError, AttributeError) as error:
         raise ConfigError(
             f"the payload's type is needed to validate it, but {error}; "
             "import it at the top of the service's module, outside TYPE_CHECKING"
         ) from None
-    if wanted is Task:
+    wanted = hints["payload"]
+    if (kind := typing.get_origin(wanted) or wanted) in _NEVER_OBJECTS:
+        raise ConfigError(
+            f'its argument "{parameter.name}" is given the whole payload, which is a JSON object '
+            f"and never {kind.__name__}; annotate it as dict, or as a dataclass"
+        )
+    return wanted
+
+
+def _namespace(function: Any) -> dict[str, Any]:
+    """The names that a quoted annotation may use: its module's, and its class's classes."""
+    owner = getattr(function, "__self__", function)
+    classes = (owner if inspect.isclass(owner) else type(owner)).__mro__
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    module = getattr(inner, "__globals__", None) or vars(sys.modules[type(inner).__module__])
+    nested = {
+        name: value
+        for each in reversed(classes)
+        for name, value in vars(each).items()
+        if inspect.isclass(value)
+    }
+    return _WELL_KNOWN | module | nested
+
+
+def payload_reader(
+    function: Callable[..., Any], parameter: inspect.Parameter
+) -> Callable[[Task], Any]:
+    if (wanted := payload_type(function, parameter)) is Task:
         return lambda task: task
     if _is_plain(wanted):
         return attrgetter("payload")
@@ -80,18 +107,28 @@ def _validator(wanted: Any) -> Callable[[Task], Any]:
 
 def _adapter(wanted: Any) -> Any:
     from pydantic import PydanticSchemaGenerationError, TypeAdapter
-    from pydantic._internal import _generate_schema as schemas
 
-    # Before Python 3.12 pydantic refuses typing.TypedDict, for want of its base classes. Only
-    # pydantic settings inherited from such a base are lost, and it has no public switch.
-    before = getattr(schemas, "_SUPPORTS_TYPEDDICT", True)
-    schemas._SUPPORTS_TYPEDDICT = True
     try:
-        return TypeAdapter(wanted)
+        with nullcontext() if sys.version_info >= (3, 12) else _accepting_typeddict():
+            return TypeAdapter(wanted)
     except PydanticSchemaGenerationError:
         raise ConfigError(
             f"a payload cannot be read as {wanted!r}; annotate it as dict, or as a dataclass, "
             "TypedDict or pydantic model whose fields have a JSON form"
         ) from None
+
+
+@contextmanager
+def _accepting_typeddict() -> Iterator[None]:
+    """Before Python 3.12 pydantic refuses typing.TypedDict, for want of its base classes.
+
+    Only pydantic settings inherited from such a base are lost, and it has no public switch.
+    """
+    from pydantic._internal import _generate_schema as schemas
+
+    before = getattr(schemas, "_SUPPORTS_TYPEDDICT", True)
+    schemas._SUPPORTS_TYPEDDICT = True
+    try:
+        yield
     finally:
         schemas._SUPPORTS_TYPEDDICT = before

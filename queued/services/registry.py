@@ -16,7 +16,7 @@ from queued.model.new_task import check_timeout
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_name
 from queued.services.loop import finish
-from queued.services.service import Service, describe
+from queued.services.service import Service, check_arguments, describe
 
 ENTRY_POINT_GROUP = "queued.services"
 _IMPORT_MACHINERY = re.compile(
@@ -42,15 +42,17 @@ def service(
     """Register a class or function to run the tasks of `model`. It is returned unchanged."""
     if callable(model):
         raise InvalidInput('@service needs an id, as in @service("shop.label")')
-    check_name(model, "a service's id")
+    model = check_name(model, "a service's id")
     options = {
-        "max_executions": max_executions and check_integer(max_executions, "max_executions", 0),
+        "max_executions": (
+            None if max_executions is None else check_integer(max_executions, "max_executions", 0)
+        ),
         "timeout": None if timeout is None else check_timeout(timeout, "timeout"),
         "backoff": None if backoff is None else parse_duration(backoff),
         "max_backoff": None if max_backoff is None else parse_duration(max_backoff),
-        "on_failure": on_failure and check_name(on_failure, "on_failure"),
-        "limit": limit and check_name(limit, "limit"),
-        "transactional": transactional or None,
+        "on_failure": None if on_failure is None else check_name(on_failure, "on_failure"),
+        "limit": None if limit is None else check_name(limit, "limit"),
+        "transactional": True if transactional else None,
     }
 
     def register(target: Target) -> Target:
@@ -95,6 +97,9 @@ class Registry:
         if sources["folder"] not in sys.path:
             sys.path.append(sources["folder"])
         hooks = sources["hooks"]
+        targets = [settings.get("target") for settings in sources["services"].values()]
+        for reference in filter(None, [*sources["imports"], *hooks.values(), *targets]):
+            _check_module_name(reference.partition(":")[0], sources["folder"])
         if start := _resolve_hook(hooks, "worker_start"):
             with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
                 finish(start())
@@ -111,7 +116,6 @@ class Registry:
 def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
     services: dict[str, Service] = {}
     for module in sources["imports"]:
-        _check_module_name(module, sources["folder"])
         with _loading(f'"{module}" from imports'):
             __import__(module)
     for model, reference in sources["entry_points"].items():
@@ -143,12 +147,14 @@ def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
 def _check_module_name(module: str, folder: str) -> None:
     if module.endswith(".py") and os.path.isfile(os.path.join(folder, module)):
         dotted = os.path.normpath(module).removesuffix(".py").replace(os.sep, ".")
-        raise ConfigError(f'imports names modules, not files: write "{dotted}" for "{module}"')
-    top = module.partition(".")[0]
-    path = os.path.join(folder, top)
-    if top in sys.stdlib_module_names and (os.path.isdir(path) or os.path.isfile(f"{path}.py")):
         raise ConfigError(
-            f'"{module}" in imports would load "{top}" from the standard library; '
+            f'the configuration names modules, not files: write "{dotted}" for "{module}"'
+        )
+    top, path = module.partition(".")[0], os.path.join(folder, *module.split("."))
+    files = f"{path}.py", os.path.join(path, "__init__.py")
+    if top in sys.stdlib_module_names and any(map(os.path.isfile, files)):
+        raise ConfigError(
+            f'"{module}" in the configuration would load "{top}" from the standard library; '
             "give your module another name"
         )
 
@@ -164,6 +170,14 @@ def _resolve_hook(hooks: dict[str, str | None], name: str) -> Callable[..., Any]
         remedy = "put @contextlib.contextmanager or @contextlib.asynccontextmanager above it"
         remedy = remedy if name == "around_task" else "take its yield out"
         raise ConfigError(f'the {name} hook "{reference}" is a bare generator; {remedy}')
+    arguments = ["task"] if name == "around_task" else []
+    try:
+        check_arguments(hook, *arguments)
+    except TypeError as error:
+        raise ConfigError(
+            f'the {name} hook "{reference}" cannot be called as {name}({", ".join(arguments)}): '
+            f"{error}"
+        ) from None
     return hook
 
 

@@ -2,21 +2,21 @@
 
 import os
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
-from contextvars import copy_context
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
 from queued.model import trial
-from queued.model.errors import ConfigError, Fail, InvalidInput, InvalidPayload, Snooze, suggest
+from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
 from queued.model.trial import CLEANUP, RETURNED, Outcome
 from queued.model.values import dump_json, load_object, storable
+from queued.services.around import around
 from queued.services.loop import finish
 from queued.services.service import Service
 from queued.services.task import Task, running
 
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/events.py")
 
 
 class UnknownService(Exception):
@@ -49,16 +49,8 @@ class Runner:
 
     def call(self, task: Task) -> Any:
         """The step's return value. Its errors pass through."""
-        token = running.set(task)
-        try:
-            if self._around_task is None:
-                return self._step(task, None)
-            return self._step_within(self._around_task(task), task)
-        finally:
-            running.reset(token)
-
-    def _step(self, task: Task, context: Any) -> Any:
-        head, step = task._head, task._head.next_step
+        head = task._head
+        step = head.next_step
         try:
             task.payload = load_object(head.payload, "payload")
             if head.meta_data is not None:
@@ -66,37 +58,35 @@ class Runner:
         except InvalidInput as error:
             if step != CLEANUP:
                 raise InvalidPayload(error) from None
-        if (service := self._services.get(head.model)) is None:
-            remedy = suggest(head.model, self._services) or "; add its module to imports"
-            raise UnknownService(f'no service "{head.model}" is registered{remedy}')
-        value = context.run(service.call, step, task) if context else service.call(step, task)
-        value = finish(value, context)
-        if value is False and service.false_is_failure(step):
-            raise ReturnedFalse(f"{step} returned False")
-        return value
+        token = running.set(task)
+        try:
+            if self._around_task is None:
+                return finish(self._begin(step, task))
+            return around(self._around_task(task), lambda: self._begin(step, task))
+        finally:
+            running.reset(token)
 
-    def _step_within(self, manager: Any, task: Task) -> Any:
-        manager, context = finish(manager), None
-        with ExitStack() as stack:
-            if isinstance(manager, AbstractContextManager):
-                stack.enter_context(manager)
-            elif isinstance(manager, AbstractAsyncContextManager):
-                # One context, so that the step sees the variables that the hook sets.
-                context = copy_context()
-                finish(manager.__aenter__(), context)
-                stack.push(lambda *details: finish(manager.__aexit__(*details), context))
-            else:
-                raise ConfigError(
-                    f"the around_task hook returned {type(manager).__name__}, not a context "
-                    "manager; make it a generator under @contextlib.contextmanager"
-                )
-            try:
-                return self._step(task, context)
-            except BaseException as error:
-                raised = error
-                raise
-        # A hook may observe a failure, but not make a success of it.
-        raise raised
+    def _begin(self, step: str, task: Task) -> Any:
+        """The step's value, or the awaitable of an async step."""
+        if (service := self._services.get(task.model)) is None:
+            remedy = suggest(task.model, self._services) or "; add its module to imports"
+            raise UnknownService(f'no service "{task.model}" is registered{remedy}')
+        value = service.call(step, task)
+        if value is None or not service.false_is_failure(step):
+            return value
+        if isinstance(value, Awaitable):
+            return _refuse_false_later(value, step)
+        return _refuse_false(value, step)
+
+
+def _refuse_false(value: Any, step: str) -> Any:
+    if value is False:
+        raise ReturnedFalse(f"{step} returned False")
+    return value
+
+
+async def _refuse_false_later(value: Awaitable[Any], step: str) -> Any:
+    return _refuse_false(await value, step)
 
 
 def failure(error: BaseException, duration: float) -> Outcome:
@@ -115,7 +105,7 @@ def _report(error: BaseException) -> str:
 
 
 def _is_plumbing(file: str) -> bool:
-    return file.startswith(_OUR_FOLDER) or file.endswith("/asyncio/base_events.py")
+    return file.startswith(_OUR_FOLDER) or file.endswith(_LOOP_FILES)
 
 
 def _stored(value: object, task: Task) -> str | None:

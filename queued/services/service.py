@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
+from types import MethodType
 from typing import Any
 
 from queued.model.errors import ConfigError
 from queued.model.trial import CLEANUP, COMPLETED, RUN
-from queued.services.payloads import payload_reader, signature_of
+from queued.services.payloads import payload_reader, payload_type, signature_of
 from queued.services.task import Task
 
 Step = Callable[[Task], Any]
@@ -41,24 +42,45 @@ class Service:
 
     def check(self) -> None:
         """Refuse now what would fail, or silently do nothing, for every task."""
+        from_args = f'args in [services."{self.model}"]'
         if self._entry is None:
-            function, args = self.target, self._args
-        else:
-            function, args = getattr(self.target, self._entry), {}
+            remedy = f"it is given the whole payload as one argument, and any other by {from_args}"
+            self._check_step(self.target, self._args, remedy, takes_payload=True)
+            return
+        if inspect.isclass(self.target):
+            try:
+                check_arguments(self.target, **self._args)
+            except TypeError as error:
+                raise self._refusal(
+                    f"cannot be built: {error}; its constructor is given {from_args}"
+                ) from None
+        elif self._args:
+            raise self._refusal(f"is neither a class nor a function, so remove the {from_args}")
+        for name in self._entry, COMPLETED, CLEANUP:
+            if hasattr(self.target, name):
+                takes_payload = name == "execute"
+                remedy = f"write {name}(self, {'payload' if takes_payload else 'task'})"
+                self._check_step(_method(self.target, name), {}, remedy, takes_payload)
+
+    def _check_step(
+        self, function: Any, args: dict[str, Any], remedy: str, takes_payload: bool
+    ) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise self._refusal("is a generator, which would never run; return instead of yield")
         try:
-            if self._entry is None:
-                _check_call(function, args, _payload_parameter(function, args))
-            elif inspect.isclass(self.target):
-                _check_call(self.target, self._args, None)
-            elif self._args:
-                raise TypeError("only a class or a function takes args")
-        except TypeError as error:
-            raise self._refusal(
-                f"cannot be called: {error}; a function takes the whole payload as one argument, "
-                f'and any other argument comes from args in [services."{self.model}"]'
-            ) from None
+            if not takes_payload:
+                check_arguments(function, None)
+            elif (payload := _payload_parameter(function, args)) is None:
+                check_arguments(function, **args)
+            else:
+                if _goes_by_name(function, payload):
+                    check_arguments(function, **args, **{payload.name: None})
+                else:
+                    check_arguments(function, None, **args)
+                payload_type(function, payload)
+        except (TypeError, ValueError, ConfigError) as error:
+            cause = error if isinstance(error, ConfigError) else f"{error}; {remedy}"
+            raise self._refusal(f"cannot be called: {cause}") from None
 
     def _refusal(self, problem: str) -> ConfigError:
         return ConfigError(f'service "{self.model}": {describe(self.target)} {problem}')
@@ -76,13 +98,9 @@ class Service:
         if self._entry is None:
             return {RUN: _with_payload(self.target, self._args)}
         instance: Any = self.target(**self._args) if inspect.isclass(self.target) else self.target
-        steps = {
-            name: getattr(instance, name)
-            for name in (RUN, COMPLETED, CLEANUP)
-            if hasattr(instance, name)
-        }
-        if self._entry != RUN:
-            steps[RUN] = _with_payload(instance.execute, {})
+        hooks = (name for name in (COMPLETED, CLEANUP) if hasattr(instance, name))
+        steps = {name: getattr(instance, name) for name in hooks}
+        steps[RUN] = instance.run if self._entry == RUN else _with_payload(instance.execute, {})
         return steps
 
 
@@ -96,18 +114,23 @@ def _goes_by_name(function: Callable[..., Any], payload: Parameter) -> bool:
     return payload.kind == payload.KEYWORD_ONLY or payload.name != first
 
 
-def _check_call(target: Any, args: dict[str, Any], payload: Parameter | None) -> None:
+def _method(target: Any, name: str) -> Any:
+    """The method with the signature that it has on an instance, without building one."""
+    method = getattr(target, name)
+    is_unbound = inspect.isclass(target) and not (
+        inspect.ismethod(method) or isinstance(inspect.getattr_static(target, name), staticmethod)
+    )
+    return MethodType(method, target) if is_unbound and callable(method) else method
+
+
+def check_arguments(target: Any, /, *positional: Any, **named: Any) -> None:
+    """Raise the TypeError that calling it so would."""
     try:
         # Not what it wraps: a decorator may supply arguments of its own.
         outermost = signature_of(target, follow_wrapped=False)
     except ValueError:
         return  # A class written in C need not tell its signature.
-    if payload is None:
-        outermost.bind(**args)
-    elif _goes_by_name(target, payload):
-        outermost.bind(**args, **{payload.name: None})
-    else:
-        outermost.bind(None, **args)
+    outermost.bind(*positional, **named)
 
 
 def _with_payload(function: Callable[..., Any], args: dict[str, Any]) -> Step:
