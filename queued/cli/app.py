@@ -11,6 +11,7 @@ import click
 from queued.logs import printable
 
 if TYPE_CHECKING:
+    from queued.cli.survey import KnownService
     from queued.client.queue import Queue
     from queued.config import Config
 
@@ -33,10 +34,16 @@ class App:
         self.announce_database()
         return Queue.from_config(self.config)
 
+    @cached_property
+    def services(self) -> list[KnownService]:
+        from queued.cli.survey import survey
+
+        return survey(self.config.service_sources())
+
     def announce_database(self) -> None:
         """A command run in the wrong folder makes a second, empty queue: never silently."""
         file = self.config.state_path / "queue.db"
-        if self.config.database_url is None and not os.path.exists(file):
+        if not self.config.database_url and not os.path.exists(file):
             click.echo(f"Creating the default database: {printable(str(file))}", err=True)
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """The group of all commands, and the exit code for each kind of error."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -7,7 +9,7 @@ import click
 
 from queued.cli.app import App
 from queued.logs import printable
-from queued.model.errors import ConfigError, InvalidInput, QueuedError, suggest
+from queued.model.errors import ConfigError, InvalidInput, QueuedError, SchemaError, suggest
 
 FAILED, WRONG_USAGE, BAD_CONFIGURATION = 1, 2, 78
 
@@ -72,13 +74,18 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if error.option_name in ("--config", "--database-url"):
+                example = f"queue {error.option_name} ... {ctx.invoked_subcommand}"
+                ctx.fail(f"{error.option_name} goes before the command, as in: {example}")
+            raise
         except QueuedError as error:
             click.echo(f"Error: {printable(str(error), lines=True)}", err=True)
             ctx.exit(_exit_code(error))
 
 
 def _exit_code(error: QueuedError) -> int:
-    if isinstance(error, ConfigError):
+    if isinstance(error, ConfigError | SchemaError):
         return BAD_CONFIGURATION
     return WRONG_USAGE if isinstance(error, InvalidInput) else FAILED
 
@@ -106,6 +113,12 @@ def main(ctx: click.Context, config_path: str | None, database_url: str | None) 
       queue add shop.label '{"order": 7}' --category order:7
       queue processor --stop-when-empty
       queue status
+
+    \b
+    Completion, for bash (likewise zsh_source and fish_source):
+      eval "$(_QUEUE_COMPLETE=bash_source queue)"
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not be UTF-8.
     ctx.obj = App(config_path, database_url)
     ctx.call_on_close(ctx.obj.close)

@@ -4,7 +4,7 @@ import time
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from queued.model.cron import ticks
 from queued.model.errors import InvalidInput, suggest
@@ -41,9 +41,33 @@ def _passing(check: Any) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise InvalidInput("it should be a number")
+    return value
+
+
+def _check_memory(size: int) -> None:
+    if size < 1_000_000:
+        raise InvalidInput(f'{size:d} bytes is less than any worker needs; add a unit: "512MB"')
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+ONE_OR_MORE = BeforeValidator(_as_list)
+ANY_CASE = BeforeValidator(_lower)
+
+Integer = Annotated[int, Field(le=MAX_INTEGER), BeforeValidator(_refuse_boolean)]
+Memory = Annotated[ByteSize, _passing(_check_memory)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
-Count = Annotated[int, Field(ge=1, le=MAX_INTEGER)]
+Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, _passing(lambda name: check_name(name, "the name"))]
 Zone = Annotated[str, _passing(parse_zone)]
 WindowText = Annotated[str, _passing(parse_window)]

@@ -1,5 +1,6 @@
 """Finding and reading the configuration file."""
 
+import json
 import os
 import re
 import tomllib
@@ -7,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from queued.config.section import UnknownKey
+from queued.config.mistakes import explain, explain_syntax, locate
 from queued.config.settings import Config
 from queued.model.errors import ConfigError
 
@@ -36,7 +36,7 @@ def load_config(
             given["database_url"] = anchor_url(given["database_url"], folder)
         config = Config.model_validate(given)
     except ValidationError as error:
-        problems = [f"{file}: {_explain(problem)}" for problem in error.errors()]
+        problems = [f"{file}: {explain(problem)}" for problem in error.errors()]
         raise ConfigError("\n".join(problems)) from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
@@ -54,17 +54,21 @@ def anchor_url(url: str, folder: Path) -> str:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        saved = file.read_bytes()
+        # TOML starts with ASCII as JSON does, so the same test tells what Windows has saved.
+        text = saved.decode(json.detect_encoding(saved))
+        return tomllib.loads(text)
     except OSError as error:
         raise ConfigError(
             f"cannot read the configuration file {file}: {error.strerror}; check --config"
         ) from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text; save it with that encoding") from None
+    except UnicodeDecodeError as error:
+        line = saved.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{file}, line {line}: this is not UTF-8; save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deeply to be read; flatten it") from None
     except tomllib.TOMLDecodeError as error:
-        backslash = "Unescaped" in str(error) or "hex value" in str(error)
-        remedy = "; put text with a backslash in 'single quotes'" if backslash else ""
-        raise ConfigError(f"{file} is not valid TOML: {error}{remedy}") from None
+        raise ConfigError(f"{file} is not valid TOML: {explain_syntax(error, text)}") from None
 
 
 def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
@@ -76,7 +80,7 @@ def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
             return os.environ.get(name) or default
         if name not in os.environ:
             raise ConfigError(
-                f"{_locate(path)} needs the environment variable {name}; "
+                f"{locate(path)} needs the environment variable {name}; "
                 f"set it, or write ${{{name}:-default}}"
             )
         return os.environ[name]
@@ -86,35 +90,3 @@ def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
     if isinstance(value, list):
         return [_expand(item, (*path, index)) for index, item in enumerate(value)]
     return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
-
-
-def _explain(problem: ErrorDetails) -> str:
-    path, cause = problem["loc"], problem.get("ctx", {}).get("error")
-    if isinstance(cause, UnknownKey):
-        where = f" in {_section(path)}" if path else ""
-        return f'unknown key "{cause.key}"{where}{cause.remedy}'
-    if problem["type"] == "missing":
-        return f"{_locate(path)} is required"
-    message = str(cause) if cause else problem["msg"].replace("Input should", "it should")
-    if problem["type"] in ("model_type", "dict_type"):
-        message = "it should be a table"
-    elif problem["type"].startswith("byte_size"):
-        message = 'it should be a size such as "512MB"'
-    if not path:
-        return message
-    return f"{_section(path) if cause and _is_section(path) else _locate(path)}: {message}"
-
-
-def _is_section(path: tuple[str | int, ...]) -> bool:
-    return len(path) == 2 and path[0] in ("categories", "services")
-
-
-def _section(path: tuple[str | int, ...]) -> str:
-    names = [part for part in path if isinstance(part, str)]
-    quoted = (name if re.fullmatch(r"[\w-]+", name) else f'"{name}"' for name in names)
-    return f"[{'.'.join(quoted)}]"
-
-
-def _locate(path: tuple[str | int, ...]) -> str:
-    *section, key = (part for part in path if isinstance(part, str) and part != "[key]")
-    return f"{key} in {_section(tuple(section))}" if section else key

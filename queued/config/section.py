@@ -4,23 +4,26 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from queued.model.errors import suggest
-
 
 class UnknownKey(ValueError):
-    def __init__(self, key: str, known: list[str]) -> None:
+    def __init__(self, key: str, value: object, known: list[str]) -> None:
         self.key = key
-        self.remedy = suggest(key.lower(), known) or f"; the keys are {', '.join(known)}"
+        self.value = value
+        self.known = known
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
-        known = [field.alias or name for name, field in cls.model_fields.items()]
+        known = cls.key_names()
         for key in given if isinstance(given, dict) else ():
             if key not in known:
-                raise UnknownKey(key, known)
+                raise UnknownKey(key, given[key], known)
         return given

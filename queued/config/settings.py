@@ -2,13 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from queued.config.fields import (
+    ANY_CASE,
+    ONE_OR_MORE,
     Count,
     CronLine,
+    Integer,
+    Memory,
     Name,
     Payload,
     PositiveSeconds,
@@ -22,7 +26,6 @@ from queued.config.rabbitmq import RabbitMQ
 from queued.config.section import Section
 from queued.model.errors import ConfigError, suggest
 from queued.model.rules import Options, Policy, Rules
-from queued.model.values import MAX_INTEGER
 
 _DEFAULT = Policy()
 
@@ -41,7 +44,7 @@ class ProcessorSettings(Section):
     batch_size: Count = Field(
         500, description="The most tasks that share a commit. 1 commits before every start."
     )
-    max_worker_memory: ByteSize | None = Field(
+    max_worker_memory: Memory | None = Field(
         None, description="A worker that has grown past this is replaced between tasks."
     )
     keep_finished: Seconds | None = Field(
@@ -50,8 +53,8 @@ class ProcessorSettings(Section):
 
 
 class TaskSettings(Section):
-    max_executions: int = Field(
-        _DEFAULT.max_executions, ge=0, le=MAX_INTEGER, description="Trials allowed; 0 is no limit."
+    max_executions: Integer = Field(
+        _DEFAULT.max_executions, ge=0, description="Trials allowed; 0 is no limit."
     )
     backoff: Seconds = Field(
         _DEFAULT.backoff, description="The wait before the first retry. It doubles with each trial."
@@ -65,13 +68,15 @@ class TaskSettings(Section):
 
 
 class CategorySettings(TaskSettings):
-    on_error: Literal["continue", "hold"] = Field(
+    on_error: Annotated[Literal["continue", "hold"], ANY_CASE] = Field(
         "continue", description="With `hold`, a task that failed or snoozed blocks the category."
     )
     concurrency: Count = Field(
         1, description="Tasks at once, across all hosts. Above 1 gives up order."
     )
-    windows: list[WindowText] = Field([], description="When tasks may start; always, if empty.")
+    windows: Annotated[list[WindowText], ONE_OR_MORE] = Field(
+        [], description="When tasks may start; always, if empty."
+    )
     timezone: Zone = Field("UTC", description="The zone of `windows`.")
 
     @model_validator(mode="after")
@@ -139,7 +144,9 @@ class Config(Section):
     listen_url: str | None = Field(
         None, repr=False, description="PostgreSQL: a direct URL for LISTEN, behind PgBouncer."
     )
-    imports: list[str] = Field([], description="Modules that declare services.")
+    imports: Annotated[list[str], ONE_OR_MORE] = Field(
+        [], description="Modules that declare services."
+    )
     processor: ProcessorSettings = Field(default_factory=ProcessorSettings.model_construct)
     defaults: TaskSettings = Field(default_factory=TaskSettings.model_construct)
     categories: dict[Name, CategorySettings] = Field({})

@@ -1,0 +1,137 @@
+"""Finding a CSV file's delimiter and header. What can be read in two ways is refused."""
+
+import csv
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from queued.cli.files.source import BLANKS, Source
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_SIZE, _SAMPLE_ROWS = 64 * 1024, 50
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+# A number, a date or an e-mail address.
+_LOOKS_LIKE_DATA = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*|[^\s@]+@[\w-]+\.[\w.-]+")
+
+
+class Layout(NamedTuple):
+    """What the user said about the file. Each answer turns off the doubts that it settles."""
+
+    delimiter: str | None = None
+    columns: list[str] | None = None
+    # --skip-lines was given, if only as 0: the header is where the user says.
+    header_is_placed: bool = False
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def is_empty(cells: list[str]) -> bool:
+    return not "".join(cells).strip(BLANKS)
+
+
+def names_in(header: Row) -> list[str]:
+    return [cell.strip(BLANKS) for cell in header.cells]
+
+
+def find_dialect(source: Source, layout: Layout) -> tuple[str, bool, list[Row]]:
+    """The delimiter, whether spaces follow it, and the first rows as read that way."""
+    given = layout.delimiter
+    if hint := _EXCEL_HINT.fullmatch("".join(source.preview(1)[:1])):
+        source.piece()
+        given = given or hint[1]
+    samples = {mark: _sample(source, mark, spaced=False) for mark in given or _DELIMITERS}
+    # Typed by hand, as in `id, name`.
+    spaced = {mark for mark, rows in samples.items() if rows and _is_spaced(rows[0])}
+    samples |= {mark: _sample(source, mark, spaced=True) for mark in spaced}
+    fitting = [mark for mark, rows in samples.items() if _is_table(rows)]
+    if len(fitting) > 1:
+        raise source.refusal(
+            samples[fitting[0]][0].line,
+            f"both {fitting[0]!r} and {fitting[1]!r} could be the delimiter; give --delimiter",
+        )
+    best = fitting[0] if fitting else max(samples, key=lambda mark: _evidence(samples[mark]))
+    return best, best in spaced, samples[best]
+
+
+def check_header(source: Source, header: Row, following: list[Row], layout: Layout) -> None:
+    names = [name for name in names_in(header) if name]
+    if not layout.header_is_placed:
+        if better := _header_below(header, following):
+            one_column = "" if len(header.cells) > 1 else ", or if there is one column, --delimiter"
+            raise source.refusal(
+                header.line,
+                f'"{names[0]:.40}" looks like a title; if the header is line {better.line}, give '
+                f"--skip-lines {better.line - 1}. If not, give --skip-lines {header.line - 1}"
+                f"{one_column}",
+            )
+        if data := next(filter(_LOOKS_LIKE_DATA.fullmatch, names), None):
+            raise source.refusal(
+                header.line,
+                f'"{data:.40}" looks like data, not a column\'s name; name the columns with '
+                f"--columns, or confirm this header with --skip-lines {header.line - 1}",
+            )
+    if any("\0" in name for name in names):
+        raise source.refusal(header.line, "this is not text; give CSV or JSON, or --encoding")
+    [(name, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise source.refusal(
+            header.line,
+            f'{count} columns are named "{name:.40}"; rename them, or name all the columns with '
+            f"--skip-lines {header.line} --columns",
+        )
+
+
+def _sample(source: Source, delimiter: str, *, spaced: bool) -> list[Row]:
+    lines = source.preview(_SAMPLE_SIZE)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced)
+    rows, line = [], source.line
+    for cells in reader:
+        if not is_empty(cells):
+            rows.append(Row(line, cells))
+        if len(rows) > _SAMPLE_ROWS:
+            break
+        line = source.line + reader.line_num
+    is_cut = len(rows) > 1 and sum(map(len, lines)) >= _SAMPLE_SIZE
+    return rows[:-1] if is_cut else rows
+
+
+def _is_spaced(row: Row) -> bool:
+    return len(row.cells) > 1 and all(cell.startswith(" ") for cell in row.cells[1:])
+
+
+def _is_table(rows: list[Row]) -> bool:
+    widths = {len(row.cells) for row in rows}
+    return len(widths) == 1 and widths != {1}
+
+
+def _evidence(rows: list[Row]) -> tuple[int, bool]:
+    """How many rows the delimiter splits alike. A few stray ones below the header are text."""
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    splits_first = bool(rows) and len(rows[0].cells) > 1
+    alike = max(widths.values(), default=0)
+    return (alike if splits_first or alike >= 2 and 3 * alike >= len(rows) else 0, splits_first)
+
+
+def _header_below(first: Row, following: list[Row]) -> Row | None:
+    """The row that is more likely the header, if `first` seems to be a title."""
+
+    def filled(row: Row) -> int:
+        return sum(map(bool, names_in(row)))
+
+    # The last row shows nothing by itself: a header has data below it.
+    for place, row in enumerate(following[:-1]):
+        is_wider = filled(row) > filled(first) and len(row.cells) == len(following[-1].cells)
+        starts_table = all(len(above.cells) != len(row.cells) for above in following[:place])
+        is_set_apart = (
+            place == 0 and row.line > first.line + 1 and following[1].line == row.line + 1
+        )
+        if any(map(_LOOKS_LIKE_DATA.fullmatch, names_in(row))):
+            continue
+        if is_wider and (starts_table or filled(first) == 1):
+            return max(following[place:], key=filled) if filled(first) == 1 else row
+        if is_set_apart and filled(first) == 1:
+            return max(following, key=filled)
+    return None

@@ -1,0 +1,106 @@
+"""`queue lock`: one run at a time of a job that feeds the queue."""
+
+import os
+import signal
+from typing import TYPE_CHECKING
+
+import click
+
+from queued.cli.app import App
+from queued.cli.output import say
+from queued.model.errors import InvalidInput, QueuedError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+# As in a shell.
+_CANNOT_RUN, _NOT_FOUND, _SIGNALLED = 126, 127, 128
+
+
+@click.command()
+@click.argument("name")
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--wait-for-lock", is_flag=True, help="If it is running, wait and then run.")
+@click.option("--quiet", is_flag=True, help="Print nothing if it is running, for cron.")
+@click.pass_obj
+def lock(app: App, name: str, command: tuple[str, ...], wait_for_lock: bool, quiet: bool) -> None:
+    """Run a command unless it is already running.
+
+    The lock is a file in state_dir, so it covers one host. Signals go to the command, and its exit
+    code comes back. If the lock is held, the exit code is 0.
+
+    \b
+    Example:
+      queue lock fetch-orders -- python fetch_orders.py --since 1h
+    """
+    from filelock import FileLock, Timeout
+
+    file, descriptors = _lock_file(app, name), list[int]()
+    held = FileLock(file, fallback_to_soft=False, on_acquired=descriptors.append)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        held.acquire(blocking=wait_for_lock)
+    except Timeout:
+        if not quiet:
+            say("Command is already running.")
+        return
+    except OSError as error:
+        raise QueuedError(
+            f"cannot lock {file}: {error.strerror}; check its owner, and state_dir"
+        ) from None
+    try:
+        raise SystemExit(_run(command, descriptors))
+    finally:
+        held.release()
+
+
+def _lock_file(app: App, name: str) -> "Path":
+    from urllib.parse import quote
+
+    spelt = quote(os.fsencode(name), safe="")
+    if not 0 < len(spelt) <= 200:
+        raise InvalidInput('give the lock a name of up to 200 plain characters, like "import"')
+    return app.config.state_path / f"job-{spelt}.lock"
+
+
+def _run(command: tuple[str, ...], lock_descriptors: list[int]) -> int:
+    import subprocess
+
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        if child is None:
+            early.append(number)
+        elif number not in _FROM_KEYBOARD or not _has_keyboard():
+            child.send_signal(number)
+
+    for number in (*_PASSED_ON, *_FROM_KEYBOARD):
+        # What nohup has us ignore, the command must ignore too.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, pass_on)
+    # The command shares the lock, so that it stays held even if this process is killed.
+    for descriptor in lock_descriptors:
+        os.set_inheritable(descriptor, True)
+    try:
+        child = subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        remedy = "; cron has a short PATH, so give its full path" if missing else ""
+        click.echo(f"Error: cannot run {command[0]!r}: {error.strerror}{remedy}", err=True)
+        return _NOT_FOUND if missing else _CANNOT_RUN
+    for missed in early:
+        child.send_signal(missed)
+    code = child.wait()
+    return code if code >= 0 else _SIGNALLED - code
+
+
+def _has_keyboard() -> bool:
+    """In a terminal's foreground, the command gets Ctrl-C itself, and must not get it twice."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

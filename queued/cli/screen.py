@@ -1,0 +1,84 @@
+"""Tables and progress bars. On a terminal they fit and have colour; in a pipe nothing is cut."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import click
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from queued.logs import printable
+
+STATUS_STYLES = {
+    "Pending": "",
+    "Processing": "cyan",
+    "Complete": "green",
+    "Error": "red",
+    "Cancelled": "yellow",
+}
+_UNLIMITED = 1_000_000
+
+Cell = str | int | Text
+
+
+class Column(NamedTuple):
+    title: str
+    is_number: bool = False
+    # Cut short on a narrow terminal, before any other column is.
+    yields: bool = False
+
+
+def text(value: object, style: str = "", *, lines: bool = False) -> Text:
+    """Never read as markup."""
+    return Text(printable(str(value), lines=lines), style=style)
+
+
+def status_text(status: str) -> Text:
+    return text(status, STATUS_STYLES[status])
+
+
+def console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _UNLIMITED, highlight=False)
+
+
+def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Table:
+    """Columns that are empty throughout are left out."""
+    heads = [Column(column) if isinstance(column, str) else column for column in columns]
+    cells = [[cell if isinstance(cell, Text) else text(cell) for cell in row] for row in rows]
+    used = [place for place in range(len(heads)) if any(row[place] for row in cells)]
+    widths = {
+        place: max(len(heads[place].title), *(row[place].cell_len for row in cells))
+        for place in used
+    }
+    _narrow(widths, heads, console().width - 2 * (len(used) - 1))
+    drawn = Table(box=None, pad_edge=False, show_header=any(head.title for head in heads))
+    for place in used:
+        title, is_number, _ = heads[place]
+        justify = "right" if is_number else "left"
+        drawn.add_column(title, justify=justify, no_wrap=True, width=widths[place])  # type: ignore[arg-type]
+    for row in cells:
+        drawn.add_row(*(row[place] for place in used))
+    return drawn
+
+
+def _narrow(widths: dict[int, int], heads: list[Column], room: int) -> None:
+    """rich would take as much from an id as from a message, and an id cut short is useless."""
+    for yielding, least in (True, 16), (False, 10):
+        places = [p for p in widths if not heads[p].is_number and heads[p].yields == yielding]
+        while places and sum(widths.values()) > room:
+            widest = max(places, key=widths.__getitem__)
+            if widths[widest] <= least:
+                break
+            widths[widest] -= 1
+
+
+def draw(*parts: RenderableType) -> None:
+    screen = console()
+    with screen.capture() as captured:
+        for part in parts:
+            # The terminal wraps long lines itself, so a command in one can still be copied.
+            screen.print(part, soft_wrap=isinstance(part, Text))
+    lines = captured.get().removesuffix("\n").split("\n")
+    click.echo("\n".join(line.rstrip() for line in lines))
