@@ -1,6 +1,6 @@
 """Running a step in the transaction that stores its success."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from queued.model.batch import MetaUpdate, Note
 from queued.model.errors import LeaseLost, QueuedError
@@ -10,6 +10,7 @@ from queued.services.running import Runner, failure
 from queued.services.task import Channel, Task
 from queued.store import questions, recording, trees
 from queued.store.database import Database
+from queued.store.lending import lend
 from queued.store.session import Session
 from queued.store.transitions import Transitions
 
@@ -38,34 +39,27 @@ class _InTransaction:
 def run_in_transaction(
     runner: Runner, task: Task, database: Database, rules: Rules, me: int, claim: int, token: str
 ) -> Outcome:
+    """A success is stored here. Any other outcome rolls back, and is the caller's to store."""
     head, duration = task._head, 0.0
+    timeout = head.timeout or rules.policy(head.model, rules.category(head.run_category)).timeout
     try:
-        with database.shared_transaction(token) as (connection, session):
-            task._connection = connection
+        with lend(database, token, timeout) as loan:
+            session = loan.session
+            task._connection = loan.connection
             task._channel = channel = _InTransaction(task._channel, session)
-            connection.commit = connection.rollback = _refuse  # type: ignore[method-assign]
             outcome = runner.run(task)
             if outcome.kind != RETURNED:
                 return outcome
             duration = outcome.duration
-            if not connection.in_transaction():
-                _refuse()
-            with database.errors():
-                trees.lock_roots(session, [head.root_id or head.id])
-                recording.write_notes(session, channel.notes)
-                changes = Transitions(session, database.backend, rules, session.now())
-                if not recording.close(changes, me, claim, head, outcome):
-                    raise LeaseLost("another processor took the task over")
-                session.script("COMMIT")
+            loan.take_back()
+            trees.lock_roots(session, [head.root_id or head.id])
+            recording.write_notes(session, channel.notes)
+            changes = Transitions(session, database.backend, rules, session.now())
+            if not recording.close(changes, me, claim, head, outcome):
+                raise LeaseLost("another processor took the task over")
+            session.script("COMMIT")
             return Outcome(RETURNED, duration, stored=True)
     except QueuedError as error:
         # If only the commit's reply was lost, the start is closed and this changes nothing.
         runner.raised = error
         return failure(error, duration)
-
-
-def _refuse() -> NoReturn:
-    raise QueuedError(
-        "a transactional service must not commit or roll back: return to commit, raise to roll "
-        "back, or use connection.begin_nested()"
-    )

@@ -1,6 +1,7 @@
-"""`python -m tests.chaos`: one run, its figures, and exit code 1 if a promise was broken."""
+"""`python -m tests.chaos`: a run, its figures, and exit code 1 if a promise was broken."""
 
 import dataclasses
+import pickle
 import random
 import shutil
 import sys
@@ -19,6 +20,13 @@ from tests.chaos.workload import WORKLOADS
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 _SOME = click.IntRange(1)
+_LONG_RUNS = [
+    # Some of these tasks are children that a failed parent never adds.
+    {"faults": 1000, "tasks": 205_000, "interval": 0.42},
+    {"database": "sqlite", "faults": 100, "tasks": 15_000, "interval": 0.5},
+    # No fault ends a worker here, so that workers can be watched too.
+    {"workload": "failing", "kinds": ("cut",), "faults": 50, "tasks": 20_000, "interval": 1.0},
+]
 
 
 def option(name, kind, text):
@@ -40,20 +48,31 @@ def option(name, kind, text):
 @option("lease", click.FloatRange(1), "The processors' lease, in seconds.")
 @option("batch_size", _SOME, "The processors' batch_size.")
 @option("sabotage", click.Choice(list(SABOTAGES)), "Break a safeguard, to see the checker fail.")
-def main(seed, **given):
+@click.option("--long", is_flag=True, help="The runs of docs/guarantees.md: about ten minutes.")
+def main(seed, long, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
     if options.database == "sqlite" and POSTGRES_FAULTS.keys() & options.kinds:
         raise click.UsageError("network and server faults need --database postgresql")
+    if long and options != Options(options.seed):
+        raise click.UsageError("--long sets everything but --seed")
+    runs = [Options(options.seed, **each) for each in _LONG_RUNS] if long else [options]
+    broken = [each for each in runs if not _kept_promises(each)]
+    sys.exit(1 if broken else 0)
+
+
+def _kept_promises(options):
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))
     click.echo(f"Seed {options.seed}; the journal and the logs are in {folder}", err=True)
     story = Story(run(options, folder, _show_progress))
     _show_progress("")
     found = violations(story)
-    click.echo(summary(story, found))
+    click.echo(summary(story, found) + "\n")
     if found:
-        sys.exit(1)
-    shutil.rmtree(folder)
+        (folder / "evidence.pickle").write_bytes(pickle.dumps(story.evidence))
+    else:
+        shutil.rmtree(folder)
+    return not found
 
 
 def _show_progress(text):

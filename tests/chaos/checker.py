@@ -32,9 +32,8 @@ def nothing_stuck(story):
             yield f"{task} has no reason stored"
         elif row.status == "Cancelled" and not _has_failed_ancestor(task):
             yield f"{task} had no cause to be cancelled"
-        elif row.status == "Error" and row.error_type != "ChildFailed":
-            if row.number_of_trials != row.max_executions:
-                yield f"{task} gave up after {row.number_of_trials} of {row.max_executions} trials"
+        elif row.status == "Error" and not _had_cause_to_fail(row):
+            yield f"{task} gave up after {row.number_of_trials} of {row.max_executions} trials"
 
 
 def no_overlap(story):
@@ -169,6 +168,10 @@ def violations(story):
     """The findings of each check that has any, by its name."""
     found = {check.__name__: list(check(story)) for check in CHECKS}
     return {name: findings for name, findings in found.items() if findings}
+
+
+def _had_cause_to_fail(row):
+    return row.error_type == "ChildFailed" or row.number_of_trials == row.max_executions
 
 
 def _has_failed_ancestor(task):

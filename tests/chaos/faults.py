@@ -48,14 +48,19 @@ class Faults:
         self._weights = {kind: FAULTS[kind] for kind in kinds}
         # Whatever is broken now, with the thread that is going to mend it.
         self._mending = {}
+        # Each kind strikes once before any is drawn by weight, so that a short run has them all.
+        self._untried = random.sample(list(kinds), len(kinds))
 
     def strike(self):
-        # The same draws every time, so that a fault which misses does not change the next.
         kind = self._random.choices(list(self._weights), list(self._weights.values()))[0]
+        if self._untried:
+            kind = self._untried.pop(0)
+            self._untried.append(kind)
         hosts = self._random.sample(self._hosts, len(self._hosts))
         chance = self._random.random()
         if any(getattr(self, kind)(host, chance) for host in hosts):
             self.struck[kind] += 1
+            del self._untried[-1:]
 
     def wait_until_mended(self):
         for thread in self._mending.values():

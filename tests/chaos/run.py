@@ -27,6 +27,8 @@ _UNSETTLED = (
 )
 _TICK = 0.05
 _SAMPLES = 100
+# In a shorter run, memory is still rising to its level.
+_SECONDS_TO_LEVEL = 45
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Options:
     sabotage: str | None = None
     # With no task ending for this long, the rest count as stuck.
     patience: float = 60.0
+
+    @property
+    def seconds(self):
+        """How long tasks are added for, and faults strike if the machine keeps up."""
+        return self.faults * self.interval
 
 
 def run(options, folder, report_progress=lambda text: None):
@@ -73,7 +80,7 @@ class _Run:
         self.faults = Faults(Random(options.seed), kinds, self.hosts, server, options.lease)
         stack.callback(self.faults.wait_until_mended)
         self.levels = Levels(self.hosts[0].process.pid)
-        self._sample_every = max(_TICK, options.faults * options.interval / _SAMPLES)
+        self._sample_every = max(_TICK, options.seconds / _SAMPLES)
         self._next_sample = 0
 
     def play(self):
@@ -113,7 +120,7 @@ class _Run:
         order = {"url": self.project.database_url, "name": name, "seed": options.seed}
         order |= {"workload": options.workload, "lease": options.lease}
         order["tasks"] = math.ceil(options.tasks / options.producers)
-        order["seconds"] = options.faults * options.interval
+        order["seconds"] = options.seconds
         command = "-m", "tests.chaos.producer", json.dumps(order)
         return self.project.spawn(*command, program=sys.executable, stdin=subprocess.PIPE)
 
@@ -168,7 +175,7 @@ class _Run:
             journal.read(self.journal),
             *read_rows(self.project),
             faults=self.faults.struck,
-            levels=self.levels.summary(),
+            levels=self.levels.summary() if self.options.seconds >= _SECONDS_TO_LEVEL else [],
             seconds=seconds,
         )
         evidence.mishaps += [f"process {pid} outlived its processor" for pid in survivors]

@@ -15,6 +15,7 @@ def summary(story, violations):
     figures = {
         "Seed": evidence.options.seed,
         "Database": evidence.options.database,
+        "Workload": evidence.options.workload,
         "Duration": f"{evidence.seconds:.0f} s",
         "Faults": _counted(evidence.faults),
         "Tasks": _counted(Counter(task.row.status for task in tasks)),
@@ -26,7 +27,7 @@ def summary(story, violations):
         "Repeated successes": f"{repeats.total():,}, at most {max(repeats.values(), default=0)}"
         " at a time",
         "Recoveries": _listed(evidence.events),
-        "Levels": "; ".join(map(str, evidence.levels)),
+        "Levels": f"\n{'':<24}".join(map(str, evidence.levels)) or "the run is too short to tell",
     }
     lines = [f"{name:<24}{value}" for name, value in figures.items()] + [""]
     for check in CHECKS:

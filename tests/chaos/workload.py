@@ -30,7 +30,7 @@ def failing(random, name, lease):
     return [
         {
             "model": "plain",
-            "payload": {"name": f"{name}.{number}", "raises": 1, "error_size": 10_000},
+            "payload": {"name": f"{name}.{number}", "raises": 1, "error_size": 2000},
             "run_category": f"own:{name}.{number}",
             "max_executions": 1,
         }
@@ -62,7 +62,8 @@ def _task(random, name, lease, depth, endless):
             for number in range(random.randrange(10))
         ]
     elif shape > 0.96:
-        task["model"] = "ledger"
+        # Only a timeout frees a worker whose own connection has gone silent.
+        task["model"], task["timeout"] = "ledger", 2 * lease
     trouble = random.random()
     if trouble < 0.04:
         # On SQLite a transactional task keeps everyone else waiting.

@@ -1,0 +1,107 @@
+"""Changes to a clean run's evidence, each with the check that must then find a violation."""
+
+import dataclasses
+from itertools import pairwise
+
+from tests.chaos import checker
+from tests.chaos.levels import Level
+
+FORGERIES = []
+
+
+def caught_by(check):
+    return lambda forge: FORGERIES.append((check, forge))
+
+
+@caught_by(checker.nothing_lost)
+def lose_a_task(evidence, story):
+    del evidence.rows[_uneventful(story)[0].row.id]
+
+
+@caught_by(checker.nothing_stuck)
+def leave_a_task_processing(evidence, story):
+    _change(evidence, _uneventful(story)[0], status="Processing")
+
+
+@caught_by(checker.no_overlap)
+def start_a_task_before_its_neighbour_ends(evidence, story):
+    first, second = _neighbours(story)
+    evidence.journal.insert(first.last, evidence.journal.pop(second.first))
+
+
+@caught_by(checker.order_kept)
+def swap_two_neighbours(evidence, story):
+    journal, (first, second) = evidence.journal, _neighbours(story)
+    for a, b in (first.first, second.first), (first.last, second.last):
+        journal[a], journal[b] = journal[b], journal[a]
+
+
+@caught_by(checker.every_start_counts)
+def start_a_task_uncounted(evidence, story):
+    start = _uneventful(story)[0].starts[0]
+    evidence.journal.append(evidence.journal[start.first])
+
+
+@caught_by(checker.late_writes_refused)
+def store_the_result_of_another_trial(evidence, story):
+    _change(evidence, _uneventful(story)[0], result="7")
+
+
+@caught_by(checker.repeats_allowed)
+def repeat_a_success_although_its_worker_went_on(evidence, story):
+    first, _ = _neighbours(story)
+    evidence.journal.append(["start", first.task.row.id, "run", 2, first.worker, first.processor])
+
+
+@caught_by(checker.ledger_exact)
+def book_an_entry_twice(evidence, story):
+    evidence.ledger.append(evidence.ledger[0])
+
+
+@caught_by(checker.ledger_exact)
+def lose_an_entry(evidence, story):
+    evidence.ledger.pop()
+
+
+@caught_by(checker.trees_whole)
+def double_a_child(evidence, story):
+    child = next(task for task in story.tasks.values() if task.parent).row
+    twin = max(evidence.rows) + 1
+    evidence.rows[twin] = child._replace(id=twin)
+
+
+@caught_by(checker.producers_undisturbed)
+def refuse_an_add(evidence, story):
+    evidence.options = dataclasses.replace(evidence.options, database="sqlite")
+    evidence.journal.append(["refused", next(iter(story.calls)), "database is locked"])
+
+
+@caught_by(checker.processes_sound)
+def leak_memory(evidence, story):
+    evidence.levels.append(Level("processor", 70, 90, 20, 20))
+
+
+def _change(evidence, task, **columns):
+    evidence.rows[task.row.id] = task.row._replace(**columns)
+
+
+def _uneventful(story):
+    """Instant tasks in a line, which succeeded at their only start."""
+    return [
+        task
+        for task in story.tasks.values()
+        if (task.row.model, task.row.status, task.row.number_of_trials) == ("plain", "Complete", 1)
+        and task.row.run_category.startswith("line:")
+        and task.plan.keys() == {"name"}
+        and not (task.parent or task.row.priority)
+    ]
+
+
+def _neighbours(story):
+    """The starts of two such tasks that were added together and ran in one worker."""
+    tasks = _uneventful(story)
+    return next(
+        (a.starts[0], b.starts[0])
+        for a, b in pairwise(tasks)
+        if a.call is b.call and a.starts[0].worker == b.starts[0].worker
+    )

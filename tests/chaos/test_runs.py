@@ -1,0 +1,55 @@
+"""A short run on each database, and the proof that the checker can fail."""
+
+import copy
+
+import pytest
+
+from tests.chaos.checker import violations
+from tests.chaos.evidence import Story
+from tests.chaos.faults import FAULTS, PROCESS_FAULTS
+from tests.chaos.forgeries import FORGERIES
+from tests.chaos.run import Options, run
+from tests.chaos.summary import summary
+
+pytestmark = pytest.mark.timeout(300)
+
+SHORT = {"seed": 1, "tasks": 2000, "interval": 0.4, "lease": 2.0, "workers": 2}
+SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "workers": 2, "lease": 1.0}
+
+
+@pytest.fixture(scope="module")
+def evidence(module_database, tmp_path_factory):
+    faults = len(FAULTS) if module_database == "postgresql" else 10
+    options = Options(database=module_database, faults=faults, **SHORT)
+    return run(options, tmp_path_factory.mktemp("chaos"))
+
+
+def test_every_promise_holds_under_every_kind_of_fault(evidence):
+    story = Story(evidence)
+
+    found = violations(story)
+
+    assert not found, summary(story, found)
+    kinds = FAULTS if evidence.options.database == "postgresql" else PROCESS_FAULTS
+    assert evidence.faults.keys() == kinds.keys()
+    assert len(story.tasks) > 0.9 * SHORT["tasks"]
+
+
+def test_each_check_notices_forged_evidence(evidence):
+    for check, forge in FORGERIES:
+        forged = copy.deepcopy(evidence)
+        forge(forged, Story(forged))
+        assert check.__name__ in violations(Story(forged)), forge.__name__
+
+
+def test_the_checker_catches_processors_that_do_not_exclude_each_other(tmp_path):
+    options = Options(sabotage="exclusion", faults=0, tasks=40, **SMALL)
+
+    assert "no_overlap" in violations(Story(run(options, tmp_path)))
+
+
+def test_the_checker_catches_late_writes_that_are_not_fenced_off(tmp_path):
+    freezes = {"kinds": ("freeze_past_lease",), "faults": 2, "interval": 2.5}
+    options = Options(sabotage="fencing", tasks=100, **freezes, **SMALL)
+
+    assert "late_writes_refused" in violations(Story(run(options, tmp_path)))

@@ -1,0 +1,88 @@
+"""PostgreSQL goes away and comes back, within the lease."""
+
+import pytest
+
+from tests.faults.hosts import assert_quiet, start
+from tests.support.postgres import Postgres
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.postgresql_only
+
+_KILL_CONNECTIONS = """
+    SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
+    WHERE backend_type = 'client backend' AND datname <> current_database()
+"""
+# What the server answers when a table's file cannot grow. If its log cannot, it crashes.
+_FILL_DISK = """
+    CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        RAISE disk_full USING MESSAGE = 'could not extend file: No space left on device';
+    END $$;
+    CREATE TRIGGER no_space BEFORE UPDATE ON queue FOR EACH ROW EXECUTE FUNCTION no_space()
+"""
+
+
+@pytest.fixture(scope="module")
+def postgres(postgres):
+    """In place of the shared server, which no test may stop."""
+    with Postgres(**postgres.settings) as server:
+        yield server
+
+
+@pytest.fixture
+def outage(project, postgres):
+    """Runs a task across a fault, and checks that nothing but time was lost."""
+
+    def ride_out(harm, mend, cause=""):
+        # Only a wake-up can announce the last task.
+        project.configure(processor={"poll_interval": "1h"})
+        queue = project.queue
+        running, behind = queue.add("gated"), queue.add("echo")
+        processor = start(project, "steady")
+        project.wait_for_start(running)
+
+        harm()
+        project.open_gate("trial-1")
+        wait_until(lambda: project.journal("end", id=running))
+        if mend:
+            assert cause in str(processor.wait_for_log("database unavailable"))
+            assert project.starts() == [running]
+            mend()
+            processor.wait_for_log("database is back")
+
+        processor.wait_for_log("task complete", id=behind)
+        assert project.wait_for(running, "Complete").result == 1
+        last = project.wait_for(queue.add("echo"), "Complete").id
+        assert project.starts() == [running, behind, last]
+        assert_quiet(processor)
+
+    yield ride_out
+    postgres.start()
+
+
+def test_a_restart(outage, postgres):
+    outage(postgres.stop, postgres.start)
+
+
+def test_a_crash(outage, postgres):
+    outage(postgres.crash, postgres.start)
+
+
+def test_killed_connections(outage, postgres):
+    outage(lambda: postgres.sql(_KILL_CONNECTIONS), None)
+
+
+def test_a_read_only_standby_that_is_promoted(outage, postgres):
+    def demote():
+        postgres.stop()
+        (postgres.data / "standby.signal").touch()
+        postgres.start()
+
+    outage(demote, lambda: postgres.sql("SELECT pg_promote()"), cause="standby")
+
+
+def test_a_full_disk(outage, project):
+    outage(
+        lambda: project.sql(_FILL_DISK),
+        lambda: project.sql("DROP TRIGGER no_space ON queue"),
+        cause="free some disk space",
+    )

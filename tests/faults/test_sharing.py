@@ -1,0 +1,58 @@
+"""Several processors on one database."""
+
+import pytest
+
+from tests.faults.hosts import live_processors, start
+from tests.support.waiting import wait_until
+
+SERVICES = """
+    import time
+
+    from queued import service
+
+    @service("busy")
+    def busy(payload):
+        time.sleep(0.05)
+"""
+CATEGORIES = 4
+_LATEST = "SELECT processor_id FROM queue WHERE status = 'Complete' ORDER BY finished DESC LIMIT 40"
+
+
+@pytest.mark.postgresql_only
+def test_busy_categories_spread_over_processors_as_they_come_and_go(project, queue):
+    project.add_services(SERVICES)
+    # One processor has workers enough for all, so it gives categories up only to be fair.
+    project.configure(processor={"workers": CATEGORIES, "lease": "10s"})
+    queue.add_many({"model": "busy", "run_category": f"c{n % CATEGORIES}"} for n in range(8000))
+
+    def share(name):
+        return project.sql(_LATEST).count((name,)) / 40
+
+    first = start(project, "first")
+    wait_until(lambda: share("first") == 1, "the first to run everything")
+    start(project, "second")
+    wait_until(lambda: 0.4 <= share("second") <= 0.6, "an even spread")
+    # Not just in passing, on the way to the other extreme.
+    done = "SELECT count(*) FROM queue WHERE status = 'Complete'"
+    later = project.sql(done)[0][0] + 80
+    wait_until(lambda: project.sql(done)[0][0] > later)
+    assert 0.2 <= share("second") <= 0.8
+
+    assert first.stop() == 0
+    wait_until(lambda: share("second") == 1, "the second to run everything")
+    assert live_processors(project) == ["second"]
+    assert project.sql("SELECT max(number_of_trials) FROM queue") == [(1,)]
+
+
+def test_processors_whose_category_settings_differ_say_which(project):
+    project.configure(categories={"order:*": {"on_error": "hold"}, "mail": {"concurrency": 2}})
+    first = start(project, "first", lease=5)
+    project.configure(categories={"mail": {"concurrency": 8}})
+    second = start(project, "second", lease=5)
+
+    for processor, other in (second, "first"), (first, "second"):
+        warning = processor.wait_for_log("settings differ", level="warning")
+        assert other in str(warning)
+        assert "categories.mail" in str(warning)
+        assert "order" not in str(warning)
+    assert len(second.logs("settings differ")) == 1

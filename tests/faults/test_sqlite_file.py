@@ -1,0 +1,64 @@
+"""A SQLite file that cannot be written for a while."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
+
+pytestmark = pytest.mark.sqlite_only
+
+
+def test_a_file_locked_past_the_lease_costs_no_outcome_and_no_add(project, queue):
+    finished, behind = queue.add("block"), queue.add("echo")
+    running = queue.add("gated", run_category="other")
+    processor = start(project, "steady", lease=SHORT_LEASE)
+    project.wait_for_start(finished)
+    worker = project.wait_for_start(running)["pid"]
+
+    with ThreadPoolExecutor() as producer, write_lock(project):
+        adding = producer.submit(queue.add, "echo")
+        project.open_gate()
+        assert "locked" in str(processor.wait_for_log("database unavailable"))
+        wait_for_end(worker)
+        assert not adding.done()
+    project.open_gate("trial-2")
+
+    project.wait_for(adding.result(), "Complete")
+    assert project.starts(category="default") == [finished, behind, adding.result()]
+    assert project.wait_for(running, "Complete").result == 2
+    assert_quiet(processor)
+
+
+def test_timeouts_and_signals_work_while_the_file_is_locked(project, queue):
+    project.configure(processor={"shutdown_timeout": "100ms"})
+    processor = start(project, "steady")
+    worker = project.wait_for_start(queue.add("block", timeout=1))["pid"]
+
+    with write_lock(project):
+        wait_for_end(worker)
+        assert processor.stop() == 0
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux can limit another process's files")
+def test_a_full_disk_costs_no_outcome(project, queue):
+    running, behind = queue.add("gated"), queue.add("echo")
+    processor = start(project, "steady")
+    project.wait_for_start(running)
+    limit = psutil.Process(processor.pid).rlimit
+
+    # Every commit appends to the write-ahead log, which now cannot grow.
+    before = limit(psutil.RLIMIT_FSIZE)
+    log_size = os.path.getsize(project.database_url.removeprefix("sqlite:///") + "-wal")
+    limit(psutil.RLIMIT_FSIZE, (log_size, before[1]))
+    project.open_gate("trial-1")
+    assert "disk" in str(processor.wait_for_log("database unavailable"))
+    assert queue.get(running).status == "Processing"
+    limit(psutil.RLIMIT_FSIZE, before)
+
+    project.wait_for(behind, "Complete")
+    assert project.starts() == [running, behind]
+    processor.wait_for_log("database is back")
+    assert_quiet(processor)
