@@ -8,6 +8,8 @@ pytestmark = pytest.mark.sqlite_only
 
 DECORATED = """
     import asyncio
+    import enum
+    import sys
 
     from queued import current_task, service
 
@@ -43,6 +45,17 @@ DECORATED = """
     @service("AppBundle\\\\Services\\\\Label")
     def label(payload):
         return False
+
+    @service("modules")
+    def modules(payload: dict[str, object]):
+        return list(sys.modules)
+
+    Name = enum.StrEnum("Name", {"PARENT": "enum.parent", "CHILD": "echo"})
+    Level = enum.IntEnum("Level", "HIGH")
+
+    @service(Name.PARENT, max_executions=Level.HIGH)
+    def enum_parent(payload):
+        current_task().add_child(Name.CHILD, run_category=Name.CHILD, priority=Level.HIGH)
 
     @service("introspect")
     def introspect(payload):
@@ -158,3 +171,16 @@ def test_the_services_command_lists_every_source(project):
     listed = {entry["model"] for entry in json.loads(project.run("services", "--json").stdout)}
 
     assert {"counter", "coroutine", "carrier", "double", "plugin.ping"} <= listed
+
+
+def test_plain_services_leave_the_worker_without_heavy_imports(project):
+    heavy = {"sqlalchemy", "pydantic", "pydantic_core", "click", "psycopg", "alembic"}
+
+    assert heavy & set(result_of(project, "modules")) == set()
+
+
+def test_names_and_options_may_be_enums(project, queue):
+    parent = project.wait_for(queue.add("enum.parent"), "Complete")
+
+    [child] = queue.list(parent=parent.id)
+    assert (child.model, child.run_category, child.priority) == ("echo", "echo", 1)
