@@ -1,14 +1,30 @@
 """A task that is about to be added: its input, checked and in the form that is stored."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from queued.model.errors import InvalidInput, suggest
-from queued.model.times import parse_duration, parse_instant
+from queued.model.times import Duration, Moment, parse_duration, parse_instant
 from queued.model.values import check_integer, check_name, dump_object
 
 # Only the keys that were given. Instants are seconds since the epoch, and JSON is text.
 NewTask = dict[str, Any]
+
+
+class TaskOptions(TypedDict, total=False):
+    """The keywords of `add`: the table's input columns, `delay` and `unique_for`."""
+
+    run_category: str | None
+    meta_data: object
+    priority: int | None
+    run_at: Moment | None
+    delay: Duration | None
+    max_executions: int | None
+    timeout: Duration | None
+    deadline: Moment | None
+    unique_key: str | None
+    unique_for: Duration | None
+    break_on_child_fail: bool | None
 
 
 def _named(read: Callable[[Any], float]) -> Callable[[Any, str], float]:

@@ -118,6 +118,19 @@ class Changes:
 
 
 @dataclass(frozen=True)
+class ScheduleStatus:
+    name: str
+    cron: str
+    timezone: str
+    model: str
+    run_category: str
+    # In the schedule's zone. The first is in the past if no processor has fired it yet.
+    upcoming: list[datetime]
+    last_task_id: int | None
+    last_status: str | None
+
+
+@dataclass(frozen=True)
 class Activity:
     """The outcomes of one stretch of time. Times are totals, in seconds."""
 

@@ -1,7 +1,7 @@
 """Which tasks a command is about."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self, TypedDict, Unpack
 
@@ -21,6 +21,8 @@ class Filters(TypedDict, total=False):
     error: str | None
     parent: int | None
     since: Moment | timedelta | None
+    before: int | None
+    after: int | None
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,18 @@ class Selection:
     error: str | None = None
     parent: int | None = None
     since: float | None = None
+    before: int | None = None
+    after: int | None = None
 
     @property
     def is_everything(self) -> bool:
-        return all(value is None for value in astuple(self))
+        return all(value is None for value in vars(self).values())
+
+    def required(self, verb: str, *, unless: bool) -> Self:
+        """A forgotten argument must not change every task."""
+        if self.is_everything and not unless:
+            raise InvalidInput(f"say which tasks to {verb}: give ids, a filter, or all=True")
+        return self
 
     @classmethod
     def of(cls, ids: int | Iterable[int] | None = None, **filters: Unpack[Filters]) -> Self:
@@ -46,7 +56,6 @@ class Selection:
             raise InvalidInput(f'unknown filter "{key}"{remedy}')
         status, error, since = filters.get("status"), filters.get("error"), filters.get("since")
         statuses = [status] if isinstance(status, str) else status or ()
-        parent = filters.get("parent")
         if error == "":
             raise InvalidInput("error must be text that is not empty")
         return cls(
@@ -56,7 +65,9 @@ class Selection:
             model=_name(filters.get("model"), "model"),
             error_type=_name(filters.get("error_type"), "error_type"),
             error=None if error is None else storable(error),
-            parent=None if parent is None else check_id(parent),
+            parent=_id(filters.get("parent")),
+            before=_id(filters.get("before")),
+            after=_id(filters.get("after")),
             since=None if since is None else parse_past(since, datetime.now(UTC)).timestamp(),
         )
 
@@ -69,6 +80,10 @@ def check_id(value: object) -> int:
 
 def _several(ids: int | Iterable[int]) -> Iterable[object]:
     return ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+
+
+def _id(value: int | None) -> int | None:
+    return None if value is None else check_id(value)
 
 
 def _name(value: str | None, what: str) -> str | None:

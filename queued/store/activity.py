@@ -14,7 +14,7 @@ from queued.store.tables import activity
 FIGURES = ("completed", "failed", "duration", "waited", "waits")
 # The row of this minute counts everything, for ever.
 _ALL_TIME = 0
-_KEPT_MINUTES = 2 * 24 * 60
+KEPT_MINUTES = 2 * 24 * 60
 
 a = activity.c
 _FORGET = delete(activity).where(a.minute > _ALL_TIME, a.minute < bindparam("oldest"))
@@ -42,7 +42,7 @@ def add(session: Session, figures_by_label: Mapping[str, Sequence[float]]) -> No
         for label, figures in sorted(figures_by_label.items()):
             values = dict(zip(FIGURES, figures, strict=True))
             session.run(_add(session.is_postgres), minute=minute, label=label, **values)
-    session.run(_FORGET, oldest=this_minute - _KEPT_MINUTES)
+    session.run(_FORGET, oldest=this_minute - KEPT_MINUTES)
 
 
 def totals(session: Session) -> dict[str, Activity]:

@@ -1,6 +1,6 @@
 """Adding tasks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
 
@@ -32,7 +32,7 @@ def add(session: Session, task: NewTask, channel: str | None = None) -> int:
 def add_many(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> Iterator[list[int]]:
     """Insert a chunk at a time, in constant memory, and yield each chunk's ids."""
     for keyed, run in groupby(tasks, lambda task: "unique_key" in task):
-        for chunk in _chunks(run):
+        for chunk in chunks(run):
             if keyed:
                 yield [add(session, task) for task in chunk]
             else:
@@ -43,7 +43,13 @@ def add_all(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> lis
     return [task_id for chunk in add_many(session, backend, tasks) for task_id in chunk]
 
 
-def _chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
+def queue_for_keys(session: Session, tasks: Sequence[NewTask]) -> None:
+    """Batches that take several keys go one after another, or two would wait for each other."""
+    if session.is_postgres and sum("unique_key" in task for task in tasks) > 1:
+        session.script("SELECT pg_advisory_xact_lock(hashtext('queued unique keys'))")
+
+
+def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
     chunk, size = [], 0
     for task in tasks:
         chunk.append(task)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ _DRIVERS = {
     "sqlite": "sqlite",
 }
 _CONFLICT_ATTEMPTS = 5
+_WRITERS_TURN = 0.006
 _PATIENT = Patience()
 
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
@@ -53,6 +55,7 @@ class Database:
         self.backend = _backend(url, schema)
         self.schema = schema
         self.notifies = notify and self.is_postgres
+        self.channel: str | None = getattr(self.backend, "channel", None) if notify else None
         # Only an application's own Engine knows its connect_args and rotating passwords.
         is_ours = isinstance(target, Engine) and target.dialect.driver == "psycopg"
         self._source = target if is_ours and not target.dialect.is_async else None  # type: ignore[union-attr]
@@ -118,6 +121,16 @@ class Database:
                 return work(session)
         with self.transaction() as session:
             return work(session)
+
+    def read(self, work: Callable[[Session], T]) -> T:
+        """Run `work`, which looks up a few rows by index, without SQLite's write lock."""
+        with self.transaction() if self.is_postgres else self.session() as session:
+            return work(session)
+
+    def give_way(self) -> None:
+        """Call between the steps of a long job: SQLite's waiting writers stand in no line."""
+        if not self.is_postgres:
+            time.sleep(_WRITERS_TURN)
 
     @contextlib.contextmanager
     def shared_transaction(self, token: str | None = None) -> Iterator[tuple[Connection, Session]]:

@@ -1,13 +1,17 @@
 """Firing schedules, once per tick across all processors."""
 
+from datetime import datetime
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 from sqlalchemy import ClauseElement, bindparam, select, update
 
 from queued.config.settings import ScheduleSettings
 from queued.model.cron import ticks
 from queued.model.new_task import new_task
+from queued.model.reports import ScheduleStatus
 from queued.store import adding
 from queued.store.constructs import Instant, unindexed, upsert
 from queued.store.session import Session
@@ -37,6 +41,7 @@ _VALUES = {
 _READ = select(s.spec, s.next_at, s.task_id).where(_NAMED)
 _LOCK = _READ.with_for_update()
 _WRITE = update(schedules).where(_NAMED).values(_VALUES)
+_STATUS = select(q.status).where(q.id == bindparam("task"))
 _UNFINISHED = select(q.id).where(q.id == bindparam("task"), unindexed(UNFINISHED))
 
 
@@ -55,9 +60,30 @@ def read(session: Session, name: str) -> Stored | None:
     return Stored(*row) if row else None
 
 
+def describe(session: Session, name: str, settings: ScheduleSettings, count: int) -> ScheduleStatus:
+    stored, now = read(session, name), session.now()
+    upcoming: list[datetime] = []
+    if stored and (stored.next_at <= now or stored.spec == _spec(settings)):
+        upcoming.append(datetime.fromtimestamp(stored.next_at, ZoneInfo(settings.timezone)))
+        now = max(now, stored.next_at)
+    upcoming += islice(ticks(settings.cron, settings.timezone, now), count - len(upcoming))
+    task_id = stored.task_id if stored else None
+    return ScheduleStatus(
+        name=name,
+        **settings.model_dump(include={"cron", "timezone", "model", "run_category"}),
+        upcoming=upcoming,
+        last_task_id=task_id,
+        last_status=session.value(_STATUS, task=task_id),
+    )
+
+
+def _spec(settings: ScheduleSettings) -> str:
+    return f"{settings.cron} {settings.timezone}"
+
+
 def fire_if_due(session: Session, name: str, settings: ScheduleSettings, now: float) -> Tick:
     """A stored next tick only moves forward, so a clock that steps back repeats nothing."""
-    spec = f"{settings.cron} {settings.timezone}"
+    spec = _spec(settings)
     upcoming = next(ticks(settings.cron, settings.timezone, now)).timestamp()
     session.run(
         _create(session.is_postgres), schedule=name, spec=spec, next_at=upcoming, task_id=None

@@ -45,8 +45,7 @@ def ensure_tables(database: Database, *, create: bool, upgrade: bool) -> str | N
     if version == CURRENT_VERSION:
         return version
     if not (upgrade if version else create):
-        state = f"of the older version {version}" if version else "missing"
-        raise SchemaError(f"queued's tables in {database} are {state}; run `queue db upgrade`")
+        raise _outdated(database, version)
     from alembic import command
 
     with database.errors(), database.shared_transaction() as (connection, session):
@@ -55,6 +54,29 @@ def ensure_tables(database: Database, *, create: bool, upgrade: bool) -> str | N
         command.upgrade(_alembic(database, connection=connection), "head")
         session.script("COMMIT")
     return version
+
+
+def ensure_tables_within(database: Database, session: Session, *, create: bool) -> None:
+    """On SQLite, in a transaction that already holds the write lock."""
+    from sqlite3 import complete_statement
+
+    version = stored_version(database, session)
+    if version == CURRENT_VERSION:
+        return
+    if version or not create:
+        raise _outdated(database, version)
+    statement = ""
+    for line in upgrade_sql(database, None).splitlines(keepends=True):
+        statement += line
+        if complete_statement(statement):
+            if statement.strip() not in ("BEGIN;", "COMMIT;"):
+                session.script(statement)
+            statement = ""
+
+
+def _outdated(database: Database, version: str | None) -> SchemaError:
+    state = f"of the older version {version}" if version else "missing"
+    return SchemaError(f"queued's tables in {database} are {state}; run `queue db upgrade`")
 
 
 def upgrade_sql(database: Database, version: str | None) -> str:

@@ -1,0 +1,1 @@
+"""`Queue` and `AsyncQueue`: adding tasks, looking at them and steering them."""

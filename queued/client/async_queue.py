@@ -1,0 +1,136 @@
+"""The client for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from queued.client.queue import Queue
+from queued.client.waiting import pauses_until
+from queued.model.errors import InvalidInput
+from queued.model.new_task import TaskOptions
+from queued.model.times import Duration
+
+if TYPE_CHECKING:
+    import builtins
+
+    from sqlalchemy import URL, Engine
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+    from queued.config import Config
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _in_thread(
+    method: Callable[Concatenate[Queue, P], T],
+) -> Callable[Concatenate[AsyncQueue, P], Coroutine[Any, Any, T]]:
+    async def call(self: AsyncQueue, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(method, self._queue, *args, **kwargs)
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class AsyncQueue:
+    """`Queue`, with every method a coroutine that leaves the event loop free."""
+
+    def __init__(
+        self,
+        target: str | URL | Engine | AsyncEngine,
+        *,
+        schema: str | None = None,
+        auto_migrate: bool = True,
+        notify: bool = True,
+    ) -> None:
+        engine_or_url: Any = getattr(target, "sync_engine", target)
+        self._queue = Queue(engine_or_url, schema=schema, auto_migrate=auto_migrate, notify=notify)
+
+    @classmethod
+    def from_config(
+        cls, path: str | os.PathLike[str] | Config | None = None, database_url: str | None = None
+    ) -> Self:
+        queue = cls.__new__(cls)
+        queue._queue = Queue.from_config(path, database_url)
+        return queue
+
+    @property
+    def config(self) -> Config:
+        return self._queue.config
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def add(
+        self,
+        model: str,
+        payload: object = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int:
+        """Add a task and return its id, or that of the task that holds its `unique_key`."""
+        add = self._queue.add
+        return await self._write(lambda c: add(model, payload, connection=c, **options), connection)
+
+    async def add_many(
+        self, tasks: Iterable[Mapping[str, Any]], *, connection: Any = None
+    ) -> builtins.list[int]:
+        """Add all of the tasks or none, and return their ids in order."""
+        return await self._write(lambda c: self._queue.add_many(tasks, connection=c), connection)
+
+    async def publish(self, routing_key: str, body: object, *, connection: Any = None) -> str:
+        """Store a message for RabbitMQ, which a processor sends. Returns its message id."""
+        publish = self._queue.publish
+        return await self._write(lambda c: publish(routing_key, body, connection=c), connection)
+
+    async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
+        """The task's result, once it is Complete. It holds no thread while it waits."""
+        pauses = pauses_until(timeout, task_id)
+        while not await asyncio.to_thread(self._queue._is_final, task_id):
+            await asyncio.sleep(next(pauses))
+        return await asyncio.to_thread(self._queue._result, task_id)
+
+    add_stream = _in_thread(Queue.add_stream)
+    get = _in_thread(Queue.get)
+    list = _in_thread(Queue.list)
+    count = _in_thread(Queue.count)
+    history = _in_thread(Queue.history)
+    details = _in_thread(Queue.details)
+    status = _in_thread(Queue.status)
+    errors = _in_thread(Queue.errors)
+    processors = _in_thread(Queue.processors)
+    paused = _in_thread(Queue.paused)
+    schedules = _in_thread(Queue.schedules)
+    activity = _in_thread(Queue.activity)
+    totals = _in_thread(Queue.totals)
+    retry = _in_thread(Queue.retry)
+    cancel = _in_thread(Queue.cancel)
+    pause = _in_thread(Queue.pause)
+    resume = _in_thread(Queue.resume)
+    cleanup = _in_thread(Queue.cleanup)
+    close = _in_thread(Queue.close)
+
+    async def _write(self, work: Callable[[Any], T], connection: Any) -> T:
+        if connection is None:
+            return await asyncio.to_thread(work, None)
+        if hasattr(connection, "registry"):
+            connection = connection()  # an async_scoped_session
+        if not hasattr(connection, "run_sync"):
+            raise InvalidInput(
+                "connection must be SQLAlchemy's AsyncSession or AsyncConnection, not "
+                f"{type(connection).__module__}.{type(connection).__name__}; "
+                "give any other to a Queue"
+            )
+        producer = self._queue._producer
+        if producer.database.is_postgres and not producer.has_tables:
+            await asyncio.to_thread(producer.ready)
+        result: T = await connection.run_sync(work)
+        return result

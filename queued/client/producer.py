@@ -1,0 +1,125 @@
+"""The half of the client that writes new tasks and messages."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
+
+from queued.client.wakeups import Wakeups
+from queued.model.errors import InvalidInput
+from queued.model.message import Message
+from queued.model.new_task import NewTask, new_task
+from queued.store import adding, borrowed, outbox, schema
+from queued.store.database import Database
+from queued.store.session import Session
+
+
+class Producer:
+    def __init__(self, database: Database, *, auto_migrate: bool) -> None:
+        self.database = database
+        self.has_tables = False
+        self._auto_migrate = auto_migrate
+        self._wakeups = Wakeups(self._notify)
+
+    def ready(self) -> Database:
+        """The database, with its tables. Any first use creates them."""
+        if not self.has_tables:
+            schema.ensure_tables(self.database, create=self._auto_migrate, upgrade=False)
+            self.has_tables = True
+        return self.database
+
+    def close(self) -> None:
+        self._wakeups.flush()
+        self.database.close()
+
+    def add(self, task: NewTask, connection: Any) -> int:
+        if connection is not None:
+            with self._borrow(connection) as session:
+                return adding.add(session, task, self.database.channel)
+        database = self.ready()
+        if not database.is_postgres:
+            with database.transaction() as session:
+                return adding.add(session, task)
+        notifies = database.notifies and self._wakeups.claim()
+        with database.session() as session:
+            task_id = adding.add(session, task, database.channel if notifies else None)
+        if database.notifies and not notifies:
+            self._wakeups.owe()
+        return task_id
+
+    def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
+        # All checked first: nothing is half stored in a caller's transaction, and no lock is held
+        # while the caller's generator runs.
+        tasks: list[NewTask] = []
+        for each in _several(given):
+            try:
+                tasks.append(new_task(each))
+            except InvalidInput as error:
+                raise InvalidInput(f"the task at index {len(tasks)}: {error}") from None
+
+        def insert(session: Session) -> list[int]:
+            if connection is None:
+                adding.queue_for_keys(session, tasks)
+            ids = adding.add_all(session, self.database.backend, tasks)
+            self.database.notify(session)
+            return ids
+
+        if not tasks:
+            return []
+        if connection is None:
+            return self.ready().write(insert)
+        with self._borrow(connection) as session:
+            return insert(session)
+
+    def add_stream(self, given: Iterable[Mapping[str, Any]]) -> int:
+        database = self.ready()
+        # Through a file, so that a slow source holds no lock and a deadlock can be retried.
+        with tempfile.TemporaryFile() as spool:
+            count = 0
+            for chunk in adding.chunks(map(new_task, _several(given))):
+                pickle.dump(chunk, spool)
+                count += len(chunk)
+
+            def insert(session: Session) -> None:
+                for chunk in _read_back(spool):
+                    adding.add_all(session, database.backend, chunk)
+                database.notify(session)
+
+            database.write(insert)
+        return count
+
+    def publish(self, message: Message, connection: Any) -> None:
+        own = connection is None
+        with self.ready().transaction() if own else self._borrow(connection) as session:
+            outbox.add(session, [message])
+            self.database.notify(session)
+
+    @contextlib.contextmanager
+    def _borrow(self, connection: Any) -> Iterator[Session]:
+        if self.database.is_postgres:
+            self.ready()
+        with borrowed.session(self.database, connection) as session:
+            if not self.has_tables:
+                # SQLite has one writer, and that is the caller. Its rollback would undo this too.
+                schema.ensure_tables_within(self.database, session, create=self._auto_migrate)
+            yield session
+
+    def _notify(self) -> None:
+        with self.database.session() as session:
+            self.database.notify(session)
+
+
+def _several(given: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
+    if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
+        raise InvalidInput('give several tasks, as in [{"model": "shop.label", "payload": {...}}]')
+    return given
+
+
+def _read_back(spool: IO[bytes]) -> Iterator[list[NewTask]]:
+    spool.seek(0)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield pickle.load(spool)

@@ -1,0 +1,335 @@
+"""The client."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from queued.client.producer import Producer
+from queued.client.waiting import pauses_until
+from queued.model.errors import InvalidInput, TaskFailed, TaskNotFound
+from queued.model.message import new_message
+from queued.model.new_task import TaskOptions, new_task
+from queued.model.overview import Fold
+from queued.model.reports import (
+    Activity,
+    Changes,
+    ErrorGroup,
+    ProcessorStatus,
+    QueueStatus,
+    ScheduleStatus,
+    TaskDetails,
+)
+from queued.model.rules import Rules
+from queued.model.selection import Filters, Selection, check_id
+from queued.model.task import TaskRecord, Trial, is_final
+from queued.model.times import Duration, Moment, parse_past
+from queued.model.values import check_integer, check_name
+from queued.store import (
+    activity,
+    blocks,
+    cancelling,
+    cleanup,
+    control,
+    details,
+    processors,
+    reading,
+    replaying,
+    status,
+)
+from queued.store.database import Database
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL, Engine
+
+    from queued.config import Config
+    from queued.store.session import Session
+
+
+class Queue:
+    """Adds, inspects and steers tasks. It connects on first use, and is safe across threads
+    and across fork."""
+
+    def __init__(
+        self,
+        target: str | URL | Engine,
+        *,
+        schema: str | None = None,
+        auto_migrate: bool = True,
+        notify: bool = True,
+    ) -> None:
+        self._settings = {"schema": schema, "auto_migrate": auto_migrate, "notify": notify}
+        database = Database(target, schema, notify=notify)
+        self._producer = Producer(database, auto_migrate=auto_migrate)
+
+    @classmethod
+    def from_config(
+        cls, path: str | os.PathLike[str] | Config | None = None, database_url: str | None = None
+    ) -> Self:
+        """The queue that the `queue` command would use, given the same file and URL."""
+        from queued.config import Config, load_config
+
+        config = path if isinstance(path, Config) else load_config(path, database_url)
+        queue = cls(
+            config.url,
+            schema=config.schema_name,
+            auto_migrate=config.auto_migrate,
+            notify=config.notify,
+        )
+        queue.config = config
+        return queue
+
+    @cached_property
+    def config(self) -> Config:
+        """The configuration that it was made from, else the defaults."""
+        from queued.config import Config
+
+        url = self._producer.database.backend.url.render_as_string(hide_password=False)
+        return Config.model_validate({"database_url": url, **self._settings})
+
+    def close(self) -> None:
+        """Close its connections. A later call opens new ones."""
+        self._producer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Queue {self._producer.database}>"
+
+    # Adding
+
+    def add(
+        self,
+        model: str,
+        payload: object = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int:
+        """Add a task and return its id, or that of the task that holds its `unique_key`."""
+        task = new_task({"model": model, "payload": payload, **options})
+        return self._producer.add(task, connection)
+
+    def add_many(
+        self, tasks: Iterable[Mapping[str, Any]], *, connection: Any = None
+    ) -> builtins.list[int]:
+        """Add all of the tasks or none, and return their ids in order."""
+        return self._producer.add_many(tasks, connection)
+
+    def add_stream(self, tasks: Iterable[Mapping[str, Any]]) -> int:
+        """Like `add_many` in constant memory. Returns how many tasks it was given."""
+        return self._producer.add_stream(tasks)
+
+    def publish(self, routing_key: str, body: object, *, connection: Any = None) -> str:
+        """Store a message for RabbitMQ, which a processor sends. Returns its message id."""
+        message = new_message(routing_key, body)
+        self._producer.publish(message, connection)
+        return message.message_id
+
+    # Looking
+
+    def get(self, task_id: int) -> TaskRecord:
+        check_id(task_id)
+        with self._database.session() as session:
+            task = reading.task(session, task_id)
+        if task is None:
+            raise TaskNotFound(task_id)
+        return task
+
+    def list(
+        self,
+        *,
+        limit: int | None = None,
+        newest_first: bool = False,
+        brief: bool = False,
+        **filters: Unpack[Filters],
+    ) -> builtins.list[TaskRecord]:
+        """Tasks in order of id; the filters `after` and `before` give the next page.
+
+        `brief` leaves out payload, meta_data and result, and cuts the error short.
+        """
+        selection = Selection.of(**filters)
+        limit = None if limit is None else check_integer(limit, "limit", minimum=0)
+        with self._database.session() as session:
+            return reading.tasks(session, selection, limit, newest_first=newest_first, brief=brief)
+
+    def count(self, **filters: Unpack[Filters]) -> int:
+        selection = Selection.of(**filters)
+        with self._database.session() as session:
+            return reading.count(session, selection)
+
+    def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
+        """The task's result, once it is Complete. Raises TaskFailed or WaitTimeout."""
+        pauses = pauses_until(timeout, task_id)
+        while not self._is_final(task_id):
+            time.sleep(next(pauses))
+        return self._result(task_id)
+
+    def history(self, task_id: int) -> builtins.list[Trial]:
+        """Its failed and interrupted starts, oldest first."""
+        self._is_final(task_id)
+        with self._database.session() as session:
+            return reading.history(session, task_id)
+
+    def details(self, task_id: int) -> TaskDetails:
+        """The task with its history, progress and tree, and why it is not running."""
+        check_id(task_id)
+        database, rules = self._database, self._rules()
+        found = database.read(lambda s: details.details(s, database.backend, rules, task_id))
+        if found is None:
+            raise TaskNotFound(task_id)
+        return found
+
+    def status(self, category: str | None = None, *, fold: Fold = True) -> QueueStatus:
+        """Counts per category. Many categories with one prefix share a line, unless `fold`
+        is False; with "configured", there is a line per `[categories]` entry and one "other"."""
+        category = None if category is None else check_name(category, "category")
+        rules = self._rules()
+        with self._database.session() as session:
+            return status.status(session, rules, category, fold=fold)
+
+    def errors(
+        self, *, limit: int | None = None, **filters: Unpack[Filters]
+    ) -> builtins.list[ErrorGroup]:
+        """The tasks in Error, grouped by model and error_type, the largest group first."""
+        selection = Selection.of(**filters)
+        selection = replace(selection, statuses=selection.statuses or ("Error",))
+        limit = None if limit is None else check_integer(limit, "limit", minimum=0)
+        with self._database.session() as session:
+            return reading.errors(session, selection, limit)
+
+    def processors(self) -> builtins.list[ProcessorStatus]:
+        with self._database.session() as session:
+            return status.processor_statuses(session)
+
+    def paused(self) -> builtins.list[str]:
+        """The names and patterns that are paused."""
+        with self._database.session() as session:
+            return blocks.all_pauses(session)
+
+    def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleStatus]:
+        """The configuration's schedules, each with its next firing times."""
+        from queued.store import schedules
+
+        check_integer(upcoming, "upcoming", minimum=1)
+        with self._database.session() as session:
+            return [
+                schedules.describe(session, name, settings, upcoming)
+                for name, settings in self.config.schedules.items()
+            ]
+
+    def activity(self, buckets: int = 60, minutes_each: int = 1) -> builtins.list[Activity]:
+        """Recent outcomes, oldest first. Two days are kept."""
+        check_integer(buckets, "buckets", minimum=1)
+        check_integer(minutes_each, "minutes_each", minimum=1)
+        if buckets * minutes_each > activity.KEPT_MINUTES:
+            raise InvalidInput(
+                f"activity is kept for {activity.KEPT_MINUTES} minutes; ask for less"
+            )
+        with self._database.session() as session:
+            return activity.series(session, buckets, minutes_each)
+
+    def totals(self) -> dict[str, Activity]:
+        """All outcomes ever, by category pattern. `cleanup` does not lower them."""
+        with self._database.session() as session:
+            return activity.totals(session)
+
+    # Steering
+
+    def retry(
+        self,
+        ids: int | Iterable[int] | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        **filters: Unpack[Filters],
+    ) -> Changes:
+        """Run tasks again with a fresh set of trials. Without ids or a status: those in Error."""
+        selection = Selection.of(ids, **filters).required("retry", unless=all)
+        if selection.ids is None and selection.statuses is None:
+            selection = replace(selection, statuses=("Error",))
+        return self._apply(replaying.REPLAY, selection, dry_run)
+
+    def cancel(
+        self,
+        ids: int | Iterable[int] | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        **filters: Unpack[Filters],
+    ) -> Changes:
+        """Cancel tasks that are unfinished or in Error, with their descendants."""
+        selection = Selection.of(ids, **filters).required("cancel", unless=all)
+        return self._apply(cancelling.CANCEL, selection, dry_run)
+
+    def pause(self, category: str) -> bool:
+        """Start no more tasks in a category or prefix. False if it was paused already."""
+        check_name(category, "category")
+        database = self._database
+
+        def pause(session: Session) -> bool:
+            database.notify(session)
+            return blocks.pause(session, database.backend, category)
+
+        return database.write(pause)
+
+    def resume(self, category: str) -> builtins.list[str]:
+        """Lift every pause that the name or prefix covers, and return them."""
+        check_name(category, "category")
+        database = self._database
+
+        def resume(session: Session) -> builtins.list[str]:
+            database.notify(session)
+            return blocks.resume(session, category)
+
+        return database.write(resume)
+
+    def cleanup(self, older_than: Moment | timedelta, *, dry_run: bool = False) -> int:
+        """Delete the trees that finished before an age or a date. Returns the number of tasks."""
+        database = self._database
+        with database.session() as session:
+            now = datetime.fromtimestamp(session.now(), UTC)
+        cutoff = parse_past(older_than, now).timestamp()
+        deleted = 0
+        for count in cleanup.delete_finished(database, cutoff, dry_run=dry_run):
+            deleted += count
+            if count and not dry_run:
+                database.give_way()
+        return deleted
+
+    @property
+    def _database(self) -> Database:
+        return self._producer.ready()
+
+    def _rules(self) -> Rules:
+        """Those that processors go by. Before any has run, the configuration's."""
+        with self._database.session() as session:
+            shared = processors.shared_rules(session)
+        return self.config.rules() if shared == Rules() and "config" in vars(self) else shared
+
+    def _apply(self, action: control.Action, selection: Selection, dry_run: bool) -> Changes:
+        return control.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
+
+    def _is_final(self, task_id: int) -> bool:
+        check_id(task_id)
+        with self._database.session() as session:
+            state = reading.state(session, task_id)
+        if state is None:
+            raise TaskNotFound(task_id)
+        return is_final(*state)
+
+    def _result(self, task_id: int) -> Any:
+        task = self.get(task_id)
+        if task.status != "Complete":
+            raise TaskFailed(task)
+        return task.result

@@ -1,0 +1,156 @@
+"""The status of all categories, from their counts: few lines, and what is worth pointing out."""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from queued.model.patterns import is_prefix, matches
+from queued.model.reports import CategoryStatus, ProcessorStatus
+from queued.model.rules import Rules
+from queued.model.task import Status
+from queued.model.times import from_epoch
+
+Fold = bool | Literal["configured"]
+
+# More categories than this with one prefix become one line.
+FAMILY_SIZE = 10
+MAX_LINES = 100
+_BACKLOG = 5
+
+# Up to the first colon, else up to the first digit.
+_STEM = re.compile(r"[^:]*:|\D*")
+
+
+class Tally(NamedTuple):
+    name: str
+    pending: int
+    processing: int
+    complete: int
+    error: int
+    cancelled: int
+    # The tasks that wait and are due, and since when the first of them has been.
+    due: int
+    due_since: float | None
+
+
+@dataclass
+class Overview:
+    rules: Rules
+    now: float
+    pauses: Sequence[str]
+    held: set[str]
+
+    def __post_init__(self) -> None:
+        self._paused_names = set(self.pauses)
+        self._paused_prefixes = tuple(name[:-1] for name in self.pauses if is_prefix(name))
+        self._closed = {
+            pattern: opens
+            for pattern in self.rules.categories
+            if (opens := self.rules.category(pattern).opens_at(self.now)) > self.now
+        }
+
+    def lines(
+        self, tallies: Sequence[Tally], within: str | None, fold: Fold
+    ) -> list[CategoryStatus]:
+        if fold == "configured":
+            by_pattern: dict[str, list[Tally]] = defaultdict(list)
+            for tally in tallies:
+                by_pattern[self.rules.category(tally.name).pattern or "other"].append(tally)
+            groups = list(by_pattern.items())
+        else:
+            groups = _folded(tallies, within) if fold else [(t.name, [t]) for t in tallies]
+        return [self._line(name, group) for name, group in sorted(groups, key=lambda g: g[0])]
+
+    def notes(
+        self, tallies: Sequence[Tally], processors: Sequence[ProcessorStatus], *, complete: bool
+    ) -> list[str]:
+        """`complete` says whether the tallies are those of all categories."""
+        alive = [processor for processor in processors if processor.alive]
+        notes = [
+            f'Processor "{processor.name}" has gone silent; restart it, or start another.'
+            for processor in processors
+            if not processor.alive
+        ]
+        if self.held:
+            notes.append(
+                f"Held by a task that failed or snoozed: {_some(self.held)}. "
+                "`queue errors` shows why; `queue retry` or `queue cancel` lets go."
+            )
+        patterns = {pattern for processor in alive for pattern in processor.categories or ["*"]}
+        moving = [t for t in tallies if (t.due or t.processing) and not self._is_blocked(t.name)]
+        unserved = set() if "*" in patterns else {t.name for t in moving if t.due}
+        for pattern in patterns:
+            unserved = {name for name in unserved if not matches(pattern, name)}
+        if unserved:
+            notes.append(f"No live processor serves {_some(unserved)}; start `queue processor`.")
+        workers = sum(processor.workers for processor in alive) if complete else 0
+        return notes + self._idle_workers([t for t in moving if t.name not in unserved], workers)
+
+    def _idle_workers(self, moving: Sequence[Tally], workers: int) -> list[str]:
+        if not 0 < len(moving) < workers:
+            return []
+        seats = {tally.name: self.rules.category(tally.name).concurrency for tally in moving}
+        idle = workers - sum(min(seats[t.name], t.due + t.processing) for t in moving)
+        longest = max(moving, key=lambda tally: tally.due * (seats[tally.name] == 1))
+        if idle < 1 or longest.due < _BACKLOG or seats[longest.name] > 1:
+            return []
+        return [
+            f'{longest.due:,} tasks wait in "{longest.name}", which runs one at a time, while '
+            f"{idle} of {workers} workers are idle. Spread them over several categories, or set "
+            "concurrency if their order does not matter."
+        ]
+
+    def _is_paused(self, name: str) -> bool:
+        return name in self._paused_names or name.startswith(self._paused_prefixes)
+
+    def _opens_at(self, name: str) -> float | None:
+        return self._closed.get(self.rules.category(name).pattern or "")
+
+    def _is_blocked(self, name: str) -> bool:
+        closed = self._closed and self._opens_at(name)
+        return name in self.held or self._is_paused(name) or bool(closed)
+
+    def _line(self, label: str, group: Sequence[Tally]) -> CategoryStatus:
+        names, *counts, _, due_since = zip(*group, strict=True)
+        oldest = min(filter(None, due_since), default=None)
+        openings = filter(None, map(self._opens_at, names)) if self._closed else ()
+        return CategoryStatus(
+            run_category=label,
+            categories=len(names),
+            counts={str(status): sum(each) for status, each in zip(Status, counts, strict=True)},
+            oldest_wait=None if oldest is None else max(0.0, self.now - oldest),
+            paused=sum(map(self._is_paused, names)) if self.pauses else 0,
+            held=len(self.held.intersection(names)),
+            opens_at=from_epoch(min(openings, default=None)),
+        )
+
+
+def _folded(tallies: Sequence[Tally], within: str | None) -> list[tuple[str, list[Tally]]]:
+    prefix = (within or "").removesuffix("*")
+    families: dict[str, list[Tally]] = defaultdict(list)
+    for tally in tallies:
+        stem = _STEM.match(tally.name, len(prefix))
+        families[tally.name[: stem.end()] if stem else prefix].append(tally)
+    groups: list[tuple[str, list[Tally]]] = []
+    rest: list[Tally] = []
+    for stem_text, family in families.items():
+        if len(family) <= FAMILY_SIZE:
+            groups += [(tally.name, [tally]) for tally in family]
+        elif stem_text == prefix:
+            rest += family
+        else:
+            groups.append((f"{stem_text}*", family))
+    # Names with nothing in common, such as UUIDs: the busiest keep their lines.
+    if len(groups) > MAX_LINES:
+        groups.sort(key=lambda group: -sum(t.pending + t.processing + t.error for t in group[1]))
+        rest += [tally for _, group in groups[MAX_LINES - 1 :] for tally in group]
+        del groups[MAX_LINES - 1 :]
+    return [*groups, (f"{prefix}*", rest)] if rest else groups
+
+
+def _some(names: set[str]) -> str:
+    shown = ", ".join(f'"{name}"' for name in heapq.nsmallest(3, names))
+    return f"{shown} and {len(names) - 3:,} more" if len(names) > 3 else shown
