@@ -1,10 +1,14 @@
-"""Messages for the broker."""
+"""Messages for the broker, and from it."""
 
+import hashlib
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from queued.model.errors import InvalidInput
-from queued.model.values import MAX_NAME_LENGTH, check_name, dump_json
+from queued.model.values import MAX_NAME_LENGTH, check_name, dump_json, load_object
+
+ROUTING_KEYS = {"Complete": "task.complete", "Error": "task.error", "Cancelled": "task.cancelled"}
+ID_LENGTH = 32
 
 
 class Message(NamedTuple):
@@ -14,6 +18,29 @@ class Message(NamedTuple):
 
 
 def new_message(routing_key: str, body: object) -> Message:
-    if len(check_name(routing_key, "routing_key").encode()) > MAX_NAME_LENGTH:
-        raise InvalidInput(f"routing_key is longer than the limit of {MAX_NAME_LENGTH} bytes")
-    return Message(os.urandom(16).hex(), routing_key, dump_json(body, "body"))
+    routing_key = check_broker_name(routing_key, "routing_key")
+    return Message(new_ids(1)[0], routing_key, dump_json(body, "body"))
+
+
+def new_ids(count: int) -> list[str]:
+    digits = os.urandom(count * ID_LENGTH // 2).hex()
+    return [digits[start : start + ID_LENGTH] for start in range(0, len(digits), ID_LENGTH)]
+
+
+def check_broker_name(name: str, what: str) -> str:
+    """AMQP limits names in bytes, not characters."""
+    name = check_name(name, what)
+    if len(name.encode()) > MAX_NAME_LENGTH:
+        raise InvalidInput(f"{what} is longer than the limit of {MAX_NAME_LENGTH} bytes")
+    return name
+
+
+def read_payload(body: bytes) -> dict[str, Any]:
+    return load_object(body.decode("utf-8-sig", "surrogateescape"), "the body")
+
+
+def repeat_key(queue: str, message_id: str | bytes) -> str:
+    """The `unique_key` that all copies of a message in that queue share. An id is any bytes."""
+    raw = message_id.encode() if isinstance(message_id, str) else message_id
+    digest = hashlib.sha256(queue.encode() + b"\0" + raw).hexdigest()
+    return f"rabbitmq:{digest[:32]}"

@@ -1,22 +1,54 @@
 """Messages that wait for the broker. Each is stored in the commit that makes it true."""
 
+import contextlib
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from typing import NamedTuple
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, func, insert, select
+from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
 
+from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
+from queued.store.backend import Patience
+from queued.store.constructs import among, byte_length, elements, listed
+from queued.store.link import Link
 from queued.store.session import Session
 from queued.store.tables import outbox
 
-ROUTING_KEYS = {"Complete": "task.complete", "Error": "task.error", "Cancelled": "task.cancelled"}
+__all__ = ["ROUTING_KEYS", "Event", "add", "add_events", "any_unsent", "count_unsent"]
 
-_ADD = insert(outbox).values(
-    {name: bindparam(name) for name in ("message_id", "routing_key", "body")}
+_INLINE_BYTES = 4096
+_BATCH_BYTES = 4 * 1024 * 1024
+
+
+def _number(value: int) -> Any:
+    return literal_column(str(value), Integer)
+
+
+o = outbox.c
+_ADD = insert(outbox).values({name: bindparam(name) for name in Message._fields})
+# Each element is a message's id and then its body: one statement stores any number.
+_JOINED = elements("messages").c.value
+_ADD_JOINED = insert(outbox).from_select(
+    Message._fields,
+    select(
+        func.substr(_JOINED, _number(1), _number(ID_LENGTH)),
+        bindparam("key", type_=Text),
+        func.substr(_JOINED, _number(ID_LENGTH + 1)),
+    ),
 )
 _COUNT = select(func.count()).select_from(outbox)
+_ANY = select(o.id).limit(_number(1))
+_SMALL_BODY = case((byte_length(o.body) <= _number(_INLINE_BYTES), o.body))
+_OLDEST = (
+    select(o.id, o.message_id, o.routing_key, _SMALL_BODY)
+    .order_by(o.id)
+    .limit(bindparam("count", type_=Integer))
+)
+_BODY = select(o.body).where(o.id == bindparam("row"))
+_REMOVE = delete(outbox).where(among(o.id, "ids"))
 
 
 class Event(NamedTuple):
@@ -29,6 +61,13 @@ class Event(NamedTuple):
     error_type: str | None
 
 
+class Unsent(NamedTuple):
+    id: int
+    message_id: str
+    routing_key: str
+    body: str
+
+
 def add(session: Session, messages: Iterable[tuple[str, str, str]]) -> None:
     """Each message is its id, its routing key and its body."""
     rows = ({"message_id": id_, "routing_key": key, "body": body} for id_, key, body in messages)
@@ -36,15 +75,53 @@ def add(session: Session, messages: Iterable[tuple[str, str, str]]) -> None:
 
 
 def add_events(session: Session, events: Iterable[Event], now: float) -> None:
-    time = {"time": datetime.fromtimestamp(now, UTC).isoformat()}
-    add(
-        session,
-        (
-            (os.urandom(16).hex(), ROUTING_KEYS[event.status], json.dumps(event._asdict() | time))
-            for event in events
-        ),
-    )
+    time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
+    for status, run in groupby(events, attrgetter("status")):
+        bodies = list(_bodies(run, time))
+        joined = listed(map(str.__add__, new_ids(len(bodies)), bodies))
+        session.run(_ADD_JOINED, key=ROUTING_KEYS[status], messages=joined)
+
+
+def _bodies(events: Iterable[Event], time: str) -> Iterator[str]:
+    # The events of a batch mostly differ in their id alone, so the rest is encoded once.
+    tails: dict[tuple[object, ...], str] = {}
+    for event in events:
+        if (tail := tails.get(rest := event[1:])) is None:
+            fields = dict(zip(Event._fields[1:], rest, strict=True), time=time)
+            tail = tails[rest] = json.dumps(fields)[1:]
+        yield f'{{"id": {event.id}, {tail}'
 
 
 def count_unsent(session: Session) -> int:
     return int(session.value(_COUNT))
+
+
+def any_unsent(session: Session) -> bool:
+    return session.value(_ANY) is not None
+
+
+def oldest(session: Session, count: int) -> list[Unsent]:
+    """Up to `count` messages, and fewer if they are large."""
+    batch, size = [], 0
+    for id_, message_id, routing_key, body in session.rows(_OLDEST, count=count):
+        body = body or session.value(_BODY, row=id_)
+        batch.append(Unsent(id_, message_id, routing_key, body))
+        if (size := size + len(body)) >= _BATCH_BYTES:
+            break
+    return batch
+
+
+def remove(session: Session, ids: Iterable[int]) -> None:
+    session.run(_REMOVE, ids=listed(ids))
+
+
+@contextlib.contextmanager
+def unsynced_transaction(link: Link, patience: Patience) -> Iterator[Session]:
+    """For the sender's own link. If a power cut undoes its commit, messages are only sent again."""
+    with link.session() as session:
+        if not session.is_postgres:
+            session.script("PRAGMA synchronous = NORMAL")
+    with link.transaction(patience) as session:
+        if session.is_postgres:
+            session.script("SET LOCAL synchronous_commit = off")
+        yield session

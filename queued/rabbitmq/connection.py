@@ -1,0 +1,216 @@
+"""One connection to the broker, driven by the thread that uses it.
+
+It is built on pika's event loop: the thread-safe connection takes three times the CPU per message,
+and that would be taken from the processor.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+from queued.config.rabbitmq import RabbitMQ
+from queued.model.errors import ConfigError, QueuedError
+
+_CONNECT_TIMEOUT = 5
+_REPLY_TIMEOUT = 10
+_CLOSE_TIMEOUT = 1
+# The broker gives up on a silent peer after two of these, and hands its messages to the next.
+_HEARTBEAT = 15
+_NOT_FOUND = 404
+_PERSISTENT = 2
+_REMEDIES = {
+    "Login was refused": "check the user and the password in [rabbitmq] url",
+    "NOT_ALLOWED": "check the virtual host in [rabbitmq] url, and the user's access to it",
+    "ACCESS_REFUSED": "grant the user that permission",
+    "NOT_FOUND": "create it, or correct its name in [rabbitmq]",
+    "max size": "raise the broker's max_message_size",
+    "CERTIFICATE": "check the host name, or name the authority's certificate in SSL_CERT_FILE",
+}
+
+
+class BrokerError(QueuedError):
+    """The broker cannot be reached, or refused something."""
+
+
+class Broker:
+    """Where to connect. As text it names the broker, without the password."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            import pika
+        except ImportError:
+            raise ConfigError(
+                "[rabbitmq] needs pika; install queued with its extra, queued[rabbitmq]: "
+                "run pip install '.[rabbitmq]' in its clone"
+            ) from None
+        try:
+            self.parameters = given = pika.URLParameters(url)
+        except (ValueError, TypeError, SyntaxError, OSError):
+            raise ConfigError(
+                "the options after the ? in [rabbitmq] url are not valid; "
+                "write them as pika's URLParameters does, as in ?heartbeat=30"
+            ) from None
+        # Many write the default virtual host as amqp://host//.
+        given.virtual_host = given.virtual_host or "/"
+        if given.heartbeat is None:
+            given.heartbeat = _HEARTBEAT
+        given.client_properties = {"connection_name": "queued", **(given.client_properties or {})}
+        # A message that pika refuses would come back for ever. We must see it to reject it.
+        given.max_inbound_message_body_size = given.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
+
+    def __str__(self) -> str:
+        given = self.parameters
+        scheme = "amqps" if given.ssl_options else "amqp"
+        virtual_host = "" if given.virtual_host == "/" else quote(given.virtual_host, safe="")
+        return f"the broker {scheme}://{given.host}:{given.port}/{virtual_host}"
+
+
+class Connection:
+    """Only `interrupt` and `give_up_at` are for other threads."""
+
+    def __init__(self, broker: Broker) -> None:
+        import pika
+
+        self.broker = broker
+        # On the monotonic clock. No wait goes on after it.
+        self.give_up_at = math.inf
+        self.channel: Any = None
+        self._failure: object = None
+        self._properties = pika.BasicProperties
+        self._pika: Any = pika.SelectConnection(
+            broker.parameters, on_open_error_callback=self._fail, on_close_callback=self._fail
+        )
+        self._loop = self._pika.ioloop
+        self._loop.activate_poller()
+
+    def open(self) -> None:
+        self.expect(lambda: self._pika.is_open, _CONNECT_TIMEOUT)
+        self._open_channel()
+
+    def close(self) -> None:
+        """Send what is buffered, if the broker takes it soon."""
+        if self._pika.is_open:
+            self._pika.close()
+            self._run(lambda: self._pika.is_closed, _CLOSE_TIMEOUT)
+        if not self._pika.is_closed:
+            # pika has no public way to hang up on a broker that does not answer.
+            self._pika._terminate_stream(BrokerError("no answer"))
+            self._run(lambda: self._pika.is_closed, _CLOSE_TIMEOUT)
+        self._loop.close()
+
+    def interrupt(self) -> None:
+        """Make a wait look at its condition again."""
+        self._loop.add_callback_threadsafe(_nothing)
+
+    def wait(self, condition: Callable[[], object], seconds: float) -> bool:
+        """Serve the connection until `condition` holds. False if the time ran out first."""
+        self._run(lambda: condition() or self._is_lost(), seconds)
+        if self._is_lost():
+            raise BrokerError(self._explain())
+        return bool(condition())
+
+    def expect(self, condition: Callable[[], object], seconds: float) -> None:
+        if not self.wait(condition, seconds):
+            raise BrokerError(
+                f"{self.broker} did not answer within {seconds} s; check its state and the network"
+            )
+
+    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call one of the channel's methods, and return the broker's reply."""
+        replies: list[Any] = []
+        getattr(self._open(), method)(*arguments, **options, callback=replies.append)
+        self.expect(lambda: replies, _REPLY_TIMEOUT)
+        return replies[0].method
+
+    def ensure(self, method: str, name: str, **options: Any) -> None:
+        """Declare a durable queue or exchange. One that exists is used as it is.
+
+        This may replace the channel, so it comes first.
+        """
+        try:
+            self.call(method, name, passive=True)
+        except BrokerError:
+            if getattr(self._failure, "reply_code", None) != _NOT_FOUND:
+                raise
+            self._failure = None
+            self._open_channel()
+            self.call(method, name, durable=True, **options)
+
+    def consume(self, queue: str, receive: Callable[..., object], **options: Any) -> None:
+        """`receive` is given the delivery, the properties and the body."""
+        gone = f'the queue "{queue}" was deleted or has moved'
+        self._open().add_on_cancel_callback(lambda _: self._fail(None, gone))
+        self.call("basic_consume", queue, lambda _, *message: receive(*message), **options)
+
+    def publish(self, exchange: str, routing_key: str, body: str, message_id: str) -> None:
+        properties = self._properties(
+            "application/json", delivery_mode=_PERSISTENT, message_id=message_id
+        )
+        self._open().basic_publish(exchange, routing_key, body, properties)
+
+    def on_blocked(self, tell: Callable[[str], object]) -> None:
+        self._pika.add_on_connection_blocked_callback(lambda _, frame: tell(frame.method.reason))
+
+    def _open(self) -> Any:
+        if not self.channel.is_open:
+            raise BrokerError(self._explain())
+        return self.channel
+
+    def _open_channel(self) -> None:
+        self.channel = self._pika.channel()
+        self.channel.add_on_close_callback(self._fail)
+        self.expect(lambda: self.channel.is_open, _REPLY_TIMEOUT)
+
+    def _run(self, condition: Callable[[], object], seconds: float) -> None:
+        until = time.monotonic() + seconds
+        timer = self._loop.call_later(seconds, _nothing)
+        while not condition() and time.monotonic() < until:
+            self._loop.poll()
+            self._loop.process_timeouts()
+        self._loop.remove_timeout(timer)
+
+    def _is_lost(self) -> bool:
+        return self._failure is not None or time.monotonic() >= self.give_up_at
+
+    def _fail(self, _source: object, reason: object) -> None:
+        self._failure = self._failure or reason
+
+    def _explain(self) -> str:
+        if self._failure is None:
+            return f"{self.broker} did not answer before the time to stop"
+        if isinstance(self._failure, str):
+            return f"{self.broker}: {self._failure}"
+        cause = _root_cause(self._failure)
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in cause)
+        remedy = next(remedies, "check that it is running, and [rabbitmq] url")
+        return f"{self.broker}: {cause}; {remedy}"
+
+
+def check_broker(settings: RabbitMQ) -> str:
+    """Connect once, and say so. Raises an error that names the cause if that fails."""
+    broker = Broker(settings.url)
+    with contextlib.closing(Connection(broker)) as connection:
+        connection.open()
+    return f"{broker} answers"
+
+
+def _root_cause(error: Any) -> str:
+    """pika wraps an error in up to three others, each in a different way."""
+    inner = [
+        *getattr(error, "exceptions", ())[-1:],
+        getattr(error, "exception", None),
+        error.__cause__,
+        *error.args[:1],
+    ]
+    for candidate in inner:
+        if isinstance(candidate, BaseException):
+            return _root_cause(candidate)
+    text = getattr(error, "reply_text", None) or getattr(error, "strerror", None) or str(error)
+    return str(text).rstrip(".") or type(error).__name__
+
+
+def _nothing() -> None:
+    pass
