@@ -1,0 +1,21 @@
+"""examples/fastapi under uvicorn, with aiosqlite and asyncpg."""
+
+
+def test_an_order_gets_its_invoice_and_a_declined_one_leaves_no_task(example, serve):
+    project = example("fastapi")
+    api = serve("uvicorn", "--fd={fd}", "main:app")
+
+    # First, so that the queue's first use is rolled back.
+    declined = api.post("/orders", json={"email": "first@example.com", "total": "5000"})
+    placed = api.post("/orders", json={"email": "second@example.com", "total": "24.90"}).json()
+    processor = project.start()
+    invoice = api.get(f"/invoices/{placed['task']}").json()
+
+    assert declined.status_code == 402
+    assert invoice == {"number": f"INV-{placed['order']}", "gross": "29.88"}
+    assert [task["id"] for task in project.report("list")] == [placed["task"]]
+    assert processor.logs("sending an invoice to second@example.com", id=placed["task"])
+
+    misfit = project.invoke("add", "--no-check", "shop.invoice", '{"order": 7}').stdout.strip()
+    assert api.get(f"/invoices/{misfit}").status_code == 502
+    assert api.get("/invoices/999").status_code == 404
