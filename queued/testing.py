@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import date
 from time import time
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +32,8 @@ __all__ = ["Run", "drain", "run"]
 _MAX_STARTS = 100
 # A task that keeps coming back may be waiting for one with a longer delay.
 _STARTS_BEFORE_SKIPPING_ALL = 10
+
+_INSTANTS = ("run_at", "deadline", "created", "first_processed", "last_processed", "finished")
 
 Row = dict[str, Any]
 
@@ -179,7 +180,8 @@ def _row(given: Mapping[str, Any]) -> Row:
     row |= dict.fromkeys(("created", "first_processed", "last_processed"), time())
     row |= {"id": 1, "run_category": "default", "priority": 0, "number_of_trials": 1}
     for name, value in given.items():
-        row[name] = parse_instant(value).timestamp() if isinstance(value, date) else value
+        is_instant = name in _INSTANTS and value is not None
+        row[name] = parse_instant(value).timestamp() if is_instant else value
     row["status"] = Status.parse(row["status"]).value
     row["result"] = None if row["result"] is None else dump_json(given["result"], "result")
     return row | {name: dump_object(row[name], name) for name in ("payload", "meta_data")}

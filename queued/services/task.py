@@ -157,7 +157,7 @@ class Task:
 
     def children(self, status: str | None = None) -> Iterator[TaskRecord]:
         """The stored children in order of id, fetched a page at a time."""
-        wanted, after = status and Status.parse(status).value, 0
+        wanted, after = None if status is None else Status.parse(status).value, 0
         while page := self._channel.ask("children", self.id, wanted, after):
             yield from map(TaskRecord.from_row, page)
             after = page[-1]["id"]
@@ -192,7 +192,7 @@ class Task:
             raise InvalidInput(f"a key of meta_data must be text, not {key!r}")
         text = dump_json(value, "meta_data")
         update = {key: load_json(text, "meta_data")}
-        dump_object(self.meta_data | update, "meta_data")
+        dump_object(self.meta_data | update, "meta_data")  # refuse now what would pass the limit
         head, to_root = self._head, root and self._head.root_id is not None
         self._channel.note(MetaUpdate((to_root and head.root_id) or head.id, key, text))
         if to_root:
@@ -200,12 +200,15 @@ class Task:
             self._changed_root = True
         else:
             self._head = head._replace(meta_data=_overlaid(head.meta_data, update))
-        del self.meta_data
+        vars(self).pop("meta_data", None)
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Shown by `queue show` and the dashboard."""
-        numbers = float(done), None if total is None else float(total)
-        dump_json(numbers, "progress")
+        try:
+            numbers = float(done), None if total is None else float(total)
+            dump_json(numbers, "progress")
+        except (TypeError, ValueError, OverflowError):
+            raise InvalidInput(f"progress takes finite numbers, not {(done, total)!r}") from None
         self._channel.note(ProgressUpdate(self.id, *numbers))
 
     def publish(self, routing_key: str, body: object) -> None:

@@ -1,33 +1,46 @@
 """Deleting finished trees."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import islice
+from time import monotonic
 
-from sqlalchemy import bindparam, delete, exists, or_, select
+from sqlalchemy import bindparam, case, delete, exists, false, or_, select
 
 from queued.store import trees
 from queued.store.constructs import Instant, among, clock, listed, unindexed
 from queued.store.database import Database
-from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
 
 # Small enough that a processor hardly notices the wait for SQLite's write lock.
 _CHUNK = 1000
+# How long one step may spend on finding what to delete.
+_SEARCH_SECONDS = 0.02
+
+# The root of each task that is to go. Children come before their parents.
+Doomed = dict[int, int]
 
 _CUTOFF = bindparam("cutoff", type_=Instant)
 _DELETABLE = unindexed(
     (q.finished < _CUTOFF) & ~UNFINISHED & ~HOLDING & q.step.is_(None) & q.holder.is_(None)
 )
+_parent = queue.alias("parent")
+# Also a task whose parent was deleted by hand, or it would stay for ever.
+_IS_ROOT = select(_parent.c.id).where(_parent.c.id == q.parent_id).scalar_subquery().is_(None)
 # By id, because an index on `finished` would cost every task a write.
 _PAGE = (
-    select(q.id, q.parent_id, q.created < _CUTOFF, _DELETABLE)
+    select(
+        q.id,
+        case((_DELETABLE, _IS_ROOT), else_=false()),
+        trees.FIRST_CHILD,
+        or_(q.created < _CUTOFF, _DELETABLE),
+    )
     .where(q.id > bindparam("cursor"))
     .order_by(q.id)
     .limit(_CHUNK)
 )
+_CHILDREN = trees.children_after(q.id, _DELETABLE, trees.FIRST_CHILD).limit(_CHUNK)
 _LOCK_DELETABLE = select(q.id).where(IDS, _DELETABLE).with_for_update(skip_locked=True)
-_MEMBERS = trees.descendants(q.id, q.root_id, _DELETABLE)
 _DELETE = delete(queue).where(IDS)
 _DELETE_HISTORY = delete(trials).where(among(trials.c.task_id, "ids"))
 _KEY_IS_FREE = or_(keys.c.held_until.is_(None), keys.c.held_until < clock()) & ~exists().where(
@@ -46,31 +59,59 @@ _DELETE_KEYS = delete(keys).where(
 
 def delete_finished(database: Database, cutoff: float, *, dry_run: bool = False) -> Iterator[int]:
     """Delete the trees that finished before `cutoff`, yielding the count after each short step."""
-    cursor = 0
-    while True:
-        with database.session() as session:
-            page = session.rows(_PAGE, cursor=cursor, cutoff=cutoff)
-            roots = [id_ for id_, parent_id, _, deletable in page if deletable and not parent_id]
-            doomed = _whole_trees(session, roots, cutoff)
+    search = _whole_trees(database, cutoff)
+    while (doomed := _gather(search)) is not None:
         yield from [len(doomed)] if dry_run or not doomed else _delete(database, doomed, cutoff)
-        # Ids follow the time of adding, so nothing after a whole page of young tasks is old.
-        if len(page) < _CHUNK or not any(is_old for _, _, is_old, _ in page):
-            break
-        cursor = page[-1][0]
     if not dry_run:
         yield from _delete_free_keys(database)
 
 
-def _whole_trees(session: Session, roots: list[int], cutoff: float) -> dict[int, int]:
-    """Each task's root, in the trees that can go whole. Children come before their parents."""
-    members = session.rows(_MEMBERS, ids=listed(roots), cutoff=cutoff) if roots else []
-    kept = {root_id for _, root_id, deletable in members if not deletable}
-    root_of = {id_: root_id for id_, root_id, _ in members} | {root: root for root in roots}
-    order = sorted(root_of, key=lambda id_: (root_of[id_] or id_, -id_))
-    return {id_: root_of[id_] or id_ for id_ in order if root_of[id_] not in kept}
+def _gather(search: Iterator[Doomed]) -> Doomed | None:
+    """What one step of the search finds, so that small trees share a commit. None at its end."""
+    doomed: Doomed = {}
+    step_ends = monotonic() + _SEARCH_SECONDS
+    for found in search:
+        doomed |= found
+        if len(doomed) >= _CHUNK or monotonic() > step_ends:
+            return doomed
+    return doomed or None
 
 
-def _delete(database: Database, doomed: dict[int, int], cutoff: float) -> Iterator[int]:
+def _whole_trees(database: Database, cutoff: float) -> Iterator[Doomed]:
+    """Yields after every query, and so often with nothing."""
+    cursor = 0
+    while True:
+        with database.session() as session:
+            page = session.rows(_PAGE, cursor=cursor, cutoff=cutoff)
+        has_children = {id_: child is not None for id_, is_root, child, _ in page if is_root}
+        yield {root: root for root in has_children if not has_children[root]}
+        for root in filter(has_children.get, has_children):
+            members = yield from _members(database, root, cutoff)
+            yield dict.fromkeys(reversed(members), root)
+        # Ids follow the time of adding, so nothing after a whole page of young tasks is old.
+        if len(page) < _CHUNK or not any(is_old for *_, is_old in page):
+            return
+        cursor = page[-1][0]
+
+
+def _members(database: Database, root: int, cutoff: float) -> Generator[Doomed, None, list[int]]:
+    """Returns the tree from its root down, or nothing if any of it must stay."""
+    members, unread = [root], [(root, 0)]
+    while unread:
+        parent, after = unread.pop()
+        with database.session() as session:
+            page = session.rows(_CHILDREN, task=parent, after=after, cutoff=cutoff)
+        if not all(deletable for _, deletable, _ in page):
+            return []
+        members += (id_ for id_, _, _ in page)
+        unread += ((id_, 0) for id_, _, child in page if child is not None)
+        if len(page) == _CHUNK:
+            unread.append((parent, page[-1][0]))
+        yield {}
+    return members
+
+
+def _delete(database: Database, doomed: Doomed, cutoff: float) -> Iterator[int]:
     """A large tree takes several steps. Its root goes last, so a run that is cut short resumes."""
     kept: set[int] = set()
     remaining = (id_ for id_, root in doomed.items() if root not in kept)

@@ -1,13 +1,16 @@
 """What a running task can ask about itself. The answers are plain data, to cross a pipe."""
 
+from itertools import accumulate
 from typing import Any
 
-from sqlalchemy import Text, bindparam, or_, select
+from sqlalchemy import Text, bindparam, func, or_, select
 
 from queued.model.task import PUBLIC_COLUMNS
+from queued.model.values import MAX_JSON_BYTES
 from queued.store import trees
-from queued.store.constructs import unindexed
+from queued.store.constructs import byte_length, listed, unindexed
 from queued.store.session import Session
+from queued.store.statements import IDS
 from queued.store.tables import q
 
 _PAGE = 200
@@ -16,10 +19,11 @@ _TASK = bindparam("task", type_=q.id.type)
 
 RECORD = select(*(q[name] for name in PUBLIC_COLUMNS))
 _ONE = RECORD.where(q.id == _TASK)
-_CHILDREN = (
-    RECORD.where(q.parent_id == _TASK, q.id > bindparam("after"))
+_SEVERAL = RECORD.where(IDS).order_by(q.id)
+_SIZE = sum(func.coalesce(byte_length(text), 0) for text in (q.payload, q.meta_data, q.result))
+_CHILD_SIZES = (
+    trees.children_after(q.id, _SIZE)
     .where(unindexed(or_(_STATUS.is_(None), q.status == _STATUS)))
-    .order_by(q.id)
     .limit(_PAGE)
 )
 
@@ -31,7 +35,11 @@ def task(session: Session, task_id: int) -> dict[str, Any] | None:
 def children(
     session: Session, task_id: int, status: str | None, after: int
 ) -> list[dict[str, Any]]:
-    return session.mappings(_CHILDREN, task=task_id, status=status, after=after)
+    """The next page, which is shorter where the children are large. Empty after the last."""
+    sizes = dict(session.rows(_CHILD_SIZES, task=task_id, status=status, after=after))
+    bytes_before = accumulate(sizes.values(), initial=0)
+    ids = [id_ for id_, before in zip(sizes, bytes_before, strict=False) if before < MAX_JSON_BYTES]
+    return session.mappings(_SEVERAL, ids=listed(ids)) if ids else []
 
 
 def answer(session: Session, question: str, *arguments: Any) -> Any:

@@ -22,7 +22,7 @@ from queued.store.backend import Backend
 from queued.store.constructs import listed, unindexed, word
 from queued.store.session import Session
 from queued.store.statements import IDS, assign
-from queued.store.tables import NOW, UNFINISHED, flag, q, queue, trials
+from queued.store.tables import NOW, UNFINISHED, flag, processors, q, queue, trials
 
 ON_FAILURE_CATEGORY = "on_failure"
 
@@ -68,14 +68,16 @@ _LOAD = select(*_COLUMNS).where(IDS).order_by(q.id).with_for_update(key_share=Tr
 _OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
 _OPEN_OR_HOLDING = trees.descendants(q.id).where(unindexed(UNFINISHED | flag(q.holds)))
 _ERROR_TYPE, _ERROR = bindparam("error_type", type_=Text), bindparam("error", type_=Text)
+_HOLDER_NAME = select(processors.c.name).where(processors.c.id == q.holder).scalar_subquery()
 _REMEMBER = insert(trials).from_select(
     ["task_id", "trial", "step", "processor_id", "started", "ended", "error_type", "error"],
     select(
         q.id,
         q.number_of_trials,
         func.coalesce(q.step, word(RUN)),
-        q.processor_id,
-        q.last_processed,
+        # A cleanup leaves `processor_id` and `last_processed` as the task's last start set them.
+        func.coalesce(_HOLDER_NAME, q.processor_id),
+        case((q.step == word(CLEANUP), null()), else_=q.last_processed),
         NOW,
         _ERROR_TYPE,
         _ERROR,
@@ -220,6 +222,7 @@ class Transitions:
 
     def _succeed(self, state: State, outcome: Outcome) -> None:
         children, messages = outcome.effects or ([], [])
+        # Children that the hook itself adds are waited for, but do not bring it round again.
         has_completed = state.step is None and self.policy(state).has_completed
         outbox.add(self.session, messages)
         result = {} if outcome.result is None else {"result": outcome.result}
@@ -240,6 +243,9 @@ class Transitions:
             **result,
         )
         self.release([state])
+        for child in children:
+            if "delay" in child or "run_at" in child:
+                self._expect(child.get("run_at", self.now + child.get("delay", 0)))
         self._note([state], "Processing", outcome)
         if state.stopping:
             # The success stands, so that a retry does not repeat it; what was to follow does not.
@@ -263,9 +269,12 @@ class Transitions:
         ids = [state.id for state in states]
         assign(self.session, ids, status=following.status, run_at=run_at, holder=None, **values)
         if run_at is not None:
-            self.next_due = min(run_at, self.next_due or run_at)
+            self._expect(run_at)
             self._hold(states)
         self._note(states, following.status, outcome, following.delay)
+
+    def _expect(self, run_at: float) -> None:
+        self.next_due = run_at if self.next_due is None else min(run_at, self.next_due)
 
     def _close_cleanup(self, state: State, outcome: Outcome) -> None:
         cut_short = outcome.kind in (trial.INTERRUPTED, trial.DIED)

@@ -1,0 +1,66 @@
+"""Work that must not grow with a task's siblings, as counted by the database itself."""
+
+import contextlib
+
+import pytest
+
+from queued.model.rules import Rules
+from queued.model.trial import RETURNED, WAITING, Outcome
+from queued.store import adding, questions, schema
+from queued.store.database import Database
+from queued.store.transitions import Transitions
+
+ROWS_READ = (
+    "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
+    " WHERE starts_with(relname, 'queue')"
+)
+
+
+@pytest.fixture
+def store(database_url):
+    with contextlib.closing(Database(database_url)) as database:
+        schema.ensure_tables(database, create=True, upgrade=True)
+        yield database
+
+
+def middle_child(store, siblings):
+    """The parent, and the first of its children that is not Complete. Half of them are."""
+    with store.transaction() as session:
+        root = {"model": "parent", "status": "Processing", "executed": True, "step": WAITING}
+        parent = adding.add(session, root)
+        child = {"model": "child", "parent_id": parent, "root_id": parent, "depth": 1}
+        statuses = ["Complete"] * (siblings // 2) + ["Pending"] * (siblings // 2)
+        ids = adding.add_all(session, store.backend, (child | {"status": s} for s in statuses))
+        session.script("ANALYZE queue")
+    return parent, ids[siblings // 2]
+
+
+def work_of(store, action, *arguments):
+    """Rows read on PostgreSQL; steps of the virtual machine on SQLite."""
+    with store.transaction() as session:
+        if store.is_postgres:
+            (before,) = session.script(ROWS_READ).fetchone()
+            action(store, session, *arguments)
+            return session.script(ROWS_READ).fetchone()[0] - before
+        steps, connection = [], session.script("SELECT 1").connection
+        connection.set_progress_handler(lambda: steps.append(1), 1)
+        action(store, session, *arguments)
+        connection.set_progress_handler(None, 1)
+        return len(steps)
+
+
+def finish_child(store, session, parent, child):
+    changes = Transitions(session, store.backend, Rules(), session.now())
+    changes.close(changes.load([child]), Outcome(RETURNED))
+
+
+def read_a_page_of_children(store, session, parent, child):
+    assert questions.children(session, parent, None, after=child)[0]["id"] == child + 1
+
+
+@pytest.mark.parametrize("action", [finish_child, read_a_page_of_children])
+def test_it_costs_the_same_among_ten_times_the_siblings(store, action):
+    among_few = work_of(store, action, *middle_child(store, 500))
+    among_many = work_of(store, action, *middle_child(store, 5000))
+
+    assert 0 < among_many <= among_few * 1.2
