@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from queued.cli.survey import KnownService
     from queued.client.queue import Queue
     from queued.config import Config
+    from queued.store.database import Database
 
 
 class App:
@@ -35,10 +36,22 @@ class App:
         return Queue.from_config(self.config)
 
     @cached_property
+    def database(self) -> Database:
+        """Unlike the client, it creates no tables."""
+        from queued.store.database import Database
+
+        return Database(self.config.url, self.config.schema_name, notify=False)
+
+    @cached_property
     def services(self) -> list[KnownService]:
         from queued.cli.survey import survey
 
         return survey(self.config.service_sources())
+
+    def database_is_missing(self) -> bool:
+        """Whether it is a SQLite file that connecting would create."""
+        file = self.database.backend.url.database
+        return not self.database.is_postgres and not os.path.exists(file or "")
 
     def announce_database(self) -> None:
         """A command run in the wrong folder makes a second, empty queue: never silently."""
@@ -47,5 +60,5 @@ class App:
             click.echo(f"Creating the default database: {printable(str(file))}", err=True)
 
     def close(self) -> None:
-        if "queue" in vars(self):
-            self.queue.close()
+        for name in vars(self).keys() & {"queue", "database"}:
+            getattr(self, name).close()

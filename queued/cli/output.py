@@ -14,12 +14,16 @@ def say(text: str = "") -> None:
     click.echo(printable(text))
 
 
-def remark(text: str) -> None:
+def remark(text: str = "") -> None:
     click.echo(printable(text), err=True)
 
 
 def say_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=fields_of))
+
+
+def say_json_line(value: object) -> None:
+    click.echo(json.dumps(value, default=fields_of))
 
 
 def fields_of(value: Any) -> Any:
@@ -62,6 +66,7 @@ def relative(instant: datetime | None) -> str:
     return humanize.naturaltime(datetime.now(UTC) - instant) if instant else ""
 
 
-def command_line(*words: object) -> str:
+def command_line(*words: object, **options: object) -> str:
     """A `queue` command to paste into a shell."""
-    return shlex.join(["queue", *map(str, words)])
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
+    return shlex.join(["queue", *map(str, words), *flags])

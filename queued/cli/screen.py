@@ -28,6 +28,8 @@ class Column(NamedTuple):
     is_number: bool = False
     # Cut short on a narrow terminal, before any other column is.
     yields: bool = False
+    # Never cut short, like a number.
+    is_exact: bool = False
 
 
 def text(value: object, style: str = "", *, lines: bool = False) -> Text:
@@ -55,7 +57,7 @@ def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Ta
     _narrow(widths, heads, console().width - 2 * (len(used) - 1))
     drawn = Table(box=None, pad_edge=False, show_header=any(head.title for head in heads))
     for place in used:
-        title, is_number, _ = heads[place]
+        title, is_number, *_ = heads[place]
         justify = "right" if is_number else "left"
         drawn.add_column(title, justify=justify, no_wrap=True, width=widths[place])  # type: ignore[arg-type]
     for row in cells:
@@ -65,8 +67,9 @@ def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Ta
 
 def _narrow(widths: dict[int, int], heads: list[Column], room: int) -> None:
     """rich would take as much from an id as from a message, and an id cut short is useless."""
+    elastic = [p for p in widths if not (heads[p].is_number or heads[p].is_exact)]
     for yielding, least in (True, 16), (False, 10):
-        places = [p for p in widths if not heads[p].is_number and heads[p].yields == yielding]
+        places = [p for p in elastic if heads[p].yields == yielding]
         while places and sum(widths.values()) > room:
             widest = max(places, key=widths.__getitem__)
             if widths[widest] <= least:

@@ -47,6 +47,7 @@ _SLIPS = {
     "\r": "save it with LF or CRLF line ends",
     r'"[^"]*\\': "put text with a backslash in 'single quotes'",
     r"^\s*\[[^\"']*[:* ]": 'put the name in quotes, as in [categories."order:*"]',
+    "^```": "remove the ``` lines",
     r"^\s*(;|//)": "a comment starts with #",
     r"^\s*\w+\s*:": "write key = value",
     r"=\s*(True|False|TRUE|FALSE|yes|no|on|off)\b": "write true or false",

@@ -8,10 +8,13 @@ from typing import NamedTuple
 from queued.cli.files.source import BLANKS, Source
 
 _DELIMITERS = ",;\t|"
+_TAKE_AS_IS = "if it is data, give --skip-lines 0"
 _SAMPLE_SIZE, _SAMPLE_ROWS = 64 * 1024, 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 # A number, a date or an e-mail address.
 _LOOKS_LIKE_DATA = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*|[^\s@]+@[\w-]+\.[\w.-]+")
+_UNIT = re.compile(r"\(.{1,12}\)|\[[^\d\"]{1,12}\]|[-%$€£]")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
@@ -19,7 +22,7 @@ class Layout(NamedTuple):
 
     delimiter: str | None = None
     columns: list[str] | None = None
-    # --skip-lines was given, if only as 0: the header is where the user says.
+    # --skip-lines was given, if only as 0: the table is where the user says.
     header_is_placed: bool = False
 
 
@@ -73,6 +76,10 @@ def check_header(source: Source, header: Row, following: list[Row], layout: Layo
                 f'"{data:.40}" looks like data, not a column\'s name; name the columns with '
                 f"--columns, or confirm this header with --skip-lines {header.line - 1}",
             )
+        if following and all(map(_UNIT.fullmatch, filter(None, names_in(following[0])))):
+            raise source.refusal(
+                following[0].line, f"this looks like a row of units; remove it, or {_TAKE_AS_IS}"
+            )
     if any("\0" in name for name in names):
         raise source.refusal(header.line, "this is not text; give CSV or JSON, or --encoding")
     [(name, count)] = Counter(names).most_common(1)
@@ -81,6 +88,15 @@ def check_header(source: Source, header: Row, following: list[Row], layout: Layo
             header.line,
             f'{count} columns are named "{name:.40}"; rename them, or name all the columns with '
             f"--skip-lines {header.line} --columns",
+        )
+
+
+def check_last_row(source: Source, row: Row, layout: Layout) -> None:
+    cells = names_in(row)
+    label = next(filter(None, cells))
+    if not layout.header_is_placed and "" in cells and _TOTAL.fullmatch(label):
+        raise source.refusal(
+            row.line, f'"{label}" looks like a row of totals; remove it, or {_TAKE_AS_IS}'
         )
 
 
@@ -112,7 +128,7 @@ def _evidence(rows: list[Row]) -> tuple[int, bool]:
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     splits_first = bool(rows) and len(rows[0].cells) > 1
     alike = max(widths.values(), default=0)
-    return (alike if splits_first or alike >= 2 and 3 * alike >= len(rows) else 0, splits_first)
+    return (alike if splits_first or 3 * alike >= max(len(rows), 6) else 0, splits_first)
 
 
 def _header_below(first: Row, following: list[Row]) -> Row | None:
@@ -121,17 +137,14 @@ def _header_below(first: Row, following: list[Row]) -> Row | None:
     def filled(row: Row) -> int:
         return sum(map(bool, names_in(row)))
 
-    # The last row shows nothing by itself: a header has data below it.
-    for place, row in enumerate(following[:-1]):
-        is_wider = filled(row) > filled(first) and len(row.cells) == len(following[-1].cells)
-        starts_table = all(len(above.cells) != len(row.cells) for above in following[:place])
-        is_set_apart = (
-            place == 0 and row.line > first.line + 1 and following[1].line == row.line + 1
-        )
-        if any(map(_LOOKS_LIKE_DATA.fullmatch, names_in(row))):
-            continue
-        if is_wider and (starts_table or filled(first) == 1):
-            return max(following[place:], key=filled) if filled(first) == 1 else row
-        if is_set_apart and filled(first) == 1:
-            return max(following, key=filled)
-    return None
+    if len(following) < 2:
+        return None
+    fullest = max(following, key=filled)
+    if any(map(_LOOKS_LIKE_DATA.fullmatch, names_in(fullest))):
+        return None
+    if filled(fullest) > filled(first):
+        # Not a lone row with a stray delimiter: the rows below it are as wide.
+        below = [len(row.cells) for row in following if row.line > fullest.line]
+        return fullest if 2 * below.count(len(fullest.cells)) > len(below) else None
+    is_set_apart = following[0].line > first.line + 1 and following[1].line == following[0].line + 1
+    return fullest if filled(first) == 1 and is_set_apart else None

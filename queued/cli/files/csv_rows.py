@@ -4,7 +4,15 @@ import csv
 from collections.abc import Iterator
 from typing import Any
 
-from queued.cli.files.csv_layout import Layout, Row, check_header, find_dialect, is_empty, names_in
+from queued.cli.files.csv_layout import (
+    Layout,
+    Row,
+    check_header,
+    check_last_row,
+    find_dialect,
+    is_empty,
+    names_in,
+)
 from queued.cli.files.source import Source
 from queued.model.values import MAX_JSON_BYTES
 
@@ -26,12 +34,15 @@ def read_csv(source: Source, layout: Layout) -> Iterator[tuple[int, Any]]:
     widths = {len(names), named[-1][0] + 1}
     if sample and all(row.cells[len(names) :] == [""] for row in sample):
         widths = {len(names) + 1}
+    row = None
     for row in rows:
         if len(row.cells) not in widths:
             raise source.refusal(row.line, _wrong_width(row, names, delimiter))
         if not layout.columns:
             _check_against_header(source, row, names)
         yield row.line, {name: row.cells[place] for place, name in named}
+    if row:
+        check_last_row(source, row, layout)
 
 
 def _rows(source: Source, delimiter: str, spaced: bool) -> Iterator[Row]:
@@ -62,6 +73,8 @@ def _wrong_width(row: Row, names: list[str], delimiter: str) -> str:
     remedy = "give it a cell for each, or remove it"
     if len(row.cells) > len(names):
         remedy = f"put a cell that holds {delimiter!r} in double quotes, or give --delimiter"
+        if len(names) == 1:
+            remedy += ", or if the header is further down, --skip-lines"
     cells = "1 cell" if len(row.cells) == 1 else f"{len(row.cells)} cells"
     columns = "is 1 column" if len(names) == 1 else f"are {len(names)} columns"
     return f"the row has {cells}, but there {columns}; {remedy}"

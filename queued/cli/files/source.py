@@ -18,6 +18,10 @@ _NOT_TEXT = {
 }
 
 
+class BadLine(InvalidInput):
+    """The message names the file and the line."""
+
+
 class Source:
     def __init__(self, stream: BinaryIO, name: str, encoding: str | None = None) -> None:
         self.name = name
@@ -54,11 +58,11 @@ class Source:
             size += len(piece)
         return list(self._unread)
 
-    def first_character(self) -> str:
-        return "".join(self.preview(_PIECE)).lstrip(BLANKS)[:1]
+    def starts_with(self, *texts: str) -> bool:
+        return "".join(self.preview(_PIECE)).lstrip(BLANKS).startswith(texts)
 
-    def refusal(self, line: int, problem: str) -> InvalidInput:
-        return InvalidInput(f"{self.name}, line {line}: {problem}")
+    def refusal(self, line: int, problem: str) -> BadLine:
+        return BadLine(f"{self.name}, line {line}: {problem}")
 
     def _decode(self) -> str:
         try:

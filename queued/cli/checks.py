@@ -1,0 +1,171 @@
+"""What `queue doctor` looks at. Every message that is not good news ends with its remedy."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from queued.cli.app import App
+from queued.cli.output import counted, duration, some
+from queued.model.errors import QueuedError, suggest
+from queued.model.rules import Rules
+from queued.store import processors, schema
+
+OK, WARNING, PROBLEM = "ok", "warning", "problem"
+OLD_TRANSACTION_SECONDS = 300.0
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "fuse.sshfs")
+
+Remarks = Iterator[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: str
+    message: str
+
+
+def examine(app: App) -> Iterator[Finding]:
+    """Each check runs unless one that it builds on has failed."""
+
+    def run(name: str, check: Callable[[App], Remarks]) -> list[Finding]:
+        found = []
+        try:
+            for level, message in check(app):
+                found.append(Finding(name, level, message))
+        except QueuedError as error:
+            found.append(Finding(name, PROBLEM, str(error)))
+        return found
+
+    yield from (found := run("configuration", _configuration))
+    if found[-1].level == PROBLEM:
+        return
+    yield from run("services", _services)
+    yield from run("locks", _locks)
+    if app.config.rabbitmq:
+        yield from run("broker", _broker)
+    for name, check in ("database", _database), ("schema", _schema):
+        yield from (found := run(name, check))
+        if found[0].level != OK:
+            return
+    yield from run("processors", _processors)
+    yield from run("tasks", _tasks)
+    if app.database.is_postgres:
+        yield from run("transactions", _transactions)
+
+
+def _configuration(app: App) -> Remarks:
+    config, _ = app.config, app.database
+    yield OK, str(config.file or f"the defaults; there is no queued.toml in {config.folder}")
+    for pattern in config.categories:
+        if "*" in pattern[:-1]:
+            yield WARNING, f'only a trailing * is a pattern; rename [categories."{pattern}"]'
+
+
+def _services(app: App) -> Remarks:
+    config, known = app.config, {each.model: each.options for each in app.services}
+    rules = config.rules(known)
+    if known:
+        yield OK, f"{counted(len(known), 'service')}: {some(list(known), 5)}"
+    else:
+        yield WARNING, "there are none, so a processor here can run nothing; set imports"
+    sections = [rules.defaults, *rules.categories.values(), *rules.services.values()]
+    named = {each["on_failure"]: "on_failure" for each in sections if each.get("on_failure")}
+    named |= {each.model: f"[schedules.{name}]" for name, each in config.schedules.items()}
+    if config.rabbitmq:
+        named |= {each.model: "[[rabbitmq.consume]]" for each in config.rabbitmq.consume}
+    for model, where in named.items():
+        if model not in known:
+            remedy = suggest(model, known) or "; add its module to imports"
+            yield WARNING, f'{where} names "{model}", which is not a service here{remedy}'
+
+
+def _locks(app: App) -> Remarks:
+    # No lock is tried: holding one for an instant would turn away a processor that is starting.
+    folder = app.config.state_path
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise QueuedError(f"cannot make files in {existing}; chown it, or change state_dir")
+    unusable = [
+        file
+        for file in sorted(folder.glob("*.lock"))
+        if not file.is_file() or not os.access(file, os.W_OK)
+    ]
+    for file in unusable:
+        yield PROBLEM, f"cannot lock {file}; chown it, or remove it while nothing runs"
+    if kind := _network_file_system(existing):
+        yield WARNING, f"{folder} is on {kind}, where locks are unreliable; use a local state_dir"
+    elif not unusable:
+        yield OK, f"{folder} is writable"
+
+
+def _network_file_system(path: Path) -> str | None:
+    import psutil
+
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m[1])]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return kind if kind.startswith(_NETWORK_FILE_SYSTEMS) else None
+
+
+def _broker(app: App) -> Remarks:
+    from queued.rabbitmq import check_broker
+
+    assert app.config.rabbitmq
+    yield OK, check_broker(app.config.rabbitmq)
+
+
+def _database(app: App) -> Remarks:
+    database = app.database
+    if app.database_is_missing():
+        yield WARNING, f"{database} does not exist yet; `queue db upgrade` creates it"
+        return
+    with database.session() as session:
+        yield OK, f"{database} ({database.backend.version(session)})"
+
+
+def _schema(app: App) -> Remarks:
+    with app.database.session() as session:
+        version = schema.stored_version(app.database, session)
+    if version == schema.CURRENT_VERSION:
+        yield OK, f"version {version}"
+    elif version is None and app.config.auto_migrate:
+        yield WARNING, "there are no tables yet; `queue db upgrade` or any first use creates them"
+    else:
+        state = f"of the older version {version}" if version else "missing"
+        yield PROBLEM, f"the tables are {state}; run `queue db upgrade`"
+
+
+def _processors(app: App) -> Remarks:
+    if alive := [each.name for each in app.queue.processors() if each.alive]:
+        yield OK, f"{len(alive)} alive: {some(alive)}"
+    else:
+        yield WARNING, "none is alive; start `queue processor`, unless cron does"
+    with app.database.session() as session:
+        shared = processors.shared_rules(session)
+    if alive and shared != Rules() and (differing := shared.disagreements(app.config.rules())):
+        remedy = "send them SIGHUP, and give every host the same file"
+        yield WARNING, f"they go by other settings for {some(differing)}; {remedy}"
+
+
+def _tasks(app: App) -> Remarks:
+    status = app.queue.status()
+    notes = list(status.notes)
+    if status.paused:
+        notes.append(f"{some(status.paused)} is paused; `queue resume` lifts that")
+    if status.unsent_messages:
+        unsent = counted(status.unsent_messages, "message")
+        notes.append(f"{unsent} not yet sent to the broker; a processor with [rabbitmq] sends them")
+    if failed := sum(line.counts["Error"] for line in status.categories):
+        notes.append(f"{counted(failed, 'task')} in Error; `queue errors` shows why")
+    yield from [(WARNING, note) for note in notes] or [(OK, "nothing is stuck")]
+
+
+def _transactions(app: App) -> Remarks:
+    with app.database.session() as session:
+        old = app.database.backend.old_transactions(session, OLD_TRANSACTION_SECONDS)
+    for pid, age in old:
+        harm = "keeps vacuum from its work, which slows the queue"
+        remedy = f"end it, if need be with SELECT pg_terminate_backend({pid})"
+        yield WARNING, f"one open for {duration(age)} {harm}; {remedy}"
+    if not old:
+        yield OK, "none is old enough to hold up vacuum"

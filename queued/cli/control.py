@@ -1,0 +1,183 @@
+"""The commands that act: retry, cancel, pause, resume and cleanup."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from queued.cli import options
+from queued.cli.app import App
+from queued.cli.output import command_line, counted, fields_of, remark, say, say_json, some
+from queued.model.errors import InvalidInput, QueuedError
+
+if TYPE_CHECKING:
+    from queued.cli.options import Command
+    from queued.model.reports import Changes
+
+_PAST_TENSE = {"retry": "Retried", "cancel": "Cancelled"}
+# A task that is there already is not a failure of the command.
+_GOAL = {"retry": "Pending", "cancel": "Cancelled"}
+
+
+def _selecting(command: Command) -> Command:
+    for option in (
+        click.pass_obj,
+        options.as_json,
+        options.dry_run,
+        click.option("--all", "everything", is_flag=True, help="Every task that it applies to."),
+        options.filters,
+        click.argument("ids", type=options.TASK_ID, nargs=-1, metavar="[ID]..."),
+    ):
+        command = option(command)  # type: ignore[assignment, operator]
+    return command
+
+
+@click.command()
+@_selecting
+def retry(app: App, **given: Any) -> None:
+    """Run failed tasks again, with a fresh set of trials.
+
+    Choose them by id, by filters or with --all. Filters choose among the tasks in Error, unless
+    --status says otherwise. The history and the count of trials are kept.
+
+    \b
+    Example:
+      queue retry --model shop.label --error-type ConnectionError
+    """
+    _change(app, "retry", **given)
+
+
+@click.command()
+@_selecting
+def cancel(app: App, **given: Any) -> None:
+    """Cancel tasks and their descendants, and stop those that run.
+
+    Choose them by id, by filters or with --all, among those that are unfinished or in Error.
+
+    \b
+    Example:
+      queue cancel 18423
+      queue cancel --category 'import:*' --dry-run
+    """
+    _change(app, "cancel", **given)
+
+
+def _change(
+    app: App,
+    verb: str,
+    ids: tuple[int, ...],
+    everything: bool,
+    dry_run: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    if not (ids or everything or any(value is not None for value in filters.values())):
+        raise InvalidInput(
+            f"say which tasks to {verb}: give ids, a filter such as --model, or --all"
+        )
+    if ids and everything:
+        raise InvalidInput("give ids or --all, not both")
+    changes = getattr(app.queue, verb)(ids or None, all=everything, dry_run=dry_run, **filters)
+    if as_json:
+        say_json({**fields_of(changes), "dry_run": dry_run})
+    else:
+        _tell(changes, verb, dry_run)
+    if not any(filters.values()):
+        left = [app.queue.get(task_id) for task_id in sorted(set(ids).difference(changes.ids))]
+        for task in left:
+            remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")
+        if any(task.status != _GOAL[verb] for task in left):
+            raise SystemExit(1)
+
+
+def _tell(changes: Changes, verb: str, dry_run: bool) -> None:
+    did = f"Would {verb}" if dry_run else _PAST_TENSE[verb]
+    below = f" and {counted(changes.descendants, 'descendant')}" if changes.descendants else ""
+    which = f": {some(changes.ids)}" if changes.ids else ""
+    say(f"{did} {counted(len(changes.ids), 'task')}{below}{which}.")
+    if changes.stopping:
+        say(f"{'Would stop' if dry_run else 'Stopping'} what runs now: {some(changes.stopping)}.")
+    if changes.released:
+        held = counted(len(changes.released), "held category", "held categories")
+        say(f"That {'would release' if dry_run else 'releases'} {held}: {some(changes.released)}.")
+
+
+@click.command()
+@click.argument("category", shell_complete=options.complete_category)
+@options.as_json
+@click.pass_obj
+def pause(app: App, category: str, as_json: bool) -> None:
+    """Start no more tasks in a category.
+
+    Running tasks finish, and tasks can still be added. A trailing * matches a prefix, so '*' pauses
+    everything.
+
+    \b
+    Example:
+      queue pause 'order:*'
+    """
+    changed = app.queue.pause(category)
+    if as_json:
+        say_json({"category": category, "changed": changed})
+    else:
+        say(f"Paused {category}." if changed else f"{category} is paused already.")
+    if not app.queue.list(category=category, limit=1, brief=True):
+        remark(f"No task is in {category} so far. To undo: {command_line('resume', category)}")
+
+
+@click.command()
+@click.argument("category", shell_complete=options.complete_category)
+@options.as_json
+@click.pass_obj
+def resume(app: App, category: str, as_json: bool) -> None:
+    """Lift the pause of a category.
+
+    A prefix lifts every pause that it covers.
+
+    \b
+    Example:
+      queue resume 'order:*'
+    """
+    from queued.model.patterns import matches
+
+    lifted = app.queue.resume(category)
+    paused = app.queue.paused()
+    wider = [pattern for pattern in paused if matches(pattern, category)]
+    if as_json:
+        say_json({"resumed": lifted, "paused": paused})
+    elif lifted:
+        say(f"Resumed {some(lifted)}.")
+    elif not wider:
+        say(f"{category} is not paused." + (f" These are: {some(paused)}." if paused else ""))
+    if wider:
+        raise QueuedError(
+            f"{category} stays paused as part of {wider[0]}; "
+            f"lift that with: {command_line('resume', wider[0])}"
+        )
+
+
+@click.command()
+@click.option(
+    "--older-than",
+    type=options.PAST,
+    required=True,
+    help='An age (30d, "6 months ago") or a date (UTC).',
+)
+@options.dry_run
+@options.as_json
+@click.pass_obj
+def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
+    """Delete old finished tasks, with their history.
+
+    Only whole trees are deleted, and never a task that holds its category.
+
+    \b
+    Example:
+      queue cleanup --older-than '6 months ago'
+    """
+    count = app.queue.cleanup(older_than, dry_run=dry_run)
+    if as_json:
+        say_json({"deleted": count, "dry_run": dry_run})
+    else:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'task')}.")

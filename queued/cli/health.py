@@ -1,0 +1,79 @@
+"""`queue health`."""
+
+import click
+
+from queued.cli import options
+from queued.cli.app import App
+from queued.cli.output import counted, duration, say, say_json
+from queued.model.errors import DatabaseError
+
+
+@click.command()
+@click.option(
+    "--max-wait",
+    type=options.DURATION,
+    help="Fail if a due task has waited longer. Paused and closed categories do not count.",
+)
+@options.category
+@click.option("--name", metavar="NAME", help="Need the processor of this name, not just any.")
+@click.option("--no-processor", is_flag=True, help="Need no live processor, as when cron runs it.")
+@options.as_json
+@click.pass_obj
+def health(
+    app: App,
+    max_wait: float | None,
+    category: str | None,
+    name: str | None,
+    no_processor: bool,
+    as_json: bool,
+) -> None:
+    """Exit 0 if the queue is moving, else 1, for a probe.
+
+    The database must answer, and a processor must be alive.
+
+    \b
+    Example:
+      queue health --max-wait 10m
+    """
+    try:
+        alive = _live_processors(app, category, name)
+        problems = [] if max_wait is None else _long_waits(app, category, max_wait)
+        if not alive and not no_processor:
+            named = f' named "{name}"' if name else ""
+            serving = f' serves "{category}"' if category else ""
+            problems.insert(0, f"no live processor{named}{serving}")
+    except DatabaseError as error:
+        alive, problems = 0, [str(error)]
+    if as_json:
+        say_json({"healthy": not problems, "problems": problems, "processors": alive})
+    elif problems:
+        say(f"Unhealthy: {'; '.join(problems)}")
+    else:
+        say(f"Healthy: {counted(alive, 'live processor')}")
+    if problems:
+        raise SystemExit(1)
+
+
+def _live_processors(app: App, category: str | None, name: str | None) -> int:
+    from queued.model.patterns import matches
+
+    def serves(pattern: str) -> bool:
+        return category is None or matches(pattern, category) or matches(category, pattern)
+
+    return sum(
+        each.alive and name in (None, each.name) and any(map(serves, each.categories or ["*"]))
+        for each in app.queue.processors()
+    )
+
+
+def _long_waits(app: App, category: str | None, max_wait: float) -> list[str]:
+    waits = [
+        (line.oldest_wait, line.run_category)
+        for line in app.queue.status(category, fold=False).categories
+        if line.oldest_wait and line.oldest_wait > max_wait and not (line.paused or line.opens_at)
+    ]
+    if not waits:
+        return []
+    longest, where = max(waits)
+    others = f" ({len(waits):,} categories are past --max-wait)" if len(waits) > 1 else ""
+    return [f'a task in "{where}" has waited {duration(longest)}{others}']

@@ -1,0 +1,146 @@
+"""What is set up: `queue services`, `queue schedules` and `queue db`."""
+
+import click
+
+from queued.cli import options
+from queued.cli.app import App
+from queued.cli.output import relative, remark, say, say_json
+from queued.model.errors import DatabaseError
+
+
+@click.command()
+@options.as_json
+@click.pass_obj
+def services(app: App, as_json: bool) -> None:
+    """List the services, which checks that they load.
+
+    The settings are a service's own. Those that it leaves out come from the task's category, else
+    from [defaults].
+
+    \b
+    Example:
+      queue services
+    """
+    from queued.cli.screen import Column, draw, table
+
+    found = app.services
+    merged = app.config.rules({each.model: each.options for each in found}).services
+    settings = {
+        model: {key: value for key, value in given.items() if not key.startswith("has_")}
+        for model, given in merged.items()
+    }
+    if as_json:
+        say_json(
+            [{"model": m, "target": target, "settings": settings[m]} for m, target, _ in found]
+        )
+    elif found:
+        rows = [
+            (model, target, ", ".join(_setting(*each) for each in settings[model].items()))
+            for model, target, _ in found
+        ]
+        draw(table(["Model", "Target", Column("Settings", yields=True)], rows))
+    else:
+        remark('There are no services. Name their modules in queued.toml: imports = ["shop"]')
+
+
+def _setting(key: str, value: object) -> str:
+    return f"{key}={value:g}s" if isinstance(value, float) else f"{key}={value}"
+
+
+@click.command()
+@click.option(
+    "--count",
+    type=click.IntRange(1, 1000),
+    default=3,
+    metavar="N",
+    help="Firing times to show for each. Default: 3.",
+)
+@options.as_json
+@click.pass_obj
+def schedules(app: App, count: int, as_json: bool) -> None:
+    """List the schedules, with their next firing times.
+
+    \b
+    Example:
+      queue schedules --count 5
+    """
+    from queued.cli.screen import Cell, Column, draw, table
+
+    found = app.queue.schedules(count)
+    if as_json:
+        say_json(found)
+        return
+    if not found:
+        remark("There are no schedules. Each is a [schedules.NAME] section of queued.toml.")
+        return
+    rows: list[list[Cell]] = []
+    for each in found:
+        first, *later = (f"{tick:%a %Y-%m-%d %H:%M:%S %Z}" for tick in each.upcoming)
+        last = f"{each.last_task_id} {each.last_status or 'deleted'}" if each.last_task_id else ""
+        rows.append([each.name, each.cron, each.model, first, relative(each.upcoming[0]), last])
+        rows += [["", "", "", tick, "", ""] for tick in later]
+    next_time = Column("Next", is_exact=True)
+    draw(
+        table(
+            ["Schedule", "Cron", "Model", next_time, Column("Due", yields=True), "Last task"], rows
+        )
+    )
+
+
+@click.group()
+def db() -> None:
+    """Create or upgrade the tables.
+
+    \b
+    Example:
+      queue db upgrade
+    """
+
+
+@db.command()
+@click.option("--sql", is_flag=True, help="Print the statements instead of running them.")
+@options.as_json
+@click.pass_obj
+def upgrade(app: App, sql: bool, as_json: bool) -> None:
+    """Create the tables, or bring them up to date.
+
+    It is safe to repeat, and it works whatever auto_migrate says.
+
+    \b
+    Example:
+      queue db upgrade
+      queue db upgrade --sql > queued.sql
+    """
+    from queued.store.schema import CURRENT_VERSION, ensure_tables, upgrade_sql
+
+    if sql:
+        version = _version_if_reachable(app)
+        script = "" if version == CURRENT_VERSION else upgrade_sql(app.database, version)
+        if as_json:
+            say_json({"from": version, "to": CURRENT_VERSION, "sql": script})
+        else:
+            click.echo(script or f"-- The tables are up to date (version {version}).")
+        return
+    app.announce_database()
+    version = ensure_tables(app.database, create=True, upgrade=True)
+    if as_json:
+        say_json({"from": version, "to": CURRENT_VERSION})
+    elif version == CURRENT_VERSION:
+        say(f"The tables in {app.database} are up to date (version {version}).")
+    else:
+        did = "Upgraded" if version else "Created"
+        say(f"{did} the tables in {app.database} (version {CURRENT_VERSION}).")
+
+
+def _version_if_reachable(app: App) -> str | None:
+    """A script is often written on a machine that has no access to the database."""
+    from queued.store.schema import stored_version
+
+    if app.database_is_missing():
+        return None
+    try:
+        with app.database.session() as session:
+            return stored_version(app.database, session)
+    except DatabaseError as error:
+        remark(f"This script is for a database without the tables, because: {error}")
+        return None

@@ -1,0 +1,97 @@
+"""`queue status`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from queued.cli import options
+from queued.cli.app import App
+from queued.cli.output import fields_of, say, say_json, say_json_line
+from queued.model.errors import DatabaseError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from queued.model.reports import QueueStatus
+
+
+@click.command()
+@options.category
+@click.option("--no-fold", is_flag=True, help="Give every category a line of its own.")
+@click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
+@click.option(
+    "--interval", type=options.DURATION, default="2s", help="How often to look. Default: 2s."
+)
+@options.as_json
+@click.pass_obj
+def status(
+    app: App, category: str | None, no_fold: bool, watch: bool, interval: float, as_json: bool
+) -> None:
+    """Count the tasks in each category, and list the processors.
+
+    Many categories with one prefix share a line, such as order:*. With --watch, --json prints an
+    object per line.
+
+    \b
+    Example:
+      queue status --category 'order:*' --watch
+    """
+    from queued.cli.screen import draw
+    from queued.cli.status_view import describe
+
+    def look() -> QueueStatus:
+        return app.queue.status(category, fold=not no_fold)
+
+    if watch:
+        try:
+            _watch(_looks(look, interval), as_json)
+        except KeyboardInterrupt:
+            return
+    elif as_json:
+        say_json(_flattened(look()))
+    else:
+        draw(*describe(look()))
+
+
+def _flattened(found: QueueStatus) -> dict[str, Any]:
+    """Each status is a key of its category's line."""
+    lines = [fields_of(line) for line in found.categories]
+    return {**fields_of(found), "categories": [line | line.pop("counts") for line in lines]}
+
+
+def _looks(
+    look: Callable[[], QueueStatus], interval: float
+) -> Iterator[QueueStatus | DatabaseError]:
+    """Once it has worked, it outlasts an outage: that is when people watch."""
+    yield look()
+    while True:
+        time.sleep(max(interval, 0.1))
+        try:
+            yield look()
+        except DatabaseError as error:
+            yield error
+
+
+def _watch(looks: Iterator[QueueStatus | DatabaseError], as_json: bool) -> None:
+    from rich.console import Group
+    from rich.live import Live
+
+    from queued.cli.screen import console, draw
+    from queued.cli.status_view import describe_now
+
+    if as_json:
+        for found in looks:
+            failed = isinstance(found, DatabaseError)
+            say_json_line({"error": str(found)} if failed else _flattened(found))  # type: ignore[arg-type]
+    elif sys.stdout.isatty():
+        with Live(console=console(), auto_refresh=False) as live:
+            for found in looks:
+                live.update(Group(*describe_now(found)), refresh=True)
+    else:
+        for found in looks:
+            draw(*describe_now(found))
+            say()

@@ -1,0 +1,93 @@
+"""The queue's status, for people."""
+
+from datetime import UTC, datetime
+
+from rich.console import RenderableType
+
+from queued.cli.output import counted, duration, relative, some, utc
+from queued.cli.screen import STATUS_STYLES, Cell, Column, table, text
+from queued.model.errors import DatabaseError
+from queued.model.reports import CategoryStatus, ProcessorStatus, QueueStatus
+
+
+def describe(status: QueueStatus) -> list[RenderableType]:
+    sections = [
+        [_categories(status.categories) if status.categories else text("There are no tasks.")],
+        [_processors(status.processors) if status.processors else text("No processor is running.")],
+    ]
+    notes = [f"Paused: {some(status.paused)}. `queue resume` lifts that."] if status.paused else []
+    if status.unsent_messages:
+        notes.append(f"{counted(status.unsent_messages, 'message')} not yet sent to the broker.")
+    sections.append([text(note, "yellow") for note in [*notes, *status.notes]])
+    return [part for section in sections if section for part in (text(""), *section)][1:]
+
+
+def describe_now(found: QueueStatus | DatabaseError) -> list[RenderableType]:
+    body = describe(found) if isinstance(found, QueueStatus) else [text(found, "red")]
+    return [text(utc(datetime.now(UTC)), "dim"), *body]
+
+
+def _categories(lines: list[CategoryStatus]) -> RenderableType:
+    columns = [
+        "Category",
+        *(Column(status, is_number=True) for status in STATUS_STYLES),
+        "Oldest wait",
+        Column("State", yields=True),
+    ]
+    rows: list[list[Cell]] = [
+        [_name(line), *_counts(line.counts), duration(line.oldest_wait), _state(line)]
+        for line in lines
+    ]
+    if len(lines) > 1:
+        totals = {status: sum(line.counts[status] for line in lines) for status in STATUS_STYLES}
+        rows.append([text("Total", "bold"), *_counts(totals), "", ""])
+    return table(columns, rows)
+
+
+def _name(line: CategoryStatus) -> str:
+    return line.run_category + (f" ({line.categories:,})" if line.categories > 1 else "")
+
+
+def _counts(counts: dict[str, int]) -> list[Cell]:
+    return [
+        text(f"{counts[status]:,}", style if counts[status] else "dim")
+        for status, style in STATUS_STYLES.items()
+    ]
+
+
+def _state(line: CategoryStatus) -> Cell:
+    states = [
+        word if count == line.categories else f"{count:,} {word}"
+        for word, count in (("held", line.held), ("paused", line.paused))
+        if count
+    ]
+    if line.opens_at:
+        states.append(f"opens {relative(line.opens_at)}")
+    return text(", ".join(states), "yellow")
+
+
+def _processors(processors: list[ProcessorStatus]) -> RenderableType:
+    columns = [
+        "Processor",
+        "Host",
+        Column("Pid", is_number=True),
+        Column("Workers", is_number=True),
+        Column("Serves", yields=True),
+        "Started",
+        "State",
+    ]
+    rows = [
+        (
+            each.name,
+            each.host,
+            each.pid,
+            each.workers,
+            ", ".join(each.categories) or "all",
+            relative(each.started),
+            text("alive", "green")
+            if each.alive
+            else text(f"silent since {relative(each.last_seen)}", "red"),
+        )
+        for each in processors
+    ]
+    return table(columns, rows)

@@ -1,0 +1,131 @@
+"""One task, for people."""
+
+import json
+from datetime import datetime
+from textwrap import indent
+
+from rich.console import RenderableType
+from rich.text import Text
+from rich.tree import Tree
+
+from queued.cli.output import counted, first_line, relative, utc
+from queued.cli.screen import Column, status_text, table, text
+from queued.model.reports import Progress, TaskDetails, TreeNode
+from queued.model.task import TaskRecord, Trial
+
+_ONE_LINE, _LONGEST_VALUE = 60, 10_000
+_TRIALS_SHOWN = 20
+
+
+def describe(details: TaskDetails) -> list[RenderableType]:
+    task = details.task
+    parts: list[RenderableType] = [
+        Text.assemble(
+            text(f"Task {task.id}", "bold"), "  ", text(task.model), "  ", status_text(task.status)
+        ),
+        *(
+            Text.assemble(text(f"{label:14}", "dim"), value)
+            for label, value in _facts(details).items()
+            if value
+        ),
+    ]
+    sections = {
+        "History": _history(details.history),
+        "Error": _error(task) if task.status != "Complete" else None,
+        "Tree": _tree(details.tree) if details.tree.children else None,
+    }
+    for title, section in sections.items():
+        if section is not None:
+            parts += [text(""), text(title, "bold"), section]
+    return parts
+
+
+def _facts(details: TaskDetails) -> dict[str, Text | None]:
+    task, waiting = details.task, details.waiting_for
+    limit = f" (max_executions {task.max_executions})" if task.max_executions is not None else ""
+    spent = "; no more unless you retry it" if task.status == "Error" and task.final else ""
+    flags = [name for name in ("child_failed", "break_on_child_fail") if getattr(task, name)]
+    facts = {
+        "Progress": details.progress and _progress(details.progress),
+        "Category": task.run_category,
+        "Priority": task.priority,
+        "Trials": f"{task.number_of_trials}{limit}{spent}",
+        "Timeout": task.timeout and f"{task.timeout:g}s",
+        "Unique key": task.unique_key,
+        "Ancestors": " > ".join(map(str, details.ancestors)),
+        "Flags": ", ".join(flags),
+        "Processor": task.processor_id,
+        "Added": _when(task.created),
+        "Not before": _when(task.run_at),
+        "Deadline": _when(task.deadline),
+        "First start": task.first_processed != task.last_processed and _when(task.first_processed),
+        "Started": _when(task.last_processed),
+        "Finished": _when(task.finished),
+    }
+    return {
+        "Waiting": text(waiting.message, "yellow") if waiting else None,
+        **{label: text(value) for label, value in facts.items() if value},
+        "Payload": _document(task.payload),
+        "Meta data": _document(task.meta_data) if task.meta_data else None,
+        "Result": None if task.result is None else _document(task.result),
+    }
+
+
+def _when(instant: datetime | None) -> str:
+    return f"{utc(instant)} ({relative(instant)})" if instant else ""
+
+
+def _document(value: object) -> Text:
+    shown = json.dumps(value, ensure_ascii=False)
+    if len(shown) > _LONGEST_VALUE:
+        shown = f"{shown[:_LONGEST_VALUE]}… (cut short; --json has it all)"
+    elif len(shown) > _ONE_LINE:
+        shown = indent(json.dumps(value, ensure_ascii=False, indent=2), " " * 14).lstrip()
+    return text(shown, lines=True)
+
+
+def _progress(progress: Progress) -> str:
+    done, total = (f"{number or 0:,.12g}" for number in (progress.done, progress.total))
+    return f"{done} of {total} ({progress.done / progress.total:.0%})" if progress.total else done
+
+
+def _history(trials: list[Trial]) -> RenderableType | None:
+    if not trials:
+        return None
+    columns = [Column("Trial", is_number=True), "Step", "Ended", "Processor"]
+    has_hooks = any(trial.step != "run" for trial in trials)
+    rows = [
+        (
+            trial.trial,
+            trial.step if has_hooks else "",
+            utc(trial.ended),
+            trial.processor_id or "",
+            f"{trial.error_type}: {first_line(trial.error)}",
+        )
+        for trial in trials[-_TRIALS_SHOWN:]
+    ]
+    if earlier := len(trials) - len(rows):
+        rows.insert(0, ("…", "", "", "", f"{earlier:,} earlier, which --json shows"))  # type: ignore[arg-type]
+    return table([*columns, Column("Error", yields=True)], rows)
+
+
+def _error(task: TaskRecord) -> Text | None:
+    if not (task.error_type or task.error):
+        return None
+    return text(f"{task.error_type or 'Error'}: {str(task.error or '').rstrip()}", lines=True)
+
+
+def _tree(node: TreeNode, category: str | None = None) -> Tree:
+    label = Text.assemble(f"{node.id} ", text(node.model), " ", status_text(node.status))
+    if category not in (None, node.run_category):
+        label += text(f" in {node.run_category}")
+    if node.progress:
+        label += text(f"  {_progress(node.progress)}")
+    if total := sum(node.child_counts.values()):
+        counts = ", ".join(f"{n:,} {status}" for status, n in node.child_counts.items() if n)
+        label += text(f"  {counted(total, 'child', 'children')}: {counts}", "dim")
+    tree = Tree(label, guide_style="dim")
+    tree.children = [_tree(child, node.run_category) for child in node.children]
+    if hidden := total - len(node.children):
+        tree.add(text(f"… {hidden:,} more: queue list --parent {node.id}", "dim"))
+    return tree

@@ -1,0 +1,137 @@
+"""`queue list` and `queue errors`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from queued.cli import options
+from queued.cli.app import App
+from queued.cli.output import command_line, first_line, relative, remark, say, say_json
+
+if TYPE_CHECKING:
+    from queued.model.task import TaskRecord
+
+
+def _limit(what: str) -> Any:
+    return click.option(
+        "--limit",
+        type=click.IntRange(0, 2**31 - 2),
+        default=50,
+        metavar="N",
+        help=f"The most {what} to show; 0 is all. Default: 50.",
+    )
+
+
+@click.command("list")
+@options.filters
+@_limit("tasks")
+@options.as_json
+@click.pass_obj
+def list_tasks(app: App, limit: int, as_json: bool, **filters: Any) -> None:
+    """List tasks, the newest first.
+
+    \b
+    Example:
+      queue list --status error --category 'order:*' --since 2h
+    """
+    found = app.queue.list(limit=limit + 1 if limit else None, newest_first=True, **filters)
+    tasks = found[: limit or None]
+    if as_json:
+        say_json(tasks)
+    elif tasks:
+        _draw_tasks(tasks)
+    else:
+        remark("No tasks match." if any(filters.values()) else "There are no tasks.")
+    if len(found) > len(tasks):
+        remark(f"These are the newest {limit:,}. --limit shows more.")
+
+
+def _draw_tasks(tasks: list[TaskRecord]) -> None:
+    from queued.cli.screen import Column, draw, status_text, table
+
+    columns = [
+        Column("Id", is_number=True),
+        "Status",
+        "Model",
+        "Category",
+        Column("Trials", is_number=True),
+        "Added",
+        Column("Error or payload", yields=True),
+    ]
+    rows = [
+        (
+            task.id,
+            status_text(task.status),
+            task.model,
+            task.run_category,
+            task.number_of_trials,
+            relative(task.created),
+            _detail(task),
+        )
+        for task in tasks
+    ]
+    draw(table(columns, rows))
+
+
+def _detail(task: TaskRecord) -> str:
+    import json
+
+    if task.status == "Error":
+        retry = f"(retry {relative(task.run_at)}) " if task.run_at else ""
+        return f"{retry}{task.error_type or 'Error'}: {first_line(task.error)}"
+    return first_line(json.dumps(task.payload, ensure_ascii=False)) if task.payload else ""
+
+
+@click.command()
+@options.error_filters
+@_limit("groups")
+@options.as_json
+@click.pass_obj
+def errors(app: App, limit: int, as_json: bool, **filters: Any) -> None:
+    """Group the failed tasks by service and type of error.
+
+    Final counts those that will not be retried unless you ask.
+
+    \b
+    Example:
+      queue errors --since 6h
+    """
+    from queued.cli.screen import Column, draw, table
+
+    found = app.queue.errors(limit=limit + 1 if limit else None, **filters)
+    groups = found[: limit or None]
+    if as_json:
+        say_json(groups)
+    elif not groups:
+        say("No failed tasks match." if any(filters.values()) else "No tasks are in Error.")
+    else:
+        columns = [
+            Column("Tasks", is_number=True),
+            Column("Final", is_number=True),
+            "Model",
+            "Error type",
+            "Last failed",
+            Column("Example", is_number=True),
+            Column("Message", yields=True),
+        ]
+        rows = [
+            (
+                f"{group.count:,}",
+                f"{group.final:,}",
+                group.model,
+                group.error_type or "",
+                relative(group.last_failed),
+                group.last_id,
+                first_line(group.message),
+            )
+            for group in groups
+        ]
+        draw(table(columns, rows))
+        first = filters | {"model": groups[0].model, "error_type": groups[0].error_type}
+        remark()
+        remark(f"To see one:             {command_line('show', groups[0].last_id)}")
+        remark(f"To replay the top line: {command_line('retry', **first)}")
+    if len(found) > len(groups):
+        remark(f"These are the largest {limit:,}. --limit shows more.")
