@@ -1,0 +1,50 @@
+# Prometheus alert rules for the /metrics of `queue web`, scraped as the job "queued".
+# List this file under rule_files, and set the thresholds to suit your tasks.
+groups:
+  - name: queued
+    rules:
+      - alert: QueuedUnreachable
+        expr: up{job="queued"} == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "queue web is down, or cannot reach its database."
+
+      - alert: QueuedNoProcessor
+        expr: queued_processors == 0 and on (job, instance) queued_oldest_wait_seconds > 300
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Tasks are due, and no processor is running."
+
+      - alert: QueuedCategoryHeld
+        expr: queued_blocked{reason="held"} > 0
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "A failed task blocks {{ $labels.category }}. Retry or cancel it."
+
+      - alert: QueuedFallingBehind
+        expr: >-
+          queued_oldest_wait_seconds > 1800
+          unless ignoring (reason) queued_blocked{reason="window"} > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "A task in {{ $labels.category }} has waited for over half an hour."
+
+      - alert: QueuedTrialsFailing
+        expr: >-
+          sum without (outcome) (rate(queued_outcomes_total{outcome="failed"}[10m]))
+          / sum without (outcome) (rate(queued_outcomes_total[10m])) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over a tenth of the trials in {{ $labels.category }} fail."
+
+      - alert: QueuedEventsUnsent
+        expr: queued_unsent_events > 0 and deriv(queued_unsent_events[10m]) >= 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Events are not reaching RabbitMQ."

@@ -1,0 +1,161 @@
+"""Who may look, who may change things, and what a browser may do with a page."""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import urlsplit
+from wsgiref.types import WSGIEnvironment
+
+from flask import Flask, Response, abort, g, request
+from werkzeug.datastructures import WWWAuthenticate
+from werkzeug.exceptions import Unauthorized
+
+from queued.model.errors import InvalidInput
+
+Authorize = Callable[[WSGIEnvironment], bool]
+
+_TOKEN_COOKIE = "queued_csrf"
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Access:
+    def __init__(
+        self,
+        password: str | None,
+        authorize: Authorize | None,
+        allowed_hosts: Iterable[str],
+        read_only: bool,
+    ) -> None:
+        if password == "":
+            raise InvalidInput("the dashboard's password is empty; give one, or None")
+        names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
+        self._hosts = {_checked_host(name) for name in names}
+        self._password = password
+        self._authorize = authorize
+        self._local_only = password is None and authorize is None
+        self._read_only = read_only
+        if self._local_only and self._hosts:
+            raise InvalidInput(
+                "allowed_hosts opens the dashboard to other machines; give password or authorize"
+            )
+
+    def guard(self, app: Flask) -> None:
+        for check in self._check_host, self._check_visitor, self._check_change:
+            app.before_request(check)
+        app.after_request(_add_headers)
+        app.jinja_env.globals.update(csrf_token=_csrf_token, read_only=self._read_only)
+
+    def _check_host(self) -> None:
+        """Another site can point its own name at this address, and so read what is served here."""
+        name = _host_name(request.host)
+        if is_loopback(name) or name in self._hosts or (_address(name) and not self._local_only):
+            return
+        abort(
+            400,
+            f'The dashboard does not answer to the host name "{name}". Add it with --allow-host, '
+            "or with allowed_hosts where the dashboard is mounted.",
+        )
+
+    def _check_visitor(self) -> None:
+        if request.endpoint in ("static", "monitoring.health"):
+            return
+        if self._local_only and not is_loopback(request.remote_addr or ""):
+            abort(403, "Without a password, the dashboard serves only the machine it runs on.")
+        if self._password is not None:
+            given = request.authorization and request.authorization.password
+            if not _same(given or "", self._password):
+                raise Unauthorized(
+                    "Sign in with any user name and the dashboard's password.",
+                    www_authenticate=WWWAuthenticate("basic", {"realm": "queued"}),
+                )
+        if self._authorize and not self._authorize(request.environ):
+            abort(403, "You may not see this dashboard. Sign in to the application first.")
+
+    def _check_change(self) -> None:
+        if request.blueprint != "actions":
+            return
+        if self._read_only:
+            abort(403, "This dashboard is read-only. Use the queue command to change tasks.")
+        if request.method != "POST":
+            return
+        # Ports and subdomains share cookies, so the token alone does not tell them from us.
+        from_here = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
+        if not (from_here and _same(request.form.get("csrf_token", ""), _csrf_token())):
+            abort(
+                403,
+                "The form has expired or came from another site, so nothing was changed. "
+                "Go back, reload the page and try again.",
+            )
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def set_cookie(response: Response, name: str, value: str, max_age: int | None = None) -> None:
+    """A cookie that scripts cannot read, and that stays under the dashboard's own prefix."""
+    response.set_cookie(
+        name,
+        value,
+        max_age,
+        path=request.script_root or "/",
+        secure=request.is_secure,
+        httponly=True,
+        samesite="Lax",
+    )
+
+
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(host)
+    except ValueError:
+        return None
+
+
+def _host_name(text: str) -> str:
+    """From `name`, `name:port` or a whole URL."""
+    try:
+        return (urlsplit(text if "://" in text else f"//{text}").hostname or "").rstrip(".")
+    except ValueError:
+        return ""
+
+
+def _checked_host(text: str) -> str:
+    name = text if _address(text) else _host_name(text.strip())
+    if not re.fullmatch(r"[\w:][\w.:-]*", name, re.ASCII):
+        raise InvalidInput(
+            f'"{text}" is not a host name; write each in full, as in ops.example.com'
+        )
+    return name
+
+
+def _same(given: str, expected: str) -> bool:
+    return secrets.compare_digest(*(text.encode(errors="replace") for text in (given, expected)))
+
+
+def _csrf_token() -> str:
+    """Kept in a cookie and repeated in each form, so that several processes need no shared key."""
+    token: str = request.cookies.get(_TOKEN_COOKIE) or g.setdefault(
+        "new_csrf_token", secrets.token_urlsafe()
+    )
+    return token
+
+
+def _add_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    if "new_csrf_token" in g:
+        set_cookie(response, _TOKEN_COOKIE, g.new_csrf_token)
+    return response

@@ -1,0 +1,69 @@
+"""Putting the application together."""
+
+from collections.abc import Iterable
+
+from flask import Flask, Response, make_response, render_template, request
+from werkzeug.exceptions import (
+    BadRequest,
+    HTTPException,
+    InternalServerError,
+    NotFound,
+    ServiceUnavailable,
+)
+
+from queued.client.queue import Queue
+from queued.model.errors import InvalidInput, QueuedError, TaskNotFound
+from queued.model.task import Status
+from queued.web import actions, formats, monitoring, navigation, pages, tasks
+from queued.web.access import Access, Authorize
+from queued.web.context import attach
+
+MAX_REQUEST_BYTES = 64 * 1024
+
+
+def create_app(
+    queue: Queue,
+    *,
+    password: str | None = None,
+    authorize: Authorize | None = None,
+    allowed_hosts: Iterable[str] = (),
+    read_only: bool = False,
+) -> Flask:
+    """A WSGI application, which can be mounted under any prefix.
+
+    It serves only its own machine unless it has a `password`, or an `authorize` function that
+    is given each request's WSGI environment. `allowed_hosts` are the names it is reached by.
+    """
+    app = Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
+    app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": formats.visible}
+    app.jinja_env.filters.update(formats.FILTERS)
+    app.jinja_env.globals.update(
+        here=navigation.here, take_notice=navigation.take_notice, statuses=list(Status)
+    )
+    attach(app, queue)
+    Access(password, authorize, allowed_hosts, read_only).guard(app)
+    for module in pages, tasks, actions, monitoring:
+        app.register_blueprint(module.blueprint)
+    app.register_error_handler(QueuedError, _explain_refusal)
+    app.register_error_handler(HTTPException, _explain)
+    return app
+
+
+def _explain_refusal(error: QueuedError) -> Response:
+    kinds = {TaskNotFound: NotFound, InvalidInput: BadRequest}
+    return _explain(kinds.get(type(error), ServiceUnavailable)(formats.sentence(error)))
+
+
+def _explain(error: HTTPException) -> Response:
+    message = error.description
+    if isinstance(error, InternalServerError):
+        message = "This is a fault in the dashboard. Its log has the traceback."
+    # Without a usable Host header there is no address to link to.
+    if request.blueprint == "monitoring" or not navigation.can_link():
+        response = Response(f"{formats.visible(message)}\n", mimetype="text/plain")
+    else:
+        response = make_response(render_template("problem.html", title=error.name, message=message))
+    response.status_code = error.code or 500
+    response.headers.extend(header for header in error.get_headers() if header[0] != "Content-Type")
+    return response

@@ -1,0 +1,95 @@
+"""What machines ask for: metrics for Prometheus, and a health check."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from flask import Blueprint, Response, abort, current_app
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+
+from queued.model.errors import QueuedError
+from queued.model.reports import Activity, CategoryStatus, ProcessorStatus
+from queued.web.context import cache, queue
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+blueprint = Blueprint("monitoring", __name__)
+
+
+@blueprint.get("/healthz")
+def health() -> Response:
+    try:
+        queue().processors()
+    except QueuedError as error:
+        # No password guards this page, so the cause goes to the log alone.
+        current_app.logger.warning("health check failed: %s", error)
+        abort(503, "The database does not answer.")
+    return Response("ok\n", mimetype="text/plain")
+
+
+@blueprint.get("/metrics")
+def metrics() -> Response:
+    status = cache().get("metrics", lambda: queue().status(fold="configured")).value
+    figures = _Figures(
+        status.categories, queue().totals(), queue().processors(), status.unsent_messages
+    )
+    return Response(generate_latest(figures), content_type=_TEXT_FORMAT)
+
+
+@dataclass(frozen=True)
+class _Figures:
+    """The label `category` is a pattern from the configuration, or "other"."""
+
+    lines: list[CategoryStatus]
+    totals: Mapping[str, Activity]
+    processors: list[ProcessorStatus]
+    unsent_events: int
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._backlog()
+        yield from self._outcomes()
+        alive = [processor for processor in self.processors if processor.alive]
+        workers = sum(processor.workers for processor in alive)
+        yield GaugeMetricFamily("queued_processors", "Live processors.", len(alive))
+        yield GaugeMetricFamily("queued_workers", "Workers that they may start.", workers)
+        yield GaugeMetricFamily(
+            "queued_unsent_events", "Messages that wait to go to RabbitMQ.", self.unsent_events
+        )
+
+    def _backlog(self) -> list[Metric]:
+        tasks = GaugeMetricFamily(
+            "queued_tasks", "Tasks in the table.", labels=["category", "status"]
+        )
+        wait = GaugeMetricFamily(
+            "queued_oldest_wait_seconds", "The longest wait of a due task.", labels=["category"]
+        )
+        blocked = GaugeMetricFamily(
+            "queued_blocked",
+            "1 if any of the categories is blocked.",
+            labels=["category", "reason"],
+        )
+        for line in self.lines:
+            for status, count in line.counts.items():
+                tasks.add_metric([line.run_category, status], count)
+            wait.add_metric([line.run_category], line.oldest_wait or 0)
+            reasons = {"paused": line.paused, "held": line.held, "window": line.opens_at}
+            for reason, applies in reasons.items():
+                blocked.add_metric([line.run_category, reason], int(bool(applies)))
+        return [tasks, wait, blocked]
+
+    def _outcomes(self) -> list[Metric]:
+        outcomes = CounterMetricFamily(
+            "queued_outcomes", "Completed tasks and failed trials.", labels=["category", "outcome"]
+        )
+        duration = SummaryMetricFamily(
+            "queued_duration_seconds", "Time spent running.", labels=["category"]
+        )
+        wait = SummaryMetricFamily(
+            "queued_wait_seconds", "Time until the first start, sampled.", labels=["category"]
+        )
+        for label, total in sorted(self.totals.items()):
+            outcomes.add_metric([label, "completed"], total.completed)
+            outcomes.add_metric([label, "failed"], total.failed)
+            duration.add_metric([label], total.completed + total.failed, total.duration)
+            wait.add_metric([label], total.waits, total.waited)
+        return [outcomes, duration, wait]

@@ -1,0 +1,44 @@
+"""The filters of `list`, read from a URL."""
+
+from typing import Any, cast
+
+from flask import request
+
+from queued.model.errors import InvalidInput, suggest
+from queued.model.selection import Filters
+from queued.model.task import Status
+
+LABELS = {
+    "status": "Status",
+    "category": "Category",
+    "model": "Service",
+    "error_type": "Error type",
+    "error": "Error contains",
+    "parent": "Parent id",
+    "since": "Since",
+}
+_IDS = ("parent", "before", "after")
+
+
+def read_filters(*others: str) -> Filters:
+    """`others` are the page's own parameters. A misspelt filter must not select every task."""
+    known = [*Filters.__annotations__, *others]
+    for name in request.args.keys() - known:
+        remedy = suggest(name, known) or f"; the filters are {', '.join(LABELS)}"
+        raise InvalidInput(f'unknown filter "{name}"{remedy}')
+    filters: dict[str, Any] = {
+        name: read_id(text) if name in _IDS else text
+        for name in Filters.__annotations__
+        if (text := request.args.get(name))
+    }
+    given = ",".join(request.args.getlist("status")).split(",")
+    if statuses := [Status.parse(name) for name in given if name]:
+        filters["status"] = statuses
+    return cast(Filters, filters)
+
+
+def read_id(text: str) -> int:
+    digits = text.strip().removeprefix("#")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 20):
+        raise InvalidInput(f'"{text}" is not a task id; give a number such as 42')
+    return int(digits)

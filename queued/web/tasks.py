@@ -1,0 +1,84 @@
+"""The list of tasks, and one task."""
+
+from typing import NamedTuple
+
+from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
+
+from queued.model.errors import InvalidInput
+from queued.model.selection import Filters
+from queued.model.task import TaskRecord
+from queued.web import formats
+from queued.web.context import queue
+from queued.web.query import LABELS, read_filters, read_id
+
+PAGE_SIZE = 50
+LARGEST_PAGE = 200
+SHOWN_CHARACTERS = 20_000
+SHOWN_TRIALS = 20
+DOCUMENTS = {"payload": "Payload", "result": "Result", "meta_data": "Meta data"}
+
+blueprint = Blueprint("tasks", __name__, url_prefix="/tasks")
+
+
+class Page(NamedTuple):
+    tasks: list[TaskRecord]
+    has_newer: bool
+    has_older: bool
+
+
+@blueprint.get("")
+def search() -> tuple[str, int]:
+    # As typed, so that a filter that is refused stays in the form.
+    query = {name: text for name in LABELS if (text := request.args.get(name))}
+    page, problem = None, None
+    try:
+        filters = read_filters("limit")
+        if "status" in query:
+            query["status"] = ",".join(filters.get("status") or ())
+        page = _page(filters, _page_size())
+    except InvalidInput as error:
+        problem = formats.sentence(error)
+    html = render_template("tasks.html", query=query, labels=LABELS, page=page, problem=problem)
+    return html, 400 if problem else 200
+
+
+def _page_size() -> int:
+    size = request.args.get("limit", 0, int) if request.args.get("limit") else PAGE_SIZE
+    if not 1 <= size <= LARGEST_PAGE:
+        raise InvalidInput(f"limit must be a number from 1 to {LARGEST_PAGE}")
+    return size
+
+
+def _page(filters: Filters, size: int) -> Page:
+    """By id rather than by offset: a deep page is as cheap as the first, and none shifts."""
+    towards_newer = "after" in filters
+    found = queue().list(limit=size + 1, newest_first=not towards_newer, brief=True, **filters)
+    tasks, has_more = found[:size], len(found) > size
+    if towards_newer:
+        return Page(tasks[::-1], has_newer=has_more, has_older=True)
+    return Page(tasks, has_newer="before" in filters, has_older=has_more)
+
+
+@blueprint.get("/find")
+def find() -> Response:
+    return make_response(redirect(url_for(".show", task_id=read_id(request.args.get("id", "")))))
+
+
+@blueprint.get("/<int:task_id>")
+def show(task_id: int) -> str:
+    details = queue().details(task_id)
+    trials = details.history[::-1]
+    return render_template(
+        "task.html",
+        task=details.task,
+        details=details,
+        trials=trials if request.args.get("trials") == "all" else trials[:SHOWN_TRIALS],
+        documents=DOCUMENTS,
+        shown_characters=SHOWN_CHARACTERS,
+    )
+
+
+@blueprint.get(f"/<int:task_id>/<any({', '.join(DOCUMENTS)}):name>")
+def whole(task_id: int, name: str) -> Response:
+    value = getattr(queue().get(task_id), name)
+    return Response(formats.whole_document(value), mimetype="application/json")

@@ -1,0 +1,38 @@
+# For `promtool test rules`: each alert fires when it should, and no other does.
+rule_files: [../../deploy/alerts.yml]
+tests:
+  - name: a healthy queue, with a backlog behind a closed window
+    interval: 1m
+    input_series:
+      - { series: 'up{job="queued"}', values: 1x40 }
+      - { series: queued_processors, values: 1x40 }
+      - { series: queued_unsent_events, values: 4000-100x40 }
+      - { series: 'queued_oldest_wait_seconds{category="night"}', values: 9000x40 }
+      - { series: 'queued_blocked{category="night",reason="window"}', values: 1x40 }
+      - { series: 'queued_blocked{category="night",reason="held"}', values: 0x40 }
+      - { series: 'queued_outcomes_total{category="other",outcome="failed"}', values: 0+1x40 }
+      - { series: 'queued_outcomes_total{category="other",outcome="completed"}', values: 0+99x40 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 40m, exp_samples: [] }
+
+  - name: everything wrong
+    interval: 1m
+    input_series:
+      - { series: 'up{job="queued"}', values: 0x40 }
+      - { series: queued_processors, values: 0x40 }
+      - { series: queued_unsent_events, values: 7x40 }
+      - { series: 'queued_oldest_wait_seconds{category="other"}', values: 9000x40 }
+      - { series: 'queued_blocked{category="other",reason="window"}', values: 0x40 }
+      - { series: 'queued_blocked{category="other",reason="held"}', values: 1x40 }
+      - { series: 'queued_outcomes_total{category="other",outcome="failed"}', values: 0+20x40 }
+      - { series: 'queued_outcomes_total{category="other",outcome="completed"}', values: 0+80x40 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="QueuedUnreachable"}', value: 1 }
+          - { labels: '{alertname="QueuedNoProcessor"}', value: 1 }
+          - { labels: '{alertname="QueuedCategoryHeld"}', value: 1 }
+          - { labels: '{alertname="QueuedFallingBehind"}', value: 1 }
+          - { labels: '{alertname="QueuedTrialsFailing"}', value: 1 }
+          - { labels: '{alertname="QueuedEventsUnsent"}', value: 1 }
