@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import pytest
 import structlog.testing
@@ -55,7 +56,12 @@ class Running:
         self.wakes = []
         log = structlog.wrap_logger(None, processors=[self._capture])
         self.bridge = Bridge(config, self.database, log, lambda: self.wakes.append(1))
+        before = set(threading.enumerate())
         self.bridge.start()
+        self._threads = [t for t in set(threading.enumerate()) - before if "queued" in t.name]
+
+    def threads(self):
+        return [thread for thread in self._threads if thread.is_alive()]
 
     def logs(self, event):
         return [entry for entry in self._capture.entries if entry["event"] == event]
