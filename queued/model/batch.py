@@ -21,10 +21,14 @@ class Part:
 
     lane: Lane
     heads: list[Head]
-    # The turn that claimed them.
+    # The turn that claimed them, and its time.
     claim: int = 0
+    claimed_at: float = 0.0
     # The ancestors' meta_data, from the root down.
     inherited: list[str] = field(default_factory=list)
+
+    def with_heads(self, heads: list[Head]) -> "Part":
+        return Part(self.lane, heads, self.claim, self.claimed_at, self.inherited)
 
 
 Batch = list[Part]

@@ -120,14 +120,14 @@ def holders(
     return found
 
 
-def park(session: Session, backend: Backend, categories: Collection[str]) -> None:
+def park(session: Session, backend: Backend, categories: Collection[str]) -> int:
     names = listed(categories)
     pinned = {*session.values(_PIN_PAUSES, categories=names)}
     pinned |= {*session.values(_PIN_HOLDERS, categories=names)}
     heads = backend.read_heads(session, list(pinned), _PARK_LIMIT + 1, lock=False)
     sizes = Counter(head.run_category for head in heads)
-    if ids := [h.id for h in heads if sizes[h.run_category] <= _PARK_LIMIT and not h.holds]:
-        session.run(_PARK, ids=listed(ids))
+    ids = [h.id for h in heads if sizes[h.run_category] <= _PARK_LIMIT and not h.holds]
+    return session.run(_PARK, ids=listed(ids)) if ids else 0
 
 
 def unpark(session: Session, categories: Collection[str]) -> int:

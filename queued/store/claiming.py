@@ -51,7 +51,7 @@ def claim(changes: Transitions, me: int, name: str, number: int, parts: Iterable
     with_cleanup = {model for model, options in services.items() if options.get("has_cleanup")}
     groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
     for part in parts:
-        part.claim = number
+        part.claim, part.claimed_at = number, changes.now
         if (parent_id := part.heads[0].parent_id) is not None:
             part.inherited = [meta or "{}" for meta in trees.lineage(session, parent_id).values()]
         for index, head in enumerate(part.heads):

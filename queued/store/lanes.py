@@ -20,7 +20,7 @@ from sqlalchemy import (
 from queued.model.batch import Lane
 from queued.store.constructs import among, elements, listed, upsert
 from queued.store.session import Session
-from queued.store.statements import ME
+from queued.store.statements import IDS, ME
 from queued.store.tables import READY, lanes, processors, q
 
 _ONE = literal_column("1", Integer)
@@ -57,6 +57,10 @@ _SEATS = (
     .where(lanes.c.run_category == bindparam("category"))
 )
 _COUNTS = select(lanes.c.holder, func.count()).group_by(lanes.c.holder)
+_PROCESSOR_NAMES = select(q.id, q.processor_id).where(IDS)
+_COUNT_READY = select(func.count()).where(
+    READY, q.run_category >= bindparam("low"), q.run_category < bindparam("high")
+)
 _MEND_NAMES = text(
     "UPDATE queue SET run_category = as_unicode(CAST(run_category AS BLOB))"
     " WHERE CAST(run_category AS BLOB) = :stored"
@@ -109,6 +113,15 @@ def release(session: Session, me: int, held: Collection[Lane]) -> None:
 def seats(session: Session, category: str) -> dict[int, str]:
     """The name of the processor on each seat that is taken."""
     return dict(session.rows(_SEATS, category=category))
+
+
+def processor_names(session: Session, task_ids: Iterable[int]) -> dict[int, str | None]:
+    """Where each of the tasks last ran."""
+    return dict(session.rows(_PROCESSOR_NAMES, ids=listed(task_ids)))
+
+
+def count_ready(session: Session, low: str, high: str) -> int:
+    return int(session.value(_COUNT_READY, low=low, high=high))
 
 
 def counts(session: Session) -> dict[int, int]:

@@ -41,6 +41,8 @@ _HAND_BACK = (
 _HAND_BACK_CLEANUP = (
     update(queue).where(IDS, HELD_BY_ME).values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
+_EXISTING = select(q.id).where(IDS)
+_LOCK_FREE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
 _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
 
 
@@ -93,6 +95,21 @@ def close(changes: Transitions, me: int, claim: int, head: Head, outcome: Outcom
     if states:
         changes.close(states, outcome, counted=head.is_trial)
     return bool(states)
+
+
+def touched(report: Report) -> set[int]:
+    """The tasks that storing it must lock."""
+    heads = [*report.started, *report.unstarted]
+    return {id_ for head in heads for id_ in (head.id, head.parent_id, head.root_id) if id_}
+
+
+def locked_by_others(
+    session: Session, reports: Iterable[Report], notes: Iterable[Note]
+) -> set[int]:
+    ids = {note.task_id for note in notes}.union(*map(touched, reports))
+    if ids := ids and ids.difference(session.values(_LOCK_FREE, ids=listed(ids))):
+        return set(session.values(_EXISTING, ids=listed(ids)))
+    return set()
 
 
 def write_notes(session: Session, notes: Iterable[Note]) -> None:

@@ -8,12 +8,16 @@ from queued.logs import make_logger
 from queued.model.batch import MetaUpdate, Note
 from queued.worker import protocol
 
+# Less than a pipe holds: past this, the processor must be reading.
+_PIPE_ROOM = 48 * 1024
+
 
 class Line:
     def __init__(self, socket_fd: int, pipe_fd: int) -> None:
         self.quiet = False
         self._socket, self._pipe = socket_fd, pipe_fd
         self._buffer = bytearray()
+        self._unheard = 0
         self._logger: Any = None
         # A service's threads may all use its task.
         self._sending, self._asking = threading.Lock(), threading.Lock()
@@ -35,12 +39,14 @@ class Line:
     def send(self, *message: Any) -> None:
         data = protocol.encode(message)
         with self._sending:
-            if len(data) > 4096:
-                self.ring()  # It may fill the pipe.
+            self._unheard += len(data)
+            if self._unheard > _PIPE_ROOM:
+                self.ring()
             while data:
                 data = data[os.write(self._pipe, data) :]
 
     def ring(self) -> None:
+        self._unheard = 0
         os.write(self._socket, b".")
 
     def ask(self, question: str, *arguments: Any) -> Any:

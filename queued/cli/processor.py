@@ -1,0 +1,87 @@
+"""`queue processor`."""
+
+import click
+
+from queued.cli.app import App
+
+
+@click.command()
+@click.option(
+    "--action",
+    type=click.Choice(["run-queues", "runQueues"]),
+    default="run-queues",
+    expose_value=False,
+    help="What to do. There is one action, under two spellings.",
+)
+@click.option(
+    "--category",
+    "categories",
+    multiple=True,
+    metavar="NAME",
+    help="Run only this category, or with a trailing * this prefix. Repeatable.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The most worker processes. Default: the configuration's.",
+)
+@click.option(
+    "--name",
+    metavar="NAME",
+    help="Names the processor and its lock. Default: the host name, plus any --category.",
+)
+@click.option("--stop-when-empty", is_flag=True, help="Exit once nothing runs or could start.")
+@click.option(
+    "--max-tasks", type=click.IntRange(min=1), metavar="N", help="Exit after this many starts."
+)
+@click.option(
+    "--max-time",
+    metavar="DURATION",
+    help="Start nothing after this long, and exit when the running tasks have ended.",
+)
+@click.option("--wait-for-lock", is_flag=True, help="If the lock is held, stand by for it.")
+@click.option("--quiet", is_flag=True, help="Print only warnings and errors, for cron.")
+@click.pass_obj
+def processor(
+    app: App,
+    categories: tuple[str, ...],
+    workers: int | None,
+    name: str | None,
+    stop_when_empty: bool,
+    max_tasks: int | None,
+    max_time: str | None,
+    wait_for_lock: bool,
+    quiet: bool,
+) -> None:
+    """Run tasks: the daemon.
+
+    SIGTERM or SIGINT lets running tasks finish for shutdown_timeout; a second signal interrupts
+    them. SIGHUP rereads the configuration and replaces the workers.
+
+    \b
+    Example:
+      queue processor --action=run-queues
+      queue processor --category 'order:*' --stop-when-empty --quiet
+    """
+    from queued.config import load_config
+    from queued.model.times import parse_duration
+    from queued.processor.options import Options, checked_categories, checked_name
+    from queued.processor.start import run_processor
+
+    filters = checked_categories(categories)
+    options = Options(
+        name=checked_name(name, filters),
+        categories=filters,
+        workers=workers,
+        stop_when_empty=stop_when_empty,
+        max_tasks=max_tasks,
+        max_time=None if max_time is None else parse_duration(max_time),
+        wait_for_lock=wait_for_lock,
+        quiet=quiet,
+    )
+    config = app.config
+    app.announce_database()
+    ran = run_processor(config, lambda: load_config(config.file, app.database_url), options)
+    if not ran and not quiet:
+        click.echo("Command is already running.", err=True)

@@ -1,0 +1,313 @@
+"""The daemon's main thread. It never waits for the database, so its timers always work."""
+
+import contextlib
+import gc
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any, NoReturn
+
+from queued.config.settings import Config
+from queued.logs import make_logger
+from queued.model.batch import Batch, Ending
+from queued.model.errors import ConfigError, DatabaseError
+from queued.model.rules import Rules
+from queued.processor import journal
+from queued.processor.broker import Broker
+from queued.processor.courier import Courier
+from queued.processor.dispatch.dispatcher import Dispatcher
+from queued.processor.dispatch.turn import Answer, Demand, Setup
+from queued.processor.loading import Loader
+from queued.processor.lock import ProcessorLock
+from queued.processor.loop import Loop
+from queued.processor.membership import TURNS, Lease, Membership, Profile
+from queued.processor.options import Options
+from queued.processor.oracle import Oracle
+from queued.processor.pool.assignment import unstarted
+from queued.processor.pool.guard import Guard
+from queued.processor.pool.pool import Pool
+from queued.processor.pool.worker import Desk
+from queued.processor.progress import Progress
+from queued.processor.systemd import Systemd
+from queued.processor.threads import Outage, Threads
+from queued.processor.upkeep import Unreachable, Upkeep
+from queued.store.database import Database
+from queued.store.link import Link
+
+# Shares of the lease, without a renewal, after which we end the workers, and the guard does.
+_OWN_SHARE, _GUARD_SHARE = 0.8, 0.9
+# Time to store the last outcomes, once the tasks have had theirs.
+_LAST_WORDS = 3.0
+_HANG_SECONDS = 5.0
+
+
+class Daemon:
+    def __init__(
+        self,
+        config: Config,
+        reread: Callable[[], Config],
+        options: Options,
+        loop: Loop,
+        systemd: Systemd,
+        lock: ProcessorLock,
+    ) -> None:
+        self._options, self._loop, self._systemd = options, loop, systemd
+        self._config = config
+        self._log = log = make_logger(quiet=options.quiet)
+        self._database = database = Database(config.url, config.schema_name, notify=config.notify)
+        self._threads = Threads(Outage(log), lambda error: loop.call(partial(_raise, error)))
+        self._broker = Broker(database, log, self._wake_from_thread)
+        self._oracle = Oracle(loop, self._threads, Link(database))
+        self._desk = Desk(self._oracle.ask)
+        self._guard = Guard(lock.guard_fd)
+        self._pool = Pool(loop, self._desk, self._guard, self._cannot_start_worker)
+        self._loader = Loader(self._pool, reread, self._adopt, log, quiet=options.quiet)
+        self._link = Link(database)
+        self._courier = Courier(loop, self._threads, self._desk, self._answered, self._lose_lease)
+        self._courier.echoes = database.notifies
+        self._membership = Membership(database, self._profile(Rules()), log, self._took_over)
+        self._upkeep = Upkeep(config, database, self._membership, lock, self._threads, log)
+        self._progress = Progress(options)
+        self._setup: Setup | None = None
+        self._lease: Lease | None = None
+        self._lost_lease: int | None = None
+        self._lease_ends = inf
+        self._has_started = self._closing = self._wake_is_posted = False
+        self._claimed = 0
+        self._close_at = monotonic() + options.max_time if options.max_time is not None else inf
+        self._interrupt_at = self._give_up_at = inf
+        for number in signal.SIGTERM, signal.SIGINT:
+            loop.on_signal(number, self.stop)
+        loop.on_signal(signal.SIGHUP, self._loader.reload)
+        loop.on_signal(signal.SIGCHLD, lambda: self._pool.bury_dead(monotonic()))
+
+    def run(self) -> None:
+        # Neither thread may keep the other waiting for long; and most objects are here to stay.
+        sys.setswitchinterval(0.001)
+        gc.freeze()
+        gc.set_threshold(20_000)
+        try:
+            self._loader.load(self._config)
+            while (next_at := self._step(monotonic())) is not None:
+                self._loop.wait(next_at, self._check_lease)
+            self._wind_up()
+        except Unreachable as error:
+            raise error.args[0] from None
+        finally:
+            self._threads.stopped.set()
+            self._progress.close()
+            self._guard.close()
+
+    def stop(self) -> None:
+        now, is_second = monotonic(), self._give_up_at < inf
+        self._interrupt_at = now + (0 if is_second else self._config.processor.shutdown_timeout)
+        self._give_up_at = self._interrupt_at + _LAST_WORDS
+        if not is_second:
+            self._log.info("processor stopping", running=self._pool.busy)
+        self._close()
+
+    def _close(self) -> None:
+        if not self._closing:
+            self._closing = True
+            self._systemd.say("STOPPING=1")
+            self._courier.wake()
+
+    def _step(self, now: float) -> float | None:
+        """See to all that is due. Returns when something next is, or None to exit."""
+        pool, courier = self._pool, self._courier
+        self._loader.check()
+        if self._interrupt_at <= now:
+            self._interrupt_at = inf
+            pool.interrupt("its processor was stopped")
+        if not self._closing and self._has_done_enough(now):
+            self._close()
+        next_at = pool.check(now, may_grow=not self._closing and self._lease_is_good(now))
+        is_settled = not (pool.busy or courier.has_unstored or courier.is_claiming)
+        if self._closing and (is_settled or self._give_up_at <= now):
+            return None
+        can_start = not self._closing and self._lease_is_good(now) and self._budget() != 0
+        return min(
+            next_at,
+            courier.send_if_due(now, len(pool.idle) if can_start else 0, self._demand),
+            self._cut_hung_links(now),
+            self._systemd.ping(now),
+            self._lease_ends,
+            self._interrupt_at,
+            self._give_up_at if self._closing else self._close_at,
+        )
+
+    def _has_done_enough(self, now: float) -> bool:
+        if self._close_at <= now:
+            return True
+        if self._pool.busy or self._courier.has_unstored:
+            return False
+        if self._budget() == 0:
+            return True
+        if self._options.stop_when_empty and self._courier.found_nothing:
+            return self._broker.has_caught_up() and not self._wake_is_posted
+        return False
+
+    def _budget(self) -> int | None:
+        most = self._options.max_tasks
+        return None if most is None else most - self._claimed
+
+    def _demand(self) -> Demand:
+        assert self._setup
+        peers = self._membership.peers
+        return Demand(self._setup, budget=self._budget(), closing=self._closing, peers=peers)
+
+    def _answered(self, answer: Answer) -> None:
+        self._desk.to_stop, self._desk.clock_offset = answer.to_stop, answer.clock_offset
+        self._claimed -= sum(len(report.unstarted) for report in answer.demand.reports)
+        may_start = not (answer.late or self._closing) and self._lease_is_good(monotonic())
+        idle = self._pool.idle[::-1] if may_start else []
+        for batch in answer.batches:
+            self._claimed += sum(len(part.heads) for part in batch)
+            if idle:
+                idle.pop().run(batch, self._transaction(answer.demand.setup.rules, batch))
+            else:
+                self._desk.reports += unstarted(batch)
+        # The next turn need not wait for the logs.
+        self._loop.call(partial(self._publish, answer))
+
+    def _publish(self, answer: Answer) -> None:
+        if answer.finished or answer.endings or answer.ticks:
+            journal.log_answer(self._log, answer, quiet=self._options.quiet)
+            self._upkeep.tally.add(answer)
+            self._progress.advance(answer)
+            self._broker.poke()
+
+    def _transaction(self, rules: Rules, batch: Batch) -> tuple[Any, ...] | None:
+        part, lease = batch[0], self._lease
+        if lease and rules.services.get(part.heads[0].model, {}).get("transactional"):
+            return rules.to_json(), lease.id, part.claim, lease.identity.token
+        return None
+
+    def _adopt(self, config: Config, rules: Rules) -> None:
+        self._broker.configure(config)
+        is_first, settings = self._setup is None, config.processor
+        self._config = self._upkeep.config = config
+        self._setup = Setup(rules, settings.batch_size, config.schedules)
+        self._membership.profile = profile = self._profile(rules)
+        self._pool.size, self._courier.poll_interval = profile.workers, settings.poll_interval
+        self._desk.rules, self._desk.max_memory = rules, settings.max_worker_memory
+        self._courier.wake()
+        if is_first:
+            self._systemd.say("READY=1")
+            self._upkeep.start(
+                lambda lease: self._loop.call(partial(self._leased, lease)),
+                self._wake_from_thread,
+                impatient=self._options.stop_when_empty,
+            )
+
+    def _profile(self, rules: Rules) -> Profile:
+        options, settings = self._options, self._config.processor
+        workers = options.workers or settings.workers
+        return Profile(options.name, options.categories, workers, rules, settings.lease)
+
+    def _cannot_start_worker(self, problem: str) -> None:
+        if self._options.stop_when_empty and self._pool.is_empty:
+            raise ConfigError(problem)
+        self._log.error("cannot start a worker", reason=problem)
+
+    def _leased(self, lease: Lease | None) -> None:
+        if self._lease and (lease is None or lease.id != self._lease.id):
+            self._lose_lease()
+        if lease is None or lease.id == self._lost_lease:
+            return
+        self._lease, self._lease_ends = lease, lease.until(_OWN_SHARE)
+        self._guard.allow_until(lease.until(_GUARD_SHARE))
+        if self._courier.dispatcher is None:
+            self._courier.serve(
+                Dispatcher(self._link, lease.id, lease.identity, lease.patience(TURNS))
+            )
+        if not self._has_started:
+            self._has_started = True
+            self._log.info(
+                "processor started",
+                name=self._options.name,
+                database=str(self._database),
+                workers=self._pool.size,
+            )
+            self._broker.start()
+            self._progress.start(self._threads, self._database)
+
+    def _lease_is_good(self, now: float) -> bool:
+        return self._lease is not None and now < self._lease_ends < inf
+
+    def _check_lease(self) -> None:
+        """Before all else: after a pause, the guard's work must not pass for workers' deaths."""
+        if self._lease_ends <= monotonic():
+            self._lease_ends = inf
+            if self._pool.busy:
+                self._log.warning("lease not renewed, so tasks are interrupted")
+            self._pool.interrupt("its processor could not renew its lease", idle_too=True)
+
+    def _lose_lease(self) -> None:
+        self._log.warning("lease lost", reason="another processor took over")
+        self._lost_lease = self._lease.id if self._lease else None
+        self._lease, self._lease_ends = None, inf
+        self._pool.interrupt("its processor lost its lease")
+        self._pool.disown()
+        self._courier.serve(None)
+
+    def _took_over(self, endings: list[Ending]) -> None:
+        journal.log_endings(self._log, endings)
+        self._upkeep.tally.add_endings(self._membership.profile.rules, endings)
+        self._broker.poke()
+        self._wake_from_thread()
+
+    def _wake_from_thread(self) -> None:
+        if not self._wake_is_posted:
+            self._wake_is_posted = True
+            self._loop.call(self._wake)
+
+    def _wake(self) -> None:
+        self._wake_is_posted = False
+        self._courier.wake()
+
+    def _cut_hung_links(self, now: float) -> float:
+        lease, membership = self._config.processor.lease, self._membership
+        membership.lease_link.cut_if_silent_since(now - max(lease / 5, 2 if self._lease else 30))
+        patience = max(lease / 3, _HANG_SECONDS)
+        # Longer each time, in case the statement is only slow.
+        self._link.cut_if_silent_since(now - patience * min(1 + self._courier.failures, 6))
+        for link in membership.peers_link, self._upkeep.chores_link, self._oracle.link:
+            link.cut_if_silent_since(now - patience * 2)
+        return now + 1
+
+    def _wind_up(self) -> None:
+        pool, lease, left = self._pool, self._lease, []
+        self._loop.wait(0)
+        self._threads.stopped.set()
+        if self._courier.has_unstored:
+            self._log.warning("outcomes not stored", reason="their tasks will run again")
+        pool.dismiss_all()
+
+        def leave() -> None:
+            with contextlib.suppress(DatabaseError):
+                if lease and not pool.busy:
+                    self._upkeep.tally.store(self._link, lease.patience(TURNS))
+                    journal.log_endings(self._log, self._membership.leave(self._link, lease))
+            self._loop.call(lambda: left.append(True))
+
+        self._courier.serve(None)
+        self._courier.run_errand(leave)
+        give_up = monotonic() + _LAST_WORDS
+        while (now := monotonic()) < give_up + _LAST_WORDS:
+            if pool.is_empty and (left or now > give_up):
+                break
+            self._loop.wait(
+                min(pool.check(now, may_grow=False), self._systemd.ping(now), now + 0.1)
+            )
+        self._broker.stop()
+        self._progress.close()
+        if self._has_started:
+            self._log.info("processor stopped")
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error

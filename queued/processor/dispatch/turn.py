@@ -1,0 +1,62 @@
+"""What a turn is asked, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from queued.config.settings import ScheduleSettings
+from queued.model.batch import Batch, Ending, Note, Report
+from queued.model.rules import Rules
+from queued.store.processors import Registered
+from queued.store.recording import Finished
+from queued.store.schedules import Tick
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a reload can change."""
+
+    rules: Rules
+    batch_size: int
+    schedules: Mapping[str, ScheduleSettings] = field(default_factory=dict)
+
+
+@dataclass
+class Demand:
+    setup: Setup
+    reports: Sequence[Report] = ()
+    notes: Sequence[Note] = ()
+    # How many batches can start now, and how many tasks in all.
+    slots: int = 0
+    budget: int | None = None
+    # There may be work that the last search did not see.
+    woken: bool = False
+    # Nothing more will start, so no lane is kept.
+    closing: bool = False
+    skip_delay: bool = False
+    peers: Sequence[Registered] = ()
+
+
+@dataclass
+class Answer:
+    demand: Demand
+    now: float
+    # The database's clock minus the monotonic one.
+    clock_offset: float
+    batches: list[Batch] = field(default_factory=list)
+    finished: list[Finished] = field(default_factory=list)
+    endings: list[Ending] = field(default_factory=list)
+    ticks: dict[str, Tick] = field(default_factory=dict)
+    to_stop: set[int] = field(default_factory=set)
+    promoted: bool = False
+    # On the database's clock: when time alone calls for another turn.
+    next_at: float = float("inf")
+    # The search is not over, so a free worker calls for another turn.
+    searching: bool = False
+    throttled: bool = False
+    # Outcomes wait for rows that someone else has locked.
+    deferring: bool = False
+    # Found to be committed only later, so its batches may no longer be fit to start.
+    late: bool = False
+
+    def due_by(self, *instants: float | None) -> None:
+        self.next_at = min([self.next_at, *(at for at in instants if at is not None)])

@@ -1,0 +1,85 @@
+"""The file lock: one processor per database and name, and the proof that the last one is dead."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import socket
+from collections.abc import Iterator
+from urllib.parse import parse_qs
+
+from filelock import FileLock, Timeout
+
+from queued.config.settings import Config
+from queued.model.errors import ConfigError
+
+
+class ProcessorLock:
+    def __init__(self, config: Config, name: str) -> None:
+        key = repr((_database_of(config.url), config.schema_name, name))
+        digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:12]
+        stem = f"processor-{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:60]}-{digest}"
+        self.path = config.state_path / f"{stem}.lock"
+        self._lock = FileLock(self.path, fallback_to_soft=False)
+        # A second lock, which the guard holds on to until the workers are dead.
+        self.guard_fd = -1
+
+    def acquire(self) -> bool:
+        with self._refusals():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                return False
+            self.guard_fd = os.open(self.path.with_suffix(".guard"), os.O_RDWR | os.O_CREAT, 0o666)
+        return True
+
+    def workers_are_gone(self) -> bool:
+        """Whether the previous holder's are. Call it until they are."""
+        try:
+            fcntl.flock(self.guard_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def dead_tokens(self) -> list[str]:
+        """Those of earlier holders of this very file: what a copy of it says proves nothing."""
+        try:
+            place, *tokens = json.loads(os.pread(self.guard_fd, 1 << 16, 0))
+        except (ValueError, TypeError):
+            return []
+        return tokens if place == self._place() else []
+
+    def remember(self, tokens: list[str]) -> None:
+        text = json.dumps([self._place(), *tokens[-50:]]).encode()
+        # On a full disk, a successor merely waits for the lease.
+        with contextlib.suppress(OSError):
+            os.pwrite(self.guard_fd, text, 0)
+            os.ftruncate(self.guard_fd, len(text))
+            os.fsync(self.guard_fd)
+
+    def _place(self) -> str:
+        return f"{socket.gethostname()} {os.fstat(self.guard_fd).st_ino}"
+
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, NotImplementedError) as error:
+            raise ConfigError(
+                f"cannot lock {self.path}: {getattr(error, 'strerror', None) or error}; state_dir "
+                "and the files in it must be on a local disk, and writable by this user"
+            ) from None
+
+
+def _database_of(url: str) -> tuple[object, ...]:
+    """The same for every spelling, user and password. SQLAlchemy is too slow to import for it."""
+    scheme, _, rest = url.partition("://")
+    rest, _, query = rest.partition("?")
+    if scheme.startswith("sqlite"):
+        return (os.path.realpath(rest[1:]),)
+    address, _, name = rest.rpartition("@")[2].partition("/")
+    options = parse_qs(query)
+    return address.lower().removesuffix(":5432"), name, options.get("host"), options.get("port")

@@ -1,0 +1,37 @@
+"""Answering what running tasks ask of the database."""
+
+from functools import partial
+from typing import Any
+
+from queued.model.errors import DatabaseError
+from queued.processor.loop import Loop
+from queued.processor.pool.worker import State, Worker
+from queued.processor.threads import Threads
+from queued.store import questions
+from queued.store.link import Link
+
+_RETRY_SECONDS = 0.2
+
+
+class Oracle:
+    def __init__(self, loop: Loop, threads: Threads, link: Link) -> None:
+        self.link = link
+        self._loop = loop
+        self._stopped = threads.stopped
+        self._run_errand = threads.errands("questions")
+
+    def ask(self, worker: Worker, question: tuple[Any, ...]) -> None:
+        self._run_errand(partial(self._answer, worker, question))
+
+    def _answer(self, worker: Worker, question: tuple[Any, ...]) -> None:
+        """Through an outage the task waits, for as long as its timeout lets it."""
+        while worker.state != State.ENDING:
+            try:
+                with self.link.session() as session:
+                    answer = questions.answer(session, *question)
+            except DatabaseError:
+                if self._stopped.wait(_RETRY_SECONDS):
+                    return
+            else:
+                self._loop.call(partial(worker.process.send, answer))
+                return

@@ -1,0 +1,1 @@
+"""Worker processes, as their processor sees them. Nothing here waits, or touches the database."""

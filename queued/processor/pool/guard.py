@@ -1,0 +1,63 @@
+"""The processor's side of the guard: see `queued.worker.guard`."""
+
+import contextlib
+import subprocess
+import sys
+
+from queued.processor.systemd import without_systemd
+from queued.worker import guard
+
+
+class Guard:
+    def __init__(self, lock_fd: int) -> None:
+        """It shares the lock, so that a successor waits until it has ended the workers."""
+        self._lock_fd = lock_fd
+        self._pids: set[int] = set()
+        self._until: float | None = None
+        self._process = self._start()
+
+    def add(self, pid: int) -> None:
+        self._pids.add(pid)
+        self._tell(f"+{pid}")
+
+    def remove(self, pid: int) -> None:
+        self._pids.discard(pid)
+        self._tell(f"-{pid}")
+
+    def allow_until(self, instant: float) -> None:
+        self._until = instant
+        self._tell(f"={instant}")
+
+    def revive(self) -> None:
+        if self._process.poll() is not None:
+            self._close_line()
+            self._process = self._start()
+            for pid in self._pids:
+                self._tell(f"+{pid}")
+            if self._until is not None:
+                self._tell(f"={self._until}")
+
+    def close(self) -> None:
+        self._close_line()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            [sys.executable, "-P", guard.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            pass_fds=[self._lock_fd],
+            start_new_session=True,
+            env=without_systemd(),
+        )
+
+    def _tell(self, order: str) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(f"{order}\n".encode())
+
+    def _close_line(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()

@@ -1,0 +1,117 @@
+"""Starting workers as they are needed, and replacing them."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from queued.model import trial
+from queued.processor.loop import Loop
+from queued.processor.pool.guard import Guard
+from queued.processor.pool.worker import Desk, State, Worker
+
+Settings = dict[str, Any]
+
+_RETRY_SECONDS = 5.0
+
+
+class Pool:
+    def __init__(
+        self, loop: Loop, desk: Desk, guard: Guard, complain: Callable[[str], None]
+    ) -> None:
+        """`complain` is told why a worker could not be started."""
+        self.size = 0
+        self._loop = loop
+        self._desk = desk
+        self._guard = guard
+        self._complain = complain
+        self._settings: Settings | None = None
+        self._workers: list[Worker] = []
+        self._candidate: Worker | None = None
+        self._not_before = 0.0
+
+    @property
+    def idle(self) -> list[Worker]:
+        current = self._settings
+        found = [w for w in self._workers if w.state == State.IDLE and w.settings is current]
+        return found[: max(0, self.size - self.busy)]
+
+    @property
+    def busy(self) -> int:
+        return sum(worker.assignment is not None for worker in self._workers)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._workers
+
+    def try_out(self, settings: Settings) -> Worker:
+        """A worker with new settings, which gets no work unless they are adopted."""
+        if self._candidate:
+            self._candidate.kill(trial.interrupted("replaced"))
+        self._candidate = self._start(settings)
+        return self._candidate
+
+    def settle_candidate(self, *, adopt: bool) -> None:
+        if adopt and self._candidate:
+            self._settings, self._not_before = self._candidate.settings, 0.0
+        self._candidate = None
+
+    def check(self, now: float, *, may_grow: bool) -> float:
+        """Returns when to call it again."""
+        for worker in self._workers:
+            outdated = worker.settings is not self._settings and worker is not self._candidate
+            if outdated and worker.state == State.IDLE:
+                worker.dismiss()
+        next_at = min((worker.check(now) for worker in self._workers), default=inf)
+        return min(next_at, self._grow(now)) if may_grow else next_at
+
+    def bury_dead(self, now: float) -> None:
+        self._guard.revive()
+        for worker in list(self._workers):
+            if how := worker.process.ending():
+                worker.bury(how)
+                self._guard.remove(worker.process.pid)
+                self._workers.remove(worker)
+                if worker.problem and worker.settings is self._settings:
+                    self._failed(now, worker.problem)
+
+    def interrupt(self, why: str, *, idle_too: bool = False) -> None:
+        for worker in self._workers:
+            if idle_too or worker.assignment is not None:
+                worker.kill(trial.interrupted(why))
+
+    def disown(self) -> None:
+        """Forget the tasks under way: they are another processor's now."""
+        for worker in self._workers:
+            worker.assignment = None
+
+    def dismiss_all(self) -> None:
+        for worker in self._workers:
+            if worker.state == State.IDLE:
+                worker.dismiss()
+            elif worker.state != State.ENDING:
+                worker.kill(trial.interrupted("the processor stopped"))
+
+    def _grow(self, now: float) -> float:
+        """Keeps one worker to spare, doubling their number when there is none."""
+        working = [worker for worker in self._workers if worker.state != State.ENDING]
+        if self._settings is None or any(w.state != State.BUSY for w in working):
+            return inf
+        if now < self._not_before:
+            return self._not_before
+        try:
+            for _ in range(min(self.size - len(working), max(1, len(working)))):
+                self._start(self._settings)
+        except OSError as error:
+            self._failed(now, f"cannot start a worker: {error.strerror}")
+            return self._not_before
+        return inf
+
+    def _start(self, settings: Settings) -> Worker:
+        worker = Worker(self._loop, self._desk, settings)
+        self._guard.add(worker.process.pid)
+        self._workers.append(worker)
+        return worker
+
+    def _failed(self, now: float, problem: str) -> None:
+        self._not_before = now + _RETRY_SECONDS
+        self._complain(problem)

@@ -1,0 +1,55 @@
+"""Taking the lock and running the daemon. Little is imported until the lock is ours."""
+
+import signal
+from collections.abc import Callable
+from time import monotonic
+
+from queued.config.settings import Config
+from queued.logs import make_logger
+from queued.processor.lock import ProcessorLock
+from queued.processor.loop import Loop
+from queued.processor.options import Options
+from queued.processor.systemd import Systemd
+
+_STANDBY_INTERVAL = 0.2
+_GUARD_INTERVAL = 0.01
+_GUARD_PATIENCE = 5.0
+
+
+def run_processor(config: Config, reread: Callable[[], Config], options: Options) -> bool:
+    """False if another processor has the lock."""
+    loop, systemd, lock = Loop(), Systemd(), ProcessorLock(config, options.name)
+    stops: list[bool] = []
+    for number in signal.SIGTERM, signal.SIGINT:
+        loop.on_signal(number, lambda: stops.append(True))
+    loop.on_signal(signal.SIGHUP, lambda: None)
+
+    def wait_until(condition: Callable[[], bool], interval: float, until: float) -> bool:
+        while not condition():
+            if stops or (now := monotonic()) > until:
+                return False
+            loop.wait(min(systemd.ping(now), now + interval))
+        return True
+
+    def has_both_locks() -> bool:
+        return (lock.guard_fd >= 0 or lock.acquire()) and lock.workers_are_gone()
+
+    patience = monotonic() + _GUARD_PATIENCE
+    if not (lock.acquire() and wait_until(lock.workers_are_gone, _GUARD_INTERVAL, patience)):
+        if not options.wait_for_lock:
+            return bool(stops)
+        make_logger(quiet=options.quiet).info("waiting for the lock", lock=str(lock.path))
+        systemd.say("READY=1")
+        if not wait_until(has_both_locks, _STANDBY_INTERVAL, float("inf")):
+            return True
+        config = reread()
+
+    from queued.processor.daemon import Daemon
+
+    daemon = Daemon(config, reread, options, loop, systemd, lock)
+    # What was signalled before the daemon took the handlers over.
+    loop.wait(0)
+    if stops:
+        daemon.stop()
+    daemon.run()
+    return True

@@ -1,0 +1,144 @@
+"""The daemon's standing work in the database, each kind in a thread of its own."""
+
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any
+
+from queued.config.settings import Config
+from queued.model.errors import Conflict, DatabaseError
+from queued.processor.lock import ProcessorLock
+from queued.processor.membership import Lease, Membership, new_token
+from queued.processor.tally import Tally
+from queued.processor.threads import Threads
+from queued.store import blocks, cleanup, schema
+from queued.store.database import Database, parse_url
+from queued.store.link import Link
+
+_CHORES_INTERVAL = 2.0
+_CLEANUP_INTERVAL = 60.0
+_LISTEN_RETRY = 1.0
+# Failures to listen in a row, with the database there, before it is worth a warning.
+_DEAF_AFTER = 3
+
+
+class Upkeep:
+    def __init__(
+        self,
+        config: Config,
+        database: Database,
+        membership: Membership,
+        lock: ProcessorLock,
+        threads: Threads,
+        log: Any,
+    ) -> None:
+        self.config = config
+        self.tally = Tally()
+        self.chores_link = Link(database)
+        self._database = database
+        self._membership = membership
+        self._lock = lock
+        self._threads = threads
+        self._log = log
+        self._tokens = lock.dead_tokens()
+        self._has_joined = False
+        self._parked_cursor = ""
+        self._deleting: Iterator[int] | None = None
+
+    def start(
+        self, leased: Callable[[Lease | None], None], wake: Callable[[], None], *, impatient: bool
+    ) -> None:
+        """`leased` hears of each renewal, and of a takeover as None.
+
+        If `impatient`, a database that cannot be reached at first is an error.
+        """
+
+        def hold_lease() -> float:
+            try:
+                return self._hold_lease(leased, wake)
+            except DatabaseError as error:
+                if impatient and not self._has_joined and not isinstance(error, Conflict):
+                    raise Unreachable(error) from None
+                raise
+
+        self._threads.repeat("lease", hold_lease)
+
+    def _hold_lease(
+        self, leased: Callable[[Lease | None], None], wake: Callable[[], None]
+    ) -> float:
+        membership = self._membership
+        lease = membership.renew(membership.lease) if membership.lease else self._join()
+        leased(lease)
+        if not self._has_joined:
+            self._has_joined = True
+            threads = self._threads
+            threads.repeat("peers", lambda: membership.look_around(threads.outage))
+            threads.repeat("chores", lambda: self._do_chores(wake), _CHORES_INTERVAL / 4)
+            threads.repeat("cleanup", self._delete_finished)
+            if self._database.notifies or not self._database.is_postgres:
+                threads.start("listener", lambda: self._listen(wake))
+        return membership.renewal_interval if lease else 0
+
+    def _join(self) -> Lease:
+        if not self._has_joined:
+            allowed = self.config.auto_migrate
+            schema.ensure_tables(self._database, create=allowed, upgrade=allowed)
+        # Written down first: a join whose reply is lost may have registered it.
+        dead, token = list(self._tokens[-50:]), new_token()
+        self._tokens = [*self._tokens[:25], *self._tokens[25:][-24:], token]
+        self._lock.remember(self._tokens)
+        lease = self._membership.join(dead, token)
+        self._tokens = [token]
+        self._lock.remember(self._tokens)
+        return lease
+
+    def _do_chores(self, wake: Callable[[], None]) -> float:
+        if (lease := self._membership.lease) is None:
+            return _CHORES_INTERVAL
+        self.tally.store(self.chores_link, lease.patience())
+        rules = self._membership.profile.rules
+        with self.chores_link.session() as session:
+            freed, cursor = blocks.parked_without_cause(session, rules, self._parked_cursor)
+        if freed:
+            with self.chores_link.transaction(lease.patience()) as session:
+                blocks.unpark(session, freed)
+            wake()
+        self._parked_cursor = cursor
+        # With many pages to review, a page every so often costs little.
+        return 0.1 if cursor else min(_CHORES_INTERVAL, self.config.processor.poll_interval)
+
+    def _delete_finished(self) -> float:
+        if (age := self.config.processor.keep_finished) is None:
+            return _CHORES_INTERVAL
+        steps, self._deleting, began = self._deleting, None, monotonic()
+        if steps is None:
+            with self._database.session() as session:
+                steps = cleanup.delete_finished(self._database, session.now() - age)
+        if next(steps, None) is None:
+            return min(max(age / 4, 1), _CLEANUP_INTERVAL)
+        self._deleting = steps
+        return monotonic() - began  # Half of the time is left to others.
+
+    def _listen(self, wake: Callable[[], None]) -> None:
+        stopped, failures = self._threads.stopped, 0
+        url = parse_url(self.config.listen_url, "listen_url") if self.config.listen_url else None
+
+        def heard(sender: str) -> None:
+            nonlocal failures
+            failures, lease = 0, self._membership.lease
+            if lease is None or sender != lease.identity.token:
+                wake()
+
+        while not stopped.is_set():
+            try:
+                with self._database.errors():
+                    self._database.backend.watch(heard, stopped, url)
+            except DatabaseError as error:
+                failures += monotonic() > self._threads.outage.last_failure + 2 * _LISTEN_RETRY
+                if failures == _DEAF_AFTER:
+                    self._log.warning("no wake-ups, so polling only", reason=str(error))
+                    failures += 1
+                stopped.wait(_LISTEN_RETRY * (10 if failures > _DEAF_AFTER else 1))
+
+
+class Unreachable(Exception):
+    """Carries the first error of a processor that does not wait for its database."""
