@@ -6,6 +6,7 @@ those that follow it closely, a thread sends one bare notification per interval.
 """
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -20,6 +21,13 @@ class Wakeups:
     def __init__(self, send: Callable[[], None]) -> None:
         self._send = send
         self._reset()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._sender: threading.Thread | None = None
+        self._owed = False
+        self._last = -math.inf
+        self._pid = os.getpid()
 
     def claim(self) -> bool:
         """Whether the add that is about to run should notify. If not, call `owe` after it."""
@@ -59,10 +67,3 @@ class Wakeups:
             self._last = time.monotonic()
             with contextlib.suppress(QueuedError):
                 self._send()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._sender: threading.Thread | None = None
-        self._owed = False
-        self._last = -INTERVAL
-        self._pid = os.getpid()

@@ -55,12 +55,12 @@ class Selection:
             remedy = suggest(key, known) or f"; the filters are {', '.join(known)}"
             raise InvalidInput(f'unknown filter "{key}"{remedy}')
         status, error, since = filters.get("status"), filters.get("error"), filters.get("since")
-        statuses = [status] if isinstance(status, str) else status or ()
-        if error == "":
+        statuses = () if status is None else _several(status)
+        if error is not None and not (isinstance(error, str) and error):
             raise InvalidInput("error must be text that is not empty")
         return cls(
             ids=None if ids is None else tuple(map(check_id, _several(ids))),
-            statuses=tuple(Status.parse(name).value for name in statuses) or None,
+            statuses=tuple(Status.parse(str(name)).value for name in statuses) or None,
             category=_name(filters.get("category"), "category"),
             model=_name(filters.get("model"), "model"),
             error_type=_name(filters.get("error_type"), "error_type"),
@@ -78,8 +78,8 @@ def check_id(value: object) -> int:
     return value
 
 
-def _several(ids: int | Iterable[int]) -> Iterable[object]:
-    return ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+def _several(given: object) -> Iterable[object]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
 
 
 def _id(value: int | None) -> int | None:

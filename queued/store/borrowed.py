@@ -29,22 +29,22 @@ def session(database: Database, given: Any) -> Iterator[Session]:
     else:
         borrowed, driver = _through_driver(database, connection), connection
     if database.is_postgres:
-        ours = _postgres_commits_each_statement(driver)
-        if ours:
-            borrowed.script("BEGIN")
+        begins = commits = _postgres_commits_each_statement(driver)
     else:
         _check_same_file(database, borrowed)
-        ours = not driver.in_transaction and _sqlite_commits_each_statement(driver)
-        if not driver.in_transaction:
-            borrowed.script("BEGIN IMMEDIATE")
+        # sqlite3 would begin at the INSERT, too late for what is read before it.
+        begins = not driver.in_transaction
+        commits = begins and _sqlite_commits_each_statement(driver)
+    if begins:
+        borrowed.script("BEGIN" if database.is_postgres else "BEGIN IMMEDIATE")
     try:
         yield borrowed
     except BaseException:
-        if ours:
+        if begins:
             with contextlib.suppress(Exception):
                 borrowed.script("ROLLBACK")
         raise
-    if ours:
+    if commits:
         borrowed.script("COMMIT")
 
 

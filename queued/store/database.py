@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -51,6 +52,8 @@ class Database:
         self, target: str | URL | Engine, schema: str | None = None, *, notify: bool = True
     ) -> None:
         url = parse_url(target if isinstance(target, str | URL) else target.url)
+        if schema is not None and not re.fullmatch(r"[A-Za-z_][\w-]{0,55}", schema, re.ASCII):
+            raise ConfigError('schema takes up to 56 letters, digits and underscores, as "queued"')
         self.is_postgres = url.get_backend_name() == "postgresql"
         self.backend = _backend(url, schema)
         self.schema = schema

@@ -91,10 +91,10 @@ def count(session: Session, selection: Selection) -> int:
 
 
 def history(session: Session, task_id: int) -> list[Trial]:
-    return [
-        Trial(**row | {name: from_epoch(row[name]) for name in ("started", "ended")})
-        for row in session.mappings(_HISTORY, task=task_id)
-    ]
+    rows = session.mappings(_HISTORY, task=task_id)
+    for row in rows:
+        row.update(started=from_epoch(row["started"]), ended=from_epoch(row["ended"]))
+    return [Trial(**row) for row in rows]
 
 
 def errors(session: Session, selection: Selection, limit: int | None) -> list[ErrorGroup]:
@@ -114,7 +114,9 @@ def errors(session: Session, selection: Selection, limit: int | None) -> list[Er
         .order_by(total.desc(), q.model, q.error_type)
         .limit(limit)
     )
-    messages = dict(session.rows(_MESSAGES, ids=listed(group[4] for group in groups)))
+    messages: dict[int, str] = dict(
+        session.rows(_MESSAGES, ids=listed(group[4] for group in groups))
+    )
     return [
         ErrorGroup(
             model, kind, size, final, last_id, from_epoch(at), _first_line(messages.get(last_id))

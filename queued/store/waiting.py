@@ -54,7 +54,8 @@ class _Inquiry:
         self.name = task.run_category
         self.now = session.now()
         self.alive = {p.id: p for p in processors.everyone(session) if p.expires > self.now}
-        self.holder, _ = blocks.holders(session, rules, [self.name]).get(self.name, (None, None))
+        holders = blocks.holders(session, rules, [self.name])
+        self.holder = holders[self.name][0] if holders else None
 
     def itself(self) -> WaitingFor | None:
         task = self.task

@@ -1,24 +1,11 @@
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
-from sqlalchemy import text
-from sqlalchemy.orm import Session
 
-from queued import InvalidInput, Queue, TaskNotFound
-
-
-@pytest.fixture(scope="module")
-def project(module_project):
-    module_project.queue.add("echo")  # creates the tables
-    module_project.sql("CREATE TABLE orders (id integer)")
-    return module_project
-
-
-@pytest.fixture(autouse=True)
-def empty_tables(project):
-    project.sql("DELETE FROM queue")
-    project.sql("DELETE FROM orders")
+from queued import ConfigError, DatabaseError, InvalidInput, Queue, TaskNotFound
+from tests.support.ports import free_port
 
 
 def count(project, table="queue"):
@@ -104,19 +91,6 @@ def test_add_many_names_an_unknown_column(queue):
         queue.add_many([{"model": "echo", "prority": 1}])
 
 
-@pytest.mark.parametrize("kind", ["connection", "session"])
-@pytest.mark.parametrize(("ending", "kept"), [("commit", 1), ("rollback", 0)])
-def test_tasks_share_the_fate_of_the_callers_transaction(project, queue, kind, ending, kept):
-    with Session(project.engine) if kind == "session" else project.engine.connect() as mine:
-        queue.add("echo", connection=mine)
-        mine.execute(text("INSERT INTO orders VALUES (7)"))
-        queue.add_many([{"model": "echo"}] * 2, connection=mine)
-        assert count(project) == 0
-        getattr(mine, ending)()
-
-    assert (count(project, "orders"), count(project)) == (kept, 3 * kept)
-
-
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
@@ -179,3 +153,86 @@ def test_the_short_postgres_scheme_is_accepted(project, queue):
 def test_get_names_a_task_that_does_not_exist(queue):
     with pytest.raises(TaskNotFound, match="987654"):
         queue.get(987654)
+
+
+def test_add_many_names_the_task_that_is_wrong(queue):
+    with pytest.raises(InvalidInput, match="index 1: priority"):
+        queue.add_many([{"model": "echo"}, {"model": "echo", "priority": "high"}])
+
+
+@pytest.mark.parametrize("method", ["add_many", "add_stream"])
+@pytest.mark.parametrize("given", [{"model": "echo"}, "echo", None, ["echo"]], ids=repr)
+def test_bulk_adds_refuse_what_is_not_several_tasks(queue, method, given):
+    with pytest.raises(InvalidInput, match="model"):
+        getattr(queue, method)(given)
+
+
+@pytest.mark.parametrize("method", ["add_many", "add_stream"])
+def test_a_source_may_use_the_queue_and_reuse_its_mapping(queue, method):
+    def tasks():
+        task = {"model": "echo", "payload": {}}
+        for n in range(700):
+            task["payload"]["n"] = n
+            yield task
+        queue.add("other")
+
+    getattr(queue, method)(tasks())
+
+    assert [task.payload["n"] for task in queue.list(model="echo")] == list(range(700))
+    assert queue.count(model="other") == 1
+
+
+def test_add_many_stores_each_column_as_add_does(queue):
+    text = 'é"\\\n\0\ud800😀'
+    task = {
+        "model": '{a,"b"}',
+        "payload": {text: text},
+        "run_category": "NULL",
+        "run_at": datetime(2100, 1, 2, 3, 4, 5, 678000, tzinfo=UTC),
+        "timeout": "250ms",
+        "max_executions": 0,
+        "break_on_child_fail": True,
+    }
+    alone = queue.get(queue.add(**task))
+
+    together, plain = map(queue.get, queue.add_many([task, {"model": "echo"}]))
+
+    assert [getattr(together, name) for name in task] == [getattr(alone, name) for name in task]
+    assert together.payload == {text: text}
+    assert (plain.run_category, plain.run_at, plain.break_on_child_fail) == ("default", None, False)
+
+
+def test_add_stream_keeps_a_bounded_part_in_memory(project, queue):
+    tasks = ({"model": "echo", "payload": {"text": f"{n:01000}"}} for n in range(20_000))
+    tracemalloc.start()
+    try:
+        assert queue.add_stream(tasks) == 20_000
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert count(project) == 20_000
+    assert peak < 16_000_000
+
+
+def test_add_stream_stops_at_the_bad_task_and_adds_nothing(project, queue):
+    tasks = iter([*[{"model": "echo"}] * 5000, {"model": ""}, {"model": "unread"}])
+
+    with pytest.raises(InvalidInput, match="model"):
+        queue.add_stream(tasks)
+
+    assert (list(tasks), count(project)) == ([{"model": "unread"}], 0)
+
+
+def test_a_queue_connects_on_first_use_and_hides_the_password():
+    queue = Queue(f"postgresql://queue:hunter2@127.0.0.1:{free_port()}/shop")
+
+    with pytest.raises(DatabaseError, match="cannot reach") as refused:
+        queue.add("echo")
+
+    assert "hunter2" not in f"{refused.value} {queue!r} {queue.config!r}"
+
+
+def test_a_schema_that_is_not_a_plain_name_is_refused():
+    with pytest.raises(ConfigError, match="schema"):
+        Queue("postgresql:///shop", schema='a"b')

@@ -1,0 +1,103 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from queued import InvalidInput
+from tests.support.waiting import wait_until
+
+
+def test_a_twin_is_discarded_whatever_its_model(queue):
+    holder = queue.add("echo", {"n": 1}, unique_key="k")
+
+    assert queue.add("other", {"n": 2}, unique_key="k") == holder
+    assert [(task.id, task.payload) for task in queue.list()] == [(holder, {"n": 1})]
+
+
+def test_a_plain_insert_takes_and_respects_a_key(project, queue):
+    for _ in range(2):
+        project.sql("INSERT INTO queue (model, unique_key) VALUES ('echo', 'k')")
+
+    assert [task.id for task in queue.list()] == [queue.add("echo", unique_key="k")]
+
+
+def test_twins_within_one_batch_get_the_firsts_id(queue):
+    a, plain, b, twin = queue.add_many(
+        {"model": "echo", "unique_key": key} for key in ("a", None, "b", "a")
+    )
+
+    assert a == twin < plain < b
+    assert queue.count() == 3
+
+
+def test_a_key_is_free_once_its_task_is_final_and_a_replay_does_not_take_it(queue):
+    first = queue.add("echo", unique_key="k")
+    queue.cancel(first)
+    queue.retry(first)
+
+    second = queue.add("echo", unique_key="k")
+
+    assert second != first
+    assert queue.add("echo", unique_key="k") == second
+
+
+def test_a_replay_does_not_disturb_the_keys_new_holder(queue):
+    first = queue.add("echo", unique_key="k")
+    queue.cancel(first)
+    second = queue.add("echo", unique_key="k")
+
+    assert queue.retry(first).ids == [first]
+    assert queue.add("echo", unique_key="k") == second
+
+
+def test_unique_for_outlasts_the_task_and_its_deletion(project, queue):
+    first = queue.add("echo", unique_key="k", unique_for="1h")
+    queue.cancel(first)
+    project.sql("UPDATE queue SET created = '2020-01-01', finished = '2020-01-01'")
+    assert queue.cleanup("1d") == 1
+
+    assert queue.add("echo", unique_key="k") == first
+    assert queue.count() == 0
+
+
+def test_unique_for_ends_but_never_before_the_task(queue):
+    unfinished = queue.add("echo", unique_key="unfinished", unique_for="50ms")
+    finished = queue.add("echo", unique_key="finished", unique_for="50ms")
+    queue.cancel(finished)
+
+    wait_until(lambda: queue.add("echo", unique_key="finished") != finished)
+
+    assert queue.add("echo", unique_key="unfinished") == unfinished
+
+
+def test_unique_for_needs_a_key(queue):
+    with pytest.raises(InvalidInput, match="unique_key"):
+        queue.add("echo", unique_for=5)
+
+
+def test_a_rolled_back_task_holds_no_key(project, queue):
+    with project.engine.connect() as mine:
+        queue.add("lost", unique_key="k", connection=mine)
+
+    assert queue.get(queue.add("echo", unique_key="k")).model == "echo"
+
+
+def test_concurrent_adds_agree_on_one_holder(queue):
+    with ThreadPoolExecutor(6) as pool:
+        for round_ in range(1, 6):
+            holders = set(pool.map(lambda _: queue.add("echo", unique_key="k"), range(12)))
+
+            assert (len(holders), queue.count()) == (1, round_)
+            queue.cancel(holders)
+
+
+def test_concurrent_batches_with_the_same_keys_in_any_order_agree(queue):
+    def add_shuffled(seed):
+        keys = random.Random(seed).sample([f"k{n}" for n in range(30)], 30)
+        ids = queue.add_many({"model": "echo", "unique_key": key} for key in keys)
+        return dict(zip(keys, ids, strict=True))
+
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(add_shuffled, range(6)))
+
+    assert answers == [{task.unique_key: task.id for task in queue.list()}] * 6
