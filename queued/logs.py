@@ -9,6 +9,10 @@ _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 16
 _CONTROLS |= {code: f"\\u{code:04x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 _CONTROLS_BUT_LINES = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t"}
 
+# What `extra=` cannot add to a line: a record's own attributes, and the keys of ours.
+_RESERVED = {*vars(logging.makeLogRecord({})), "message", "asctime", "self", "logger"}
+_RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial"}
+
 
 def printable(text: str, *, lines: bool = False) -> str:
     """Text that cannot steer a terminal: control characters are shown as escapes."""
@@ -70,7 +74,9 @@ class Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
-            trace = {"exc_info": record.exc_info} if record.exc_info else {}
-            self._target().log(level, record.getMessage(), logger=record.name, **trace)
+            details = {key: value for key, value in vars(record).items() if key not in _RESERVED}
+            if record.exc_info:
+                details["exc_info"] = record.exc_info
+            self._target().log(level, record.getMessage(), logger=record.name, **details)
         except Exception:
             self.handleError(record)

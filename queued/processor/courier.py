@@ -78,9 +78,8 @@ class Courier:
         if min(self._next_poll, self._echo_at) <= now:
             self._woken, self._next_poll, self._echo_at = True, now + self.poll_interval, inf
         due = self._next_at
-        if desk.reports or (slots and (self._woken or last is None or last.searching)):
-            due = now
-        elif slots and last and not last.demand.slots:
+        has_searched = last and last.demand.slots and not (last.searching or self._woken)
+        if desk.reports or (slots and not has_searched):
             due = now
         elif self._woken or self._notes or desk.meta or desk.progress:
             due = min(due, self._last_at + _LEISURELY_INTERVAL)

@@ -199,7 +199,7 @@ class Daemon:
             self._systemd.say("READY=1")
             self._upkeep.start(
                 lambda lease: self._loop.call(partial(self._leased, lease)),
-                self._wake_from_thread,
+                self._heard,
                 impatient=self._options.stop_when_empty,
             )
 
@@ -257,6 +257,10 @@ class Daemon:
     def _took_over(self, endings: list[Ending]) -> None:
         journal.log_endings(self._log, endings)
         self._upkeep.tally.add_endings(self._membership.profile.rules, endings)
+        self._heard()
+
+    def _heard(self) -> None:
+        """Someone has written to the database: perhaps a task, perhaps a message."""
         self._broker.poke()
         self._wake_from_thread()
 

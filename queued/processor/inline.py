@@ -22,6 +22,7 @@ from queued.processor.options import checked_categories, checked_name
 from queued.processor.pool.assignment import unstarted
 from queued.processor.tally import Tally
 from queued.processor.threads import Outage, Threads
+from queued.services.loop import finish
 from queued.services.registry import Registry, with_entry_points
 from queued.services.running import Runner
 from queued.services.task import Task
@@ -62,7 +63,7 @@ class Processor:
         try:
             return self._current().claim()
         except LeaseLost:
-            self.close()
+            self._end_stint()
             return self._current().claim()
 
     def execute(self, task: Task) -> TaskRecord:
@@ -77,6 +78,14 @@ class Processor:
 
     def close(self) -> None:
         """Give back the tasks that were not executed, and the lease."""
+        registry, self._registry = self._registry, None
+        try:
+            self._end_stint()
+        finally:
+            if registry and registry.worker_stop:
+                finish(registry.worker_stop())
+
+    def _end_stint(self) -> None:
         stint, self._stint = self._stint, None
         if stint:
             stint.end()

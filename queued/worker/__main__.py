@@ -2,7 +2,9 @@
 
 import logging
 import os
+import pickle
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -39,17 +41,20 @@ class Worker:
             self.line.ring()
             self.surroundings.after_batch()
         if self.registry.worker_stop:
-            finish(self.registry.worker_stop())
+            try:
+                finish(self.registry.worker_stop())
+            except Exception:
+                self.line.logger().exception("the worker_stop hook failed")
 
     def run_batch(self, parts: list[Any], transaction: tuple[Any, ...] | None) -> None:
+        # Before the clock starts: loading SQLAlchemy is no part of a task's timeout.
+        run = self.transactional_runner(*transaction) if transaction else self.runner.run
         line, began = self.line, monotonic()
         line.send(protocol.BEGAN, began)
         for rows, inherited in parts:
             for row in rows:
                 process_wide[0] = task = Task(tuple.__new__(Head, row), inherited, line)
-                outcome = (
-                    self.run_alone(task, *transaction) if transaction else self.runner.run(task)
-                )
+                outcome = run(task)
                 process_wide[0] = None
                 self.surroundings.after_task()
                 # What comes next in the lane may have changed: a retry, a child, or meta_data.
@@ -61,13 +66,12 @@ class Worker:
                 if ends_part:
                     break
 
-    def run_alone(self, task: Task, rules: str, *ownership: Any) -> Outcome:
+    def transactional_runner(self, rules: str, *ownership: Any) -> Callable[[Task], Outcome]:
         from queued.model.rules import Rules
         from queued.services.transactional import run_in_transaction
 
-        return run_in_transaction(
-            self.runner, task, self.database, Rules.from_json(rules), *ownership
-        )
+        setting = self.database, Rules.from_json(rules)
+        return lambda task: run_in_transaction(self.runner, task, *setting, *ownership)
 
     @cached_property
     def database(self) -> Any:
@@ -79,11 +83,13 @@ class Worker:
 def main() -> None:
     die_with_parent()
     line = Line(int(sys.argv[1]), int(sys.argv[2]))
-    if (settings := line.receive()) is None:
+    if (pickled := line.receive()) is None:
         return
+    settings = pickle.loads(pickled)
     line.quiet = settings["quiet"]
     forwarder = Forwarder(lambda: task.log if (task := process_wide[0]) else line.logger())
     logging.basicConfig(level=logging.INFO, handlers=[forwarder])
+    logging.captureWarnings(True)
     try:
         worker = Worker(line, settings)
     except ConfigError as error:

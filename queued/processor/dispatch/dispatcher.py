@@ -96,7 +96,7 @@ class Dispatcher:
         recorded = self._record(changes, holdings, answer, careful)
         caught_up, timed = self._see_to_timers(changes, glance, answer, careful)
         self._fire_schedules(session, answer)
-        made_work = bool(changes.endings or timed or answer.ticks or _ends_a_child(answer))
+        made_work = bool(changes.endings or timed or answer.ticks or _has_sequel(demand))
         # Once all is quiet: a task may have added others, and no wake-up need have come.
         if demand.woken or made_work or (recorded and not holdings.busy):
             planner.scan.wake()
@@ -185,9 +185,11 @@ class Dispatcher:
         self._careful_until = monotonic() + _CAREFUL_SECONDS
 
 
-def _ends_a_child(answer: Answer) -> bool:
-    """Then its parent's hook may be due."""
-    return any(report.part.heads[0].parent_id for report in answer.demand.reports)
+def _has_sequel(demand: Demand) -> bool:
+    """Whether a parent's hook may be due, or a worker may have stored children by itself."""
+    services = demand.setup.rules.services
+    firsts = (report.part.heads[0] for report in demand.reports)
+    return any(h.parent_id or services.get(h.model, {}).get("transactional") for h in firsts)
 
 
 def _defer(

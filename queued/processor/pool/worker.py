@@ -1,5 +1,6 @@
 """What one worker is doing, and when it must be stopped."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -53,7 +54,8 @@ class Worker:
         self._verdict: Outcome | None = None
         self._kill_at = inf
         self.process = WorkerProcess(loop, self.attend)
-        self.process.send(settings)
+        # Pickled, because a service's args may hold dates.
+        self.process.send(pickle.dumps(settings))
 
     def run(self, batch: Batch, transaction: tuple[Any, ...] | None) -> None:
         parts = [(list(map(tuple, part.heads)), part.inherited) for part in batch]
