@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from queued.client.wakeups import Wakeups
 from queued.model.errors import InvalidInput
@@ -16,11 +16,18 @@ from queued.store import adding, borrowed, outbox, schema
 from queued.store.database import Database
 from queued.store.session import Session
 
+if TYPE_CHECKING:
+    from queued.rabbitmq import Bell
+
+T = TypeVar("T")
+
 
 class Producer:
     def __init__(self, database: Database, *, auto_migrate: bool) -> None:
         self.database = database
         self.has_tables = False
+        # Wakes the processors over the broker, where NOTIFY is turned off.
+        self.bell: Bell | None = None
         self._auto_migrate = auto_migrate
         self._wakeups = Wakeups(self._notify)
 
@@ -33,7 +40,24 @@ class Producer:
 
     def close(self) -> None:
         self._wakeups.flush()
+        if self.bell:
+            self.bell.close()
         self.database.close()
+
+    def write(self, work: Callable[[Session], T]) -> T:
+        """Commit `work`, and wake the processors."""
+
+        def notifying(session: Session) -> T:
+            self.database.notify(session)
+            return work(session)
+
+        result = self.ready().write(notifying)
+        self.ring()
+        return result
+
+    def ring(self) -> None:
+        if self.bell:
+            self.bell.ring()
 
     def add(self, task: NewTask, connection: Any) -> int:
         if connection is not None:
@@ -48,6 +72,7 @@ class Producer:
             task_id = adding.add(session, task, database.channel if notifies else None)
         if database.notifies and not notifies:
             self._wakeups.owe()
+        self.ring()
         return task_id
 
     def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
@@ -63,16 +88,9 @@ class Producer:
         def insert(session: Session) -> list[int]:
             if connection is None:
                 adding.queue_for_keys(session, tasks)
-            ids = adding.add_all(session, self.database.backend, tasks)
-            self.database.notify(session)
-            return ids
+            return adding.add_all(session, self.database.backend, tasks)
 
-        if not tasks:
-            return []
-        if connection is None:
-            return self.ready().write(insert)
-        with self._borrow(connection) as session:
-            return insert(session)
+        return self._write_on(connection, insert) if tasks else []
 
     def add_stream(self, given: Iterable[Mapping[str, Any]]) -> int:
         database = self.ready()
@@ -86,16 +104,19 @@ class Producer:
             def insert(session: Session) -> None:
                 for chunk in _read_back(spool):
                     adding.add_all(session, database.backend, chunk)
-                database.notify(session)
 
-            database.write(insert)
+            self.write(insert)
         return count
 
     def publish(self, message: Message, connection: Any) -> None:
-        own = connection is None
-        with self.ready().transaction() if own else self._borrow(connection) as session:
-            outbox.add(session, [message])
+        self._write_on(connection, lambda session: outbox.add(session, [message]))
+
+    def _write_on(self, connection: Any, work: Callable[[Session], T]) -> T:
+        if connection is None:
+            return self.write(work)
+        with self._borrow(connection) as session:
             self.database.notify(session)
+            return work(session)
 
     @contextlib.contextmanager
     def _borrow(self, connection: Any) -> Iterator[Session]:

@@ -49,7 +49,6 @@ if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
 
     from queued.config import Config
-    from queued.store.session import Session
 
 
 class Queue:
@@ -83,6 +82,10 @@ class Queue:
             notify=config.notify,
         )
         queue.config = config
+        if config.rabbitmq and queue._producer.database.is_postgres and not config.notify:
+            from queued.rabbitmq import Bell
+
+            queue._producer.bell = Bell(config.rabbitmq)
         return queue
 
     @cached_property
@@ -275,24 +278,13 @@ class Queue:
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""
         check_name(category, "category")
-        database = self._database
-
-        def pause(session: Session) -> bool:
-            database.notify(session)
-            return blocks.pause(session, database.backend, category)
-
-        return database.write(pause)
+        backend = self._database.backend
+        return self._producer.write(lambda session: blocks.pause(session, backend, category))
 
     def resume(self, category: str) -> builtins.list[str]:
         """Lift every pause that the name or prefix covers, and return them."""
         check_name(category, "category")
-        database = self._database
-
-        def resume(session: Session) -> builtins.list[str]:
-            database.notify(session)
-            return blocks.resume(session, category)
-
-        return database.write(resume)
+        return self._producer.write(lambda session: blocks.resume(session, category))
 
     def cleanup(self, older_than: Moment | timedelta, *, dry_run: bool = False) -> int:
         """Delete the trees that finished before an age or a date. Returns the number of tasks."""
@@ -318,7 +310,10 @@ class Queue:
         return self.config.rules() if shared == Rules() and "config" in vars(self) else shared
 
     def _apply(self, action: control.Action, selection: Selection, dry_run: bool) -> Changes:
-        return control.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
+        changes = control.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
+        if not dry_run:
+            self._producer.ring()
+        return changes
 
     def _is_final(self, task_id: int) -> bool:
         check_id(task_id)

@@ -24,11 +24,9 @@ def listener(project):
 def heard(project, listener):
     """How many notifications have been sent so far."""
     project.sql("NOTIFY queued, 'end'")
-    count = 0
-    for notification in listener.notifies(timeout=30):
+    for count, notification in enumerate(listener.notifies(timeout=30)):
         if notification.payload == "end":
             return count
-        count += 1
     raise AssertionError("the listener hears nothing")
 
 
