@@ -3,6 +3,7 @@
 import click
 
 from queued.cli.app import App
+from queued.cli.options import DURATION, complete_category
 
 
 @click.command()
@@ -18,6 +19,7 @@ from queued.cli.app import App
     "categories",
     multiple=True,
     metavar="NAME",
+    shell_complete=complete_category,
     help="Run only this category, or with a trailing * this prefix. Repeatable.",
 )
 @click.option(
@@ -37,7 +39,7 @@ from queued.cli.app import App
 )
 @click.option(
     "--max-time",
-    metavar="DURATION",
+    type=DURATION,
     help="Start nothing after this long, and exit when the running tasks have ended.",
 )
 @click.option("--wait-for-lock", is_flag=True, help="If the lock is held, stand by for it.")
@@ -50,7 +52,7 @@ def processor(
     name: str | None,
     stop_when_empty: bool,
     max_tasks: int | None,
-    max_time: str | None,
+    max_time: float | None,
     wait_for_lock: bool,
     quiet: bool,
 ) -> None:
@@ -65,7 +67,6 @@ def processor(
       queue processor --category 'order:*' --stop-when-empty --quiet
     """
     from queued.config import load_config
-    from queued.model.times import parse_duration
     from queued.processor.options import Options, checked_categories, checked_name
     from queued.processor.start import run_processor
 
@@ -76,7 +77,7 @@ def processor(
         workers=workers,
         stop_when_empty=stop_when_empty,
         max_tasks=max_tasks,
-        max_time=None if max_time is None else parse_duration(max_time),
+        max_time=max_time,
         wait_for_lock=wait_for_lock,
         quiet=quiet,
     )

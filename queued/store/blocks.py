@@ -8,6 +8,7 @@ what blocks a category is its pause or its holder.
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cache
+from typing import Any
 
 from sqlalchemy import ClauseElement, bindparam, delete, false, select, true, update
 
@@ -67,7 +68,7 @@ _PARKED_AFTER = (
 
 @cache
 def _pause(is_postgres: bool) -> ClauseElement:
-    values = {"pattern": bindparam("pattern"), "prefix": bindparam("prefix")}
+    values: dict[str, Any] = {"pattern": bindparam("pattern"), "prefix": bindparam("prefix")}
     statement: ClauseElement = upsert(is_postgres, pauses).values(values).on_conflict_do_nothing()
     return statement
 

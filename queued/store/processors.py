@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import ClauseElement, Double, bindparam, delete, insert, select, update
 
@@ -47,7 +47,7 @@ _LEASE = {
     "renewed": clock(),
     "expires": to_instant(to_epoch(clock()) + bindparam("lease", type_=Double)),
 }
-_DESCRIPTION = {name: bindparam(name) for name in (*Identity._fields, "rules")}
+_DESCRIPTION: dict[str, Any] = {name: bindparam(name) for name in (*Identity._fields, "rules")}
 _REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock()).returning(p.id)
 _FIRST_TURN = insert(turns).values(holder=ME, number=0)
 _RENEW = update(processors).where(p.id == ME).values(_LEASE)
@@ -66,7 +66,7 @@ _SHARED_RULES = select(settings.c.value).where(settings.c.name == word("rules"))
 
 @cache
 def _share_rules(is_postgres: bool) -> ClauseElement:
-    rules = bindparam("rules")
+    rules = bindparam("rules", type_=settings.c.value.type)
     statement: ClauseElement = (
         upsert(is_postgres, settings)
         .values(name="rules", value=rules)

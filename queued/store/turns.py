@@ -23,7 +23,7 @@ class Glance(NamedTuple):
 
 
 def _first(column: Any, *conditions: Any) -> Any:
-    one = literal_column("1")
+    one: Any = literal_column("1")
     return select(column).where(*conditions).order_by(column).limit(one).scalar_subquery()
 
 

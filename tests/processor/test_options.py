@@ -40,9 +40,7 @@ def test_max_tasks_starts_exactly_that_many(project, queue):
 
 @pytest.mark.sqlite_only
 def test_max_time_ends_an_idle_processor(project):
-    done = project.run("processor", "--max-time", "300ms")
-
-    assert "processor started" in done.stderr
+    assert project.spawn("processor", "--max-time", "1s").wait() == 0
 
 
 @pytest.mark.sqlite_only

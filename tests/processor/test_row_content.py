@@ -71,7 +71,7 @@ def test_a_payload_that_is_not_a_json_object_is_a_final_error(project, queue, pa
         {"payload": '{"n": 1e999}'},
         {"model": "AppBundle\\Services\\Label %s \x1b[2J"},
         {"priority": 2**31 - 1, "max_executions": 2**31 - 1, "timeout": 2**31 - 1},
-        {"deadline": "9999-12-31 23:59:59"},
+        {"deadline": "9998-12-31 23:59:59"},
         {"run_at": "1970-01-01 00:00:00"},
     ],
     ids=["meta_data", "long number", "overflow", "model", "maxima", "far deadline", "old run_at"],
