@@ -4,6 +4,9 @@ import tomllib
 import pytest
 
 from queued import ConfigError, Queue
+from queued.config import load_config
+from tests.cli.references import SECTIONS
+from tests.support import manual
 from tests.support.assertions import assert_clear_message
 from tests.support.ports import free_port
 from tests.support.project import REPOSITORY
@@ -47,6 +50,26 @@ def test_every_commented_setting_of_the_example_is_valid(project, monkeypatch):
         ('[categories.a]\non_error = "hold"\nconcurrency = 2', ["hold", "concurrency"]),
         ('state_dir = "${NOT_SET_ANYWHERE}"', ["NOT_SET_ANYWHERE"]),
         ("imports = []\n[processor", ["queued.toml"]),
+        ("[processor]\nworkers = true", ["workers", "number"]),
+        ("[processor]\nmax_worker_memory = 512", ["max_worker_memory", '"512MB"']),
+        ("[processor]\nlease = 30s", ["line 2", '"10m"']),
+        ("auto_migrate = False", ["true or false"]),
+        ("state_dir = \u201cvar\u201d", ["curly"]),
+        ('state_dir = "C:\\Users\\shop"', ["single quotes"]),
+        ("notify = true\nnotify = false", ["line 2", "twice"]),
+        ("[categories.order:*]", ['[categories."order:*"]']),
+        ('[services.shop.label]\ntarget = "a:b"', ['[services."shop.label"]']),
+        ('[services]\nlabel = "a:b"', ["label", "section of its own"]),
+        ('[services.a]\ncommand = "php job.php"', ["command", "list"]),
+        ("[processor]\nimports = []", ['"imports"', "at the top"]),
+        ("workers = 2", ['"workers"', "belongs in [processor]"]),
+        ('[defaults]\non_error = "hold"', ["belongs in a category"]),
+        ('[defaults]\nlimit = "api"', ['"api"', "[limits.api]"]),
+        ('[limits.api]\nrate = "fast"', ["rate in [limits.api]", '"5/s"']),
+        ('[categories.a]\nwindows = ["nightly"]', ["windows in [categories.a]", "Mon-Fri"]),
+        ('[categories.a]\ntimezone = "europe/pariss"', ["timezone", '"Europe/Paris"']),
+        ('[schedules.a]\nmodel = "a"\ncron = "often"', ["cron in [schedules.a]", "*/10"]),
+        ('[schedules.a]\ncron = "* * * * *"', ["model in [schedules.a] is required"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -54,6 +77,60 @@ def test_a_mistake_is_named_with_its_file_and_exits_78(project, text, words):
     project.write("queued.toml", text)
 
     assert_clear_message(project.invoke("status", exit_code=78), "queued.toml", *words)
+
+
+@pytest.mark.parametrize(
+    "text", ["database_url = postgresql://a:hunter2@db/shop", 'database_url = ["a:hunter2@db"]']
+)
+def test_a_mistake_never_repeats_a_password(project, text):
+    project.write("queued.toml", text)
+
+    assert "hunter2" not in project.invoke("status", exit_code=78).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(project, encoding):
+    project.config_file.write_bytes('# Shop\r\nstate_dir = "café"\r\n'.encode(encoding))
+
+    assert load_config(project.config_file).state_path == project.path / "café"
+
+
+def test_another_encoding_is_refused_with_the_line(project):
+    project.config_file.write_bytes('# Shop\r\nstate_dir = "café"'.encode("cp1252"))
+
+    assert_clear_message(project.invoke("status", exit_code=78), "line 2", "UTF-8")
+
+
+def test_values_may_be_typed_loosely(project):
+    project.configure(
+        imports="probes",
+        state_dir="$${HOME}",
+        processor={"workers": "${NOT_SET_ANYWHERE:-7}"},
+        categories={"a": {"on_error": "Hold", "windows": "MON-fri 9:00-17:00"}},
+    )
+
+    config = load_config(project.config_file)
+
+    assert (config.imports, config.processor.workers) == (["probes"], 7)
+    assert config.state_dir.name == "${HOME}"
+    assert config.rules().category("a")[1:4] == ("hold", 1, ["MON-fri 9:00-17:00"])
+
+
+def test_the_example_shows_every_key_and_the_true_defaults(project):
+    project.write("queued.toml", EXAMPLE)
+    project.write("empty.toml", "")
+    keys = {key for section in SECTIONS.values() for key in section.key_names()}
+
+    example, empty = (load_config(project.path / name) for name in ("queued.toml", "empty.toml"))
+
+    assert example.model_dump() == empty.model_dump()
+    assert [key for key in keys if not re.search(rf"\b{key} = |[\[.]{key}[\].]", EXAMPLE)] == []
+
+
+def test_the_manuals_example_loads(project):
+    manual.save_files(project, "configuration.md")
+
+    assert load_config(project.config_file).rules().category("order:7").on_error == "hold"
 
 
 def test_the_client_raises_the_same_mistakes(project):

@@ -21,9 +21,7 @@ def _json_object(text: str) -> dict[str, Any]:
     except InvalidInput as error:
         if "not valid JSON" not in str(error):
             raise
-        raise InvalidInput(
-            f"{error}; quote it for the shell, as in '{{\"order\": 7}}', or use --file"
-        ) from None
+        raise InvalidInput(f"{error}; quote it for the shell, as in '{{\"order\": 7}}'") from None
 
 
 def _delimiter(text: str) -> str:
@@ -105,7 +103,7 @@ _JSON = Parsed("json", _json_object)
 @click.pass_obj
 def add(
     app: App,
-    *,
+    /,
     at: str | None,
     deadline: str | None,
     timezone: str | None,

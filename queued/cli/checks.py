@@ -88,7 +88,7 @@ def _locks(app: App) -> Remarks:
         raise QueuedError(f"cannot make files in {existing}; chown it, or change state_dir")
     unusable = [
         file
-        for file in sorted(folder.glob("*.lock"))
+        for file in sorted([*folder.glob("*.lock"), *folder.glob("*.guard")])
         if not file.is_file() or not os.access(file, os.W_OK)
     ]
     for file in unusable:

@@ -8,7 +8,7 @@ import click
 
 from queued.cli import options
 from queued.cli.app import App
-from queued.cli.output import command_line, counted, fields_of, remark, say, say_json, some
+from queued.cli.output import command_line, counted, fields_of, remark, say, say_json, some, utc
 from queued.model.errors import InvalidInput, QueuedError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _selecting(command: Command) -> Command:
         options.filters,
         click.argument("ids", type=options.TASK_ID, nargs=-1, metavar="[ID]..."),
     ):
-        command = option(command)  # type: ignore[assignment, operator]
+        command = option(command)  # type: ignore[assignment]
     return command
 
 
@@ -176,8 +176,14 @@ def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
     Example:
       queue cleanup --older-than '6 months ago'
     """
+    from datetime import UTC, datetime
+
+    from queued.model.times import parse_past
+
+    before = parse_past(older_than, datetime.now(UTC))
     count = app.queue.cleanup(older_than, dry_run=dry_run)
     if as_json:
-        say_json({"deleted": count, "dry_run": dry_run})
+        say_json({"deleted": count, "before": before, "dry_run": dry_run})
     else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'task')}.")
+        did = "Would delete" if dry_run else "Deleted"
+        say(f"{did} {counted(count, 'task')} that finished before {utc(before)}.")

@@ -14,7 +14,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 STATUSES = ("Pending", "Processing", "Complete", "Error", "Cancelled")
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     """A value that is read by a function, whose refusal then names the option."""
 
     def __init__(self, name: str, read: Callable[[str], Any]) -> None:

@@ -28,7 +28,7 @@ def describe_now(found: QueueStatus | DatabaseError) -> list[RenderableType]:
 
 
 def _categories(lines: list[CategoryStatus]) -> RenderableType:
-    columns = [
+    columns: list[Column | str] = [
         "Category",
         *(Column(status, is_number=True) for status in STATUS_STYLES),
         "Oldest wait",
@@ -67,7 +67,7 @@ def _state(line: CategoryStatus) -> Cell:
 
 
 def _processors(processors: list[ProcessorStatus]) -> RenderableType:
-    columns = [
+    columns: list[Column | str] = [
         "Processor",
         "Host",
         Column("Pid", is_number=True),

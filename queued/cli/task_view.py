@@ -92,7 +92,7 @@ def _progress(progress: Progress) -> str:
 def _history(trials: list[Trial]) -> RenderableType | None:
     if not trials:
         return None
-    columns = [Column("Trial", is_number=True), "Step", "Ended", "Processor"]
+    columns: list[Column | str] = [Column("Trial", is_number=True), "Step", "Ended", "Processor"]
     has_hooks = any(trial.step != "run" for trial in trials)
     rows = [
         (

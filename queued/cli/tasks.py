@@ -11,10 +11,13 @@ from queued.cli.app import App
 from queued.cli.output import command_line, first_line, relative, remark, say, say_json
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from queued.cli.options import Command
     from queued.model.task import TaskRecord
 
 
-def _limit(what: str) -> Any:
+def _limit(what: str) -> Callable[[Command], Command]:
     return click.option(
         "--limit",
         type=click.IntRange(0, 2**31 - 2),
@@ -29,7 +32,7 @@ def _limit(what: str) -> Any:
 @_limit("tasks")
 @options.as_json
 @click.pass_obj
-def list_tasks(app: App, limit: int, as_json: bool, **filters: Any) -> None:
+def list_tasks(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     """List tasks, the newest first.
 
     \b
@@ -51,7 +54,7 @@ def list_tasks(app: App, limit: int, as_json: bool, **filters: Any) -> None:
 def _draw_tasks(tasks: list[TaskRecord]) -> None:
     from queued.cli.screen import Column, draw, status_text, table
 
-    columns = [
+    columns: list[Column | str] = [
         Column("Id", is_number=True),
         "Status",
         "Model",
@@ -89,7 +92,7 @@ def _detail(task: TaskRecord) -> str:
 @_limit("groups")
 @options.as_json
 @click.pass_obj
-def errors(app: App, limit: int, as_json: bool, **filters: Any) -> None:
+def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     """Group the failed tasks by service and type of error.
 
     Final counts those that will not be retried unless you ask.
@@ -107,7 +110,7 @@ def errors(app: App, limit: int, as_json: bool, **filters: Any) -> None:
     elif not groups:
         say("No failed tasks match." if any(filters.values()) else "No tasks are in Error.")
     else:
-        columns = [
+        columns: list[Column | str] = [
             Column("Tasks", is_number=True),
             Column("Final", is_number=True),
             "Model",
@@ -132,6 +135,7 @@ def errors(app: App, limit: int, as_json: bool, **filters: Any) -> None:
         first = filters | {"model": groups[0].model, "error_type": groups[0].error_type}
         remark()
         remark(f"To see one:             {command_line('show', groups[0].last_id)}")
-        remark(f"To replay the top line: {command_line('retry', **first)}")
+        if groups[0].error_type:
+            remark(f"To replay the top line: {command_line('retry', **first)}")
     if len(found) > len(groups):
         remark(f"These are the largest {limit:,}. --limit shows more.")

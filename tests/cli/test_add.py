@@ -1,3 +1,4 @@
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -55,6 +56,18 @@ def test_the_payload_is_optional_and_a_delay_is_a_duration(project):
         (["--priority", "high"], "--priority"),
         (["--category", "c" * 256], "255"),
         (["--prority", "1"], "--priority"),
+        (["--delay", "1m", "--at", "2100-01-01"], "not both"),
+        (["--unique-for", "1h"], "--unique KEY"),
+        (["--delimiter", ";"], "--file"),
+        (["{}", "--file", "-"], "not both"),
+        (["--file", "-", "--unique", "k"], "first row"),
+        (["--file", "-", "--wait"], "one task"),
+        (["--file", "absent.csv"], "absent.csv"),
+        (["--file", "."], "directory"),
+        (["--file", "-", "--encoding", "klingon"], "klingon"),
+        (["--file", "-", "--delimiter", "ab"], "one character"),
+        (["--file", "-", "--columns", "a,a"], "--columns"),
+        (["--config", "queued.toml"], "before the command"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -72,3 +85,75 @@ def test_an_unknown_model_is_refused_with_the_near_match_unless_unchecked(projec
     project.invoke("add", "ecko", "--no-check")
 
     assert project.sql("SELECT model FROM queue ORDER BY id") == [("echo",), ("ecko",)]
+
+
+def test_what_services_print_while_loading_stays_out_of_the_result(project):
+    project.add_services("import os, probes; print('hello'); os.write(1, b'there')")
+
+    assert project.invoke("add", "echo").stdout == "1\n"
+
+
+@pytest.mark.parametrize("source", ["raise RuntimeError", "import os; os._exit(3)"])
+def test_services_that_cannot_load_exit_78_and_name_the_way_round(project, source):
+    project.add_services(source)
+
+    assert_clear_message(project.invoke("add", "echo", exit_code=78), "--no-check")
+
+
+def test_a_twin_prints_the_id_of_the_task_that_holds_the_key(project):
+    args = ("add", "echo", "--unique", "k", "--unique-for", "1h")
+
+    assert project.report(*args) == project.report(*args) == {"id": 1}
+
+
+def test_a_dry_run_prints_the_payload_and_adds_nothing(project):
+    assert project.invoke("add", "echo", '{"a": 1}', "--dry-run").stdout == '{"a":1}\n'
+    assert project.queue.count() == 0
+
+
+@pytest.fixture
+def machine_zone(monkeypatch):
+    def move(zone):
+        monkeypatch.setenv("TZ", zone)
+        time.tzset()
+
+    yield move
+    monkeypatch.undo()
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("zone", "args", "hour"),
+    [
+        ("UTC", ["2100-01-02 03:00"], 3),
+        ("UTC", ["2 Jan 2100 3am", "--timezone", "Europe/Paris"], 2),
+        ("Asia/Tokyo", ["2100/01/02 03:00", "--timezone", "UTC"], 3),
+    ],
+)
+def test_a_time_without_an_offset_is_stated_in_utc(project, machine_zone, zone, args, hour):
+    machine_zone(zone)
+
+    done = project.invoke("add", "echo", "--at", *args)
+
+    assert project.queue.get(1).run_at == datetime(2100, 1, 2, hour, tzinfo=UTC)
+    assert f"2100-01-02 0{hour}:00:00 UTC" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["2100-01-02 03:00"], ["--timezone", "+09:00"]),
+        (["01/02/2100 03:00Z"], ["two ways"]),
+        (["2100-01-02 03:00 IST"], ["abbreviation"]),
+        (["2036-10-26 02:30", "--timezone", "Europe/Paris"], ["repeat", "+02:00"]),
+        (["2036-03-30 02:30", "--timezone", "Europe/Paris"], ["skip"]),
+        (["2100-01-02", "--timezone", "Europe/Pariss"], ['"Europe/Paris"']),
+    ],
+    ids=str,
+)
+def test_a_time_that_could_be_two_instants_is_refused(project, machine_zone, args, words):
+    machine_zone("Asia/Tokyo")
+
+    done = project.invoke("add", "echo", "--deadline", *args, exit_code=2)
+
+    assert_clear_message(done, "--deadline", *words)

@@ -80,7 +80,7 @@ class _Reader:
                 f'a payload is a JSON object such as {{"order": 7}}, not {json.dumps(value):.40}',
             )
         self._advance(end)
-        return line, value
+        return line, value or {}
 
     def _value(self) -> tuple[Any, int]:
         while True:

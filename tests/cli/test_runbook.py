@@ -1,0 +1,61 @@
+"""The runbook's incident, with its commands run as written."""
+
+import re
+
+import pytest
+
+from queued.model.reports import WaitingFor
+from tests.cli.references import DOCS
+from tests.support import manual
+from tests.support.waiting import wait_until
+
+SHOP = """
+    import os
+    from queued import service
+
+    @service("shop.label")
+    def label(payload):
+        if not os.path.exists(os.path.join(os.path.dirname(__file__), "carrier.open")):
+            raise ConnectionError("the carrier does not answer")
+
+    @service("shop.notify")
+    def notify(payload):
+        return payload["email"]
+"""
+
+
+def follow(project, *headings):
+    for heading in headings:
+        for block in manual.blocks("runbook.md", heading):
+            manual.run_console(project, block)
+
+
+@pytest.mark.postgresql_only
+@pytest.mark.timeout(300)
+def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
+    project.configure(imports=[], defaults={"max_executions": 1})
+    project.configure(categories={"order:*": {"on_error": "hold"}})
+    project.add_services(SHOP)
+    queue, order = project.queue, {"payload": {"order": 18423}, "run_category": "order:18423"}
+    queue.add_many({"model": "shop.label", "run_category": f"order:{n}"} for n in range(3099))
+    queue.add_many({"model": "shop.notify", "run_category": "mail"} for _ in range(900))
+    queue.add_many({"model": model, **order} for model in ("shop.notify", "shop.label"))
+    project.start()
+    wait_until(lambda: queue.count(status="Error") == 4000, timeout=120, interval=0.2)
+
+    follow(project, "See what is wrong")
+    project.open_gate("carrier")
+    follow(project, "Replay a group", "Find out why a task is not moving", "Give up on a task")
+    wait_until(lambda: queue.count(status="Complete") == 3100, timeout=120, interval=0.2)
+    follow(project, "Stop the damage", "When nothing runs", "Hear of it sooner", "Clear up")
+
+    assert queue.get(4001).status == "Complete"
+    assert [(group.model, group.count) for group in queue.errors()] == [("shop.notify", 900)]
+
+
+def test_the_page_covers_every_reason_to_wait():
+    reasons = re.findall(r"\w+", WaitingFor.__doc__.partition("one of:")[2])
+
+    listed = re.findall(r"^\| `(\w+)` \|", (DOCS / "runbook.md").read_text(), re.MULTILINE)
+
+    assert sorted(listed) == sorted(reasons)
