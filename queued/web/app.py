@@ -60,7 +60,7 @@ def _explain(error: HTTPException) -> Response:
     if isinstance(error, InternalServerError):
         message = "This is a fault in the dashboard. Its log has the traceback."
     # Without a usable Host header there is no address to link to.
-    if request.blueprint == "monitoring" or not navigation.can_link():
+    if request.blueprint == "monitoring" or isinstance(request.routing_exception, BadRequest):
         response = Response(f"{formats.visible(message)}\n", mimetype="text/plain")
     else:
         response = make_response(render_template("problem.html", title=error.name, message=message))

@@ -69,7 +69,7 @@ def charts(series: Sequence[Activity], period: Period) -> list[Chart]:
         Chart("Failures", "bad", number(sum(failed)), "failed trials", *plot(failed, per_bucket)),
         Chart(
             "Wait before the first start",
-            "warn",
+            "busy",
             mean,
             "on average" if sampled else "measured",
             *plot(waits, duration),

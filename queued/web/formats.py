@@ -1,6 +1,7 @@
 """Values as pages show them. These return plain text, which the templates escape."""
 
 import json
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -32,13 +33,20 @@ def sentence(error: Exception) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith("?") else ".")
 
 
+def around_commands(message: str) -> list[str]:
+    """Words and `queue` commands in turns. The client's messages put those between backticks."""
+    return re.split(r"`(queue [a-z -]+)`", message)
+
+
 def first_line(text: str | None, most: int = 300) -> str:
     line = (text or "").strip().partition("\n")[0]
     return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
 def duration(seconds: float) -> str:
-    return humanize.naturaldelta(max(seconds, 0.001), minimum_unit="milliseconds")
+    if seconds < 60:
+        return humanize.metric(max(seconds, 0.001), "s", precision=2)
+    return humanize.naturaldelta(seconds)
 
 
 def relative(instant: datetime) -> str:
@@ -74,6 +82,7 @@ def visible(value: object) -> object:
 
 FILTERS = {
     "amount": amount,
+    "around_commands": around_commands,
     "counted": counted,
     "document": document,
     "duration": duration,

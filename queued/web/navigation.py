@@ -4,16 +4,11 @@ import re
 from urllib.parse import urlencode
 
 from flask import Response, after_this_request, make_response, redirect, request
-from flask.globals import request_ctx
 
 from queued.web.access import set_cookie
 
 _NOTICE_COOKIE = "queued_notice"
 _OWN_PAGE = re.compile(r"/([a-z]+(/\d+)?)?(\?[!-~]*)?", re.ASCII)
-
-
-def can_link() -> bool:
-    return request_ctx.url_adapter is not None
 
 
 def here() -> str:

@@ -1,0 +1,114 @@
+import pytest
+
+from queued import InvalidInput
+from tests.support.dashboard import Visitor, add_failed
+
+pytestmark = pytest.mark.sqlite_only
+
+PAGES = ["/", "/tasks", "/tasks/1", "/tasks/1/payload", "/errors", "/schedules", "/metrics"]
+CHANGES = ["/retry?id=1", "/cancel?id=1", "/pause?category=a", "/resume?category=b"]
+ELSEWHERE = {"REMOTE_ADDR": "192.0.2.7"}
+
+
+@pytest.fixture
+def unchanged(project, queue):
+    """Something for each of CHANGES to change, and a check that none did."""
+    add_failed(project)
+    queue.pause("b")
+    return lambda: (queue.get(1).status, queue.paused()) == ("Error", ["b"])
+
+
+def codes(client, addresses, method="GET", **options):
+    return {client.open(address, method=method, **options).status_code for address in addresses}
+
+
+def test_only_known_host_names_are_answered(make_app, queue, unchanged):
+    local = make_app(queue).test_client()
+    named = make_app(queue, authorize=bool, allowed_hosts=["https://Ops.example/"]).test_client()
+
+    for host in "localhost", "LOCALHOST:8765", "127.0.0.1:8765", "[::1]:8765":
+        assert codes(local, PAGES, headers={"Host": host}) == {200}
+    for host in "ops.example", "localhost.ops.example", "127.0.0.1.example", "192.0.2.1", "a b[":
+        assert codes(local, [*PAGES, "/healthz"], headers={"Host": host}) == {400}
+    for host, code in ("ops.example:443", 200), ("192.0.2.1", 200), ("www.ops.example", 400):
+        assert codes(named, PAGES, headers={"Host": host}) == {code}
+    assert "--allow-host" in local.get("/", headers={"Host": "ops.example"}).text
+
+
+def test_without_a_password_other_machines_are_refused(visitor, unchanged):
+    assert codes(visitor.client, PAGES + CHANGES, environ_base=ELSEWHERE) == {403}
+
+
+def test_a_password_guards_all_but_the_health_check(make_app, queue, unchanged):
+    client = make_app(queue, password="sésame").test_client()
+
+    for auth in None, ("sésame", ""), ("me", "sesame"):
+        assert codes(client, PAGES + CHANGES, auth=auth) == {401}
+    assert client.get("/").headers["WWW-Authenticate"].startswith("Basic")
+    assert codes(client, PAGES + CHANGES, auth=("me", "sésame"), environ_base=ELSEWHERE) == {200}
+    assert client.get("/healthz", environ_base=ELSEWHERE).text == "ok\n"
+
+
+def test_the_application_can_decide_who_gets_in(make_app, queue, unchanged):
+    app = make_app(queue, authorize=lambda environ: environ.get("REMOTE_USER") == "staff")
+
+    assert codes(app.test_client(), PAGES + CHANGES) == {403}
+    assert codes(app.test_client(), PAGES, environ_base={"REMOTE_USER": "staff"}) == {200}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"password": ""}, "password is empty"),
+        ({"allowed_hosts": ["ops.example"]}, "give password or authorize"),
+        ({"allowed_hosts": ["*"], "password": "x"}, "not a host name"),
+    ],
+)
+def test_unsafe_options_are_refused(make_app, queue, options, message):
+    with pytest.raises(InvalidInput, match=message):
+        make_app(queue, **options)
+
+
+def test_a_change_needs_a_post_with_the_token_from_our_own_page(visitor, unchanged):
+    client = visitor.client
+    assert codes(client, CHANGES, "POST", data={"csrf_token": ""}) == {403}
+    token = {"csrf_token": visitor.open(CHANGES[0]).page.select_one("[name=csrf_token]")["value"]}
+
+    assert codes(client, CHANGES) == {200}
+    assert codes(client, CHANGES, "POST") == {403}
+    assert codes(client, CHANGES, "POST", data={"csrf_token": "é"}) == {403}
+    for site in "cross-site", "same-site":
+        assert codes(client, CHANGES, "POST", data=token, headers={"Sec-Fetch-Site": site}) == {403}
+    assert unchanged()
+    assert codes(client, CHANGES, "POST", data=token) == {303}
+    assert not unchanged()
+
+
+def test_read_only_offers_no_change_and_accepts_none(make_app, queue, unchanged):
+    visitor = Visitor(make_app(queue, read_only=True))
+    visitor.client.set_cookie("queued_csrf", "token")
+
+    assert codes(visitor.client, CHANGES, "POST", data={"csrf_token": "token"}) == {403}
+    assert unchanged()
+    for address in "/", "/tasks", "/tasks/1", "/errors":
+        assert "Read-only" in visitor.open(address).text("header")
+        assert not visitor.page.select("main a[href*='back='], main [type=checkbox]")
+
+
+def test_every_answer_carries_the_content_security_policy(visitor, unchanged):
+    for address in *PAGES, "/nowhere":
+        headers = visitor.client.get(address).headers
+        assert headers["Content-Security-Policy"].startswith("default-src 'none';")
+        assert "unsafe" not in headers["Content-Security-Policy"]
+        assert headers["X-Content-Type-Options"] == "nosniff"
+        assert headers["Cache-Control"] == "no-store"
+
+
+@pytest.mark.parametrize("back", ["//ops.example", "/\\ops.example", "https://ops.example", "/\n"])
+def test_the_way_back_never_leaves_the_dashboard(visitor, back):
+    visitor.client.set_cookie("queued_csrf", "token")
+    query = {"category": "a", "back": back}
+
+    done = visitor.client.post("/pause", query_string=query, data={"csrf_token": "token"})
+
+    assert done.location == "/"
