@@ -14,7 +14,7 @@ _CONFLICT_PATIENCE = 5.0
 
 
 class Outage:
-    """Says once that the database is away, however many threads find it so."""
+    """Says in a few lines that the database is away, however many threads find it so."""
 
     def __init__(self, log: Any) -> None:
         self.last_failure = float("-inf")
@@ -22,6 +22,7 @@ class Outage:
         self._lock = threading.Lock()
         self._failing: dict[str, tuple[float, int]] = {}
         self._reported: float | None = None
+        self._reasons: set[str] = set()
 
     def failed(self, source: str, error: DatabaseError) -> float:
         """Returns how long to wait before the next attempt."""
@@ -29,10 +30,16 @@ class Outage:
             self.last_failure = now = monotonic()
             since, count = self._failing.get(source, (now, 0))
             self._failing[source] = since, count + 1
-            is_news = self._reported is None or now > self._reported + _REMINDER_INTERVAL
+            # The first error is often a mere disconnect, and the lasting cause comes later.
+            pause = _REMINDER_INTERVAL
+            if (reason := str(error)) not in self._reasons:
+                pause = min(pause, 2.0 ** len(self._reasons))
+            is_news = self._reported is None or now > self._reported + pause
             if is_news and (not isinstance(error, Conflict) or now > since + _CONFLICT_PATIENCE):
                 self._reported = now
-                self._log.warning("database unavailable", reason=str(error))
+                if pause < _REMINDER_INTERVAL:
+                    self._reasons.add(reason)
+                self._log.warning("database unavailable", reason=reason)
         return min(0.02 * 2.0 ** min(count, 10), 0.1 if isinstance(error, Conflict) else 1.0)
 
     def succeeded(self, source: str) -> None:
@@ -40,7 +47,7 @@ class Outage:
             with self._lock:
                 self._failing.pop(source, None)
                 if not self._failing and self._reported is not None:
-                    self._reported = None
+                    self._reported, self._reasons = None, set()
                     self._log.warning("database is back")
 
 

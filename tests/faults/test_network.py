@@ -86,14 +86,14 @@ def test_an_outcome_is_stored_once_whichever_half_of_its_commit_is_lost(
     assert len(processor.logs("task complete", id=behind)) == 1
 
 
-def test_many_failed_attempts_to_connect_make_one_warning(project, queue, proxy):
+def test_many_failed_attempts_to_connect_make_few_warnings(project, queue, proxy):
     processor = start(project, "steady", through=proxy)
 
     proxy.refuse()
     task_id = queue.add("echo")
-    wait_until(lambda: proxy.refused >= 6, "several attempts to connect")
+    wait_until(lambda: proxy.refused >= 12, "several attempts to connect")
     proxy.heal()
 
     project.wait_for(task_id, "Complete")
-    assert len(processor.logs("database unavailable")) == 1
+    assert len(processor.logs("database unavailable")) in (1, 2)
     assert_quiet(processor)

@@ -44,7 +44,8 @@ def outage(project, postgres):
         project.open_gate("trial-1")
         wait_until(lambda: project.journal("end", id=running))
         if mend:
-            assert cause in str(processor.wait_for_log("database unavailable"))
+            processor.wait_for_log("database unavailable")
+            wait_until(lambda: cause in str(processor.logs("database unavailable")), cause)
             assert project.starts() == [running]
             mend()
             processor.wait_for_log("database is back")
@@ -57,6 +58,7 @@ def outage(project, postgres):
 
     yield ride_out
     postgres.start()
+    postgres.sql("SELECT pg_promote() WHERE pg_is_in_recovery()")
 
 
 def test_a_restart(outage, postgres):
