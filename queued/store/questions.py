@@ -36,7 +36,9 @@ def children(
     session: Session, task_id: int, status: str | None, after: int
 ) -> list[dict[str, Any]]:
     """The next page, which is shorter where the children are large. Empty after the last."""
-    sizes = dict(session.rows(_CHILD_SIZES, task=task_id, status=status, after=after))
+    sizes: dict[int, int] = dict(
+        session.rows(_CHILD_SIZES, task=task_id, status=status, after=after)
+    )
     bytes_before = accumulate(sizes.values(), initial=0)
     ids = [id_ for id_, before in zip(sizes, bytes_before, strict=False) if before < MAX_JSON_BYTES]
     return session.mappings(_SEVERAL, ids=listed(ids)) if ids else []

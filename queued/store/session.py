@@ -88,7 +88,8 @@ class Session:
         return [row[0] for row in self.rows(statement, **given)]
 
     def mappings(self, statement: Any, /, **given: Any) -> list[dict[str, Any]]:
-        names = statement.exported_columns.keys()
+        # Plain text, because SQLAlchemy's own kind cannot cross the pipe to a worker.
+        names = list(map(str, statement.exported_columns.keys()))
         return [dict(zip(names, row, strict=True)) for row in self.rows(statement, **given)]
 
     def script(self, sql: str) -> Any:
