@@ -93,6 +93,10 @@ class Connection:
     def close(self) -> None:
         """Send what is buffered, if the broker takes it soon."""
         if self._pika.is_open:
+            if self.channel:
+                # pika would cancel them first. A quorum queue then takes its messages back out of
+                # order, and any queue looks free while we still hold some.
+                self.channel._consumers.clear()
             self._pika.close()
             self._run(lambda: self._pika.is_closed, _CLOSE_TIMEOUT)
         if not self._pika.is_closed:

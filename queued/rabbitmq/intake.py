@@ -19,8 +19,7 @@ from queued.store.link import Link
 
 _PREFETCH = 200
 _STANDBY = 0.5
-# A consumer that leaves is no longer counted just before its messages are put back.
-_SETTLE = 0.05
+_WHILE_ANOTHER_SUBSCRIBES = 0.05
 _IDLE = 60
 _PATIENCE = Patience(lock_wait=10, max_idle=10)
 
@@ -104,11 +103,11 @@ class Intake(Job):
         announced = False
         while not self.stopping:
             if not self._look(connection).consumer_count:
-                connection.wait(lambda: False, _SETTLE)
                 if self._subscribe(connection, arrived):
                     self.working()
                     self.log.info("reading the broker's queue")
                     return
+                connection.wait(lambda: self.stopping, _WHILE_ANOTHER_SUBSCRIBES)
                 continue
             if not announced:
                 self.working()

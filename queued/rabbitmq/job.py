@@ -50,9 +50,10 @@ class Job(ABC):
         self._thread.start()
 
     def ask_to_stop(self, give_up_at: float) -> None:
-        self._give_up_at, self.stopping = give_up_at, True
+        self._give_up_at = give_up_at
         if connection := self._connection:
             connection.give_up_at = give_up_at
+        self.stopping = True
         self.hurry()
 
     def join(self) -> None:

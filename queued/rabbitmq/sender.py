@@ -4,6 +4,7 @@ Since every sender starts at the oldest, first copies arrive in order even if tw
 They take turns only to spare subscribers the repeats.
 """
 
+import time
 from itertools import takewhile
 from typing import Any
 
@@ -20,6 +21,7 @@ _CONFIRM_TIMEOUT = 60
 # Under a stream of commits, lets several share one round of sending.
 _GATHER = 0.005
 _WHILE_ANOTHER_SENDS = 0.02
+_SHARE_FOR_SENDING = 0.8
 _DUTY = "send"
 _PATIENCE = Patience(lock_wait=10, max_idle=10)
 
@@ -75,19 +77,12 @@ class Sender(Job):
         connection.on_blocked(
             lambda why: self.complain(f"{self.broker} blocks publishers: {why}; clear its alarm")
         )
-        while True:
-            # Read before the outbox is, so that the last look sees the last commit.
-            is_last, self._poked = self.stopping, False
-            batch = self._next_batch()
-            if batch:
-                self._send(connection, confirms, batch)
-            elif batch is None:
-                connection.wait(lambda: False, _WHILE_ANOTHER_SENDS)
-            elif is_last:
-                return
-            else:
+        while not self.stopping:
+            self._poked = False
+            if not self._send_next(connection, confirms):
                 self.working()
                 connection.wait(lambda: self._poked or self.stopping, self._poll)
+        self._send_the_rest(connection, confirms)
 
     def has_last_words(self) -> bool:
         return True
@@ -99,17 +94,40 @@ class Sender(Job):
     def ended(self) -> None:
         self._link.close()
 
-    def _next_batch(self) -> list[outbox.Unsent] | None:
+    def _send_next(self, connection: Connection, confirms: Confirms) -> bool:
+        """False if nothing waits."""
+        if not self._sent and self._first_id() is None:
+            return False
+        batch = self._next_batch(self._batch_size)
+        if batch:
+            self._send(connection, confirms, batch)
+        elif batch is None:
+            connection.wait(lambda: False, _WHILE_ANOTHER_SENDS)
+        return batch != []
+
+    def _send_the_rest(self, connection: Connection, confirms: Confirms) -> None:
+        """Only what is there now: other processors may keep adding."""
+        with self._link.session() as session:
+            last = outbox.last_id(session)
+        # Early enough for the last batch's confirms, or the next processor would repeat it.
+        now = time.monotonic()
+        until = now + (connection.give_up_at - now) * _SHARE_FOR_SENDING
+        while (first := self._first_id()) and first <= last and time.monotonic() < until:
+            self._send_next(connection, confirms)
+        if self._sent:
+            self._next_batch(0)
+
+    def _first_id(self) -> int | None:
+        with self._link.session() as session:
+            return outbox.first_id(session)
+
+    def _next_batch(self, size: int) -> list[outbox.Unsent] | None:
         """Remove what was sent, and read on. None while it is another processor's turn."""
-        if not self._sent:
-            with self._link.session() as session:
-                if not outbox.any_unsent(session):
-                    return []
         with outbox.unsynced_transaction(self._link, _PATIENCE) as session:
             is_my_turn = duties.take(session, _DUTY, self.token)
             if self._sent:
                 outbox.remove(session, self._sent)
-            batch = outbox.oldest(session, self._batch_size) if is_my_turn else None
+            batch = outbox.oldest(session, size) if is_my_turn else None
             if batch == []:
                 duties.release(session, _DUTY, self.token)
         self._sent = []

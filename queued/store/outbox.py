@@ -17,7 +17,7 @@ from queued.store.link import Link
 from queued.store.session import Session
 from queued.store.tables import outbox
 
-__all__ = ["ROUTING_KEYS", "Event", "add", "add_events", "any_unsent", "count_unsent"]
+__all__ = ["ROUTING_KEYS", "Event", "add", "add_events", "count_unsent"]
 
 _INLINE_BYTES = 4096
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -40,7 +40,7 @@ _ADD_JOINED = insert(outbox).from_select(
     ),
 )
 _COUNT = select(func.count()).select_from(outbox)
-_ANY = select(o.id).limit(_number(1))
+_FIRST_ID, _LAST_ID = select(func.min(o.id)), select(func.max(o.id))
 _SMALL_BODY = case((byte_length(o.body) <= _number(_INLINE_BYTES), o.body))
 _OLDEST = (
     select(o.id, o.message_id, o.routing_key, _SMALL_BODY)
@@ -96,8 +96,13 @@ def count_unsent(session: Session) -> int:
     return int(session.value(_COUNT))
 
 
-def any_unsent(session: Session) -> bool:
-    return session.value(_ANY) is not None
+def first_id(session: Session) -> int | None:
+    id_: int | None = session.value(_FIRST_ID)
+    return id_
+
+
+def last_id(session: Session) -> int:
+    return int(session.value(_LAST_ID) or 0)
 
 
 def oldest(session: Session, count: int) -> list[Unsent]:

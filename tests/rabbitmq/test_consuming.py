@@ -1,7 +1,10 @@
 """Each message becomes one task."""
 
+import contextlib
+
 import pytest
 
+from queued.rabbitmq.connection import Broker, Connection
 from tests.rabbitmq.peer import consume, count, payloads
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -164,20 +167,38 @@ def test_a_deleted_queue_is_declared_again(project, peer, start_bridge):
     wait_until(lambda: payloads(project) == numbered([1]))
 
 
-def test_a_message_is_not_acknowledged_while_the_database_refuses_it(project, peer, start_bridge):
+def test_leaving_a_quorum_queue_with_deliveries_under_way_keeps_its_order(peer):
+    peer.declare(**{"x-queue-type": "quorum"})
+    peer.send_numbered(range(700))
+    arrived = []
+    with contextlib.closing(Connection(Broker(peer.url))) as connection:
+        connection.open()
+        connection.call("basic_qos", prefetch_count=200)
+        connection.consume(peer.inbox, lambda *message: arrived.append(message))
+        connection.expect(lambda: len(arrived) == 200, 30)
+        connection.channel.basic_ack(200, multiple=True)
+    wait_until(lambda: peer.state().consumer_count == 0)
+
+    rest = peer.read(peer.inbox)
+
+    wait_until(lambda: len(rest) == 500)
+    assert [message.body for message in rest] == numbered(range(200, 700))
+
+
+def test_messages_that_the_database_refused_go_back_in_order(project, peer, start_bridge):
     consume(project, peer)
     peer.declare()
     first = start_bridge()
     project.sql("ALTER TABLE queue RENAME TO away")
 
-    peer.send_numbered(range(3))
+    peer.send_numbered(range(300))
     wait_until(lambda: first.logs(FAILING))
     first.bridge.stop(30)
-    wait_until(lambda: peer.state().message_count == 3)
+    wait_until(lambda: peer.state().message_count == 300)
 
     project.sql("ALTER TABLE away RENAME TO queue")
     start_bridge().bridge.catch_up(30)
-    assert payloads(project) == numbered(range(3))
+    assert payloads(project) == numbered(range(300))
 
 
 @pytest.mark.postgresql_only

@@ -18,6 +18,8 @@ STREAM = 3000
 def start_stream(project, peer):
     """Messages that become tasks, whose events go to the queue that this returns."""
     consume(project, peer)
+    # The limit keeps the stream from ending before the fault.
+    project.configure(limits={"pace": {"rate": "1000/s"}}, defaults={"limit": "pace"})
     project.queue.list()
     peer.declare()
     peer.send_numbered(range(STREAM))
@@ -37,10 +39,14 @@ def test_a_processor_killed_in_mid_stream_loses_and_doubles_nothing(project, pee
     project.configure(defaults={"max_executions": 0})
     events = start_stream(project, peer)
 
-    for progress in lambda: count(project), lambda: peer.state(events).message_count:
+    def kill_once_it_grows(measure):
+        before = measure()
         processor = project.spawn("processor", "--wait-for-lock")
-        wait_until(progress, interval=0.002)
+        wait_until(lambda: measure() > before, interval=0.002)
         processor.kill()
+
+    kill_once_it_grows(lambda: count(project))
+    kill_once_it_grows(lambda: peer.state(events).message_count)
     assert peer.state(events).message_count < STREAM
     project.start("--wait-for-lock")
 
@@ -56,9 +62,6 @@ def test_a_broker_killed_in_mid_stream_loses_and_doubles_nothing(broker, postgre
             peer = stack.enter_context(Peer(broker.url, f"killed-{name}"))
             project.configure(rabbitmq=peer.settings)
             sides.append((project, peer, start_stream(project, peer)))
-        # A rate limit keeps either stream from ending before the other has begun.
-        for project, _, _ in sides:
-            project.configure(limits={"pace": {"rate": "1000/s"}}, defaults={"limit": "pace"})
         processors = [project.spawn("processor") for project, _, _ in sides]
         wait_until(lambda: all(peer.state(events).message_count for _, peer, events in sides))
 

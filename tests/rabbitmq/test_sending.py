@@ -130,3 +130,20 @@ def test_what_a_full_queue_refuses_is_kept_and_sent_later(project, peer, start_b
     received = peer.read(queue)
     wait_until(lambda: len(first_copies(received)) == 10)
     assert sorted(message.body["n"] for message in first_copies(received)) == list(range(10))
+
+
+@pytest.mark.postgresql_only
+def test_a_stop_ends_although_others_keep_adding(project, peer, start_bridge):
+    received = peer.subscribe()
+    bridge = start_bridge().bridge
+    # Each removal brings a new message, so the outbox is never empty.
+    project.sql(
+        "CREATE RULE refill AS ON DELETE TO queue_outbox DO ALSO"
+        " INSERT INTO queue_outbox (message_id, routing_key, body) VALUES ('x', 'more', '{}')"
+    )
+    project.queue.publish("first", {})
+
+    bridge.stop(3600)
+
+    assert wait_until(lambda: received)[0].routing_key == "first"
+    assert unsent(project) == 1
