@@ -53,6 +53,8 @@ class Planner:
         # How many lanes it has lately taken to fill a batch, and with which services.
         self._width = 1
         self._models: set[str] = set()
+        # The categories of ours that had more tasks than were read.
+        self._deep: set[str] = set()
 
     def choose(self, plan: Plan) -> None:
         session, now, holdings = plan.changes.session, plan.glance.now, plan.holdings
@@ -85,9 +87,13 @@ class Planner:
         released = (holdings.pinned | loose.keys()) - kept
         holdings.pinned = kept
         lanes.release(changes.session, self._me, released)
-        if any(name not in plan.spent for name, _ in released):
+        for name in {name for name, _ in released} - plan.spent:
             plan.left_work = True
-            self.scan.wake()
+            if name in self._deep:
+                self.scan.remember(name)
+            else:
+                self.scan.wake()
+        self._deep.difference_update(name for name, _ in released)
 
     def _gather(self, plan: Plan) -> tuple[Seats, list[str]]:
         """The lanes to read, in order of turn, and the categories that the scan found."""
@@ -156,6 +162,7 @@ class Planner:
         unserved = []
         for name, held in seats.items():
             line = lines.get(name, [])
+            (self._deep.add if len(line) >= depth else self._deep.discard)(name)
             taken: int | None = 0
             for index, lane in enumerate(held):
                 portion = line if len(held) == 1 else line[: ceil(len(line) / (len(held) - index))]

@@ -1,6 +1,7 @@
 """Going round the categories that have work, so that they take turns."""
 
 from collections.abc import Callable
+from itertools import islice
 
 from queued.model.patterns import END, after
 from queued.processor.dispatch.gate import Gate
@@ -8,6 +9,7 @@ from queued.store import lanes
 from queued.store.session import Session
 
 _QUERIES_PER_CALL = 6
+_REMEMBERED = 2000
 
 
 class Scan:
@@ -17,10 +19,18 @@ class Scan:
         self._cursor = ""
         # Where each remaining stretch of the round ends.
         self._ends = [END]
+        self._known: dict[str, None] = {}
 
     @property
     def resting(self) -> bool:
-        return not self._ends
+        return not (self._ends or self._known)
+
+    def remember(self, name: str) -> None:
+        """It has more work, which takes no round to find: behind dead rows, a round is slow."""
+        if len(self._known) < _REMEMBERED:
+            self._known[name] = None
+        else:
+            self.wake()
 
     def wake(self) -> None:
         self._ends = [END, self._cursor] if self._cursor else [END]
@@ -34,9 +44,20 @@ class Scan:
         self, session: Session, gate: Gate, count: int, is_busy: Callable[[str], bool], spare: int
     ) -> list[str]:
         """Up to `count` categories. `spare` is a guess at how many busy ones are in the way."""
+        found = self._search(session, gate, count, is_busy, spare)
+        for name in found:
+            self._known.pop(name, None)
+        for name in [] if self._ends else list(islice(self._known, count - len(found))):
+            del self._known[name]
+            found.append(name)
+        return found
+
+    def _search(
+        self, session: Session, gate: Gate, count: int, is_busy: Callable[[str], bool], spare: int
+    ) -> list[str]:
         found: list[str] = []
         for _ in range(_QUERIES_PER_CALL):
-            if self.resting or len(found) >= count:
+            if not self._ends or len(found) >= count:
                 break
             low, high = gate.first_open(self._cursor), min(self._ends[0], gate.end)
             asked = count - len(found) + spare + 1
