@@ -63,5 +63,6 @@ def test_an_install_adds_and_runs_a_task(project, environment, source, package):
     task_id = queue("add", "echo", '{"order": 7}').strip()
     queue("processor", "--action=run-queues", "--stop-when-empty")
 
+    assert list(environment.glob("lib/*/site-packages/queued/py.typed"))
     task = json.loads(queue("show", task_id, "--json"))
     assert (task["status"], task["result"]) == ("Complete", {"order": 7})

@@ -1,7 +1,7 @@
 """What may be stored: JSON documents, names and text, each within its limit."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from queued.model.errors import InvalidInput
@@ -17,6 +17,9 @@ MAX_INTEGER = 2**31 - 1
 def _simplify(value: object) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Iterator):
+        # pydantic would read a file or a generator to its end, which may never come.
+        raise TypeError(f"a value of type {type(value).__name__} is an iterator; make it a list")
     # Loaded only for values that need it: pydantic covers dataclasses, dates, Decimal and UUID.
     from pydantic_core import to_jsonable_python
 

@@ -36,10 +36,7 @@ def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> 
     try:
         hints = typing.get_type_hints(annotated, _namespace(function), include_extras=True)
     except (NameError, AttributeError) as error:
-        raise ConfigError(
-            f"the payload's type is needed to validate it, but {error}; "
-            "import it at the top of the service's module, outside TYPE_CHECKING"
-        ) from None
+        raise _undefined(error) from None
     wanted = hints["payload"]
     if (kind := typing.get_origin(wanted) or wanted) in _NEVER_OBJECTS:
         raise ConfigError(
@@ -47,6 +44,14 @@ def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> 
             f"and never {kind.__name__}; annotate it as dict, or as a dataclass"
         )
     return wanted
+
+
+def _undefined(error: Exception) -> ConfigError:
+    cause = str(error).partition("\n")[0]
+    return ConfigError(
+        f"the payload's type is needed to validate it, but {cause}; "
+        "import it at the top of its module, outside TYPE_CHECKING"
+    )
 
 
 def _namespace(function: Any) -> dict[str, Any]:
@@ -110,7 +115,13 @@ def _adapter(wanted: Any) -> Any:
 
     try:
         with nullcontext() if sys.version_info >= (3, 12) else _accepting_typeddict():
-            return TypeAdapter(wanted)
+            adapter = TypeAdapter(wanted)
+            # Newer pydantic puts an unknown name off until first use, and then does not name it.
+            if not getattr(adapter, "pydantic_complete", True):
+                adapter.rebuild()
+            return adapter
+    except NameError as error:
+        raise _undefined(error) from None
     except PydanticSchemaGenerationError:
         raise ConfigError(
             f"a payload cannot be read as {wanted!r}; annotate it as dict, or as a dataclass, "

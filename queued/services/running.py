@@ -16,6 +16,7 @@ from queued.services.service import Service
 from queued.services.task import Task, running
 
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_HOW_TO_REGISTER = "; add its module to imports in the configuration, then reload the processor"
 _LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/events.py")
 
 
@@ -41,8 +42,8 @@ class Runner:
         try:
             value = self.call(task)
         except BaseException as error:
-            self.raised = error
-            return failure(error, monotonic() - began)
+            self.raised = _unwrapped(error)
+            return failure(self.raised, monotonic() - began)
         result = None if value is None else _stored(value, task)
         effects = (task._children, task._messages) if task._children or task._messages else None
         return Outcome(RETURNED, monotonic() - began, result, None, None, 0.0, effects)
@@ -69,7 +70,7 @@ class Runner:
     def _begin(self, step: str, task: Task) -> Any:
         """The step's value, or the awaitable of an async step."""
         if (service := self._services.get(task.model)) is None:
-            remedy = suggest(task.model, self._services) or "; add its module to imports"
+            remedy = suggest(task.model, self._services) or _HOW_TO_REGISTER
             raise UnknownService(f'no service "{task.model}" is registered{remedy}')
         value = service.call(step, task)
         if value is None or not service.false_is_failure(step):
@@ -87,6 +88,16 @@ def _refuse_false(value: Any, step: str) -> Any:
 
 async def _refuse_false_later(value: Awaitable[Any], step: str) -> Any:
     return _refuse_false(await value, step)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """A TaskGroup wraps Fail and Snooze too. They still steer, unless something else failed."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    inner = [_unwrapped(each) for each in error.exceptions]
+    if all(isinstance(each, Fail | Snooze) for each in inner):
+        return next((each for each in inner if isinstance(each, Fail)), inner[0])
+    return error
 
 
 def failure(error: BaseException, duration: float) -> Outcome:

@@ -16,6 +16,9 @@ def example(project):
         leftovers = shutil.ignore_patterns(".queued", "*.db*", "db.sqlite3*", "__pycache__")
         source = REPOSITORY / "examples" / name
         shutil.copytree(source, project.path, dirs_exist_ok=True, ignore=leftovers)
+        # No poll comes within a test, so only a commit's wake-up can start a task.
+        with project.config_file.open("a") as config:
+            config.write('[processor]\npoll_interval = "1h"\n')
         # SQLite is left to the example's default, as in the docs.
         project.env.pop("DATABASE_URL", None)
         if project.database_url.startswith("postgresql"):

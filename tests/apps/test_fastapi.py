@@ -7,8 +7,8 @@ def test_an_order_gets_its_invoice_and_a_declined_one_leaves_no_task(example, se
 
     # First, so that the queue's first use is rolled back.
     declined = api.post("/orders", json={"email": "first@example.com", "total": "5000"})
-    placed = api.post("/orders", json={"email": "second@example.com", "total": "24.90"}).json()
     processor = project.start()
+    placed = api.post("/orders", json={"email": "second@example.com", "total": "24.90"}).json()
     invoice = api.get(f"/invoices/{placed['task']}").json()
 
     assert declined.status_code == 402

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 import pytest
 
-from queued import ConfigError, current_task, testing
+from queued import ConfigError
 from queued.services.around import around
 from queued.services.loop import finish
 
@@ -110,12 +110,3 @@ def test_a_step_that_stops_the_loop_does_not_resume_during_the_next():
     finish(neighbour())
 
     assert resumed == []
-
-
-def test_false_from_an_async_run_is_a_failure():
-    class Import:
-        async def run(self, task):
-            return current_task() is not task
-
-    with pytest.raises(Exception, match="run returned False"):
-        testing.run(Import)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from enum import Enum, StrEnum
@@ -133,6 +134,13 @@ def test_a_type_without_a_json_form_is_not_blamed_on_the_payload():
         received(subprocess.Popen, {})
 
 
+def test_a_field_whose_type_is_not_imported_is_named():
+    parcel = make_dataclass("Parcel", [("weight", "Grams")])
+
+    with pytest.raises(ConfigError, match=r"'Grams' is not defined; import it"):
+        received(parcel, {"weight": 1})
+
+
 class Login(BaseModel):
     password: SecretStr
 
@@ -145,6 +153,7 @@ class Login(BaseModel):
         (Line("a", float("nan")), "NaN"),
         (Login(password="hunter2"), "secret"),
         ([1], "JSON object"),
+        ({"ids": itertools.count()}, "iterator; make it a list"),
     ],
 )
 def test_what_json_would_not_keep_is_refused(payload, message):

@@ -1,0 +1,47 @@
+"""What a step returned or raised decides its outcome."""
+
+import asyncio
+
+import pytest
+
+from queued import Fail, Snooze, current_task, testing
+from queued.services.running import ReturnedFalse, failure
+
+
+def test_false_from_an_async_run_is_a_failure():
+    class Import:
+        async def run(self, task):
+            return current_task() is not task
+
+    with pytest.raises(ReturnedFalse):
+        testing.run(Import)
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"),
+    [
+        ([Snooze(1)], Snooze),
+        ([Snooze(1), Fail()], Fail),
+        ([ExceptionGroup("nested", [Fail()])], Fail),
+        ([Fail(), ConnectionError()], ExceptionGroup),
+    ],
+)
+def test_fail_and_snooze_steer_from_inside_a_task_group(raised, seen):
+    async def throw(error):
+        raise error
+
+    async def fan_out(payload):
+        async with asyncio.TaskGroup() as group:
+            for error in raised:
+                group.create_task(throw(error))
+
+    with pytest.raises(seen):
+        testing.run(fan_out)
+
+
+def test_an_error_that_cannot_be_printed_is_still_reported():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    assert failure(Unprintable(), 0).error_type == "Unprintable"
