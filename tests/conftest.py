@@ -28,6 +28,20 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, only or DATABASES, scope=scope)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class OneBroker(LoadFileScheduling):
+        """A file's tests share fixtures, and all of RabbitMQ's share a broker."""
+
+        def _split_scope(self, nodeid):
+            folder = "tests/rabbitmq/"
+            return folder if nodeid.startswith(folder) else super()._split_scope(nodeid)
+
+    return OneBroker(config, log)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _refuse_skip_in_ci((yield))

@@ -18,7 +18,6 @@ from queued.model.rules import Rules
 from queued.processor import journal
 from queued.processor.broker import Broker
 from queued.processor.courier import Courier
-from queued.processor.dispatch.dispatcher import Dispatcher
 from queued.processor.dispatch.turn import Answer, Demand, Setup
 from queued.processor.loading import Loader
 from queued.processor.lock import ProcessorLock
@@ -32,13 +31,12 @@ from queued.processor.pool.pool import Pool
 from queued.processor.pool.worker import Desk
 from queued.processor.progress import Progress
 from queued.processor.systemd import Systemd
+from queued.processor.tenure import Tenure
 from queued.processor.threads import Outage, Threads
 from queued.processor.upkeep import Unreachable, Upkeep
 from queued.store.database import Database
 from queued.store.link import Link
 
-# Shares of the lease, without a renewal, after which we end the workers, and the guard does.
-_OWN_SHARE, _GUARD_SHARE = 0.8, 0.9
 # Time to store the last outcomes, once the tasks have had theirs.
 _LAST_WORDS = 3.0
 _HANG_SECONDS = 5.0
@@ -67,14 +65,12 @@ class Daemon:
         self._loader = Loader(self._pool, reread, self._adopt, log, quiet=options.quiet)
         self._link = Link(database)
         self._courier = Courier(loop, self._threads, self._desk, self._answered, self._lose_lease)
+        self._tenure = Tenure(self._pool, self._guard, self._courier, self._link, log)
         self._courier.echoes = database.notifies
         self._membership = Membership(database, self._profile(Rules()), log, self._took_over)
         self._upkeep = Upkeep(config, database, self._membership, lock, self._threads, log)
         self._progress = Progress(options)
         self._setup: Setup | None = None
-        self._lease: Lease | None = None
-        self._lost_lease: int | None = None
-        self._lease_ends = inf
         self._has_started = self._closing = self._wake_is_posted = False
         self._claimed = 0
         self._close_at = monotonic() + options.max_time if options.max_time is not None else inf
@@ -92,7 +88,7 @@ class Daemon:
         try:
             self._loader.load(self._config)
             while (next_at := self._step(monotonic())) is not None:
-                self._loop.wait(next_at, self._check_lease)
+                self._loop.wait(next_at, self._tenure.enforce)
             self._wind_up()
         except Unreachable as error:
             raise error.args[0] from None
@@ -124,17 +120,17 @@ class Daemon:
             pool.interrupt("its processor was stopped")
         if not self._closing and self._has_done_enough(now):
             self._close()
-        next_at = pool.check(now, may_grow=not self._closing and self._lease_is_good(now))
+        next_at = pool.check(now, may_grow=not self._closing and self._tenure.is_good(now))
         is_settled = not (pool.busy or courier.has_unstored or courier.is_claiming)
         if self._closing and (is_settled or self._give_up_at <= now):
             return None
-        can_start = not self._closing and self._lease_is_good(now) and self._budget() != 0
+        can_start = not self._closing and self._tenure.is_good(now) and self._budget() != 0
         return min(
             next_at,
             courier.send_if_due(now, len(pool.idle) if can_start else 0, self._demand),
             self._cut_hung_links(now),
             self._systemd.ping(now),
-            self._lease_ends,
+            self._tenure.ends,
             self._interrupt_at,
             self._give_up_at if self._closing else self._close_at,
         )
@@ -162,7 +158,7 @@ class Daemon:
     def _answered(self, answer: Answer) -> None:
         self._desk.to_stop, self._desk.clock_offset = answer.to_stop, answer.clock_offset
         self._claimed -= sum(len(report.unstarted) for report in answer.demand.reports)
-        may_start = not (answer.late or self._closing) and self._lease_is_good(monotonic())
+        may_start = not (answer.late or self._closing) and self._tenure.is_good(monotonic())
         idle = self._pool.idle[::-1] if may_start else []
         for batch in answer.batches:
             self._claimed += sum(len(part.heads) for part in batch)
@@ -181,7 +177,7 @@ class Daemon:
             self._broker.poke()
 
     def _transaction(self, rules: Rules, batch: Batch) -> tuple[Any, ...] | None:
-        part, lease = batch[0], self._lease
+        part, lease = batch[0], self._tenure.lease
         if lease and rules.services.get(part.heads[0].model, {}).get("transactional"):
             return rules.to_json(), lease.id, part.claim, lease.identity.token
         return None
@@ -214,16 +210,7 @@ class Daemon:
         self._log.error("cannot start a worker", reason=problem)
 
     def _leased(self, lease: Lease | None) -> None:
-        if self._lease and (lease is None or lease.id != self._lease.id):
-            self._lose_lease()
-        if lease is None or lease.id == self._lost_lease:
-            return
-        self._lease, self._lease_ends = lease, lease.until(_OWN_SHARE)
-        self._guard.allow_until(lease.until(_GUARD_SHARE))
-        if self._courier.dispatcher is None:
-            self._courier.serve(
-                Dispatcher(self._link, lease.id, lease.identity, lease.patience(TURNS))
-            )
+        self._tenure.renewed(lease)
         if not self._has_started:
             self._has_started = True
             self._log.info(
@@ -235,24 +222,8 @@ class Daemon:
             self._broker.start()
             self._progress.start(self._threads, self._database)
 
-    def _lease_is_good(self, now: float) -> bool:
-        return self._lease is not None and now < self._lease_ends < inf
-
-    def _check_lease(self) -> None:
-        """Before all else: after a pause, the guard's work must not pass for workers' deaths."""
-        if self._lease_ends <= monotonic():
-            self._lease_ends = inf
-            if self._pool.busy:
-                self._log.warning("lease not renewed, so tasks are interrupted")
-            self._pool.interrupt("its processor could not renew its lease", idle_too=True)
-
     def _lose_lease(self) -> None:
-        self._log.warning("lease lost", reason="another processor took over")
-        self._lost_lease = self._lease.id if self._lease else None
-        self._lease, self._lease_ends = None, inf
-        self._pool.interrupt("its processor lost its lease")
-        self._pool.disown()
-        self._courier.serve(None)
+        self._tenure.lose()
 
     def _took_over(self, endings: list[Ending]) -> None:
         journal.log_endings(self._log, endings)
@@ -275,7 +246,9 @@ class Daemon:
 
     def _cut_hung_links(self, now: float) -> float:
         lease, membership = self._config.processor.lease, self._membership
-        membership.lease_link.cut_if_silent_since(now - max(lease / 5, 2 if self._lease else 30))
+        membership.lease_link.cut_if_silent_since(
+            now - max(lease / 5, 2 if self._tenure.lease else 30)
+        )
         patience = max(lease / 3, _HANG_SECONDS)
         # Longer each time, in case the statement is only slow.
         self._link.cut_if_silent_since(now - patience * min(1 + self._courier.failures, 6))
@@ -284,7 +257,7 @@ class Daemon:
         return now + 1
 
     def _wind_up(self) -> None:
-        pool, lease, left = self._pool, self._lease, []
+        pool, lease, left = self._pool, self._tenure.lease, []
         self._loop.wait(0)
         self._threads.stopped.set()
         if self._courier.has_unstored:
