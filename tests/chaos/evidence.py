@@ -146,11 +146,11 @@ class Story:
                 start = Start(task, *fields[1:], position, position)
                 recorded = (s for s in task.history if (s.step, s.trial) == tuple(fields[1:3]))
                 start.setback = next((setback.error_type for setback in recorded), None)
-                running[start.worker] = start
+                running[tuple(fields[:4])] = start
                 task.starts.append(start)
                 self.starts.append(start)
             else:
-                start = running[fields[3]]
+                start = running[tuple(fields)]
                 start.last = position
                 start.ending = None if event == "beat" else event
 

@@ -67,7 +67,7 @@ def _joins_line(task):
     """A position in the journal before which it cannot have been committed."""
     if task.parent is None:
         return task.call and task.call.began
-    return next((start.first for start in reversed(task.parent.steps(RUN))), None)
+    return next((start.last for start in reversed(task.parent.steps(RUN))), None)
 
 
 def _was_there_for(ahead, task):

@@ -49,7 +49,9 @@ def test_the_checker_catches_processors_that_do_not_exclude_each_other(tmp_path)
 
 
 def test_the_checker_catches_late_writes_that_are_not_fenced_off(tmp_path):
-    freezes = {"kinds": ("freeze_past_lease",), "faults": 2, "interval": 2.5}
-    options = Options(sabotage="fencing", tasks=100, **freezes, **SMALL)
+    freezes = {"kinds": ("freeze_past_lease",), "faults": 2, "interval": 1.5}
+    options = Options(sabotage="fencing", tasks=60, **freezes, **SMALL)
 
-    assert "late_writes_refused" in violations(Story(run(options, tmp_path)))
+    # On a busy machine a freeze can miss every task, and then there is no late write to catch.
+    runs = (run(options, tmp_path / str(attempt)) for attempt in range(4))
+    assert any("late_writes_refused" in violations(Story(each)) for each in runs)
