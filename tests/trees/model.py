@@ -48,6 +48,10 @@ class Node:
     def has_open_child(self):
         return any(not child.final for child in self.children)
 
+    @property
+    def is_all_complete(self):
+        return all(each.status == "Complete" for each in (self, *self.descendants()))
+
     def descendants(self):
         for child in self.children:
             yield child
@@ -125,17 +129,25 @@ class Model:
         self._end(node, "Error")
 
     def retry(self, node):
-        """Of a task that ended in Error or Cancelled."""
-        failed = [n for n in node.descendants() if n.final and n.status != "Complete"]
-        for each in node, *failed:
-            each.status, each.is_trial, each.forgiven = "Pending", True, each.trials
-            each.step, each.child_failed = HOOK if each.executed else RUN, False
-        for each in node, *failed:
+        """Of a final task that failed, or has a descendant that did."""
+        replayed = [
+            each
+            for each in (node, *node.descendants())
+            if (each.final or each.status == "Error") and not each.is_all_complete
+        ]
+        for each in replayed:
+            each.status, each.delayed, each.is_trial = "Pending", False, True
+            each.step, each.forgiven = HOOK if each.executed else RUN, each.trials
+        for each in replayed:
             if each.has_open_child:
                 each.status, each.step = "Processing", None
+            if (parent := each.parent) and not parent.final:
+                failed = (c for c in parent.children if c.final and c.status != "Complete")
+                parent.child_failed = any(failed)
 
     def _succeed(self, node, children):
-        node.hook_is_owed = node.hooked and (node.step == RUN or not children)
+        if node.step == RUN or children:
+            node.hook_is_owed = node.hooked and node.step == RUN
         is_done = not children and (node.step == HOOK or not node.hooked)
         node.executed, node.step = True, None
         for spec in children:

@@ -12,7 +12,7 @@ import pytest
 from queued import Fail, LeaseLost, Processor, Snooze, service
 from queued.store import processors
 from queued.store.database import Database
-from tests.trees.model import CLEANUP, Model
+from tests.trees.model import CLEANUP, HOOK, Model
 
 SEEDS = range(int(os.environ.get("QUEUED_TREE_SEEDS", 4)))
 CATEGORIES = ["default", "red", "blue"]
@@ -110,7 +110,8 @@ class Game:
         fertile = node.step == "run" or (node.step != CLEANUP and self.chance.random() < 0.15)
         width = self.chance.randint(0, max(0, 4 - node.depth)) if fertile else 0
         children = [self.new_spec() for _ in range(width)]
-        self.script = ("return", []) if calmly else (outcome, children)
+        has_no_code = node.step == HOOK and not node.hooked
+        self.script = ("return", []) if calmly or has_no_code else (outcome, children)
         self.note(name, "ends", task.id, *self.script)
         self.processors[name].execute(task)
         self.model.finish(node, *self.script)
@@ -141,7 +142,10 @@ class Game:
     def retry(self):
         def can_retry(node):
             at_rest = not any(each.running for each in (node, *node.descendants()))
-            return node.final and node.status != "Complete" and at_rest
+            # The model does not say when a parent that is retrying its hook goes back to waiting.
+            parent = node.parent
+            in_hook = parent and parent.step == HOOK and (parent.running or parent.is_trial)
+            return node.final and not node.is_all_complete and at_rest and not in_hook
 
         if node := self.pick(can_retry):
             self.note("retry", node.id)
