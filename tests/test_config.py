@@ -56,7 +56,7 @@ def test_every_commented_setting_of_the_example_is_valid(project, monkeypatch):
         ("auto_migrate = False", ["true or false"]),
         ("state_dir = \u201cvar\u201d", ["curly"]),
         ('state_dir = "C:\\Users\\shop"', ["single quotes"]),
-        ("notify = true\nnotify = false", ["line 2", "twice"]),
+        ("notify = true\nnotify = false\n", ["line 2", "twice"]),
         ("[categories.order:*]", ['[categories."order:*"]']),
         ('[services.shop.label]\ntarget = "a:b"', ['[services."shop.label"]']),
         ('[services]\nlabel = "a:b"', ["label", "section of its own"]),

@@ -20,7 +20,7 @@ def doctor(app: App, as_json: bool) -> None:
 
     \b
     Example:
-      queue --config /srv/shop/queued.toml doctor
+      queue doctor
     """
     from queued.cli.checks import examine
     from queued.cli.root import BAD_CONFIGURATION, FAILED

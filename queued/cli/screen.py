@@ -42,7 +42,7 @@ def status_text(status: str) -> Text:
 
 
 def console() -> Console:
-    return Console(width=None if sys.stdout.isatty() else _UNLIMITED, highlight=False)
+    return Console(width=None if sys.stdout.isatty() else _UNLIMITED, highlight=False, emoji=False)
 
 
 def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Table:

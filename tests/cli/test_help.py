@@ -26,8 +26,6 @@ def test_each_command_has_an_example_that_it_accepts(name, project):
     assert examples
     for example in examples:
         command, args = main, shlex.split(example.partition(" > ")[0])[1:]
-        if args[0] == "--config":
-            args = args[2:]
         while isinstance(command, click.Group):
             command = command.get_command(None, args.pop(0))
         command.make_context(name, args)

@@ -18,7 +18,7 @@ SHOP = """
         if not os.path.exists(os.path.join(os.path.dirname(__file__), "carrier.open")):
             raise ConnectionError("the carrier does not answer")
 
-    @service("shop.notify")
+    @service("shop.notify", max_executions=1)
     def notify(payload):
         return payload["email"]
 """
@@ -31,22 +31,28 @@ def follow(project, *headings):
 
 
 @pytest.mark.postgresql_only
-@pytest.mark.timeout(300)
 def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
-    project.configure(imports=[], defaults={"max_executions": 1})
+    project.configure(imports=[], defaults={"backoff": 0})
     project.configure(categories={"order:*": {"on_error": "hold"}})
     project.add_services(SHOP)
     queue, order = project.queue, {"payload": {"order": 18423}, "run_category": "order:18423"}
     queue.add_many({"model": "shop.label", "run_category": f"order:{n}"} for n in range(3099))
     queue.add_many({"model": "shop.notify", "run_category": "mail"} for _ in range(900))
     queue.add_many({"model": model, **order} for model in ("shop.notify", "shop.label"))
+    # A failure takes a commit, so only the two examples really fail. The rest are made to match.
+    failed = "UPDATE queue SET status = 'Error', number_of_trials = 1, finished = now(), "
+    project.sql(
+        failed + "error_type = 'ConnectionError', error = 'carrier', holds = true WHERE id < 3099"
+    )
+    project.sql(failed + "error_type = 'KeyError' WHERE run_category = 'mail'")
     project.start()
-    wait_until(lambda: queue.count(status="Error") == 4000, timeout=120, interval=0.2)
+    project.wait_for(3099, "Error", number_of_trials=3)
+    project.wait_for(4000, "Error")
 
     follow(project, "See what is wrong")
     project.open_gate("carrier")
     follow(project, "Replay a group", "Find out why a task is not moving", "Give up on a task")
-    wait_until(lambda: queue.count(status="Complete") == 3100, timeout=120, interval=0.2)
+    wait_until(lambda: queue.count(status="Complete") == 3100, timeout=90, interval=0.2)
     follow(project, "Stop the damage", "When nothing runs", "Hear of it sooner", "Clear up")
 
     assert queue.get(4001).status == "Complete"
