@@ -16,7 +16,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.contenders import draining
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.databases import Database
-from benchmarks.harness.drain import working
+from benchmarks.harness.drain import drain, working
 from benchmarks.harness.figures import Figure, Reading
 from benchmarks.harness.fixtures import NewDatabase, backlog, empty_queue
 from benchmarks.harness.processes import BenchmarkError
@@ -50,18 +50,18 @@ def _throughput(
 ) -> Iterator[Figure]:
     workload = Workload(bench.size(40_000), categories=8)
     fixture = backlog(new, workload)
-    with_events = draining("events on", fixture, workload, system)
 
     def drain_with_events() -> Metrics:
-        with _bound_queue(url) as channel:
-            metrics = with_events.run()
-            held = channel.queue_declare(EVENTS, passive=True).method.message_count
-        if held != workload.tasks:
-            raise BenchmarkError(f"{workload.tasks} tasks ran, but the broker has {held} events")
-        return metrics
+        with _bound_queue(url) as channel, fixture.copy() as database:
+            result = drain(system, database, workload)
+            sent = channel.queue_declare(EVENTS, passive=True).method.message_count
+            unsent = database.scalar("SELECT count(*) FROM queue_outbox")
+        if not sent or sent + unsent < result.finished:
+            raise BenchmarkError(f"{result.finished} tasks ran; {sent} events sent, {unsent} wait")
+        return {"rate": result.rate, "unsent at exit": unsent}
 
     standings = bench.compare(
-        replace(with_events, run=drain_with_events),
+        Contender("events on", drain_with_events),
         draining("events off", fixture, workload),
         Contender("broker alone", functools.partial(_confirmed_rate, url, workload.tasks)),
     )

@@ -12,7 +12,7 @@ from queued.model.message import ROUTING_KEYS, read_payload, repeat_key
 from queued.model.new_task import NewTask, new_task
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.job import Job
-from queued.store import adding, duties
+from queued.store import duties, inbox
 from queued.store.backend import Patience
 from queued.store.database import Database
 from queued.store.link import Link
@@ -174,8 +174,7 @@ class Intake(Job):
         while True:
             try:
                 with self._link.transaction(_PATIENCE) as session:
-                    adding.add_all(session, self._database.backend, tasks)
-                    self._database.notify(session)
+                    inbox.add(session, self._database, tasks)
                 self.working()
                 return True
             except DatabaseError as error:
