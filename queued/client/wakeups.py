@@ -26,7 +26,7 @@ class Wakeups:
         self._lock = threading.Lock()
         self._sender: threading.Thread | None = None
         self._owed = False
-        self._last = -math.inf
+        self._last_add = self._last_sent = -math.inf
         self._pid = os.getpid()
 
     def claim(self) -> bool:
@@ -34,10 +34,10 @@ class Wakeups:
         if self._pid != os.getpid():
             self._reset()
         now = time.monotonic()
-        if self._sender is not None or now - self._last < INTERVAL:
-            return False
-        self._last = now
-        return True
+        follows_pause, self._last_add = now - self._last_add >= INTERVAL, now
+        if follows_pause:
+            self._last_sent = now
+        return follows_pause
 
     def owe(self) -> None:
         with self._lock:
@@ -58,12 +58,12 @@ class Wakeups:
 
     def _pay(self) -> None:
         while True:
-            time.sleep(max(0, self._last + INTERVAL - time.monotonic()))
+            time.sleep(max(0, self._last_sent + INTERVAL - time.monotonic()))
             with self._lock:
                 if not self._owed:
                     self._sender = None
                     return
                 self._owed = False
-            self._last = time.monotonic()
+            self._last_sent = time.monotonic()
             with contextlib.suppress(QueuedError):
                 self._send()

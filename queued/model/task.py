@@ -1,6 +1,7 @@
 """A task as clients see it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import datetime
 from enum import StrEnum
@@ -69,6 +70,10 @@ class TaskRecord:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         values = {name: row[name] for name in PUBLIC_COLUMNS}
+        # SQLite keeps what another program bound as a BLOB.
+        for name, value in values.items():
+            if type(value) is bytes:
+                values[name] = value.decode(errors="surrogateescape")
         values["status"] = Status(row["status"])
         for name in (
             "run_at",
@@ -82,10 +87,8 @@ class TaskRecord:
         for name in ("executed", "child_failed", "break_on_child_fail"):
             values[name] = bool(row[name])
         for name, load in ("payload", load_object), ("meta_data", load_object), ("result", _result):
-            try:
-                values[name] = load(row[name], name)
-            except InvalidInput:
-                values[name] = row[name]
+            with suppress(InvalidInput):
+                values[name] = load(values[name], name)
         return cls(**values)
 
 

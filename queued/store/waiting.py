@@ -51,7 +51,8 @@ class _Inquiry:
         self.backend = backend
         self.rules = rules
         self.task = task
-        self.name = task.run_category
+        # SQLite takes a name that is not UTF-8. This is what a processor will mend it to.
+        self.name = task.run_category.encode(errors="surrogateescape").decode(errors="replace")
         self.now = session.now()
         self.alive = {p.id: p for p in processors.everyone(session) if p.expires > self.now}
         holders = blocks.holders(session, rules, [self.name])

@@ -19,7 +19,7 @@ SETTINGS = {
     },
 }
 SERVICES = """
-    from probes import note
+    from probes import note, pass_gate
     from queued import service
 
     @service("parent")
@@ -31,6 +31,17 @@ SERVICES = """
 
         def child_tasks_completed(self, task):
             note("completed", child_failed=task.child_failed)
+
+    @service("tidy")
+    class Tidy:
+        def run(self, task):
+            note("start")
+            return task.number_of_trials > 1
+
+        def cleanup(self, task):
+            note("cleanup")
+            pass_gate("tidy")
+            note("cleaned")
 """
 FLAKY = {"model": "fail", "payload": {"times": 1}, "max_executions": 1}
 ECHO = {"model": "echo"}
@@ -108,6 +119,18 @@ def test_by_id_any_final_task_runs_again_and_an_unfinished_one_is_left(project, 
 
     project.wait_for(cancelled, "Complete")
     assert (project.starts(id=done), project.starts(id=waiting)) == ([done, done], [])
+
+
+def test_a_retry_waits_for_a_cleanup_that_is_under_way(project, queue):
+    task_id = queue.add("tidy", run_category="tidy", max_executions=1)
+    wait_until(lambda: project.journal("cleanup"))
+
+    queue.retry(task_id)
+    project.open_gate("tidy")
+
+    wait_until(lambda: len(project.journal("cleaned")) == 2)
+    assert [e["event"] for e in project.journal(id=task_id)] == ["start", "cleanup", "cleaned"] * 2
+    assert queue.get(task_id).status == "Complete"
 
 
 def test_a_unique_key_is_held_through_backoff_and_an_early_retry(project, queue):

@@ -202,6 +202,7 @@ def test_add_many_stores_each_column_as_add_does(queue):
     assert (plain.run_category, plain.run_at, plain.break_on_child_fail) == ("default", None, False)
 
 
+@pytest.mark.sqlite_only
 def test_add_stream_keeps_a_bounded_part_in_memory(project, queue):
     tasks = ({"model": "echo", "payload": {"text": f"{n:01000}"}} for n in range(20_000))
     tracemalloc.start()

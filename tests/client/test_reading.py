@@ -104,6 +104,23 @@ def test_errors_are_grouped_largest_first(queue, names):
     assert len(queue.errors(limit=1)) == 1
 
 
+@pytest.mark.sqlite_only
+def test_rows_with_bytes_or_text_that_is_not_utf8_can_be_read_and_steered(project, queue):
+    broken = "CAST(x'636166e9' AS TEXT)"
+    with project.engine.begin() as connection:
+        connection.exec_driver_sql(
+            "INSERT INTO queue (model, run_category, status, payload, meta_data, result, error)"
+            f" VALUES ({broken}, {broken}, 'Error', x'7b7d', {broken}, x'ff', x'ff')"
+        )
+    [task] = queue.list()
+
+    assert [group.count for group in queue.errors()] == [1]
+    assert queue.retry(all=True).ids == [task.id]
+    assert queue.details(task.id).waiting_for.reason == "no_processor"
+    assert [line.counts["Pending"] for line in queue.status().categories] == [1]
+    assert queue.cancel(all=True).ids == [task.id]
+
+
 def test_a_missing_task_is_named(queue):
     for method in (queue.history, queue.details, queue.wait):
         with pytest.raises(TaskNotFound, match="987654"):

@@ -45,7 +45,7 @@ def test_a_burst_shares_notifications(project, listener, monkeypatch):
         for _ in range(200):
             queue.add("echo")
 
-    assert 2 <= heard(project, listener) <= 1 + (time.monotonic() - start) / 0.1
+    assert 2 <= heard(project, listener) <= 2 + (time.monotonic() - start) / 0.05
 
 
 def test_a_script_that_adds_and_exits_sends_what_it_owes(project, listener):

@@ -104,6 +104,8 @@ def test_a_processor_started_from_cron_fires_what_is_due(project):
 
         [schedule] = queue.schedules(upcoming=2)
         assert queue.wait(schedule.last_task_id, timeout=0) == {"n": 1}
+        assert sum(minute.completed for minute in queue.activity(buckets=5)) == 1
+        assert {label: total.completed for label, total in queue.totals().items()} == {"other": 1}
     year = datetime.now(UTC).year
     assert schedule.upcoming == [datetime(year + n, 1, 1, tzinfo=UTC) for n in (1, 2)]
     assert schedule.last_status == "Complete"
