@@ -3,6 +3,8 @@
 import pytest
 from sqlalchemy import make_url
 
+from queued import testing
+from queued.services.command import Command, CommandFailed
 from tests.support.manual import blocks, run_console
 from tests.support.programs import require_program
 
@@ -34,17 +36,11 @@ def test_an_order_gets_its_label_and_a_refused_one_leaves_no_task(example, datab
     assert task["result"] == {"file": label, "text": "Théière", "trial": 1}
 
 
-@pytest.mark.sqlite_only
-def test_an_uncaught_exception_fails_the_trial_with_its_message(project, queue):
-    script = "throw new RuntimeException('out of paper');"
-    project.configure(services={"label": {"command": [require_program("php"), "-r", script]}})
-    task_id = queue.add("label")
+def test_an_uncaught_exception_fails_the_trial_with_its_message(tmp_path):
+    arguments = [require_program("php"), "-r", "throw new RuntimeException('out of paper');"]
 
-    project.drain()
-
-    task = queue.get(task_id)
-    assert (task.status, task.error_type) == ("Error", "CommandFailed")
-    assert "exited with 255" in task.error and "RuntimeException: out of paper" in task.error
+    with pytest.raises(CommandFailed, match=r"exited with 255: .*RuntimeException: out of paper"):
+        testing.run(Command(arguments, str(tmp_path)))
 
 
 def test_an_old_tables_tasks_move_over_in_order_and_can_be_replayed(project, database):
