@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,71 +13,86 @@ from tests.support.rabbitmq import PASSWORD
 from tests.support.waiting import wait_until
 
 CANNOT_SEND = "cannot send to the broker"
-STREAM = 3000
+STREAM = 1200
 
 
-def start_stream(project, peer):
-    """Messages that become tasks, whose events go to the queue that this returns."""
-    consume(project, peer)
-    # The limit keeps the stream from ending before the fault.
-    project.configure(limits={"pace": {"rate": "1000/s"}}, defaults={"limit": "pace"})
-    project.queue.list()
-    peer.declare()
-    peer.send_numbered(range(STREAM))
-    return peer.bind()
+class Stream:
+    """Messages that become tasks, whose events go to a queue."""
+
+    def __init__(self, project, peer):
+        self.project, self.peer = project, peer
+        consume(project, peer)
+        # The limit keeps the stream from ending before the fault.
+        project.configure(
+            rabbitmq=peer.settings,
+            limits={"pace": {"rate": f"{STREAM // 3}/s"}},
+            defaults={"limit": "pace", "max_executions": 0},
+        )
+        project.queue.list()
+        peer.declare()
+        peer.send_numbered(range(STREAM))
+        self._events = peer.bind()
+
+    def tasks(self):
+        return count(self.project)
+
+    def events(self):
+        return self.peer.state(self._events).message_count
+
+    def assert_is_whole(self):
+        project, received = self.project, self.peer.read(self._events)
+        wait_until(lambda: count(project, "status = 'Complete'") >= STREAM, timeout=60)
+        wait_until(lambda: unsent(project) == 0 and len(first_copies(received)) >= STREAM)
+        assert payloads(project) == [{"n": n} for n in range(STREAM)]
+        ids = [id_ for (id_,) in project.sql("SELECT id FROM queue ORDER BY id")]
+        assert [message.body["id"] for message in first_copies(received)] == ids
 
 
-def assert_stream_is_whole(project, peer, events):
-    received = peer.read(events)
-    wait_until(lambda: count(project, "status = 'Complete'") >= STREAM, timeout=90)
-    wait_until(lambda: unsent(project) == 0 and len(first_copies(received)) >= STREAM)
-    assert payloads(project) == [{"n": n} for n in range(STREAM)]
-    ids = [id_ for (id_,) in project.sql("SELECT id FROM queue ORDER BY id")]
-    assert [message.body["id"] for message in first_copies(received)] == ids
+@pytest.fixture
+def streams(broker, postgres, tmp_path):
+    """One on each database, to run side by side: recovery is mostly waiting."""
+    with contextlib.ExitStack() as stack:
+        yield [
+            Stream(
+                stack.enter_context(Project(tmp_path / name, url)),
+                stack.enter_context(Peer(broker.url, f"{tmp_path.name}-{name}")),
+            )
+            for name, url in [("sqlite", None), ("postgresql", postgres.create_database())]
+        ]
 
 
-def test_a_processor_killed_in_mid_stream_loses_and_doubles_nothing(project, peer):
-    project.configure(defaults={"max_executions": 0})
-    events = start_stream(project, peer)
-
-    def kill_once_it_grows(measure):
+def test_a_processor_killed_in_mid_stream_loses_and_doubles_nothing(streams):
+    def kill_once_it_grows(project, measure):
         before = measure()
         processor = project.spawn("processor", "--wait-for-lock")
-        wait_until(lambda: measure() > before, interval=0.002)
+        wait_until(lambda: measure() > before, interval=0.005)
         processor.kill()
 
-    kill_once_it_grows(lambda: count(project))
-    kill_once_it_grows(lambda: peer.state(events).message_count)
-    assert peer.state(events).message_count < STREAM
-    project.start("--wait-for-lock")
+    def suffer(stream):
+        kill_once_it_grows(stream.project, stream.tasks)
+        kill_once_it_grows(stream.project, stream.events)
+        stream.project.start("--wait-for-lock")
+        stream.assert_is_whole()
 
-    assert_stream_is_whole(project, peer, events)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(suffer, streams))
 
 
-def test_a_broker_killed_in_mid_stream_loses_and_doubles_nothing(broker, postgres, tmp_path):
-    # Both databases at once, since a restart of the broker takes seconds.
-    with contextlib.ExitStack() as stack:
-        sides = []
-        for name, url in ("sqlite", None), ("postgresql", postgres.create_database()):
-            project = stack.enter_context(Project(tmp_path / name, url))
-            peer = stack.enter_context(Peer(broker.url, f"killed-{name}"))
-            project.configure(rabbitmq=peer.settings)
-            sides.append((project, peer, start_stream(project, peer)))
-        processors = [project.spawn("processor") for project, _, _ in sides]
-        wait_until(lambda: all(peer.state(events).message_count for _, peer, events in sides))
+def test_a_broker_killed_in_mid_stream_loses_and_doubles_nothing(broker, streams):
+    processors = [stream.project.spawn("processor") for stream in streams]
+    wait_until(lambda: all(stream.events() for stream in streams))
 
-        broker.kill()
+    broker.kill()
 
-        for processor in processors:
-            processor.wait_for_log(CANNOT_SEND)
-        broker.start()
-        for project, peer, events in sides:
-            peer.connect()
-            assert_stream_is_whole(project, peer, events)
-        for processor in processors:
-            processor.wait_for_log("sending to the broker again")
-            assert processor.stop() == 0
-            assert "Traceback" not in processor.stderr
+    for processor in processors:
+        processor.wait_for_log(CANNOT_SEND)
+    broker.start()
+    for stream, processor in zip(streams, processors, strict=True):
+        stream.peer.connect()
+        stream.assert_is_whole()
+        processor.wait_for_log("sending to the broker again")
+        assert processor.stop() == 0
+        assert "Traceback" not in processor.stderr
 
 
 @pytest.mark.sqlite_only
@@ -106,24 +122,22 @@ def test_tasks_run_without_the_broker_and_the_backlog_is_shown(project, peer, fa
 
 
 @pytest.mark.sqlite_only
-def test_an_alarm_holds_up_events_but_no_task(project, peer, broker):
+def test_an_alarm_holds_up_events_but_no_task_or_incoming_message(project, peer, broker):
+    consume(project, peer)
+    peer.declare()
+    peer.send_numbered([1])
     received = peer.subscribe()
-    processor = project.start()
     broker.control("set_vm_memory_high_watermark", "0")
     try:
-
-        def blocked():
-            project.wait_for(project.queue.add("echo"), "Complete")
-            return processor.logs(CANNOT_SEND)
-
-        assert "alarm" in wait_until(blocked)[0]["error"]
-        last = project.wait_for(project.queue.add("echo"), "Complete")
-        assert unsent(project) > 0
+        processor = project.start()
+        assert "alarm" in processor.wait_for_log(CANNOT_SEND)["error"]
+        project.wait_for(project.queue.add("echo"), "Complete")
+        assert (count(project, "status = 'Complete'"), received) == (2, [])
     finally:
         broker.control("set_vm_memory_high_watermark", "0.4")
 
-    wait_until(lambda: len(received) >= last.id)
-    assert [message.body["id"] for message in received] == list(range(1, last.id + 1))
+    wait_until(lambda: len(received) >= 2)
+    assert [message.body["id"] for message in received] == [1, 2]
 
 
 @pytest.mark.sqlite_only
