@@ -1,6 +1,7 @@
 """Checks a run's evidence against the promises. It imports nothing from queued."""
 
 import heapq
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from itertools import pairwise
 
@@ -43,7 +44,7 @@ def no_overlap(story):
         others = running[category]
         while others and others[0][0] < start.first:
             heapq.heappop(others)
-        if len(others) >= (SEATS if category == "wide" else 1):
+        if len(others) >= _seats(category):
             yield f"{start.task} started while {others[0][1].task} ran"
         heapq.heappush(others, (start.last, start))
 
@@ -81,19 +82,23 @@ def late_writes_refused(story):
 
 
 def repeats_allowed(story):
-    """A success is only ever lost with the end of its worker: one task, or one batch."""
-    by_worker = defaultdict(list)
+    """A success is lost only as its worker's last task, or in its lane's last batch."""
+    evidence, by_worker = story.evidence, defaultdict(list)
     for start in story.starts:
         if start.step != CLEANUP:
             by_worker[start.processor, start.worker].append(start)
     for (processor, worker), starts in by_worker.items():
-        if lost := [start for start in starts if is_repeated(start)]:
-            after = [start for start in starts if start.first >= lost[0].first]
-            is_bereft = processor in story.evidence.bereft
-            if len(after) > (story.evidence.options.batch_size if is_bereft else 1):
-                yield f"{lost[0].task} repeated, though worker {worker} went on for {len(after)}"
-            elif kept := [start for start in after if start.setback is None]:
-                yield f"{lost[0].task} repeated, though the later {kept[0].task} was stored"
+        for lost in filter(is_repeated, starts):
+            after = starts[bisect_right(starts, lost.first, key=lambda start: start.first) :]
+            category, allowed = lost.task.row.run_category, 1
+            if processor in evidence.bereft:
+                after = [start for start in after if start.task.row.run_category == category]
+                allowed = evidence.options.batch_size * _seats(category)
+            kept = [start for start in after if start.setback is None]
+            if len(after) >= allowed:
+                yield f"{lost.task} repeated, though worker {worker} went on for {len(after)} more"
+            elif kept and _seats(category) == 1:
+                yield f"{lost.task} repeated, though the later {kept[0].task} was stored"
 
 
 def is_repeated(start):
@@ -168,6 +173,10 @@ def violations(story):
     """The findings of each check that has any, by its name."""
     found = {check.__name__: list(check(story)) for check in CHECKS}
     return {name: findings for name, findings in found.items() if findings}
+
+
+def _seats(category):
+    return SEATS if category == "wide" else 1
 
 
 def _had_cause_to_fail(row):

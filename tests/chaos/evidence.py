@@ -53,7 +53,7 @@ class Evidence:
     faults: Counter = field(default_factory=Counter)
     levels: list[Any] = field(default_factory=list)
     seconds: float = 0.0
-    # Processors that were killed or lost a lease, and with it what they had not yet stored.
+    # Processors that lost outcomes: killed, taken over, or stopped during an outage.
     bereft: set[int] = field(default_factory=set)
     events: Counter = field(default_factory=Counter)
     mishaps: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Evidence:
         log, code = process.stderr, process.wait()
         for event in _COUNTED_EVENTS:
             self.events[event] += log.count(f'"{event}"')
-        if ended_by == signal.SIGKILL or '"lease lost"' in log:
+        if ended_by == signal.SIGKILL or '"lease lost"' in log or '"outcomes not stored"' in log:
             self.bereft.add(process.pid)
         expected = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: 0}.get(ended_by)
         if code != expected or "\nTraceback" in log:

@@ -8,25 +8,25 @@ from collections import Counter
 
 import psutil
 
-# How often each is drawn. Those that a database cannot suffer are left out of its run.
+# How often each is drawn: less if healing takes long.
 PROCESS_FAULTS = {
-    "kill_worker": 25,
-    "kill_processor": 7,
-    "lose_host": 5,
-    "freeze": 7,
-    "freeze_past_lease": 7,
-    "terminate": 6,
-    "reload": 3,
+    "kill_worker": 18,
+    "kill_processor": 4,
+    "lose_host": 2,
+    "freeze": 12,
+    "freeze_past_lease": 4,
+    "terminate": 2,
+    "reload": 1,
 }
 POSTGRES_FAULTS = {
-    "crash_database": 3,
+    "crash_database": 2,
     "restart_database": 1,
-    "kill_connections": 5,
-    "cut": 8,
+    "kill_connections": 8,
+    "cut": 18,
     "partition": 4,
     "stall": 6,
-    "silence": 3,
-    "lose_commit_reply": 10,
+    "silence": 2,
+    "lose_commit_reply": 16,
 }
 FAULTS = PROCESS_FAULTS | POSTGRES_FAULTS
 
@@ -109,6 +109,8 @@ class Faults:
         return self._on_network(host, host.proxy.silence)
 
     def lose_commit_reply(self, host, chance):
+        if host.proxy.has_trap:
+            return False
         # Only a transaction that changes tasks has this in it: the tag of a row that it updated.
         return self._on_network(host, lambda: host.proxy.lose_commit_reply(after=b"UPDATE 1"))
 

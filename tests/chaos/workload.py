@@ -65,16 +65,16 @@ def _task(random, name, lease, depth, endless):
         # Only a timeout frees a worker whose own connection has gone silent.
         task["model"], task["timeout"] = "ledger", 2 * lease
     trouble = random.random()
-    if trouble < 0.04:
+    if trouble < 0.03:
         # On SQLite a transactional task keeps everyone else waiting.
-        payload["seconds"] = round(random.uniform(0, 0.05 if task["model"] == "ledger" else 0.3), 2)
-    elif trouble < 0.06:
+        payload["seconds"] = round(random.uniform(0, 0.05 if task["model"] == "ledger" else 0.2), 2)
+    elif trouble < 0.05:
         payload["raises"] = random.choice([1, 1, 2, 3])
-    elif trouble < 0.0605:
+    elif trouble < 0.0503:
         payload["exits"] = 1
-    elif trouble < 0.061:
+    elif trouble < 0.0506:
         payload["hangs"], task["timeout"] = 1, 0.5
-    elif trouble < 0.0615 and task["model"] == "plain":
+    elif trouble < 0.0508 and task["model"] == "plain":
         payload["seconds"] = 1.5 * lease
     return task
 

@@ -52,6 +52,10 @@ class Proxy:
         self.cut()
         self.heal()
 
+    @property
+    def has_trap(self):
+        return bool(self._traps)
+
     def cut(self):
         """Close every connection. New ones work."""
         for line in list(self._lines):
