@@ -37,6 +37,11 @@ def source(tmp_path):
     return folder
 
 
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)) for path in files if "__pycache__" not in path.parts}
+
+
 def wheel(source):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", ".", cwd=source)
     return next(source.glob("*.whl"))
@@ -55,6 +60,8 @@ def test_an_install_adds_and_runs_a_task(project, environment, source, package):
     if (environment / "bin" / "queue").exists():
         run(*pip, "uninstall", "--yes", "queued")
     run(*pip, "install", "--no-compile", package(source))
+    [installed] = environment.glob("lib/*/site-packages/queued")
+    assert files_in(installed) == files_in(source / "queued") >= {"py.typed"}
     shutil.rmtree(source)
 
     def queue(*args):
@@ -63,6 +70,5 @@ def test_an_install_adds_and_runs_a_task(project, environment, source, package):
     task_id = queue("add", "echo", '{"order": 7}').strip()
     queue("processor", "--action=run-queues", "--stop-when-empty")
 
-    assert list(environment.glob("lib/*/site-packages/queued/py.typed"))
     task = json.loads(queue("show", task_id, "--json"))
     assert (task["status"], task["result"]) == ("Complete", {"order": 7})
