@@ -93,7 +93,9 @@ def _cost_to_a_drain(bench: Bench, fixture: Database, workload: Workload) -> Fig
 
         def watch(port: int) -> None:
             # The first visit falls within the drain, so the run always pays for a whole count.
-            while not closed.wait(REFRESH_SECONDS * min(bench.scale, 1)):
+            closed.wait(REFRESH_SECONDS * bench.scale)
+            _visit(port, "/")
+            while not closed.wait(REFRESH_SECONDS):
                 _visit(port, "/")
 
         with fixture.copy() as database, _dashboard(database) as port, ThreadPoolExecutor() as pool:

@@ -1,9 +1,11 @@
 """The queue and the cache of the application that serves the current request."""
 
+from collections.abc import Callable, Hashable
+
 from flask import Flask, current_app
 
 from queued.client.queue import Queue
-from queued.web.cache import Cache
+from queued.web.cache import Cache, Report, T
 
 
 def attach(app: Flask, queue: Queue) -> None:
@@ -18,3 +20,10 @@ def queue() -> Queue:
 def cache() -> Cache:
     reports: Cache = current_app.extensions["cache"]
     return reports
+
+
+def cached(key: Hashable, read: Callable[[], T]) -> Report[T]:
+    # Connecting and creating the tables must not count as the report's cost, or a new queue
+    # would look empty for a minute.
+    queue().processors()
+    return cache().get(key, read)

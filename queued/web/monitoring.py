@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 
 from queued.model.errors import QueuedError
 from queued.model.reports import Activity, CategoryStatus, ProcessorStatus
-from queued.web.context import cache, queue
+from queued.web.context import cached, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -29,7 +29,7 @@ def health() -> Response:
 
 @blueprint.get("/metrics")
 def metrics() -> Response:
-    status = cache().get("metrics", lambda: queue().status(fold="configured")).value
+    status = cached("metrics", lambda: queue().status(fold="configured")).value
     figures = _Figures(
         status.categories, queue().totals(), queue().processors(), status.unsent_messages
     )

@@ -7,7 +7,7 @@ from flask import Blueprint, render_template, request
 
 from queued.model.errors import InvalidInput
 from queued.web.charts import PERIODS, charts
-from queued.web.context import cache, queue
+from queued.web.context import cached, queue
 
 MOST_LINES = 100
 
@@ -20,7 +20,7 @@ def overview() -> str:
     if period is None:
         raise InvalidInput(f"period must be {' or '.join(PERIODS)}")
     category = request.args.get("category") or None
-    report = cache().get(("status", category), lambda: queue().status(category))
+    report = cached(("status", category), lambda: queue().status(category))
     lines = report.value.categories
     waits = (line.oldest_wait for line in lines if line.oldest_wait is not None)
     return render_template(
@@ -40,7 +40,7 @@ def overview() -> str:
 
 @blueprint.get("/errors")
 def errors() -> str:
-    report = cache().get("errors", lambda: queue().errors(limit=MOST_LINES + 1))
+    report = cached("errors", lambda: queue().errors(limit=MOST_LINES + 1))
     return render_template(
         "errors.html", groups=report.value, taken=report.taken, most_lines=MOST_LINES
     )

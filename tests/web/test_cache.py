@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -80,3 +81,14 @@ def test_pages_keep_costly_counts_until_a_change_is_made(queue, visitor, monkeyp
 
     visitor.open("/pause?category=a").confirm()
     assert visitor.text("#pauses .row") == "Paused Resume a"
+
+
+@pytest.mark.sqlite_only
+def test_the_time_spent_creating_the_tables_does_not_keep_a_new_queue_empty(project, visitor):
+    file = Path(project.database_url.removeprefix("sqlite:///"))
+    visitor.client.application.extensions["cache"] = Cache(clock=file.exists)
+    visitor.open("/")
+
+    project.queue.add("echo")
+
+    assert visitor.open("/").texts(".tile")[0] == "Pending 1"
