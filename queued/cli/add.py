@@ -10,7 +10,7 @@ from queued.cli.options import DURATION, Parsed
 from queued.cli.output import counted, remark, say, say_json
 from queued.model.errors import ConfigError, InvalidInput, TaskFailed, suggest
 
-_FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns")
+_FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -98,6 +98,9 @@ _JSON = Parsed("json", _json_object)
     type=Parsed("a,b", _columns),
     help="Names for the columns of a CSV file without a header. An empty name drops a column.",
 )
+@click.option(
+    "--as-is", is_flag=True, help="Accept CSV rows that look like a title, units or totals."
+)
 @click.option("--dry-run", is_flag=True, help="Print the payloads as read, and add nothing.")
 @options.as_json
 @click.pass_obj
@@ -163,9 +166,9 @@ def _refuse_combinations(
     if task["unique_for"] is not None and task["unique_key"] is None:
         raise InvalidInput("--unique-for needs --unique KEY")
     if file is None:
-        if any(value is not None for value in reading.values()):
+        if any(reading.values()):
             raise InvalidInput(
-                "--format, --encoding, --delimiter, --skip-lines and --columns need --file"
+                "--format, --encoding, --delimiter, --skip-lines, --columns and --as-is need --file"
             )
     elif task["payload"] is not None:
         raise InvalidInput("give JSON or --file, not both")

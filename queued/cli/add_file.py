@@ -26,6 +26,7 @@ def add_file(
     delimiter: str | None,
     skip_lines: int | None,
     columns: list[str] | None,
+    as_is: bool,
 ) -> int:
     """Add a copy of `task` for each payload in the file, and return how many."""
     line = count = 0
@@ -38,7 +39,7 @@ def add_file(
     with _opened(file, with_progress=sys.stderr.isatty() and not dry_run) as stream:
         source = Source(stream, "stdin" if file == "-" else file, encoding)
         source.skip_lines(skip_lines or 0)
-        layout = Layout(delimiter, columns, header_is_placed=skip_lines is not None)
+        layout = Layout(delimiter, columns, as_is)
         payloads = read_payloads(source, file_format, layout)
         try:
             if not dry_run:

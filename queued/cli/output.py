@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,11 +20,20 @@ def remark(text: str = "") -> None:
 
 
 def say_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2, default=fields_of))
+    click.echo(_json(value, indent=2))
 
 
 def say_json_line(value: object) -> None:
-    click.echo(json.dumps(value, default=fields_of))
+    click.echo(_json(value))
+
+
+def _json(value: object, indent: int | None = None) -> str:
+    """ASCII for programs, whatever their locale. People get letters, if all are harmless."""
+    if sys.stdout.isatty():
+        readable = json.dumps(value, indent=indent, default=fields_of, ensure_ascii=False)
+        if readable.replace("\n", "").isprintable():
+            return readable
+    return json.dumps(value, indent=indent, default=fields_of)
 
 
 def fields_of(value: Any) -> Any:

@@ -19,6 +19,7 @@ STATUS_STYLES = {
     "Cancelled": "yellow",
 }
 _UNLIMITED = 1_000_000
+_GAP, _SHORTEST_MESSAGE, _SHORTEST_NAME = 2, 20, 11
 
 Cell = str | int | Text
 
@@ -28,6 +29,8 @@ class Column(NamedTuple):
     is_number: bool = False
     # Cut short on a narrow terminal, before any other column is.
     yields: bool = False
+    # Left out on a narrow terminal, the last one first, before any name is cut short.
+    is_optional: bool = False
     # Never cut short, like a number.
     is_exact: bool = False
 
@@ -54,27 +57,38 @@ def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Ta
         place: max(len(heads[place].title), *(row[place].cell_len for row in cells))
         for place in used
     }
-    _narrow(widths, heads, console().width - 2 * (len(used) - 1))
-    drawn = Table(box=None, pad_edge=False, show_header=any(head.title for head in heads))
-    for place in used:
-        title, is_number, *_ = heads[place]
-        justify = "right" if is_number else "left"
-        drawn.add_column(title, justify=justify, no_wrap=True, width=widths[place])  # type: ignore[arg-type]
+    _narrow(widths, heads, console().width)
+    drawn = Table(box=None, pad_edge=False)
+    for place, width in widths.items():
+        head = heads[place]
+        drawn.add_column(
+            head.title, justify="right" if head.is_number else "left", no_wrap=True, width=width
+        )
     for row in cells:
-        drawn.add_row(*(row[place] for place in used))
+        drawn.add_row(*(row[place] for place in widths))
     return drawn
 
 
 def _narrow(widths: dict[int, int], heads: list[Column], room: int) -> None:
     """rich would take as much from an id as from a message, and an id cut short is useless."""
-    elastic = [p for p in widths if not (heads[p].is_number or heads[p].is_exact)]
-    for yielding, least in (True, 16), (False, 10):
-        places = [p for p in elastic if heads[p].yields == yielding]
-        while places and sum(widths.values()) > room:
+
+    def excess() -> int:
+        return sum(widths.values()) + _GAP * (len(widths) - 1) - room
+
+    def shorten(places: list[int], least: int) -> None:
+        while places and excess() > 0:
             widest = max(places, key=widths.__getitem__)
             if widths[widest] <= least:
                 break
             widths[widest] -= 1
+
+    messages = [place for place in widths if heads[place].yields]
+    can_yield = sum(max(0, widths[place] - _SHORTEST_MESSAGE) for place in messages)
+    for place in reversed(list(widths)):
+        if heads[place].is_optional and excess() > can_yield:
+            del widths[place]
+    shorten(messages, _SHORTEST_MESSAGE)
+    shorten([p for p in widths if not (heads[p].is_number or heads[p].is_exact)], _SHORTEST_NAME)
 
 
 def draw(*parts: RenderableType) -> None:

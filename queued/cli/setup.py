@@ -82,7 +82,8 @@ def schedules(app: App, count: int, as_json: bool) -> None:
     next_time = Column("Next", is_exact=True)
     draw(
         table(
-            ["Schedule", "Cron", "Model", next_time, Column("Due", yields=True), "Last task"], rows
+            ["Schedule", "Cron", "Model", next_time, Column("Due", is_optional=True), "Last task"],
+            rows,
         )
     )
 

@@ -30,7 +30,10 @@ def describe_now(found: QueueStatus | DatabaseError) -> list[RenderableType]:
 def _categories(lines: list[CategoryStatus]) -> RenderableType:
     columns: list[Column | str] = [
         "Category",
-        *(Column(status, is_number=True) for status in STATUS_STYLES),
+        *(
+            Column(status, is_number=True, is_optional=status in ("Complete", "Cancelled"))
+            for status in STATUS_STYLES
+        ),
         "Oldest wait",
         Column("State", yields=True),
     ]
@@ -62,7 +65,7 @@ def _state(line: CategoryStatus) -> Cell:
         if count
     ]
     if line.opens_at:
-        states.append(f"opens {relative(line.opens_at)}")
+        states.append(f"opens in {duration((line.opens_at - datetime.now(UTC)).total_seconds())}")
     return text(", ".join(states), "yellow")
 
 
@@ -73,7 +76,7 @@ def _processors(processors: list[ProcessorStatus]) -> RenderableType:
         Column("Pid", is_number=True),
         Column("Workers", is_number=True),
         Column("Serves", yields=True),
-        "Started",
+        Column("Started", is_optional=True),
         "State",
     ]
     rows = [

@@ -92,7 +92,12 @@ def _progress(progress: Progress) -> str:
 def _history(trials: list[Trial]) -> RenderableType | None:
     if not trials:
         return None
-    columns: list[Column | str] = [Column("Trial", is_number=True), "Step", "Ended", "Processor"]
+    columns: list[Column | str] = [
+        Column("Trial", is_number=True),
+        "Step",
+        Column("Ended", is_exact=True),
+        Column("Processor", is_optional=True),
+    ]
     has_hooks = any(trial.step != "run" for trial in trials)
     rows = [
         (

@@ -59,8 +59,8 @@ def _draw_tasks(tasks: list[TaskRecord]) -> None:
         "Status",
         "Model",
         "Category",
-        Column("Trials", is_number=True),
-        "Added",
+        Column("Trials", is_number=True, is_optional=True),
+        Column("Added", is_optional=True),
         Column("Error or payload", yields=True),
     ]
     rows = [
@@ -115,7 +115,7 @@ def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
             Column("Final", is_number=True),
             "Model",
             "Error type",
-            "Last failed",
+            Column("Last failed", is_optional=True),
             Column("Example", is_number=True),
             Column("Message", yields=True),
         ]

@@ -142,16 +142,22 @@ def test_a_doubt_is_refused_with_the_flag_that_settles_it(read, kind):
     ("text", "word", "flag", "last"),
     [
         ("a;b,c\n1;2,3\n", "--delimiter", "--delimiter=;", {"a": "1", "b,c": "2,3"}),
-        ("sku,2025\nx,1\n", "--skip-lines 0", "--skip-lines=0", {"sku": "x", "2025": "1"}),
+        ("sku,2025\nx,1\n", "--as-is", "--as-is", {"sku": "x", "2025": "1"}),
         ("Skus\n\nsku\nx\ny\n", "--skip-lines 2", "--skip-lines=2", {"sku": "y"}),
-        ("a,b,n\nx,y,1\nTotal,,1", "totals", "--skip-lines=0", {"a": "Total", "b": "", "n": "1"}),
-        ("a,n\n,(kg)\n", "units", "--skip-lines=0", {"a": "", "n": "(kg)"}),
+        ("a,b,n\nx,y,1\nTotal,,1", "totals", "--as-is", {"a": "Total", "b": "", "n": "1"}),
+        ("a,n\n,(kg)\n", "units", "--as-is", {"a": "", "n": "(kg)"}),
     ],
     ids=["two delimiters", "year as a name", "title over one column", "totals", "units"],
 )
 def test_what_only_looks_odd_can_be_confirmed(read, text, word, flag, last):
     assert_clear_message(read(text, exit_code=2), word)
     assert read(text, flag)[-1] == last
+
+
+def test_skipping_a_title_does_not_let_a_row_of_totals_in(read):
+    report = "Orders\n\nsku,note,n\nx,,1\ny,,2\nTotal,,3\n"
+
+    assert_clear_message(read(report, "--skip-lines=2", exit_code=2), "line 6", "totals")
 
 
 WRONG = {

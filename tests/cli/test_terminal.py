@@ -47,6 +47,24 @@ def test_a_table_fits_a_terminal_but_is_whole_and_plain_in_a_pipe(project, queue
     assert LONG.strip() + "\n" in piped
 
 
+def test_status_keeps_names_and_states_whole_on_a_narrow_terminal(project, queue, on_terminal):
+    queue.add("echo", run_category="marketplace:europe")
+    queue.pause("marketplace:europe")
+
+    sent = on_terminal("status", columns=72)
+
+    assert "…" not in sent
+    assert re.search(r"marketplace:europe .*paused", sent)
+
+
+def test_json_on_a_terminal_has_letters_but_no_control_characters(project, on_terminal):
+    rows = "name\nZoë\n\x9b2J\n"
+
+    sent = on_terminal("add", "a", "--no-check", "--dry-run", "--file", "-", input=rows)
+
+    assert sent.splitlines()[:2] == ['{"name": "Zoë"}', '{"name": "\\u009b2J"}']
+
+
 def test_thousands_of_categories_fold_into_a_line(project, queue):
     queue.add_many({"model": "echo", "run_category": f"order:{n}"} for n in range(1200))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from queued.cli.files.source import BLANKS, Source
 
 _DELIMITERS = ",;\t|"
-_TAKE_AS_IS = "if it is data, give --skip-lines 0"
+_TAKE_AS_IS = "if it is data, give --as-is"
 _SAMPLE_SIZE, _SAMPLE_ROWS = 64 * 1024, 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 # A number, a date or an e-mail address.
@@ -22,8 +22,8 @@ class Layout(NamedTuple):
 
     delimiter: str | None = None
     columns: list[str] | None = None
-    # --skip-lines was given, if only as 0: the table is where the user says.
-    header_is_placed: bool = False
+    # The first row is the header and all others are data, whatever they look like.
+    as_is: bool = False
 
 
 class Row(NamedTuple):
@@ -61,20 +61,20 @@ def find_dialect(source: Source, layout: Layout) -> tuple[str, bool, list[Row]]:
 
 def check_header(source: Source, header: Row, following: list[Row], layout: Layout) -> None:
     names = [name for name in names_in(header) if name]
-    if not layout.header_is_placed:
+    if not layout.as_is:
         if better := _header_below(header, following):
             one_column = "" if len(header.cells) > 1 else ", or if there is one column, --delimiter"
             raise source.refusal(
                 header.line,
                 f'"{names[0]:.40}" looks like a title; if the header is line {better.line}, give '
-                f"--skip-lines {better.line - 1}. If not, give --skip-lines {header.line - 1}"
+                f"--skip-lines {better.line - 1}. If not, give --as-is"
                 f"{one_column}",
             )
         if data := next(filter(_LOOKS_LIKE_DATA.fullmatch, names), None):
             raise source.refusal(
                 header.line,
                 f'"{data:.40}" looks like data, not a column\'s name; name the columns with '
-                f"--columns, or confirm this header with --skip-lines {header.line - 1}",
+                "--columns, or confirm this header with --as-is",
             )
         if following and all(map(_UNIT.fullmatch, filter(None, names_in(following[0])))):
             raise source.refusal(
@@ -94,7 +94,7 @@ def check_header(source: Source, header: Row, following: list[Row], layout: Layo
 def check_last_row(source: Source, row: Row, layout: Layout) -> None:
     cells = names_in(row)
     label = next(filter(None, cells))
-    if not layout.header_is_placed and "" in cells and _TOTAL.fullmatch(label):
+    if not layout.as_is and "" in cells and _TOTAL.fullmatch(label):
         raise source.refusal(
             row.line, f'"{label}" looks like a row of totals; remove it, or {_TAKE_AS_IS}'
         )

@@ -39,7 +39,7 @@ def read_csv(source: Source, layout: Layout) -> Iterator[tuple[int, Any]]:
         if len(row.cells) not in widths:
             raise source.refusal(row.line, _wrong_width(row, names, delimiter))
         if not layout.columns:
-            _check_against_header(source, row, names)
+            _check_against_header(source, row, names, layout)
         yield row.line, {name: row.cells[place] for place, name in named}
     if row:
         check_last_row(source, row, layout)
@@ -80,11 +80,11 @@ def _wrong_width(row: Row, names: list[str], delimiter: str) -> str:
     return f"the row has {cells}, but there {columns}; {remedy}"
 
 
-def _check_against_header(source: Source, row: Row, names: list[str]) -> None:
-    if names[-1] in row.cells[-1] and names_in(row) == names:
+def _check_against_header(source: Source, row: Row, names: list[str], layout: Layout) -> None:
+    if names[-1] in row.cells[-1] and names_in(row) == names and not layout.as_is:
         raise source.refusal(
             row.line,
-            "the header is repeated; remove it, or if it is data, give --skip-lines 1 --columns",
+            "the header is repeated; remove it, or if it is data, give --as-is",
         )
     if "" in names:
         for number, (name, cell) in enumerate(zip(names, row.cells, strict=False), 1):
