@@ -17,7 +17,7 @@ ORDER = 20
 @scenario("20ms")
 def twenty_milliseconds(bench: Bench) -> Iterator[Figure]:
     """Tasks of 20 ms in 8 categories on 8 workers, against the ideal rate."""
-    workload = Workload(8 * bench.size(250), categories=8, sleep=0.02)
+    workload = Workload(8 * bench.size(750), categories=8, sleep=0.02)
     system = replace(QUEUED, flags=("--quiet", "--workers=8"))
     standings = bench.compare(
         draining("queued", backlog(bench.postgres, workload), workload, system)

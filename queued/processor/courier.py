@@ -15,8 +15,6 @@ from queued.processor.threads import Threads
 
 # With no worker free, a wake-up can only be about a cancel; progress is in no hurry either.
 _LEISURELY_INTERVAL = 0.1
-# Producers leave out a NOTIFY that would closely follow another.
-_ECHO_DELAY = 0.025
 
 
 class Courier:
@@ -30,7 +28,6 @@ class Courier:
     ) -> None:
         self.dispatcher: Dispatcher | None = None
         self.poll_interval = 1.0
-        self.echoes = False
         self.failures = 0
         self.is_away = False
         # A turn under way, or in doubt, may have counted starts that are to be handed back.
@@ -45,7 +42,6 @@ class Courier:
         self._notes: list[Note] = []
         self._woken = True
         self._last_at = self._not_before = self._next_poll = self._next_at = 0.0
-        self._echo_at = inf
 
     @property
     def has_unstored(self) -> bool:
@@ -67,16 +63,14 @@ class Courier:
 
     def wake(self) -> None:
         self._woken = True
-        if self.echoes:
-            self._echo_at = monotonic() + _ECHO_DELAY
 
     def send_if_due(self, now: float, slots: int, make: Callable[[], Demand]) -> float:
         """Returns when to call it again."""
         desk, last = self._desk, self.last
         if self.is_away or self.dispatcher is None:
             return inf
-        if min(self._next_poll, self._echo_at) <= now:
-            self._woken, self._next_poll, self._echo_at = True, now + self.poll_interval, inf
+        if self._next_poll <= now:
+            self._woken, self._next_poll = True, now + self.poll_interval
         due = self._next_at
         has_searched = last and last.demand.slots and not (last.searching or self._woken)
         if desk.reports or (slots and not has_searched):
@@ -84,7 +78,7 @@ class Courier:
         elif self._woken or self._notes or desk.meta or desk.progress:
             due = min(due, self._last_at + _LEISURELY_INTERVAL)
         if (due := max(due, self._not_before)) > now:
-            return min(due, self._next_poll, self._echo_at)
+            return min(due, self._next_poll)
         self._notes += [*desk.meta, *desk.progress.values()]
         desk.meta, desk.progress = [], {}
         demand = make()

@@ -66,7 +66,6 @@ class Daemon:
         self._link = Link(database)
         self._courier = Courier(loop, self._threads, self._desk, self._answered, self._lose_lease)
         self._tenure = Tenure(self._pool, self._guard, self._courier, self._link, log)
-        self._courier.echoes = database.notifies
         self._membership = Membership(database, self._profile(Rules()), log, self._took_over)
         self._upkeep = Upkeep(config, database, self._membership, lock, self._threads, log)
         self._progress = Progress(options)

@@ -12,6 +12,8 @@ from queued.processor.pool.worker import Desk, State, Worker
 Settings = dict[str, Any]
 
 _RETRY_SECONDS = 5.0
+_STRAIN_SECONDS = 0.03
+_GROWTH = 4
 
 
 class Pool:
@@ -27,7 +29,10 @@ class Pool:
         self._settings: Settings | None = None
         self._workers: list[Worker] = []
         self._candidate: Worker | None = None
-        self._not_before = 0.0
+        self._not_before = self._looked_at = 0.0
+        # How much longer all workers have lately been busy than not.
+        self._strain = 0.0
+        self._all_busy = False
 
     @property
     def idle(self) -> list[Worker]:
@@ -92,14 +97,21 @@ class Pool:
                 worker.kill(trial.interrupted("the processor stopped"))
 
     def _grow(self, now: float) -> float:
-        """Keeps one worker to spare, doubling their number when there is none."""
+        """Start workers when there are none to spare, and they are what limits the rate."""
         working = [worker for worker in self._workers if worker.state != State.ENDING]
-        if self._settings is None or any(w.state != State.BUSY for w in working):
+        elapsed, self._looked_at = now - self._looked_at, now
+        self._strain = max(0, self._strain + (elapsed if self._all_busy else -elapsed))
+        self._all_busy = len(working) < self.size and all(w.state == State.BUSY for w in working)
+        if self._settings is None or not self._all_busy:
             return inf
-        if now < self._not_before:
-            return self._not_before
+        # Two take turns with the database; quick tasks gain nothing from more.
+        wait = _STRAIN_SECONDS - self._strain if len(working) >= 2 else 0
+        if (start_at := max(now + wait, self._not_before)) > now:
+            return start_at
+        self._strain, self._all_busy = 0, False
+        wanted = len(working) * _GROWTH if len(working) >= 2 else len(working) + 1
         try:
-            for _ in range(min(self.size - len(working), max(1, len(working)))):
+            for _ in range(min(self.size, wanted) - len(working)):
                 self._start(self._settings)
         except OSError as error:
             self._failed(now, f"cannot start a worker: {error.strerror}")
