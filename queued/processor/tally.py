@@ -30,7 +30,7 @@ class Tally:
             for part, started, outcomes, _, _ in answer.demand.reports:
                 figures = self._of(rules, part.lane[0])
                 figures[_DURATION] += sum(map(_DURATION_OF, outcomes))
-                if started and started[0].is_trial:
+                if started and not started[0].number_of_trials:
                     waited = part.claimed_at * len(started) - sum(map(_DUE_OF, started))
                     figures[_WAITED] += max(0, waited)
                     figures[_WAITS] += len(started)
