@@ -13,8 +13,11 @@ from queued.model.reports import CategoryStatus, ProcessorStatus, QueueStatus
 def describe(status: QueueStatus) -> list[RenderableType]:
     sections = [
         [_categories(status.categories) if status.categories else text("There are no tasks.")],
-        [_processors(status.processors) if status.processors else text("No processor is running.")],
     ]
+    if status.processors:
+        sections.append([_processors(status.processors)])
+    elif not any("No live processor" in note for note in status.notes):
+        sections.append([text("No processor is running.")])
     notes = [f"Paused: {some(status.paused)}. `queue resume` lifts that."] if status.paused else []
     if status.unsent_messages:
         notes.append(f"{counted(status.unsent_messages, 'message')} not yet sent to the broker.")

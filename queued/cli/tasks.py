@@ -35,6 +35,8 @@ def _limit(what: str) -> Callable[[Command], Command]:
 def list_tasks(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     """List tasks, the newest first.
 
+    Details are a failed task's error, or else its payload -> its result.
+
     \b
     Example:
       queue list --status error --category 'order:*' --since 2h
@@ -61,7 +63,7 @@ def _draw_tasks(tasks: list[TaskRecord]) -> None:
         "Category",
         Column("Trials", is_number=True, is_optional=True),
         Column("Added", is_optional=True),
-        Column("Error or payload", yields=True),
+        Column("Details", yields=True),
     ]
     rows = [
         (
@@ -84,7 +86,12 @@ def _detail(task: TaskRecord) -> str:
     if task.status == "Error":
         retry = f"(retry {relative(task.run_at)}) " if task.run_at else ""
         return f"{retry}{task.error_type or 'Error'}: {first_line(task.error)}"
-    return first_line(json.dumps(task.payload, ensure_ascii=False)) if task.payload else ""
+    payload, result = (
+        first_line(json.dumps(value, ensure_ascii=False)) for value in (task.payload, task.result)
+    )
+    if task.result is not None:
+        return f"{payload} -> {result}"
+    return payload if task.payload else ""
 
 
 @click.command()
