@@ -168,7 +168,8 @@ def _service(given: object, step: str, args: dict[str, Any]) -> Service:
     name = describe(given if hasattr(given, "__qualname__") else type(given))
     if step != RUN and not hasattr(given, step):
         raise InvalidInput(f"{name} has no method {step}")
-    return Service(known.model if known else name, given, known and known.declared, args)
+    model, declared = (known.model, known.declared) if known else (name, None)
+    return Service(model, given, declared, args)
 
 
 def _row(given: Mapping[str, Any]) -> Row:

@@ -37,8 +37,9 @@ class Import:
 def import_file(payload: dict) -> int:
     file = Path(current_task().meta_data["folder"], payload["file"])
     try:
-        products = [read_product(item) for item in ElementTree.parse(file).findall("{*}product")]
-    except (ElementTree.ParseError, FileNotFoundError, ValueError) as error:
+        items = ElementTree.parse(file).findall(".//{*}product")
+        products = [read_product(item) for item in items]
+    except (ElementTree.ParseError, FileNotFoundError, LookupError, ValueError) as error:
         # No further trial would mend these.
         raise Fail(f"{file.name}: {error}; mend the feed and import it again") from None
     save(products)

@@ -65,3 +65,6 @@ class Hooked(Plain):
 
     def cleanup(self, task):
         play(task, None)
+
+
+service("transactional", transactional=True)(Hooked)

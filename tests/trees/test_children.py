@@ -126,6 +126,19 @@ def test_children_added_by_the_hook_are_waited_for_and_do_not_repeat_it(forest):
     assert (tasks["root"].status, tasks["root"].child_failed) == ("Complete", True)
 
 
+def test_transactional_services_make_the_same_tree(forest):
+    transactional = {"model": "transactional"}
+    child = hooked("child", run=["set_root kept 1, raise"]) | transactional
+
+    tasks = forest.grow(hooked("root", child, run="raise") | transactional)
+
+    assert forest.steps() == [
+        *("root", "root", "child", "child", "child completed", "child cleanup"),
+        *("root completed", "root cleanup"),
+    ]
+    assert (tasks["root"].status, tasks["root"].meta_data) == ("Complete", {"kept": "1"})
+
+
 def test_meta_data_is_the_ancestors_keys_overlaid_by_the_tasks_own(forest):
     leaf = plain("leaf", meta_data={"own": 3})
     middle = plain("middle", leaf, meta_data={"shop": "middle"}, run="set folder /b")

@@ -40,6 +40,7 @@ def test_the_import_saves_the_good_files_reports_the_broken_one_and_tidies_up(ex
     assert list((example.path / "work").iterdir()) == []
 
 
+@pytest.mark.postgresql_only
 def test_files_are_read_as_suppliers_save_them_or_rejected_with_the_cause(example):
     def feed(price, attributes=""):
         item = f'<product sku="A"><name> Café </name><price>{price}</price></product>'

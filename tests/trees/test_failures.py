@@ -102,16 +102,12 @@ def test_a_child_past_its_deadline_fails_without_a_start(forest):
     assert forest.steps() == ["root"]
 
 
-@pytest.mark.parametrize(
-    ("script", "error_type"),
-    [("raise", "ValueError"), ("exit", "WorkerDied"), ("gate never", "Timeout")],
-)
-def test_cleanup_runs_once_after_the_last_trial_however_it_ended(forest, script, error_type):
-    timeout = 1 if error_type == "Timeout" else None
-    task = forest.grow(hooked("task", run=["raise", script], max_executions=2, timeout=timeout))
+@pytest.mark.parametrize(("last", "error_type"), [("raise", "ValueError"), ("exit", "WorkerDied")])
+def test_cleanup_runs_once_after_the_last_trial_however_it_ended(forest, last, error_type):
+    task = forest.grow(hooked("task", run=["raise", last], max_executions=2))["task"]
 
     assert forest.steps() == ["task", "task", "task cleanup"]
-    assert (cleanups(forest), task["task"].error_type) == ([("task", "Error")], error_type)
+    assert (cleanups(forest), task.error_type) == ([("task", "Error")], error_type)
 
 
 @pytest.mark.parametrize(
@@ -129,13 +125,19 @@ def test_a_cleanup_that_fails_is_recorded_and_changes_nothing(forest, script, er
     forest.project.processes[0].wait_for_log(id=task.id, error_type=error_type)
 
 
-def test_both_hooks_obey_the_timeout(forest):
-    stuck = hooked("task", completed="gate never", cleanup="gate never", timeout=1)
+def test_both_hooks_obey_the_timeout_and_cleanup_follows_one(forest):
+    stuck = {"completed": "gate never", "cleanup": "gate never", "max_executions": 1}
+    root = forest.plant(hooked("root", plain("child", run="gate timed"), **stuck))
+    forest.wait_for_step("child")
 
-    assert forest.grow(stuck)["task"].status == "Complete"
-    assert forest.history("task") == [
+    # Only now, so that a busy machine cannot make `run` time out.
+    forest.project.sql("UPDATE queue SET timeout = 0.2 WHERE id = :id", id=root)
+    forest.project.open_gate("timed")
+
+    assert forest.settle()["root"].error_type == "Timeout"
+    assert forest.history("root") == [
         (1, "child_tasks_completed", "Timeout"),
-        (2, "cleanup", "Timeout"),
+        (1, "cleanup", "Timeout"),
     ]
 
 

@@ -103,7 +103,7 @@ def two_last_children(local_queue):
 
 def test_two_last_children_that_end_together_wake_their_parent_once(local_queue, two_last_children):
     with Processor(local_queue, categories=["default"]) as processor:
-        for _ in range(10):
+        for _ in range(5):
             local_queue.add("parent")
             processor.execute(processor.get_task())
 

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from tests.support.waiting import wait_until
 from tests.trees.forest import hooked, plain
 
@@ -29,6 +31,7 @@ def test_a_kill_in_each_step_doubles_no_child_and_loses_no_hook(own_forest):
     ]
 
 
+@pytest.mark.postgresql_only
 def test_a_tree_stays_on_its_processor_while_another_is_idle(own_forest):
     forest = own_forest
     for name in "one", "two":

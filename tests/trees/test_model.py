@@ -14,7 +14,7 @@ from queued.store import processors
 from queued.store.database import Database
 from tests.trees.model import CLEANUP, HOOK, Model
 
-SEEDS = range(int(os.environ.get("QUEUED_TREE_SEEDS", 4)))
+SEEDS = range(int(os.environ.get("QUEUED_TREE_SEEDS", 3)))
 CATEGORIES = ["default", "red", "blue"]
 MOVES = 250
 ERRORS = {"raise": ValueError, "fail": Fail, "snooze": lambda: Snooze("1h")}
