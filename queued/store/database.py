@@ -158,7 +158,8 @@ class Database:
             self.backend.notify(session, sender)
 
     def session_on(self, connection: Any) -> Session:
-        cursor = connection.cursor()
+        # A SQLite cursor that has failed keeps its closed connection alive, write lock included.
+        cursor = connection.cursor() if self.is_postgres else connection
         return Session(self.compiler, cursor.execute, cursor.executemany)
 
     def open_connection(self) -> Any:

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from queued.model.errors import DatabaseError
+from queued.store.backend import Patience
+from queued.store.link import Link
 from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
 
 pytestmark = pytest.mark.sqlite_only
@@ -62,3 +65,21 @@ def test_a_full_disk_costs_no_outcome(project, queue):
     assert project.starts() == [running, behind]
     processor.wait_for_log("database is back")
     assert_quiet(processor)
+
+
+@pytest.mark.parametrize("user", ["processor", "client"])
+def test_a_failed_statement_leaves_no_lock_or_file_to_the_garbage_collector(project, queue, user):
+    queue.add("echo")
+    database = queue._database
+    files, errors = [], []
+
+    for _ in range(5):
+        begin = Link(database).transaction if user == "processor" else database.transaction
+        arguments = [Patience(lock_wait=1)] if user == "processor" else []
+        with pytest.raises(DatabaseError, match="CHECK") as error, begin(*arguments) as session:
+            session.script("UPDATE queue SET status = 'Unheard of'")
+        errors.append(error)
+        with write_lock(project):
+            files.append(psutil.Process().num_fds())
+
+    assert files[-1] <= files[1]
