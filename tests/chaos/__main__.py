@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import random
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -56,6 +57,8 @@ def main(seed, long, **given):
         raise click.UsageError("network and server faults need --database postgresql")
     if long and options != Options(options.seed):
         raise click.UsageError("--long sets everything but --seed")
+    # As for Ctrl-C: end the server and the processors on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     runs = [Options(options.seed, **each) for each in _LONG_RUNS] if long else [options]
     broken = [each for each in runs if not _kept_promises(each)]
     sys.exit(1 if broken else 0)

@@ -40,6 +40,8 @@ class Host:
 
     def supervise(self):
         if not self.process.running:
+            is_expected = self.process.pid in self.ended
+            assert is_expected, f"a processor ended by itself:\n{self.process.stderr[-3000:]}"
             self.start()
 
     def end(self, how, *, for_good=False):
