@@ -65,6 +65,9 @@ def test_every_commented_setting_of_the_example_is_valid(project, monkeypatch):
         ("workers = 2", ['"workers"', "belongs in [processor]"]),
         ('[defaults]\non_error = "hold"', ["belongs in a category"]),
         ('[defaults]\nlimit = "api"', ['"api"', "[limits.api]"]),
+        ("[limits.api]\nrate = 5", ["rate in [limits.api]", '"5/s"']),
+        ('[categories.a]\nrate = "5/s"', ["[limits.NAME]"]),
+        ("[defaults]\nretries = 2", ["max_executions, which counts"]),
         ('[limits.api]\nrate = "fast"', ["rate in [limits.api]", '"5/s"']),
         ('[categories.a]\nwindows = ["nightly"]', ["windows in [categories.a]", "Mon-Fri"]),
         ('[categories.a]\ntimezone = "europe/pariss"', ["timezone", '"Europe/Paris"']),
@@ -107,12 +110,14 @@ def test_values_may_be_typed_loosely(project):
         state_dir="$${HOME}",
         processor={"workers": "${NOT_SET_ANYWHERE:-7}"},
         categories={"a": {"on_error": "Hold", "windows": "MON-fri 9:00-17:00"}},
+        schedules={"a": {"model": "a", "cron": "@Daily"}},
     )
 
     config = load_config(project.config_file)
 
     assert (config.imports, config.processor.workers) == (["probes"], 7)
     assert config.state_dir.name == "${HOME}"
+    assert config.schedules["a"].cron == "0 0 * * *"
     assert config.rules().category("a")[1:4] == ("hold", 1, ["MON-fri 9:00-17:00"])
 
 

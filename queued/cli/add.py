@@ -1,5 +1,6 @@
 """`queue add`."""
 
+import os
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from queued.cli.output import counted, remark, say, say_json
 from queued.model.errors import ConfigError, InvalidInput, TaskFailed, suggest
 
 _FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
+_LONG_WAITS = ("no_processor", "paused", "held", "window")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -21,6 +23,10 @@ def _json_object(text: str) -> dict[str, Any]:
     except InvalidInput as error:
         if "not valid JSON" not in str(error):
             raise
+        if os.path.isfile(text):
+            raise InvalidInput(
+                "it is a file's name; to add its rows, put --file before it"
+            ) from None
         raise InvalidInput(f"{error}; quote it for the shell, as in '{{\"order\": 7}}'") from None
 
 
@@ -197,6 +203,9 @@ def _wait(app: App, task_id: int, as_json: bool) -> None:
     """With --json, the whole task is printed, however it ended."""
     remark(f"Waiting for task {task_id}.")
     try:
+        waiting = app.queue.details(task_id).waiting_for
+        if waiting and waiting.reason in _LONG_WAITS:
+            remark(f"It cannot start yet: {waiting.message}")
         result = app.queue.wait(task_id)
     except TaskFailed as error:
         if as_json:

@@ -57,7 +57,17 @@ class App:
         """A command run in the wrong folder makes a second, empty queue: never silently."""
         file = self.config.state_path / "queue.db"
         if not self.config.database_url and not os.path.exists(file):
+            _ = self.database  # Settings that SQLite refuses create nothing.
             click.echo(f"Creating the default database: {printable(str(file))}", err=True)
+            if hint := self.configuration_hint():
+                click.echo(f"Note: {printable(hint)}", err=True)
+
+    def configuration_hint(self) -> str | None:
+        from queued.config.loading import overlooked_file
+
+        if self.config.file or not (meant := overlooked_file()):
+            return None
+        return f"{meant} is not read, only a queued.toml in the current folder; give it to --config"
 
     def close(self) -> None:
         for name in vars(self).keys() & {"queue", "database"}:

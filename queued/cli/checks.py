@@ -57,6 +57,8 @@ def examine(app: App) -> Iterator[Finding]:
 def _configuration(app: App) -> Remarks:
     config, _ = app.config, app.database
     yield OK, str(config.file or f"the defaults; there is no queued.toml in {config.folder}")
+    if hint := app.configuration_hint():
+        yield WARNING, hint
     for pattern in config.categories:
         if "*" in pattern[:-1]:
             yield WARNING, f'only a trailing * is a pattern; rename [categories."{pattern}"]'

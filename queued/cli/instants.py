@@ -7,6 +7,7 @@ from queued.model.errors import InvalidInput
 
 # No real zone is at this offset, so it marks a time that was given without one.
 _UNSTATED = timezone(timedelta(seconds=1))
+_LENGTHS = {"--at": "--delay", "--deadline": "--timeout, which limits each trial"}
 
 
 def read_instant(option: str, text: str | None, zone: str | None) -> datetime | None:
@@ -20,10 +21,21 @@ def read_instant(option: str, text: str | None, zone: str | None) -> datetime | 
             instant = _placed(instant.replace(tzinfo=None), zone)
             remark(f"{option} is {utc(instant)}.")
     except InvalidInput as error:
-        raise InvalidInput(f"{option}: {error}") from None
+        instead = f". For a length of time, use {_LENGTHS[option]}" if _is_length(text) else ""
+        raise InvalidInput(f"{option}: {error}{instead}") from None
     if instant < datetime.now(UTC):
         remark(f"{option} is in the past.")
     return instant
+
+
+def _is_length(text: str) -> bool:
+    from queued.model.times import parse_duration
+
+    try:
+        parse_duration(text)
+    except InvalidInput:
+        return False
+    return ":" not in text
 
 
 def _placed(clock: datetime, zone_name: str | None) -> datetime:

@@ -89,6 +89,8 @@ def _run(command: tuple[str, ...], lock_descriptors: list[int]) -> int:
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         remedy = "; cron has a short PATH, so give its full path" if missing else ""
+        if missing and " " in command[0]:
+            remedy = "; there is no shell, so leave the quotes out, or put sh -c before it"
         click.echo(f"Error: cannot run {command[0]!r}: {error.strerror}{remedy}", err=True)
         return _NOT_FOUND if missing else _CANNOT_RUN
     for missed in early:

@@ -85,4 +85,4 @@ def processor(
     app.announce_database()
     ran = run_processor(config, lambda: load_config(config.file, app.database_url), options)
     if not ran and not quiet:
-        click.echo("Command is already running.", err=True)
+        click.echo("Command is already running.")

@@ -43,6 +43,21 @@ SECTIONS = {
     },
 }
 _HOMES = {name: home for section in SECTIONS.values() for name, home in section.items()}
+# What people type out of habit from other tools.
+_HABITS = {
+    habit: ours
+    for ours, habits in {
+        "processor": ("worker", "work", "run", "start", "consume", "run-queues"),
+        "add": ("enqueue", "push", "put"),
+        "list": ("ls", "tasks", "jobs"),
+        "db upgrade": ("init", "migrate", "upgrade"),
+        "cleanup": ("purge", "prune", "delete"),
+        "web": ("dashboard", "ui"),
+        "--help": ("help",),
+        "--version": ("version",),
+    }.items()
+    for habit in habits
+}
 
 
 class Commands(click.Group):
@@ -60,7 +75,9 @@ class Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _HOMES and not ctx.resilient_parsing:
-            ctx.fail(f'there is no command "{printable(args[0])}"{suggest(args[0], _HOMES)}')
+            meant = _HABITS.get(args[0])
+            remedy = f'; did you mean "{meant}"?' if meant else suggest(args[0], _HOMES)
+            ctx.fail(f'there is no command "{printable(args[0])}"{remedy}')
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -78,6 +95,10 @@ class Commands(click.Group):
             if error.option_name in ("--config", "--database-url"):
                 example = f"queue {error.option_name} ... {ctx.invoked_subcommand}"
                 ctx.fail(f"{error.option_name} goes before the command, as in: {example}")
+            if ctx.invoked_subcommand == "lock":
+                ctx.fail(
+                    f"{error.message} Put -- before the command, as in: queue lock NAME -- ls -l"
+                )
             raise
         except QueuedError as error:
             click.echo(f"Error: {printable(str(error), lines=True)}", err=True)

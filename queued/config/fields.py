@@ -13,6 +13,16 @@ from queued.model.times import parse_duration
 from queued.model.values import MAX_INTEGER, check_name, dump_object
 from queued.model.windows import parse_window
 
+_CRON_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
 
 def parse_zone(name: str) -> ZoneInfo:
     try:
@@ -20,6 +30,10 @@ def parse_zone(name: str) -> ZoneInfo:
     except (KeyError, ValueError, OSError):
         remedy = suggest(name.title(), available_timezones()) or '; write one like "Europe/Paris"'
         raise InvalidInput(f'"{name}" is not a time zone{remedy}') from None
+
+
+def _spell_out_cron(line: str) -> str:
+    return _CRON_NICKNAMES.get(line.strip().lower(), line)
 
 
 def _check_cron(line: str) -> None:
@@ -71,7 +85,7 @@ Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, _passing(lambda name: check_name(name, "the name"))]
 Zone = Annotated[str, _passing(parse_zone)]
 WindowText = Annotated[str, _passing(parse_window)]
-RateText = Annotated[str, _passing(parse_rate)]
-CronLine = Annotated[str, _passing(_check_cron)]
+RateText = Annotated[str, BeforeValidator(lambda rate: f"{rate}"), _passing(parse_rate)]
+CronLine = Annotated[str, AfterValidator(_spell_out_cron), _passing(_check_cron)]
 Target = Annotated[str, _passing(_check_target)]
 Payload = Annotated[dict[str, Any], _passing(lambda payload: dump_object(payload, "payload"))]

@@ -22,6 +22,12 @@ def load_config(
 ) -> Config:
     """The arguments win over QUEUED_CONFIG and QUEUED_DATABASE_URL, and those over the file."""
     named = path or os.environ.get("QUEUED_CONFIG")
+    if isinstance(named, str) and "://" in named:
+        # Not repeated, since it may hold a password.
+        raise ConfigError(
+            "the configuration is a file, not a URL; give a database's URL to --database-url, "
+            "or in Python to Queue(url)"
+        )
     file = Path(named) if named else next(filter(Path.is_file, map(Path, _DEFAULT_FILES)), None)
     given = _read(file) if file else {}
     override = database_url or os.environ.get("QUEUED_DATABASE_URL")
@@ -37,6 +43,12 @@ def load_config(
         config = Config.model_validate(given)
     except ValidationError as error:
         problems = [f"{file}: {explain(problem)}" for problem in error.errors()]
+        if (
+            not named
+            and file == Path("config.toml")
+            and given.keys().isdisjoint(Config.key_names())
+        ):
+            problems.append("If that file is another program's, create queued.toml: it goes first.")
         raise ConfigError("\n".join(problems)) from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
@@ -44,11 +56,18 @@ def load_config(
     return config
 
 
+def overlooked_file() -> Path | None:
+    """The file that was probably meant, when the current folder has no configuration."""
+    misnamed = (Path(name).absolute() for name in ("queue.toml", "queued.toml.txt"))
+    above = (folder / "queued.toml" for folder in Path.cwd().parents)
+    return next(filter(os.path.isfile, [*misnamed, *above]), None)
+
+
 def anchor_url(url: str, folder: Path) -> str:
     """Make a relative SQLite path absolute, so that it means the same in every process."""
     scheme, separator, path = url.strip().partition(":///")
     if scheme.startswith("sqlite") and path and not path.startswith(("/", ":memory:")):
-        return f"{scheme}{separator}{folder}/{path}"
+        return f"{scheme}{separator}{folder / os.path.expanduser(path)}"
     return url.strip()
 
 

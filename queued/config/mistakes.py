@@ -92,6 +92,10 @@ def _remedy(unknown: UnknownKey, path: KeyPath, is_entry: bool) -> str:
     for place, section in _PLACES.items():
         if unknown.key in section.key_names():
             return f"; it belongs {place}"
+    if unknown.key in ("rate", "rate_limit"):
+        return '; put rate = "5/s" in [limits.NAME], and limit = "NAME" in a category or a service'
+    if unknown.key in ("retries", "max_retries", "attempts", "max_attempts"):
+        return "; write max_executions, which counts the first trial too"
     near = suggest(unknown.key.lower(), unknown.known)
     return near or f"; the keys are {', '.join(unknown.known)}"
 

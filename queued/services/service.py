@@ -71,6 +71,8 @@ class Service:
             if not takes_payload:
                 check_arguments(function, None)
             elif (payload := _payload_parameter(function, args)) is None:
+                if not args and signature_of(function).parameters:
+                    raise TypeError("the payload's keys are not passed as keywords")
                 check_arguments(function, **args)
             else:
                 if _goes_by_name(function, payload):

@@ -90,3 +90,40 @@ def test_an_unusable_url_exits_78_and_says_what_is_supported(project, url):
     done = project.invoke("--database-url", url, "status", exit_code=78)
 
     assert_clear_message(done, "postgresql", "sqlite")
+
+
+def test_a_url_given_for_the_file_is_refused_without_its_password(project):
+    url = f"postgresql://queue:hunter2@127.0.0.1:{free_port()}/shop"
+
+    done = project.invoke("--config", url, "status", exit_code=78)
+
+    assert_clear_message(done, "--database-url")
+    assert "hunter2" not in done.stderr
+
+
+def test_a_tilde_in_a_sqlite_url_is_the_home_folder(project):
+    home = {"HOME": str(project.path / "home")}
+
+    project.invoke("--database-url", "sqlite:///~/shop.db", "status", env=home)
+
+    assert databases(project) == ["home/shop.db"]
+
+
+def test_a_misnamed_file_is_pointed_out(project):
+    project.config_file.rename(project.path / "queue.toml")
+
+    assert "queue.toml is not read" in project.invoke("status").stderr
+    assert "queue.toml is not read" in project.invoke("doctor").stdout
+
+
+def test_another_programs_config_toml_can_be_stepped_around(project):
+    project.config_file.unlink()
+    project.write("config.toml", 'title = "My site"')
+
+    assert "create queued.toml" in project.invoke("status", exit_code=78).stderr
+
+
+def test_a_database_that_is_refused_is_not_announced(project):
+    project.write("queued.toml", 'schema = "queued"')
+
+    assert "Creating" not in project.invoke("status", exit_code=78).stderr

@@ -1,6 +1,7 @@
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
 
 import pytest
 
@@ -237,3 +238,9 @@ def test_a_queue_connects_on_first_use_and_hides_the_password():
 def test_a_schema_that_is_not_a_plain_name_is_refused():
     with pytest.raises(ConfigError, match="schema"):
         Queue("postgresql:///shop", schema='a"b')
+
+
+@pytest.mark.parametrize("target", [None, Path("queue.db")])
+def test_a_target_that_is_neither_url_nor_engine_is_refused(target):
+    with pytest.raises(ConfigError, match="from_config"):
+        Queue(target)

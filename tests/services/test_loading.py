@@ -33,6 +33,7 @@ REFUSED = {
     "misspelt section": ("", {"services": {"ecko": {"timeout": 1}}}, ['did you mean "echo"']),
     "generator": ("def f(payload): yield", target("f"), ["generator"]),
     "two arguments": ("def f(to, subject): ...", target("f"), ["subject", "whole payload"]),
+    "keywords for a payload": ("def f(**order): ...", target("f"), ["not passed as keywords"]),
     "a number for a payload": ("def f(order: int): ...", target("f"), ['"order"', "never int"]),
     "a list for a payload": ("def f(ids: list[int]): ...", target("f"), ["never list"]),
     "unknown type": ("def f(payload: Notice): ...", target("f"), ["Notice", "TYPE_CHECKING"]),
