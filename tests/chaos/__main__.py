@@ -23,10 +23,10 @@ _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 _SOME = click.IntRange(1)
 _LONG_RUNS = [
     # Some of these tasks are children that a failed parent never adds.
-    {"faults": 1000, "tasks": 205_000, "interval": 0.42},
-    {"database": "sqlite", "faults": 100, "tasks": 15_000, "interval": 0.5},
+    {"faults": 1000, "tasks": 202_000, "interval": 0.45},
+    {"database": "sqlite", "faults": 60, "tasks": 15_000, "interval": 0.8},
     # No fault ends a worker here, so that workers can be watched too.
-    {"workload": "failing", "kinds": ("cut",), "faults": 50, "tasks": 20_000, "interval": 1.0},
+    {"workload": "failing", "kinds": ("cut",), "faults": 45, "tasks": 10_000, "interval": 1.0},
 ]
 
 

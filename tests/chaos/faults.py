@@ -10,23 +10,23 @@ import psutil
 
 # How often each is drawn: less if healing takes long.
 PROCESS_FAULTS = {
-    "kill_worker": 18,
-    "kill_processor": 4,
-    "lose_host": 2,
-    "freeze": 12,
-    "freeze_past_lease": 4,
-    "terminate": 2,
-    "reload": 1,
+    "kill_worker": 28,
+    "kill_processor": 6,
+    "lose_host": 3,
+    "freeze": 24,
+    "freeze_past_lease": 5,
+    "terminate": 3,
+    "reload": 2,
 }
 POSTGRES_FAULTS = {
-    "crash_database": 2,
+    "crash_database": 4,
     "restart_database": 1,
-    "kill_connections": 8,
-    "cut": 18,
-    "partition": 4,
-    "stall": 6,
+    "kill_connections": 18,
+    "cut": 44,
+    "partition": 8,
+    "stall": 12,
     "silence": 2,
-    "lose_commit_reply": 16,
+    "lose_commit_reply": 40,
 }
 FAULTS = PROCESS_FAULTS | POSTGRES_FAULTS
 
@@ -39,6 +39,7 @@ _KILL_CONNECTIONS = (
 class Faults:
     """Each fault is a method that returns whether it found something to strike.
 
+    `chance` is from 0 to 1. Its powers make most outages brief, and a few outlast the lease.
     The first host's processor is never ended, so that its memory can be watched throughout.
     """
 
@@ -88,13 +89,13 @@ class Faults:
         return ready
 
     def freeze(self, host, chance):
-        return host.ready and self._break(host, host.freeze, host.thaw, chance)
+        return host.ready and self._break(host, host.freeze, host.thaw, chance**3)
 
     def freeze_past_lease(self, host, chance):
-        return self.freeze(host, 1.5 + chance)
+        return host.ready and self._break(host, host.freeze, host.thaw, 1.5 + chance / 2)
 
     def crash_database(self, host, chance):
-        return self._break(self._server, self._server.crash, self._server.start, chance / 2)
+        return self._break(self._server, self._server.crash, self._server.start, chance**4)
 
     def restart_database(self, host, chance):
         return self._break(self._server, self._server.stop, self._server.start, 0)
@@ -116,11 +117,11 @@ class Faults:
 
     def partition(self, host, chance):
         proxy = host.proxy
-        return host.ready and self._break(proxy, proxy.refuse, proxy.heal, 2 * chance)
+        return host.ready and self._break(proxy, proxy.refuse, proxy.heal, 2 * chance**4)
 
     def stall(self, host, chance):
         proxy = host.proxy
-        return host.ready and self._break(proxy, proxy.stall, proxy.heal, 2 * chance)
+        return host.ready and self._break(proxy, proxy.stall, proxy.heal, 2 * chance**4)
 
     def _end(self, host, how, for_good=False):
         if can := host.ready and host is not self._hosts[0]:

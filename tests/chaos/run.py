@@ -41,9 +41,9 @@ class Options:
     kinds: tuple[str, ...] = ()
     workload: str = "mixed"
     processors: int = 3
-    workers: int = 3
+    workers: int = 2
     producers: int = 8
-    lease: float = 3.0
+    lease: float = 4.0
     batch_size: int = 500
     sabotage: str | None = None
     # With no task ending for this long, the rest count as stuck.
@@ -99,6 +99,8 @@ class _Run:
     def _prepare(self):
         options, project = self.options, self.project
         project.env |= {"PYTHONPATH": str(REPOSITORY), journal.VARIABLE: str(self.journal)}
+        # Hundreds of processes start, and each would compile everything again.
+        project.env.pop("PYTHONDONTWRITEBYTECODE", None)
         project.configure(
             imports=["tests.chaos.services"],
             processor={

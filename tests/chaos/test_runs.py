@@ -13,8 +13,8 @@ from tests.chaos.summary import summary
 
 pytestmark = pytest.mark.timeout(300)
 
-SHORT = {"seed": 1, "tasks": 2000, "interval": 0.4, "lease": 2.0, "workers": 2}
-SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "workers": 2, "lease": 1.0}
+SHORT = {"seed": 1, "tasks": 2000, "interval": 0.4, "lease": 2.0}
+SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "lease": 1.0}
 
 
 @pytest.fixture(scope="module")

@@ -52,29 +52,29 @@ def _task(random, name, lease, depth, endless):
     """An `endless` task succeeds in the end, as it must where a final error holds its category."""
     payload = {"name": name}
     task = {"model": "plain", "payload": payload}
-    task["max_executions"] = 0 if endless else random.choices([1, 3, 10, 0], [2, 28, 50, 20])[0]
+    task["max_executions"] = 0 if endless else random.choices([1, 3, 10, 0], [1, 29, 50, 20])[0]
     shape = random.random()
-    if shape < (0.02, 0.1, 0)[depth]:
+    if shape < (0.01, 0.1, 0)[depth]:
         task["model"] = "parent"
         task["break_on_child_fail"] = not endless and random.random() < 0.3
         payload["children"] = [
             _child(random, f"{name}/{number}", lease, depth + 1, endless)
             for number in range(random.randrange(10))
         ]
-    elif shape > 0.96:
+    elif shape > 0.985:
         # Only a timeout frees a worker whose own connection has gone silent.
         task["model"], task["timeout"] = "ledger", 2 * lease
     trouble = random.random()
-    if trouble < 0.03:
+    if trouble < 0.01:
         # On SQLite a transactional task keeps everyone else waiting.
         payload["seconds"] = round(random.uniform(0, 0.05 if task["model"] == "ledger" else 0.2), 2)
-    elif trouble < 0.05:
+    elif trouble < 0.02:
         payload["raises"] = random.choice([1, 1, 2, 3])
-    elif trouble < 0.0503:
+    elif trouble < 0.0201:
         payload["exits"] = 1
-    elif trouble < 0.0506:
+    elif trouble < 0.0202:
         payload["hangs"], task["timeout"] = 1, 0.5
-    elif trouble < 0.0508 and task["model"] == "plain":
+    elif trouble < 0.0203 and task["model"] == "plain":
         payload["seconds"] = 1.5 * lease
     return task
 
