@@ -69,7 +69,8 @@ class Courier:
         desk, last = self._desk, self.last
         if self.is_away or self.dispatcher is None:
             return inf
-        if self._next_poll <= now:
+        # Further off than the interval, once a reload has shortened that.
+        if not now < self._next_poll <= now + self.poll_interval:
             self._woken, self._next_poll = True, now + self.poll_interval
         due = self._next_at
         has_searched = last and last.demand.slots and not (last.searching or self._woken)

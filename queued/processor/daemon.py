@@ -209,6 +209,7 @@ class Daemon:
         self._log.error("cannot start a worker", reason=problem)
 
     def _leased(self, lease: Lease | None) -> None:
+        self._upkeep.heeded.set()
         self._tenure.renewed(lease)
         if not self._has_started:
             self._has_started = True

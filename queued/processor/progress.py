@@ -1,6 +1,6 @@
 """The progress bar of `--stop-when-empty` on a terminal."""
 
-import sys
+import os
 from typing import Any
 
 from queued.model.patterns import END, span
@@ -17,7 +17,7 @@ _RECOUNT_INTERVAL = 2.0
 
 class Progress:
     def __init__(self, options: Options) -> None:
-        self._is_wanted = options.stop_when_empty and not options.quiet and sys.stderr.isatty()
+        self._is_wanted = options.stop_when_empty and not options.quiet and os.isatty(2)
         self._spans = [span(pattern) for pattern in options.categories] or [("", END)]
         self._bar: Any = None
         self._done = self._total = 0

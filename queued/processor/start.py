@@ -1,5 +1,6 @@
 """Taking the lock and running the daemon. Little is imported until the lock is ours."""
 
+import os
 import signal
 from collections.abc import Callable
 from time import monotonic
@@ -18,6 +19,7 @@ _GUARD_PATIENCE = 5.0
 
 def run_processor(config: Config, reread: Callable[[], Config], options: Options) -> bool:
     """False if another processor has the lock."""
+    _fill_standard_descriptors()
     loop, systemd, lock = Loop(), Systemd(), ProcessorLock(config, options.name)
     stops: list[bool] = []
     for number in signal.SIGTERM, signal.SIGINT:
@@ -53,3 +55,10 @@ def run_processor(config: Config, reread: Callable[[], Config], options: Options
         daemon.stop()
     daemon.run()
     return True
+
+
+def _fill_standard_descriptors() -> None:
+    """If one was closed, a lock or a worker's line would take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

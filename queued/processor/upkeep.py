@@ -1,11 +1,12 @@
 """The daemon's standing work in the database, each kind in a thread of its own."""
 
 from collections.abc import Callable, Iterator
+from threading import Event
 from time import monotonic
 from typing import Any
 
 from queued.config.settings import Config
-from queued.model.errors import Conflict, DatabaseError
+from queued.model.errors import Conflict, DatabaseError, QueuedError
 from queued.processor.lock import ProcessorLock
 from queued.processor.membership import Lease, Membership, new_token
 from queued.processor.tally import Tally
@@ -34,6 +35,8 @@ class Upkeep:
         self.config = config
         self.tally = Tally()
         self.chores_link = Link(database)
+        # Set by the main thread once it has heard of the latest renewal.
+        self.heeded = Event()
         self._database = database
         self._membership = membership
         self._lock = lock
@@ -41,6 +44,7 @@ class Upkeep:
         self._log = log
         self._tokens = lock.dead_tokens()
         self._has_joined = False
+        self._file: object = None
         self._parked_cursor = ""
         self._deleting: Iterator[int] | None = None
 
@@ -66,7 +70,11 @@ class Upkeep:
         self, leased: Callable[[Lease | None], None], wake: Callable[[], None]
     ) -> float:
         membership = self._membership
+        # A main thread that is stuck, say on a log that nobody reads, must not keep its lanes.
+        if self._has_joined and not self.heeded.wait(1):
+            return 0
         lease = membership.renew(membership.lease) if membership.lease else self._join()
+        self.heeded.clear()
         leased(lease)
         if not self._has_joined:
             self._has_joined = True
@@ -82,6 +90,7 @@ class Upkeep:
         if not self._has_joined:
             allowed = self.config.auto_migrate
             schema.ensure_tables(self._database, create=allowed, upgrade=allowed)
+            self._file = self._database.backend.file_identity()
         # Written down first: a join whose reply is lost may have registered it.
         dead, token = list(self._tokens[-50:]), new_token()
         self._tokens = [*self._tokens[:25], *self._tokens[25:][-24:], token]
@@ -92,6 +101,11 @@ class Upkeep:
         return lease
 
     def _do_chores(self, wake: Callable[[], None]) -> float:
+        if self._database.backend.file_identity() != self._file:
+            # Our connections still have the old file, which no producer will write to again.
+            raise QueuedError(
+                f"the database {self._database} was deleted or replaced; start the processor again"
+            )
         if (lease := self._membership.lease) is None:
             return _CHORES_INTERVAL
         self.tally.store(self.chores_link, lease.patience())

@@ -38,6 +38,10 @@ class Backend(ABC):
     def prepare(self, connection: Any) -> None:
         """Make a new connection ours: in autocommit, durable."""
 
+    def file_identity(self) -> object:
+        """Changes if the database is a file, and that is deleted or replaced."""
+        return None
+
     @abstractmethod
     def is_stale(self, connection: Any) -> bool:
         """Whether an idle connection has been closed from the other end."""

@@ -68,6 +68,12 @@ class SQLite(Backend):
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")
 
+    def file_identity(self) -> object:
+        try:
+            return self.path.stat().st_ino
+        except OSError:
+            return None
+
     def is_stale(self, connection: sqlite3.Connection) -> bool:
         return False
 

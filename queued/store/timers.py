@@ -1,6 +1,7 @@
 """Tasks that become due, and deadlines that pass."""
 
 from functools import cache
+from typing import NamedTuple
 
 from sqlalchemy import ClauseElement, case, null, select, update
 
@@ -18,7 +19,7 @@ HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
 _OVERDUE = (
     select(q.id).where(HAS_DEADLINE, q.deadline <= NOW).order_by(q.deadline).limit(_EXPIRE_CHUNK)
 )
-_LOCK_FREE = select(q.id).where(IDS).with_for_update(key_share=True, skip_locked=True)
+_OVERDUE_AND_FREE = _OVERDUE.with_for_update(key_share=True, skip_locked=True)
 _PROMOTE = (
     update(queue)
     .where(IDS, unindexed(q.run_at <= NOW))
@@ -30,6 +31,12 @@ _PROMOTE = (
 )
 
 
+class Pass(NamedTuple):
+    found_any: bool
+    # False if there are more than one call takes.
+    caught_up: bool
+
+
 @cache
 def _due(skip_locked: bool) -> ClauseElement:
     due = select(q.id).where(q.run_at.is_not(None), q.run_at <= NOW)
@@ -37,20 +44,19 @@ def _due(skip_locked: bool) -> ClauseElement:
     return due.with_for_update(key_share=True, skip_locked=True) if skip_locked else due
 
 
-def promote_due(changes: Transitions, *, skip_locked: bool, until: float | None = None) -> bool:
-    """Move due tasks into the ready index. False if there are more than one call takes."""
+def promote_due(changes: Transitions, *, skip_locked: bool, until: float | None = None) -> Pass:
+    """Move due tasks into the ready index."""
     now = changes.now if until is None else until
     ids = changes.session.values(_due(skip_locked), now=now)
     changes.session.run(_PROMOTE, ids=listed(ids), now=now)
-    return len(ids) < _PROMOTE_CHUNK
+    return Pass(bool(ids), len(ids) < _PROMOTE_CHUNK)
 
 
-def expire_overdue(changes: Transitions, *, skip_locked: bool) -> bool:
-    """Fail the waiting tasks whose deadline has passed. False if there are more."""
+def expire_overdue(changes: Transitions, *, skip_locked: bool) -> Pass:
+    """Fail the waiting tasks whose deadline has passed."""
     session = changes.session
-    overdue = session.values(_OVERDUE, now=changes.now)
-    ids = session.values(_LOCK_FREE, ids=listed(overdue)) if skip_locked else overdue
+    ids = session.values(_OVERDUE_AND_FREE if skip_locked else _OVERDUE, now=changes.now)
     trees.lock_trees_of(session, ids)
     states = [state for state in changes.load(ids) if not state.final and state.holder is None]
     changes.finalize(states, "Error", trial.deadline_passed())
-    return len(overdue) < _EXPIRE_CHUNK
+    return Pass(bool(ids), len(ids) < _EXPIRE_CHUNK)

@@ -61,7 +61,9 @@ class _Inquiry:
     def itself(self) -> WaitingFor | None:
         task = self.task
         if task.step == WAITING:
-            child = trees.unfinished_child(self.session, task.id)
+            if (child := trees.unfinished_child(self.session, task.id)) is None:
+                message = "its last child was deleted or ended with SQL; cancel it, then retry it"
+                return WaitingFor("children", message)
             return WaitingFor("children", f"waiting for children, such as task {child}", child)
         if task.run_at is None or task.run_at <= self.now:
             return None

@@ -1,5 +1,6 @@
 """The transaction of a turn, and what to do when its end is in doubt."""
 
+from math import inf
 from time import monotonic
 
 from queued.model.batch import Note, Report
@@ -8,7 +9,7 @@ from queued.processor.dispatch.holdings import Holdings
 from queued.processor.dispatch.lines import LineReader
 from queued.processor.dispatch.planning import Plan, Planner
 from queued.processor.dispatch.turn import Answer, Demand, Setup
-from queued.store import claiming, recording, schedules, timers, turns
+from queued.store import blocks, claiming, recording, schedules, timers, turns
 from queued.store.backend import Patience
 from queued.store.link import Link
 from queued.store.processors import Identity
@@ -19,6 +20,10 @@ from queued.store.turns import Glance
 # After a conflict, turns go round locked rows for this long, rather than wait for them.
 _CAREFUL_SECONDS = 5.0
 _LOCKED_RETRY = 0.2
+# Many locked categories are tried less often, yet before turns cease to be careful.
+_LOCKED_PER_SECOND = 1000
+_LONGEST_LOCKED_RETRY = 3.0
+_REVIEW_INTERVAL = 2.0
 # A turn that moved timers has not seen the next one.
 _SECOND_GLANCE = 0.02
 
@@ -36,7 +41,8 @@ class Dispatcher:
         self._number = 0
         self._setup: Setup | None = None
         self._next_ticks: dict[str, float] = {}
-        self._careful_until = 0.0
+        self._careful_until = self._locked_since = self._review_at = 0.0
+        self._review_cursor = ""
         self._broke_off = False
         self._in_doubt: tuple[Answer, Holdings] | None = None
 
@@ -100,6 +106,9 @@ class Dispatcher:
         # Once all is quiet: a task may have added others, and no wake-up need have come.
         if demand.woken or made_work or (recorded and not holdings.busy):
             planner.scan.wake()
+        if self._locked_retry_at() <= glance.now:
+            planner.locked.clear()
+            planner.scan.wake()
 
         name = self._identity.name
         reader = LineReader(changes, name, any_parked=bool(glance.parked), careful=careful)
@@ -115,7 +124,11 @@ class Dispatcher:
             database.notify(session, self._identity.token)
         if reader.met_lock:
             self._be_careful()
+            self._locked_since = self._locked_since if planner.locked else glance.now
+            planner.locked |= reader.locked
         self._conclude(plan, answer, again=plan.disturbed or not caught_up, timed=timed)
+        if glance.parked and demand.slots and not (answer.searching or holdings.busy or careful):
+            reader.wrote |= self._review_parked(session, answer)
         lanes_changed = holdings.pinned != self._holdings.pinned
         return any([recorded, parts, made_work, reader.wrote, plan.disturbed, lanes_changed])
 
@@ -138,16 +151,44 @@ class Dispatcher:
         self, changes: Transitions, glance: Glance, answer: Answer, careful: bool
     ) -> tuple[bool, bool]:
         """Whether all that were due are done with, and whether any were."""
-        caught_up, expired = True, False
+        passes = []
         if glance.next_deadline is not None and glance.next_deadline <= glance.now:
-            caught_up, expired = timers.expire_overdue(changes, skip_locked=careful), True
+            passes.append(timers.expire_overdue(changes, skip_locked=careful))
+        else:
+            answer.due_by(glance.next_deadline)
         due = min(filter(None, [glance.next_due, changes.next_due]), default=glance.next_due)
         if due is not None and (due <= glance.now or answer.demand.skip_delay):
             until = max(due, glance.now)
-            caught_up &= timers.promote_due(changes, skip_locked=careful, until=until)
+            passes.append(timers.promote_due(changes, skip_locked=careful, until=until))
             answer.promoted = True
-        answer.due_by(None if answer.promoted else due, None if expired else glance.next_deadline)
-        return caught_up, expired or answer.promoted
+        else:
+            answer.due_by(due)
+        if not all(each.found_any for each in passes):  # Someone else has them locked.
+            answer.due_by(glance.now + _LOCKED_RETRY)
+            if careful:
+                self._be_careful()
+        return all(each.caught_up for each in passes), any(each.found_any for each in passes)
+
+    def _review_parked(self, session: Session, answer: Answer) -> bool:
+        """A block may have gone by an edit of a row or a rule, so the queue only seems empty."""
+        if monotonic() < self._review_at:
+            return False
+        rules = answer.demand.setup.rules
+        freed, cursor = blocks.parked_without_cause(session, rules, self._review_cursor)
+        answer.searching = bool(freed or cursor)
+        if freed:
+            self._planner.scan.wake()
+            return bool(blocks.unpark(session, freed))
+        self._review_cursor = cursor
+        if not cursor:  # From here on, a daemon's chores see to it.
+            self._review_at = inf if self._identity.workers else monotonic() + _REVIEW_INTERVAL
+        return False
+
+    def _locked_retry_at(self) -> float:
+        if not (count := len(self._planner.locked)):
+            return inf
+        pause = min(max(count / _LOCKED_PER_SECOND, _LOCKED_RETRY), _LONGEST_LOCKED_RETRY)
+        return self._locked_since + pause
 
     def _fire_schedules(self, session: Session, answer: Answer) -> None:
         setup = answer.demand.setup
@@ -164,17 +205,17 @@ class Dispatcher:
         careful = monotonic() < self._careful_until
         answer.batches, answer.endings = plan.batches, plan.changes.endings
         answer.deferring = bool(plan.holdings.deferred_reports or plan.holdings.deferred_notes)
-        if again or plan.reader.met_lock:
-            planner.scan.wake()
         if again:
+            planner.scan.wake()
             answer.due_by(now + (_LOCKED_RETRY if careful else 0))
-        if answer.deferring or plan.reader.met_lock:
+        if answer.deferring:
             answer.due_by(now + _LOCKED_RETRY)
+        answer.due_by(self._locked_retry_at())
         if timed or any(
             ending.status in ("Error", "Pending", "Processing") for ending in answer.endings
         ):
             answer.due_by(now + (_LOCKED_RETRY if careful else _SECOND_GLANCE))
-        stuck = careful and (again or plan.reader.met_lock) and not plan.batches
+        stuck = careful and again and not plan.batches
         reopens = planner.throttle.next_at
         answer.throttled = reopens is not None or planner.spread.next_at is not None
         is_open = reopens is not None and reopens <= now

@@ -16,6 +16,8 @@ class LineReader:
     def __init__(self, changes: Transitions, name: str, *, any_parked: bool, careful: bool) -> None:
         # Whether it has parked or unparked tasks, and whether it met rows that were locked.
         self.wrote = self.met_lock = False
+        # The categories whose first task is one of those.
+        self.locked: set[str] = set()
         self._changes = changes
         self._name = name
         self._any_parked = any_parked
@@ -67,6 +69,7 @@ class LineReader:
         heads = [head for line in lines.values() for head in line]
         available = claiming.lock_available(self._changes.session, heads)
         self.met_lock = len(available) < len(heads)
+        self.locked = {n for n, line in lines.items() if line and line[0].id not in available}
         return {
             name: list(takewhile(lambda head: head.id in available, line))
             for name, line in lines.items()

@@ -49,6 +49,8 @@ class Planner:
         self.pace = Pace()
         self.throttle = Throttle()
         self.spread = Spread(me, identity)
+        # Categories whose first task someone else has locked, until it is time to try again.
+        self.locked: set[str] = set()
         self._me = me
         # How many lanes it has lately taken to fill a batch, and with which services.
         self._width = 1
@@ -103,6 +105,8 @@ class Planner:
         plan.spent.update(waited)
 
         def is_busy(name: str) -> bool:
+            if name in self.locked or self.throttle.was_just_refused(name, plan.glance.now):
+                return True
             return (name, 0) in holdings.busy and rules.category(name).concurrency == 1
 
         # It ends as soon as it holds a lane: two that each took lanes twice could deadlock.

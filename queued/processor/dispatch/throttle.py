@@ -8,10 +8,16 @@ from queued.model.rules import Rules
 from queued.store import limits
 from queued.store.session import Session
 
+# The categories in a long line are read again only this fast, or every search would read them all.
+_LONG_LINE = 100
+_LOOKS_PER_SECOND = 500
+
 
 class Throttle:
     def __init__(self) -> None:
-        self._lines: dict[str, dict[str, None]] = {}
+        # For each limit, who waits, and when each was last refused.
+        self._lines: dict[str, dict[str, float]] = {}
+        self._rules: Rules | None = None
         self._reopens: dict[str, float] = {}
         # For the turn that is under way.
         self._starts: dict[str, Starts] = {}
@@ -31,7 +37,15 @@ class Throttle:
         lines = (line for limit, line in self._lines.items() if self._reopens.get(limit, 0) <= now)
         return list(islice((name for line in lines for name in line), count))
 
+    def was_just_refused(self, category: str, now: float) -> bool:
+        for line in self._lines.values():
+            if category in line and len(line) > _LONG_LINE:
+                return now < line[category] + len(line) / _LOOKS_PER_SECOND
+        return False
+
     def open(self, session: Session, rules: Rules, now: float, wanted: Iterable[str]) -> None:
+        if rules is not self._rules:  # A reload may have raised a rate, or removed a limit.
+            self._rules, self._reopens = rules, {}
         self._starts, self._allowed, self._used = {}, {}, {}
         self._served, self._refused = set(), {}
         for limit in sorted(wanted):
@@ -64,4 +78,4 @@ class Throttle:
                 if name in self._served or self._refused.get(name) != limit:
                     line.pop(name, None)
         for name in sorted(self._refused, key=self._served.__contains__):
-            self._lines.setdefault(self._refused[name], {}).setdefault(name)
+            self._lines.setdefault(self._refused[name], {})[name] = now
