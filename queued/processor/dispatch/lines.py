@@ -28,7 +28,7 @@ class LineReader:
         self._park(paused)
         return [name for name in names if name not in paused]
 
-    def read(self, seats: dict[str, list[Lane]], depth: int) -> Lines:
+    def read(self, seats: dict[str, list[Lane]], depths: dict[str, int]) -> Lines:
         session, rules = self._changes.session, self._changes.rules
         holders = blocks.holders(session, rules, seats) if rules.categories else {}
         self._park([name for name, (_, can_start) in holders.items() if not can_start])
@@ -37,9 +37,12 @@ class LineReader:
             # A block that was lifted by hand leaves them behind, and they are first in line.
             self.wrote |= bool(blocks.unpark(session, free))
         shared = {name for name in free if rules.category(name).concurrency > 1}
-        lines = self._heads([name for name in free if name not in shared], depth, lock=False)
+        lines: Lines = {}
+        for depth in set(depths.values()):
+            names = [name for name in free if depths[name] == depth and name not in shared]
+            lines |= self._heads(names, depth, lock=False)
         if shared:
-            most = depth * max(len(seats[name]) for name in shared)
+            most = max(depths[name] * len(seats[name]) for name in shared)
             for name, heads in self._heads(list(shared), most, lock=True).items():
                 lines[name] = self._not_of_others_trees(name, heads)
         lines |= {name: [head] for name, (head, can_start) in holders.items() if can_start}

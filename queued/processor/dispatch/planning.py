@@ -5,11 +5,13 @@ from itertools import chain, islice
 from math import ceil
 
 from queued.model.batch import Batch, Lane
+from queued.model.trial import Head
 from queued.processor.dispatch.gate import Gate
 from queued.processor.dispatch.holdings import Holdings
 from queued.processor.dispatch.lines import LineReader, Lines
 from queued.processor.dispatch.pace import Pace
 from queued.processor.dispatch.packing import Packer
+from queued.processor.dispatch.reach import Reach
 from queued.processor.dispatch.scan import Scan
 from queued.processor.dispatch.spread import Spread
 from queued.processor.dispatch.throttle import Throttle
@@ -52,11 +54,7 @@ class Planner:
         # Categories whose first task someone else has locked, until it is time to try again.
         self.locked: set[str] = set()
         self._me = me
-        # How many lanes it has lately taken to fill a batch, and with which services.
-        self._width = 1
-        self._models: set[str] = set()
-        # The categories of ours that had more tasks than were read.
-        self._deep: set[str] = set()
+        self._reach = Reach(self.pace)
 
     def choose(self, plan: Plan) -> None:
         session, now, holdings = plan.changes.session, plan.glance.now, plan.holdings
@@ -91,16 +89,16 @@ class Planner:
         lanes.release(changes.session, self._me, released)
         for name in {name for name, _ in released} - plan.spent:
             plan.left_work = True
-            if name in self._deep:
+            if name in self._reach.deep:
                 self.scan.remember(name)
             else:
                 self.scan.wake()
-        self._deep.difference_update(name for name, _ in released)
+        self._reach.deep.difference_update(name for name, _ in released)
 
     def _gather(self, plan: Plan) -> tuple[Seats, list[str]]:
         """The lanes to read, in order of turn, and the categories that the scan found."""
         session, holdings, rules = plan.changes.session, plan.holdings, plan.changes.rules
-        want = plan.demand.slots * self._width
+        want = plan.demand.slots * self._reach.width
         waited = self.throttle.due(plan.glance.now, want)
         plan.spent.update(waited)
 
@@ -157,29 +155,23 @@ class Planner:
     def _pack(self, plan: Plan, seats: Seats, found: list[str]) -> None:
         changes, demand = plan.changes, plan.demand
         session, rules, batch_size = changes.session, changes.rules, demand.setup.batch_size
-        share = ceil(2 * batch_size * demand.slots / max(len(seats), 1))
-        depth = min(batch_size, share, self.pace.capacity(self._models))
-        lines = plan.reader.read(seats, depth) if seats else {}
-        self._models = {line[0].model for line in lines.values() if line} or self._models
+        depths = self._reach.depths(seats, demand.slots, batch_size)
+        lines = plan.reader.read(seats, depths) if seats else {}
+        self._reach.saw(lines.values())
         self.throttle.open(session, rules, changes.now, self._limits(plan, lines))
         packer = Packer(changes, self.pace, self.throttle, demand.slots, batch_size, demand.budget)
         unserved = []
         for name, held in seats.items():
             line = lines.get(name, [])
-            (self._deep.add if len(line) >= depth else self._deep.discard)(name)
-            taken: int | None = 0
-            for index, lane in enumerate(held):
-                portion = line if len(held) == 1 else line[: ceil(len(line) / (len(held) - index))]
-                if not (taken := packer.add(lane, portion) if portion else 0):
-                    break
-                plan.holdings.occupy(lane)
-                line = line[taken:] if len(held) > 1 else []
+            taken = _share_out(packer, plan.holdings, held, line)
+            if taken is not None:
+                self._reach.learn(name, depths[name], line, taken)
             if taken is None:
                 unserved.append(name)
                 plan.spent.discard(name)
             elif taken == 0:
                 plan.spent.add(name)
-            elif rules.category(name).concurrency > len(held):
+            elif rules.category(name).concurrency > 1:
                 self.scan.wake()  # It may have work for more seats.
         self.throttle.close(session, rules, changes.now, {*seats, *plan.spent} - {*unserved})
         plan.batches, plan.disturbed = packer.batches, packer.disturbed
@@ -187,11 +179,11 @@ class Planner:
 
     def _adjust(self, plan: Plan, packer: Packer, unserved: list[str], found: list[str]) -> None:
         if unserved:
-            self._width = max(1, ceil(sum(map(len, plan.batches)) / plan.demand.slots))
+            self._reach.width = max(1, ceil(sum(map(len, plan.batches)) / plan.demand.slots))
             if missed := next(filter(set(found).__contains__, unserved), None):
                 self.scan.rewind(missed)
         elif packer.has_room and not self.scan.resting:
-            self._width = min(self._width * 2, plan.demand.setup.batch_size)
+            self._reach.width = min(self._reach.width * 2, plan.demand.setup.batch_size)
 
     def _limits(self, plan: Plan, lines: Lines) -> set[str]:
         rules = plan.changes.rules
@@ -200,3 +192,17 @@ class Planner:
         pairs = {(head.model, name) for name, line in lines.items() for head in line}
         named = {rules.policy(model, rules.category(name)).limit for model, name in pairs}
         return {limit for limit in rules.limits if limit in named}
+
+
+def _share_out(
+    packer: Packer, holdings: Holdings, held: list[Lane], line: list[Head]
+) -> int | None:
+    """How many of a category's tasks its seats took. None if there was no room for any."""
+    count = 0
+    for index, lane in enumerate(held):
+        portion = line[count : count + ceil((len(line) - count) / (len(held) - index))]
+        if not (taken := packer.add(lane, portion) if portion else 0):
+            return count or taken
+        holdings.occupy(lane)
+        count += taken
+    return count
