@@ -20,7 +20,7 @@ from queued.services.service import describe
 from queued.services.task import Task, process_wide
 from queued.worker import protocol
 from queued.worker.line import Line
-from queued.worker.surroundings import Surroundings, die_with_parent
+from queued.worker.surroundings import Surroundings, die_with
 
 
 class Worker:
@@ -81,7 +81,7 @@ class Worker:
 
 
 def main() -> None:
-    die_with_parent()
+    die_with(int(sys.argv[3]))
     line = Line(int(sys.argv[1]), int(sys.argv[2]))
     if (pickled := line.receive()) is None:
         return

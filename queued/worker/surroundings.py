@@ -1,6 +1,7 @@
 """Putting back what a service may have done to its process, before its neighbour runs."""
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
@@ -8,7 +9,6 @@ import sys
 from typing import Any
 
 _STREAMS = {"stdin": 0, "stdout": 1, "stderr": 2}
-_PR_SET_PDEATHSIG = 1
 
 
 class Surroundings:
@@ -63,9 +63,16 @@ class Surroundings:
         self._forked = True
 
 
-def die_with_parent() -> None:
-    """Backs the guard up on Linux, for when it is killed together with the processor."""
-    if sys.platform == "linux":
-        import ctypes
+def die_with(lifeline: int) -> None:
+    """Backs the guard up on Linux, for when it is killed together with the processor.
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    To die with the processor alone would orphan our descendants before the guard can find them.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            # Opened anew, because an open file signals only one process.
+            fd = os.open(f"/proc/self/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)
+            fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+    os.close(lifeline)

@@ -1,5 +1,7 @@
 """A processor that is killed, or whose worker dies in the middle of a batch."""
 
+import signal
+
 import pytest
 
 from tests.support.processes import is_alive
@@ -14,7 +16,7 @@ SERVICES = """
     @service("quick")
     def quick(payload):
         if payload.get("helper"):
-            note("helper", helper=subprocess.Popen(["sleep", "600"]).pid)
+            note("helper", helper=subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
         note("start")
         if payload.get("block"):
             pass_gate()
@@ -103,3 +105,17 @@ def test_a_worker_that_dies_in_a_batch_costs_its_neighbours_nothing(project, que
         "SELECT id, status, number_of_trials FROM queue "
         "WHERE status <> 'Complete' OR number_of_trials <> 1"
     ) == [(ids[200], "Complete", 2)]
+
+
+@pytest.mark.sqlite_only
+def test_workers_end_even_if_the_guard_is_killed_with_the_processor(project, queue):
+    ids = [queue.add("quick", {"block": True}, run_category=name) for name in "ab"]
+    processor = project.start()
+    workers = [project.wait_for_start(task_id)["pid"] for task_id in ids]
+    (guard,) = (child for child in processor.descendants() if "guard.py" in child.cmdline()[-1])
+
+    processor.signal(signal.SIGSTOP)
+    guard.kill()
+    processor.kill()
+
+    wait_until(lambda: not any(map(is_alive, workers)), "the workers to end")

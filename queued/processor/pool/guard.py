@@ -1,6 +1,7 @@
 """The processor's side of the guard: see `queued.worker.guard`."""
 
 import contextlib
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,8 @@ class Guard:
     def __init__(self, lock_fd: int) -> None:
         """It shares the lock, so that a successor waits until it has ended the workers."""
         self._lock_fd = lock_fd
+        # Nothing is written to it. It closes once both this process and the guard are dead.
+        self.lifeline, self._lifeline_held = os.pipe()
         self._pids: set[int] = set()
         self._until: float | None = None
         self._process = self._start()
@@ -48,7 +51,7 @@ class Guard:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
-            pass_fds=[self._lock_fd],
+            pass_fds=[self._lock_fd, self._lifeline_held],
             start_new_session=True,
             env=without_systemd(),
         )

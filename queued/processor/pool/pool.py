@@ -119,7 +119,7 @@ class Pool:
         return inf
 
     def _start(self, settings: Settings) -> Worker:
-        worker = Worker(self._loop, self._desk, settings)
+        worker = Worker(self._loop, self._desk, settings, self._guard.lifeline)
         self._guard.add(worker.process.pid)
         self._workers.append(worker)
         return worker

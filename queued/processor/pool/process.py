@@ -16,7 +16,7 @@ from queued.worker.guard import end_group
 
 
 class WorkerProcess:
-    def __init__(self, loop: Loop, attend: Callable[[], None]) -> None:
+    def __init__(self, loop: Loop, attend: Callable[[], None], lifeline: int) -> None:
         """`attend` is called when there may be something to read."""
         self.hung_up = False
         self._loop = loop
@@ -24,7 +24,7 @@ class WorkerProcess:
         self._unread, self._unsent = bytearray(), bytearray()
         self._socket, theirs = socket.socketpair()
         self._pipe, their_pipe = os.pipe()
-        ends = theirs.fileno(), their_pipe
+        ends = theirs.fileno(), their_pipe, lifeline
         try:
             # -P: a queue.py or signal.py in the current folder must not hide the standard one.
             self._process = subprocess.Popen(

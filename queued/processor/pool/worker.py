@@ -43,7 +43,7 @@ class Desk:
 
 
 class Worker:
-    def __init__(self, loop: Loop, desk: Desk, settings: dict[str, Any]) -> None:
+    def __init__(self, loop: Loop, desk: Desk, settings: dict[str, Any], lifeline: int) -> None:
         self.settings = settings
         self.state = State.LOADING
         # The options that its services declare, once it has loaded them; or why it cannot.
@@ -53,7 +53,7 @@ class Worker:
         self._desk = desk
         self._verdict: Outcome | None = None
         self._kill_at = inf
-        self.process = WorkerProcess(loop, self.attend)
+        self.process = WorkerProcess(loop, self.attend, lifeline)
         # Pickled, because a service's args may hold dates.
         self.process.send(pickle.dumps(settings))
 
