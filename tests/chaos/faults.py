@@ -29,6 +29,7 @@ POSTGRES_FAULTS = {
     "lose_commit_reply": 40,
 }
 FAULTS = PROCESS_FAULTS | POSTGRES_FAULTS
+_LOOK_AHEAD = 5
 
 _KILL_CONNECTIONS = (
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
@@ -43,25 +44,25 @@ class Faults:
     The first host's processor is never ended, so that its memory can be watched throughout.
     """
 
-    def __init__(self, random, kinds, hosts, server, lease):
+    def __init__(self, random, kinds, count, hosts, server, lease):
         self.struck = Counter()
         self._random, self._hosts, self._server, self._lease = random, hosts, server, lease
-        self._weights = {kind: FAULTS[kind] for kind in kinds}
         # Whatever is broken now, with the thread that is going to mend it.
         self._mending = {}
-        # Each kind strikes once before any is drawn by weight, so that a short run has them all.
-        self._untried = random.sample(list(kinds), len(kinds))
+        # Drawn in advance, or the faults that can always strike would crowd out the rest.
+        # Each kind comes at least once, so that a short run has them all.
+        drawn = random.choices(list(kinds), [FAULTS[kind] for kind in kinds], k=count)
+        self._to_come = random.sample([*kinds, *drawn][:count], count)
 
     def strike(self):
-        kind = self._random.choices(list(self._weights), list(self._weights.values()))[0]
-        if self._untried:
-            kind = self._untried.pop(0)
-            self._untried.append(kind)
+        """The first fault to come that finds something to strike now."""
         hosts = self._random.sample(self._hosts, len(self._hosts))
         chance = self._random.random()
-        if any(getattr(self, kind)(host, chance) for host in hosts):
-            self.struck[kind] += 1
-            del self._untried[-1:]
+        for kind in self._to_come[:_LOOK_AHEAD]:
+            if any(getattr(self, kind)(host, chance) for host in hosts):
+                self._to_come.remove(kind)
+                self.struck[kind] += 1
+                return
 
     def wait_until_mended(self):
         for thread in self._mending.values():

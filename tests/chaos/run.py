@@ -57,7 +57,10 @@ class Options:
 
 def run(options, folder, report_progress=lambda text: None):
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(Postgres()) if options.database == "postgresql" else None
+        server = None
+        if options.database == "postgresql":
+            # Only its processes crash, not the machine, so syncing would just slow each recovery.
+            server = stack.enter_context(Postgres(fsync="off", checkpoint_timeout="30s"))
         project = stack.enter_context(Project(folder, server and server.create_database()))
         return _Run(options, project, server, stack, report_progress).play()
 
@@ -77,7 +80,9 @@ class _Run:
         ]
         self.producers = [self._start_producer(f"p{n}") for n in range(options.producers)]
         kinds = options.kinds or (FAULTS if server else PROCESS_FAULTS)
-        self.faults = Faults(Random(options.seed), kinds, self.hosts, server, options.lease)
+        self.faults = Faults(
+            Random(options.seed), kinds, options.faults, self.hosts, server, options.lease
+        )
         stack.callback(self.faults.wait_until_mended)
         self.levels = Levels(self.hosts[0].process.pid)
         self._sample_every = max(_TICK, options.seconds / _SAMPLES)
@@ -134,7 +139,9 @@ class _Run:
     def _strike(self):
         due = time.monotonic()
         while (count := self.faults.struck.total()) < self.options.faults:
-            self._pass(max(_TICK, due + self.options.interval - time.monotonic()))
+            self._pass(
+                max(self.options.interval / 3, due + self.options.interval - time.monotonic())
+            )
             self.faults.strike()
             if self.faults.struck.total() > count:
                 due += self.options.interval
