@@ -75,7 +75,9 @@ def new_task(given: Mapping[str, Any]) -> NewTask:
         task = {key: _CHECKS[key](value, key) for key, value in given.items() if value is not None}
     except KeyError as error:
         key = str(error.args[0])
-        remedy = suggest(key, _CHECKS) or f"; the options are {', '.join(_CHECKS)}"
+        remedy = suggest(key, _CHECKS.keys() - given.keys()) or (
+            f"; a service's data goes in the payload, and the options are {', '.join(_CHECKS)}"
+        )
         raise InvalidInput(f'unknown option "{key}"{remedy}') from None
     except AttributeError:
         raise InvalidInput(f'a task is a mapping with a "model", not {given!r:.60}') from None

@@ -129,9 +129,13 @@ class Postgres(Backend):
         if state in (_DEADLOCK, _LOCK_TIMEOUT, _SERIALIZATION):
             return Conflict(f"{where}: {cause}; another transaction holds rows of the queue")
         if state is None:
-            return DatabaseError(
-                f"cannot reach {where}: {cause}; check that it is running, and database_url"
+            # The server's refusal of a connection comes without a code.
+            remedy = (
+                "create it, or correct"
+                if "does not exist" in cause
+                else "check that it is running, and"
             )
+            return DatabaseError(f"cannot reach {where}: {cause}; {remedy} database_url")
         return DatabaseError(f"{where}: {cause}{_REMEDIES.get(state, '')}")
 
     def has_table(self, session: Session, name: str) -> bool:

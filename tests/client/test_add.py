@@ -244,3 +244,9 @@ def test_a_schema_that_is_not_a_plain_name_is_refused():
 def test_a_target_that_is_neither_url_nor_engine_is_refused(target):
     with pytest.raises(ConfigError, match="from_config"):
         Queue(target)
+
+
+@pytest.mark.sqlite_only
+def test_data_given_as_a_keyword_is_pointed_to_the_payload(queue):
+    with pytest.raises(InvalidInput, match="goes in the payload"):
+        queue.add("echo", order=7)

@@ -68,7 +68,7 @@ def test_an_unwritable_lock_file_is_an_error_not_a_running_processor(project):
     done = project.run("processor", "--stop-when-empty", exit_code=78)
 
     assert_clear_message(done, ".queued")
-    assert ALREADY_RUNNING not in done.stderr
+    assert ALREADY_RUNNING not in done.stdout + done.stderr
 
 
 def test_a_state_dir_that_cannot_be_made_is_named(project):

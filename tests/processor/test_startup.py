@@ -43,3 +43,8 @@ def test_the_daemon_waits_for_a_database_that_is_not_there_yet(tmp_path, postgre
 
         processor.wait_for_log("processor started")
         assert project.wait_for(project.queue.add("echo"), "Complete").number_of_trials == 1
+
+
+def test_a_missing_database_is_not_blamed_on_a_stopped_server(tmp_path, postgres):
+    with Project(tmp_path, postgres.url("never_made")) as project:
+        assert_clear_message(project.invoke("status", exit_code=1), "create it")
