@@ -1,5 +1,6 @@
 """Choosing the lanes whose turn it is, and letting go of the rest."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from math import ceil
@@ -45,14 +46,14 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, me: int, identity: Identity) -> None:
+    def __init__(self, me: int, identity: Identity, locked: Container[str]) -> None:
         self.scan = Scan()
         self.gate = Gate(identity.categories)
         self.pace = Pace()
         self.throttle = Throttle()
         self.spread = Spread(me, identity)
         # Categories whose first task someone else has locked, until it is time to try again.
-        self.locked: set[str] = set()
+        self._locked = locked
         self._me = me
         self._reach = Reach(self.pace)
 
@@ -103,7 +104,7 @@ class Planner:
         plan.spent.update(waited)
 
         def is_busy(name: str) -> bool:
-            if name in self.locked or self.throttle.was_just_refused(name, plan.glance.now):
+            if name in self._locked or self.throttle.was_just_refused(name, plan.glance.now):
                 return True
             return (name, 0) in holdings.busy and rules.category(name).concurrency == 1
 
