@@ -148,9 +148,14 @@ class Database:
                 connection = self.engine.connect()
         with connection:
             session = self.session_on(connection.connection.dbapi_connection)
-            with self.errors():
-                connection.begin()
-                self.backend.begin(session, Patience(token=token), planned=False)
+            try:
+                with self.errors():
+                    connection.begin()
+                    self.backend.begin(session, Patience(token=token), planned=False)
+            except BaseException:
+                # Or closing it would roll back, and on a broken connection that raises.
+                connection.invalidate()
+                raise
             yield connection, session
 
     def notify(self, session: Session, sender: str = "") -> None:

@@ -5,6 +5,8 @@ import pytest
 from tests.faults.hosts import live_processors, start
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.postgresql_only
+
 SERVICES = """
     import time
 
@@ -18,7 +20,6 @@ CATEGORIES = 4
 _LATEST = "SELECT processor_id FROM queue WHERE status = 'Complete' ORDER BY finished DESC LIMIT 40"
 
 
-@pytest.mark.postgresql_only
 def test_busy_categories_spread_over_processors_as_they_come_and_go(project, queue):
     project.add_services(SERVICES)
     # One processor has workers enough for all, so it gives categories up only to be fair.

@@ -35,6 +35,7 @@ def test_another_processor_takes_over_once_the_lease_has_run_out(project, queue)
     assert live_processors(project) == ["new"]
 
 
+@pytest.mark.postgresql_only
 def test_a_task_may_outlast_the_lease_and_a_namesake_takes_nothing(project, queue):
     task_id = queue.add("gated")
     start(project, "web", lease=SHORT_LEASE)

@@ -201,6 +201,19 @@ def test_a_commit_whose_reply_is_lost_is_not_repeated(project, queue, proxy):
 
 
 @pytest.mark.postgresql_only
+def test_a_connection_lost_as_the_transaction_begins_spares_the_worker(project, queue, proxy):
+    prepare(project)
+    start(project, "steady", through=proxy)
+
+    # Of all transactions, only a service's begins with no setting but its name.
+    proxy.when(b"READ COMMITTED; SET LOCAL application_name", proxy.cut)
+    task = project.wait_for(queue.add("book"), "Complete")
+
+    assert setbacks(project, task.id) == [(1, "DatabaseError")]
+    assert entries(project, task.id) == [(2, 1)]
+
+
+@pytest.mark.postgresql_only
 def test_a_host_thawed_after_its_lease_cannot_commit(project, queue):
     prepare(project)
     task_id = queue.add("book", {"then": "pass_gate()"})
