@@ -19,6 +19,7 @@ demo: .venv/installed
 	$(QUEUE) status
 
 test: .venv/installed-test
+	.venv/bin/python -m compileall -q queued
 	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: .venv/installed-lint
@@ -28,6 +29,7 @@ lint: .venv/installed-lint
 	.venv/bin/lint-imports
 
 chaos: .venv/installed-test
+	.venv/bin/python -m compileall -q queued
 	.venv/bin/python -m tests.chaos $(ARGS)
 
 bench: .venv/installed-test

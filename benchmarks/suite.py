@@ -1,5 +1,6 @@
 """Running scenarios one after another, and saving each as it ends."""
 
+import compileall
 import contextlib
 import functools
 import sys
@@ -37,6 +38,8 @@ def run_suite(
     results, failed = Results(scale), []
     conditions = machine.describe([QUEUED, *peers]) | {"Runs per median": str(runs)}
     STATE.mkdir(exist_ok=True)
+    # As pip did for the peers: Python may have been told not to save bytecode itself.
+    compileall.compile_dir(STATE.parent / "queued", quiet=1)
     with contextlib.ExitStack() as stack:
         # Not the system's temporary folder, which may be in memory, where a sync costs nothing.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=STATE)))

@@ -67,7 +67,6 @@ def _against_help(bench: Bench, name: str, ours: Contender, peer: Peer, program:
         lambda: {"ms": milliseconds([peer.program(program), "--help"])},
         peer=peer.name,
     )
-    ours.run()  # pip compiled the peers' modules; a checkout's are compiled on first use
     standings = bench.compare(ours, theirs)
     times = (standings.best(contender.name, metric="ms") for contender in (ours, theirs))
     return Figure(name, "ms", *times, at_most=1)

@@ -10,7 +10,7 @@ from sqlalchemy import URL
 from queued.model.errors import DatabaseError
 from queued.model.new_task import NewTask
 from queued.model.trial import Head
-from queued.store.session import Session
+from queued.store.session import Compiler, Session
 
 
 class Patience(NamedTuple):
@@ -41,6 +41,10 @@ class Backend(ABC):
     def file_identity(self) -> object:
         """Changes if the database is a file, and that is deleted or replaced."""
         return None
+
+    @abstractmethod
+    def own_session(self, compiler: Compiler, connection: Any) -> Session:
+        """The quickest session there is, on a prepared connection that nothing else will use."""
 
     @abstractmethod
     def is_stale(self, connection: Any) -> bool:
@@ -90,6 +94,9 @@ class Backend(ABC):
     @abstractmethod
     def notify(self, session: Session, sender: str = "") -> None:
         """Wake the processors when this transaction commits."""
+
+    def committed(self) -> None:  # noqa: B027
+        """Called after a client's commit, for a database that has no notifications of its own."""
 
     @abstractmethod
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:

@@ -116,6 +116,7 @@ class Database:
             self.backend.begin(session, _PATIENT)
             yield session
             session.script("COMMIT")
+        self.backend.committed()
 
     def write(self, work: Callable[[Session], T]) -> T:
         """Run `work` in a transaction, and again if that ends in a deadlock."""

@@ -107,7 +107,7 @@ def take(session: Session, me: int, wanted: Iterable[Lane]) -> set[Lane]:
 
 def release(session: Session, me: int, held: Collection[Lane]) -> None:
     for seat, categories in _by_seat(held):
-        session.run(_RELEASE, categories=categories, seat=seat, me=me)
+        session.post(_RELEASE, categories=categories, seat=seat, me=me)
 
 
 def seats(session: Session, category: str) -> dict[int, str]:

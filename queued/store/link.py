@@ -28,6 +28,7 @@ class Link:
                     self._connection = self.database.open_connection()
                     self._session = self.database.session_on(self._connection)
                     self._session.watched(backend.prepare, self._connection)
+                    self._session = backend.own_session(self.database.compiler, self._connection)
                 yield self._session
             except BaseException:
                 self.close()

@@ -33,7 +33,8 @@ from queued.model.new_task import NewTask
 from queued.model.trial import Head
 from queued.store.backend import Backend, Patience
 from queued.store.constructs import Instant, listed, to_instant
-from queued.store.session import Session
+from queued.store.pipeline import Pipeline
+from queued.store.session import Compiler, Session
 from queued.store.statements import COMPLETE, HELD_BY_ME, as_heads, head_of, stored_values
 from queued.store.tables import q, queue
 
@@ -47,15 +48,15 @@ _CONNECTION_DEFAULTS = {
     "fallback_application_name": "queued",
 }
 # A queue's statistics are nearly always stale, and each of our writes has one good plan.
-_PLAN_SETTINGS = (
-    "enable_seqscan = off",
-    "enable_bitmapscan = off",
-    "enable_sort = off",
-    "enable_hashjoin = off",
-    "enable_mergejoin = off",
-    "jit = off",
-    "plan_cache_mode = force_generic_plan",
-)
+_PLAN_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
 _DEADLOCK, _LOCK_TIMEOUT, _SERIALIZATION = "40P01", "55P03", "40001"
 _REMEDIES = {
     "25006": "; it is a read-only standby, so point database_url at the primary",
@@ -102,6 +103,10 @@ class Postgres(Backend):
         if server_pid == connection.info.backend_pid:
             connection.prepare_threshold = 1
 
+    def own_session(self, compiler: Compiler, connection: psycopg.Connection[Any]) -> Session:
+        pipeline = Pipeline(connection)
+        return Session(compiler, pipeline.execute, pipeline.execute_many, pipeline.post)
+
     def is_stale(self, connection: psycopg.Connection[Any]) -> bool:
         if connection.closed:
             return True
@@ -117,11 +122,11 @@ class Postgres(Backend):
             line.shutdown(socket.SHUT_RDWR)
 
     def begin(self, session: Session, patience: Patience, *, planned: bool = True) -> None:
-        session.script(_begin(patience, planned))
+        session.post_scripts(_begin(patience, planned))
 
     def end_idle(self, session: Session) -> None:
-        # A rollback would make psycopg drop its prepared statements.
-        session.script("SET LOCAL synchronous_commit = off; COMMIT")
+        session.post_scripts(["SET LOCAL synchronous_commit = off"])
+        session.script("COMMIT")
 
     def translate(self, error: Exception, where: str) -> DatabaseError:
         state = getattr(error, "sqlstate", None)
@@ -158,10 +163,12 @@ class Postgres(Backend):
     def read_heads(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[Head]:
-        return as_heads(session.rows(_heads(lock), categories=listed(categories), depth=depth))
+        found = session.cursor(_heads(lock), categories=listed(categories), depth=depth)
+        session.catch_up()  # The server is kept busy while we decode these and pack them.
+        return as_heads(found.fetchall())
 
     def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
-        session.run(_complete(), ids=listed(results), results=listed(results.values()), **given)
+        session.post(_complete(), ids=listed(results), results=listed(results.values()), **given)
 
     def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
         with self.connect(direct_url) as connection:
@@ -199,16 +206,17 @@ class Postgres(Backend):
 
 
 @cache
-def _begin(patience: Patience, planned: bool) -> str:
-    # SET LOCAL, because a pooler in transaction mode keeps no session settings.
+def _begin(patience: Patience, planned: bool) -> list[str]:
     settings = (
-        [*_PLAN_SETTINGS, f"lock_timeout = {patience.lock_wait * 1000:.0f}"] if planned else []
+        {**_PLAN_SETTINGS, "lock_timeout": f"{patience.lock_wait * 1000:.0f}"} if planned else {}
     )
     if patience.max_idle:
-        settings.append(f"idle_in_transaction_session_timeout = {patience.max_idle * 1000:.0f}")
+        settings["idle_in_transaction_session_timeout"] = f"{patience.max_idle * 1000:.0f}"
     if patience.token:
-        settings.append(f"application_name = 'queued {patience.token}'")
-    return "; SET LOCAL ".join(["BEGIN ISOLATION LEVEL READ COMMITTED", *settings])
+        settings["application_name"] = f"queued {patience.token}"
+    # For the transaction only, because a pooler in transaction mode keeps no session settings.
+    calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
+    return ["BEGIN ISOLATION LEVEL READ COMMITTED", *([f"SELECT {calls}"] if calls else [])]
 
 
 def _elements(name: str) -> Any:

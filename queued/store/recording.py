@@ -49,7 +49,10 @@ _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
 def record(
     changes: Transitions, me: int, reports: Sequence[Report], notes: Sequence[Note] = ()
 ) -> list[Finished]:
-    """Returns the plain successes. All other endings are in `changes.endings`."""
+    """Returns the plain successes. All other endings are in `changes.endings`.
+
+    Where no other task depends on them, the successes are written at `session.catch_up`.
+    """
     plain: list[Finished] = []
     others: list[tuple[Head, Outcome, int]] = []
     unstarted: list[Head] = []
@@ -73,12 +76,13 @@ def record(
             else:
                 others.append((head, outcome, report.part.claim))
 
-    roots = {report.part.heads[0].root_id for report in reports} - {None}
+    firsts = [report.part.heads[0] for report in reports]
+    roots = {head.root_id or head.parent_id for head in firsts} - {None}
     roots |= {head.root_id or head.id for head, _, _ in others}
     trees.lock_roots(changes.session, filter(None, roots))
     write_notes(changes.session, notes)
     # Successes first: one that was reported wins over a cancel that a failure brings about.
-    _complete(changes, me, plain)
+    _complete(changes, me, plain, is_urgent=bool(roots))
     _hand_back(changes, me, unstarted)
     for head, outcome, claim in sorted(others, key=lambda other: other[1].kind != RETURNED):
         if outcome.stored:
@@ -132,16 +136,18 @@ def write_notes(session: Session, notes: Iterable[Note]) -> None:
         assign(session, [task_id], progress_done=done, progress_total=total)
 
 
-def _complete(changes: Transitions, me: int, plain: list[Finished]) -> None:
+def _complete(changes: Transitions, me: int, plain: list[Finished], *, is_urgent: bool) -> None:
     if ids := [head.id for head, outcome in plain if outcome.result is None]:
-        changes.session.run(_COMPLETE, ids=listed(ids), me=me, now=changes.now)
+        write = changes.session.post if is_urgent else changes.session.postpone
+        write(_COMPLETE, ids=listed(ids), me=me, now=changes.now)
     if results := {head.id: end.result for head, end in plain if end.result is not None}:
         changes.backend.store_results(changes.session, results, me=me, now=changes.now)
     changes.emit(
         Event(head.id, head.model, head.run_category, "Complete", head.trial, True, None)
         for head, _ in plain
     )
-    changes.children_ended({head.parent_id: head.id for head, _ in plain}, failed=False)
+    if is_urgent:
+        changes.children_ended({head.parent_id: head.id for head, _ in plain}, failed=False)
 
 
 def _hand_back(changes: Transitions, me: int, heads: Iterable[Head]) -> None:

@@ -56,6 +56,7 @@ class Session:
         compiler: Compiler,
         execute: Callable[[str, Any], Any],
         execute_many: Callable[[str, Any], Any],
+        post: Callable[[str, Any], Any] | None = None,
     ) -> None:
         self.is_postgres = compiler.dialect.name == "postgresql"
         # When the statement that is under way began, for whoever watches for a hang.
@@ -63,11 +64,27 @@ class Session:
         self._compiler = compiler
         self._execute = execute
         self._execute_many = execute_many
+        self._post = post
+        self._postponed: list[tuple[ClauseElement, dict[str, Any]]] = []
 
     def run(self, statement: ClauseElement, /, **given: Any) -> int:
         """The number of rows that it changed."""
-        count: int = self._cursor(statement, given).rowcount
+        count: int = self.cursor(statement, **given).rowcount
         return count
+
+    def post(self, statement: ClauseElement, /, **given: Any) -> None:
+        """Run it in its turn, but perhaps without waiting. Only inside a transaction."""
+        compiled = self._compiler.compile(statement)
+        self.watched(self._post or self._execute, compiled.sql, compiled.arguments(given))
+
+    def postpone(self, statement: ClauseElement, /, **given: Any) -> None:
+        """Post it at `catch_up`, which the caller must call before anything depends on it."""
+        self._postponed.append((statement, given))
+
+    def catch_up(self) -> None:
+        while self._postponed:
+            statement, given = self._postponed.pop(0)
+            self.post(statement, **given)
 
     def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
         compiled = self._compiler.compile(statement)
@@ -75,7 +92,7 @@ class Session:
             self.watched(self._execute_many, compiled.sql, arguments)
 
     def rows(self, statement: ClauseElement, /, **given: Any) -> list[Row]:
-        rows: list[Row] = self._cursor(statement, given).fetchall()
+        rows: list[Row] = self.cursor(statement, **given).fetchall()
         return rows
 
     def row(self, statement: ClauseElement, /, **given: Any) -> Row | None:
@@ -95,10 +112,17 @@ class Session:
     def script(self, sql: str) -> Any:
         return self.watched(self._execute, sql, ())
 
+    def post_scripts(self, scripts: list[str]) -> None:
+        if self._post is None:
+            self.script("; ".join(scripts))
+        else:
+            for sql in scripts:
+                self.watched(self._post, sql, ())
+
     def now(self) -> float:
         return float(self.value(_CLOCK))
 
-    def _cursor(self, statement: ClauseElement, given: Mapping[str, Any]) -> Any:
+    def cursor(self, statement: ClauseElement, /, **given: Any) -> Any:
         compiled = self._compiler.compile(statement)
         return self.watched(self._execute, compiled.sql, compiled.arguments(given))
 

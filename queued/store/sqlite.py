@@ -1,29 +1,49 @@
 """What differs on SQLite."""
 
+import hashlib
+import json
+import socket
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from threading import Event
 from typing import Any
 
-from sqlalchemy import URL, Integer, Text, bindparam, text, update
+from sqlalchemy import URL, Integer, Text, bindparam, cast, func, text, update
 
 from queued.model.errors import ConfigError, Conflict, DatabaseError
 from queued.model.new_task import NewTask
 from queued.model.trial import Head
 from queued.store.backend import Backend, Patience
-from queued.store.session import Session
-from queued.store.statements import COMPLETE, HELD_BY_ME, as_heads, head_of, insert_task
+from queued.store.constructs import Instant, to_epoch
+from queued.store.session import Compiler, Session
+from queued.store.statements import COMPLETE, HEAD, HELD_BY_ME, as_heads, head_of, insert_task
 from queued.store.tables import q, queue
 
 _OLDEST_VERSION = (3, 35)
 # SQLite's own wait backs off until a busy writer starves the rest, so we ask again and again.
 _BUSY_TIMEOUT = 0.01
 _READ_TIMEOUT = 60
-_WATCH_INTERVAL = 0.01
+# With a doorbell, polling is only for writers that do not ring it.
+_WATCH_INTERVAL, _WATCH_INTERVAL_WITH_BELL = 0.01, 0.1
 
-_HEADS = head_of(bindparam("category", type_=Text)).limit(bindparam("depth", type_=Integer))
+
+def _as_json(column: Any) -> Any:
+    if isinstance(column.type, Instant):
+        return to_epoch(column)
+    return cast(column, Text) if isinstance(column.type, Text) else column
+
+
+# As JSON, because the driver gives up the GIL for every value of every row.
+_HEADS = (
+    head_of(bindparam("category", type_=Text))
+    .with_only_columns(func.json_array(*map(_as_json, HEAD.selected_columns)))
+    .limit(bindparam("depth", type_=Integer))
+)
 _COMPLETE = (
     update(queue)
     .where(q.id == bindparam("task"), HELD_BY_ME)
@@ -64,6 +84,7 @@ class SQLite(Backend):
         # Other programs can store bytes that are not UTF-8, and no row may stop the daemon.
         connection.text_factory = lambda stored: stored.decode("utf-8", "surrogateescape")
         connection.create_function("as_unicode", 1, lambda stored: stored.decode(errors="replace"))
+        connection.execute("PRAGMA page_size = 8192")  # Only a new file heeds it.
         _insist(lambda: connection.execute("PRAGMA journal_mode = WAL").fetchall(), _READ_TIMEOUT)
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")
@@ -73,6 +94,13 @@ class SQLite(Backend):
             return self.path.stat().st_ino
         except OSError:
             return None
+
+    def own_session(self, compiler: Compiler, connection: sqlite3.Connection) -> Session:
+        # A processor writes only values that it has checked or made, and CHECKs cost it a fifth.
+        connection.execute("PRAGMA ignore_check_constraints = ON")
+        # A statement that changes many rows would keep its undo log in a file.
+        connection.execute("PRAGMA temp_store = MEMORY")
+        return Session(compiler, connection.execute, connection.executemany)
 
     def is_stale(self, connection: sqlite3.Connection) -> bool:
         return False
@@ -113,25 +141,36 @@ class SQLite(Backend):
     def read_heads(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[Head]:
-        return as_heads(
-            row for name in categories for row in session.rows(_HEADS, category=name, depth=depth)
-        )
+        lines = (session.values(_HEADS, category=name, depth=depth) for name in categories)
+        return as_heads(json.loads(f"[{','.join(chain.from_iterable(lines))}]"))
 
     def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
         rows = ({"task": task, "result": result, **given} for task, result in results.items())
         session.run_many(_COMPLETE, rows)
 
     def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
-        connection, seen = self.connect(), None
-        try:
+        with closing(self.connect()) as connection, _datagrams() as bell:
+            seen, interval = None, _WATCH_INTERVAL
+            with suppress(OSError):  # It is not Linux, or another processor has the bell.
+                bell.bind(self._bell_address)
+                interval = _WATCH_INTERVAL_WITH_BELL
+            bell.settimeout(interval)
             while not stop.is_set():
                 version = connection.execute("PRAGMA data_version").fetchone()
                 if version != seen:
                     seen = version
                     wake("")
-                time.sleep(_WATCH_INTERVAL)
-        finally:
-            connection.close()
+                with suppress(TimeoutError):
+                    bell.recv(1)
+
+    def committed(self) -> None:
+        with suppress(OSError), _datagrams() as line:
+            line.sendto(b".", socket.MSG_DONTWAIT, self._bell_address)
+
+    @cached_property
+    def _bell_address(self) -> bytes:
+        """In Linux's abstract namespace, so that it leaves no file behind."""
+        return b"\0queued " + hashlib.sha256(bytes(self.path.resolve())).digest()
 
     def notify(self, session: Session, sender: str = "") -> None:
         """Any commit changes data_version."""
@@ -144,6 +183,10 @@ class SQLite(Backend):
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[int, float]]:
         return []
+
+
+def _datagrams() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 
 
 def _is_busy(error: Exception) -> bool:

@@ -87,6 +87,7 @@ class Project:
     def invoke(self, *args, exit_code=0, input=None, env=None):
         """Like `run`, but in this process: far cheaper, for commands that start no workers."""
         from click.testing import CliRunner
+
         from queued.cli import main
 
         env = dict.fromkeys(os.environ.keys() - self.env.keys()) | self.env | (env or {})

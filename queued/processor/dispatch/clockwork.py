@@ -54,6 +54,7 @@ class Clockwork:
             self._setup, self._next_ticks = setup, {}
         for name in () if answer.demand.closing else sorted(setup.schedules):
             if self._next_ticks.get(name, 0) <= answer.now:
+                session.catch_up()  # Its last task may have ended in this turn.
                 tick = schedules.fire_if_due(session, name, setup.schedules[name], answer.now)
                 answer.ticks[name], self._next_ticks[name] = tick, tick.next_at
             answer.due_by(self._next_ticks[name])

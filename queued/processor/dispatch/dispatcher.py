@@ -106,6 +106,7 @@ class Dispatcher:
         plan = Plan(changes, glance, demand, holdings, reader)
         if caught_up:  # Or a task that is due could be overtaken.
             planner.choose(plan)
+        session.catch_up()
         parts = [part for batch in plan.batches for part in batch]
         claiming.claim(changes, self.me, name, self._number, parts)
         if glance.stopping or changes.stopping:

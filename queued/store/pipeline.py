@@ -1,0 +1,116 @@
+"""A processor's statements on PostgreSQL, sent through libpq's pipeline.
+
+A statement whose result nobody needs is sent without waiting for it. That saves a round trip, and
+the server works on it while we do something else.
+"""
+
+import re
+import select
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import abc, pq
+from psycopg.adapt import Transformer
+
+_PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
+_SYNC, _FAILED = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
+
+
+class _Statement(NamedTuple):
+    sql: bytes
+    parameters: list[str]
+    # Behind a pooler it has none, and is parsed each time.
+    name: bytes | None
+    loader: abc.Transformer
+
+
+class Result(NamedTuple):
+    stored: Any
+    loader: abc.Transformer
+
+    @property
+    def rowcount(self) -> int:
+        return int(self.stored.command_tuples or 0)
+
+    def fetchall(self) -> list[tuple[Any, ...]]:
+        self.loader.set_pgresult(self.stored)
+        rows = self.loader.load_rows(0, self.stored.ntuples, tuple)
+        self.loader.set_pgresult(None, set_loaders=False)
+        return rows
+
+
+class Pipeline:
+    """Takes the connection over for good. After an error, close that."""
+
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._connection = connection
+        self._line = connection.pgconn
+        self._statements: dict[str, _Statement] = {}
+        self._readable, self._either = select.poll(), select.poll()
+        self._readable.register(self._line.socket, select.POLLIN)
+        self._either.register(self._line.socket, select.POLLIN | select.POLLOUT)
+        self._line.enter_pipeline_mode()
+
+    def post(self, sql: str, arguments: Any) -> None:
+        """If it fails, the next `execute` says so."""
+        self._queue(sql, arguments)
+        self._flush()
+
+    def execute(self, sql: str, arguments: Any) -> Result:
+        statement = self._queue(sql, arguments)
+        return Result(self._last_result(), statement.loader)
+
+    def execute_many(self, sql: str, each: list[Any]) -> None:
+        for arguments in each:
+            self._queue(sql, arguments)
+        self._last_result()
+
+    def _queue(self, sql: str, arguments: Any) -> _Statement:
+        statement = self._statements.get(sql) or self._prepare(sql)
+        values = [_as_text(arguments[name]) for name in statement.parameters]
+        if statement.name:
+            self._line.send_query_prepared(statement.name, values)
+        else:
+            self._line.send_query_params(statement.sql, values)
+        return statement
+
+    def _prepare(self, sql: str) -> _Statement:
+        numbers: dict[str, int] = {}
+
+        def numbered(match: re.Match[str]) -> str:
+            return f"${numbers.setdefault(match[1], len(numbers) + 1)}" if match[1] else "%"
+
+        text, name = _PLACEHOLDER.sub(numbered, sql).encode(), None
+        if self._connection.prepare_threshold is not None:
+            name = f"queued_{len(self._statements)}".encode()
+            self._line.send_prepare(name, text)
+        self._statements[sql] = _Statement(text, [*numbers], name, Transformer(self._connection))
+        return self._statements[sql]
+
+    def _flush(self) -> None:
+        while self._line.flush():
+            self._either.poll()
+            self._line.consume_input()
+
+    def _last_result(self) -> Any:
+        line, last = self._line, None
+        line.pipeline_sync()
+        self._flush()
+        while True:
+            while line.is_busy():
+                self._readable.poll()
+                line.consume_input()
+            if (result := line.get_result()) is None:
+                if line.status == pq.ConnStatus.BAD:
+                    raise psycopg.OperationalError("the connection was lost")
+            elif result.status == _FAILED:
+                raise psycopg.errors.error_from_result(result)
+            elif result.status == _SYNC:
+                return last
+            else:
+                last = result
+
+
+def _as_text(value: object) -> bytes | None:
+    """Our statements take only text, numbers and truth values."""
+    return None if value is None else str(value).encode()
