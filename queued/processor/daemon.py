@@ -86,6 +86,9 @@ class Daemon:
         gc.set_threshold(20_000)
         try:
             self._loader.load(self._config)
+            # Cron often starts a processor for nothing; a daemon will need two before long.
+            if not self._options.stop_when_empty and self._membership.profile.workers > 1:
+                self._pool.start_spare()
             while (next_at := self._step(monotonic())) is not None:
                 self._loop.wait(next_at, self._tenure.enforce)
             self._wind_up()

@@ -1,5 +1,6 @@
 """Starting workers as they are needed, and replacing them."""
 
+import contextlib
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -55,6 +56,12 @@ class Pool:
         self._candidate = self._start(settings)
         return self._candidate
 
+    def start_spare(self) -> None:
+        """Beside the candidate, while there is nothing else to do. It is kept if that is."""
+        if self._candidate:
+            with contextlib.suppress(OSError):
+                self._start(self._candidate.settings)
+
     def settle_candidate(self, *, adopt: bool) -> None:
         if adopt and self._candidate:
             self._settings, self._not_before = self._candidate.settings, 0.0
@@ -62,8 +69,9 @@ class Pool:
 
     def check(self, now: float, *, may_grow: bool) -> float:
         """Returns when to call it again."""
+        on_trial = self._candidate and self._candidate.settings
         for worker in self._workers:
-            outdated = worker.settings is not self._settings and worker is not self._candidate
+            outdated = worker.settings is not self._settings and worker.settings is not on_trial
             if outdated and worker.state == State.IDLE:
                 worker.dismiss()
         next_at = min((worker.check(now) for worker in self._workers), default=inf)
