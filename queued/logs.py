@@ -1,17 +1,15 @@
 """Logs go to stderr: readable on a terminal, one JSON object per line otherwise."""
 
-import logging
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
+
+# The standard library's levels. Importing it would slow `queue --help`.
+_INFO, _WARNING = 20, 30
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 _CONTROLS |= {code: f"\\u{code:04x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 _CONTROLS_BUT_LINES = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t"}
-
-# What `extra=` cannot add to a line: a record's own attributes, and the keys of ours.
-_RESERVED = {*vars(logging.makeLogRecord({})), "message", "asctime", "self", "logger"}
-_RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial"}
 
 
 def printable(text: str, *, lines: bool = False) -> str:
@@ -58,25 +56,5 @@ def make_logger(*, quiet: bool = False) -> Any:
             structlog.processors.format_exc_info,
             *rendering,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(
-            logging.WARNING if quiet else logging.INFO
-        ),
+        wrapper_class=structlog.make_filtering_bound_logger(_WARNING if quiet else _INFO),
     ).bind()
-
-
-class Forwarder(logging.Handler):
-    """Passes the standard library's records to whichever structlog logger `target` gives."""
-
-    def __init__(self, target: Callable[[], Any]) -> None:
-        super().__init__()
-        self._target = target
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
-            details = {key: value for key, value in vars(record).items() if key not in _RESERVED}
-            if record.exc_info:
-                details["exc_info"] = record.exc_info
-            self._target().log(level, record.getMessage(), logger=record.name, **details)
-        except Exception:
-            self.handleError(record)

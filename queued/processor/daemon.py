@@ -83,7 +83,6 @@ class Daemon:
         # Neither thread may keep the other waiting for long; and most objects are here to stay.
         sys.setswitchinterval(0.001)
         gc.freeze()
-        gc.set_threshold(20_000)
         try:
             self._loader.load(self._config)
             # Cron often starts a processor for nothing; a daemon will need two before long.

@@ -48,6 +48,13 @@ def _skip_scan() -> ClauseElement:
 
 
 _SCAN = _skip_scan()
+_PLAIN_SCAN = (
+    select(q.run_category)
+    .where(READY, q.run_category >= bindparam("low", type_=Text))
+    .where(q.run_category < bindparam("high", type_=Text))
+    .order_by(q.run_category)
+    .limit(bindparam("count", type_=Integer))
+)
 _RELEASE = delete(lanes).where(
     among(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME
 )
@@ -79,10 +86,16 @@ def _take(is_postgres: bool) -> ClauseElement:
     return statement
 
 
-def ready_categories(session: Session, low: str, high: str, count: int) -> list[str]:
-    """In order of name, from `low` up to but not including `high`."""
+def ready_categories(
+    session: Session, low: str, high: str, count: int, *, skipping: bool = True
+) -> list[str]:
+    """In order of name, from `low` up to but not including `high`.
+
+    Without `skipping`, a name comes once per task: quicker, where most categories have one.
+    """
     while True:
-        names: list[str] = session.values(_SCAN, low=low, high=high, count=count)
+        statement = _SCAN if skipping else _PLAIN_SCAN
+        names: list[str] = session.values(statement, low=low, high=high, count=count)
         if session.is_postgres or not _mend(session, names):
             return names
 

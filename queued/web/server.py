@@ -9,7 +9,8 @@ from wsgiref.types import WSGIApplication
 
 from waitress.server import create_server
 
-from queued.logs import Forwarder, make_logger
+from queued.forwarder import Forwarder
+from queued.logs import make_logger
 from queued.model.errors import InvalidInput, QueuedError
 from queued.web.access import is_loopback
 from queued.web.app import MAX_REQUEST_BYTES

@@ -9,7 +9,7 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from queued.logs import Forwarder
+from queued.forwarder import Forwarder
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.errors import ConfigError
 from queued.model.trial import RETURNED, Head, Outcome

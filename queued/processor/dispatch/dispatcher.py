@@ -107,11 +107,11 @@ class Dispatcher:
         if caught_up:  # Or a task that is due could be overtaken.
             planner.choose(plan)
         session.catch_up()
+        planner.let_go(plan)
         parts = [part for batch in plan.batches for part in batch]
         claiming.claim(changes, self.me, name, self._number, parts)
         if glance.stopping or changes.stopping:
             answer.to_stop = turns.to_stop(session, self.me)
-        planner.let_go(plan)
         if demand.peers and (made_work or plan.left_work):
             database.notify(session, self._identity.token)
         if reader.met_lock:

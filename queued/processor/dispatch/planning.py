@@ -71,7 +71,7 @@ class Planner:
             self._pack(plan, *self._gather(plan))
 
     def let_go(self, plan: Plan) -> None:
-        """Last in a turn: whoever wants one of these lanes waits for the commit."""
+        """After all other work on lanes: whoever wants one of these waits for the commit."""
         changes, holdings = plan.changes, plan.holdings
         loose, holdings.idle = holdings.idle, {}
         in_trees = [name for (name, _), in_tree in loose.items() if in_tree]

@@ -10,6 +10,8 @@ from queued.store.session import Session
 
 _QUERIES_PER_CALL = 6
 _REMEMBERED = 2000
+# So many are wanted at once only if each has a task or two.
+_MANY = 200
 
 
 class Scan:
@@ -20,6 +22,7 @@ class Scan:
         # Where each remaining stretch of the round ends.
         self._ends = [END]
         self._known: dict[str, None] = {}
+        self._has_met_deep = False
 
     @property
     def resting(self) -> bool:
@@ -61,8 +64,13 @@ class Scan:
                 break
             low, high = gate.first_open(self._cursor), min(self._ends[0], gate.end)
             asked = count - len(found) + spare + 1
-            names = lanes.ready_categories(session, low, high, asked) if low < high else []
-            for name in names:
+            skipping = count < _MANY or self._has_met_deep
+            names = []
+            if low < high:
+                names = lanes.ready_categories(session, low, high, asked, skipping=skipping)
+            distinct = dict.fromkeys(names)
+            self._has_met_deep = not skipping and len(distinct) * 2 < len(names)
+            for name in distinct:
                 if not is_busy(name) and gate.admits(name):
                     if len(found) == count:
                         return found
