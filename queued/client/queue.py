@@ -11,11 +11,9 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from sqlalchemy import URL, Engine
-
 from queued.client.producer import Producer
 from queued.client.waiting import pauses_until
-from queued.model.errors import ConfigError, InvalidInput, TaskFailed, TaskNotFound
+from queued.model.errors import InvalidInput, TaskFailed, TaskNotFound
 from queued.model.message import new_message
 from queued.model.new_task import TaskOptions, new_task
 from queued.model.overview import Fold
@@ -48,6 +46,8 @@ from queued.store import (
 from queued.store.database import Database
 
 if TYPE_CHECKING:
+    from sqlalchemy import URL, Engine
+
     from queued.config import Config
 
 
@@ -63,11 +63,6 @@ class Queue:
         auto_migrate: bool = True,
         notify: bool = True,
     ) -> None:
-        if not isinstance(target, str | URL) and not isinstance(getattr(target, "url", None), URL):
-            raise ConfigError(
-                f'Queue takes a URL, such as "sqlite:///queue.db", or an Engine, not '
-                f"{type(target).__name__}; Queue.from_config() reads a configuration file"
-            )
         self._settings = {"schema": schema, "auto_migrate": auto_migrate, "notify": notify}
         database = Database(target, schema, notify=notify)
         self._producer = Producer(database, auto_migrate=auto_migrate)

@@ -51,6 +51,11 @@ class Database:
     def __init__(
         self, target: str | URL | Engine, schema: str | None = None, *, notify: bool = True
     ) -> None:
+        if not isinstance(target, str | URL) and not isinstance(getattr(target, "url", None), URL):
+            raise ConfigError(
+                f'Queue takes a URL, such as "sqlite:///queue.db", or an Engine, not '
+                f"{type(target).__name__}; Queue.from_config() reads a configuration file"
+            )
         url = parse_url(target if isinstance(target, str | URL) else target.url)
         if schema is not None and not re.fullmatch(r"[A-Za-z_][\w-]{0,55}", schema, re.ASCII):
             raise ConfigError('schema takes up to 56 letters, digits and underscores, as "queued"')
