@@ -58,11 +58,8 @@ def _event(ending: Ending) -> tuple[str, bool]:
         return ("cleanup done", False) if kind == trial.RETURNED else ("cleanup failed", True)
     if ending.status == "Cancelled":
         return "task cancelled", False
+    if kind == trial.RETURNED:
+        return "task complete" if ending.status == "Complete" else "task executed", False
     if kind == trial.INTERRUPTED:
         return "task interrupted", True
-    return {
-        "Complete": ("task complete", False),
-        "Processing": ("task executed", False),
-        "Pending": ("task snoozed", False),
-        "Error": ("task failed", True),
-    }[ending.status]
+    return ("task snoozed", False) if kind == trial.SNOOZED else ("task failed", True)

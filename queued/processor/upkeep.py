@@ -12,14 +12,15 @@ from queued.processor.membership import Lease, Membership, new_token
 from queued.processor.tally import Tally
 from queued.processor.threads import Threads
 from queued.store import blocks, cleanup, schema
+from queued.store.backend import Pooled
 from queued.store.database import Database, parse_url
 from queued.store.link import Link
 
 _CHORES_INTERVAL = 2.0
 _CLEANUP_INTERVAL = 60.0
 _LISTEN_RETRY = 1.0
-# Failures to listen in a row, with the database there, before it is worth a warning.
-_DEAF_AFTER = 3
+# Longer than the listener stays silent on a good line.
+_DEAF_SECONDS = 20.0
 
 
 class Upkeep:
@@ -133,12 +134,12 @@ class Upkeep:
         return monotonic() - began  # Half of the time is left to others.
 
     def _listen(self, wake: Callable[[], None]) -> None:
-        stopped, failures = self._threads.stopped, 0
+        stopped, last_heard, has_warned = self._threads.stopped, monotonic(), False
         url = parse_url(self.config.listen_url, "listen_url") if self.config.listen_url else None
 
         def heard(sender: str) -> None:
-            nonlocal failures
-            failures, lease = 0, self._membership.lease
+            nonlocal last_heard, has_warned
+            last_heard, has_warned, lease = monotonic(), False, self._membership.lease
             if lease is None or sender != lease.identity.token:
                 wake()
 
@@ -147,11 +148,13 @@ class Upkeep:
                 with self._database.errors():
                     self._database.backend.watch(heard, stopped, url)
             except DatabaseError as error:
-                failures += monotonic() > self._threads.outage.last_failure + 2 * _LISTEN_RETRY
-                if failures == _DEAF_AFTER:
+                # An outage explains it, and is reported as such.
+                deaf_since = max(last_heard, self._threads.outage.last_failure)
+                is_lasting = isinstance(error, Pooled) or monotonic() > deaf_since + _DEAF_SECONDS
+                if is_lasting and not has_warned:
+                    has_warned = True
                     self._log.warning("no wake-ups, so polling only", reason=str(error))
-                    failures += 1
-                stopped.wait(_LISTEN_RETRY * (10 if failures > _DEAF_AFTER else 1))
+                stopped.wait(_LISTEN_RETRY * (10 if is_lasting else 1))
 
 
 class Unreachable(Exception):

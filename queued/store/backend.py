@@ -23,6 +23,10 @@ class Patience(NamedTuple):
     token: str | None = None
 
 
+class Pooled(DatabaseError):
+    """The connection leads to a pooler, where listening is of no use."""
+
+
 class Backend(ABC):
     driver_error: type[Exception]
 

@@ -31,7 +31,7 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from queued.model.errors import Conflict, DatabaseError, SchemaError
 from queued.model.new_task import NewTask
 from queued.model.trial import Head
-from queued.store.backend import Backend, Patience
+from queued.store.backend import Backend, Patience, Pooled
 from queued.store.constructs import Instant, listed, to_instant
 from queued.store.pipeline import Pipeline
 from queued.store.session import Compiler, Session
@@ -174,7 +174,7 @@ class Postgres(Backend):
         with self.connect(direct_url) as connection:
             self.prepare(connection)
             if connection.prepare_threshold is None:
-                raise DatabaseError("a pooler passes on no notifications; set listen_url")
+                raise Pooled("a pooler passes on no notifications; set listen_url")
             connection.execute(f'LISTEN "{self.channel}"')
             while not stop.is_set():
                 # Whatever was sent before now, or on a line that has gone silent, is lost.

@@ -87,7 +87,8 @@ def record(
     for head, outcome, claim in sorted(others, key=lambda other: other[1].kind != RETURNED):
         if outcome.stored:
             about = head.id, head.model, head.run_category, head.trial, head.next_step
-            changes.endings.append(Ending(*about, "Complete", outcome))
+            # With children or a hook to come, it is still Processing.
+            changes.endings += [Ending(*about, s.status, outcome) for s in changes.load([head.id])]
         else:
             close(changes, me, claim, head, outcome)
     return plain

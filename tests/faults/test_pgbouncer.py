@@ -75,7 +75,9 @@ def test_everything_works_through_the_pooler_alone(project, pooler):
     for processor in processors:
         assert_quiet(processor)
         assert not processor.logs("database unavailable")
+        processor.wait_for_log("no wake-ups, so polling only")
         assert processor.stderr.count("listen_url") == 1
+    assert any(processor.logs("task executed") for processor in processors)
 
 
 def test_listen_url_brings_the_wake_ups_back(project, pooler):

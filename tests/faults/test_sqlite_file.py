@@ -76,8 +76,8 @@ def test_a_failed_statement_leaves_no_lock_or_file_to_the_garbage_collector(proj
     for _ in range(5):
         begin = Link(database).transaction if user == "processor" else database.transaction
         arguments = [Patience(lock_wait=1)] if user == "processor" else []
-        with pytest.raises(DatabaseError, match="CHECK") as error, begin(*arguments) as session:
-            session.script("UPDATE queue SET status = 'Unheard of'")
+        with pytest.raises(DatabaseError, match="NOT NULL") as error, begin(*arguments) as session:
+            session.script("UPDATE queue SET status = NULL")
         errors.append(error)
         with write_lock(project):
             files.append(psutil.Process().num_fds())
