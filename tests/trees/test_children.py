@@ -47,8 +47,9 @@ def test_a_child_keeps_the_options_that_it_was_given(forest):
 
 def test_a_child_in_another_category_joins_the_back_of_it(forest):
     forest.queue.pause("there")
-    forest.plant(plain("root", plain("child", run_category="there")))
-    forest.plant(plain("earlier", run_category="there"))
+    root = plain("root", plain("child", run_category="there"))
+    # In one commit, or the root could add its child before "earlier" is there.
+    forest.plant(root, plain("earlier", run_category="there"))
     forest.wait_for("child", "Pending")
 
     forest.queue.resume("there")
