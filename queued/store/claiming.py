@@ -9,10 +9,10 @@ from queued.model.batch import Part
 from queued.model.errors import Conflict
 from queued.model.trial import CLEANUP, COMPLETED, RUN, WAITING, Head
 from queued.store import trees
-from queued.store.constructs import listed, unindexed, word
+from queued.store.constructs import listed, statement_time, unindexed, word
 from queued.store.session import Session
 from queued.store.statements import IDS, INLINE_BYTES, ME, assign
-from queued.store.tables import NOW, STARTABLE, q, queue
+from queued.store.tables import STARTABLE, q, queue
 from queued.store.transitions import Transitions
 
 _STILL_STARTABLE = (IDS, unindexed(STARTABLE))
@@ -27,8 +27,8 @@ _CLAIM = (
         number_of_trials=q.number_of_trials + bindparam("counted", type_=Integer),
         has_cleanup=bindparam("has_cleanup"),
         processor_id=bindparam("name"),
-        first_processed=func.coalesce(q.first_processed, NOW),
-        last_processed=NOW,
+        first_processed=func.coalesce(q.first_processed, statement_time()),
+        last_processed=statement_time(),
     )
 )
 _CLAIM_CLEANUP = (
@@ -69,7 +69,6 @@ def claim(changes: Transitions, me: int, name: str, number: int, parts: Iterable
             me=me,
             name=name,
             claim=number,
-            now=changes.now,
             step=COMPLETED if step == COMPLETED else None,
             counted=int(is_trial),
             has_cleanup=has_cleanup,

@@ -73,6 +73,11 @@ class Instant(TypeDecorator[float]):
 clock = spelled(
     Instant(), postgresql="clock_timestamp()", sqlite=f"strftime({SQLITE_FORMAT}, 'now')"
 )
+# The same for all of a statement's rows and columns. The time that a transaction read at its
+# beginning would be earlier than the `created` of rows that it has stored or seen since.
+statement_time = spelled(
+    Instant(), postgresql="statement_timestamp()", sqlite=f"strftime({SQLITE_FORMAT}, 'now')"
+)
 byte_length = spelled(Integer(), postgresql="octet_length({0})", sqlite="length({0})")
 position = spelled(Integer(), postgresql="strpos({0}, {1})", sqlite="instr({0}, {1})")
 

@@ -19,7 +19,7 @@ from queued.model.trial import CLEANUP, COMPLETED, RUN, WAITING, Next, Outcome
 from queued.model.values import storable
 from queued.store import adding, blocks, outbox, trees
 from queued.store.backend import Backend
-from queued.store.constructs import listed, unindexed, word
+from queued.store.constructs import listed, statement_time, unindexed, word
 from queued.store.session import Session
 from queued.store.statements import IDS, assign
 from queued.store.tables import NOW, UNFINISHED, flag, processors, q, queue, trials
@@ -88,7 +88,8 @@ _FINALIZE = (
     .where(IDS)
     .values(
         status=bindparam("status"),
-        finished=NOW,
+        # Outcomes that are stored together share one time, so that none seems to overtake.
+        finished=case((q.created > NOW, statement_time()), else_=NOW),
         run_at=null(),
         holder=null(),
         stopping=false(),

@@ -58,6 +58,14 @@ def test_a_child_in_another_category_joins_the_back_of_it(forest):
     assert forest.steps() == ["root", "earlier", "child"]
 
 
+def test_a_child_does_not_start_before_it_was_created(forest):
+    # One turn stores them and starts the first. So many, that SQLite's milliseconds move on.
+    tasks = forest.grow(plain("root", *(plain(f"child {n}") for n in range(100))))
+
+    for task in tasks.values():
+        assert task.created <= task.first_processed == task.last_processed <= task.finished
+
+
 def test_a_waiting_parent_is_processing_and_blocks_nothing(forest):
     root = forest.plant(hooked("root", plain("child", delay="1h")))
     forest.plant(plain("next"))

@@ -36,6 +36,22 @@ def test_a_tree_past_the_depth_limit_fails_with_a_message_that_names_it(local_qu
     assert {task.error_type for task in ancestors} == {"ChildFailed"}
 
 
+def test_children_that_are_stored_and_cancelled_at_once_end_after_their_creation(local_queue):
+    @service("parent")
+    def parent():
+        for _ in range(100):
+            current_task().add_child("parent")
+        local_queue.cancel(current_task().id)
+
+    root = local_queue.add("parent")
+
+    drain(local_queue, raise_errors=False)
+
+    children = local_queue.list(parent=root, limit=100)
+    assert [child.status for child in children] == ["Cancelled"] * 100
+    assert all(child.created <= child.finished for child in children)
+
+
 def test_the_hook_can_count_and_stream_more_children_than_one_page(own_forest):
     project = own_forest.project
     project.add_services("""
