@@ -62,7 +62,8 @@ def claim(changes: Transitions, me: int, name: str, number: int, parts: Iterable
             if head.size > INLINE_BYTES:
                 payload, meta_data = session.row(_DOCUMENTS, ids=listed([head.id])) or (None, None)
                 part.heads[index] = head._replace(payload=payload, meta_data=meta_data)
-    for (step, is_trial, has_cleanup), ids in groups.items():
+    # A task with a cleanup is the last of its part, so it must get the later start time.
+    for (step, is_trial, has_cleanup), ids in sorted(groups.items()):
         claimed = session.run(
             _CLAIM_CLEANUP if step == CLEANUP else _CLAIM,
             ids=listed(ids),

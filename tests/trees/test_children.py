@@ -1,5 +1,7 @@
 """Adding children, the order in which a tree runs, and the hook that follows them."""
 
+from random import Random
+
 import pytest
 
 from tests.trees.forest import hooked, plain
@@ -64,6 +66,32 @@ def test_a_child_does_not_start_before_it_was_created(forest):
 
     for task in tasks.values():
         assert task.created <= task.first_processed == task.last_processed <= task.finished
+
+
+def test_start_times_keep_the_order_of_tasks_with_and_without_a_cleanup(project):
+    project.add_services("""
+        from queued import service
+
+        service("quick")(lambda: None)
+
+        @service("tidy")
+        class Tidy:
+            def run(self, task): ...
+            def cleanup(self, task): ...
+    """)
+    # Each kind has its own claim statement, and either may come first in a turn.
+    random = Random(1)
+    project.queue.add_many(
+        {"model": random.choice(["quick", "tidy"]), "run_category": f"line:{n % 8}"}
+        for n in range(400)
+    )
+
+    project.drain()
+
+    in_line = "SELECT id FROM queue WHERE status = 'Complete' ORDER BY run_category, {} id"
+    by_start = project.sql(in_line.format("first_processed,"))
+    assert len(by_start) == 400
+    assert by_start == project.sql(in_line.format(""))
 
 
 def test_a_waiting_parent_is_processing_and_blocks_nothing(forest):
