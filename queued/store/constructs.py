@@ -25,6 +25,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
 SQLITE_FORMAT = "'%Y-%m-%d %H:%M:%f'"
+_SQLITE_NOW = f"strftime({SQLITE_FORMAT}, 'now')"
 
 
 def spelled(returns: TypeEngine[Any], *, postgresql: str, sqlite: str) -> Any:
@@ -70,14 +71,10 @@ class Instant(TypeDecorator[float]):
 
 
 # Not now(), which stands still for the length of a transaction.
-clock = spelled(
-    Instant(), postgresql="clock_timestamp()", sqlite=f"strftime({SQLITE_FORMAT}, 'now')"
-)
+clock = spelled(Instant(), postgresql="clock_timestamp()", sqlite=_SQLITE_NOW)
 # The same for all of a statement's rows and columns. The time that a transaction read at its
 # beginning would be earlier than the `created` of rows that it has stored or seen since.
-statement_time = spelled(
-    Instant(), postgresql="statement_timestamp()", sqlite=f"strftime({SQLITE_FORMAT}, 'now')"
-)
+statement_time = spelled(Instant(), postgresql="statement_timestamp()", sqlite=_SQLITE_NOW)
 byte_length = spelled(Integer(), postgresql="octet_length({0})", sqlite="length({0})")
 position = spelled(Integer(), postgresql="strpos({0}, {1})", sqlite="instr({0}, {1})")
 

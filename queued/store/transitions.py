@@ -89,6 +89,7 @@ _FINALIZE = (
     .values(
         status=bindparam("status"),
         # Outcomes that are stored together share one time, so that none seems to overtake.
+        # Only a task that is younger than that time needs a later one.
         finished=case((q.created > NOW, statement_time()), else_=NOW),
         run_at=null(),
         holder=null(),
