@@ -1,5 +1,6 @@
 """Connections to PostgreSQL that hang, or break at the worst moment."""
 
+import psutil
 import pytest
 
 from tests.faults.hosts import assert_quiet, setbacks, start, wait_for_end
@@ -48,6 +49,21 @@ def test_timeouts_and_signals_work_while_the_database_hangs(project, queue, prox
     proxy.stall()
     assert processor.stop() == 0
     wait_for_end(other_worker)
+
+
+def test_broken_connections_leave_no_memory_behind(project, queue, proxy):
+    project.configure(processor={"workers": 2})
+    processor = psutil.Process(start(project, "steady", through=proxy).pid)
+
+    def mib_after(cuts):
+        for _ in range(cuts):
+            proxy.cut()
+            project.wait_for(queue.add("echo"), "Complete")
+        return processor.memory_info().rss / 2**20
+
+    warm = mib_after(cuts=10)
+
+    assert mib_after(cuts=80) - warm < 1.5
 
 
 def test_a_claim_whose_reply_is_lost_runs_once_and_counts_once(project, queue, proxy):
