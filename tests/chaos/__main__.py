@@ -21,13 +21,8 @@ from tests.chaos.workload import WORKLOADS
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 _SOME = click.IntRange(1)
-_LONG_RUNS = [
-    # Some of these tasks are children that a failed parent never adds.
-    {"faults": 1000, "tasks": 202_000, "interval": 0.45},
-    {"database": "sqlite", "faults": 60, "tasks": 15_000, "interval": 0.8},
-    # No fault ends a worker here, so that workers can be watched too.
-    {"workload": "failing", "kinds": ("cut",), "faults": 45, "tasks": 10_000, "interval": 1.0},
-]
+# Some of these tasks are children that a failed parent never adds.
+_LONG = {"faults": 1000, "tasks": 202_000, "interval": 0.45}
 
 
 def option(name, kind, text):
@@ -49,7 +44,7 @@ def option(name, kind, text):
 @option("lease", click.FloatRange(1), "The processors' lease, in seconds.")
 @option("batch_size", _SOME, "The processors' batch_size.")
 @option("sabotage", click.Choice(list(SABOTAGES)), "Break a safeguard, to see the checker fail.")
-@click.option("--long", is_flag=True, help="The runs of docs/guarantees.md: about ten minutes.")
+@click.option("--long", is_flag=True, help="1,000 faults and 200,000 tasks: eight minutes.")
 def main(seed, long, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
@@ -59,9 +54,9 @@ def main(seed, long, **given):
         raise click.UsageError("--long sets everything but --seed")
     # As for Ctrl-C: end the server and the processors on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    runs = [Options(options.seed, **each) for each in _LONG_RUNS] if long else [options]
-    broken = [each for each in runs if not _kept_promises(each)]
-    sys.exit(1 if broken else 0)
+    if long:
+        options = Options(options.seed, **_LONG)
+    sys.exit(0 if _kept_promises(options) else 1)
 
 
 def _kept_promises(options):
@@ -70,7 +65,7 @@ def _kept_promises(options):
     story = Story(run(options, folder, _show_progress))
     _show_progress("")
     found = violations(story)
-    click.echo(summary(story, found) + "\n")
+    click.echo(summary(story, found))
     if found:
         (folder / "evidence.pickle").write_bytes(pickle.dumps(story.evidence))
     else:

@@ -11,7 +11,7 @@ from tests.chaos.faults import is_worker
 
 _MIB = 2**20
 # Allocators grow in steps, and workers and connections come and go.
-_MEMORY_SLACK, _FILES_SLACK = 8, 8
+_MEMORY_SLACK, _FILES_SLACK = 4, 8
 
 
 class Level(NamedTuple):
