@@ -72,7 +72,6 @@ class Daemon:
         self._setup: Setup | None = None
         self._has_started = self._closing = self._wake_is_posted = False
         self._claimed = 0
-        self._swept_at = -inf
         self._close_at = monotonic() + options.max_time if options.max_time is not None else inf
         self._interrupt_at = self._give_up_at = inf
         for number in signal.SIGTERM, signal.SIGINT:
@@ -84,6 +83,9 @@ class Daemon:
         # Neither thread may keep the other waiting for long; and most objects are here to stay.
         sys.setswitchinterval(0.001)
         gc.freeze()
+        # Start-up's threshold would let the cycles that errors leave pile up.
+        # One much lower than this would collect in every large batch.
+        gc.set_threshold(2_000)
         try:
             self._loader.load(self._config)
             # Cron often starts a processor for nothing; a daemon will need two before long.
@@ -117,7 +119,6 @@ class Daemon:
         """See to all that is due. Returns when something next is, or None to exit."""
         pool, courier = self._pool, self._courier
         self._loader.check()
-        self._sweep_after_failures(now)
         if self._interrupt_at <= now:
             self._interrupt_at = inf
             pool.interrupt("its processor was stopped")
@@ -137,15 +138,6 @@ class Daemon:
             self._interrupt_at,
             self._give_up_at if self._closing else self._close_at,
         )
-
-    def _sweep_after_failures(self, now: float) -> None:
-        """Database errors leave reference cycles, which hold their turns' tasks.
-
-        Little else makes any, so the collector would come by itself only after some 150 errors.
-        """
-        if self._swept_at < self._threads.outage.last_failure:
-            self._swept_at = now
-            gc.collect()
 
     def _has_done_enough(self, now: float) -> bool:
         if self._close_at <= now:
