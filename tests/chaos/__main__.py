@@ -56,10 +56,6 @@ def main(seed, long, **given):
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if long:
         options = Options(options.seed, **_LONG)
-    sys.exit(0 if _kept_promises(options) else 1)
-
-
-def _kept_promises(options):
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))
     click.echo(f"Seed {options.seed}; the journal and the logs are in {folder}", err=True)
     story = Story(run(options, folder, _show_progress))
@@ -68,9 +64,8 @@ def _kept_promises(options):
     click.echo(summary(story, found))
     if found:
         (folder / "evidence.pickle").write_bytes(pickle.dumps(story.evidence))
-    else:
-        shutil.rmtree(folder)
-    return not found
+        sys.exit(1)
+    shutil.rmtree(folder)
 
 
 def _show_progress(text):
