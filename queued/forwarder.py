@@ -9,7 +9,7 @@ _RESERVED = {*vars(logging.makeLogRecord({})), "message", "asctime", "self", "lo
 _RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial"}
 
 
-class Forwarder(logging.Handler):
+class StructlogHandler(logging.Handler):
     """Passes the standard library's records to whichever structlog logger `target` gives."""
 
     def __init__(self, target: Callable[[], Any]) -> None:

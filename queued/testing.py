@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from queued.model.batch import Note, ProgressUpdate
+from queued.model.batch import ProgressUpdate, TaskUpdate
 from queued.model.errors import InvalidInput, QueuedError, Snooze, suggest
 from queued.model.new_task import NewTask
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import from_epoch, parse_instant
-from queued.model.trial import CLEANUP, COMPLETED, RUN, Head
+from queued.model.trial import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
 from queued.model.values import dump_json, dump_object, load_json, load_object
 from queued.services.registry import declared_for
 from queued.services.running import Runner
@@ -151,7 +151,7 @@ class _Channel:
             return {status.value: counts[status] for status in Status}
         return self._row
 
-    def note(self, note: Note) -> None:
+    def note(self, note: TaskUpdate) -> None:
         if isinstance(note, ProgressUpdate):
             self.progress.append((note.done, note.total))
 
@@ -162,7 +162,7 @@ class _Channel:
 def _service(given: object, step: str, args: dict[str, Any]) -> Service:
     if isinstance(given, str):
         raise InvalidInput(f'run takes the class or function of "{given}", not its id; import it')
-    if step not in (RUN, COMPLETED, CLEANUP):
+    if step not in (RUN, CHILDREN_HOOK, CLEANUP):
         raise InvalidInput(f'step must be "{RUN}", "{COMPLETED}" or "{CLEANUP}", not {step!r}')
     known = declared_for(given) or declared_for(type(given))
     name = describe(given if hasattr(given, "__qualname__") else type(given))
@@ -188,15 +188,15 @@ def _row(given: Mapping[str, Any]) -> Row:
     return row | {name: dump_object(row[name], name) for name in ("payload", "meta_data")}
 
 
-def _head(row: Row, step: str) -> Head:
-    values = {name: row.get(name) for name in Head._fields}
+def _head(row: Row, step: str) -> TaskRow:
+    values = {name: row.get(name) for name in TaskRow._fields}
     values |= {"step": None if step == RUN else step, "depth": 0, "size": 0, "due": row["created"]}
     if step != CLEANUP:
         # As a claim that is not Pending: `number_of_trials` already counts this start.
-        values |= {"status": "Processing", "executed": step == COMPLETED}
+        values |= {"status": "Processing", "executed": step == CHILDREN_HOOK}
     elif not TaskRecord.from_row(row).final:
         raise InvalidInput("cleanup runs for a final task; use status Complete, Error or Cancelled")
-    return Head._make(values.values())
+    return TaskRow._make(values.values())
 
 
 def _as_given(child: NewTask) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def survey(sources: dict[str, Any]) -> list[KnownService]:
 def _main() -> None:
     import pickle
 
-    from queued.services.loop import finish
+    from queued.services.loop import await_if_needed
     from queued.services.registry import Registry, with_entry_points
     from queued.services.service import describe
 
@@ -57,7 +57,7 @@ def _main() -> None:
         found = registry.services.items()
         json.dump([(model, describe(each.target), each.options) for model, each in found], answer)
     if registry.worker_stop:
-        finish(registry.worker_stop())
+        await_if_needed(registry.worker_stop())
 
 
 if __name__ == "__main__":

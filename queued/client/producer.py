@@ -87,7 +87,7 @@ class Producer:
 
         def insert(session: Session) -> list[int]:
             if connection is None:
-                adding.queue_for_keys(session, tasks)
+                adding.lock_unique_keys(session, tasks)
             return adding.add_all(session, self.database.backend, tasks)
 
         return self._write_on(connection, insert) if tasks else []

@@ -16,7 +16,7 @@ from queued.client.waiting import pauses_until
 from queued.model.errors import InvalidInput, TaskFailed, TaskNotFound
 from queued.model.message import new_message
 from queued.model.new_task import TaskOptions, new_task
-from queued.model.overview import Fold
+from queued.model.overview import Grouping
 from queued.model.reports import (
     Activity,
     Changes,
@@ -193,7 +193,7 @@ class Queue:
             raise TaskNotFound(task_id)
         return found
 
-    def status(self, category: str | None = None, *, fold: Fold = True) -> QueueStatus:
+    def status(self, category: str | None = None, *, fold: Grouping = True) -> QueueStatus:
         """Counts per category. Many categories with one prefix share a line, unless `fold`
         is False; with "configured", there is a line per `[categories]` entry and one "other"."""
         category = None if category is None else check_name(category, "category")
@@ -309,7 +309,7 @@ class Queue:
             shared = processors.shared_rules(session)
         return self.config.rules() if shared == Rules() and "config" in vars(self) else shared
 
-    def _apply(self, action: control.Action, selection: Selection, dry_run: bool) -> Changes:
+    def _apply(self, action: control.BulkOperation, selection: Selection, dry_run: bool) -> Changes:
         changes = control.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
         if not dry_run:
             self._producer.ring()

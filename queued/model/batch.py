@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from queued.model.trial import Head, Outcome
+from queued.model.trial import Outcome, TaskRow
 
 # A category, and which of its seats: there is one seat unless concurrency is above 1.
 Lane = tuple[str, int]
@@ -16,29 +16,29 @@ BATCH_BYTES = 1024 * 1024
 
 
 @dataclass(slots=True)
-class Part:
+class LaneClaim:
     """One lane's tasks in a batch, in order. They have the same parent."""
 
     lane: Lane
-    heads: list[Head]
+    heads: list[TaskRow]
     # The turn that claimed them, and its time.
     claim: int = 0
     claimed_at: float = 0.0
     # The ancestors' meta_data, from the root down.
     inherited: list[str] = field(default_factory=list)
 
-    def with_heads(self, heads: list[Head]) -> "Part":
-        return Part(self.lane, heads, self.claim, self.claimed_at, self.inherited)
+    def with_heads(self, heads: list[TaskRow]) -> "LaneClaim":
+        return LaneClaim(self.lane, heads, self.claim, self.claimed_at, self.inherited)
 
 
-Batch = list[Part]
+Batch = list[LaneClaim]
 
 
-class Report(NamedTuple):
-    part: Part
-    started: list[Head]
+class LaneResult(NamedTuple):
+    part: LaneClaim
+    started: list[TaskRow]
     outcomes: list[Outcome]
-    unstarted: list[Head]
+    unstarted: list[TaskRow]
     # False while one of the part's tasks is still running.
     frees_lane: bool = True
 
@@ -55,10 +55,10 @@ class ProgressUpdate(NamedTuple):
     total: float | None
 
 
-Note = MetaUpdate | ProgressUpdate
+TaskUpdate = MetaUpdate | ProgressUpdate
 
 
-class Ending(NamedTuple):
+class StatusChange(NamedTuple):
     """What became of a start, or of a task that ended without one, for the log."""
 
     id: int

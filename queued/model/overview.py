@@ -13,7 +13,7 @@ from queued.model.rules import Rules
 from queued.model.task import Status
 from queued.model.times import from_epoch
 
-Fold = bool | Literal["configured"]
+Grouping = bool | Literal["configured"]
 
 # More categories than this with one prefix become one line.
 FAMILY_SIZE = 10
@@ -24,7 +24,7 @@ _BACKLOG = 5
 _STEM = re.compile(r"[^:]*:|\D*")
 
 
-class Tally(NamedTuple):
+class CategoryCounts(NamedTuple):
     name: str
     pending: int
     processing: int
@@ -53,10 +53,10 @@ class Overview:
         }
 
     def lines(
-        self, tallies: Sequence[Tally], within: str | None, fold: Fold
+        self, tallies: Sequence[CategoryCounts], within: str | None, fold: Grouping
     ) -> list[CategoryStatus]:
         if fold == "configured":
-            by_pattern: dict[str, list[Tally]] = defaultdict(list)
+            by_pattern: dict[str, list[CategoryCounts]] = defaultdict(list)
             for tally in tallies:
                 by_pattern[self.rules.category(tally.name).pattern or "other"].append(tally)
             groups = list(by_pattern.items())
@@ -65,7 +65,11 @@ class Overview:
         return [self._line(name, group) for name, group in sorted(groups, key=lambda g: g[0])]
 
     def notes(
-        self, tallies: Sequence[Tally], processors: Sequence[ProcessorStatus], *, complete: bool
+        self,
+        tallies: Sequence[CategoryCounts],
+        processors: Sequence[ProcessorStatus],
+        *,
+        complete: bool,
     ) -> list[str]:
         """`complete` says whether the tallies are those of all categories."""
         alive = [processor for processor in processors if processor.alive]
@@ -89,7 +93,7 @@ class Overview:
         workers = sum(processor.workers for processor in alive) if complete else 0
         return notes + self._idle_workers([t for t in moving if t.name not in unserved], workers)
 
-    def _idle_workers(self, moving: Sequence[Tally], workers: int) -> list[str]:
+    def _idle_workers(self, moving: Sequence[CategoryCounts], workers: int) -> list[str]:
         if not 0 < len(moving) < workers:
             return []
         seats = {tally.name: self.rules.category(tally.name).concurrency for tally in moving}
@@ -113,7 +117,7 @@ class Overview:
         closed = self._closed and self._opens_at(name)
         return name in self.held or self._is_paused(name) or bool(closed)
 
-    def _line(self, label: str, group: Sequence[Tally]) -> CategoryStatus:
+    def _line(self, label: str, group: Sequence[CategoryCounts]) -> CategoryStatus:
         names, *counts, _, due_since = zip(*group, strict=True)
         oldest = min(filter(None, due_since), default=None)
         openings = filter(None, map(self._opens_at, names)) if self._closed else ()
@@ -128,14 +132,16 @@ class Overview:
         )
 
 
-def _folded(tallies: Sequence[Tally], within: str | None) -> list[tuple[str, list[Tally]]]:
+def _folded(
+    tallies: Sequence[CategoryCounts], within: str | None
+) -> list[tuple[str, list[CategoryCounts]]]:
     prefix = (within or "").removesuffix("*")
-    families: dict[str, list[Tally]] = defaultdict(list)
+    families: dict[str, list[CategoryCounts]] = defaultdict(list)
     for tally in tallies:
         stem = _STEM.match(tally.name, len(prefix))
         families[tally.name[: stem.end()] if stem else prefix].append(tally)
-    groups: list[tuple[str, list[Tally]]] = []
-    rest: list[Tally] = []
+    groups: list[tuple[str, list[CategoryCounts]]] = []
+    rest: list[CategoryCounts] = []
     for stem_text, family in families.items():
         if len(family) <= FAMILY_SIZE:
             groups += [(tally.name, [tally]) for tally in family]

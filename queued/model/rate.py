@@ -7,7 +7,7 @@ from queued.model.errors import InvalidInput
 from queued.model.times import parse_duration
 
 # Recent starts, oldest first, as (instant, how many).
-Starts = list[tuple[float, int]]
+StartLog = list[tuple[float, int]]
 
 # A task starts a moment after it is claimed, so its start is booked that much later.
 _START_LAG = 0.02
@@ -18,16 +18,16 @@ class Rate(NamedTuple):
     starts_allowed: int
     period: float
 
-    def recent(self, starts: Starts, now: float) -> Starts:
+    def recent(self, starts: StartLog, now: float) -> StartLog:
         return [(at, count) for at, count in starts if at > now - self.period]
 
-    def allowance(self, starts: Starts, now: float) -> int:
+    def allowance(self, starts: StartLog, now: float) -> int:
         return max(0, self.starts_allowed - sum(count for _, count in self.recent(starts, now)))
 
-    def next_start(self, starts: Starts, now: float) -> float:
+    def next_start(self, starts: StartLog, now: float) -> float:
         return now if self.allowance(starts, now) else self.recent(starts, now)[0][0] + self.period
 
-    def book(self, starts: Starts, now: float, count: int) -> Starts:
+    def book(self, starts: StartLog, now: float, count: int) -> StartLog:
         """Starts that are close together share an entry, dated by the later: never too lenient."""
         recent, at = self.recent(starts, now), now + _START_LAG
         grain = self.period / _MAX_ENTRIES

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 # The steps of a task, named after the methods of a service.
 RUN: Final = "run"
-COMPLETED: Final = "child_tasks_completed"
+CHILDREN_HOOK: Final = "child_tasks_completed"
 CLEANUP: Final = "cleanup"
 # Stored in `step` while a parent waits for its children.
 WAITING: Final = "waiting"
@@ -15,7 +15,7 @@ WAITING: Final = "waiting"
 CLEANUP_STARTS: Final = 3
 
 
-class Head(NamedTuple):
+class TaskRow(NamedTuple):
     """A task as it stood in its category's line, just before it was claimed."""
 
     id: int
@@ -47,12 +47,12 @@ class Head(NamedTuple):
     def next_step(self) -> str:
         if self.step == CLEANUP and self.status != "Pending":
             return CLEANUP
-        return COMPLETED if self.executed else RUN
+        return CHILDREN_HOOK if self.executed else RUN
 
     @property
     def is_trial(self) -> bool:
         """Whether starting it counts. The first go of a hook does not."""
-        return self.status == "Pending" and self.step != COMPLETED
+        return self.status == "Pending" and self.step != CHILDREN_HOOK
 
     @property
     def trial(self) -> int:
@@ -60,7 +60,7 @@ class Head(NamedTuple):
 
 
 # How a start ended. Plain numbers, because one crosses the pipe for every task.
-RETURNED, RAISED, GAVE_UP, SNOOZED, DIED, INTERRUPTED, CANCELLED = range(7)
+RETURNED, RAISED, FAILED_PERMANENTLY, SNOOZED, DIED, INTERRUPTED, CANCELLED = range(7)
 
 
 class Outcome(NamedTuple):
@@ -82,7 +82,9 @@ def timed_out(seconds: float, duration: float) -> Outcome:
 
 
 def deadline_passed(duration: float = 0.0) -> Outcome:
-    return Outcome(GAVE_UP, duration, error_type="DeadlineExceeded", error="its deadline passed")
+    return Outcome(
+        FAILED_PERMANENTLY, duration, error_type="DeadlineExceeded", error="its deadline passed"
+    )
 
 
 def worker_died(how: str, duration: float) -> Outcome:
@@ -99,26 +101,28 @@ def cancelled(why: str = "cancelled on request", duration: float = 0.0) -> Outco
 
 def child_failed(child_id: int) -> Outcome:
     message = f"child task {child_id} did not succeed, and break_on_child_fail is set"
-    return Outcome(GAVE_UP, error_type="ChildFailed", error=message)
+    return Outcome(FAILED_PERMANENTLY, error_type="ChildFailed", error=message)
 
 
-class Next(NamedTuple):
+class RetryDecision(NamedTuple):
     status: str
     # Seconds until it is due again. None with Pending is at once; with Error, never.
     delay: float | None = None
 
 
-def after_setback(outcome: Outcome, trials_used: int, policy: "Policy", jitter: float) -> Next:
+def decide_retry(
+    outcome: Outcome, trials_used: int, policy: "Policy", jitter: float
+) -> RetryDecision:
     """What follows a start that did not succeed. `jitter` is a random number from 0 to 1."""
     if outcome.kind == CANCELLED:
-        return Next("Cancelled")
+        return RetryDecision("Cancelled")
     if outcome.kind == SNOOZED:
-        return Next("Pending", outcome.snooze)
-    if outcome.kind == GAVE_UP or is_last_trial(trials_used, policy.max_executions):
-        return Next("Error")
+        return RetryDecision("Pending", outcome.snooze)
+    if outcome.kind == FAILED_PERMANENTLY or is_last_trial(trials_used, policy.max_executions):
+        return RetryDecision("Error")
     if outcome.kind == INTERRUPTED:
-        return Next("Pending")
-    return Next("Error", backoff(trials_used, policy.backoff, policy.max_backoff, jitter))
+        return RetryDecision("Pending")
+    return RetryDecision("Error", backoff(trials_used, policy.backoff, policy.max_backoff, jitter))
 
 
 def is_last_trial(trial: int, max_executions: int) -> bool:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _PATIENCE = 5.0
 
 
-class Broker:
+class RabbitMQService:
     def __init__(self, database: Database, log: Any, wake: Callable[[], None]) -> None:
         self._database = database
         self._log = log

@@ -5,25 +5,25 @@ from functools import partial
 from math import inf
 from time import monotonic
 
-from queued.model.batch import Note
+from queued.model.batch import TaskUpdate
 from queued.model.errors import DatabaseError, LeaseLost
 from queued.processor.dispatch.dispatcher import Dispatcher
-from queued.processor.dispatch.turn import Answer, Demand
-from queued.processor.loop import Loop
+from queued.processor.dispatch.turn import CycleRequest, CycleResult
+from queued.processor.loop import EventLoop
 from queued.processor.pool.worker import Desk
-from queued.processor.threads import Threads
+from queued.processor.threads import BackgroundThreads
 
 # With no worker free, a wake-up can only be about a cancel; progress is in no hurry either.
 _LEISURELY_INTERVAL = 0.1
 
 
-class Courier:
+class DispatchLoop:
     def __init__(
         self,
-        loop: Loop,
-        threads: Threads,
+        loop: EventLoop,
+        threads: BackgroundThreads,
         desk: Desk,
-        answered: Callable[[Answer], None],
+        answered: Callable[[CycleResult], None],
         refused: Callable[[], None],
     ) -> None:
         self.dispatcher: Dispatcher | None = None
@@ -32,14 +32,14 @@ class Courier:
         self.is_away = False
         # A turn under way, or in doubt, may have counted starts that are to be handed back.
         self.is_claiming = False
-        self.last: Answer | None = None
+        self.last: CycleResult | None = None
         self.run_errand = threads.errands("turns")
         self._loop = loop
         self._outage = threads.outage
         self._desk = desk
         self._answered = answered
         self._refused = refused
-        self._notes: list[Note] = []
+        self._notes: list[TaskUpdate] = []
         self._woken = True
         self._last_at = self._not_before = self._next_poll = self._next_at = 0.0
 
@@ -64,7 +64,7 @@ class Courier:
     def wake(self) -> None:
         self._woken = True
 
-    def send_if_due(self, now: float, slots: int, make: Callable[[], Demand]) -> float:
+    def send_if_due(self, now: float, slots: int, make: Callable[[], CycleRequest]) -> float:
         """Returns when to call it again."""
         desk, last = self._desk, self.last
         if self.is_away or self.dispatcher is None:
@@ -90,15 +90,17 @@ class Courier:
         self.run_errand(partial(self._turn, self.dispatcher, demand))
         return inf
 
-    def _turn(self, dispatcher: Dispatcher, demand: Demand) -> None:
-        result: Answer | DatabaseError | LeaseLost
+    def _turn(self, dispatcher: Dispatcher, demand: CycleRequest) -> None:
+        result: CycleResult | DatabaseError | LeaseLost
         try:
             result = dispatcher.turn(demand)
         except (DatabaseError, LeaseLost) as error:
             result = error
         self._loop.call(partial(self._return, dispatcher, result))
 
-    def _return(self, dispatcher: Dispatcher, result: Answer | DatabaseError | LeaseLost) -> None:
+    def _return(
+        self, dispatcher: Dispatcher, result: CycleResult | DatabaseError | LeaseLost
+    ) -> None:
         self.is_away = False
         if isinstance(result, DatabaseError):
             self._not_before = monotonic() + self._outage.failed("turns", result)

@@ -12,30 +12,30 @@ from typing import Any, NoReturn
 
 from queued.config.settings import Config
 from queued.logs import make_logger
-from queued.model.batch import Batch, Ending
+from queued.model.batch import Batch, StatusChange
 from queued.model.errors import ConfigError, DatabaseError
 from queued.model.rules import Rules
 from queued.processor import journal
-from queued.processor.broker import Broker
-from queued.processor.courier import Courier
-from queued.processor.dispatch.turn import Answer, Demand, Setup
-from queued.processor.loading import Loader
+from queued.processor.broker import RabbitMQService
+from queued.processor.courier import DispatchLoop
+from queued.processor.dispatch.turn import CycleRequest, CycleResult, DispatchSettings
+from queued.processor.loading import ConfigReloader
 from queued.processor.lock import ProcessorLock
-from queued.processor.loop import Loop
+from queued.processor.loop import EventLoop
 from queued.processor.membership import TURNS, Lease, Membership, Profile
 from queued.processor.options import Options
-from queued.processor.oracle import Oracle
+from queued.processor.oracle import TaskRequestHandler
 from queued.processor.pool.assignment import unstarted
-from queued.processor.pool.guard import Guard
+from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.pool import Pool
 from queued.processor.pool.worker import Desk
-from queued.processor.progress import Progress
+from queued.processor.progress import ProgressBar
 from queued.processor.systemd import Systemd
-from queued.processor.tenure import Tenure
-from queued.processor.threads import Outage, Threads
-from queued.processor.upkeep import Unreachable, Upkeep
+from queued.processor.tenure import LeaseMonitor
+from queued.processor.threads import BackgroundThreads, DatabaseHealth
+from queued.processor.upkeep import StartupConnectionError, Upkeep
 from queued.store.database import Database
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 # Time to store the last outcomes, once the tasks have had theirs.
 _LAST_WORDS = 3.0
@@ -48,7 +48,7 @@ class Daemon:
         config: Config,
         reread: Callable[[], Config],
         options: Options,
-        loop: Loop,
+        loop: EventLoop,
         systemd: Systemd,
         lock: ProcessorLock,
     ) -> None:
@@ -56,20 +56,24 @@ class Daemon:
         self._config = config
         self._log = log = make_logger(quiet=options.quiet)
         self._database = database = Database(config.url, config.schema_name, notify=config.notify)
-        self._threads = Threads(Outage(log), lambda error: loop.call(partial(_raise, error)))
-        self._broker = Broker(database, log, self._wake_from_thread)
-        self._oracle = Oracle(loop, self._threads, Link(database))
+        self._threads = BackgroundThreads(
+            DatabaseHealth(log), lambda error: loop.call(partial(_raise, error))
+        )
+        self._broker = RabbitMQService(database, log, self._wake_from_thread)
+        self._oracle = TaskRequestHandler(loop, self._threads, DedicatedConnection(database))
         self._desk = Desk(self._oracle.ask)
-        self._guard = Guard(lock.guard_fd)
+        self._guard = GuardProcess(lock.guard_fd)
         self._pool = Pool(loop, self._desk, self._guard, self._cannot_start_worker)
-        self._loader = Loader(self._pool, reread, self._adopt, log, quiet=options.quiet)
-        self._link = Link(database)
-        self._courier = Courier(loop, self._threads, self._desk, self._answered, self._lose_lease)
-        self._tenure = Tenure(self._pool, self._guard, self._courier, self._link, log)
+        self._loader = ConfigReloader(self._pool, reread, self._adopt, log, quiet=options.quiet)
+        self._link = DedicatedConnection(database)
+        self._courier = DispatchLoop(
+            loop, self._threads, self._desk, self._answered, self._lose_lease
+        )
+        self._tenure = LeaseMonitor(self._pool, self._guard, self._courier, self._link, log)
         self._membership = Membership(database, self._profile(Rules()), log, self._took_over)
         self._upkeep = Upkeep(config, database, self._membership, lock, self._threads, log)
-        self._progress = Progress(options)
-        self._setup: Setup | None = None
+        self._progress = ProgressBar(options)
+        self._setup: DispatchSettings | None = None
         self._has_started = self._closing = self._wake_is_posted = False
         self._claimed = 0
         self._close_at = monotonic() + options.max_time if options.max_time is not None else inf
@@ -94,7 +98,7 @@ class Daemon:
             while (next_at := self._step(monotonic())) is not None:
                 self._loop.wait(next_at, self._tenure.enforce)
             self._wind_up()
-        except Unreachable as error:
+        except StartupConnectionError as error:
             raise error.args[0] from None
         finally:
             self._threads.stopped.set()
@@ -154,12 +158,12 @@ class Daemon:
         most = self._options.max_tasks
         return None if most is None else most - self._claimed
 
-    def _demand(self) -> Demand:
+    def _demand(self) -> CycleRequest:
         assert self._setup
         peers = self._membership.peers
-        return Demand(self._setup, budget=self._budget(), closing=self._closing, peers=peers)
+        return CycleRequest(self._setup, budget=self._budget(), closing=self._closing, peers=peers)
 
-    def _answered(self, answer: Answer) -> None:
+    def _answered(self, answer: CycleResult) -> None:
         self._desk.to_stop, self._desk.clock_offset = answer.to_stop, answer.clock_offset
         self._claimed -= sum(len(report.unstarted) for report in answer.demand.reports)
         may_start = not (answer.late or self._closing) and self._tenure.is_good(monotonic())
@@ -173,7 +177,7 @@ class Daemon:
         # The next turn need not wait for the logs.
         self._loop.call(partial(self._publish, answer))
 
-    def _publish(self, answer: Answer) -> None:
+    def _publish(self, answer: CycleResult) -> None:
         if answer.finished or answer.endings or answer.ticks:
             journal.log_answer(self._log, answer, quiet=self._options.quiet)
             self._upkeep.tally.add(answer)
@@ -190,7 +194,7 @@ class Daemon:
         self._broker.configure(config)
         is_first, settings = self._setup is None, config.processor
         self._config = self._upkeep.config = config
-        self._setup = Setup(rules, settings.batch_size, config.schedules)
+        self._setup = DispatchSettings(rules, settings.batch_size, config.schedules)
         self._membership.profile = profile = self._profile(rules)
         self._pool.size, self._courier.poll_interval = profile.workers, settings.poll_interval
         self._desk.rules, self._desk.max_memory = rules, settings.max_worker_memory
@@ -230,7 +234,7 @@ class Daemon:
     def _lose_lease(self) -> None:
         self._tenure.lose()
 
-    def _took_over(self, endings: list[Ending]) -> None:
+    def _took_over(self, endings: list[StatusChange]) -> None:
         journal.log_endings(self._log, endings)
         self._upkeep.tally.add_endings(self._membership.profile.rules, endings)
         self._heard()

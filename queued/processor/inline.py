@@ -12,8 +12,8 @@ from queued.model.rules import Rules
 from queued.model.task import TaskRecord
 from queued.processor.membership import Profile
 from queued.processor.options import checked_categories, checked_name
-from queued.processor.stint import Stint
-from queued.services.loop import finish
+from queued.processor.stint import InlineExecutor
+from queued.services.loop import await_if_needed
 from queued.services.registry import Registry, with_entry_points
 from queued.services.task import Task
 from queued.store import processors
@@ -33,7 +33,7 @@ class Processor:
         self.name = checked_name(name, self._categories)
         self._log = make_logger(quiet=True)
         self._raised: BaseException | None = None
-        self._stint: Stint | None = None
+        self._stint: InlineExecutor | None = None
         self._registry: Registry | None = None
 
     def __enter__(self) -> Self:
@@ -68,7 +68,7 @@ class Processor:
             self._end_stint()
         finally:
             if registry and registry.worker_stop:
-                finish(registry.worker_stop())
+                await_if_needed(registry.worker_stop())
 
     def _end_stint(self) -> None:
         stint, self._stint = self._stint, None
@@ -85,13 +85,13 @@ class Processor:
         sleep(min(max(0, last.next_at - last.clock_offset - monotonic()), 1))
         return True
 
-    def _current(self) -> Stint:
+    def _current(self) -> InlineExecutor:
         if self._stint is None:
             config = self._queue.config
             self._registry = self._registry or Registry(with_entry_points(config.service_sources()))
             rules, lease = self._rules(self._registry), config.processor.lease
             profile = Profile(self.name, self._categories, 0, rules, lease, config.file is not None)
-            self._stint = Stint(self._queue, profile, self._registry, self._log)
+            self._stint = InlineExecutor(self._queue, profile, self._registry, self._log)
         return self._stint
 
     def _rules(self, registry: Registry) -> Rules:

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from queued.model import trial
-from queued.model.batch import Ending
+from queued.model.batch import StatusChange
 from queued.model.trial import CLEANUP, RUN
-from queued.processor.dispatch.turn import Answer
+from queued.processor.dispatch.turn import CycleResult
 
 _ERROR_LENGTH = 300
 
 
-def log_answer(log: Any, answer: Answer, *, quiet: bool) -> None:
+def log_answer(log: Any, answer: CycleResult, *, quiet: bool) -> None:
     for head, outcome in () if quiet else answer.finished:
         log.info(
             "task complete",
@@ -29,7 +29,7 @@ def log_answer(log: Any, answer: Answer, *, quiet: bool) -> None:
             log.info("schedule skipped", schedule=name, unfinished=tick.skipped_for)
 
 
-def log_endings(log: Any, endings: Iterable[Ending]) -> None:
+def log_endings(log: Any, endings: Iterable[StatusChange]) -> None:
     for ending in endings:
         outcome = ending.outcome
         details = {
@@ -52,7 +52,7 @@ def log_endings(log: Any, endings: Iterable[Ending]) -> None:
         (log.warning if is_trouble else log.info)(event, **details)
 
 
-def _event(ending: Ending) -> tuple[str, bool]:
+def _event(ending: StatusChange) -> tuple[str, bool]:
     kind = ending.outcome.kind
     if ending.step == CLEANUP:
         return ("cleanup done", False) if kind == trial.RETURNED else ("cleanup failed", True)

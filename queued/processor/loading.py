@@ -7,7 +7,7 @@ from queued.config.settings import Config
 from queued.model.errors import ConfigError
 from queued.model.rules import Rules
 from queued.processor.pool.pool import Pool
-from queued.processor.pool.worker import Worker
+from queued.processor.pool.worker import WorkerHandle
 from queued.services.registry import with_entry_points
 
 _NEED_RESTART = {
@@ -19,7 +19,7 @@ _NEED_RESTART = {
 }
 
 
-class Loader:
+class ConfigReloader:
     def __init__(
         self,
         pool: Pool,
@@ -35,7 +35,7 @@ class Loader:
         self._log = log
         self._quiet = quiet
         self._current: Config | None = None
-        self._trying: tuple[Config, Worker] | None = None
+        self._trying: tuple[Config, WorkerHandle] | None = None
 
     def load(self, config: Config) -> None:
         settings = {

@@ -13,7 +13,7 @@ Callback = Callable[[], None]
 _LONGEST_WAIT = 60.0
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, int] = {}

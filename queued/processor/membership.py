@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
-from queued.model.batch import Ending
+from queued.model.batch import StatusChange
 from queued.model.rules import Rules
-from queued.processor.threads import Outage
+from queued.processor.threads import DatabaseHealth
 from queued.store import processors
-from queued.store.backend import Patience
+from queued.store.backend import TransactionOptions
 from queued.store.database import Database
-from queued.store.link import Link
-from queued.store.processors import Identity, Registered
+from queued.store.link import DedicatedConnection
+from queued.store.processors import ProcessorInfo, ProcessorRow
 
 _RENEWALS_PER_LEASE = 5
 _LOCK_WAIT = 1.0
@@ -34,7 +34,7 @@ class Profile(NamedTuple):
 
 class Lease(NamedTuple):
     id: int
-    identity: Identity
+    identity: ProcessorInfo
     # On the monotonic clock, from before the database was asked: never later than it believes.
     since: float
     seconds: float
@@ -42,8 +42,8 @@ class Lease(NamedTuple):
     def until(self, share: float) -> float:
         return self.since + self.seconds * share
 
-    def patience(self, role: str = "", lock_wait: float = _LOCK_WAIT) -> Patience:
-        return Patience(lock_wait, max(self.seconds / 3, 5), self.identity.token + role)
+    def patience(self, role: str = "", lock_wait: float = _LOCK_WAIT) -> TransactionOptions:
+        return TransactionOptions(lock_wait, max(self.seconds / 3, 5), self.identity.token + role)
 
 
 TURNS = " turns"
@@ -55,12 +55,15 @@ class Membership:
         database: Database,
         profile: Profile,
         log: Any,
-        took_over: Callable[[list[Ending]], None],
+        took_over: Callable[[list[StatusChange]], None],
     ) -> None:
         self.profile = profile
         self.lease: Lease | None = None
-        self.peers: list[Registered] = []
-        self.lease_link, self.peers_link = Link(database), Link(database)
+        self.peers: list[ProcessorRow] = []
+        self.lease_link, self.peers_link = (
+            DedicatedConnection(database),
+            DedicatedConnection(database),
+        )
         self._backend = database.backend
         self._log = log
         self._took_over = took_over
@@ -77,7 +80,7 @@ class Membership:
         with link.session() as session:
             others = processors.everyone(session)
             now = session.now()
-        patience = Patience(lock_wait, max(profile.lease / 3, 5), token)
+        patience = TransactionOptions(lock_wait, max(profile.lease / 3, 5), token)
         for other in others:
             is_dead = other.token in dead_tokens
             if is_dead or other.expires <= now:
@@ -104,13 +107,15 @@ class Membership:
         self.lease = Lease(lease.id, identity, since, profile.lease) if is_ours else None
         return self.lease
 
-    def leave(self, link: Link, lease: Lease, lock_wait: float = _LOCK_WAIT) -> list[Ending]:
+    def leave(
+        self, link: DedicatedConnection, lease: Lease, lock_wait: float = _LOCK_WAIT
+    ) -> list[StatusChange]:
         with link.transaction(lease.patience(TURNS, lock_wait)) as session:
             endings = processors.remove(session, self._backend, lease.id, "its processor stopped")
             link.database.notify(session, lease.identity.token)
         return endings or []
 
-    def look_around(self, outage: Outage) -> float:
+    def look_around(self, outage: DatabaseHealth) -> float:
         """Returns the time until the next look."""
         interval = min(self.renewal_interval, 1.0)
         if (lease := self.lease) is None:
@@ -132,7 +137,12 @@ class Membership:
         self.peers_link.close()
 
     def _take_over(
-        self, link: Link, patience: Patience, other: Registered, *, only_if_expired: bool
+        self,
+        link: DedicatedConnection,
+        patience: TransactionOptions,
+        other: ProcessorRow,
+        *,
+        only_if_expired: bool,
     ) -> None:
         with link.session() as session:
             # A stopped processor's open transaction would be in the way.
@@ -153,7 +163,7 @@ class Membership:
             )
             self._took_over(endings)
 
-    def _compare_rules(self, session: Any, others: list[Registered]) -> None:
+    def _compare_rules(self, session: Any, others: list[ProcessorRow]) -> None:
         ours = self.profile.rules
         for other in others:
             if self._compared.get(other.id) is not ours:
@@ -164,9 +174,9 @@ class Membership:
                     )
         self._compared = {other.id: ours for other in others}
 
-    def _identity(self, profile: Profile, token: str) -> Identity:
+    def _identity(self, profile: Profile, token: str) -> ProcessorInfo:
         host, pid = socket.gethostname(), os.getpid()
-        return Identity(token, profile.name, host, pid, profile.workers, profile.categories)
+        return ProcessorInfo(token, profile.name, host, pid, profile.workers, profile.categories)
 
 
 def new_token() -> str:

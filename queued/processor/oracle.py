@@ -4,28 +4,30 @@ from functools import partial
 from typing import Any
 
 from queued.model.errors import DatabaseError
-from queued.processor.loop import Loop
-from queued.processor.pool.worker import State, Worker
-from queued.processor.threads import Threads
+from queued.processor.loop import EventLoop
+from queued.processor.pool.worker import WorkerHandle, WorkerState
+from queued.processor.threads import BackgroundThreads
 from queued.store import questions
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 _RETRY_SECONDS = 0.2
 
 
-class Oracle:
-    def __init__(self, loop: Loop, threads: Threads, link: Link) -> None:
+class TaskRequestHandler:
+    def __init__(
+        self, loop: EventLoop, threads: BackgroundThreads, link: DedicatedConnection
+    ) -> None:
         self.link = link
         self._loop = loop
         self._stopped = threads.stopped
         self._run_errand = threads.errands("questions")
 
-    def ask(self, worker: Worker, question: tuple[Any, ...]) -> None:
+    def ask(self, worker: WorkerHandle, question: tuple[Any, ...]) -> None:
         self._run_errand(partial(self._answer, worker, question))
 
-    def _answer(self, worker: Worker, question: tuple[Any, ...]) -> None:
+    def _answer(self, worker: WorkerHandle, question: tuple[Any, ...]) -> None:
         """Through an outage the task waits, for as long as its timeout lets it."""
-        while worker.state != State.ENDING:
+        while worker.state != WorkerState.ENDING:
             try:
                 with self.link.session() as session:
                     answer = questions.answer(session, *question)

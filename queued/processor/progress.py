@@ -6,23 +6,23 @@ from typing import Any
 from queued.model.patterns import END, span
 from queued.model.task import is_final
 from queued.model.trial import CLEANUP
-from queued.processor.dispatch.turn import Answer
+from queued.processor.dispatch.turn import CycleResult
 from queued.processor.options import Options
-from queued.processor.threads import Threads
+from queued.processor.threads import BackgroundThreads
 from queued.store import lanes
 from queued.store.database import Database
 
 _RECOUNT_INTERVAL = 2.0
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, options: Options) -> None:
         self._is_wanted = options.stop_when_empty and not options.quiet and os.isatty(2)
         self._spans = [span(pattern) for pattern in options.categories] or [("", END)]
         self._bar: Any = None
         self._done = self._total = 0
 
-    def start(self, threads: Threads, database: Database) -> None:
+    def start(self, threads: BackgroundThreads, database: Database) -> None:
         if not self._is_wanted:
             return
         from rich import console, progress
@@ -38,7 +38,7 @@ class Progress:
         self._bar.start()
         threads.repeat("progress", lambda: self._recount(database))
 
-    def advance(self, answer: Answer) -> None:
+    def advance(self, answer: CycleResult) -> None:
         if self._bar:
             self._done += len(answer.finished) + sum(
                 ending.step != CLEANUP and is_final(ending.status, ending.retry_in)

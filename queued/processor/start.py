@@ -8,7 +8,7 @@ from time import monotonic
 from queued.config.settings import Config
 from queued.logs import make_logger
 from queued.processor.lock import ProcessorLock
-from queued.processor.loop import Loop
+from queued.processor.loop import EventLoop
 from queued.processor.options import Options
 from queued.processor.systemd import Systemd
 
@@ -20,7 +20,7 @@ _GUARD_PATIENCE = 5.0
 def run_processor(config: Config, reread: Callable[[], Config], options: Options) -> bool:
     """False if another processor has the lock."""
     _fill_standard_descriptors()
-    loop, systemd, lock = Loop(), Systemd(), ProcessorLock(config, options.name)
+    loop, systemd, lock = EventLoop(), Systemd(), ProcessorLock(config, options.name)
     stops: list[bool] = []
     for number in signal.SIGTERM, signal.SIGINT:
         loop.on_signal(number, lambda: stops.append(True))

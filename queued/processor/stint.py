@@ -6,49 +6,49 @@ from typing import Any
 
 from queued.client.queue import Queue
 from queued.model import trial
-from queued.model.batch import Note, Part, Report
+from queued.model.batch import LaneClaim, LaneResult, TaskUpdate
 from queued.model.errors import Conflict, DatabaseError, LeaseLost
 from queued.model.trial import Outcome
 from queued.processor import journal
 from queued.processor.dispatch.dispatcher import Dispatcher
-from queued.processor.dispatch.turn import Answer, Demand, Setup
+from queued.processor.dispatch.turn import CycleRequest, CycleResult, DispatchSettings
 from queued.processor.membership import TURNS, Lease, Membership, Profile, new_token
 from queued.processor.pool.assignment import unstarted
-from queued.processor.tally import Tally
-from queued.processor.threads import Outage, Threads
+from queued.processor.tally import MetricsBuffer
+from queued.processor.threads import BackgroundThreads, DatabaseHealth
 from queued.services.registry import Registry
 from queued.services.running import Runner
 from queued.services.task import Task
 from queued.services.transactional import run_in_transaction
 from queued.store import questions
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 _LOCK_WAIT = 60.0
 _NOTE_INTERVAL = 0.2
 
 
-class Stint:
+class InlineExecutor:
     """Claims, runs and records tasks. It is also the channel of those that it runs."""
 
     def __init__(self, queue: Queue, profile: Profile, registry: Registry, log: Any) -> None:
-        self.claimed: dict[Task, Part] = {}
-        self.last: Answer | None = None
+        self.claimed: dict[Task, LaneClaim] = {}
+        self.last: CycleResult | None = None
         self._database = database = queue._database
         self._log = log
-        self._setup = Setup(profile.rules, batch_size=1)
+        self._setup = DispatchSettings(profile.rules, batch_size=1)
         self._runner = Runner(registry.services, registry.around_task)
-        self._reports: list[Report] = []
-        self._notes: list[Note] = []
+        self._reports: list[LaneResult] = []
+        self._notes: list[TaskUpdate] = []
         self._next_notes = 0.0
-        self._tally = Tally()
-        self._link = Link(database)
+        self._tally = MetricsBuffer()
+        self._link = DedicatedConnection(database)
         self._membership = membership = Membership(
             database, profile, log, lambda endings: journal.log_endings(log, endings)
         )
         self._lease: Lease = membership.join([], new_token(), _LOCK_WAIT)
         lease = self._lease
         self._dispatcher = Dispatcher(self._link, lease.id, lease.identity, lease.patience(TURNS))
-        self._threads = threads = Threads(Outage(log), self._crashed)
+        self._threads = threads = BackgroundThreads(DatabaseHealth(log), self._crashed)
         threads.repeat("lease", self._renew, membership.renewal_interval)
         threads.repeat("peers", lambda: membership.look_around(threads.outage), 1)
 
@@ -71,17 +71,17 @@ class Stint:
         outcome = self._run(task, part)
         if isinstance(self._runner.raised, KeyboardInterrupt):
             outcome = trial.interrupted("interrupted from the keyboard", outcome.duration)
-        self._reports.append(Report(part, part.heads, [outcome], []))
+        self._reports.append(LaneResult(part, part.heads, [outcome], []))
         self.turn()
         return self._runner.raised
 
-    def turn(self, **wishes: Any) -> Answer:
+    def turn(self, **wishes: Any) -> CycleResult:
         give_up = monotonic() + _LOCK_WAIT
         while True:
             reports, notes, peers = list(self._reports), list(self._notes), self._membership.peers
             try:
                 answer = self._dispatcher.turn(
-                    Demand(self._setup, reports, notes, peers=peers, **wishes)
+                    CycleRequest(self._setup, reports, notes, peers=peers, **wishes)
                 )
             except Conflict:
                 if monotonic() > give_up:
@@ -117,7 +117,7 @@ class Stint:
         with self._database.session() as session:
             return questions.answer(session, question, *arguments)
 
-    def note(self, note: Note) -> None:
+    def note(self, note: TaskUpdate) -> None:
         self._notes.append(note)
         if self._next_notes <= monotonic():
             self._next_notes = float("inf")
@@ -130,7 +130,7 @@ class Stint:
 
         return structlog.get_logger()
 
-    def _run(self, task: Task, part: Part) -> Outcome:
+    def _run(self, task: Task, part: LaneClaim) -> Outcome:
         rules, lease = self._setup.rules, self._lease
         if not rules.services.get(task.model, {}).get("transactional"):
             self._next_notes = 0.0

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 
-from queued.model.batch import Ending
+from queued.model.batch import StatusChange
 from queued.model.rules import Rules
 from queued.model.trial import CLEANUP
-from queued.processor.dispatch.turn import Answer
+from queued.processor.dispatch.turn import CycleResult
 from queued.store import activity
-from queued.store.backend import Patience
-from queued.store.link import Link
+from queued.store.backend import TransactionOptions
+from queued.store.link import DedicatedConnection
 
 # The label of the categories that no pattern in the configuration matches.
 _OTHER = "other"
@@ -19,12 +19,12 @@ _COMPLETED, _FAILED, _DURATION, _WAITED, _WAITS = range(len(activity.FIGURES))
 _DURATION_OF, _DUE_OF = attrgetter("duration"), attrgetter("due")
 
 
-class Tally:
+class MetricsBuffer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._figures: dict[str, list[float]] = defaultdict(lambda: [0] * len(activity.FIGURES))
 
-    def add(self, answer: Answer) -> None:
+    def add(self, answer: CycleResult) -> None:
         rules = answer.demand.setup.rules
         with self._lock:
             for part, started, outcomes, _, _ in answer.demand.reports:
@@ -38,14 +38,14 @@ class Tally:
                 self._of(rules, name)[_COMPLETED] += count
         self.add_endings(rules, answer.endings)
 
-    def add_endings(self, rules: Rules, endings: Iterable[Ending]) -> None:
+    def add_endings(self, rules: Rules, endings: Iterable[StatusChange]) -> None:
         with self._lock:
             for ending in endings:
                 if ending.step != CLEANUP and ending.status in ("Complete", "Error"):
                     figure = _COMPLETED if ending.status == "Complete" else _FAILED
                     self._of(rules, ending.category)[figure] += 1
 
-    def store(self, link: Link, patience: Patience) -> None:
+    def store(self, link: DedicatedConnection, patience: TransactionOptions) -> None:
         with self._lock:
             stored = {label: list(figures) for label, figures in self._figures.items()}
         if not stored:

@@ -4,19 +4,26 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from queued.processor.courier import Courier
+from queued.processor.courier import DispatchLoop
 from queued.processor.dispatch.dispatcher import Dispatcher
 from queued.processor.membership import TURNS, Lease
-from queued.processor.pool.guard import Guard
+from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.pool import Pool
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 # Shares of the lease, without a renewal, after which we end the workers, and the guard does.
 _OWN_SHARE, _GUARD_SHARE = 0.8, 0.9
 
 
-class Tenure:
-    def __init__(self, pool: Pool, guard: Guard, courier: Courier, link: Link, log: Any) -> None:
+class LeaseMonitor:
+    def __init__(
+        self,
+        pool: Pool,
+        guard: GuardProcess,
+        courier: DispatchLoop,
+        link: DedicatedConnection,
+        log: Any,
+    ) -> None:
         self.lease: Lease | None = None
         # When the workers must end, unless they have.
         self.ends = inf

@@ -13,7 +13,7 @@ _REMINDER_INTERVAL = 60.0
 _CONFLICT_PATIENCE = 5.0
 
 
-class Outage:
+class DatabaseHealth:
     """Says in a few lines that the database is away, however many threads find it so."""
 
     def __init__(self, log: Any) -> None:
@@ -51,8 +51,8 @@ class Outage:
                     self._log.warning("database is back")
 
 
-class Threads:
-    def __init__(self, outage: Outage, crashed: Callable[[BaseException], None]) -> None:
+class BackgroundThreads:
+    def __init__(self, outage: DatabaseHealth, crashed: Callable[[BaseException], None]) -> None:
         self.stopped = threading.Event()
         self.outage = outage
         self._crashed = crashed

@@ -9,12 +9,12 @@ from queued.config.settings import Config
 from queued.model.errors import Conflict, DatabaseError, QueuedError
 from queued.processor.lock import ProcessorLock
 from queued.processor.membership import Lease, Membership, new_token
-from queued.processor.tally import Tally
-from queued.processor.threads import Threads
+from queued.processor.tally import MetricsBuffer
+from queued.processor.threads import BackgroundThreads
 from queued.store import blocks, cleanup, schema
-from queued.store.backend import Pooled
+from queued.store.backend import ListenUnsupported
 from queued.store.database import Database, parse_url
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 _CHORES_INTERVAL = 2.0
 _CLEANUP_INTERVAL = 60.0
@@ -30,12 +30,12 @@ class Upkeep:
         database: Database,
         membership: Membership,
         lock: ProcessorLock,
-        threads: Threads,
+        threads: BackgroundThreads,
         log: Any,
     ) -> None:
         self.config = config
-        self.tally = Tally()
-        self.chores_link = Link(database)
+        self.tally = MetricsBuffer()
+        self.chores_link = DedicatedConnection(database)
         # Set by the main thread once it has heard of the latest renewal.
         self.heeded = Event()
         self._database = database
@@ -62,7 +62,7 @@ class Upkeep:
                 return self._hold_lease(leased, wake)
             except DatabaseError as error:
                 if impatient and not self._has_joined and not isinstance(error, Conflict):
-                    raise Unreachable(error) from None
+                    raise StartupConnectionError(error) from None
                 raise
 
         self._threads.repeat("lease", hold_lease)
@@ -150,12 +150,14 @@ class Upkeep:
             except DatabaseError as error:
                 # An outage explains it, and is reported as such.
                 deaf_since = max(last_heard, self._threads.outage.last_failure)
-                is_lasting = isinstance(error, Pooled) or monotonic() > deaf_since + _DEAF_SECONDS
+                is_lasting = (
+                    isinstance(error, ListenUnsupported) or monotonic() > deaf_since + _DEAF_SECONDS
+                )
                 if is_lasting and not has_warned:
                     has_warned = True
                     self._log.warning("no wake-ups, so polling only", reason=str(error))
                 stopped.wait(_LISTEN_RETRY * (10 if is_lasting else 1))
 
 
-class Unreachable(Exception):
+class StartupConnectionError(Exception):
     """Carries the first error of a processor that does not wait for its database."""

@@ -13,15 +13,15 @@ from queued.model.new_task import NewTask, new_task
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.job import Job
 from queued.store import duties, inbox
-from queued.store.backend import Patience
+from queued.store.backend import TransactionOptions
 from queued.store.database import Database
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 _PREFETCH = 200
 _STANDBY = 0.5
 _WHILE_ANOTHER_SUBSCRIBES = 0.05
 _IDLE = 60
-_PATIENCE = Patience(lock_wait=10, max_idle=10)
+_PATIENCE = TransactionOptions(lock_wait=10, max_idle=10)
 
 
 class Delivery(NamedTuple):
@@ -52,7 +52,7 @@ class Intake(Job):
         self._own_exchange = config.rabbitmq.exchange
         self._lease = config.processor.lease
         self._database = database
-        self._link = Link(database)
+        self._link = DedicatedConnection(database)
         self._added = added
 
     def ask_to_catch_up(self) -> None:
@@ -174,7 +174,7 @@ class Intake(Job):
         while True:
             try:
                 with self._link.transaction(_PATIENCE) as session:
-                    inbox.add(session, self._database, tasks)
+                    inbox.add_from_broker(session, self._database, tasks)
                 self.working()
                 return True
             except DatabaseError as error:

@@ -12,9 +12,9 @@ from queued.config.rabbitmq import RabbitMQ
 from queued.rabbitmq.connection import Broker, BrokerError, Connection
 from queued.rabbitmq.job import Job
 from queued.store import duties, outbox
-from queued.store.backend import Patience
+from queued.store.backend import TransactionOptions
 from queued.store.database import Database
-from queued.store.link import Link
+from queued.store.link import DedicatedConnection
 
 _BATCH = 1000
 _CONFIRM_TIMEOUT = 60
@@ -23,7 +23,7 @@ _GATHER = 0.005
 _WHILE_ANOTHER_SENDS = 0.02
 _SHARE_FOR_SENDING = 0.8
 _DUTY = "send"
-_PATIENCE = Patience(lock_wait=10, max_idle=10)
+_PATIENCE = TransactionOptions(lock_wait=10, max_idle=10)
 
 
 class Confirms:
@@ -59,7 +59,7 @@ class Sender(Job):
     ) -> None:
         super().__init__(broker, log)
         self._exchange = settings.exchange
-        self._link = Link(database)
+        self._link = DedicatedConnection(database)
         self._poll = poll
         self._poked = False
         self._sent: list[int] = []

@@ -10,11 +10,11 @@ from contextvars import copy_context
 from typing import Any
 
 from queued.model.errors import ConfigError
-from queued.services.loop import event_loop, finish, run_until
+from queued.services.loop import await_if_needed, event_loop, run_until
 
 
 def around(manager: Any, begin: Callable[[], Any]) -> Any:
-    manager = finish(manager)
+    manager = await_if_needed(manager)
     if isinstance(manager, AbstractContextManager):
         return _around_sync(manager, begin)
     if isinstance(manager, AbstractAsyncContextManager):
@@ -28,7 +28,7 @@ def around(manager: Any, begin: Callable[[], Any]) -> Any:
 def _around_sync(manager: AbstractContextManager[Any], begin: Callable[[], Any]) -> Any:
     with manager:
         try:
-            return finish(begin())
+            return await_if_needed(begin())
         except BaseException as error:
             raised = error
             raise

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _local = threading.local()
 
 
-def finish(result: Any) -> Any:
+def await_if_needed(result: Any) -> Any:
     """The result itself, or what it gives once awaited."""
     if result is None or not isinstance(result, Awaitable):
         return result

@@ -15,7 +15,7 @@ from queued.model.errors import ConfigError, InvalidInput, suggest
 from queued.model.new_task import check_timeout
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_name
-from queued.services.loop import finish
+from queued.services.loop import await_if_needed
 from queued.services.service import Service, check_arguments, describe
 
 ENTRY_POINT_GROUP = "queued.services"
@@ -102,7 +102,7 @@ class Registry:
             _check_module_name(reference.partition(":")[0], sources["folder"])
         if start := _resolve_hook(hooks, "worker_start"):
             with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
-                finish(start())
+                await_if_needed(start())
         self.services = _load_services(sources)
         self.around_task = _resolve_hook(hooks, "around_task")
         self.worker_stop = _resolve_hook(hooks, "worker_stop")

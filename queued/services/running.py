@@ -11,7 +11,7 @@ from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, sugg
 from queued.model.trial import CLEANUP, RETURNED, Outcome
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
-from queued.services.loop import finish
+from queued.services.loop import await_if_needed
 from queued.services.service import Service
 from queued.services.task import Task, running
 
@@ -62,7 +62,7 @@ class Runner:
         token = running.set(task)
         try:
             if self._around_task is None:
-                return finish(self._begin(step, task))
+                return await_if_needed(self._begin(step, task))
             return around(self._around_task(task), lambda: self._begin(step, task))
         finally:
             running.reset(token)
@@ -103,7 +103,7 @@ def _unwrapped(error: BaseException) -> BaseException:
 def failure(error: BaseException, duration: float) -> Outcome:
     if isinstance(error, Snooze):
         return Outcome(trial.SNOOZED, duration, snooze=error.seconds)
-    kind = trial.GAVE_UP if isinstance(error, Fail) else trial.RAISED
+    kind = trial.FAILED_PERMANENTLY if isinstance(error, Fail) else trial.RAISED
     return Outcome(kind, duration, None, storable(type(error).__name__), storable(_report(error)))
 
 

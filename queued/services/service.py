@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any
 
 from queued.model.errors import ConfigError
-from queued.model.trial import CLEANUP, COMPLETED, RUN
+from queued.model.trial import CHILDREN_HOOK, CLEANUP, RUN
 from queued.services.payloads import payload_reader, payload_type, signature_of
 from queued.services.task import Task
 
@@ -37,7 +37,7 @@ class Service:
         self._entry = next((name for name in ("execute", RUN) if hasattr(target, name)), None)
         if self._entry is None and (inspect.isclass(target) or not callable(target)):
             raise self._refusal("needs a method execute(payload) or run(task), or to be a function")
-        hooks = {"has_completed": COMPLETED, "has_cleanup": CLEANUP}
+        hooks = {"has_completed": CHILDREN_HOOK, "has_cleanup": CLEANUP}
         self.options = self.declared | {key: True for key in hooks if hasattr(target, hooks[key])}
 
     def check(self) -> None:
@@ -56,7 +56,7 @@ class Service:
                 ) from None
         elif self._args:
             raise self._refusal(f"is neither a class nor a function, so remove the {from_args}")
-        for name in self._entry, COMPLETED, CLEANUP:
+        for name in self._entry, CHILDREN_HOOK, CLEANUP:
             if hasattr(self.target, name):
                 takes_payload = name == "execute"
                 remedy = f"write {name}(self, {'payload' if takes_payload else 'task'})"
@@ -88,7 +88,7 @@ class Service:
         return ConfigError(f'service "{self.model}": {describe(self.target)} {problem}')
 
     def false_is_failure(self, step: str) -> bool:
-        return step == COMPLETED or (step == RUN and self._entry == RUN)
+        return step == CHILDREN_HOOK or (step == RUN and self._entry == RUN)
 
     def call(self, step: str, task: Task) -> Any:
         """Builds the service on first use. An async step returns its awaitable."""
@@ -100,7 +100,7 @@ class Service:
         if self._entry is None:
             return {RUN: _with_payload(self.target, self._args)}
         instance: Any = self.target(**self._args) if inspect.isclass(self.target) else self.target
-        hooks = (name for name in (COMPLETED, CLEANUP) if hasattr(instance, name))
+        hooks = (name for name in (CHILDREN_HOOK, CLEANUP) if hasattr(instance, name))
         steps = {name: getattr(instance, name) for name in hooks}
         steps[RUN] = instance.run if self._entry == RUN else _with_payload(instance.execute, {})
         return steps

@@ -8,13 +8,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from queued.model.batch import MetaUpdate, Note, ProgressUpdate
+from queued.model.batch import MetaUpdate, ProgressUpdate, TaskUpdate
 from queued.model.errors import Fail, InvalidInput, QueuedError
 from queued.model.message import new_message
 from queued.model.new_task import NewTask, new_task
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import Duration, Moment, from_epoch
-from queued.model.trial import CLEANUP, Head
+from queued.model.trial import CLEANUP, TaskRow
 from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Channel(Protocol):
     def ask(self, question: str, *arguments: Any) -> Any:
         """The questions are those of `store.questions`."""
 
-    def note(self, note: Note) -> None: ...
+    def note(self, note: TaskUpdate) -> None: ...
 
     def logger(self) -> Any: ...
 
@@ -65,7 +65,7 @@ class Task:
     _connection: Connection | None = None
     _changed_root = False
 
-    def __init__(self, head: Head, inherited: list[str], channel: Channel) -> None:
+    def __init__(self, head: TaskRow, inherited: list[str], channel: Channel) -> None:
         self.id = head.id
         self.model = head.model
         self.run_category = head.run_category

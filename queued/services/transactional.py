@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from queued.model.batch import MetaUpdate, Note
+from queued.model.batch import MetaUpdate, TaskUpdate
 from queued.model.errors import LeaseLost, QueuedError
 from queued.model.rules import Rules
 from queued.model.trial import RETURNED, Outcome
@@ -12,21 +12,21 @@ from queued.store import questions, recording, trees
 from queued.store.database import Database
 from queued.store.lending import lend
 from queued.store.session import Session
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
 
 class _InTransaction:
     """Reads on the service's own connection: on SQLite, it has the lock that others wait for."""
 
     def __init__(self, outer: Channel, session: Session) -> None:
-        self.notes: list[Note] = []
+        self.notes: list[TaskUpdate] = []
         self._outer = outer
         self._session = session
 
     def ask(self, question: str, *arguments: Any) -> Any:
         return questions.answer(self._session, question, *arguments)
 
-    def note(self, note: Note) -> None:
+    def note(self, note: TaskUpdate) -> None:
         # Once for a failure, which rolls back; once here, for a parent that may run next.
         self._outer.note(note)
         if isinstance(note, MetaUpdate):
@@ -54,7 +54,7 @@ def run_in_transaction(
             loan.take_back()
             trees.lock_roots(session, [head.root_id or head.id])
             recording.write_notes(session, channel.notes)
-            changes = Transitions(session, database.backend, rules, session.now())
+            changes = Transaction(session, database.backend, rules, session.now())
             if not recording.close(changes, me, claim, head, outcome):
                 raise LeaseLost("another processor took the task over")
             session.script("COMMIT")

@@ -43,7 +43,7 @@ def add_all(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> lis
     return [task_id for chunk in add_many(session, backend, tasks) for task_id in chunk]
 
 
-def queue_for_keys(session: Session, tasks: Sequence[NewTask]) -> None:
+def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:
     """Batches that take several keys go one after another, or two would wait for each other."""
     if session.is_postgres and sum("unique_key" in task for task in tasks) > 1:
         session.script("SELECT pg_advisory_xact_lock(hashtext('queued unique keys'))")

@@ -9,11 +9,11 @@ from sqlalchemy import URL
 
 from queued.model.errors import DatabaseError
 from queued.model.new_task import NewTask
-from queued.model.trial import Head
+from queued.model.trial import TaskRow
 from queued.store.session import Compiler, Session
 
 
-class Patience(NamedTuple):
+class TransactionOptions(NamedTuple):
     """How a transaction waits, and how long others must wait for it."""
 
     lock_wait: float = 120.0
@@ -23,7 +23,7 @@ class Patience(NamedTuple):
     token: str | None = None
 
 
-class Pooled(DatabaseError):
+class ListenUnsupported(DatabaseError):
     """The connection leads to a pooler, where listening is of no use."""
 
 
@@ -59,7 +59,9 @@ class Backend(ABC):
         """From another thread, make a statement that hangs fail."""
 
     @abstractmethod
-    def begin(self, session: Session, patience: Patience, *, planned: bool = True) -> None:
+    def begin(
+        self, session: Session, patience: TransactionOptions, *, planned: bool = True
+    ) -> None:
         """Begin to write. `planned` is false where users' own statements will follow."""
 
     @abstractmethod
@@ -83,9 +85,9 @@ class Backend(ABC):
         """Insert tasks that have no unique_key, and return their ids in order."""
 
     @abstractmethod
-    def read_heads(
+    def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
-    ) -> list[Head]:
+    ) -> list[TaskRow]:
         """The first rows in each category's line, category by category."""
 
     @abstractmethod

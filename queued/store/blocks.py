@@ -14,25 +14,25 @@ from sqlalchemy import ClauseElement, bindparam, delete, false, select, true, up
 
 from queued.model.patterns import is_prefix, matches, span
 from queued.model.rules import Rules
-from queued.model.trial import Head
+from queued.model.trial import TaskRow
 from queued.store.backend import Backend
-from queued.store.constructs import among, listed, unindexed, upsert
+from queued.store.constructs import in_list, json_list, unindexed, upsert
 from queued.store.session import Session
-from queued.store.statements import HEAD, IDS
-from queued.store.tables import HOLDING, IN_LINE, STARTABLE, flag, pauses, q, queue
+from queued.store.statements import IDS, TASK_ROW
+from queued.store.tables import HOLDING, RUN_ORDER, STARTABLE, flag, pauses, q, queue
 
 # A larger category costs the search one step, which is less than parking it would.
 _PARK_LIMIT = 50
 _REVIEW_PAGE = 500
 
-_CATEGORIES = among(q.run_category, "categories")
+_CATEGORIES = in_list(q.run_category, "categories")
 _PATTERN = pauses.c.pattern
 _HOLDERS = (
-    HEAD.add_columns(unindexed(STARTABLE))
+    TASK_ROW.add_columns(unindexed(STARTABLE))
     .where(_CATEGORIES, HOLDING)
-    .order_by(q.run_category, *IN_LINE)
+    .order_by(q.run_category, *RUN_ORDER)
 )
-_PAUSED = select(_PATTERN).where(among(_PATTERN, "categories"))
+_PAUSED = select(_PATTERN).where(in_list(_PATTERN, "categories"))
 _PAUSED_PREFIXES = select(_PATTERN).where(flag(pauses.c.prefix))
 _ALL_PAUSES = select(_PATTERN).order_by(_PATTERN)
 _RESUME = (
@@ -98,7 +98,7 @@ def paused_prefixes(session: Session) -> list[str]:
 
 
 def paused_by_name(session: Session, categories: Iterable[str]) -> set[str]:
-    return set(session.values(_PAUSED, categories=listed(categories)))
+    return set(session.values(_PAUSED, categories=json_list(categories)))
 
 
 def pause_over(session: Session, category: str) -> str | None:
@@ -107,32 +107,32 @@ def pause_over(session: Session, category: str) -> str | None:
     return next((pattern for pattern in patterns if matches(pattern, category)), None)
 
 
-def holders(
+def blocking_tasks(
     session: Session, rules: Rules, categories: Iterable[str]
-) -> dict[str, tuple[Head, bool]]:
+) -> dict[str, tuple[TaskRow, bool]]:
     """For each category that is held: the task that holds it, and whether that can start."""
     holding = [name for name in categories if rules.category(name).on_error == "hold"]
-    found: dict[str, tuple[Head, bool]] = {}
+    found: dict[str, tuple[TaskRow, bool]] = {}
     for *columns, startable in (
-        session.rows(_HOLDERS, categories=listed(holding)) if holding else ()
+        session.rows(_HOLDERS, categories=json_list(holding)) if holding else ()
     ):
-        head = Head(*columns)
+        head = TaskRow(*columns)
         found.setdefault(head.run_category, (head, bool(startable)))
     return found
 
 
 def park(session: Session, backend: Backend, categories: Collection[str]) -> int:
-    names = listed(categories)
+    names = json_list(categories)
     pinned = {*session.values(_PIN_PAUSES, categories=names)}
     pinned |= {*session.values(_PIN_HOLDERS, categories=names)}
-    heads = backend.read_heads(session, list(pinned), _PARK_LIMIT + 1, lock=False)
+    heads = backend.read_ready(session, list(pinned), _PARK_LIMIT + 1, lock=False)
     sizes = Counter(head.run_category for head in heads)
     ids = [h.id for h in heads if sizes[h.run_category] <= _PARK_LIMIT and not h.holds]
-    return session.run(_PARK, ids=listed(ids)) if ids else 0
+    return session.run(_PARK, ids=json_list(ids)) if ids else 0
 
 
 def unpark(session: Session, categories: Collection[str]) -> int:
-    return session.run(_UNPARK, categories=listed(categories)) if categories else 0
+    return session.run(_UNPARK, categories=json_list(categories)) if categories else 0
 
 
 def parked_without_cause(session: Session, rules: Rules, cursor: str) -> tuple[set[str], str]:
@@ -143,5 +143,5 @@ def parked_without_cause(session: Session, rules: Rules, cursor: str) -> tuple[s
     page = session.values(_PARKED_AFTER, cursor=cursor)
     names = set(page)
     if names:
-        names -= paused_by_name(session, names) | holders(session, rules, names).keys()
+        names -= paused_by_name(session, names) | blocking_tasks(session, rules, names).keys()
     return names, page[-1] if len(page) == _REVIEW_PAGE else ""

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 
 from sqlalchemy import Integer, bindparam, func, null, select, update
 
-from queued.model.batch import Part
+from queued.model.batch import LaneClaim
 from queued.model.errors import Conflict
-from queued.model.trial import CLEANUP, COMPLETED, RUN, WAITING, Head
+from queued.model.trial import CHILDREN_HOOK, CLEANUP, RUN, WAITING, TaskRow
 from queued.store import trees
-from queued.store.constructs import listed, statement_time, unindexed, word
+from queued.store.constructs import json_list, sql_literal, statement_time, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, INLINE_BYTES, ME, assign
 from queued.store.tables import STARTABLE, q, queue
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
 _STILL_STARTABLE = (IDS, unindexed(STARTABLE))
 _TAKE = {"holder": ME, "claim": bindparam("claim")}
@@ -22,7 +22,7 @@ _CLAIM = (
     .where(*_STILL_STARTABLE)
     .values(
         **_TAKE,
-        status=word("Processing"),
+        status=sql_literal("Processing"),
         step=bindparam("step"),
         number_of_trials=q.number_of_trials + bindparam("counted", type_=Integer),
         has_cleanup=bindparam("has_cleanup"),
@@ -33,7 +33,7 @@ _CLAIM = (
 )
 _CLAIM_CLEANUP = (
     update(queue)
-    .where(*_STILL_STARTABLE, q.status != word("Pending"))
+    .where(*_STILL_STARTABLE, q.status != sql_literal("Pending"))
     .values(**_TAKE, cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1)
 )
 _LOCK = select(q.id).where(*_STILL_STARTABLE).with_for_update(key_share=True, skip_locked=True)
@@ -45,7 +45,9 @@ _REVIVE = (
 )
 
 
-def claim(changes: Transitions, me: int, name: str, number: int, parts: Iterable[Part]) -> None:
+def claim(
+    changes: Transaction, me: int, name: str, number: int, parts: Iterable[LaneClaim]
+) -> None:
     """Raises Conflict if a task has changed since it was read."""
     session, services = changes.session, changes.rules.services
     with_cleanup = {model for model, options in services.items() if options.get("has_cleanup")}
@@ -60,17 +62,20 @@ def claim(changes: Transitions, me: int, name: str, number: int, parts: Iterable
             else:
                 groups[RUN, True, head.model in with_cleanup].append(head.id)
             if head.size > INLINE_BYTES:
-                payload, meta_data = session.row(_DOCUMENTS, ids=listed([head.id])) or (None, None)
+                payload, meta_data = session.row(_DOCUMENTS, ids=json_list([head.id])) or (
+                    None,
+                    None,
+                )
                 part.heads[index] = head._replace(payload=payload, meta_data=meta_data)
     # A task with a cleanup is the last of its part, so it must get the later start time.
     for (step, is_trial, has_cleanup), ids in sorted(groups.items()):
         claimed = session.run(
             _CLAIM_CLEANUP if step == CLEANUP else _CLAIM,
-            ids=listed(ids),
+            ids=json_list(ids),
             me=me,
             name=name,
             claim=number,
-            step=COMPLETED if step == COMPLETED else None,
+            step=CHILDREN_HOOK if step == CHILDREN_HOOK else None,
             counted=int(is_trial),
             has_cleanup=has_cleanup,
         )
@@ -78,12 +83,12 @@ def claim(changes: Transitions, me: int, name: str, number: int, parts: Iterable
             raise Conflict("a task changed while it was being claimed")
 
 
-def lock_available(session: Session, heads: Sequence[Head]) -> set[int]:
+def lock_available(session: Session, heads: Sequence[TaskRow]) -> set[int]:
     """The ids of those that nobody else has locked or changed."""
-    return set(session.values(_LOCK, ids=listed(head.id for head in heads)))
+    return set(session.values(_LOCK, ids=json_list(head.id for head in heads)))
 
 
-def prepare(changes: Transitions, head: Head) -> Head | None:
+def prepare(changes: Transaction, head: TaskRow) -> TaskRow | None:
     """See to a task that was replayed or is past its main code. None if it cannot start yet."""
     if head.next_step == CLEANUP:
         return head
@@ -96,7 +101,7 @@ def prepare(changes: Transitions, head: Head) -> Head | None:
             # Replayed by a plain UPDATE, which grants one more trial.
             allowed = changes.policy(state).max_executions
             before = head.number_of_trials + 1 - allowed if allowed else head.number_of_trials
-            session.run(_REVIVE, ids=listed([head.id]), replayed=True, before=before)
+            session.run(_REVIVE, ids=json_list([head.id]), replayed=True, before=before)
             head = head._replace(finished=None, trials_before=before)
             if (
                 state.executed

@@ -7,7 +7,7 @@ from time import monotonic
 from sqlalchemy import bindparam, case, delete, exists, false, or_, select
 
 from queued.store import trees
-from queued.store.constructs import Instant, among, clock, listed, unindexed
+from queued.store.constructs import Instant, clock, in_list, json_list, unindexed
 from queued.store.database import Database
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
@@ -18,7 +18,7 @@ _CHUNK = 1000
 _SEARCH_SECONDS = 0.02
 
 # The root of each task that is to go. Children come before their parents.
-Doomed = dict[int, int]
+Deletable = dict[int, int]
 
 _CUTOFF = bindparam("cutoff", type_=Instant)
 _DELETABLE = unindexed(
@@ -42,7 +42,7 @@ _PAGE = (
 _CHILDREN = trees.children_after(q.id, _DELETABLE, trees.FIRST_CHILD).limit(_CHUNK)
 _LOCK_DELETABLE = select(q.id).where(IDS, _DELETABLE).with_for_update(skip_locked=True)
 _DELETE = delete(queue).where(IDS)
-_DELETE_HISTORY = delete(trials).where(among(trials.c.task_id, "ids"))
+_DELETE_HISTORY = delete(trials).where(in_list(trials.c.task_id, "ids"))
 _KEY_IS_FREE = or_(keys.c.held_until.is_(None), keys.c.held_until < clock()) & ~exists().where(
     q.id == keys.c.task_id
 )
@@ -53,7 +53,7 @@ _KEY_PAGE = (
     .limit(_CHUNK)
 )
 _DELETE_KEYS = delete(keys).where(
-    among(keys.c.unique_key, "keys"), among(keys.c.task_id, "ids"), _KEY_IS_FREE
+    in_list(keys.c.unique_key, "keys"), in_list(keys.c.task_id, "ids"), _KEY_IS_FREE
 )
 
 
@@ -66,9 +66,9 @@ def delete_finished(database: Database, cutoff: float, *, dry_run: bool = False)
         yield from _delete_free_keys(database)
 
 
-def _gather(search: Iterator[Doomed]) -> Doomed | None:
+def _gather(search: Iterator[Deletable]) -> Deletable | None:
     """What one step of the search finds, so that small trees share a commit. None at its end."""
-    doomed: Doomed = {}
+    doomed: Deletable = {}
     step_ends = monotonic() + _SEARCH_SECONDS
     for found in search:
         doomed |= found
@@ -77,7 +77,7 @@ def _gather(search: Iterator[Doomed]) -> Doomed | None:
     return doomed or None
 
 
-def _whole_trees(database: Database, cutoff: float) -> Iterator[Doomed]:
+def _whole_trees(database: Database, cutoff: float) -> Iterator[Deletable]:
     """Yields after every query, and so often with nothing."""
     cursor = 0
     while True:
@@ -94,7 +94,7 @@ def _whole_trees(database: Database, cutoff: float) -> Iterator[Doomed]:
         cursor = page[-1][0]
 
 
-def _members(database: Database, root: int, cutoff: float) -> Generator[Doomed, None, list[int]]:
+def _members(database: Database, root: int, cutoff: float) -> Generator[Deletable, None, list[int]]:
     """Returns the tree from its root down, or nothing if any of it must stay."""
     members, unread = [root], [(root, 0)]
     while unread:
@@ -111,7 +111,7 @@ def _members(database: Database, root: int, cutoff: float) -> Generator[Doomed, 
     return members
 
 
-def _delete(database: Database, doomed: Doomed, cutoff: float) -> Iterator[int]:
+def _delete(database: Database, doomed: Deletable, cutoff: float) -> Iterator[int]:
     """A large tree takes several steps. Its root goes last, so a run that is cut short resumes."""
     kept: set[int] = set()
     remaining = (id_ for id_, root in doomed.items() if root not in kept)
@@ -119,9 +119,9 @@ def _delete(database: Database, doomed: Doomed, cutoff: float) -> Iterator[int]:
         with database.transaction() as session:
             # Once any of a tree is replayed or locked, the rest stays: no task loses its parent.
             wanted = {*chunk, *(doomed[id_] for id_ in chunk)}
-            unchanged = session.values(_LOCK_DELETABLE, ids=listed(wanted), cutoff=cutoff)
+            unchanged = session.values(_LOCK_DELETABLE, ids=json_list(wanted), cutoff=cutoff)
             kept.update(doomed[id_] for id_ in wanted.difference(unchanged))
-            ids = listed(id_ for id_ in chunk if doomed[id_] not in kept)
+            ids = json_list(id_ for id_ in chunk if doomed[id_] not in kept)
             deleted = session.run(_DELETE, ids=ids)
             session.run(_DELETE_HISTORY, ids=ids)
         yield deleted
@@ -135,7 +135,7 @@ def _delete_free_keys(database: Database) -> Iterator[int]:
         if free := [(key, task_id) for key, task_id, is_free in page if is_free]:
             names, ids = zip(*free, strict=True)
             with database.transaction() as session:
-                session.run(_DELETE_KEYS, keys=listed(names), ids=listed(ids))
+                session.run(_DELETE_KEYS, keys=json_list(names), ids=json_list(ids))
         if len(page) < _CHUNK:
             return
         cursor = page[-1][0]

@@ -91,21 +91,21 @@ _among_names = spelled(
 )
 
 
-def among(column: Any, name: str, values: Iterable[object] | None = None) -> ColumnElement[bool]:
+def in_list(column: Any, name: str, values: Iterable[object] | None = None) -> ColumnElement[bool]:
     """`column` is in the list that the parameter `name` holds, as made by `listed`."""
     function = _among_numbers if isinstance(column.type, BigInteger | Integer) else _among_names
-    given = None if values is None else listed(values)
+    given = None if values is None else json_list(values)
     condition: ColumnElement[bool] = function(column, bindparam(name, given, Text)).as_comparison(
         1, 2
     )
     return condition
 
 
-def listed(values: Iterable[object]) -> str:
+def json_list(values: Iterable[object]) -> str:
     return json.dumps(list(values), ensure_ascii=False)
 
 
-def word(text: str) -> ColumnElement[str]:
+def sql_literal(text: str) -> ColumnElement[str]:
     """A constant of ours, written out: a parameter would not match a partial index."""
     return literal_column(f"'{text}'", Text)
 

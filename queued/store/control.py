@@ -13,21 +13,21 @@ from queued.model.reports import Changes
 from queued.model.rules import Rules
 from queued.model.selection import Selection
 from queued.store import reading, trees
-from queued.store.constructs import listed, unindexed
+from queued.store.constructs import json_list, unindexed
 from queued.store.database import Database
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import q
-from queued.store.transitions import State, Transitions
+from queued.store.transitions import LockedTask, Transaction
 
 # Short transactions, so that processors hardly notice a replay of a million tasks.
 _CHUNK = 500
 
-_STATES = select(*(q[name] for name in State._fields)).where(IDS).order_by(q.id)
+_STATES = select(*(q[name] for name in LockedTask._fields)).where(IDS).order_by(q.id)
 
 
 @dataclass
-class Effect:
+class BulkResult:
     """What one transaction changed: the selected tasks and their descendants alike."""
 
     ids: list[int] = field(default_factory=list)
@@ -35,21 +35,21 @@ class Effect:
     released: set[str] = field(default_factory=set)
 
 
-class Rehearsal(Transitions):
+class DryRun(Transaction):
     """For a dry run: it reads without locks, and nothing is written through it."""
 
-    def load(self, ids: Iterable[int]) -> list[State]:
-        return [State(*row) for row in self.session.rows(_STATES, ids=listed(ids))]
+    def load(self, ids: Iterable[int]) -> list[LockedTask]:
+        return [LockedTask(*row) for row in self.session.rows(_STATES, ids=json_list(ids))]
 
 
-class Action(NamedTuple):
+class BulkOperation(NamedTuple):
     applies_to: ColumnElement[bool]
     # Its last argument says whether to write.
-    carry_out: Callable[[Transitions, Sequence[State], bool], Effect]
+    carry_out: Callable[[Transaction, Sequence[LockedTask], bool], BulkResult]
 
 
 def apply(
-    database: Database, rules: Rules, action: Action, selection: Selection, *, dry_run: bool
+    database: Database, rules: Rules, action: BulkOperation, selection: Selection, *, dry_run: bool
 ) -> Changes:
     # The tasks are chosen once: one that is added or fails again meanwhile is left alone.
     with database.session() as session:
@@ -60,14 +60,14 @@ def apply(
     conditions = reading.conditions(replace(selection, ids=None))
     still_matching = select(q.id).where(IDS, unindexed(and_(action.applies_to, *conditions)))
 
-    def change(ids: list[int], session: Session) -> Effect:
-        kind = Rehearsal if dry_run else Transitions
+    def change(ids: list[int], session: Session) -> BulkResult:
+        kind = DryRun if dry_run else Transaction
         changes = kind(session, database.backend, rules, session.now())
         if not dry_run:
             trees.lock_trees_of(session, ids)
             database.notify(session)
         states = changes.load(ids)
-        unchanged = set(session.values(still_matching, ids=listed(ids)))
+        unchanged = set(session.values(still_matching, ids=json_list(ids)))
         return action.carry_out(changes, [s for s in states if s.id in unchanged], not dry_run)
 
     changed: set[int] = set()

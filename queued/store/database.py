@@ -13,7 +13,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.pool import QueuePool
 
 from queued.model.errors import ConfigError, Conflict
-from queued.store.backend import Backend, Patience
+from queued.store.backend import Backend, TransactionOptions
 from queued.store.session import Compiler, Session
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _DRIVERS = {
 }
 _CONFLICT_ATTEMPTS = 5
 _WRITERS_TURN = 0.006
-_PATIENT = Patience()
+_PATIENT = TransactionOptions()
 
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
@@ -157,7 +157,7 @@ class Database:
             try:
                 with self.errors():
                     connection.begin()
-                    self.backend.begin(session, Patience(token=token), planned=False)
+                    self.backend.begin(session, TransactionOptions(token=token), planned=False)
             except BaseException:
                 # Or closing it would roll back, and on a broken connection that raises.
                 connection.invalidate()

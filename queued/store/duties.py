@@ -9,7 +9,7 @@ from queued.store.constructs import clock, to_epoch, upsert
 from queued.store.session import Session
 from queued.store.tables import settings
 
-LAPSE = 3
+TTL_SECONDS = 3
 
 # A duty is a row of the settings, whose value is the holder's token and then when it was taken.
 _NAME, _TOKEN = bindparam("duty", type_=Text), bindparam("token", type_=Text)
@@ -18,7 +18,7 @@ _IS_MINE = (
 )
 _TAKEN_AT = cast(func.substr(settings.c.value, literal_column(f"{ID_LENGTH + 1}")), Double)
 # Either way, so that a clock that steps back prolongs no turn.
-_HAS_LAPSED = func.abs(to_epoch(clock()) - _TAKEN_AT) > LAPSE
+_HAS_LAPSED = func.abs(to_epoch(clock()) - _TAKEN_AT) > TTL_SECONDS
 _RELEASE = delete(settings).where(settings.c.name == _NAME, _IS_MINE)
 
 

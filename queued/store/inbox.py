@@ -8,7 +8,7 @@ from queued.store.database import Database
 from queued.store.session import Session
 
 
-def add(session: Session, database: Database, tasks: Iterable[NewTask]) -> None:
+def add_from_broker(session: Session, database: Database, tasks: Iterable[NewTask]) -> None:
     """In order, without the repeats, which the table's trigger discards.
 
     Nobody asks for the ids, so tasks with a unique_key need no statement each.

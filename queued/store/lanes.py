@@ -18,7 +18,7 @@ from sqlalchemy import (
 )
 
 from queued.model.batch import Lane
-from queued.store.constructs import among, elements, listed, upsert
+from queued.store.constructs import elements, in_list, json_list, upsert
 from queued.store.session import Session
 from queued.store.statements import IDS, ME
 from queued.store.tables import READY, lanes, processors, q
@@ -56,7 +56,7 @@ _PLAIN_SCAN = (
     .limit(bindparam("count", type_=Integer))
 )
 _RELEASE = delete(lanes).where(
-    among(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME
+    in_list(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME
 )
 _SEATS = (
     select(lanes.c.seat, processors.c.name)
@@ -130,7 +130,7 @@ def seats(session: Session, category: str) -> dict[int, str]:
 
 def processor_names(session: Session, task_ids: Iterable[int]) -> dict[int, str | None]:
     """Where each of the tasks last ran."""
-    return dict(session.rows(_PROCESSOR_NAMES, ids=listed(task_ids)))
+    return dict(session.rows(_PROCESSOR_NAMES, ids=json_list(task_ids)))
 
 
 def count_ready(session: Session, low: str, high: str) -> int:
@@ -146,4 +146,4 @@ def _by_seat(chosen: Iterable[Lane]) -> list[tuple[int, str]]:
     names: dict[int, list[str]] = {}
     for name, seat in chosen:
         names.setdefault(seat, []).append(name)
-    return [(seat, listed(sorted(names[seat]))) for seat in sorted(names)]
+    return [(seat, json_list(sorted(names[seat]))) for seat in sorted(names)]

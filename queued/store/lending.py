@@ -25,7 +25,7 @@ _TIMEOUT_SLACK = 2.0
 _TAKE_BACK = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 
 
-class Loan:
+class ServiceTransaction:
     """Outside a transaction the driver commits each statement, so none may run there."""
 
     def __init__(self, connection: Connection, session: Session) -> None:
@@ -67,7 +67,7 @@ class Loan:
 
 
 @contextlib.contextmanager
-def lend(database: Database, token: str, timeout: float | None) -> Iterator[Loan]:
+def lend(database: Database, token: str, timeout: float | None) -> Iterator[ServiceTransaction]:
     """Rolled back unless the loan's session has committed."""
     with database.shared_transaction(token) as (connection, session):
         driver: Any = connection.connection.dbapi_connection
@@ -76,7 +76,7 @@ def lend(database: Database, token: str, timeout: float | None) -> Iterator[Loan
                 if timeout and session.is_postgres:
                     limit = min((timeout + _TIMEOUT_SLACK) * 1000, _LONGEST_LIMIT)
                     session.run(_LIMIT, milliseconds=f"{limit:.0f}")
-                yield Loan(connection, session)
+                yield ServiceTransaction(connection, session)
         finally:
             # SQLAlchemy would not after a refused commit, and would raise on a broken connection.
             if not connection.closed:

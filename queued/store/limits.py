@@ -5,7 +5,7 @@ from functools import cache
 
 from sqlalchemy import ClauseElement, bindparam, select, update
 
-from queued.model.rate import Starts
+from queued.model.rate import StartLog
 from queued.store.constructs import upsert
 from queued.store.session import Session
 from queued.store.tables import limits
@@ -27,19 +27,19 @@ def _create(is_postgres: bool) -> ClauseElement:
     return statement
 
 
-def read(session: Session, limit: str) -> Starts:
+def read(session: Session, limit: str) -> StartLog:
     return _starts(session.value(_READ, limit=limit) or "[]")
 
 
-def lock(session: Session, limit: str) -> Starts:
+def lock(session: Session, limit: str) -> StartLog:
     while (stored := session.value(_LOCK, limit=limit)) is None:
         session.run(_create(session.is_postgres), limit=limit)
     return _starts(stored)
 
 
-def write(session: Session, limit: str, starts: Starts) -> None:
+def write(session: Session, limit: str, starts: StartLog) -> None:
     session.run(_WRITE, limit=limit, starts=json.dumps(starts))
 
 
-def _starts(stored: str) -> Starts:
+def _starts(stored: str) -> StartLog:
     return [(at, count) for at, count in json.loads(stored)]

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from queued.store.backend import Patience
+from queued.store.backend import TransactionOptions
 from queued.store.database import Database
 from queued.store.session import Session
 
 
-class Link:
+class DedicatedConnection:
     """One thread's own connection, which another thread can cut when it hangs."""
 
     def __init__(self, database: Database) -> None:
@@ -35,7 +35,7 @@ class Link:
                 raise
 
     @contextlib.contextmanager
-    def transaction(self, patience: Patience) -> Iterator[Session]:
+    def transaction(self, patience: TransactionOptions) -> Iterator[Session]:
         with self.session() as session:
             self.database.backend.begin(session, patience)
             yield session

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
 
 from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
-from queued.store.backend import Patience
-from queued.store.constructs import among, byte_length, elements, listed
-from queued.store.link import Link
+from queued.store.backend import TransactionOptions
+from queued.store.constructs import byte_length, elements, in_list, json_list
+from queued.store.link import DedicatedConnection
 from queued.store.session import Session
 from queued.store.tables import outbox
 
@@ -48,7 +48,7 @@ _OLDEST = (
     .limit(bindparam("count", type_=Integer))
 )
 _BODY = select(o.body).where(o.id == bindparam("row"))
-_REMOVE = delete(outbox).where(among(o.id, "ids"))
+_REMOVE = delete(outbox).where(in_list(o.id, "ids"))
 
 
 class Event(NamedTuple):
@@ -78,7 +78,7 @@ def add_events(session: Session, events: Iterable[Event], now: float) -> None:
     time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
     for status, run in groupby(events, attrgetter("status")):
         bodies = list(_bodies(run, time))
-        joined = listed(map(str.__add__, new_ids(len(bodies)), bodies))
+        joined = json_list(map(str.__add__, new_ids(len(bodies)), bodies))
         session.run(_ADD_JOINED, key=ROUTING_KEYS[status], messages=joined)
 
 
@@ -117,11 +117,13 @@ def oldest(session: Session, count: int) -> list[Unsent]:
 
 
 def remove(session: Session, ids: Iterable[int]) -> None:
-    session.run(_REMOVE, ids=listed(ids))
+    session.run(_REMOVE, ids=json_list(ids))
 
 
 @contextlib.contextmanager
-def unsynced_transaction(link: Link, patience: Patience) -> Iterator[Session]:
+def unsynced_transaction(
+    link: DedicatedConnection, patience: TransactionOptions
+) -> Iterator[Session]:
     """For the sender's own link. If a power cut undoes its commit, messages are only sent again."""
     with link.session() as session:
         if not session.is_postgres:

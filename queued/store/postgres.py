@@ -30,12 +30,18 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from queued.model.errors import Conflict, DatabaseError, SchemaError
 from queued.model.new_task import NewTask
-from queued.model.trial import Head
-from queued.store.backend import Backend, Patience, Pooled
-from queued.store.constructs import Instant, listed, to_instant
+from queued.model.trial import TaskRow
+from queued.store.backend import Backend, ListenUnsupported, TransactionOptions
+from queued.store.constructs import Instant, json_list, to_instant
 from queued.store.pipeline import Pipeline
 from queued.store.session import Compiler, Session
-from queued.store.statements import COMPLETE, HELD_BY_ME, as_heads, head_of, stored_values
+from queued.store.statements import (
+    COMPLETE,
+    HELD_BY_PROCESSOR,
+    as_task_rows,
+    ready_rows_of,
+    stored_values,
+)
 from queued.store.tables import q, queue
 
 # Without these, a dead peer is noticed only after minutes or hours.
@@ -121,7 +127,9 @@ class Postgres(Backend):
         ):
             line.shutdown(socket.SHUT_RDWR)
 
-    def begin(self, session: Session, patience: Patience, *, planned: bool = True) -> None:
+    def begin(
+        self, session: Session, patience: TransactionOptions, *, planned: bool = True
+    ) -> None:
         session.post_scripts(_begin(patience, planned))
 
     def end_idle(self, session: Session) -> None:
@@ -157,24 +165,26 @@ class Postgres(Backend):
     def insert_tasks(
         self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
     ) -> list[int]:
-        lists = {name: listed([task.get(name) for task in tasks]) for name in columns}
+        lists = {name: json_list([task.get(name) for task in tasks]) for name in columns}
         return sorted(session.values(_insert_from_lists(columns), **lists))
 
-    def read_heads(
+    def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
-    ) -> list[Head]:
-        found = session.cursor(_heads(lock), categories=listed(categories), depth=depth)
+    ) -> list[TaskRow]:
+        found = session.cursor(_heads(lock), categories=json_list(categories), depth=depth)
         session.catch_up()  # The server is kept busy while we decode these and pack them.
-        return as_heads(found.fetchall())
+        return as_task_rows(found.fetchall())
 
     def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
-        session.post(_complete(), ids=listed(results), results=listed(results.values()), **given)
+        session.post(
+            _complete(), ids=json_list(results), results=json_list(results.values()), **given
+        )
 
     def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
         with self.connect(direct_url) as connection:
             self.prepare(connection)
             if connection.prepare_threshold is None:
-                raise Pooled("a pooler passes on no notifications; set listen_url")
+                raise ListenUnsupported("a pooler passes on no notifications; set listen_url")
             connection.execute(f'LISTEN "{self.channel}"')
             while not stop.is_set():
                 # Whatever was sent before now, or on a line that has gone silent, is lost.
@@ -196,7 +206,7 @@ class Postgres(Backend):
         session.run(_NOTIFY, channel=self.channel, sender=sender)
 
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
-        session.run(_END_TRANSACTIONS, tokens=listed(tokens))
+        session.run(_END_TRANSACTIONS, tokens=json_list(tokens))
 
     def version(self, session: Session) -> str:
         return f"PostgreSQL {session.value(text('SHOW server_version'))}"
@@ -206,7 +216,7 @@ class Postgres(Backend):
 
 
 @cache
-def _begin(patience: Patience, planned: bool) -> list[str]:
+def _begin(patience: TransactionOptions, planned: bool) -> list[str]:
     settings = (
         {**_PLAN_SETTINGS, "lock_timeout": f"{patience.lock_wait * 1000:.0f}"} if planned else {}
     )
@@ -242,7 +252,7 @@ def _insert_from_lists(columns: tuple[str, ...]) -> ClauseElement:
 @cache
 def _heads(lock: bool) -> ClauseElement:
     wanted = _elements("categories").table_valued("name").render_derived("wanted")
-    line = head_of(wanted.c.name).limit(bindparam("depth", type_=Integer))
+    line = ready_rows_of(wanted.c.name).limit(bindparam("depth", type_=Integer))
     if lock:
         line = line.with_for_update(key_share=True, skip_locked=True)
     heads = line.lateral("heads")
@@ -256,6 +266,6 @@ def _complete() -> ClauseElement:
     ).subquery()
     return (
         update(queue)
-        .where(q.id == given.c.id, HELD_BY_ME)
+        .where(q.id == given.c.id, HELD_BY_PROCESSOR)
         .values({**COMPLETE, "result": given.c.result})
     )

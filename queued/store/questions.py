@@ -8,7 +8,7 @@ from sqlalchemy import Text, bindparam, func, or_, select
 from queued.model.task import PUBLIC_COLUMNS
 from queued.model.values import MAX_JSON_BYTES
 from queued.store import trees
-from queued.store.constructs import byte_length, listed, unindexed
+from queued.store.constructs import byte_length, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import q
@@ -41,7 +41,7 @@ def children(
     )
     bytes_before = accumulate(sizes.values(), initial=0)
     ids = [id_ for id_, before in zip(sizes, bytes_before, strict=False) if before < MAX_JSON_BYTES]
-    return session.mappings(_SEVERAL, ids=listed(ids)) if ids else []
+    return session.mappings(_SEVERAL, ids=json_list(ids)) if ids else []
 
 
 def answer(session: Session, question: str, *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ from queued.model.reports import ErrorGroup
 from queued.model.selection import Selection
 from queued.model.task import PUBLIC_COLUMNS, TaskRecord, Trial
 from queued.model.times import from_epoch
-from queued.store.constructs import Instant, among, listed, position, word
+from queued.store.constructs import Instant, in_list, json_list, position, sql_literal
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import q, queue, trials
@@ -46,9 +46,9 @@ def conditions(selection: Selection) -> list[ColumnElement[bool]]:
     equal = {"model": selection.model, "error_type": selection.error_type}
     found = [q[name] == value for name, value in equal.items() if value is not None]
     if selection.ids is not None:
-        found.append(among(q.id, "selected", selection.ids))
+        found.append(in_list(q.id, "selected", selection.ids))
     if selection.statuses:
-        found.append(or_(*(q.status == word(status) for status in selection.statuses)))
+        found.append(or_(*(q.status == sql_literal(status) for status in selection.statuses)))
     if selection.category is not None:
         found.append(in_category(selection.category))
     if selection.parent is not None:
@@ -75,7 +75,7 @@ def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
 
 
 def missing(session: Session, ids: tuple[int, ...]) -> list[int]:
-    return sorted(set(ids).difference(session.values(_EXISTING, ids=listed(ids))))
+    return sorted(set(ids).difference(session.values(_EXISTING, ids=json_list(ids))))
 
 
 def tasks(
@@ -115,7 +115,7 @@ def errors(session: Session, selection: Selection, limit: int | None) -> list[Er
         .limit(limit)
     )
     messages: dict[int, str] = dict(
-        session.rows(_MESSAGES, ids=listed(group[4] for group in groups))
+        session.rows(_MESSAGES, ids=json_list(group[4] for group in groups))
     )
     return [
         ErrorGroup(

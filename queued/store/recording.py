@@ -8,25 +8,25 @@ from collections.abc import Iterable, Sequence
 from sqlalchemy import Integer, bindparam, case, null, select, update
 
 from queued.model import trial
-from queued.model.batch import Ending, MetaUpdate, Note, Report
+from queued.model.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
 from queued.model.errors import InvalidInput
-from queued.model.trial import CLEANUP, RETURNED, Head, Outcome
+from queued.model.trial import CLEANUP, RETURNED, Outcome, TaskRow
 from queued.model.values import dump_object, load_object
 from queued.store import trees
-from queued.store.constructs import Instant, listed
+from queued.store.constructs import Instant, json_list
 from queued.store.outbox import Event
 from queued.store.session import Session
-from queued.store.statements import COMPLETE, HELD_BY_ME, IDS, assign
+from queued.store.statements import COMPLETE, HELD_BY_PROCESSOR, IDS, assign
 from queued.store.tables import q, queue
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
-Finished = tuple[Head, Outcome]
+Finished = tuple[TaskRow, Outcome]
 
-_COMPLETE = update(queue).where(IDS, HELD_BY_ME).values({**COMPLETE, "result": null()})
+_COMPLETE = update(queue).where(IDS, HELD_BY_PROCESSOR).values({**COMPLETE, "result": null()})
 _LAST_PROCESSED = bindparam("last_processed", type_=Instant)
 _HAND_BACK = (
     update(queue)
-    .where(IDS, HELD_BY_ME)
+    .where(IDS, HELD_BY_PROCESSOR)
     .values(
         holder=null(),
         status=bindparam("status"),
@@ -39,7 +39,9 @@ _HAND_BACK = (
     .returning(q.id, q.stopping)
 )
 _HAND_BACK_CLEANUP = (
-    update(queue).where(IDS, HELD_BY_ME).values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
+    update(queue)
+    .where(IDS, HELD_BY_PROCESSOR)
+    .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
 _EXISTING = select(q.id).where(IDS)
 _LOCK_FREE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
@@ -47,15 +49,15 @@ _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
 
 
 def record(
-    changes: Transitions, me: int, reports: Sequence[Report], notes: Sequence[Note] = ()
+    changes: Transaction, me: int, reports: Sequence[LaneResult], notes: Sequence[TaskUpdate] = ()
 ) -> list[Finished]:
     """Returns the plain successes. All other endings are in `changes.endings`.
 
     Where no other task depends on them, the successes are written at `session.catch_up`.
     """
     plain: list[Finished] = []
-    others: list[tuple[Head, Outcome, int]] = []
-    unstarted: list[Head] = []
+    others: list[tuple[TaskRow, Outcome, int]] = []
+    unstarted: list[TaskRow] = []
     hooked = {
         name
         for name, options in changes.rules.services.items()
@@ -88,13 +90,15 @@ def record(
         if outcome.stored:
             about = head.id, head.model, head.run_category, head.trial, head.next_step
             # With children or a hook to come, it is still Processing.
-            changes.endings += [Ending(*about, s.status, outcome) for s in changes.load([head.id])]
+            changes.endings += [
+                StatusChange(*about, s.status, outcome) for s in changes.load([head.id])
+            ]
         else:
             close(changes, me, claim, head, outcome)
     return plain
 
 
-def close(changes: Transitions, me: int, claim: int, head: Head, outcome: Outcome) -> bool:
+def close(changes: Transaction, me: int, claim: int, head: TaskRow, outcome: Outcome) -> bool:
     """End that very start. False if it is no longer open."""
     states = [s for s in changes.load([head.id]) if s.holder == me and s.claim == claim]
     if states:
@@ -102,22 +106,22 @@ def close(changes: Transitions, me: int, claim: int, head: Head, outcome: Outcom
     return bool(states)
 
 
-def touched(report: Report) -> set[int]:
+def touched(report: LaneResult) -> set[int]:
     """The tasks that storing it must lock."""
     heads = [*report.started, *report.unstarted]
     return {id_ for head in heads for id_ in (head.id, head.parent_id, head.root_id) if id_}
 
 
 def locked_by_others(
-    session: Session, reports: Iterable[Report], notes: Iterable[Note]
+    session: Session, reports: Iterable[LaneResult], notes: Iterable[TaskUpdate]
 ) -> set[int]:
     ids = {note.task_id for note in notes}.union(*map(touched, reports))
-    if ids := ids and ids.difference(session.values(_LOCK_FREE, ids=listed(ids))):
-        return set(session.values(_EXISTING, ids=listed(ids)))
+    if ids := ids and ids.difference(session.values(_LOCK_FREE, ids=json_list(ids))):
+        return set(session.values(_EXISTING, ids=json_list(ids)))
     return set()
 
 
-def write_notes(session: Session, notes: Iterable[Note]) -> None:
+def write_notes(session: Session, notes: Iterable[TaskUpdate]) -> None:
     meta: dict[int, dict[str, object]] = defaultdict(dict)
     progress = {}
     for note in notes:
@@ -127,7 +131,7 @@ def write_notes(session: Session, notes: Iterable[Note]) -> None:
             progress[note.task_id] = note
     for task_id in sorted(meta):
         try:
-            stored = load_object(session.value(_META, ids=listed([task_id])), "meta_data")
+            stored = load_object(session.value(_META, ids=json_list([task_id])), "meta_data")
             assign(session, [task_id], meta_data=dump_object(stored | meta[task_id], "meta_data"))
         except InvalidInput as error:
             logging.getLogger("queued").warning(
@@ -137,10 +141,10 @@ def write_notes(session: Session, notes: Iterable[Note]) -> None:
         assign(session, [task_id], progress_done=done, progress_total=total)
 
 
-def _complete(changes: Transitions, me: int, plain: list[Finished], *, is_urgent: bool) -> None:
+def _complete(changes: Transaction, me: int, plain: list[Finished], *, is_urgent: bool) -> None:
     if ids := [head.id for head, outcome in plain if outcome.result is None]:
         write = changes.session.post if is_urgent else changes.session.postpone
-        write(_COMPLETE, ids=listed(ids), me=me, now=changes.now)
+        write(_COMPLETE, ids=json_list(ids), me=me, now=changes.now)
     if results := {head.id: end.result for head, end in plain if end.result is not None}:
         changes.backend.store_results(changes.session, results, me=me, now=changes.now)
     changes.emit(
@@ -151,19 +155,19 @@ def _complete(changes: Transitions, me: int, plain: list[Finished], *, is_urgent
         changes.children_ended({head.parent_id: head.id for head, _ in plain}, failed=False)
 
 
-def _hand_back(changes: Transitions, me: int, heads: Iterable[Head]) -> None:
+def _hand_back(changes: Transaction, me: int, heads: Iterable[TaskRow]) -> None:
     """Put claimed tasks back as they were, uncounted."""
     groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for head in heads:
         if head.next_step == CLEANUP:
-            changes.session.run(_HAND_BACK_CLEANUP, ids=listed([head.id]), me=me)
+            changes.session.run(_HAND_BACK_CLEANUP, ids=json_list([head.id]), me=me)
         else:
             before = head.status, head.step, head.is_trial, head.processor_id, head.last_processed
             groups[before].append(head.id)
     for (status, step, is_trial, processor_id, last_processed), ids in groups.items():
         rows = changes.session.rows(
             _HAND_BACK,
-            ids=listed(ids),
+            ids=json_list(ids),
             me=me,
             status=status,
             step=step,

@@ -6,18 +6,18 @@ from sqlalchemy import case, exists, false, null, true, update
 
 from queued.model.trial import WAITING
 from queued.store import trees
-from queued.store.constructs import listed, unindexed, word
-from queued.store.control import Action, Effect
+from queued.store.constructs import json_list, sql_literal, unindexed
+from queued.store.control import BulkOperation, BulkResult
 from queued.store.statements import IDS, assign
 from queued.store.tables import NOW, UNFINISHED, flag, q, queue
-from queued.store.transitions import State, Transitions
+from queued.store.transitions import LockedTask, Transaction
 
 _DESCENDANTS = trees.descendants(q.id, q.parent_id, q.status)
 _REPLAY = (
     update(queue)
     .where(IDS)
     .values(
-        status=word("Pending"),
+        status=sql_literal("Pending"),
         run_at=null(),
         finished=null(),
         due=NOW,
@@ -33,8 +33,8 @@ _child = queue.alias("child")
 _HAS_FAILED_CHILD = exists().where(
     _child.c.parent_id == q.id,
     unindexed(
-        (_child.c.status == word("Cancelled"))
-        | ((_child.c.status == word("Error")) & _child.c.run_at.is_(None))
+        (_child.c.status == sql_literal("Cancelled"))
+        | ((_child.c.status == sql_literal("Error")) & _child.c.run_at.is_(None))
     ),
 )
 _FORGIVE = (
@@ -44,20 +44,20 @@ _FORGIVE = (
 )
 
 
-def _replay(changes: Transitions, selected: Sequence[State], write: bool) -> Effect:
+def _replay(changes: Transaction, selected: Sequence[LockedTask], write: bool) -> BulkResult:
     session = changes.session
     executed = [state.id for state in selected if state.executed]
-    family = session.rows(_DESCENDANTS, ids=listed(executed)) if executed else []
+    family = session.rows(_DESCENDANTS, ids=json_list(executed)) if executed else []
     parent_of = {task_id: parent_id for task_id, parent_id, _ in family}
     unsuccessful = (task_id for task_id, _, status in family if status != "Complete")
     below = changes.load(_with_ancestors(unsuccessful, parent_of))
     states = {s.id: s for s in (*selected, *below) if s.final or s.status == "Error"}
     if write and states:
-        session.run(_REPLAY, ids=listed(states), now=changes.now)
+        session.run(_REPLAY, ids=json_list(states), now=changes.now)
         parents = {state.parent_id for state in states.values() if state.parent_id is not None}
-        session.run(_FORGIVE, ids=listed(parents))
+        session.run(_FORGIVE, ids=json_list(parents))
         _resume_executed(changes, states.values(), set(parent_of.values()))
-    return Effect(list(states), released={s.run_category for s in states.values() if s.holds})
+    return BulkResult(list(states), released={s.run_category for s in states.values() if s.holds})
 
 
 def _with_ancestors(ids: Iterable[int], parent_of: dict[int, int]) -> set[int]:
@@ -70,7 +70,7 @@ def _with_ancestors(ids: Iterable[int], parent_of: dict[int, int]) -> set[int]:
     return found
 
 
-def _resume_executed(changes: Transitions, states: Iterable[State], parents: set[int]) -> None:
+def _resume_executed(changes: Transaction, states: Iterable[LockedTask], parents: set[int]) -> None:
     """Main code that has succeeded is repeated only if nothing else is left to do."""
     session = changes.session
     again, waiting = [], []
@@ -85,4 +85,6 @@ def _resume_executed(changes: Transitions, states: Iterable[State], parents: set
     changes.release(waiting)
 
 
-REPLAY = Action(~UNFINISHED | (q.status == word("Error")) | (q.step == word(WAITING)), _replay)
+REPLAY = BulkOperation(
+    ~UNFINISHED | (q.status == sql_literal("Error")) | (q.step == sql_literal(WAITING)), _replay
+)

@@ -18,7 +18,7 @@ from queued.store.session import Session
 from queued.store.tables import UNFINISHED, q, schedules
 
 
-class Stored(NamedTuple):
+class ScheduleRow(NamedTuple):
     spec: str
     next_at: float
     task_id: int | None
@@ -55,9 +55,9 @@ def _create(is_postgres: bool) -> ClauseElement:
     return statement
 
 
-def read(session: Session, name: str) -> Stored | None:
+def read(session: Session, name: str) -> ScheduleRow | None:
     row = session.row(_READ, schedule=name)
-    return Stored(*row) if row else None
+    return ScheduleRow(*row) if row else None
 
 
 def describe(session: Session, name: str, settings: ScheduleSettings, count: int) -> ScheduleStatus:
@@ -88,7 +88,7 @@ def fire_if_due(session: Session, name: str, settings: ScheduleSettings, now: fl
     session.run(
         _create(session.is_postgres), schedule=name, spec=spec, next_at=upcoming, task_id=None
     )
-    stored = Stored(*session.rows(_LOCK, schedule=name)[0])
+    stored = ScheduleRow(*session.rows(_LOCK, schedule=name)[0])
     if stored.next_at > now and stored.spec == spec:
         return Tick(stored.next_at)
     if stored.next_at > now:

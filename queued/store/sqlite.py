@@ -17,11 +17,18 @@ from sqlalchemy import URL, Integer, Text, bindparam, cast, func, text, update
 
 from queued.model.errors import ConfigError, Conflict, DatabaseError
 from queued.model.new_task import NewTask
-from queued.model.trial import Head
-from queued.store.backend import Backend, Patience
+from queued.model.trial import TaskRow
+from queued.store.backend import Backend, TransactionOptions
 from queued.store.constructs import Instant, to_epoch
 from queued.store.session import Compiler, Session
-from queued.store.statements import COMPLETE, HEAD, HELD_BY_ME, as_heads, head_of, insert_task
+from queued.store.statements import (
+    COMPLETE,
+    HELD_BY_PROCESSOR,
+    TASK_ROW,
+    as_task_rows,
+    insert_task,
+    ready_rows_of,
+)
 from queued.store.tables import q, queue
 
 _OLDEST_VERSION = (3, 35)
@@ -40,13 +47,13 @@ def _as_json(column: Any) -> Any:
 
 # As JSON, because the driver gives up the GIL for every value of every row.
 _HEADS = (
-    head_of(bindparam("category", type_=Text))
-    .with_only_columns(func.json_array(*map(_as_json, HEAD.selected_columns)))
+    ready_rows_of(bindparam("category", type_=Text))
+    .with_only_columns(func.json_array(*map(_as_json, TASK_ROW.selected_columns)))
     .limit(bindparam("depth", type_=Integer))
 )
 _COMPLETE = (
     update(queue)
-    .where(q.id == bindparam("task"), HELD_BY_ME)
+    .where(q.id == bindparam("task"), HELD_BY_PROCESSOR)
     .values({**COMPLETE, "result": bindparam("result")})
 )
 _HAS_TABLE = text("SELECT count(*) FROM sqlite_master WHERE lower(name) = :name")
@@ -108,7 +115,9 @@ class SQLite(Backend):
     def cut(self, connection: sqlite3.Connection) -> None:
         """Nothing to do: every wait for a lock has its own limit."""
 
-    def begin(self, session: Session, patience: Patience, *, planned: bool = True) -> None:
+    def begin(
+        self, session: Session, patience: TransactionOptions, *, planned: bool = True
+    ) -> None:
         session.script(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT * 1000:.0f}")
         try:
             _insist(lambda: session.script("BEGIN IMMEDIATE"), patience.lock_wait)
@@ -138,11 +147,11 @@ class SQLite(Backend):
         last = session.value(_LAST_ID)
         return list(range(last - len(tasks) + 1, last + 1))
 
-    def read_heads(
+    def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
-    ) -> list[Head]:
+    ) -> list[TaskRow]:
         lines = (session.values(_HEADS, category=name, depth=depth) for name in categories)
-        return as_heads(json.loads(f"[{','.join(chain.from_iterable(lines))}]"))
+        return as_task_rows(json.loads(f"[{','.join(chain.from_iterable(lines))}]"))
 
     def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
         rows = ({"task": task, "result": result, **given} for task, result in results.items())

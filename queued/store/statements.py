@@ -23,28 +23,28 @@ from sqlalchemy import (
     update,
 )
 
-from queued.model.trial import Head
+from queued.model.trial import TaskRow
 from queued.store.constructs import (
-    among,
     byte_length,
     clock,
-    listed,
+    in_list,
+    json_list,
+    sql_literal,
     to_epoch,
     to_instant,
     unindexed,
-    word,
 )
 from queued.store.session import Row, Session
-from queued.store.tables import IN_LINE, NOW, READY, q, queue
+from queued.store.tables import NOW, READY, RUN_ORDER, q, queue
 
 # Larger documents are read only for tasks that are claimed, not for all that are looked at.
 INLINE_BYTES = 4096
 
-IDS = among(q.id, "ids")
+IDS = in_list(q.id, "ids")
 ME = bindparam("me", type_=BigInteger)
-HELD_BY_ME = unindexed(q.holder == ME)
+HELD_BY_PROCESSOR = unindexed(q.holder == ME)
 COMPLETE: dict[str, Any] = {
-    "status": word("Complete"),
+    "status": sql_literal("Complete"),
     "executed": true(),
     "finished": NOW,
     "holder": null(),
@@ -62,22 +62,22 @@ _COMPUTED = {
     "size": _SIZE,
     "due": func.coalesce(q.due, q.created),
 }
-HEAD = select(*(_COMPUTED.get(name, q.get(name)).label(name) for name in Head._fields))  # type: ignore[union-attr]
+TASK_ROW = select(*(_COMPUTED.get(name, q.get(name)).label(name) for name in TaskRow._fields))  # type: ignore[union-attr]
 
 _DEFAULTS: dict[str, Any] = {
-    "run_category": word("default"),
+    "run_category": sql_literal("default"),
     "priority": _ZERO,
     "break_on_child_fail": false(),
 }
 
 
-def head_of(category: Any) -> Select[Any]:
-    return HEAD.where(q.run_category == category, READY).order_by(*IN_LINE)
+def ready_rows_of(category: Any) -> Select[Any]:
+    return TASK_ROW.where(q.run_category == category, READY).order_by(*RUN_ORDER)
 
 
-def as_heads(rows: Iterable[Row]) -> list[Head]:
+def as_task_rows(rows: Iterable[Row]) -> list[TaskRow]:
     # Without a call into Python per row.
-    return list(map(tuple.__new__, repeat(Head), rows))
+    return list(map(tuple.__new__, repeat(TaskRow), rows))
 
 
 def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,4 +109,4 @@ def _assignment(columns: tuple[str, ...]) -> ClauseElement:
 
 def assign(session: Session, ids: Iterable[int], /, **values: Any) -> None:
     """Set columns of tasks that this transaction has locked."""
-    session.run(_assignment(tuple(values)), ids=listed(ids), **values)
+    session.run(_assignment(tuple(values)), ids=json_list(ids), **values)

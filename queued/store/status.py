@@ -5,35 +5,35 @@ from itertools import repeat
 
 from sqlalchemy import case, func, select
 
-from queued.model.overview import Fold, Overview, Tally
+from queued.model.overview import CategoryCounts, Grouping, Overview
 from queued.model.reports import ProcessorStatus, QueueStatus
 from queued.model.rules import Rules
 from queued.model.task import Status
 from queued.store import blocks, lanes, outbox, processors
-from queued.store.constructs import word
+from queued.store.constructs import sql_literal
 from queued.store.reading import in_category
 from queued.store.session import Session
 from queued.store.tables import HOLDING, NOW, q
 
-_PENDING, _ERROR = q.status == word("Pending"), q.status == word("Error")
+_PENDING, _ERROR = q.status == sql_literal("Pending"), q.status == sql_literal("Error")
 # A run_at in the past stays in its row for as long as no processor runs.
 _IS_DUE = (_PENDING & q.run_at.is_(None)) | ((q.run_at <= NOW) & (_PENDING | _ERROR))
 _DUE_SINCE = case((q.run_at > q.created, q.run_at), else_=func.coalesce(q.due, q.created))
 _TALLIES = select(
     q.run_category,
-    *(func.count().filter(q.status == word(status)) for status in Status),
+    *(func.count().filter(q.status == sql_literal(status)) for status in Status),
     func.count().filter(_IS_DUE),
     func.min(_DUE_SINCE).filter(_IS_DUE),
 ).group_by(q.run_category)
 _HELD = select(q.run_category).where(HOLDING)
 
 
-def status(session: Session, rules: Rules, category: str | None, *, fold: Fold) -> QueueStatus:
+def status(session: Session, rules: Rules, category: str | None, *, fold: Grouping) -> QueueStatus:
     now = session.now()
     chosen = [] if category is None else [in_category(category)]
     # Without a call into Python per row.
     tallies = list(
-        map(tuple.__new__, repeat(Tally), session.rows(_TALLIES.where(*chosen), now=now))
+        map(tuple.__new__, repeat(CategoryCounts), session.rows(_TALLIES.where(*chosen), now=now))
     )
     holding = session.values(_HELD.where(*chosen))
     held = {name for name in holding if rules.category(name).on_error == "hold"}

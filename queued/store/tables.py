@@ -21,8 +21,8 @@ from sqlalchemy import (
     literal_column,
 )
 
-from queued.model.trial import CLEANUP, COMPLETED
-from queued.store.constructs import Instant, word
+from queued.model.trial import CHILDREN_HOOK, CLEANUP
+from queued.store.constructs import Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
 
@@ -129,7 +129,7 @@ activity = _table(
 q = queue.c
 NOW = bindparam("now", type_=Instant)
 PLACE = func.coalesce(q.place, q.id)
-IN_LINE = (q.priority.desc(), PLACE, q.depth.desc(), q.id)
+RUN_ORDER = (q.priority.desc(), PLACE, q.depth.desc(), q.id)
 
 
 def flag(column: Any) -> ColumnElement[bool]:
@@ -141,15 +141,21 @@ def flag(column: Any) -> ColumnElement[bool]:
 STARTABLE = (
     q.holder.is_(None)
     & q.run_at.is_(None)
-    & ((q.status == word("Pending")) | (q.step == word(COMPLETED)) | (q.step == word(CLEANUP)))
+    & (
+        (q.status == sql_literal("Pending"))
+        | (q.step == sql_literal(CHILDREN_HOOK))
+        | (q.step == sql_literal(CLEANUP))
+    )
 )
 READY = STARTABLE & (q.parked == literal_column("false"))
 UNFINISHED = (
-    (q.status == word("Pending"))
-    | (q.status == word("Processing"))
-    | ((q.status == word("Error")) & q.run_at.is_not(None))
+    (q.status == sql_literal("Pending"))
+    | (q.status == sql_literal("Processing"))
+    | ((q.status == sql_literal("Error")) & q.run_at.is_not(None))
 )
-HOLDING = flag(q.holds) & (q.status != word("Complete")) & (q.status != word("Cancelled"))
+HOLDING = (
+    flag(q.holds) & (q.status != sql_literal("Complete")) & (q.status != sql_literal("Cancelled"))
+)
 
 
 def include_name(name: str | None, type_: str, parent_names: Mapping[Any, Any]) -> bool:

@@ -7,10 +7,10 @@ from sqlalchemy import ClauseElement, case, null, select, update
 
 from queued.model import trial
 from queued.store import trees
-from queued.store.constructs import listed, unindexed, word
+from queued.store.constructs import json_list, sql_literal, unindexed
 from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q, queue
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
 _PROMOTE_CHUNK = 5000
 _EXPIRE_CHUNK = 500
@@ -24,14 +24,14 @@ _PROMOTE = (
     update(queue)
     .where(IDS, unindexed(q.run_at <= NOW))
     .values(
-        status=case((q.status == word("Error"), word("Pending")), else_=q.status),
+        status=case((q.status == sql_literal("Error"), sql_literal("Pending")), else_=q.status),
         due=case((q.run_at > q.created, q.run_at)),
         run_at=null(),
     )
 )
 
 
-class Pass(NamedTuple):
+class SweepResult(NamedTuple):
     found_any: bool
     # False if there are more than one call takes.
     caught_up: bool
@@ -44,19 +44,21 @@ def _due(skip_locked: bool) -> ClauseElement:
     return due.with_for_update(key_share=True, skip_locked=True) if skip_locked else due
 
 
-def promote_due(changes: Transitions, *, skip_locked: bool, until: float | None = None) -> Pass:
+def promote_due(
+    changes: Transaction, *, skip_locked: bool, until: float | None = None
+) -> SweepResult:
     """Move due tasks into the ready index."""
     now = changes.now if until is None else until
     ids = changes.session.values(_due(skip_locked), now=now)
-    changes.session.run(_PROMOTE, ids=listed(ids), now=now)
-    return Pass(bool(ids), len(ids) < _PROMOTE_CHUNK)
+    changes.session.run(_PROMOTE, ids=json_list(ids), now=now)
+    return SweepResult(bool(ids), len(ids) < _PROMOTE_CHUNK)
 
 
-def expire_overdue(changes: Transitions, *, skip_locked: bool) -> Pass:
+def expire_overdue(changes: Transaction, *, skip_locked: bool) -> SweepResult:
     """Fail the waiting tasks whose deadline has passed."""
     session = changes.session
     ids = session.values(_OVERDUE_AND_FREE if skip_locked else _OVERDUE, now=changes.now)
     trees.lock_trees_of(session, ids)
     states = [state for state in changes.load(ids) if not state.final and state.holder is None]
     changes.finalize(states, "Error", trial.deadline_passed())
-    return Pass(bool(ids), len(ids) < _EXPIRE_CHUNK)
+    return SweepResult(bool(ids), len(ids) < _EXPIRE_CHUNK)

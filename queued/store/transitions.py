@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from sqlalchemy import Text, bindparam, case, false, func, insert, null, select, true, update
 
 from queued.model import trial
-from queued.model.batch import Ending
+from queued.model.batch import StatusChange
 from queued.model.new_task import new_task
 from queued.model.rules import Policy, Rules
 from queued.model.task import is_final
-from queued.model.trial import CLEANUP, COMPLETED, RUN, WAITING, Next, Outcome
+from queued.model.trial import CHILDREN_HOOK, CLEANUP, RUN, WAITING, Outcome, RetryDecision
 from queued.model.values import storable
 from queued.store import adding, blocks, outbox, trees
 from queued.store.backend import Backend
-from queued.store.constructs import listed, statement_time, unindexed, word
+from queued.store.constructs import json_list, sql_literal, statement_time, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, assign
 from queued.store.tables import NOW, UNFINISHED, flag, processors, q, queue, trials
@@ -27,7 +27,7 @@ from queued.store.tables import NOW, UNFINISHED, flag, processors, q, queue, tri
 ON_FAILURE_CATEGORY = "on_failure"
 
 
-class State(NamedTuple):
+class LockedTask(NamedTuple):
     """The columns that transitions depend on."""
 
     id: int
@@ -63,7 +63,7 @@ class State(NamedTuple):
         return self.holder is not None and self.step != CLEANUP
 
 
-_COLUMNS = [q[name] for name in State._fields]
+_COLUMNS = [q[name] for name in LockedTask._fields]
 _LOAD = select(*_COLUMNS).where(IDS).order_by(q.id).with_for_update(key_share=True)
 _OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
 _OPEN_OR_HOLDING = trees.descendants(q.id).where(unindexed(UNFINISHED | flag(q.holds)))
@@ -74,10 +74,10 @@ _REMEMBER = insert(trials).from_select(
     select(
         q.id,
         q.number_of_trials,
-        func.coalesce(q.step, word(RUN)),
+        func.coalesce(q.step, sql_literal(RUN)),
         # A cleanup leaves `processor_id` and `last_processed` as the task's last start set them.
         func.coalesce(_HOLDER_NAME, q.processor_id),
-        case((q.step == word(CLEANUP), null()), else_=q.last_processed),
+        case((q.step == sql_literal(CLEANUP), null()), else_=q.last_processed),
         NOW,
         _ERROR_TYPE,
         _ERROR,
@@ -96,7 +96,7 @@ _FINALIZE = (
         stopping=false(),
         parked=false(),
         holds=false(),
-        step=case((flag(q.has_cleanup) & q.first_processed.is_not(None), word(CLEANUP))),
+        step=case((flag(q.has_cleanup) & q.first_processed.is_not(None), sql_literal(CLEANUP))),
         cleanup_starts=null(),
         error_type=func.coalesce(_ERROR_TYPE, q.error_type),
         error=func.coalesce(_ERROR, q.error),
@@ -105,7 +105,7 @@ _FINALIZE = (
 _MARK_PARENTS = update(queue).where(IDS, ~flag(q.child_failed)).values(child_failed=true())
 
 
-class Transitions:
+class Transaction:
     """The changes of one transaction."""
 
     def __init__(self, session: Session, backend: Backend, rules: Rules, now: float) -> None:
@@ -113,26 +113,28 @@ class Transitions:
         self.backend = backend
         self.rules = rules
         self.now = now
-        self.endings: list[Ending] = []
+        self.endings: list[StatusChange] = []
         # The earliest run_at that was set.
         self.next_due: float | None = None
         # Running tasks that were asked to stop, and held categories that were let go.
         self.stopping: list[int] = []
         self.released: set[str] = set()
 
-    def load(self, ids: Iterable[int]) -> list[State]:
-        return [State(*row) for row in self.session.rows(_LOAD, ids=listed(ids))]
+    def load(self, ids: Iterable[int]) -> list[LockedTask]:
+        return [LockedTask(*row) for row in self.session.rows(_LOAD, ids=json_list(ids))]
 
-    def close(self, states: Sequence[State], outcome: Outcome, *, counted: bool = True) -> None:
+    def close(
+        self, states: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
+    ) -> None:
         """End the open start of each task. `counted` says whether it was a trial."""
         if outcome.kind == trial.SNOOZED:
             (state,) = states
             outcome = _unless_too_late(state, outcome)
         if outcome.kind not in (trial.RETURNED, trial.SNOOZED):
-            ids = listed(state.id for state in states)
+            ids = json_list(state.id for state in states)
             self.session.run(_REMEMBER, ids=ids, now=self.now, **_error_columns(outcome))
-        postponed: dict[Next, list[State]] = defaultdict(list)
-        ended: list[tuple[State, str]] = []
+        postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
+        ended: list[tuple[LockedTask, str]] = []
         for state in states:
             if state.step == CLEANUP:
                 self._close_cleanup(state, outcome)
@@ -148,12 +150,12 @@ class Transitions:
         for state, status in ended:
             self.finalize([state], status, outcome)
 
-    def finalize(self, states: Sequence[State], status: str, outcome: Outcome) -> None:
+    def finalize(self, states: Sequence[LockedTask], status: str, outcome: Outcome) -> None:
         if not states:
             return
         ids = [state.id for state in states]
         errors = _error_columns(outcome)
-        self.session.run(_FINALIZE, ids=listed(ids), status=status, now=self.now, **errors)
+        self.session.run(_FINALIZE, ids=json_list(ids), status=status, now=self.now, **errors)
         self._note(states, status, outcome)
         if status == "Error":
             self._hold(states)
@@ -164,7 +166,7 @@ class Transitions:
             self._cancel_descendants(states)
         self.children_ended({s.parent_id: s.id for s in states}, failed=status != "Complete")
 
-    def cancel(self, states: Sequence[State], why: str) -> None:
+    def cancel(self, states: Sequence[LockedTask], why: str) -> None:
         """Cancel tasks that are unfinished or in error. Those that run are asked to stop."""
         running = [state.id for state in states if state.running and not state.final]
         failed = [state for state in states if state.final and state.status == "Error"]
@@ -178,17 +180,19 @@ class Transitions:
         waiting = [state for state in states if not state.final and not state.running]
         self.finalize(waiting, "Cancelled", trial.cancelled(why))
 
-    def open_descendants(self, states: Iterable[State], *, holding: bool = False) -> list[State]:
+    def open_descendants(
+        self, states: Iterable[LockedTask], *, holding: bool = False
+    ) -> list[LockedTask]:
         parents = [state.id for state in states if state.executed]
         query = _OPEN_OR_HOLDING if holding else _OPEN_DESCENDANTS
-        return self.load(self.session.values(query, ids=listed(parents))) if parents else []
+        return self.load(self.session.values(query, ids=json_list(parents))) if parents else []
 
     def children_ended(self, child_by_parent: dict[int | None, int], *, failed: bool) -> None:
         parent_ids = [parent_id for parent_id in child_by_parent if parent_id is not None]
         if not parent_ids:
             return
         if failed:
-            self.session.run(_MARK_PARENTS, ids=listed(parent_ids))
+            self.session.run(_MARK_PARENTS, ids=json_list(parent_ids))
         parents, endings = self.load(parent_ids), len(self.endings)
         # Deepest first, so that a parent fails for its own child before an ancestor cancels it.
         for parent in sorted(parents, key=lambda parent: -parent.depth):
@@ -202,16 +206,16 @@ class Transitions:
             elif parent.step == WAITING:
                 self.settle(parent)
 
-    def settle(self, parent: State) -> None:
+    def settle(self, parent: LockedTask) -> None:
         """Move a waiting parent on, if its last child is final."""
         if trees.unfinished_child(self.session, parent.id) is not None:
             return
         if parent.has_completed:
-            assign(self.session, [parent.id], step=COMPLETED)
+            assign(self.session, [parent.id], step=CHILDREN_HOOK)
         else:
             self.finalize([parent], "Complete", Outcome(trial.RETURNED))
 
-    def policy(self, state: State) -> Policy:
+    def policy(self, state: LockedTask) -> Policy:
         policy = self.rules.policy(state.model, self.rules.category(state.run_category))
         if state.max_executions is None:
             return policy
@@ -222,7 +226,7 @@ class Transitions:
             chosen = (event for event in events if outbox.ROUTING_KEYS.get(event.status) in wanted)
             outbox.add_events(self.session, chosen, self.now)
 
-    def _succeed(self, state: State, outcome: Outcome) -> None:
+    def _succeed(self, state: LockedTask, outcome: Outcome) -> None:
         children, messages = outcome.effects or ([], [])
         # Children that the hook itself adds are waited for, but do not bring it round again.
         has_completed = state.step is None and self.policy(state).has_completed
@@ -238,7 +242,7 @@ class Transitions:
             [state.id],
             status="Processing",
             executed=True,
-            step=WAITING if children else COMPLETED,
+            step=WAITING if children else CHILDREN_HOOK,
             has_completed=has_completed,
             holder=None,
             holds=False,
@@ -253,21 +257,21 @@ class Transitions:
             # The success stands, so that a retry does not repeat it; what was to follow does not.
             self.finalize(self.load([state.id]), "Cancelled", trial.cancelled())
 
-    def _next_after(self, state: State, outcome: Outcome) -> Next:
+    def _next_after(self, state: LockedTask, outcome: Outcome) -> RetryDecision:
         if state.stopping:
-            return Next("Cancelled")
+            return RetryDecision("Cancelled")
         used = state.number_of_trials - (state.trials_before or 0)
-        return trial.after_setback(outcome, used, self.policy(state), random.random())
+        return trial.decide_retry(outcome, used, self.policy(state), random.random())
 
     def _postpone(
-        self, states: list[State], following: Next, outcome: Outcome, counted: bool
+        self, states: list[LockedTask], following: RetryDecision, outcome: Outcome, counted: bool
     ) -> None:
         run_at = None if following.delay is None else self.now + following.delay
         values: dict[str, Any] = {"step": None, **_error_columns(outcome)}
         if outcome.kind == trial.SNOOZED:
             (state,) = states
             values = {"number_of_trials": state.number_of_trials - counted}
-            values["step"] = None if counted else COMPLETED
+            values["step"] = None if counted else CHILDREN_HOOK
         ids = [state.id for state in states]
         assign(self.session, ids, status=following.status, run_at=run_at, holder=None, **values)
         if run_at is not None:
@@ -278,7 +282,7 @@ class Transitions:
     def _expect(self, run_at: float) -> None:
         self.next_due = run_at if self.next_due is None else min(run_at, self.next_due)
 
-    def _close_cleanup(self, state: State, outcome: Outcome) -> None:
+    def _close_cleanup(self, state: LockedTask, outcome: Outcome) -> None:
         cut_short = outcome.kind in (trial.INTERRUPTED, trial.DIED)
         again = cut_short and state.final and (state.cleanup_starts or 0) < trial.CLEANUP_STARTS
         assign(self.session, [state.id], holder=None, step=CLEANUP if again else None)
@@ -286,21 +290,23 @@ class Transitions:
             outbox.add(self.session, outcome.effects[1])
         self.endings.append(_ending(state, CLEANUP, state.status, outcome, None))
 
-    def _cancel_descendants(self, states: Sequence[State]) -> None:
+    def _cancel_descendants(self, states: Sequence[LockedTask]) -> None:
         if open_ones := [s for s in self.open_descendants(states) if not s.stopping]:
             self.cancel(open_ones, "an ancestor failed or was cancelled")
 
-    def _hold(self, states: Iterable[State]) -> None:
+    def _hold(self, states: Iterable[LockedTask]) -> None:
         category = self.rules.category
         if ids := [state.id for state in states if category(state.run_category).on_error == "hold"]:
             assign(self.session, ids, holds=True)
 
-    def release(self, states: Iterable[State]) -> None:
+    def release(self, states: Iterable[LockedTask]) -> None:
         categories = {state.run_category for state in states if state.holds}
         blocks.unpark(self.session, categories)
         self.released |= categories
 
-    def _add_failure_tasks(self, states: Iterable[State], errors: dict[str, str | None]) -> None:
+    def _add_failure_tasks(
+        self, states: Iterable[LockedTask], errors: dict[str, str | None]
+    ) -> None:
         tasks = [
             new_task(
                 {
@@ -317,10 +323,14 @@ class Transitions:
         adding.add_all(self.session, self.backend, tasks)
 
     def _note(
-        self, states: Collection[State], status: str, outcome: Outcome, delay: float | None = None
+        self,
+        states: Collection[LockedTask],
+        status: str,
+        outcome: Outcome,
+        delay: float | None = None,
     ) -> None:
         for state in states:
-            step = COMPLETED if state.step == COMPLETED else RUN
+            step = CHILDREN_HOOK if state.step == CHILDREN_HOOK else RUN
             self.endings.append(_ending(state, step, status, outcome, delay))
         self.emit(
             outbox.Event(
@@ -336,15 +346,19 @@ class Transitions:
         )
 
 
-def _unless_too_late(state: State, snooze: Outcome) -> Outcome:
+def _unless_too_late(state: LockedTask, snooze: Outcome) -> Outcome:
     if state.step == CLEANUP:
         message = "cleanup cannot snooze: its task is final; add a task for the work that must wait"
-        return Outcome(trial.GAVE_UP, snooze.duration, error_type="Snooze", error=message)
+        return Outcome(
+            trial.FAILED_PERMANENTLY, snooze.duration, error_type="Snooze", error=message
+        )
     return trial.cancelled(duration=snooze.duration) if state.stopping else snooze
 
 
-def _ending(state: State, step: str, status: str, outcome: Outcome, delay: float | None) -> Ending:
-    return Ending(
+def _ending(
+    state: LockedTask, step: str, status: str, outcome: Outcome, delay: float | None
+) -> StatusChange:
+    return StatusChange(
         state.id,
         state.model,
         state.run_category,
@@ -362,7 +376,7 @@ def _error_columns(outcome: Outcome) -> dict[str, str | None]:
     return {"error_type": storable(outcome.error_type), "error": storable(outcome.error or "")}
 
 
-def _child_of(parent: State, child: dict[str, Any]) -> dict[str, Any]:
+def _child_of(parent: LockedTask, child: dict[str, Any]) -> dict[str, Any]:
     child = {"run_category": parent.run_category, "priority": parent.priority, **child}
     child |= {"parent_id": parent.id, "root_id": parent.root_id or parent.id}
     child["depth"] = parent.depth + 1

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import BigInteger, Boolean, Select, bindparam, func, select
 
 from queued.model.task import Status
-from queued.store.constructs import among, listed, spelled
+from queued.store.constructs import in_list, json_list, spelled
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import UNFINISHED, q, queue
@@ -39,7 +39,7 @@ _PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
 
 def descendants(*columns: Any) -> Select[Any]:
     """Selects from all that descend from the tasks in the parameter `ids`."""
-    found = select(q.id).where(among(q.parent_id, "ids")).cte("found", recursive=True)
+    found = select(q.id).where(in_list(q.parent_id, "ids")).cte("found", recursive=True)
     # UNION rather than UNION ALL: a loop of parents, made by hand, must not hang us.
     found = found.union(select(_child.c.id).join(found, _child.c.parent_id == found.c.id))
     return select(*columns).select_from(found).join(queue, q.id == found.c.id)
@@ -53,12 +53,12 @@ def children_after(*columns: Any) -> Select[Any]:
 def lock_roots(session: Session, root_ids: Iterable[int]) -> None:
     """Whoever changes a tree locks its root first, so two last children see each other's end."""
     if session.is_postgres and (ids := set(root_ids)):
-        session.run(_LOCK, ids=listed(ids))
+        session.run(_LOCK, ids=json_list(ids))
 
 
 def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
     if session.is_postgres:
-        lock_roots(session, session.values(_ROOTS, ids=listed(ids)))
+        lock_roots(session, session.values(_ROOTS, ids=json_list(ids)))
 
 
 def unfinished_child(session: Session, task_id: int) -> int | None:

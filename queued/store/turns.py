@@ -12,7 +12,7 @@ from queued.store.tables import flag, pauses, q, turns
 from queued.store.timers import HAS_DEADLINE
 
 
-class Glance(NamedTuple):
+class QueueSnapshot(NamedTuple):
     now: float
     next_due: float | None
     next_deadline: float | None
@@ -46,10 +46,10 @@ _LAST = select(turns.c.number).where(turns.c.holder == ME).with_for_update()
 _TAKEN_OVER = "this processor's lease ran out and another took over; what it had under way repeats"
 
 
-def open_turn(session: Session, me: int, number: int) -> Glance:
+def open_cycle(session: Session, me: int, number: int) -> QueueSnapshot:
     """A takeover deletes the row that this locks, so no write of the turn can come after one."""
     if row := session.row(_OPEN, me=me, number=number):
-        return Glance(*row)
+        return QueueSnapshot(*row)
     raise LeaseLost(_TAKEN_OVER)
 
 

@@ -39,13 +39,13 @@ def waiting_for(
     row = session.row(_ONE, task=task_id)
     if row is None or is_final((task := _Task(*row)).status, task.run_at):
         return None
-    inquiry = _Inquiry(session, backend, rules, task)
+    inquiry = _WaitDiagnosis(session, backend, rules, task)
     if task.holder is not None:
         return inquiry.dead_processor(task)
     return inquiry.itself() or inquiry.category() or inquiry.processor() or inquiry.line()
 
 
-class _Inquiry:
+class _WaitDiagnosis:
     def __init__(self, session: Session, backend: Backend, rules: Rules, task: _Task) -> None:
         self.session = session
         self.backend = backend
@@ -55,7 +55,7 @@ class _Inquiry:
         self.name = task.run_category.encode(errors="surrogateescape").decode(errors="replace")
         self.now = session.now()
         self.alive = {p.id: p for p in processors.everyone(session) if p.expires > self.now}
-        holders = blocks.holders(session, rules, [self.name])
+        holders = blocks.blocking_tasks(session, rules, [self.name])
         self.holder = holders[self.name][0] if holders else None
 
     def itself(self) -> WaitingFor | None:
@@ -94,7 +94,7 @@ class _Inquiry:
             first = running[0]
             message = f"behind task {first.id}, which is running"
             return self.dead_processor(first) or WaitingFor("behind", message, first.id)
-        heads = self.backend.read_heads(self.session, [self.name], 1, lock=False)
+        heads = self.backend.read_ready(self.session, [self.name], 1, lock=False)
         head = self.holder or next(iter(heads), self.task)
         ahead = None if head.id == self.task.id else head.id
         limit = self.rules.policy(head.model, self.rules.category(self.name)).limit

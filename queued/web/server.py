@@ -9,7 +9,7 @@ from wsgiref.types import WSGIApplication
 
 from waitress.server import create_server
 
-from queued.forwarder import Forwarder
+from queued.forwarder import StructlogHandler
 from queued.logs import make_logger
 from queued.model.errors import InvalidInput, QueuedError
 from queued.web.access import is_loopback
@@ -34,7 +34,7 @@ def check_address(host: str, allowed_hosts: Sequence[str], *, has_password: bool
 def serve(app: WSGIApplication, host: str, port: int, prefix: str) -> None:
     """Until SIGTERM or SIGINT."""
     log = make_logger()
-    logging.getLogger().addHandler(Forwarder(lambda: log))
+    logging.getLogger().addHandler(StructlogHandler(lambda: log))
     # It warns whenever a request waits for a thread.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     prefix = f"/{prefix.strip('/')}".rstrip("/")

@@ -9,27 +9,27 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from queued.forwarder import Forwarder
+from queued.forwarder import StructlogHandler
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.errors import ConfigError
-from queued.model.trial import RETURNED, Head, Outcome
-from queued.services.loop import finish
+from queued.model.trial import RETURNED, Outcome, TaskRow
+from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
 from queued.services.running import Runner
 from queued.services.service import describe
 from queued.services.task import Task, process_wide
 from queued.worker import protocol
-from queued.worker.line import Line
-from queued.worker.surroundings import Surroundings, die_with
+from queued.worker.line import ProcessorChannel
+from queued.worker.surroundings import ProcessState, die_with
 
 
 class Worker:
-    def __init__(self, line: Line, settings: dict[str, Any]) -> None:
+    def __init__(self, line: ProcessorChannel, settings: dict[str, Any]) -> None:
         self.line = line
         self.settings = settings
         self.registry = Registry(settings["sources"])
         self.runner = Runner(self.registry.services, self.registry.around_task)
-        self.surroundings = Surroundings()
+        self.surroundings = ProcessState()
 
     def serve(self) -> None:
         targets = {model: describe(each.target) for model, each in self.registry.services.items()}
@@ -42,7 +42,7 @@ class Worker:
             self.surroundings.after_batch()
         if self.registry.worker_stop:
             try:
-                finish(self.registry.worker_stop())
+                await_if_needed(self.registry.worker_stop())
             except Exception:
                 self.line.logger().exception("the worker_stop hook failed")
 
@@ -53,7 +53,7 @@ class Worker:
         line.send(protocol.BEGAN, began)
         for rows, inherited in parts:
             for row in rows:
-                process_wide[0] = task = Task(tuple.__new__(Head, row), inherited, line)
+                process_wide[0] = task = Task(tuple.__new__(TaskRow, row), inherited, line)
                 outcome = run(task)
                 process_wide[0] = None
                 self.surroundings.after_task()
@@ -82,12 +82,12 @@ class Worker:
 
 def main() -> None:
     die_with(int(sys.argv[3]))
-    line = Line(int(sys.argv[1]), int(sys.argv[2]))
+    line = ProcessorChannel(int(sys.argv[1]), int(sys.argv[2]))
     if (pickled := line.receive()) is None:
         return
     settings = pickle.loads(pickled)
     line.quiet = settings["quiet"]
-    forwarder = Forwarder(lambda: task.log if (task := process_wide[0]) else line.logger())
+    forwarder = StructlogHandler(lambda: task.log if (task := process_wide[0]) else line.logger())
     logging.basicConfig(level=logging.INFO, handlers=[forwarder])
     logging.captureWarnings(True)
     try:

@@ -5,14 +5,14 @@ import threading
 from typing import Any
 
 from queued.logs import make_logger
-from queued.model.batch import MetaUpdate, Note
+from queued.model.batch import MetaUpdate, TaskUpdate
 from queued.worker import protocol
 
 # Less than a pipe holds: past this, the processor must be reading.
 _PIPE_ROOM = 48 * 1024
 
 
-class Line:
+class ProcessorChannel:
     def __init__(self, socket_fd: int, pipe_fd: int) -> None:
         self.quiet = False
         self._socket, self._pipe = socket_fd, pipe_fd
@@ -55,7 +55,7 @@ class Line:
             self.ring()
             return self.receive()
 
-    def note(self, note: Note) -> None:
+    def note(self, note: TaskUpdate) -> None:
         self.send(protocol.META if isinstance(note, MetaUpdate) else protocol.PROGRESS, *note)
 
     def logger(self) -> Any:

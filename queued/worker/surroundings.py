@@ -11,7 +11,7 @@ from typing import Any
 _STREAMS = {"stdin": 0, "stdout": 1, "stderr": 2}
 
 
-class Surroundings:
+class ProcessState:
     def __init__(self) -> None:
         self._copies = {fd: os.dup(fd) for fd in _STREAMS.values()}
         self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))

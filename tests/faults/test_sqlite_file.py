@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from queued.model.errors import DatabaseError
-from queued.store.backend import Patience
-from queued.store.link import Link
+from queued.store.backend import TransactionOptions
+from queued.store.link import DedicatedConnection
 from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
 
 pytestmark = pytest.mark.sqlite_only
@@ -74,8 +74,12 @@ def test_a_failed_statement_leaves_no_lock_or_file_to_the_garbage_collector(proj
     files, errors = [], []
 
     for _ in range(5):
-        begin = Link(database).transaction if user == "processor" else database.transaction
-        arguments = [Patience(lock_wait=1)] if user == "processor" else []
+        begin = (
+            DedicatedConnection(database).transaction
+            if user == "processor"
+            else database.transaction
+        )
+        arguments = [TransactionOptions(lock_wait=1)] if user == "processor" else []
         with pytest.raises(DatabaseError, match="NOT NULL") as error, begin(*arguments) as session:
             session.script("UPDATE queue SET status = NULL")
         errors.append(error)

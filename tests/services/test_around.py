@@ -8,7 +8,7 @@ import pytest
 
 from queued import ConfigError
 from queued.services.around import around
-from queued.services.loop import finish
+from queued.services.loop import await_if_needed
 
 span = ContextVar("span", default=None)
 
@@ -106,7 +106,7 @@ def test_a_step_that_stops_the_loop_does_not_resume_during_the_next():
             await asyncio.sleep(0)
 
     with suppress(RuntimeError):
-        finish(stopper())
-    finish(neighbour())
+        await_if_needed(stopper())
+    await_if_needed(neighbour())
 
     assert resumed == []

@@ -8,7 +8,7 @@ from queued.model.rules import Rules
 from queued.model.trial import RETURNED, WAITING, Outcome
 from queued.store import adding, questions, schema
 from queued.store.database import Database
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
 ROWS_READ = (
     "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
@@ -50,7 +50,7 @@ def work_of(store, action, *arguments):
 
 
 def finish_child(store, session, parent, child):
-    changes = Transitions(session, store.backend, Rules(), session.now())
+    changes = Transaction(session, store.backend, Rules(), session.now())
     changes.close(changes.load([child]), Outcome(RETURNED))
 
 

@@ -3,8 +3,8 @@
 from math import inf
 from time import monotonic
 
-from queued.model.batch import Note, Report
-from queued.processor.dispatch.holdings import Holdings
+from queued.model.batch import LaneResult, TaskUpdate
+from queued.processor.dispatch.holdings import OwnedLanes
 from queued.store import recording
 from queued.store.session import Session
 
@@ -17,7 +17,7 @@ _LOCKED_PER_SECOND = 1000
 _LONGEST_RETRY = 3.0
 
 
-class Caution:
+class LockContention:
     def __init__(self) -> None:
         # The categories whose first task is locked. The search passes them until `retry_at`.
         self.locked: set[str] = set()
@@ -44,8 +44,12 @@ class Caution:
         self.locked |= categories
 
     def defer(
-        self, session: Session, holdings: Holdings, reports: list[Report], notes: list[Note]
-    ) -> tuple[list[Report], list[Note]]:
+        self,
+        session: Session,
+        holdings: OwnedLanes,
+        reports: list[LaneResult],
+        notes: list[TaskUpdate],
+    ) -> tuple[list[LaneResult], list[TaskUpdate]]:
         """Keep back what touches a locked row, with the rest of its lane. Returns what can go."""
         if not (ids := recording.locked_by_others(session, reports, notes)):
             return reports, notes

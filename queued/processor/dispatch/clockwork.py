@@ -3,21 +3,21 @@
 from math import inf
 from time import monotonic
 
-from queued.processor.dispatch.caution import LOCKED_RETRY, Caution
-from queued.processor.dispatch.turn import Answer, Setup
+from queued.processor.dispatch.caution import LOCKED_RETRY, LockContention
+from queued.processor.dispatch.turn import CycleResult, DispatchSettings
 from queued.store import blocks, schedules, timers
 from queued.store.session import Session
-from queued.store.transitions import Transitions
-from queued.store.turns import Glance
+from queued.store.transitions import Transaction
+from queued.store.turns import QueueSnapshot
 
 _REVIEW_INTERVAL = 2.0
 
 
-class Clockwork:
-    def __init__(self, caution: Caution, *, has_chores: bool) -> None:
+class Scheduler:
+    def __init__(self, caution: LockContention, *, has_chores: bool) -> None:
         self._caution = caution
         self._has_chores = has_chores
-        self._setup: Setup | None = None
+        self._setup: DispatchSettings | None = None
         self._next_ticks: dict[str, float] = {}
         self._review_at = 0.0
         self._review_cursor = ""
@@ -27,7 +27,7 @@ class Clockwork:
         self._next_ticks = {}
 
     def see_to_timers(
-        self, changes: Transitions, glance: Glance, answer: Answer, careful: bool
+        self, changes: Transaction, glance: QueueSnapshot, answer: CycleResult, careful: bool
     ) -> tuple[bool, bool]:
         """Whether all that were due are done with, and whether any were."""
         passes = []
@@ -48,7 +48,7 @@ class Clockwork:
                 self._caution.extend()
         return all(each.caught_up for each in passes), any(each.found_any for each in passes)
 
-    def fire_schedules(self, session: Session, answer: Answer) -> None:
+    def fire_schedules(self, session: Session, answer: CycleResult) -> None:
         setup = answer.demand.setup
         if setup is not self._setup:
             self._setup, self._next_ticks = setup, {}
@@ -59,7 +59,7 @@ class Clockwork:
                 answer.ticks[name], self._next_ticks[name] = tick, tick.next_at
             answer.due_by(self._next_ticks[name])
 
-    def review_parked(self, session: Session, answer: Answer) -> bool:
+    def review_parked(self, session: Session, answer: CycleResult) -> bool:
         """A block may have gone by an edit of a row or a rule, so the queue only seems empty.
 
         True if it has freed any task.

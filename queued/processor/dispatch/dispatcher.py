@@ -3,19 +3,19 @@
 from time import monotonic
 
 from queued.model.errors import Conflict, DatabaseError
-from queued.processor.dispatch.caution import LOCKED_RETRY, Caution
-from queued.processor.dispatch.clockwork import Clockwork
-from queued.processor.dispatch.holdings import Holdings
-from queued.processor.dispatch.lines import LineReader
+from queued.processor.dispatch.caution import LOCKED_RETRY, LockContention
+from queued.processor.dispatch.clockwork import Scheduler
+from queued.processor.dispatch.holdings import OwnedLanes
+from queued.processor.dispatch.lines import CandidateReader
 from queued.processor.dispatch.planning import Plan, Planner
-from queued.processor.dispatch.turn import Answer, Demand
+from queued.processor.dispatch.turn import CycleRequest, CycleResult
 from queued.store import claiming, recording, turns
-from queued.store.backend import Patience
-from queued.store.link import Link
-from queued.store.processors import Identity
+from queued.store.backend import TransactionOptions
+from queued.store.link import DedicatedConnection
+from queued.store.processors import ProcessorInfo
 from queued.store.session import Session
-from queued.store.transitions import Transitions
-from queued.store.turns import Glance
+from queued.store.transitions import Transaction
+from queued.store.turns import QueueSnapshot
 
 # A turn that moved timers has not seen the next one.
 _SECOND_GLANCE = 0.02
@@ -24,24 +24,30 @@ _SECOND_GLANCE = 0.02
 class Dispatcher:
     """Lives as long as one lease. Used by one thread at a time."""
 
-    def __init__(self, link: Link, me: int, identity: Identity, patience: Patience) -> None:
+    def __init__(
+        self,
+        link: DedicatedConnection,
+        me: int,
+        identity: ProcessorInfo,
+        patience: TransactionOptions,
+    ) -> None:
         self.me = me
         self._link = link
         self._identity = identity
         self._patience = patience
-        self._caution = Caution()
-        self._clockwork = Clockwork(self._caution, has_chores=bool(identity.workers))
+        self._caution = LockContention()
+        self._clockwork = Scheduler(self._caution, has_chores=bool(identity.workers))
         self._planner = Planner(me, identity, self._caution.locked)
-        self._holdings = Holdings()
+        self._holdings = OwnedLanes()
         self._number = 0
         self._broke_off = False
-        self._in_doubt: tuple[Answer, Holdings] | None = None
+        self._in_doubt: tuple[CycleResult, OwnedLanes] | None = None
 
     @property
     def is_in_doubt(self) -> bool:
         return self._in_doubt is not None
 
-    def turn(self, demand: Demand) -> Answer:
+    def turn(self, demand: CycleRequest) -> CycleResult:
         """After an error, ask again: the answer's `demand` says what has been stored."""
         try:
             return self._reconcile() or self._transact(demand)
@@ -54,7 +60,7 @@ class Dispatcher:
                 self._broke_off = True
             raise
 
-    def _reconcile(self) -> Answer | None:
+    def _reconcile(self) -> CycleResult | None:
         if self._broke_off:
             with self._link.session() as session:
                 # The server may not have noticed that the old connection is gone.
@@ -70,13 +76,13 @@ class Dispatcher:
         self._holdings, answer.late, answer.searching = holdings, True, True
         return answer
 
-    def _transact(self, demand: Demand) -> Answer:
+    def _transact(self, demand: CycleRequest) -> CycleResult:
         backend, holdings = self._link.database.backend, self._holdings.copy()
         self._number += 1
         with self._link.session() as session:
             backend.begin(session, self._patience)
-            glance = turns.open_turn(session, self.me, self._number)
-            answer = Answer(demand, glance.now, glance.now - monotonic())
+            glance = turns.open_cycle(session, self.me, self._number)
+            answer = CycleResult(demand, glance.now, glance.now - monotonic())
             if self._work(session, glance, holdings, answer):
                 self._in_doubt = answer, holdings
                 session.script("COMMIT")
@@ -85,10 +91,12 @@ class Dispatcher:
         self._holdings, self._in_doubt = holdings, None
         return answer
 
-    def _work(self, session: Session, glance: Glance, holdings: Holdings, answer: Answer) -> bool:
+    def _work(
+        self, session: Session, glance: QueueSnapshot, holdings: OwnedLanes, answer: CycleResult
+    ) -> bool:
         """False if it has changed nothing."""
         database, planner, demand = self._link.database, self._planner, answer.demand
-        changes = Transitions(session, database.backend, demand.setup.rules, glance.now)
+        changes = Transaction(session, database.backend, demand.setup.rules, glance.now)
         careful = session.is_postgres and self._caution.is_on
         recorded = self._record(changes, holdings, answer, careful)
         caught_up, timed = self._clockwork.see_to_timers(changes, glance, answer, careful)
@@ -102,7 +110,7 @@ class Dispatcher:
             planner.scan.wake()
 
         name = self._identity.name
-        reader = LineReader(changes, name, any_parked=bool(glance.parked), careful=careful)
+        reader = CandidateReader(changes, name, any_parked=bool(glance.parked), careful=careful)
         plan = Plan(changes, glance, demand, holdings, reader)
         if caught_up:  # Or a task that is due could be overtaken.
             planner.choose(plan)
@@ -125,7 +133,7 @@ class Dispatcher:
         return any([recorded, parts, made_work, reader.wrote, plan.disturbed, lanes_changed])
 
     def _record(
-        self, changes: Transitions, holdings: Holdings, answer: Answer, careful: bool
+        self, changes: Transaction, holdings: OwnedLanes, answer: CycleResult, careful: bool
     ) -> bool:
         reports = [*self._holdings.deferred_reports, *answer.demand.reports]
         notes = [*self._holdings.deferred_notes, *answer.demand.notes]
@@ -138,7 +146,7 @@ class Dispatcher:
         holdings.free(reports)
         return True
 
-    def _conclude(self, plan: Plan, answer: Answer, *, again: bool, timed: bool) -> None:
+    def _conclude(self, plan: Plan, answer: CycleResult, *, again: bool, timed: bool) -> None:
         planner, now = self._planner, answer.now
         careful = self._caution.is_on
         answer.batches, answer.endings = plan.batches, plan.changes.endings
@@ -159,7 +167,7 @@ class Dispatcher:
         answer.due_by(None if is_open else reopens, planner.gate.opens_at, planner.spread.next_at)
 
 
-def _has_sequel(demand: Demand) -> bool:
+def _has_sequel(demand: CycleRequest) -> bool:
     """Whether a parent's hook may be due, or a worker may have stored children by itself."""
     services = demand.setup.rules.services
     firsts = (report.part.heads[0] for report in demand.reports)

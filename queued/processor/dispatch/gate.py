@@ -7,7 +7,7 @@ from queued.model.patterns import END, Span, matches, open_spans
 from queued.model.rules import Rules
 
 
-class Gate:
+class CategoryFilter:
     def __init__(self, filters: Sequence[str]) -> None:
         self.spans: list[Span] = []
         # When the next closed window opens.

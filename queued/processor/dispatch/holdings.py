@@ -3,23 +3,23 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from queued.model.batch import Lane, Note, Report
+from queued.model.batch import Lane, LaneResult, TaskUpdate
 
 
 @dataclass
-class Holdings:
+class OwnedLanes:
     busy: set[Lane] = field(default_factory=set)
     # Kept for a tree, whose children stay on their parent's processor.
     pinned: set[Lane] = field(default_factory=set)
     # Only within a turn: those that are neither, and whether a tree was running in each.
     idle: dict[Lane, bool] = field(default_factory=dict)
-    deferred_reports: list[Report] = field(default_factory=list)
-    deferred_notes: list[Note] = field(default_factory=list)
+    deferred_reports: list[LaneResult] = field(default_factory=list)
+    deferred_notes: list[TaskUpdate] = field(default_factory=list)
 
-    def copy(self) -> "Holdings":
-        return Holdings(set(self.busy), set(self.pinned))
+    def copy(self) -> "OwnedLanes":
+        return OwnedLanes(set(self.busy), set(self.pinned))
 
-    def free(self, reports: Iterable[Report]) -> None:
+    def free(self, reports: Iterable[LaneResult]) -> None:
         for part, _, outcomes, _, frees_lane in reports:
             if frees_lane:
                 self.busy.remove(part.lane)

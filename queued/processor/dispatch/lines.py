@@ -5,15 +5,15 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 
 from queued.model.batch import Lane
-from queued.model.trial import Head
+from queued.model.trial import TaskRow
 from queued.store import blocks, claiming, lanes
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
-Lines = dict[str, list[Head]]
+Candidates = dict[str, list[TaskRow]]
 
 
-class LineReader:
-    def __init__(self, changes: Transitions, name: str, *, any_parked: bool, careful: bool) -> None:
+class CandidateReader:
+    def __init__(self, changes: Transaction, name: str, *, any_parked: bool, careful: bool) -> None:
         # Whether it has parked or unparked tasks, and whether it met rows that were locked.
         self.wrote = self.met_lock = False
         # The categories whose first task is one of those.
@@ -28,16 +28,16 @@ class LineReader:
         self._park(paused)
         return [name for name in names if name not in paused]
 
-    def read(self, seats: dict[str, list[Lane]], depths: dict[str, int]) -> Lines:
+    def read(self, seats: dict[str, list[Lane]], depths: dict[str, int]) -> Candidates:
         session, rules = self._changes.session, self._changes.rules
-        holders = blocks.holders(session, rules, seats) if rules.categories else {}
+        holders = blocks.blocking_tasks(session, rules, seats) if rules.categories else {}
         self._park([name for name, (_, can_start) in holders.items() if not can_start])
         free = [name for name in seats if name not in holders]
         if self._any_parked:
             # A block that was lifted by hand leaves them behind, and they are first in line.
             self.wrote |= bool(blocks.unpark(session, free))
         shared = {name for name in free if rules.category(name).concurrency > 1}
-        lines: Lines = {}
+        lines: Candidates = {}
         for depth in set(depths.values()):
             names = [name for name in free if depths[name] == depth and name not in shared]
             lines |= self._heads(names, depth, lock=False)
@@ -48,10 +48,10 @@ class LineReader:
         lines |= {name: [head] for name, (head, can_start) in holders.items() if can_start}
         return self._up_to_locked(lines) if self._careful else lines
 
-    def _heads(self, names: list[str], depth: int, *, lock: bool) -> Lines:
+    def _heads(self, names: list[str], depth: int, *, lock: bool) -> Candidates:
         changes = self._changes
         heads = (
-            changes.backend.read_heads(changes.session, names, depth, lock=lock) if names else []
+            changes.backend.read_ready(changes.session, names, depth, lock=lock) if names else []
         )
         return {name: list(line) for name, line in groupby(heads, attrgetter("run_category"))}
 
@@ -59,7 +59,7 @@ class LineReader:
         if names:
             self.wrote |= bool(blocks.park(self._changes.session, self._changes.backend, names))
 
-    def _not_of_others_trees(self, name: str, heads: list[Head]) -> list[Head]:
+    def _not_of_others_trees(self, name: str, heads: list[TaskRow]) -> list[TaskRow]:
         """Children stay on their parent's processor for as long as it keeps a seat."""
         session = self._changes.session
         if not (places := {head.place for head in heads if head.place is not None}):
@@ -68,7 +68,7 @@ class LineReader:
         homes = lanes.processor_names(session, places) if others else {}
         return [head for head in heads if homes.get(head.place or 0) not in others]
 
-    def _up_to_locked(self, lines: Lines) -> Lines:
+    def _up_to_locked(self, lines: Candidates) -> Candidates:
         heads = [head for line in lines.values() for head in line]
         available = claiming.lock_available(self._changes.session, heads)
         self.met_lock = len(available) < len(heads)

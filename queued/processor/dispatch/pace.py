@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from queued.model.batch import BATCH_SECONDS, Report
+from queued.model.batch import BATCH_SECONDS, LaneResult
 
 # What a worker spends on a task that does nothing.
 _OVERHEAD = 5e-6
@@ -22,7 +22,7 @@ class Pace:
         """The most tasks that a batch of the quickest of these could hold."""
         return max(1, int(BATCH_SECONDS / min(map(self.cost, models), default=BATCH_SECONDS)))
 
-    def learn(self, reports: Iterable[Report], services: Container[str]) -> None:
+    def learn(self, reports: Iterable[LaneResult], services: Container[str]) -> None:
         durations: dict[str, list[float]] = defaultdict(list)
         floors: dict[str, float] = {}
         for report in reports:

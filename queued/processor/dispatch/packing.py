@@ -2,32 +2,32 @@
 
 from dataclasses import dataclass, field
 
-from queued.model.batch import BATCH_BYTES, BATCH_SECONDS, Batch, Lane, Part
+from queued.model.batch import BATCH_BYTES, BATCH_SECONDS, Batch, Lane, LaneClaim
 from queued.model.rules import Policy
-from queued.model.trial import CLEANUP, Head
+from queued.model.trial import CLEANUP, TaskRow
 from queued.processor.dispatch.pace import Pace
-from queued.processor.dispatch.throttle import Throttle
+from queued.processor.dispatch.throttle import RateLimiter
 from queued.store import claiming
-from queued.store.transitions import Transitions
+from queued.store.transitions import Transaction
 
 # Behind others in a batch, such a task could start after its deadline.
 _NEAR_DEADLINE = 1.0
 
 
 @dataclass(slots=True)
-class _Room:
+class _OpenBatch:
     tasks: int
     seconds: float = BATCH_SECONDS
     size: int = BATCH_BYTES
     parts: Batch = field(default_factory=list)
 
 
-class Packer:
+class BatchBuilder:
     def __init__(
         self,
-        changes: Transitions,
+        changes: Transaction,
         pace: Pace,
-        throttle: Throttle,
+        throttle: RateLimiter,
         slots: int,
         batch_size: int,
         budget: int | None,
@@ -41,13 +41,13 @@ class Packer:
         self._slots = slots
         self._batch_size = batch_size
         self._budget = slots * batch_size if budget is None else budget
-        self._open: list[_Room] = []
+        self._open: list[_OpenBatch] = []
 
     @property
     def has_room(self) -> bool:
         return self._budget > 0 and (len(self.batches) < self._slots or bool(self._open))
 
-    def add(self, lane: Lane, heads: list[Head]) -> int | None:
+    def add(self, lane: Lane, heads: list[TaskRow]) -> int | None:
         """How many of the heads it took. None if there was no room for the first."""
         changes, first = self._changes, heads[0]
         category = changes.rules.category(lane[0])
@@ -60,24 +60,24 @@ class Packer:
             if not room.parts:
                 self.batches.append(room.parts)
                 self._open.append(room)
-            room.parts.append(Part(lane, taken))
+            room.parts.append(LaneClaim(lane, taken))
             self._budget -= len(taken)
             if alone or room.tasks <= 0 or room.seconds < self._pace.cost(taken[-1].model):
                 self._open = [other for other in self._open if other is not room]
         return len(taken)
 
-    def _room_for(self, head: Head, alone: bool) -> _Room | None:
+    def _room_for(self, head: TaskRow, alone: bool) -> _OpenBatch | None:
         if self._budget <= 0:
             return None
         if len(self.batches) < self._slots:
-            return _Room(self._batch_size)
+            return _OpenBatch(self._batch_size)
         cost = self._pace.cost(head.model)
         for room in () if alone else self._open:
             if cost <= room.seconds and head.size <= room.size:
                 return room
         return None
 
-    def _goes_alone(self, head: Head, policy: Policy) -> bool:
+    def _goes_alone(self, head: TaskRow, policy: Policy) -> bool:
         """A crash counts a trial for all of a batch, so a task on its last one shares none."""
         allowed = policy.max_executions if head.max_executions is None else head.max_executions
         return bool(
@@ -89,7 +89,7 @@ class Packer:
             or (head.deadline is not None and head.deadline < self._changes.now + _NEAR_DEADLINE)
         )
 
-    def _alone(self, head: Head, policy: Policy) -> list[Head]:
+    def _alone(self, head: TaskRow, policy: Policy) -> list[TaskRow]:
         overdue = head.deadline is not None and head.deadline <= self._changes.now
         if overdue and head.next_step != CLEANUP:
             self.disturbed = True
@@ -103,7 +103,7 @@ class Packer:
             return [prepared] if prepared else []
         return [head]
 
-    def _fill(self, room: _Room, heads: list[Head], policy: Policy) -> list[Head]:
+    def _fill(self, room: _OpenBatch, heads: list[TaskRow], policy: Policy) -> list[TaskRow]:
         rules, first, count = self._changes.rules, heads[0], 0
         model, cost = first.model, self._pace.cost(first.model)
         for head in heads[: min(room.tasks, self._budget)]:

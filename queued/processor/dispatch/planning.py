@@ -6,21 +6,21 @@ from itertools import chain, islice
 from math import ceil
 
 from queued.model.batch import Batch, Lane
-from queued.model.trial import Head
-from queued.processor.dispatch.gate import Gate
-from queued.processor.dispatch.holdings import Holdings
-from queued.processor.dispatch.lines import LineReader, Lines
+from queued.model.trial import TaskRow
+from queued.processor.dispatch.gate import CategoryFilter
+from queued.processor.dispatch.holdings import OwnedLanes
+from queued.processor.dispatch.lines import CandidateReader, Candidates
 from queued.processor.dispatch.pace import Pace
-from queued.processor.dispatch.packing import Packer
+from queued.processor.dispatch.packing import BatchBuilder
 from queued.processor.dispatch.reach import Reach
-from queued.processor.dispatch.scan import Scan
-from queued.processor.dispatch.spread import Spread
-from queued.processor.dispatch.throttle import Throttle
-from queued.processor.dispatch.turn import Demand
+from queued.processor.dispatch.scan import CategoryCursor
+from queued.processor.dispatch.spread import Rebalancer
+from queued.processor.dispatch.throttle import RateLimiter
+from queued.processor.dispatch.turn import CycleRequest
 from queued.store import blocks, lanes
-from queued.store.processors import Identity
-from queued.store.transitions import Transitions
-from queued.store.turns import Glance
+from queued.store.processors import ProcessorInfo
+from queued.store.transitions import Transaction
+from queued.store.turns import QueueSnapshot
 
 Seats = dict[str, list[Lane]]
 
@@ -32,11 +32,11 @@ _BUSY_IN_THE_WAY = 16
 class Plan:
     """One turn's choices, as they are made."""
 
-    changes: Transitions
-    glance: Glance
-    demand: Demand
-    holdings: Holdings
-    reader: LineReader
+    changes: Transaction
+    glance: QueueSnapshot
+    demand: CycleRequest
+    holdings: OwnedLanes
+    reader: CandidateReader
     batches: list[Batch] = field(default_factory=list)
     # Categories that were read and have nothing that can start.
     spent: set[str] = field(default_factory=set)
@@ -46,12 +46,12 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, me: int, identity: Identity, locked: Container[str]) -> None:
-        self.scan = Scan()
-        self.gate = Gate(identity.categories)
+    def __init__(self, me: int, identity: ProcessorInfo, locked: Container[str]) -> None:
+        self.scan = CategoryCursor()
+        self.gate = CategoryFilter(identity.categories)
         self.pace = Pace()
-        self.throttle = Throttle()
-        self.spread = Spread(me, identity)
+        self.throttle = RateLimiter()
+        self.spread = Rebalancer(me, identity)
         # Categories whose first task someone else has locked, until it is time to try again.
         self._locked = locked
         self._me = me
@@ -76,7 +76,7 @@ class Planner:
         loose, holdings.idle = holdings.idle, {}
         in_trees = [name for (name, _), in_tree in loose.items() if in_tree]
         if in_trees := [name for name in in_trees if name not in plan.spent]:
-            heads = changes.backend.read_heads(changes.session, in_trees, 1, lock=False)
+            heads = changes.backend.read_ready(changes.session, in_trees, 1, lock=False)
             going_on = {head.run_category for head in heads if head.place or head.step}
             holdings.pinned |= {lane for lane in loose if loose[lane] and lane[0] in going_on}
             self.scan.wake()
@@ -160,7 +160,9 @@ class Planner:
         lines = plan.reader.read(seats, depths) if seats else {}
         self._reach.saw(lines.values())
         self.throttle.open(session, rules, changes.now, self._limits(plan, lines))
-        packer = Packer(changes, self.pace, self.throttle, demand.slots, batch_size, demand.budget)
+        packer = BatchBuilder(
+            changes, self.pace, self.throttle, demand.slots, batch_size, demand.budget
+        )
         unserved = []
         for name, held in seats.items():
             line = lines.get(name, [])
@@ -178,7 +180,9 @@ class Planner:
         plan.batches, plan.disturbed = packer.batches, packer.disturbed
         self._adjust(plan, packer, unserved, found)
 
-    def _adjust(self, plan: Plan, packer: Packer, unserved: list[str], found: list[str]) -> None:
+    def _adjust(
+        self, plan: Plan, packer: BatchBuilder, unserved: list[str], found: list[str]
+    ) -> None:
         if unserved:
             self._reach.width = max(1, ceil(sum(map(len, plan.batches)) / plan.demand.slots))
             if missed := next(filter(set(found).__contains__, unserved), None):
@@ -186,7 +190,7 @@ class Planner:
         elif packer.has_room and not self.scan.resting:
             self._reach.width = min(self._reach.width * 2, plan.demand.setup.batch_size)
 
-    def _limits(self, plan: Plan, lines: Lines) -> set[str]:
+    def _limits(self, plan: Plan, lines: Candidates) -> set[str]:
         rules = plan.changes.rules
         if not rules.limits:
             return set()
@@ -196,7 +200,7 @@ class Planner:
 
 
 def _share_out(
-    packer: Packer, holdings: Holdings, held: list[Lane], line: list[Head]
+    packer: BatchBuilder, holdings: OwnedLanes, held: list[Lane], line: list[TaskRow]
 ) -> int | None:
     """How many of a category's tasks its seats took. None if there was no room for any."""
     count = 0

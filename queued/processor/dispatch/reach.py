@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from math import ceil
 
-from queued.model.trial import Head
+from queued.model.trial import TaskRow
 from queued.processor.dispatch.pace import Pace
 
 _GROWTH = 4
@@ -30,10 +30,10 @@ class Reach:
         less = min(depth, max((self._shallow[name] for name in shallow), default=depth))
         return dict.fromkeys(names, depth) | dict.fromkeys(shallow, less)
 
-    def saw(self, lines: Iterable[list[Head]]) -> None:
+    def saw(self, lines: Iterable[list[TaskRow]]) -> None:
         self._models = {line[0].model for line in lines if line} or self._models
 
-    def learn(self, name: str, depth: int, line: list[Head], taken: int) -> None:
+    def learn(self, name: str, depth: int, line: list[TaskRow], taken: int) -> None:
         (self.deep.add if len(line) >= depth else self.deep.discard)(name)
         if len(self._shallow) >= _REMEMBERED:
             self._shallow.clear()

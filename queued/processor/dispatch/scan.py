@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from queued.model.patterns import END, after
-from queued.processor.dispatch.gate import Gate
+from queued.processor.dispatch.gate import CategoryFilter
 from queued.store import lanes
 from queued.store.session import Session
 
@@ -14,7 +14,7 @@ _REMEMBERED = 2000
 _MANY = 200
 
 
-class Scan:
+class CategoryCursor:
     """Goes round once after each `wake`, from wherever it stands, and then rests."""
 
     def __init__(self) -> None:
@@ -44,7 +44,12 @@ class Scan:
         self.wake()
 
     def next(
-        self, session: Session, gate: Gate, count: int, is_busy: Callable[[str], bool], spare: int
+        self,
+        session: Session,
+        gate: CategoryFilter,
+        count: int,
+        is_busy: Callable[[str], bool],
+        spare: int,
     ) -> list[str]:
         """Up to `count` categories. `spare` is a guess at how many busy ones are in the way."""
         found = self._search(session, gate, count, is_busy, spare)
@@ -56,7 +61,12 @@ class Scan:
         return found
 
     def _search(
-        self, session: Session, gate: Gate, count: int, is_busy: Callable[[str], bool], spare: int
+        self,
+        session: Session,
+        gate: CategoryFilter,
+        count: int,
+        is_busy: Callable[[str], bool],
+        spare: int,
     ) -> list[str]:
         found: list[str] = []
         for _ in range(_QUERIES_PER_CALL):

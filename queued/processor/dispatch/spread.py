@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from queued.model.batch import Lane
 from queued.model.patterns import matches
 from queued.store import lanes
-from queued.store.processors import Identity, Registered
+from queued.store.processors import ProcessorInfo, ProcessorRow
 from queued.store.session import Session
 
 _REVIEW_INTERVAL = 1.0
@@ -13,8 +13,8 @@ _REVIEW_INTERVAL = 1.0
 _OFFER_SECONDS = 0.3
 
 
-class Spread:
-    def __init__(self, me: int, identity: Identity) -> None:
+class Rebalancer:
+    def __init__(self, me: int, identity: ProcessorInfo) -> None:
         self._me = me
         self._workers = identity.workers
         self._next_review = 0.0
@@ -27,7 +27,7 @@ class Spread:
         return min(self._offered.values(), default=None)
 
     def review(
-        self, session: Session, now: float, held: set[Lane], peers: Sequence[Registered]
+        self, session: Session, now: float, held: set[Lane], peers: Sequence[ProcessorRow]
     ) -> bool:
         """True if an offer has run out, so that its category may be ours again."""
         lapsed = [name for name, until in self._offered.items() if until <= now]
@@ -54,7 +54,7 @@ class Spread:
         return name in self._offered
 
     def _choose(
-        self, counts: dict[int, int], held: set[Lane], peers: Sequence[Registered]
+        self, counts: dict[int, int], held: set[Lane], peers: Sequence[ProcessorRow]
     ) -> set[Lane]:
         surplus: set[Lane] = set()
         for lane in held:

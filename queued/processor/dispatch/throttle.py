@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from queued.model.rate import Starts
+from queued.model.rate import StartLog
 from queued.model.rules import Rules
 from queued.store import limits
 from queued.store.session import Session
@@ -13,14 +13,14 @@ _LONG_LINE = 100
 _LOOKS_PER_SECOND = 500
 
 
-class Throttle:
+class RateLimiter:
     def __init__(self) -> None:
         # For each limit, who waits, and when each was last refused.
         self._lines: dict[str, dict[str, float]] = {}
         self._rules: Rules | None = None
         self._reopens: dict[str, float] = {}
         # For the turn that is under way.
-        self._starts: dict[str, Starts] = {}
+        self._starts: dict[str, StartLog] = {}
         self._allowed: dict[str, int] = {}
         self._used: dict[str, int] = {}
         self._served: set[str] = set()

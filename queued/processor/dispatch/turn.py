@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from queued.config.settings import ScheduleSettings
-from queued.model.batch import Batch, Ending, Note, Report
+from queued.model.batch import Batch, LaneResult, StatusChange, TaskUpdate
 from queued.model.rules import Rules
-from queued.store.processors import Registered
+from queued.store.processors import ProcessorRow
 from queued.store.recording import Finished
 from queued.store.schedules import Tick
 
 
 @dataclass(frozen=True)
-class Setup:
+class DispatchSettings:
     """What a reload can change."""
 
     rules: Rules
@@ -21,10 +21,10 @@ class Setup:
 
 
 @dataclass
-class Demand:
-    setup: Setup
-    reports: Sequence[Report] = ()
-    notes: Sequence[Note] = ()
+class CycleRequest:
+    setup: DispatchSettings
+    reports: Sequence[LaneResult] = ()
+    notes: Sequence[TaskUpdate] = ()
     # How many batches can start now, and how many tasks in all.
     slots: int = 0
     budget: int | None = None
@@ -33,18 +33,18 @@ class Demand:
     # Nothing more will start, so no lane is kept.
     closing: bool = False
     skip_delay: bool = False
-    peers: Sequence[Registered] = ()
+    peers: Sequence[ProcessorRow] = ()
 
 
 @dataclass
-class Answer:
-    demand: Demand
+class CycleResult:
+    demand: CycleRequest
     now: float
     # The database's clock minus the monotonic one.
     clock_offset: float
     batches: list[Batch] = field(default_factory=list)
     finished: list[Finished] = field(default_factory=list)
-    endings: list[Ending] = field(default_factory=list)
+    endings: list[StatusChange] = field(default_factory=list)
     ticks: dict[str, Tick] = field(default_factory=dict)
     to_stop: set[int] = field(default_factory=set)
     promoted: bool = False

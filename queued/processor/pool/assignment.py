@@ -2,15 +2,15 @@
 
 from collections import deque
 
-from queued.model.batch import BATCH_EXPIRY, Batch, Part, Report
-from queued.model.trial import Head, Outcome
+from queued.model.batch import BATCH_EXPIRY, Batch, LaneClaim, LaneResult
+from queued.model.trial import Outcome, TaskRow
 
 
-def unstarted(batch: Batch) -> list[Report]:
-    return [Report(part, [], [], part.heads) for part in batch]
+def unstarted(batch: Batch) -> list[LaneResult]:
+    return [LaneResult(part, [], [], part.heads) for part in batch]
 
 
-class Assignment:
+class RunningBatch:
     def __init__(self, batch: Batch, now: float) -> None:
         # When the batch was sent, then when the current task began.
         self.since = now
@@ -18,12 +18,12 @@ class Assignment:
         self.begun = False
         # Only the current task is left, so stopping the worker stops no other.
         self.trimmed = len(batch) == 1 and len(batch[0].heads) == 1
-        self._parts: deque[Part] = deque(batch)
+        self._parts: deque[LaneClaim] = deque(batch)
         self._outcomes: list[Outcome] = []
-        self._reports: list[Report] = []
+        self._reports: list[LaneResult] = []
 
     @property
-    def current(self) -> Head | None:
+    def current(self) -> TaskRow | None:
         """The task that is running, or is about to."""
         if not self._parts or self.since > self.expires:
             return None
@@ -38,29 +38,29 @@ class Assignment:
         outcomes.append(outcome)
         if ends_part or len(outcomes) == len(part.heads):
             count = len(outcomes)
-            self._reports.append(Report(part, part.heads[:count], outcomes, part.heads[count:]))
+            self._reports.append(LaneResult(part, part.heads[:count], outcomes, part.heads[count:]))
             self._parts.popleft()
             self._outcomes = []
 
-    def trim(self) -> list[Report]:
+    def trim(self) -> list[LaneResult]:
         """All but the current task. The batch has expired, and its reports were read since."""
         self.trimmed = True
         if (current := self.current) is None:
             return self.finish()
         part, count = self._parts.popleft(), len(self._outcomes)
-        rest = Report(part, part.heads[:count], self._outcomes, part.heads[count + 1 :], False)
+        rest = LaneResult(part, part.heads[:count], self._outcomes, part.heads[count + 1 :], False)
         reports = [*self._reports, rest, *unstarted(list(self._parts))]
         self._parts = deque([part.with_heads([current])])
         self._outcomes, self._reports = [], []
         return reports
 
-    def finish(self, outcome: Outcome | None = None) -> list[Report]:
+    def finish(self, outcome: Outcome | None = None) -> list[LaneResult]:
         """Nothing more will run. `outcome` is that of the current task, if it had begun."""
         if outcome is not None and self.begun and self.current is not None:
             self.end_task(self.since, True, outcome)
         if self._outcomes:
             part, count = self._parts.popleft(), len(self._outcomes)
-            done = Report(part, part.heads[:count], self._outcomes, part.heads[count:])
+            done = LaneResult(part, part.heads[:count], self._outcomes, part.heads[count:])
             self._reports.append(done)
         reports = [*self._reports, *unstarted(list(self._parts))]
         self._parts, self._outcomes, self._reports = deque(), [], []

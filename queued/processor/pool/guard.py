@@ -9,7 +9,7 @@ from queued.processor.systemd import without_systemd
 from queued.worker import guard
 
 
-class Guard:
+class GuardProcess:
     def __init__(self, lock_fd: int) -> None:
         """It shares the lock, so that a successor waits until it has ended the workers."""
         self._lock_fd = lock_fd

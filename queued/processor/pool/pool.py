@@ -6,9 +6,9 @@ from math import inf
 from typing import Any
 
 from queued.model import trial
-from queued.processor.loop import Loop
-from queued.processor.pool.guard import Guard
-from queued.processor.pool.worker import Desk, State, Worker
+from queued.processor.loop import EventLoop
+from queued.processor.pool.guard import GuardProcess
+from queued.processor.pool.worker import Desk, WorkerHandle, WorkerState
 
 Settings = dict[str, Any]
 
@@ -19,7 +19,7 @@ _GROWTH = 4
 
 class Pool:
     def __init__(
-        self, loop: Loop, desk: Desk, guard: Guard, complain: Callable[[str], None]
+        self, loop: EventLoop, desk: Desk, guard: GuardProcess, complain: Callable[[str], None]
     ) -> None:
         """`complain` is told why a worker could not be started."""
         self.size = 0
@@ -28,17 +28,17 @@ class Pool:
         self._guard = guard
         self._complain = complain
         self._settings: Settings | None = None
-        self._workers: list[Worker] = []
-        self._candidate: Worker | None = None
+        self._workers: list[WorkerHandle] = []
+        self._candidate: WorkerHandle | None = None
         self._not_before = self._looked_at = 0.0
         # How much longer all workers have lately been busy than not.
         self._strain = 0.0
         self._all_busy = False
 
     @property
-    def idle(self) -> list[Worker]:
+    def idle(self) -> list[WorkerHandle]:
         current = self._settings
-        found = [w for w in self._workers if w.state == State.IDLE and w.settings is current]
+        found = [w for w in self._workers if w.state == WorkerState.IDLE and w.settings is current]
         return found[: max(0, self.size - self.busy)]
 
     @property
@@ -49,7 +49,7 @@ class Pool:
     def is_empty(self) -> bool:
         return not self._workers
 
-    def try_out(self, settings: Settings) -> Worker:
+    def try_out(self, settings: Settings) -> WorkerHandle:
         """A worker with new settings, which gets no work unless they are adopted."""
         if self._candidate:
             self._candidate.kill(trial.interrupted("replaced"))
@@ -72,7 +72,7 @@ class Pool:
         on_trial = self._candidate and self._candidate.settings
         for worker in self._workers:
             outdated = worker.settings is not self._settings and worker.settings is not on_trial
-            if outdated and worker.state == State.IDLE:
+            if outdated and worker.state == WorkerState.IDLE:
                 worker.dismiss()
         next_at = min((worker.check(now) for worker in self._workers), default=inf)
         return min(next_at, self._grow(now)) if may_grow else next_at
@@ -99,17 +99,19 @@ class Pool:
 
     def dismiss_all(self) -> None:
         for worker in self._workers:
-            if worker.state == State.IDLE:
+            if worker.state == WorkerState.IDLE:
                 worker.dismiss()
-            elif worker.state != State.ENDING:
+            elif worker.state != WorkerState.ENDING:
                 worker.kill(trial.interrupted("the processor stopped"))
 
     def _grow(self, now: float) -> float:
         """Start workers when there are none to spare, and they are what limits the rate."""
-        working = [worker for worker in self._workers if worker.state != State.ENDING]
+        working = [worker for worker in self._workers if worker.state != WorkerState.ENDING]
         elapsed, self._looked_at = now - self._looked_at, now
         self._strain = max(0, self._strain + (elapsed if self._all_busy else -elapsed))
-        self._all_busy = len(working) < self.size and all(w.state == State.BUSY for w in working)
+        self._all_busy = len(working) < self.size and all(
+            w.state == WorkerState.BUSY for w in working
+        )
         if self._settings is None or not self._all_busy:
             return inf
         # Two take turns with the database; quick tasks gain nothing from more.
@@ -126,8 +128,8 @@ class Pool:
             return self._not_before
         return inf
 
-    def _start(self, settings: Settings) -> Worker:
-        worker = Worker(self._loop, self._desk, settings, self._guard.lifeline)
+    def _start(self, settings: Settings) -> WorkerHandle:
+        worker = WorkerHandle(self._loop, self._desk, settings, self._guard.lifeline)
         self._guard.add(worker.process.pid)
         self._workers.append(worker)
         return worker

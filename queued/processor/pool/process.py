@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from queued.processor.loop import Loop
+from queued.processor.loop import EventLoop
 from queued.processor.systemd import without_systemd
 from queued.worker import protocol
 from queued.worker.guard import end_group
 
 
 class WorkerProcess:
-    def __init__(self, loop: Loop, attend: Callable[[], None], lifeline: int) -> None:
+    def __init__(self, loop: EventLoop, attend: Callable[[], None], lifeline: int) -> None:
         """`attend` is called when there may be something to read."""
         self.hung_up = False
         self._loop = loop

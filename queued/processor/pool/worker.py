@@ -9,11 +9,11 @@ from time import monotonic
 from typing import Any
 
 from queued.model import trial
-from queued.model.batch import Batch, MetaUpdate, ProgressUpdate, Report
+from queued.model.batch import Batch, LaneResult, MetaUpdate, ProgressUpdate
 from queued.model.rules import Rules
-from queued.model.trial import CLEANUP, Head, Outcome
-from queued.processor.loop import Loop
-from queued.processor.pool.assignment import Assignment
+from queued.model.trial import CLEANUP, Outcome, TaskRow
+from queued.processor.loop import EventLoop
+from queued.processor.pool.assignment import RunningBatch
 from queued.processor.pool.process import WorkerProcess
 from queued.worker import protocol
 
@@ -21,7 +21,7 @@ from queued.worker import protocol
 _DISMISSAL_SECONDS = 5.0
 
 
-class State(Enum):
+class WorkerState(Enum):
     LOADING = auto()
     IDLE = auto()
     BUSY = auto()
@@ -32,8 +32,8 @@ class State(Enum):
 class Desk:
     """What the workers share with their processor."""
 
-    ask: Callable[["Worker", tuple[Any, ...]], None]
-    reports: list[Report] = field(default_factory=list)
+    ask: Callable[["WorkerHandle", tuple[Any, ...]], None]
+    reports: list[LaneResult] = field(default_factory=list)
     meta: list[MetaUpdate] = field(default_factory=list)
     progress: dict[int, ProgressUpdate] = field(default_factory=dict)
     rules: Rules = field(default_factory=Rules)
@@ -42,14 +42,16 @@ class Desk:
     max_memory: int | None = None
 
 
-class Worker:
-    def __init__(self, loop: Loop, desk: Desk, settings: dict[str, Any], lifeline: int) -> None:
+class WorkerHandle:
+    def __init__(
+        self, loop: EventLoop, desk: Desk, settings: dict[str, Any], lifeline: int
+    ) -> None:
         self.settings = settings
-        self.state = State.LOADING
+        self.state = WorkerState.LOADING
         # The options that its services declare, once it has loaded them; or why it cannot.
         self.declared: dict[str, Any] | None = None
         self.problem: str | None = None
-        self.assignment: Assignment | None = None
+        self.assignment: RunningBatch | None = None
         self._desk = desk
         self._verdict: Outcome | None = None
         self._kill_at = inf
@@ -59,7 +61,7 @@ class Worker:
 
     def run(self, batch: Batch, transaction: tuple[Any, ...] | None) -> None:
         parts = [(list(map(tuple, part.heads)), part.inherited) for part in batch]
-        self.state, self.assignment = State.BUSY, Assignment(batch, monotonic())
+        self.state, self.assignment = WorkerState.BUSY, RunningBatch(batch, monotonic())
         self.process.send((parts, transaction))
 
     def attend(self) -> None:
@@ -68,21 +70,21 @@ class Worker:
                 self.assignment.end_task(message[1], message[2], tuple.__new__(Outcome, message[3]))
             else:
                 self._handle(*message)
-        if self.process.hung_up and self.state != State.ENDING:
+        if self.process.hung_up and self.state != WorkerState.ENDING:
             self.kill(None)
-        self.process.listen(closely=self.state != State.IDLE)
+        self.process.listen(closely=self.state != WorkerState.IDLE)
 
     def check(self, now: float) -> float:
         """Enforce the limits that have passed, and return when the next one does."""
-        if self.state == State.ENDING and self._kill_at <= now:
+        if self.state == WorkerState.ENDING and self._kill_at <= now:
             self.kill(None)
-        if self.state != State.BUSY or (assignment := self.assignment) is None:
+        if self.state != WorkerState.BUSY or (assignment := self.assignment) is None:
             return self._kill_at
         # Until the batch expires, the worker is left in peace.
         if now <= assignment.expires:
             return assignment.expires
         self.attend()
-        if self.state != State.BUSY:
+        if self.state != WorkerState.BUSY:
             return now
         if now <= assignment.expires:  # It began later than it was sent.
             return assignment.expires
@@ -95,17 +97,17 @@ class Worker:
         return inf
 
     def dismiss(self) -> None:
-        self.state, self._kill_at = State.ENDING, monotonic() + _DISMISSAL_SECONDS
+        self.state, self._kill_at = WorkerState.ENDING, monotonic() + _DISMISSAL_SECONDS
         self.process.dismiss()
 
     def kill(self, verdict: Outcome | None) -> None:
         """`verdict` is the outcome of its task, unless that reports its own first."""
-        self.state, self._kill_at, self._verdict = State.ENDING, inf, self._verdict or verdict
+        self.state, self._kill_at, self._verdict = WorkerState.ENDING, inf, self._verdict or verdict
         self.process.kill()
 
     def bury(self, how: str) -> None:
         """Only now is its task reported: the next in the lane must not overlap with it."""
-        self.state = State.ENDING
+        self.state = WorkerState.ENDING
         self.attend()
         if self.declared is None and self._verdict is None and self.problem is None:
             self.problem = f"a worker {how} while it loaded the services; see its output above"
@@ -132,18 +134,18 @@ class Worker:
             desk.ask(self, content)
         elif kind == protocol.READY:
             self.declared = content[0]
-            if self.state == State.LOADING:
-                self.state = State.IDLE
+            if self.state == WorkerState.LOADING:
+                self.state = WorkerState.IDLE
         elif kind == protocol.BROKEN:
             self.problem = content[0]
 
     def _rest(self) -> None:
-        if self.state == State.BUSY:
-            self.state = State.IDLE
+        if self.state == WorkerState.BUSY:
+            self.state = WorkerState.IDLE
             if self._desk.max_memory and self.process.memory() > self._desk.max_memory:
                 self.dismiss()
 
-    def _limit(self, assignment: Assignment) -> tuple[float, Outcome | None]:
+    def _limit(self, assignment: RunningBatch) -> tuple[float, Outcome | None]:
         """When the current task must be stopped, and what is then said of it."""
         if (head := assignment.current) is None:
             return inf, None
@@ -157,6 +159,6 @@ class Worker:
                 limits.append((assignment.since, trial.cancelled()))
         return min(limits, key=lambda limit: limit[0])
 
-    def _timeout(self, head: Head) -> float | None:
+    def _timeout(self, head: TaskRow) -> float | None:
         rules = self._desk.rules
         return head.timeout or rules.policy(head.model, rules.category(head.run_category)).timeout
