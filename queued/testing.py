@@ -12,13 +12,13 @@ import structlog
 
 from queued.model.batch import ProgressUpdate, TaskUpdate
 from queued.model.errors import InvalidInput, QueuedError, Snooze, suggest
+from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
 from queued.model.new_task import NewTask
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import from_epoch, parse_instant
-from queued.model.trial import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
 from queued.model.values import dump_json, dump_object, load_json, load_object
 from queued.services.registry import declared_for
-from queued.services.running import Runner
+from queued.services.runner import Runner
 from queued.services.service import Service, describe
 from queued.services.task import Task
 
@@ -163,7 +163,7 @@ def _service(given: object, step: str, args: dict[str, Any]) -> Service:
     if isinstance(given, str):
         raise InvalidInput(f'run takes the class or function of "{given}", not its id; import it')
     if step not in (RUN, CHILDREN_HOOK, CLEANUP):
-        raise InvalidInput(f'step must be "{RUN}", "{COMPLETED}" or "{CLEANUP}", not {step!r}')
+        raise InvalidInput(f'step must be "{RUN}", "{CHILDREN_HOOK}" or "{CLEANUP}", not {step!r}')
     known = declared_for(given) or declared_for(type(given))
     name = describe(given if hasattr(given, "__qualname__") else type(given))
     if step != RUN and not hasattr(given, step):

@@ -9,7 +9,8 @@ from queued.cli.app import App
 from queued.cli.output import counted, duration, some
 from queued.model.errors import QueuedError, suggest
 from queued.model.rules import Rules
-from queued.store import processors, schema
+from queued.store import schema
+from queued.store.coordination import processors
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 OLD_TRANSACTION_SECONDS = 300.0

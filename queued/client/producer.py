@@ -12,9 +12,11 @@ from queued.client.wakeups import Wakeups
 from queued.model.errors import InvalidInput
 from queued.model.message import Message
 from queued.model.new_task import NewTask, new_task
-from queued.store import adding, borrowed, outbox, schema
+from queued.store import outbox, schema
 from queued.store.database import Database
+from queued.store.external import caller_transaction
 from queued.store.session import Session
+from queued.store.tasks import adding
 
 if TYPE_CHECKING:
     from queued.rabbitmq import Bell
@@ -122,7 +124,7 @@ class Producer:
     def _borrow(self, connection: Any) -> Iterator[Session]:
         if self.database.is_postgres:
             self.ready()
-        with borrowed.session(self.database, connection) as session:
+        with caller_transaction.session(self.database, connection) as session:
             if not self.has_tables:
                 # SQLite has one writer, and that is the caller. Its rollback would undo this too.
                 schema.ensure_tables_within(self.database, session, create=self._auto_migrate)

@@ -31,19 +31,11 @@ from queued.model.selection import Filters, Selection, check_id
 from queued.model.task import TaskRecord, Trial, is_final
 from queued.model.times import Duration, Moment, parse_past
 from queued.model.values import check_integer, check_name
-from queued.store import (
-    activity,
-    blocks,
-    cancelling,
-    cleanup,
-    control,
-    details,
-    processors,
-    reading,
-    replaying,
-    status,
-)
+from queued.store import activity
+from queued.store.coordination import blocking, processors
 from queued.store.database import Database
+from queued.store.queries import details, search, status
+from queued.store.tasks import bulk, pruning
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
@@ -144,7 +136,7 @@ class Queue:
     def get(self, task_id: int) -> TaskRecord:
         check_id(task_id)
         with self._database.session() as session:
-            task = reading.task(session, task_id)
+            task = search.task(session, task_id)
         if task is None:
             raise TaskNotFound(task_id)
         return task
@@ -164,12 +156,12 @@ class Queue:
         selection = Selection.of(**filters)
         limit = None if limit is None else check_integer(limit, "limit", minimum=0)
         with self._database.session() as session:
-            return reading.tasks(session, selection, limit, newest_first=newest_first, brief=brief)
+            return search.tasks(session, selection, limit, newest_first=newest_first, brief=brief)
 
     def count(self, **filters: Unpack[Filters]) -> int:
         selection = Selection.of(**filters)
         with self._database.session() as session:
-            return reading.count(session, selection)
+            return search.count(session, selection)
 
     def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """The task's result, once it is Complete. Raises TaskFailed or WaitTimeout."""
@@ -182,7 +174,7 @@ class Queue:
         """Its failed and interrupted starts, oldest first."""
         self._is_final(task_id)
         with self._database.session() as session:
-            return reading.history(session, task_id)
+            return search.history(session, task_id)
 
     def details(self, task_id: int) -> TaskDetails:
         """The task with its history, progress and tree, and why it is not running."""
@@ -209,7 +201,7 @@ class Queue:
         selection = replace(selection, statuses=selection.statuses or ("Error",))
         limit = None if limit is None else check_integer(limit, "limit", minimum=0)
         with self._database.session() as session:
-            return reading.errors(session, selection, limit)
+            return search.errors(session, selection, limit)
 
     def processors(self) -> builtins.list[ProcessorStatus]:
         with self._database.session() as session:
@@ -218,11 +210,11 @@ class Queue:
     def paused(self) -> builtins.list[str]:
         """The names and patterns that are paused."""
         with self._database.session() as session:
-            return blocks.all_pauses(session)
+            return blocking.all_pauses(session)
 
     def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleStatus]:
         """The configuration's schedules, each with its next firing times."""
-        from queued.store import schedules
+        from queued.store.coordination import schedules
 
         check_integer(upcoming, "upcoming", minimum=1)
         with self._database.session() as session:
@@ -261,7 +253,7 @@ class Queue:
         selection = Selection.of(ids, **filters).required("retry", unless=all)
         if selection.ids is None and selection.statuses is None:
             selection = replace(selection, statuses=("Error",))
-        return self._apply(replaying.REPLAY, selection, dry_run)
+        return self._apply(bulk.REPLAY, selection, dry_run)
 
     def cancel(
         self,
@@ -273,18 +265,18 @@ class Queue:
     ) -> Changes:
         """Cancel tasks that are unfinished or in Error, with their descendants."""
         selection = Selection.of(ids, **filters).required("cancel", unless=all)
-        return self._apply(cancelling.CANCEL, selection, dry_run)
+        return self._apply(bulk.CANCEL, selection, dry_run)
 
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""
         check_name(category, "category")
         backend = self._database.backend
-        return self._producer.write(lambda session: blocks.pause(session, backend, category))
+        return self._producer.write(lambda session: blocking.pause(session, backend, category))
 
     def resume(self, category: str) -> builtins.list[str]:
         """Lift every pause that the name or prefix covers, and return them."""
         check_name(category, "category")
-        return self._producer.write(lambda session: blocks.resume(session, category))
+        return self._producer.write(lambda session: blocking.resume(session, category))
 
     def cleanup(self, older_than: Moment | timedelta, *, dry_run: bool = False) -> int:
         """Delete the trees that finished before an age or a date. Returns the number of tasks."""
@@ -293,7 +285,7 @@ class Queue:
             now = datetime.fromtimestamp(session.now(), UTC)
         cutoff = parse_past(older_than, now).timestamp()
         deleted = 0
-        for count in cleanup.delete_finished(database, cutoff, dry_run=dry_run):
+        for count in pruning.delete_finished(database, cutoff, dry_run=dry_run):
             deleted += count
             if count and not dry_run:
                 database.give_way()
@@ -309,8 +301,8 @@ class Queue:
             shared = processors.shared_rules(session)
         return self.config.rules() if shared == Rules() and "config" in vars(self) else shared
 
-    def _apply(self, action: control.BulkOperation, selection: Selection, dry_run: bool) -> Changes:
-        changes = control.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
+    def _apply(self, action: bulk.BulkOperation, selection: Selection, dry_run: bool) -> Changes:
+        changes = bulk.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
         if not dry_run:
             self._producer.ring()
         return changes
@@ -318,7 +310,7 @@ class Queue:
     def _is_final(self, task_id: int) -> bool:
         check_id(task_id)
         with self._database.session() as session:
-            state = reading.state(session, task_id)
+            state = search.state(session, task_id)
         if state is None:
             raise TaskNotFound(task_id)
         return is_final(*state)

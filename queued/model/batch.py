@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from queued.model.trial import Outcome, TaskRow
+from queued.model.execution import Outcome, TaskRow
 
 # A category, and which of its seats: there is one seat unless concurrency is above 1.
 Lane = tuple[str, int]

@@ -15,27 +15,27 @@ from queued.logs import make_logger
 from queued.model.batch import Batch, StatusChange
 from queued.model.errors import ConfigError, DatabaseError
 from queued.model.rules import Rules
-from queued.processor import journal
+from queued.processor.background.maintenance import StartupConnectionError, Upkeep
+from queued.processor.background.threads import BackgroundThreads, DatabaseHealth
 from queued.processor.broker import RabbitMQService
-from queued.processor.courier import DispatchLoop
-from queued.processor.dispatch.turn import CycleRequest, CycleResult, DispatchSettings
-from queued.processor.loading import ConfigReloader
+from queued.processor.dispatch.loop import DispatchLoop
+from queued.processor.dispatch.messages import CycleRequest, CycleResult, DispatchSettings
+from queued.processor.event_loop import EventLoop
+from queued.processor.lease.heartbeat import TURNS, Lease, Membership, Profile
+from queued.processor.lease.monitor import LeaseMonitor
 from queued.processor.lock import ProcessorLock
-from queued.processor.loop import EventLoop
-from queued.processor.membership import TURNS, Lease, Membership, Profile
 from queued.processor.options import Options
-from queued.processor.oracle import TaskRequestHandler
-from queued.processor.pool.assignment import unstarted
 from queued.processor.pool.guard import GuardProcess
+from queued.processor.pool.handle import Desk
 from queued.processor.pool.pool import Pool
-from queued.processor.pool.worker import Desk
-from queued.processor.progress import ProgressBar
+from queued.processor.pool.requests import TaskRequestHandler
+from queued.processor.pool.running_batch import unstarted
+from queued.processor.reloader import ConfigReloader
+from queued.processor.reporting import outcome_log
+from queued.processor.reporting.progress_bar import ProgressBar
 from queued.processor.systemd import Systemd
-from queued.processor.tenure import LeaseMonitor
-from queued.processor.threads import BackgroundThreads, DatabaseHealth
-from queued.processor.upkeep import StartupConnectionError, Upkeep
+from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
-from queued.store.link import DedicatedConnection
 
 # Time to store the last outcomes, once the tasks have had theirs.
 _LAST_WORDS = 3.0
@@ -179,7 +179,7 @@ class Daemon:
 
     def _publish(self, answer: CycleResult) -> None:
         if answer.finished or answer.endings or answer.ticks:
-            journal.log_answer(self._log, answer, quiet=self._options.quiet)
+            outcome_log.log_answer(self._log, answer, quiet=self._options.quiet)
             self._upkeep.tally.add(answer)
             self._progress.advance(answer)
             self._broker.poke()
@@ -235,7 +235,7 @@ class Daemon:
         self._tenure.lose()
 
     def _took_over(self, endings: list[StatusChange]) -> None:
-        journal.log_endings(self._log, endings)
+        outcome_log.log_endings(self._log, endings)
         self._upkeep.tally.add_endings(self._membership.profile.rules, endings)
         self._heard()
 
@@ -277,7 +277,7 @@ class Daemon:
             with contextlib.suppress(DatabaseError):
                 if lease and not pool.busy:
                     self._upkeep.tally.store(self._link, lease.patience(TURNS))
-                    journal.log_endings(self._log, self._membership.leave(self._link, lease))
+                    outcome_log.log_endings(self._log, self._membership.leave(self._link, lease))
             self._loop.call(lambda: left.append(True))
 
         self._courier.serve(None)

@@ -10,13 +10,13 @@ from queued.logs import make_logger
 from queued.model.errors import InvalidInput, LeaseLost
 from queued.model.rules import Rules
 from queued.model.task import TaskRecord
-from queued.processor.membership import Profile
+from queued.processor.inline_executor import InlineExecutor
+from queued.processor.lease.heartbeat import Profile
 from queued.processor.options import checked_categories, checked_name
-from queued.processor.stint import InlineExecutor
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry, with_entry_points
 from queued.services.task import Task
-from queued.store import processors
+from queued.store.coordination import processors
 
 
 class Processor:

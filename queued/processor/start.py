@@ -7,8 +7,8 @@ from time import monotonic
 
 from queued.config.settings import Config
 from queued.logs import make_logger
+from queued.processor.event_loop import EventLoop
 from queued.processor.lock import ProcessorLock
-from queued.processor.loop import EventLoop
 from queued.processor.options import Options
 from queued.processor.systemd import Systemd
 

@@ -12,10 +12,11 @@ from queued.model.message import ROUTING_KEYS, read_payload, repeat_key
 from queued.model.new_task import NewTask, new_task
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.job import Job
-from queued.store import duties, inbox
-from queued.store.backend import TransactionOptions
+from queued.store.backends.base import TransactionOptions
+from queued.store.connection import DedicatedConnection
+from queued.store.coordination import named_locks
 from queued.store.database import Database
-from queued.store.link import DedicatedConnection
+from queued.store.tasks import adding
 
 _PREFETCH = 200
 _STANDBY = 0.5
@@ -124,12 +125,12 @@ class Intake(Job):
         # The broker's own exclusive consumers would not do: quorum queues have none.
         duty = f"subscribe:{self._settings.queue}"
         with self._link.transaction(_PATIENCE) as session:
-            if not duties.take(session, duty, self.token):
+            if not named_locks.take(session, duty, self.token):
                 return False
         if is_free := not self._look(connection).consumer_count:
             connection.consume(self._settings.queue, receive)
         with self._link.transaction(_PATIENCE) as session:
-            duties.release(session, duty, self.token)
+            named_locks.release(session, duty, self.token)
         return is_free
 
     def _take_in(self, connection: Connection, batch: list[Delivery]) -> None:
@@ -174,7 +175,7 @@ class Intake(Job):
         while True:
             try:
                 with self._link.transaction(_PATIENCE) as session:
-                    inbox.add_from_broker(session, self._database, tasks)
+                    adding.add_from_broker(session, self._database, tasks)
                 self.working()
                 return True
             except DatabaseError as error:

@@ -11,10 +11,11 @@ from typing import Any
 from queued.config.rabbitmq import RabbitMQ
 from queued.rabbitmq.connection import Broker, BrokerError, Connection
 from queued.rabbitmq.job import Job
-from queued.store import duties, outbox
-from queued.store.backend import TransactionOptions
+from queued.store import outbox
+from queued.store.backends.base import TransactionOptions
+from queued.store.connection import DedicatedConnection
+from queued.store.coordination import named_locks
 from queued.store.database import Database
-from queued.store.link import DedicatedConnection
 
 _BATCH = 1000
 _CONFIRM_TIMEOUT = 60
@@ -124,12 +125,12 @@ class Sender(Job):
     def _next_batch(self, size: int) -> list[outbox.Unsent] | None:
         """Remove what was sent, and read on. None while it is another processor's turn."""
         with outbox.unsynced_transaction(self._link, _PATIENCE) as session:
-            is_my_turn = duties.take(session, _DUTY, self.token)
+            is_my_turn = named_locks.take(session, _DUTY, self.token)
             if self._sent:
                 outbox.remove(session, self._sent)
             batch = outbox.oldest(session, size) if is_my_turn else None
             if batch == []:
-                duties.release(session, _DUTY, self.token)
+                named_locks.release(session, _DUTY, self.token)
         self._sent = []
         return batch
 

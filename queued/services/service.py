@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any
 
 from queued.model.errors import ConfigError
-from queued.model.trial import CHILDREN_HOOK, CLEANUP, RUN
+from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN
 from queued.services.payloads import payload_reader, payload_type, signature_of
 from queued.services.task import Task
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from queued.model.batch import MetaUpdate, ProgressUpdate, TaskUpdate
 from queued.model.errors import Fail, InvalidInput, QueuedError
+from queued.model.execution import CLEANUP, TaskRow
 from queued.model.message import new_message
 from queued.model.new_task import NewTask, new_task
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import Duration, Moment, from_epoch
-from queued.model.trial import CLEANUP, TaskRow
 from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
 
 if TYPE_CHECKING:

@@ -4,15 +4,16 @@ from typing import Any
 
 from queued.model.batch import MetaUpdate, TaskUpdate
 from queued.model.errors import LeaseLost, QueuedError
+from queued.model.execution import RETURNED, Outcome
 from queued.model.rules import Rules
-from queued.model.trial import RETURNED, Outcome
-from queued.services.running import Runner, failure
+from queued.services.runner import Runner, failure
 from queued.services.task import Channel, Task
-from queued.store import questions, recording, trees
 from queued.store.database import Database
-from queued.store.lending import lend
+from queued.store.external.service_transaction import lend
+from queued.store.queries import task_requests
 from queued.store.session import Session
-from queued.store.transitions import Transaction
+from queued.store.tasks import recording, trees
+from queued.store.tasks.lifecycle import Transaction
 
 
 class _InTransaction:
@@ -24,7 +25,7 @@ class _InTransaction:
         self._session = session
 
     def ask(self, question: str, *arguments: Any) -> Any:
-        return questions.answer(self._session, question, *arguments)
+        return task_requests.answer(self._session, question, *arguments)
 
     def note(self, note: TaskUpdate) -> None:
         # Once for a failure, which rolls back; once here, for a parent that may run next.

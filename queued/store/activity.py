@@ -7,7 +7,7 @@ from functools import cache
 from sqlalchemy import ClauseElement, Integer, bindparam, delete, func, select
 
 from queued.model.reports import Activity
-from queued.store.constructs import upsert
+from queued.store.expressions import upsert
 from queued.store.session import Session
 from queued.store.tables import activity
 

@@ -13,7 +13,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.pool import QueuePool
 
 from queued.model.errors import ConfigError, Conflict
-from queued.store.backend import Backend, TransactionOptions
+from queued.store.backends.base import Backend, TransactionOptions
 from queued.store.session import Compiler, Session
 
 T = TypeVar("T")
@@ -191,10 +191,10 @@ class Database:
 def _backend(url: URL, schema: str | None) -> Backend:
     # Each driver takes a while to import, and only one is needed.
     if url.get_backend_name() == "postgresql":
-        from queued.store.postgres import Postgres
+        from queued.store.backends.postgres.backend import Postgres
 
         return Postgres(url, schema)
-    from queued.store.sqlite import SQLite
+    from queued.store.backends.sqlite.backend import SQLite
 
     return SQLite(url, schema)
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
 
 from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
-from queued.store.backend import TransactionOptions
-from queued.store.constructs import byte_length, elements, in_list, json_list
-from queued.store.link import DedicatedConnection
+from queued.store.backends.base import TransactionOptions
+from queued.store.connection import DedicatedConnection
+from queued.store.expressions import byte_length, elements, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import outbox
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import ClauseElement, Dialect, select
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from queued.store.constructs import clock
+from queued.store.expressions import clock
 
 Row = tuple[Any, ...]
 

@@ -23,8 +23,8 @@ from sqlalchemy import (
     update,
 )
 
-from queued.model.trial import TaskRow
-from queued.store.constructs import (
+from queued.model.execution import TaskRow
+from queued.store.expressions import (
     byte_length,
     clock,
     in_list,

@@ -21,8 +21,8 @@ from sqlalchemy import (
     literal_column,
 )
 
-from queued.model.trial import CHILDREN_HOOK, CLEANUP
-from queued.store.constructs import Instant, sql_literal
+from queued.model.execution import CHILDREN_HOOK, CLEANUP
+from queued.store.expressions import Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
 

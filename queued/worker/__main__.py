@@ -12,15 +12,15 @@ from typing import Any
 from queued.forwarder import StructlogHandler
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.errors import ConfigError
-from queued.model.trial import RETURNED, Outcome, TaskRow
+from queued.model.execution import RETURNED, Outcome, TaskRow
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
-from queued.services.running import Runner
+from queued.services.runner import Runner
 from queued.services.service import describe
 from queued.services.task import Task, process_wide
 from queued.worker import protocol
-from queued.worker.line import ProcessorChannel
-from queued.worker.surroundings import ProcessState, die_with
+from queued.worker.channel import ProcessorChannel
+from queued.worker.process_state import ProcessState, die_with
 
 
 class Worker:

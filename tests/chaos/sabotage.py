@@ -11,14 +11,14 @@ import sqlalchemy
 
 def exclusion():
     """Every processor is granted every lane that it asks for."""
-    patch("queued.store.lanes.take", lambda session, me, wanted: set(wanted)).start()
+    patch("queued.store.coordination.lanes.take", lambda session, me, wanted: set(wanted)).start()
 
 
 def fencing():
     """A takeover leaves the old processor able to write, to tasks that it no longer holds."""
     # First, because the store's other modules build their statements from it.
-    patch("queued.store.statements.HELD_BY_ME", sqlalchemy.true()).start()
-    from queued.store import processors
+    patch("queued.store.statements.HELD_BY_PROCESSOR", sqlalchemy.true()).start()
+    from queued.store.coordination import processors
 
     patch.object(processors, "_FENCE", sqlalchemy.select(1)).start()
     patch.object(processors, "_REMOVE", processors._REMOVE[:1]).start()

@@ -12,7 +12,7 @@ from queued import Queue, QueuedError, TaskRecord
 from queued.model import reports
 from queued.model.new_task import TaskOptions
 from queued.model.selection import Filters
-from queued.store import waiting
+from queued.store.queries import wait_reason
 from tests.support.manual import blocks, run_console, save_files
 from tests.support.project import REPOSITORY, Project
 
@@ -81,7 +81,7 @@ def test_every_column_is_listed_and_the_inputs_are_marked():
 
 
 def test_every_cause_of_waiting_is_listed():
-    reasons = re.findall(r'(?:WaitingFor|_until)\(\s*"(\w+)"', inspect.getsource(waiting))
+    reasons = re.findall(r'(?:WaitingFor|_until)\(\s*"(\w+)"', inspect.getsource(wait_reason))
 
     assert set(rows("categories.md", "Why a task waits")) == {"reason", *reasons}
 

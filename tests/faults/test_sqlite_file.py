@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from queued.model.errors import DatabaseError
-from queued.store.backend import TransactionOptions
-from queued.store.link import DedicatedConnection
+from queued.store.backends.base import TransactionOptions
+from queued.store.connection import DedicatedConnection
 from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
 
 pytestmark = pytest.mark.sqlite_only

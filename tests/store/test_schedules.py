@@ -7,7 +7,7 @@ import pytest
 
 from queued import Queue
 from queued.config.settings import ScheduleSettings
-from queued.store import schedules
+from queued.store.coordination import schedules
 
 PARIS = ZoneInfo("Europe/Paris")
 

@@ -4,11 +4,13 @@ import contextlib
 
 import pytest
 
+from queued.model.execution import RETURNED, WAITING, Outcome
 from queued.model.rules import Rules
-from queued.model.trial import RETURNED, WAITING, Outcome
-from queued.store import adding, questions, schema
+from queued.store import schema
 from queued.store.database import Database
-from queued.store.transitions import Transaction
+from queued.store.queries import task_requests
+from queued.store.tasks import adding
+from queued.store.tasks.lifecycle import Transaction
 
 ROWS_READ = (
     "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
@@ -55,7 +57,7 @@ def finish_child(store, session, parent, child):
 
 
 def read_a_page_of_children(store, session, parent, child):
-    assert questions.children(session, parent, None, after=child)[0]["id"] == child + 1
+    assert task_requests.children(session, parent, None, after=child)[0]["id"] == child + 1
 
 
 @pytest.mark.parametrize("action", [finish_child, read_a_page_of_children])

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from queued import Fail, InvalidInput, Processor, TaskNotFound, service
-from queued.store import cleanup
 from queued.store.database import Database
+from queued.store.tasks import pruning
 from queued.testing import drain
 from tests.support.waiting import wait_until
 from tests.trees.forest import hooked, plain
@@ -140,7 +140,7 @@ def large_tree(project, queue):
     )
     age(project, days=40)
     with contextlib.closing(Database(project.database_url)) as database:
-        yield lambda: filter(None, cleanup.delete_finished(database, time.time()))
+        yield lambda: filter(None, pruning.delete_finished(database, time.time()))
 
 
 def test_a_large_tree_goes_in_short_steps_from_below_so_that_a_cut_run_resumes(project, large_tree):

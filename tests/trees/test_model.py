@@ -10,7 +10,7 @@ import random
 import pytest
 
 from queued import Fail, LeaseLost, Processor, Snooze, service
-from queued.store import processors
+from queued.store.coordination import processors
 from queued.store.database import Database
 from tests.trees.model import CLEANUP, HOOK, Model
 

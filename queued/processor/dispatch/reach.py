@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from math import ceil
 
-from queued.model.trial import TaskRow
+from queued.model.execution import TaskRow
 from queued.processor.dispatch.pace import Pace
 
 _GROWTH = 4

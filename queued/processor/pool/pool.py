@@ -5,10 +5,10 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from queued.model import trial
-from queued.processor.loop import EventLoop
+from queued.model import execution
+from queued.processor.event_loop import EventLoop
 from queued.processor.pool.guard import GuardProcess
-from queued.processor.pool.worker import Desk, WorkerHandle, WorkerState
+from queued.processor.pool.handle import Desk, WorkerHandle, WorkerState
 
 Settings = dict[str, Any]
 
@@ -52,7 +52,7 @@ class Pool:
     def try_out(self, settings: Settings) -> WorkerHandle:
         """A worker with new settings, which gets no work unless they are adopted."""
         if self._candidate:
-            self._candidate.kill(trial.interrupted("replaced"))
+            self._candidate.kill(execution.interrupted("replaced"))
         self._candidate = self._start(settings)
         return self._candidate
 
@@ -90,7 +90,7 @@ class Pool:
     def interrupt(self, why: str, *, idle_too: bool = False) -> None:
         for worker in self._workers:
             if idle_too or worker.assignment is not None:
-                worker.kill(trial.interrupted(why))
+                worker.kill(execution.interrupted(why))
 
     def disown(self) -> None:
         """Forget the tasks under way: they are another processor's now."""
@@ -102,7 +102,7 @@ class Pool:
             if worker.state == WorkerState.IDLE:
                 worker.dismiss()
             elif worker.state != WorkerState.ENDING:
-                worker.kill(trial.interrupted("the processor stopped"))
+                worker.kill(execution.interrupted("the processor stopped"))
 
     def _grow(self, now: float) -> float:
         """Start workers when there are none to spare, and they are what limits the rate."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from queued.processor.loop import EventLoop
+from queued.processor.event_loop import EventLoop
 from queued.processor.systemd import without_systemd
 from queued.worker import protocol
 from queued.worker.guard import end_group

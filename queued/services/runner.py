@@ -1,0 +1,127 @@
+"""Running one step of a task, and saying how it went."""
+
+import os
+import traceback
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
+
+from queued.model import execution
+from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
+from queued.model.execution import CLEANUP, RETURNED, Outcome
+from queued.model.values import dump_json, load_object, storable
+from queued.services.around import around
+from queued.services.loop import await_if_needed
+from queued.services.service import Service
+from queued.services.task import Task, running
+
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_HOW_TO_REGISTER = "; add its module to imports in the configuration, then reload the processor"
+_LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/events.py")
+
+
+class UnknownService(Exception):
+    pass
+
+
+class ReturnedFalse(Exception):
+    pass
+
+
+class Runner:
+    def __init__(
+        self, services: dict[str, Service], around_task: Callable[[Task], Any] | None = None
+    ) -> None:
+        self._services = services
+        self._around_task = around_task
+        # What the latest step raised, for callers in the same process.
+        self.raised: BaseException | None = None
+
+    def run(self, task: Task) -> Outcome:
+        began, self.raised = monotonic(), None
+        try:
+            value = self.call(task)
+        except BaseException as error:
+            self.raised = _unwrapped(error)
+            return failure(self.raised, monotonic() - began)
+        result = None if value is None else _stored(value, task)
+        effects = (task._children, task._messages) if task._children or task._messages else None
+        return Outcome(RETURNED, monotonic() - began, result, None, None, 0.0, effects)
+
+    def call(self, task: Task) -> Any:
+        """The step's return value. Its errors pass through."""
+        head = task._head
+        step = head.next_step
+        try:
+            task.payload = load_object(head.payload, "payload")
+            if head.meta_data is not None:
+                load_object(head.meta_data, "meta_data")
+        except InvalidInput as error:
+            if step != CLEANUP:
+                raise InvalidPayload(error) from None
+        token = running.set(task)
+        try:
+            if self._around_task is None:
+                return await_if_needed(self._begin(step, task))
+            return around(self._around_task(task), lambda: self._begin(step, task))
+        finally:
+            running.reset(token)
+
+    def _begin(self, step: str, task: Task) -> Any:
+        """The step's value, or the awaitable of an async step."""
+        if (service := self._services.get(task.model)) is None:
+            remedy = suggest(task.model, self._services) or _HOW_TO_REGISTER
+            raise UnknownService(f'no service "{task.model}" is registered{remedy}')
+        value = service.call(step, task)
+        if value is None or not service.false_is_failure(step):
+            return value
+        if isinstance(value, Awaitable):
+            return _refuse_false_later(value, step)
+        return _refuse_false(value, step)
+
+
+def _refuse_false(value: Any, step: str) -> Any:
+    if value is False:
+        raise ReturnedFalse(f"{step} returned False")
+    return value
+
+
+async def _refuse_false_later(value: Awaitable[Any], step: str) -> Any:
+    return _refuse_false(await value, step)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """A TaskGroup wraps Fail and Snooze too. They still steer, unless something else failed."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    inner = [_unwrapped(each) for each in error.exceptions]
+    if all(isinstance(each, Fail | Snooze) for each in inner):
+        return next((each for each in inner if isinstance(each, Fail)), inner[0])
+    return error
+
+
+def failure(error: BaseException, duration: float) -> Outcome:
+    if isinstance(error, Snooze):
+        return Outcome(execution.SNOOZED, duration, snooze=error.seconds)
+    kind = execution.FAILED_PERMANENTLY if isinstance(error, Fail) else execution.RAISED
+    return Outcome(kind, duration, None, storable(type(error).__name__), storable(_report(error)))
+
+
+def _report(error: BaseException) -> str:
+    """The message, then the traceback from the service's own code on."""
+    details = traceback.TracebackException.from_exception(error)
+    while details.stack and _is_plumbing(details.stack[0].filename):
+        del details.stack[0]
+    return f"{details}\n\n{''.join(details.format())}".strip() if details.stack else str(details)
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_OUR_FOLDER) or file.endswith(_LOOP_FILES)
+
+
+def _stored(value: object, task: Task) -> str | None:
+    try:
+        return dump_json(value, "the result")
+    except Exception as error:
+        task.log.warning("result dropped", reason=str(error))
+        return None

@@ -1,0 +1,147 @@
+"""Paused and held categories.
+
+The tasks of a small blocked category are parked: taken out of the ready index, so that the search
+for work does not pass a hundred thousand such categories every time. Parking only saves time;
+what blocks a category is its pause or its holder.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from functools import cache
+from typing import Any
+
+from sqlalchemy import ClauseElement, bindparam, delete, false, select, true, update
+
+from queued.model.execution import TaskRow
+from queued.model.patterns import is_prefix, matches, span
+from queued.model.rules import Rules
+from queued.store.backends.base import Backend
+from queued.store.expressions import in_list, json_list, unindexed, upsert
+from queued.store.session import Session
+from queued.store.statements import IDS, TASK_ROW
+from queued.store.tables import HOLDING, RUN_ORDER, STARTABLE, flag, pauses, q, queue
+
+# A larger category costs the search one step, which is less than parking it would.
+_PARK_LIMIT = 50
+_REVIEW_PAGE = 500
+
+_CATEGORIES = in_list(q.run_category, "categories")
+_PATTERN = pauses.c.pattern
+_HOLDERS = (
+    TASK_ROW.add_columns(unindexed(STARTABLE))
+    .where(_CATEGORIES, HOLDING)
+    .order_by(q.run_category, *RUN_ORDER)
+)
+_PAUSED = select(_PATTERN).where(in_list(_PATTERN, "categories"))
+_PAUSED_PREFIXES = select(_PATTERN).where(flag(pauses.c.prefix))
+_ALL_PAUSES = select(_PATTERN).order_by(_PATTERN)
+_RESUME = (
+    delete(pauses)
+    .where(bindparam("low") <= _PATTERN, bindparam("high") > _PATTERN)
+    .returning(_PATTERN)
+)
+# Whoever lifts a block waits for these locks, and then sees what was parked.
+_PIN_PAUSES = _PAUSED.with_for_update(read=True, skip_locked=True)
+_PIN_HOLDERS = (
+    select(q.run_category).where(_CATEGORIES, HOLDING).with_for_update(read=True, skip_locked=True)
+)
+_PARK = (
+    update(queue)
+    .where(
+        q.id.in_(
+            select(q.id)
+            .where(IDS, unindexed(STARTABLE & ~flag(q.holds)))
+            .with_for_update(key_share=True, skip_locked=True)
+            .correlate(None)
+        )
+    )
+    .values(parked=true())
+)
+_UNPARK = update(queue).where(flag(q.parked), _CATEGORIES).values(parked=false())
+_PARKED_AFTER = (
+    select(q.run_category)
+    .where(flag(q.parked), q.run_category > bindparam("cursor"))
+    .order_by(q.run_category)
+    .limit(_REVIEW_PAGE)
+)
+
+
+@cache
+def _pause(is_postgres: bool) -> ClauseElement:
+    values: dict[str, Any] = {"pattern": bindparam("pattern"), "prefix": bindparam("prefix")}
+    statement: ClauseElement = upsert(is_postgres, pauses).values(values).on_conflict_do_nothing()
+    return statement
+
+
+def pause(session: Session, backend: Backend, pattern: str) -> bool:
+    """False if it was paused already."""
+    added = session.run(_pause(session.is_postgres), pattern=pattern, prefix=is_prefix(pattern))
+    if not is_prefix(pattern):
+        park(session, backend, [pattern])
+    return bool(added)
+
+
+def resume(session: Session, pattern: str) -> list[str]:
+    """Lift every pause that the pattern covers, and return them."""
+    low, high = span(pattern)
+    lifted = sorted(session.values(_RESUME, low=low, high=high))
+    unpark(session, lifted)
+    return lifted
+
+
+def all_pauses(session: Session) -> list[str]:
+    return session.values(_ALL_PAUSES)
+
+
+def paused_prefixes(session: Session) -> list[str]:
+    return session.values(_PAUSED_PREFIXES)
+
+
+def paused_by_name(session: Session, categories: Iterable[str]) -> set[str]:
+    return set(session.values(_PAUSED, categories=json_list(categories)))
+
+
+def pause_over(session: Session, category: str) -> str | None:
+    """A pattern that pauses the category, if there is one."""
+    patterns = [*paused_prefixes(session), *paused_by_name(session, [category])]
+    return next((pattern for pattern in patterns if matches(pattern, category)), None)
+
+
+def blocking_tasks(
+    session: Session, rules: Rules, categories: Iterable[str]
+) -> dict[str, tuple[TaskRow, bool]]:
+    """For each category that is held: the task that holds it, and whether that can start."""
+    holding = [name for name in categories if rules.category(name).on_error == "hold"]
+    found: dict[str, tuple[TaskRow, bool]] = {}
+    for *columns, startable in (
+        session.rows(_HOLDERS, categories=json_list(holding)) if holding else ()
+    ):
+        head = TaskRow(*columns)
+        found.setdefault(head.run_category, (head, bool(startable)))
+    return found
+
+
+def park(session: Session, backend: Backend, categories: Collection[str]) -> int:
+    names = json_list(categories)
+    pinned = {*session.values(_PIN_PAUSES, categories=names)}
+    pinned |= {*session.values(_PIN_HOLDERS, categories=names)}
+    heads = backend.read_ready(session, list(pinned), _PARK_LIMIT + 1, lock=False)
+    sizes = Counter(head.run_category for head in heads)
+    ids = [h.id for h in heads if sizes[h.run_category] <= _PARK_LIMIT and not h.holds]
+    return session.run(_PARK, ids=json_list(ids)) if ids else 0
+
+
+def unpark(session: Session, categories: Collection[str]) -> int:
+    return session.run(_UNPARK, categories=json_list(categories)) if categories else 0
+
+
+def parked_without_cause(session: Session, rules: Rules, cursor: str) -> tuple[set[str], str]:
+    """From one page of parked categories, those whose block went by an edit of a row or a rule.
+
+    Also returns where the next page begins.
+    """
+    page = session.values(_PARKED_AFTER, cursor=cursor)
+    names = set(page)
+    if names:
+        names -= paused_by_name(session, names) | blocking_tasks(session, rules, names).keys()
+    return names, page[-1] if len(page) == _REVIEW_PAGE else ""

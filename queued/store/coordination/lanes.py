@@ -1,0 +1,149 @@
+"""Finding categories that have work, and owning them."""
+
+from collections.abc import Collection, Iterable
+from functools import cache
+from typing import Any
+
+from sqlalchemy import (
+    ClauseElement,
+    Integer,
+    Text,
+    bindparam,
+    delete,
+    func,
+    literal_column,
+    select,
+    text,
+    true,
+)
+
+from queued.model.batch import Lane
+from queued.store.expressions import elements, in_list, json_list, upsert
+from queued.store.session import Session
+from queued.store.statements import IDS, ME
+from queued.store.tables import READY, lanes, processors, q
+
+_ONE = literal_column("1", Integer)
+_SEAT = bindparam("seat", type_=Integer)
+
+
+def _first_category(lower_bound: Any) -> Any:
+    return (
+        select(q.run_category)
+        .where(READY, lower_bound, q.run_category < bindparam("high", type_=Text))
+        .order_by(q.run_category)
+        .limit(_ONE)
+        .scalar_subquery()
+    )
+
+
+def _skip_scan() -> ClauseElement:
+    """One seek of the ready index per category, however many tasks each has."""
+    first = _first_category(q.run_category >= bindparam("low", type_=Text))
+    found = select(first.label("name"), _ONE.label("count")).cte("found", recursive=True)
+    more = found.c.name.is_not(None) & (found.c.count < bindparam("count", type_=Integer))
+    following = _first_category(q.run_category > found.c.name)
+    found = found.union_all(select(following, found.c.count + _ONE).where(more))
+    return select(found.c.name).where(found.c.name.is_not(None))
+
+
+_SCAN = _skip_scan()
+_PLAIN_SCAN = (
+    select(q.run_category)
+    .where(READY, q.run_category >= bindparam("low", type_=Text))
+    .where(q.run_category < bindparam("high", type_=Text))
+    .order_by(q.run_category)
+    .limit(bindparam("count", type_=Integer))
+)
+_RELEASE = delete(lanes).where(
+    in_list(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME
+)
+_SEATS = (
+    select(lanes.c.seat, processors.c.name)
+    .join(processors, processors.c.id == lanes.c.holder)
+    .where(lanes.c.run_category == bindparam("category"))
+)
+_COUNTS = select(lanes.c.holder, func.count()).group_by(lanes.c.holder)
+_PROCESSOR_NAMES = select(q.id, q.processor_id).where(IDS)
+_COUNT_READY = select(func.count()).where(
+    READY, q.run_category >= bindparam("low"), q.run_category < bindparam("high")
+)
+_MEND_NAMES = text(
+    "UPDATE queue SET run_category = as_unicode(CAST(run_category AS BLOB))"
+    " WHERE CAST(run_category AS BLOB) = :stored"
+)
+
+
+@cache
+def _take(is_postgres: bool) -> ClauseElement:
+    wanted = select(elements("categories").c.value, _SEAT, ME).where(true())
+    statement: ClauseElement = (
+        upsert(is_postgres, lanes)
+        .from_select(["run_category", "seat", "holder"], wanted)
+        .on_conflict_do_nothing()
+        .returning(lanes.c.run_category)
+    )
+    return statement
+
+
+def ready_categories(
+    session: Session, low: str, high: str, count: int, *, skipping: bool = True
+) -> list[str]:
+    """In order of name, from `low` up to but not including `high`.
+
+    Without `skipping`, a name comes once per task: quicker, where most categories have one.
+    """
+    while True:
+        statement = _SCAN if skipping else _PLAIN_SCAN
+        names: list[str] = session.values(statement, low=low, high=high, count=count)
+        if session.is_postgres or not _mend(session, names):
+            return names
+
+
+def _mend(session: Session, names: Iterable[str]) -> bool:
+    """SQLite takes a name that is not UTF-8, which we could not ask for again."""
+    stored = [name.encode(errors="surrogateescape") for name in names if not name.isascii()]
+    broken = [name for name in stored if name.decode(errors="replace").encode() != name]
+    session.run_many(_MEND_NAMES, ({"stored": name} for name in broken))
+    return bool(broken)
+
+
+def take(session: Session, me: int, wanted: Iterable[Lane]) -> set[Lane]:
+    """Those that were free. The primary key is what excludes other processors."""
+    taken: set[Lane] = set()
+    for seat, categories in _by_seat(wanted):
+        statement = _take(session.is_postgres)
+        names = session.values(statement, categories=categories, seat=seat, me=me)
+        taken.update((name, seat) for name in names)
+    return taken
+
+
+def release(session: Session, me: int, held: Collection[Lane]) -> None:
+    for seat, categories in _by_seat(held):
+        session.post(_RELEASE, categories=categories, seat=seat, me=me)
+
+
+def seats(session: Session, category: str) -> dict[int, str]:
+    """The name of the processor on each seat that is taken."""
+    return dict(session.rows(_SEATS, category=category))
+
+
+def processor_names(session: Session, task_ids: Iterable[int]) -> dict[int, str | None]:
+    """Where each of the tasks last ran."""
+    return dict(session.rows(_PROCESSOR_NAMES, ids=json_list(task_ids)))
+
+
+def count_ready(session: Session, low: str, high: str) -> int:
+    return int(session.value(_COUNT_READY, low=low, high=high))
+
+
+def counts(session: Session) -> dict[int, int]:
+    return dict(session.rows(_COUNTS))
+
+
+def _by_seat(chosen: Iterable[Lane]) -> list[tuple[int, str]]:
+    # In one order for everyone, or two processors could wait for each other.
+    names: dict[int, list[str]] = {}
+    for name, seat in chosen:
+        names.setdefault(seat, []).append(name)
+    return [(seat, json_list(sorted(names[seat]))) for seat in sorted(names)]

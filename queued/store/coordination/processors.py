@@ -1,0 +1,199 @@
+"""Who is running, for how long yet, and what becomes of the tasks of those who are not."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    ClauseElement,
+    Double,
+    bindparam,
+    delete,
+    insert,
+    literal_column,
+    select,
+    update,
+)
+
+from queued.model import execution
+from queued.model.batch import StatusChange
+from queued.model.errors import LeaseLost
+from queued.model.rules import Rules
+from queued.store.backends.base import Backend
+from queued.store.expressions import clock, sql_literal, to_epoch, to_instant, upsert
+from queued.store.session import Session
+from queued.store.statements import ME
+from queued.store.tables import flag, lanes, pauses, processors, q, settings, turns
+from queued.store.tasks import trees
+from queued.store.tasks.lifecycle import Transaction
+from queued.store.tasks.timers import HAS_DEADLINE
+
+
+class ProcessorInfo(NamedTuple):
+    # Random, and kept beside the file lock: it is how a successor knows its predecessor's row.
+    token: str
+    name: str
+    host: str
+    pid: int
+    workers: int
+    categories: Sequence[str]
+
+
+class ProcessorRow(NamedTuple):
+    id: int
+    token: str
+    name: str
+    host: str
+    pid: int
+    workers: int
+    categories: list[str]
+    started: float
+    renewed: float
+    expires: float
+
+
+p = processors.c
+_LEASE = {
+    "renewed": clock(),
+    "expires": to_instant(to_epoch(clock()) + bindparam("lease", type_=Double)),
+}
+_DESCRIPTION: dict[str, Any] = {name: bindparam(name) for name in (*ProcessorInfo._fields, "rules")}
+_REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock()).returning(p.id)
+_FIRST_TURN = insert(turns).values(holder=ME, number=0)
+_RENEW = update(processors).where(p.id == ME).values(_LEASE)
+_DESCRIBE = update(processors).where(p.id == ME).values(_DESCRIPTION)
+_ALL = select(*(p[name] for name in ProcessorRow._fields)).order_by(p.id)
+_RULES = select(p.rules).where(p.id == ME)
+_LOCK = select(p.rules, p.expires).where(p.id == ME).with_for_update()
+_CLAIMED = select(q.id).where(q.holder == ME)
+_REMOVE = [
+    delete(lanes).where(lanes.c.holder == ME),
+    delete(processors).where(p.id == ME),
+]
+_FENCE = delete(turns).where(turns.c.holder == ME)
+_SHARED_RULES = select(settings.c.value).where(settings.c.name == sql_literal("rules"))
+
+
+@cache
+def _share_rules(is_postgres: bool) -> ClauseElement:
+    rules = bindparam("rules", type_=settings.c.value.type)
+    statement: ClauseElement = (
+        upsert(is_postgres, settings)
+        .values(name="rules", value=rules)
+        .on_conflict_do_update(index_elements=["name"], set_={"value": rules})
+    )
+    return statement
+
+
+def register(session: Session, identity: ProcessorInfo, rules: Rules, lease: float) -> int:
+    me: int = session.value(_REGISTER, lease=lease, **_described(identity, rules))
+    session.run(_FIRST_TURN, me=me)
+    return me
+
+
+def describe(session: Session, me: int, identity: ProcessorInfo, rules: Rules) -> None:
+    session.run(_DESCRIBE, me=me, **_described(identity, rules))
+
+
+def renew(session: Session, me: int, lease: float) -> bool:
+    """False once another processor has taken over."""
+    return bool(session.run(_RENEW, me=me, lease=lease))
+
+
+def everyone(session: Session) -> list[ProcessorRow]:
+    found = (ProcessorRow(*row) for row in session.rows(_ALL))
+    return [row._replace(categories=json.loads(str(row.categories))) for row in found]
+
+
+def rules_of(session: Session, processor: int) -> Rules | None:
+    text = session.value(_RULES, me=processor)
+    return Rules.from_json(text) if text else None
+
+
+def share_rules(session: Session, rules: Rules) -> None:
+    """For clients, which know neither the services nor, perhaps, the configuration."""
+    session.run(_share_rules(session.is_postgres), rules=rules.to_json())
+
+
+def shared_rules(session: Session) -> Rules:
+    text = session.value(_SHARED_RULES)
+    return Rules.from_json(text) if text else Rules()
+
+
+def remove(
+    session: Session, backend: Backend, processor: int, why: str, *, only_if_expired: bool = False
+) -> list[StatusChange] | None:
+    """Fence a processor off, and interrupt what it had claimed. None if it was left alone."""
+    rules, expires = session.row(_LOCK, me=processor) or (None, 0)
+    now = session.now()
+    if rules is None or (only_if_expired and expires > now):
+        return None
+    session.run(_FENCE, me=processor)
+    # By its own rules: ours may not know that one of its services must run at most once.
+    changes = Transaction(session, backend, Rules.from_json(rules), now)
+    ids = session.values(_CLAIMED, me=processor)
+    trees.lock_trees_of(session, ids)
+    changes.close(
+        [s for s in changes.load(ids) if s.holder == processor], execution.interrupted(why)
+    )
+    for statement in _REMOVE:
+        session.run(statement, me=processor)
+    return changes.endings
+
+
+def _described(identity: ProcessorInfo, rules: Rules) -> dict[str, object]:
+    categories = json.dumps(list(identity.categories))
+    return identity._asdict() | {"categories": categories, "rules": rules.to_json()}
+
+
+class QueueSnapshot(NamedTuple):
+    now: float
+    next_due: float | None
+    next_deadline: float | None
+    # For these, only whether there is any counts.
+    stopping: object
+    paused: object
+    parked: object
+
+
+def _first(column: Any, *conditions: Any) -> Any:
+    one: Any = literal_column("1")
+    return select(column).where(*conditions).order_by(column).limit(one).scalar_subquery()
+
+
+_OPEN = (
+    update(turns)
+    .where(turns.c.holder == ME)
+    .values(number=bindparam("number"))
+    .returning(
+        to_epoch(clock()),
+        to_epoch(_first(q.run_at, q.run_at.is_not(None))),
+        to_epoch(_first(q.deadline, HAS_DEADLINE)),
+        _first(q.holder, flag(q.stopping)),
+        _first(pauses.c.pattern),
+        _first(q.run_category, flag(q.parked)),
+    )
+)
+_TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
+_LAST = select(turns.c.number).where(turns.c.holder == ME).with_for_update()
+
+_TAKEN_OVER = "this processor's lease ran out and another took over; what it had under way repeats"
+
+
+def open_cycle(session: Session, me: int, number: int) -> QueueSnapshot:
+    """A takeover deletes the row that this locks, so no write of the turn can come after one."""
+    if row := session.row(_OPEN, me=me, number=number):
+        return QueueSnapshot(*row)
+    raise LeaseLost(_TAKEN_OVER)
+
+
+def last_committed(session: Session, me: int) -> int:
+    """Waits for a commit that is still under way, so the answer is final."""
+    if row := session.row(_LAST, me=me):
+        return int(row[0])
+    raise LeaseLost(_TAKEN_OVER)
+
+
+def to_stop(session: Session, me: int) -> set[int]:
+    return {task_id for task_id, holder in session.rows(_TO_STOP) if holder == me}

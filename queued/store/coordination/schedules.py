@@ -1,0 +1,103 @@
+"""Firing schedules, once per tick across all processors."""
+
+from datetime import datetime
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from sqlalchemy import ClauseElement, bindparam, select, update
+
+from queued.config.settings import ScheduleSettings
+from queued.model.cron import ticks
+from queued.model.new_task import new_task
+from queued.model.reports import ScheduleStatus
+from queued.store.expressions import Instant, unindexed, upsert
+from queued.store.session import Session
+from queued.store.tables import UNFINISHED, q, schedules
+from queued.store.tasks import adding
+
+
+class ScheduleRow(NamedTuple):
+    spec: str
+    next_at: float
+    task_id: int | None
+
+
+class Tick(NamedTuple):
+    next_at: float
+    added: int | None = None
+    # The unfinished task for whose sake the tick was skipped.
+    skipped_for: int | None = None
+
+
+s = schedules.c
+_NAMED = s.name == bindparam("schedule")
+_VALUES = {
+    "spec": bindparam("spec"),
+    "next_at": bindparam("next_at", type_=Instant),
+    "task_id": bindparam("task_id"),
+}
+_READ = select(s.spec, s.next_at, s.task_id).where(_NAMED)
+_LOCK = _READ.with_for_update()
+_WRITE = update(schedules).where(_NAMED).values(_VALUES)
+_STATUS = select(q.status).where(q.id == bindparam("task"))
+_UNFINISHED = select(q.id).where(q.id == bindparam("task"), unindexed(UNFINISHED))
+
+
+@cache
+def _create(is_postgres: bool) -> ClauseElement:
+    statement: ClauseElement = (
+        upsert(is_postgres, schedules)
+        .values(name=bindparam("schedule"), **_VALUES)
+        .on_conflict_do_nothing()
+    )
+    return statement
+
+
+def read(session: Session, name: str) -> ScheduleRow | None:
+    row = session.row(_READ, schedule=name)
+    return ScheduleRow(*row) if row else None
+
+
+def describe(session: Session, name: str, settings: ScheduleSettings, count: int) -> ScheduleStatus:
+    stored, now = read(session, name), session.now()
+    upcoming: list[datetime] = []
+    if stored and (stored.next_at <= now or stored.spec == _spec(settings)):
+        upcoming.append(datetime.fromtimestamp(stored.next_at, ZoneInfo(settings.timezone)))
+        now = max(now, stored.next_at)
+    upcoming += islice(ticks(settings.cron, settings.timezone, now), count - len(upcoming))
+    task_id = stored.task_id if stored else None
+    return ScheduleStatus(
+        name=name,
+        **settings.model_dump(include={"cron", "timezone", "model", "run_category"}),
+        upcoming=upcoming,
+        last_task_id=task_id,
+        last_status=session.value(_STATUS, task=task_id),
+    )
+
+
+def _spec(settings: ScheduleSettings) -> str:
+    return f"{settings.cron} {settings.timezone}"
+
+
+def fire_if_due(session: Session, name: str, settings: ScheduleSettings, now: float) -> Tick:
+    """A stored next tick only moves forward, so a clock that steps back repeats nothing."""
+    spec = _spec(settings)
+    upcoming = next(ticks(settings.cron, settings.timezone, now)).timestamp()
+    session.run(
+        _create(session.is_postgres), schedule=name, spec=spec, next_at=upcoming, task_id=None
+    )
+    stored = ScheduleRow(*session.rows(_LOCK, schedule=name)[0])
+    if stored.next_at > now and stored.spec == spec:
+        return Tick(stored.next_at)
+    if stored.next_at > now:
+        tick = Tick(upcoming)
+    elif unfinished := session.value(_UNFINISHED, task=stored.task_id):
+        tick = Tick(upcoming, skipped_for=unfinished)
+    else:
+        task = new_task(settings.model_dump(include={"model", "payload", "run_category"}))
+        tick = Tick(upcoming, added=adding.add(session, task))
+    task_id = tick.added or stored.task_id
+    session.run(_WRITE, schedule=name, spec=spec, next_at=upcoming, task_id=task_id)
+    return tick

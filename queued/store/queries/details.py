@@ -1,0 +1,67 @@
+"""One task, with its history and a part of its tree."""
+
+from collections import deque
+
+from sqlalchemy import Integer, bindparam, select
+
+from queued.model.reports import Progress, TaskDetails, TreeNode
+from queued.model.rules import Rules
+from queued.store.backends.base import Backend
+from queued.store.expressions import unindexed
+from queued.store.queries import search, wait_reason
+from queued.store.session import Row, Session
+from queued.store.tables import q
+from queued.store.tasks import trees
+
+_CHILDREN_SHOWN = 20
+_NODES_SHOWN = 200
+
+_TASK = bindparam("task", type_=q.id.type)
+_NODE = select(q.id, q.model, q.status, q.run_category, q.progress_done, q.progress_total)
+_ONE = _NODE.where(q.id == _TASK)
+_CHILDREN = (
+    # A range rather than `=`, or the planner may walk the primary key for that order.
+    _NODE.where(q.parent_id.between(_TASK, _TASK), unindexed(q.status == bindparam("status")))
+    .order_by(q.parent_id, q.id)
+    .limit(bindparam("count", type_=Integer))
+)
+# Of many children, those that an operator came to see.
+_BY_INTEREST = ("Error", "Processing", "Pending", "Cancelled", "Complete")
+
+
+def details(session: Session, backend: Backend, rules: Rules, task_id: int) -> TaskDetails | None:
+    task, row = search.task(session, task_id), session.row(_ONE, task=task_id)
+    if task is None or row is None:
+        return None
+    tree = _tree(session, row)
+    return TaskDetails(
+        task=task,
+        history=search.history(session, task_id),
+        progress=tree.progress,
+        waiting_for=wait_reason.waiting_for(session, backend, rules, task_id),
+        ancestors=list(trees.lineage(session, task.parent_id)),
+        tree=tree,
+    )
+
+
+def _tree(session: Session, row: Row) -> TreeNode:
+    top = _node(session, row)
+    unvisited, room = deque([top]), _NODES_SHOWN
+    while unvisited and room:
+        parent = unvisited.popleft()
+        rows: list[Row] = []
+        for status in _BY_INTEREST:
+            count = min(parent.child_counts[status], min(room, _CHILDREN_SHOWN) - len(rows))
+            if count:
+                rows += session.rows(_CHILDREN, task=parent.id, status=status, count=count)
+        parent.children.extend(_node(session, child) for child in sorted(rows))
+        unvisited.extend(parent.children)
+        room -= len(rows)
+    return top
+
+
+def _node(session: Session, row: Row) -> TreeNode:
+    task_id, model, status, category, done, total = row
+    progress = None if done is None else Progress(done, total)
+    counts = trees.child_counts(session, task_id)
+    return TreeNode(task_id, model, status, category, progress, counts, [])

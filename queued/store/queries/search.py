@@ -1,0 +1,129 @@
+"""Finding tasks, their history and their errors."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Text, bindparam, func, literal, null, or_, select
+
+from queued.model.patterns import is_prefix, span
+from queued.model.reports import ErrorGroup
+from queued.model.selection import Selection
+from queued.model.task import PUBLIC_COLUMNS, TaskRecord, Trial
+from queued.model.times import from_epoch
+from queued.store.expressions import Instant, in_list, json_list, position, sql_literal
+from queued.store.session import Session
+from queued.store.statements import IDS
+from queued.store.tables import q, queue, trials
+
+_MESSAGE_LENGTH = 500
+
+_TASK = bindparam("task", type_=q.id.type)
+_RECORD = select(*(q[name] for name in PUBLIC_COLUMNS))
+_SHORT: dict[str, Any] = {
+    **dict.fromkeys(("payload", "meta_data", "result"), null()),
+    "error": func.substr(q.error, 1, _MESSAGE_LENGTH),
+}
+_BRIEF = select(*(_SHORT.get(name, q[name]).label(name) for name in PUBLIC_COLUMNS))
+_ONE = _RECORD.where(q.id == _TASK)
+_STATE = select(q.status, q.run_at).where(q.id == _TASK)
+_EXISTING = select(q.id).where(IDS)
+_HISTORY = (
+    select(*(trials.c[name] for name in Trial.__dataclass_fields__))
+    .where(trials.c.task_id == _TASK)
+    .order_by(trials.c.id)
+)
+_MESSAGES = select(q.id, _SHORT["error"]).where(IDS)
+_LAST_CHANGE = func.coalesce(q.finished, q.last_processed, q.created)
+
+
+def in_category(pattern: str) -> ColumnElement[bool]:
+    if not is_prefix(pattern):
+        return q.run_category == pattern
+    low, high = span(pattern)
+    return (q.run_category >= low) & (q.run_category < high)
+
+
+def conditions(selection: Selection) -> list[ColumnElement[bool]]:
+    equal = {"model": selection.model, "error_type": selection.error_type}
+    found = [q[name] == value for name, value in equal.items() if value is not None]
+    if selection.ids is not None:
+        found.append(in_list(q.id, "selected", selection.ids))
+    if selection.statuses:
+        found.append(or_(*(q.status == sql_literal(status) for status in selection.statuses)))
+    if selection.category is not None:
+        found.append(in_category(selection.category))
+    if selection.parent is not None:
+        found.append(q.parent_id == selection.parent)
+    if selection.before is not None:
+        found.append(q.id < selection.before)
+    if selection.after is not None:
+        found.append(q.id > selection.after)
+    if selection.error is not None:
+        wanted = func.lower(literal(selection.error, Text))
+        found.append(position(func.lower(q.error), wanted) > 0)
+    if selection.since is not None:
+        found.append(literal(selection.since, Instant) <= _LAST_CHANGE)
+    return found
+
+
+def task(session: Session, task_id: int) -> TaskRecord | None:
+    return next(map(TaskRecord.from_row, session.mappings(_ONE, task=task_id)), None)
+
+
+def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
+    """Its status and run_at: enough to tell whether it is final."""
+    return session.row(_STATE, task=task_id)
+
+
+def missing(session: Session, ids: tuple[int, ...]) -> list[int]:
+    return sorted(set(ids).difference(session.values(_EXISTING, ids=json_list(ids))))
+
+
+def tasks(
+    session: Session, selection: Selection, limit: int | None, *, newest_first: bool, brief: bool
+) -> list[TaskRecord]:
+    query = (_BRIEF if brief else _RECORD).where(*conditions(selection))
+    query = query.order_by(q.id.desc() if newest_first else q.id).limit(limit)
+    return [TaskRecord.from_row(row) for row in session.mappings(query)]
+
+
+def count(session: Session, selection: Selection) -> int:
+    return int(session.value(select(func.count()).select_from(queue).where(*conditions(selection))))
+
+
+def history(session: Session, task_id: int) -> list[Trial]:
+    rows = session.mappings(_HISTORY, task=task_id)
+    for row in rows:
+        row.update(started=from_epoch(row["started"]), ended=from_epoch(row["ended"]))
+    return [Trial(**row) for row in rows]
+
+
+def errors(session: Session, selection: Selection, limit: int | None) -> list[ErrorGroup]:
+    """The largest group first."""
+    total = func.count()
+    groups = session.rows(
+        select(
+            q.model,
+            q.error_type,
+            total,
+            total - func.count(q.run_at),
+            func.max(q.id),
+            func.max(_LAST_CHANGE),
+        )
+        .where(*conditions(selection))
+        .group_by(q.model, q.error_type)
+        .order_by(total.desc(), q.model, q.error_type)
+        .limit(limit)
+    )
+    messages: dict[int, str] = dict(
+        session.rows(_MESSAGES, ids=json_list(group[4] for group in groups))
+    )
+    return [
+        ErrorGroup(
+            model, kind, size, final, last_id, from_epoch(at), _first_line(messages.get(last_id))
+        )
+        for model, kind, size, final, last_id, at in groups
+    ]
+
+
+def _first_line(error: str | None) -> str:
+    return str(error or "").strip().partition("\n")[0]

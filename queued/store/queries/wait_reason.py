@@ -1,0 +1,126 @@
+"""Why a task is not running."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, literal_column, select
+
+from queued.model.execution import WAITING
+from queued.model.patterns import matches
+from queued.model.reports import WaitingFor
+from queued.model.rules import Rules
+from queued.model.task import is_final
+from queued.store.backends.base import Backend
+from queued.store.coordination import blocking, processors, rate_limits
+from queued.store.session import Session
+from queued.store.tables import q
+from queued.store.tasks import trees
+
+
+class _Task(NamedTuple):
+    id: int
+    model: str
+    run_category: str
+    status: str
+    step: str | None
+    run_at: float | None
+    holder: int | None
+    processor_id: str | None
+
+
+_COLUMNS = select(*(q[name] for name in _Task._fields))
+_ONE = _COLUMNS.where(q.id == bindparam("task", type_=q.id.type))
+_CLAIMED = _COLUMNS.where(q.holder > literal_column("0"), q.run_category == bindparam("category"))
+
+
+def waiting_for(
+    session: Session, backend: Backend, rules: Rules, task_id: int
+) -> WaitingFor | None:
+    """None if it is running or final."""
+    row = session.row(_ONE, task=task_id)
+    if row is None or is_final((task := _Task(*row)).status, task.run_at):
+        return None
+    inquiry = _WaitDiagnosis(session, backend, rules, task)
+    if task.holder is not None:
+        return inquiry.dead_processor(task)
+    return inquiry.itself() or inquiry.category() or inquiry.processor() or inquiry.line()
+
+
+class _WaitDiagnosis:
+    def __init__(self, session: Session, backend: Backend, rules: Rules, task: _Task) -> None:
+        self.session = session
+        self.backend = backend
+        self.rules = rules
+        self.task = task
+        # SQLite takes a name that is not UTF-8. This is what a processor will mend it to.
+        self.name = task.run_category.encode(errors="surrogateescape").decode(errors="replace")
+        self.now = session.now()
+        self.alive = {p.id: p for p in processors.everyone(session) if p.expires > self.now}
+        holders = blocking.blocking_tasks(session, rules, [self.name])
+        self.holder = holders[self.name][0] if holders else None
+
+    def itself(self) -> WaitingFor | None:
+        task = self.task
+        if task.step == WAITING:
+            if (child := trees.unfinished_child(self.session, task.id)) is None:
+                message = "its last child was deleted or ended with SQL; cancel it, then retry it"
+                return WaitingFor("children", message)
+            return WaitingFor("children", f"waiting for children, such as task {child}", child)
+        if task.run_at is None or task.run_at <= self.now:
+            return None
+        if task.status == "Error":
+            return _until("retry", "retry at", task.run_at)
+        return _until("delayed", "not due until", task.run_at)
+
+    def category(self) -> WaitingFor | None:
+        if pattern := blocking.pause_over(self.session, self.name):
+            return WaitingFor("paused", f'"{pattern}" is paused; `queue resume` lifts that')
+        if self.holder and self.holder.id != self.task.id:
+            message = f"held by task {self.holder.id}, until that succeeds or is cancelled"
+            return WaitingFor("held", message, self.holder.id)
+        if (opens := self.rules.category(self.name).opens_at(self.now)) > self.now:
+            return _until("window", "the window opens at", opens)
+        return None
+
+    def processor(self) -> WaitingFor | None:
+        for processor in self.alive.values():
+            if any(matches(pattern, self.name) for pattern in processor.categories or ["*"]):
+                return None
+        message = "no live processor serves this category; start `queue processor`"
+        return WaitingFor("no_processor", message)
+
+    def line(self) -> WaitingFor:
+        running = sorted(_Task(*row) for row in self.session.rows(_CLAIMED, category=self.name))
+        if len(running) >= self.rules.category(self.name).concurrency:
+            first = running[0]
+            message = f"behind task {first.id}, which is running"
+            return self.dead_processor(first) or WaitingFor("behind", message, first.id)
+        heads = self.backend.read_ready(self.session, [self.name], 1, lock=False)
+        head = self.holder or next(iter(heads), self.task)
+        ahead = None if head.id == self.task.id else head.id
+        limit = self.rules.policy(head.model, self.rules.category(self.name)).limit
+        if limit in self.rules.limits and limit is not None:
+            free = self.rules.rate(limit).next_start(
+                rate_limits.read(self.session, limit), self.now
+            )
+            if free > self.now:
+                what = f'the rate limit "{limit}" ({self.rules.limits[limit]})'
+                return _until("rate_limit", f"{what} allows the next start at", free, ahead)
+        if ahead is not None:
+            return WaitingFor("behind", f"behind task {ahead}, which is next in line", ahead)
+        return WaitingFor("worker", "next in line, and waiting for a free worker")
+
+    def dead_processor(self, claimed: _Task) -> WaitingFor | None:
+        if claimed.holder in self.alive:
+            return None
+        message = (
+            f'processor "{claimed.processor_id}" went silent while it ran task {claimed.id}; '
+            "restart it, or start another to take over"
+        )
+        other = None if claimed.id == self.task.id else claimed.id
+        return WaitingFor("dead_processor", message, other)
+
+
+def _until(reason: str, words: str, instant: float, task_id: int | None = None) -> WaitingFor:
+    until = datetime.fromtimestamp(instant, UTC)
+    return WaitingFor(reason, f"{words} {until:%Y-%m-%d %H:%M:%S} UTC", task_id, until)

@@ -1,0 +1,79 @@
+"""Adding tasks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import groupby
+
+from sqlalchemy import ClauseElement, Text, bindparam, func, select
+
+from queued.model.new_task import NewTask
+from queued.store.backends.base import Backend
+from queued.store.database import Database
+from queued.store.session import Session
+from queued.store.statements import insert_task
+from queued.store.tables import keys, q
+
+_CHUNK_TASKS = 2000
+_CHUNK_BYTES = 8 * 1024 * 1024
+
+_KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
+
+
+def add(session: Session, task: NewTask, channel: str | None = None) -> int:
+    """Its id, or that of the task that holds its unique_key. Notifies `channel`, if given."""
+    statement = _insert(tuple(task), notify=channel is not None)
+    while True:
+        task_id: int | None = session.value(statement, channel=channel, **task)
+        # The holder can be deleted between the two statements; then the key is free.
+        task_id = task_id or session.value(_KEY_HOLDER, key=task["unique_key"])
+        if task_id:
+            return task_id
+
+
+def add_many(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> Iterator[list[int]]:
+    """Insert a chunk at a time, in constant memory, and yield each chunk's ids."""
+    for keyed, run in groupby(tasks, lambda task: "unique_key" in task):
+        for chunk in chunks(run):
+            if keyed:
+                yield [add(session, task) for task in chunk]
+            else:
+                yield backend.insert_tasks(session, tuple(sorted(set().union(*chunk))), chunk)
+
+
+def add_all(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> list[int]:
+    return [task_id for chunk in add_many(session, backend, tasks) for task_id in chunk]
+
+
+def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:
+    """Batches that take several keys go one after another, or two would wait for each other."""
+    if session.is_postgres and sum("unique_key" in task for task in tasks) > 1:
+        session.script("SELECT pg_advisory_xact_lock(hashtext('queued unique keys'))")
+
+
+def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
+    chunk, size = [], 0
+    for task in tasks:
+        chunk.append(task)
+        size += len(task.get("payload", "")) + len(task.get("meta_data", ""))
+        if len(chunk) >= _CHUNK_TASKS or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+@cache
+def _insert(columns: tuple[str, ...], *, notify: bool) -> ClauseElement:
+    # One statement, so that adding a task takes one round trip.
+    notification = [func.pg_notify(bindparam("channel", type_=Text), "")] if notify else []
+    return insert_task(columns).returning(q.id, *notification)
+
+
+def add_from_broker(session: Session, database: Database, tasks: Iterable[NewTask]) -> None:
+    """In order, without the repeats, which the table's trigger discards.
+
+    Nobody asks for the ids, so tasks with a unique_key need no statement each.
+    """
+    for chunk in chunks(tasks):
+        database.backend.insert_tasks(session, tuple(sorted(set().union(*chunk))), chunk)
+    database.notify(session)

@@ -1,0 +1,84 @@
+"""Reading and locking trees."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Select, bindparam, func, select
+
+from queued.model.task import Status
+from queued.store.expressions import in_list, json_list, spelled
+from queued.store.session import Session
+from queued.store.statements import IDS
+from queued.store.tables import UNFINISHED, q, queue
+
+_TASK = bindparam("task", type_=BigInteger)
+# With `=`, PostgreSQL may walk the primary key to get children in order of id.
+_equals = spelled(Boolean(), postgresql="{0} BETWEEN {1} AND {1}", sqlite="{0} = {1}")
+_IS_CHILD = _equals(q.parent_id, _TASK).as_comparison(1, 2)
+
+# FOR NO KEY UPDATE, in id order.
+_LOCK = select(q.id).where(IDS).order_by(q.id).with_for_update(key_share=True)
+_ROOTS = select(func.coalesce(q.root_id, q.id)).where(IDS)
+# From the last child back: they finish from the front, where dead index entries pile up.
+_OPEN_CHILD = (
+    select(q.id).where(_IS_CHILD, UNFINISHED).order_by(q.parent_id.desc(), q.id.desc()).limit(1)
+)
+_child = queue.alias("child")
+# A column for any query of tasks: one of the task's children, or NULL.
+FIRST_CHILD = (
+    select(_child.c.id)
+    .where(_equals(_child.c.parent_id, q.id).as_comparison(1, 2))
+    .order_by(_child.c.parent_id)
+    .limit(1)
+    .scalar_subquery()
+)
+_ANY_CHILD = select(FIRST_CHILD).select_from(queue).where(q.id == _TASK)
+_CHILD_COUNTS = select(q.status, func.count()).where(q.parent_id == _TASK).group_by(q.status)
+_PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
+
+
+def descendants(*columns: Any) -> Select[Any]:
+    """Selects from all that descend from the tasks in the parameter `ids`."""
+    found = select(q.id).where(in_list(q.parent_id, "ids")).cte("found", recursive=True)
+    # UNION rather than UNION ALL: a loop of parents, made by hand, must not hang us.
+    found = found.union(select(_child.c.id).join(found, _child.c.parent_id == found.c.id))
+    return select(*columns).select_from(found).join(queue, q.id == found.c.id)
+
+
+def children_after(*columns: Any) -> Select[Any]:
+    """Selects from the children of the parameter `task` whose id is above `after`, in order."""
+    return select(*columns).where(_IS_CHILD, q.id > bindparam("after")).order_by(q.parent_id, q.id)
+
+
+def lock_roots(session: Session, root_ids: Iterable[int]) -> None:
+    """Whoever changes a tree locks its root first, so two last children see each other's end."""
+    if session.is_postgres and (ids := set(root_ids)):
+        session.run(_LOCK, ids=json_list(ids))
+
+
+def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
+    if session.is_postgres:
+        lock_roots(session, session.values(_ROOTS, ids=json_list(ids)))
+
+
+def unfinished_child(session: Session, task_id: int) -> int | None:
+    child: int | None = session.value(_OPEN_CHILD, task=task_id)
+    return child
+
+
+def has_children(session: Session, task_id: int) -> bool:
+    return session.value(_ANY_CHILD, task=task_id) is not None
+
+
+def child_counts(session: Session, task_id: int) -> dict[str, int]:
+    counts = dict.fromkeys(Status, 0) | dict(session.rows(_CHILD_COUNTS, task=task_id))
+    return {str(status): count for status, count in counts.items()}
+
+
+def lineage(session: Session, task_id: int | None) -> dict[int, str | None]:
+    """The meta_data of a task and of its ancestors, by id, from the root down."""
+    found: dict[int, str | None] = {}
+    while task_id is not None and task_id not in found:
+        parent_id, found[task_id] = session.row(_PARENT, task=task_id) or (None, None)
+        task_id = parent_id
+    return dict(reversed(found.items()))
