@@ -1,6 +1,5 @@
-"""Claimed work on its way to a worker, and the news on its way back."""
+"""Describes claimed tasks on their way to a worker, and their results on the way back."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from queued.model.execution import Outcome, TaskRow
@@ -8,48 +7,56 @@ from queued.model.execution import Outcome, TaskRow
 # A category, and which of its seats: there is one seat unless concurrency is above 1.
 Lane = tuple[str, int]
 
-# A batch is about this much work, so only very quick tasks share a commit.
+# A batch holds about this much work, so only very quick tasks share a commit.
 BATCH_SECONDS = 0.01
-# It starts nothing later than this. The slack is for a busy machine.
+# A worker starts no task of a batch later than this. The slack is for a busy machine.
 BATCH_EXPIRY = 0.05
 BATCH_BYTES = 1024 * 1024
 
 
-@dataclass(slots=True)
-class LaneClaim:
-    """One lane's tasks in a batch, in order. They have the same parent."""
+class LaneClaim(NamedTuple):
+    """Holds the tasks that one cycle claimed in one lane, in order. They have the same parent."""
 
     lane: Lane
-    heads: list[TaskRow]
-    # The turn that claimed them, and its time.
-    claim: int = 0
-    claimed_at: float = 0.0
+    rows: list[TaskRow]
+    # The number of the cycle that claimed them, and its time on the database's clock.
+    cycle: int
+    claimed_at: float
     # The ancestors' meta_data, from the root down.
-    inherited: list[str] = field(default_factory=list)
-
-    def with_heads(self, heads: list[TaskRow]) -> "LaneClaim":
-        return LaneClaim(self.lane, heads, self.claim, self.claimed_at, self.inherited)
+    inherited: list[str]
 
 
+# What one worker is given at once. It runs the claims one after another.
 Batch = list[LaneClaim]
 
 
 class LaneResult(NamedTuple):
-    part: LaneClaim
+    """Says which tasks of a claim were started, how each ended, and which were not started."""
+
+    claim: LaneClaim
     started: list[TaskRow]
     outcomes: list[Outcome]
     unstarted: list[TaskRow]
-    # False while one of the part's tasks is still running.
+    # False while one of the claim's tasks is still running.
     frees_lane: bool = True
 
 
+def unstarted(batch: Batch) -> list[LaneResult]:
+    """Return the results that hand all of a batch back, without using a trial."""
+    return [LaneResult(claim, [], [], claim.rows) for claim in batch]
+
+
 class MetaUpdate(NamedTuple):
+    """Sets one key of a task's meta_data to a value, which is JSON text."""
+
     task_id: int
     key: str
     value: str
 
 
 class ProgressUpdate(NamedTuple):
+    """Sets a task's progress."""
+
     task_id: int
     done: float
     total: float | None
@@ -59,13 +66,13 @@ TaskUpdate = MetaUpdate | ProgressUpdate
 
 
 class StatusChange(NamedTuple):
-    """What became of a start, or of a task that ended without one, for the log."""
+    """Says what became of a start, or of a task that ended without one, for logs and metrics."""
 
     id: int
     model: str
     category: str
     trial: int
-    step: str
+    phase: str
     status: str
     outcome: Outcome
     retry_in: float | None = None

@@ -1,29 +1,31 @@
-"""One start of a task: what is handed to a worker, what comes back, and what follows."""
+"""Describes one start of a task: the row given to a worker, and the outcome that it returns."""
 
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 if TYPE_CHECKING:
     from queued.model.rules import Policy
 
-# The steps of a task, named after the methods of a service.
+# The phases of a task, named after the methods of a service. The column `step` stores them.
 RUN: Final = "run"
 CHILDREN_HOOK: Final = "child_tasks_completed"
 CLEANUP: Final = "cleanup"
 # Stored in `step` while a parent waits for its children.
 WAITING: Final = "waiting"
 
+# A cleanup that is cut short by a crash is started at most this often.
 CLEANUP_STARTS: Final = 3
 
 
 class TaskRow(NamedTuple):
-    """A task as it stood in its category's line, just before it was claimed."""
+    """Holds the columns of a ready task, as they were just before it was claimed."""
 
     id: int
     model: str
     run_category: str
     payload: str | None
     meta_data: str | None
-    size: int
+    size: int  # of payload and meta_data together
     status: str
     step: str | None
     number_of_trials: int
@@ -44,92 +46,104 @@ class TaskRow(NamedTuple):
     due: float
 
     @property
-    def next_step(self) -> str:
+    def phase(self) -> str:
+        """Return the phase that starting it runs: RUN, CHILDREN_HOOK or CLEANUP."""
         if self.step == CLEANUP and self.status != "Pending":
             return CLEANUP
         return CHILDREN_HOOK if self.executed else RUN
 
     @property
     def is_trial(self) -> bool:
-        """Whether starting it counts. The first go of a hook does not."""
+        """Tell whether starting it counts as a trial. The first start of a hook does not."""
         return self.status == "Pending" and self.step != CHILDREN_HOOK
 
     @property
     def trial(self) -> int:
+        """Return `number_of_trials` as it is once the task has been claimed."""
         return self.number_of_trials + self.is_trial
 
+    def is_plain(self, policy: "Policy") -> bool:
+        """Tell whether this is a plain task, which is the one kind that takes the fast paths.
 
-# How a start ended. Plain numbers, because one crosses the pipe for every task.
-RETURNED, RAISED, FAILED_PERMANENTLY, SNOOZED, DIED, INTERRUPTED, CANCELLED = range(7)
+        A plain task is about to run its main code, and a plain success makes it Complete with
+        nothing else to do. So plain tasks can be claimed together, and completed together.
+        """
+        return not (
+            self.step
+            or self.executed
+            or self.holds
+            or self.finished is not None  # It was replayed with SQL.
+            or policy.has_completed
+            or policy.has_cleanup
+            or policy.transactional
+        )
+
+
+class OutcomeKind(IntEnum):
+    """Lists the ways in which a start can end."""
+
+    RETURNED = 0
+    RAISED = 1
+    FAILED_PERMANENTLY = 2
+    SNOOZED = 3
+    DIED = 4
+    INTERRUPTED = 5
+    CANCELLED = 6
+
+
+class Effects(NamedTuple):
+    """Holds what a service asked to have stored together with its success."""
+
+    children: list[dict[str, Any]]
+    # Each is a message's id, routing key and body.
+    messages: list[tuple[str, str, str]]
 
 
 class Outcome(NamedTuple):
-    kind: int
+    """Says how one start of a task ended."""
+
+    kind: OutcomeKind
     duration: float = 0.0
     result: str | None = None
     error_type: str | None = None
     error: str | None = None
     snooze: float = 0.0
-    # The children and the messages to store with a success.
-    effects: tuple[list[dict[str, Any]], list[tuple[str, str, str]]] | None = None
+    effects: Effects | None = None
     # A transactional service's worker has stored the success itself.
     stored: bool = False
+
+    @property
+    def is_plain_success(self) -> bool:
+        """Tell whether the service returned, and left no children or messages to store."""
+        return self.kind == OutcomeKind.RETURNED and self.effects is None
 
 
 def timed_out(seconds: float, duration: float) -> Outcome:
     message = f"stopped after its timeout of {seconds:g} s"
-    return Outcome(RAISED, duration, error_type="Timeout", error=message)
+    return Outcome(OutcomeKind.RAISED, duration, error_type="Timeout", error=message)
 
 
 def deadline_passed(duration: float = 0.0) -> Outcome:
     return Outcome(
-        FAILED_PERMANENTLY, duration, error_type="DeadlineExceeded", error="its deadline passed"
+        OutcomeKind.FAILED_PERMANENTLY,
+        duration,
+        error_type="DeadlineExceeded",
+        error="its deadline passed",
     )
 
 
 def worker_died(how: str, duration: float) -> Outcome:
-    return Outcome(DIED, duration, error_type="WorkerDied", error=f"its worker {how}")
+    return Outcome(OutcomeKind.DIED, duration, error_type="WorkerDied", error=f"its worker {how}")
 
 
 def interrupted(why: str, duration: float = 0.0) -> Outcome:
-    return Outcome(INTERRUPTED, duration, error_type="Interrupted", error=why)
+    return Outcome(OutcomeKind.INTERRUPTED, duration, error_type="Interrupted", error=why)
 
 
 def cancelled(why: str = "cancelled on request", duration: float = 0.0) -> Outcome:
-    return Outcome(CANCELLED, duration, error_type="Cancelled", error=why)
+    return Outcome(OutcomeKind.CANCELLED, duration, error_type="Cancelled", error=why)
 
 
 def child_failed(child_id: int) -> Outcome:
     message = f"child task {child_id} did not succeed, and break_on_child_fail is set"
-    return Outcome(FAILED_PERMANENTLY, error_type="ChildFailed", error=message)
-
-
-class RetryDecision(NamedTuple):
-    status: str
-    # Seconds until it is due again. None with Pending is at once; with Error, never.
-    delay: float | None = None
-
-
-def decide_retry(
-    outcome: Outcome, trials_used: int, policy: "Policy", jitter: float
-) -> RetryDecision:
-    """What follows a start that did not succeed. `jitter` is a random number from 0 to 1."""
-    if outcome.kind == CANCELLED:
-        return RetryDecision("Cancelled")
-    if outcome.kind == SNOOZED:
-        return RetryDecision("Pending", outcome.snooze)
-    if outcome.kind == FAILED_PERMANENTLY or is_last_trial(trials_used, policy.max_executions):
-        return RetryDecision("Error")
-    if outcome.kind == INTERRUPTED:
-        return RetryDecision("Pending")
-    return RetryDecision("Error", backoff(trials_used, policy.backoff, policy.max_backoff, jitter))
-
-
-def is_last_trial(trial: int, max_executions: int) -> bool:
-    return 0 < max_executions <= trial
-
-
-def backoff(trial: int, first: float, longest: float, jitter: float) -> float:
-    """Doubles with each trial, plus up to a quarter so that failures do not retry in step."""
-    doubled = first * 2.0 ** min(max(trial - 1, 0), 64)
-    return min(doubled * (1 + jitter / 4), longest)
+    return Outcome(OutcomeKind.FAILED_PERMANENTLY, error_type="ChildFailed", error=message)

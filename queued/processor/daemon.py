@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from queued.config.settings import Config
 from queued.logs import make_logger
-from queued.model.batch import Batch, StatusChange
+from queued.model.batch import Batch, StatusChange, unstarted
 from queued.model.errors import ConfigError, DatabaseError
 from queued.model.rules import Rules
 from queued.processor.background.maintenance import StartupConnectionError, Upkeep
@@ -29,7 +29,6 @@ from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.handle import Desk
 from queued.processor.pool.pool import Pool
 from queued.processor.pool.requests import TaskRequestHandler
-from queued.processor.pool.running_batch import unstarted
 from queued.processor.reloader import ConfigReloader
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.progress_bar import ProgressBar
@@ -169,7 +168,7 @@ class Daemon:
         may_start = not (answer.late or self._closing) and self._tenure.is_good(monotonic())
         idle = self._pool.idle[::-1] if may_start else []
         for batch in answer.batches:
-            self._claimed += sum(len(part.heads) for part in batch)
+            self._claimed += sum(len(part.rows) for part in batch)
             if idle:
                 idle.pop().run(batch, self._transaction(answer.demand.setup.rules, batch))
             else:
@@ -186,8 +185,8 @@ class Daemon:
 
     def _transaction(self, rules: Rules, batch: Batch) -> tuple[Any, ...] | None:
         part, lease = batch[0], self._tenure.lease
-        if lease and rules.services.get(part.heads[0].model, {}).get("transactional"):
-            return rules.to_json(), lease.id, part.claim, lease.identity.token
+        if lease and rules.services.get(part.rows[0].model, {}).get("transactional"):
+            return rules.to_json(), lease.id, part.cycle, lease.identity.token
         return None
 
     def _adopt(self, config: Config, rules: Rules) -> None:

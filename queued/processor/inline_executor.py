@@ -6,14 +6,13 @@ from typing import Any
 
 from queued.client.queue import Queue
 from queued.model import execution
-from queued.model.batch import LaneClaim, LaneResult, TaskUpdate
+from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.errors import Conflict, DatabaseError, LeaseLost
 from queued.model.execution import Outcome
 from queued.processor.background.threads import BackgroundThreads, DatabaseHealth
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult, DispatchSettings
 from queued.processor.lease.heartbeat import TURNS, Lease, Membership, Profile, new_token
-from queued.processor.pool.running_batch import unstarted
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.services.registry import Registry
@@ -59,7 +58,7 @@ class InlineExecutor:
         if not answer.batches:
             return None
         ((part,),) = answer.batches
-        task = Task(part.heads[0], part.inherited, self)
+        task = Task(part.rows[0], part.inherited, self)
         self.claimed[task] = part
         return task
 
@@ -71,7 +70,7 @@ class InlineExecutor:
         outcome = self._run(task, part)
         if isinstance(self._runner.raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
-        self._reports.append(LaneResult(part, part.heads, [outcome], []))
+        self._reports.append(LaneResult(part, part.rows, [outcome], []))
         self.turn()
         return self._runner.raised
 
@@ -138,7 +137,7 @@ class InlineExecutor:
         # Its notes wait: on SQLite, the task itself has the lock that storing them needs.
         self._next_notes = float("inf")
         return run_in_transaction(
-            self._runner, task, self._database, rules, lease.id, part.claim, lease.identity.token
+            self._runner, task, self._database, rules, lease.id, part.cycle, lease.identity.token
         )
 
     def _renew(self) -> float:

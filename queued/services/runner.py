@@ -6,9 +6,8 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
-from queued.model import execution
 from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
-from queued.model.execution import CLEANUP, RETURNED, Outcome
+from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
 from queued.services.loop import await_if_needed
@@ -45,13 +44,15 @@ class Runner:
             self.raised = _unwrapped(error)
             return failure(self.raised, monotonic() - began)
         result = None if value is None else _stored(value, task)
-        effects = (task._children, task._messages) if task._children or task._messages else None
-        return Outcome(RETURNED, monotonic() - began, result, None, None, 0.0, effects)
+        effects = (
+            Effects(task._children, task._messages) if task._children or task._messages else None
+        )
+        return Outcome(OutcomeKind.RETURNED, monotonic() - began, result, None, None, 0.0, effects)
 
     def call(self, task: Task) -> Any:
         """The step's return value. Its errors pass through."""
         head = task._head
-        step = head.next_step
+        step = head.phase
         try:
             task.payload = load_object(head.payload, "payload")
             if head.meta_data is not None:
@@ -102,8 +103,8 @@ def _unwrapped(error: BaseException) -> BaseException:
 
 def failure(error: BaseException, duration: float) -> Outcome:
     if isinstance(error, Snooze):
-        return Outcome(execution.SNOOZED, duration, snooze=error.seconds)
-    kind = execution.FAILED_PERMANENTLY if isinstance(error, Fail) else execution.RAISED
+        return Outcome(OutcomeKind.SNOOZED, duration, snooze=error.seconds)
+    kind = OutcomeKind.FAILED_PERMANENTLY if isinstance(error, Fail) else OutcomeKind.RAISED
     return Outcome(kind, duration, None, storable(type(error).__name__), storable(_report(error)))
 
 

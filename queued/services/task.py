@@ -100,7 +100,7 @@ class Task:
     @property
     def step(self) -> str:
         """What is running: run, child_tasks_completed or cleanup."""
-        return self._head.next_step
+        return self._head.phase
 
     @property
     def status(self) -> Status:

@@ -4,7 +4,7 @@ from typing import Any
 
 from queued.model.batch import MetaUpdate, TaskUpdate
 from queued.model.errors import LeaseLost, QueuedError
-from queued.model.execution import RETURNED, Outcome
+from queued.model.execution import Outcome, OutcomeKind
 from queued.model.rules import Rules
 from queued.services.runner import Runner, failure
 from queued.services.task import Channel, Task
@@ -49,7 +49,7 @@ def run_in_transaction(
             task._connection = loan.connection
             task._channel = channel = _InTransaction(task._channel, session)
             outcome = runner.run(task)
-            if outcome.kind != RETURNED:
+            if outcome.kind != OutcomeKind.RETURNED:
                 return outcome
             duration = outcome.duration
             loan.take_back()
@@ -59,7 +59,7 @@ def run_in_transaction(
             if not recording.close(changes, me, claim, head, outcome):
                 raise LeaseLost("another processor took the task over")
             session.script("COMMIT")
-            return Outcome(RETURNED, duration, stored=True)
+            return Outcome(OutcomeKind.RETURNED, duration, stored=True)
     except QueuedError as error:
         # If only the commit's reply was lost, the start is closed and this changes nothing.
         runner.raised = error

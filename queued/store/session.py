@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ClauseElement, Dialect, select
+from sqlalchemy import ClauseElement, Dialect, UpdateBase, select
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from queued.store.expressions import clock
@@ -23,10 +23,19 @@ class _Compiled(NamedTuple):
     sql: str
     constants: dict[str, Any]
     positions: list[str] | None
+    is_write: bool
+    returns_rows: bool
 
     def arguments(self, given: Mapping[str, Any]) -> Any:
         named = {**self.constants, **given}
         return named if self.positions is None else tuple(named[name] for name in self.positions)
+
+
+def _is_write(statement: ClauseElement) -> bool:
+    """Tell whether a statement changes rows. One that is marked `bookkeeping` does not count."""
+    return isinstance(statement, UpdateBase) and not statement.get_execution_options().get(
+        "bookkeeping"
+    )
 
 
 class Compiler:
@@ -43,7 +52,13 @@ class Compiler:
                 options["render_schema_translate"] = True
             compiled = statement.compile(dialect=self.dialect, **options)
             assert isinstance(compiled, SQLCompiler)
-            known = _Compiled(compiled.string, dict(compiled.params), compiled.positiontup)
+            known = _Compiled(
+                compiled.string,
+                dict(compiled.params),
+                compiled.positiontup,
+                _is_write(statement),
+                bool(getattr(statement, "exported_columns", None)),
+            )
             self._cache[statement] = known
         return known
 
@@ -61,6 +76,8 @@ class Session:
         self.is_postgres = compiler.dialect.name == "postgresql"
         # When the statement that is under way began, for whoever watches for a hang.
         self.busy_since: float | None = None
+        # Counts the statements that have changed rows, or were sent without waiting to find out.
+        self.writes = 0
         self._compiler = compiler
         self._execute = execute
         self._execute_many = execute_many
@@ -75,6 +92,7 @@ class Session:
     def post(self, statement: ClauseElement, /, **given: Any) -> None:
         """Run it in its turn, but perhaps without waiting. Only inside a transaction."""
         compiled = self._compiler.compile(statement)
+        self.writes += compiled.is_write
         self.watched(self._post or self._execute, compiled.sql, compiled.arguments(given))
 
     def postpone(self, statement: ClauseElement, /, **given: Any) -> None:
@@ -89,6 +107,7 @@ class Session:
     def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
         compiled = self._compiler.compile(statement)
         if arguments := [compiled.arguments(row) for row in rows]:
+            self.writes += compiled.is_write
             self.watched(self._execute_many, compiled.sql, arguments)
 
     def rows(self, statement: ClauseElement, /, **given: Any) -> list[Row]:
@@ -124,7 +143,11 @@ class Session:
 
     def cursor(self, statement: ClauseElement, /, **given: Any) -> Any:
         compiled = self._compiler.compile(statement)
-        return self.watched(self._execute, compiled.sql, compiled.arguments(given))
+        cursor = self.watched(self._execute, compiled.sql, compiled.arguments(given))
+        # A driver may not know the count of a statement that returns rows until they are read.
+        if compiled.is_write and (cursor.rowcount or compiled.returns_rows):
+            self.writes += 1
+        return cursor
 
     def watched(self, call: Callable[..., Any], *arguments: Any) -> Any:
         self.busy_since = time.monotonic()

@@ -12,7 +12,7 @@ from typing import Any
 from queued.forwarder import StructlogHandler
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.errors import ConfigError
-from queued.model.execution import RETURNED, Outcome, TaskRow
+from queued.model.execution import Outcome, OutcomeKind, TaskRow
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
 from queued.services.runner import Runner
@@ -58,8 +58,12 @@ class Worker:
                 process_wide[0] = None
                 self.surroundings.after_task()
                 # What comes next in the lane may have changed: a retry, a child, or meta_data.
-                ends_part = outcome.kind != RETURNED or bool(task._children) or task._changed_root
-                line.send(protocol.ENDED, monotonic(), ends_part, tuple(outcome))
+                ends_part = (
+                    outcome.kind != OutcomeKind.RETURNED
+                    or bool(task._children)
+                    or task._changed_root
+                )
+                line.send(protocol.ENDED, monotonic(), ends_part, _plain(outcome))
                 # After the report: that order lets the processor take the rest back unasked.
                 if monotonic() > began + BATCH_EXPIRY:
                     return
@@ -78,6 +82,15 @@ class Worker:
         from queued.store.database import Database
 
         return Database(self.settings["url"], self.settings["schema"])
+
+
+def _plain(outcome: Outcome) -> tuple[Any, ...]:
+    return (
+        int(outcome.kind),
+        *outcome[1:6],
+        outcome.effects and tuple(outcome.effects),
+        outcome.stored,
+    )
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from queued.model.execution import RETURNED, WAITING, Outcome
+from queued.model.execution import WAITING, Outcome, OutcomeKind
 from queued.model.rules import Rules
 from queued.store import schema
 from queued.store.database import Database
@@ -53,7 +53,7 @@ def work_of(store, action, *arguments):
 
 def finish_child(store, session, parent, child):
     changes = Transaction(session, store.backend, Rules(), session.now())
-    changes.close(changes.load([child]), Outcome(RETURNED))
+    changes.close(changes.load([child]), Outcome(OutcomeKind.RETURNED))
 
 
 def read_a_page_of_children(store, session, parent, child):

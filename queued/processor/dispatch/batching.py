@@ -60,7 +60,7 @@ class BatchBuilder:
             if not room.parts:
                 self.batches.append(room.parts)
                 self._open.append(room)
-            room.parts.append(LaneClaim(lane, taken))
+            room.parts.append(LaneClaim(lane, taken, 0, self._changes.now, []))
             self._budget -= len(taken)
             if alone or room.tasks <= 0 or room.seconds < self._pace.cost(taken[-1].model):
                 self._open = [other for other in self._open if other is not room]
@@ -91,7 +91,7 @@ class BatchBuilder:
 
     def _alone(self, head: TaskRow, policy: Policy) -> list[TaskRow]:
         overdue = head.deadline is not None and head.deadline <= self._changes.now
-        if overdue and head.next_step != CLEANUP:
+        if overdue and head.phase != CLEANUP:
             self.disturbed = True
             return []
         limit = policy.limit if head.is_trial else None

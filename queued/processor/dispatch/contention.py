@@ -54,10 +54,10 @@ class LockContention:
         if not (ids := recording.locked_by_others(session, reports, notes)):
             return reports, notes
         self.extend()
-        stuck = {report.part.lane for report in reports if ids & recording.touched(report)}
-        holdings.deferred_reports = [report for report in reports if report.part.lane in stuck]
+        stuck = {report.claim.lane for report in reports if ids & recording.touched(report)}
+        holdings.deferred_reports = [report for report in reports if report.claim.lane in stuck]
         holdings.deferred_notes = [note for note in notes if note.task_id in ids]
         return (
-            [report for report in reports if report.part.lane not in stuck],
+            [report for report in reports if report.claim.lane not in stuck],
             [note for note in notes if note.task_id not in ids],
         )

@@ -116,6 +116,7 @@ class Dispatcher:
             planner.choose(plan)
         session.catch_up()
         planner.let_go(plan)
+        plan.batches = [[p._replace(cycle=self._number) for p in b] for b in plan.batches]
         parts = [part for batch in plan.batches for part in batch]
         claiming.claim(changes, self.me, name, self._number, parts)
         if glance.stopping or changes.stopping:
@@ -170,5 +171,5 @@ class Dispatcher:
 def _has_sequel(demand: CycleRequest) -> bool:
     """Whether a parent's hook may be due, or a worker may have stored children by itself."""
     services = demand.setup.rules.services
-    firsts = (report.part.heads[0] for report in demand.reports)
+    firsts = (report.claim.rows[0] for report in demand.reports)
     return any(h.parent_id or services.get(h.model, {}).get("transactional") for h in firsts)

@@ -23,7 +23,7 @@ class OwnedLanes:
         for part, _, outcomes, _, frees_lane in reports:
             if frees_lane:
                 self.busy.remove(part.lane)
-                in_tree = part.heads[0].place is not None or (outcomes and outcomes[-1].effects)
+                in_tree = part.rows[0].place is not None or (outcomes and outcomes[-1].effects)
                 self.idle[part.lane] = bool(in_tree)
 
     def is_free(self, lane: Lane) -> bool:

@@ -60,7 +60,7 @@ class WorkerHandle:
         self.process.send(pickle.dumps(settings))
 
     def run(self, batch: Batch, transaction: tuple[Any, ...] | None) -> None:
-        parts = [(list(map(tuple, part.heads)), part.inherited) for part in batch]
+        parts = [(list(map(tuple, part.rows)), part.inherited) for part in batch]
         self.state, self.assignment = WorkerState.BUSY, RunningBatch(batch, monotonic())
         self.process.send((parts, transaction))
 
@@ -152,7 +152,7 @@ class WorkerHandle:
         limits: list[tuple[float, Outcome | None]] = [(inf, None)]
         if (timeout := self._timeout(head)) is not None:
             limits.append((assignment.since + timeout, execution.timed_out(timeout, 0)))
-        if head.next_step != CLEANUP:
+        if head.phase != CLEANUP:
             if head.deadline is not None:
                 limits.append(
                     (head.deadline - self._desk.clock_offset, execution.deadline_passed())

@@ -2,12 +2,8 @@
 
 from collections import deque
 
-from queued.model.batch import BATCH_EXPIRY, Batch, LaneClaim, LaneResult
+from queued.model.batch import BATCH_EXPIRY, Batch, LaneClaim, LaneResult, unstarted
 from queued.model.execution import Outcome, TaskRow
-
-
-def unstarted(batch: Batch) -> list[LaneResult]:
-    return [LaneResult(part, [], [], part.heads) for part in batch]
 
 
 class RunningBatch:
@@ -17,7 +13,7 @@ class RunningBatch:
         self.expires = now + BATCH_EXPIRY
         self.begun = False
         # Only the current task is left, so stopping the worker stops no other.
-        self.trimmed = len(batch) == 1 and len(batch[0].heads) == 1
+        self.trimmed = len(batch) == 1 and len(batch[0].rows) == 1
         self._parts: deque[LaneClaim] = deque(batch)
         self._outcomes: list[Outcome] = []
         self._reports: list[LaneResult] = []
@@ -27,7 +23,7 @@ class RunningBatch:
         """The task that is running, or is about to."""
         if not self._parts or self.since > self.expires:
             return None
-        return self._parts[0].heads[len(self._outcomes)]
+        return self._parts[0].rows[len(self._outcomes)]
 
     def begin(self, instant: float) -> None:
         self.begun, self.since, self.expires = True, instant, instant + BATCH_EXPIRY
@@ -36,9 +32,9 @@ class RunningBatch:
         self.since = instant
         outcomes, part = self._outcomes, self._parts[0]
         outcomes.append(outcome)
-        if ends_part or len(outcomes) == len(part.heads):
+        if ends_part or len(outcomes) == len(part.rows):
             count = len(outcomes)
-            self._reports.append(LaneResult(part, part.heads[:count], outcomes, part.heads[count:]))
+            self._reports.append(LaneResult(part, part.rows[:count], outcomes, part.rows[count:]))
             self._parts.popleft()
             self._outcomes = []
 
@@ -48,9 +44,9 @@ class RunningBatch:
         if (current := self.current) is None:
             return self.finish()
         part, count = self._parts.popleft(), len(self._outcomes)
-        rest = LaneResult(part, part.heads[:count], self._outcomes, part.heads[count + 1 :], False)
+        rest = LaneResult(part, part.rows[:count], self._outcomes, part.rows[count + 1 :], False)
         reports = [*self._reports, rest, *unstarted(list(self._parts))]
-        self._parts = deque([part.with_heads([current])])
+        self._parts = deque([part._replace(rows=[current])])
         self._outcomes, self._reports = [], []
         return reports
 
@@ -60,7 +56,7 @@ class RunningBatch:
             self.end_task(self.since, True, outcome)
         if self._outcomes:
             part, count = self._parts.popleft(), len(self._outcomes)
-            done = LaneResult(part, part.heads[:count], self._outcomes, part.heads[count:])
+            done = LaneResult(part, part.rows[:count], self._outcomes, part.rows[count:])
             self._reports.append(done)
         reports = [*self._reports, *unstarted(list(self._parts))]
         self._parts, self._outcomes, self._reports = deque(), [], []

@@ -41,7 +41,7 @@ class MetricsBuffer:
     def add_endings(self, rules: Rules, endings: Iterable[StatusChange]) -> None:
         with self._lock:
             for ending in endings:
-                if ending.step != CLEANUP and ending.status in ("Complete", "Error"):
+                if ending.phase != CLEANUP and ending.status in ("Complete", "Error"):
                     figure = _COMPLETED if ending.status == "Complete" else _FAILED
                     self._of(rules, ending.category)[figure] += 1
 

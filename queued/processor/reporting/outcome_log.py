@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from queued.model import execution
 from queued.model.batch import StatusChange
-from queued.model.execution import CLEANUP, RUN
+from queued.model.execution import CLEANUP, RUN, OutcomeKind
 from queued.processor.dispatch.messages import CycleResult
 
 _ERROR_LENGTH = 300
@@ -39,14 +38,14 @@ def log_endings(log: Any, endings: Iterable[StatusChange]) -> None:
             "trial": ending.trial,
             "duration": round(outcome.duration, 6),
         }
-        if ending.step != RUN:
-            details["step"] = ending.step
+        if ending.phase != RUN:
+            details["step"] = ending.phase
         if outcome.error_type:
             details["error_type"] = outcome.error_type
             details["error"] = (outcome.error or "").partition("\n")[0][:_ERROR_LENGTH]
         if ending.retry_in is not None:
             details["retry_in"] = round(ending.retry_in, 3)
-        elif ending.status == "Error" and ending.step != CLEANUP:
+        elif ending.status == "Error" and ending.phase != CLEANUP:
             details["final"] = True
         event, is_trouble = _event(ending)
         (log.warning if is_trouble else log.info)(event, **details)
@@ -54,12 +53,12 @@ def log_endings(log: Any, endings: Iterable[StatusChange]) -> None:
 
 def _event(ending: StatusChange) -> tuple[str, bool]:
     kind = ending.outcome.kind
-    if ending.step == CLEANUP:
-        return ("cleanup done", False) if kind == execution.RETURNED else ("cleanup failed", True)
+    if ending.phase == CLEANUP:
+        return ("cleanup done", False) if kind == OutcomeKind.RETURNED else ("cleanup failed", True)
     if ending.status == "Cancelled":
         return "task cancelled", False
-    if kind == execution.RETURNED:
+    if kind == OutcomeKind.RETURNED:
         return "task complete" if ending.status == "Complete" else "task executed", False
-    if kind == execution.INTERRUPTED:
+    if kind == OutcomeKind.INTERRUPTED:
         return "task interrupted", True
-    return ("task snoozed", False) if kind == execution.SNOOZED else ("task failed", True)
+    return ("task snoozed", False) if kind == OutcomeKind.SNOOZED else ("task failed", True)

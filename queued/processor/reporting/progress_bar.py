@@ -41,7 +41,7 @@ class ProgressBar:
     def advance(self, answer: CycleResult) -> None:
         if self._bar:
             self._done += len(answer.finished) + sum(
-                ending.step != CLEANUP and is_final(ending.status, ending.retry_in)
+                ending.phase != CLEANUP and is_final(ending.status, ending.retry_in)
                 for ending in answer.endings
             )
             self._show(max(self._total, self._done))

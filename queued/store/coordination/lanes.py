@@ -55,8 +55,10 @@ _PLAIN_SCAN = (
     .order_by(q.run_category)
     .limit(bindparam("count", type_=Integer))
 )
-_RELEASE = delete(lanes).where(
-    in_list(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME
+_RELEASE = (
+    delete(lanes)
+    .where(in_list(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME)
+    .execution_options(bookkeeping=True)
 )
 _SEATS = (
     select(lanes.c.seat, processors.c.name)
@@ -82,6 +84,7 @@ def _take(is_postgres: bool) -> ClauseElement:
         .from_select(["run_category", "seat", "holder"], wanted)
         .on_conflict_do_nothing()
         .returning(lanes.c.run_category)
+        .execution_options(bookkeeping=True)
     )
     return statement
 

@@ -53,12 +53,13 @@ def claim(
     with_cleanup = {model for model, options in services.items() if options.get("has_cleanup")}
     groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
     for part in parts:
-        part.claim, part.claimed_at = number, changes.now
-        if (parent_id := part.heads[0].parent_id) is not None:
-            part.inherited = [meta or "{}" for meta in trees.lineage(session, parent_id).values()]
-        for index, head in enumerate(part.heads):
+        if (parent_id := part.rows[0].parent_id) is not None:
+            part.inherited[:] = [
+                meta or "{}" for meta in trees.lineage(session, parent_id).values()
+            ]
+        for index, head in enumerate(part.rows):
             if head.step or head.executed:
-                groups[head.next_step, head.is_trial, head.model in with_cleanup].append(head.id)
+                groups[head.phase, head.is_trial, head.model in with_cleanup].append(head.id)
             else:
                 groups[RUN, True, head.model in with_cleanup].append(head.id)
             if head.size > INLINE_BYTES:
@@ -66,7 +67,7 @@ def claim(
                     None,
                     None,
                 )
-                part.heads[index] = head._replace(payload=payload, meta_data=meta_data)
+                part.rows[index] = head._replace(payload=payload, meta_data=meta_data)
     # A task with a cleanup is the last of its part, so it must get the later start time.
     for (step, is_trial, has_cleanup), ids in sorted(groups.items()):
         claimed = session.run(
@@ -90,7 +91,7 @@ def lock_available(session: Session, heads: Sequence[TaskRow]) -> set[int]:
 
 def prepare(changes: Transaction, head: TaskRow) -> TaskRow | None:
     """See to a task that was replayed or is past its main code. None if it cannot start yet."""
-    if head.next_step == CLEANUP:
+    if head.phase == CLEANUP:
         return head
     session = changes.session
     trees.lock_roots(session, [head.root_id or head.id])

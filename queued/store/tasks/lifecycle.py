@@ -12,8 +12,16 @@ from sqlalchemy import Text, bindparam, case, false, func, insert, null, select,
 
 from queued.model import execution
 from queued.model.batch import StatusChange
-from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, WAITING, Outcome, RetryDecision
+from queued.model.execution import (
+    CHILDREN_HOOK,
+    CLEANUP,
+    RUN,
+    WAITING,
+    Outcome,
+    OutcomeKind,
+)
 from queued.model.new_task import new_task
+from queued.model.retry import RetryDecision, decide_retry
 from queued.model.rules import Policy, Rules
 from queued.model.task import is_final
 from queued.model.values import storable
@@ -129,10 +137,10 @@ class Transaction:
         self, states: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
     ) -> None:
         """End the open start of each task. `counted` says whether it was a trial."""
-        if outcome.kind == execution.SNOOZED:
+        if outcome.kind == OutcomeKind.SNOOZED:
             (state,) = states
             outcome = _unless_too_late(state, outcome)
-        if outcome.kind not in (execution.RETURNED, execution.SNOOZED):
+        if outcome.kind not in (OutcomeKind.RETURNED, OutcomeKind.SNOOZED):
             ids = json_list(state.id for state in states)
             self.session.run(_REMEMBER, ids=ids, now=self.now, **_error_columns(outcome))
         postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
@@ -140,7 +148,7 @@ class Transaction:
         for state in states:
             if state.step == CLEANUP:
                 self._close_cleanup(state, outcome)
-            elif outcome.kind == execution.RETURNED:
+            elif outcome.kind == OutcomeKind.RETURNED:
                 self._succeed(state, outcome)
             elif is_final(*(following := self._next_after(state, outcome))):
                 ended.append((state, following.status))
@@ -215,7 +223,7 @@ class Transaction:
         if parent.has_completed:
             assign(self.session, [parent.id], step=CHILDREN_HOOK)
         else:
-            self.finalize([parent], "Complete", Outcome(execution.RETURNED))
+            self.finalize([parent], "Complete", Outcome(OutcomeKind.RETURNED))
 
     def policy(self, state: LockedTask) -> Policy:
         policy = self.rules.policy(state.model, self.rules.category(state.run_category))
@@ -263,14 +271,14 @@ class Transaction:
         if state.stopping:
             return RetryDecision("Cancelled")
         used = state.number_of_trials - (state.trials_before or 0)
-        return execution.decide_retry(outcome, used, self.policy(state), random.random())
+        return decide_retry(outcome, used, self.policy(state), random.random())
 
     def _postpone(
         self, states: list[LockedTask], following: RetryDecision, outcome: Outcome, counted: bool
     ) -> None:
         run_at = None if following.delay is None else self.now + following.delay
         values: dict[str, Any] = {"step": None, **_error_columns(outcome)}
-        if outcome.kind == execution.SNOOZED:
+        if outcome.kind == OutcomeKind.SNOOZED:
             (state,) = states
             values = {"number_of_trials": state.number_of_trials - counted}
             values["step"] = None if counted else CHILDREN_HOOK
@@ -285,7 +293,7 @@ class Transaction:
         self.next_due = run_at if self.next_due is None else min(run_at, self.next_due)
 
     def _close_cleanup(self, state: LockedTask, outcome: Outcome) -> None:
-        cut_short = outcome.kind in (execution.INTERRUPTED, execution.DIED)
+        cut_short = outcome.kind in (OutcomeKind.INTERRUPTED, OutcomeKind.DIED)
         again = cut_short and state.final and (state.cleanup_starts or 0) < execution.CLEANUP_STARTS
         assign(self.session, [state.id], holder=None, step=CLEANUP if again else None)
         if outcome.effects:
@@ -352,7 +360,7 @@ def _unless_too_late(state: LockedTask, snooze: Outcome) -> Outcome:
     if state.step == CLEANUP:
         message = "cleanup cannot snooze: its task is final; add a task for the work that must wait"
         return Outcome(
-            execution.FAILED_PERMANENTLY, snooze.duration, error_type="Snooze", error=message
+            OutcomeKind.FAILED_PERMANENTLY, snooze.duration, error_type="Snooze", error=message
         )
     return execution.cancelled(duration=snooze.duration) if state.stopping else snooze
 

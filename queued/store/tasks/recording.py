@@ -10,7 +10,7 @@ from sqlalchemy import Integer, bindparam, case, null, select, update
 from queued.model import execution
 from queued.model.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
 from queued.model.errors import InvalidInput
-from queued.model.execution import CLEANUP, RETURNED, Outcome, TaskRow
+from queued.model.execution import CLEANUP, Outcome, OutcomeKind, TaskRow
 from queued.model.values import dump_object, load_object
 from queued.store.expressions import Instant, json_list
 from queued.store.outbox import Event
@@ -70,15 +70,15 @@ def record(
         for pair in zip(report.started, report.outcomes, strict=True):
             head, outcome = pair
             if (
-                outcome.kind == RETURNED
+                outcome.kind == OutcomeKind.RETURNED
                 and not (outcome.effects or head.step or head.executed or head.holds)
                 and head.model not in hooked
             ):
                 plain.append(pair)
             else:
-                others.append((head, outcome, report.part.claim))
+                others.append((head, outcome, report.claim.cycle))
 
-    firsts = [report.part.heads[0] for report in reports]
+    firsts = [report.claim.rows[0] for report in reports]
     roots = {head.root_id or head.parent_id for head in firsts} - {None}
     roots |= {head.root_id or head.id for head, _, _ in others}
     trees.lock_roots(changes.session, filter(None, roots))
@@ -86,9 +86,11 @@ def record(
     # Successes first: one that was reported wins over a cancel that a failure brings about.
     _complete(changes, me, plain, is_urgent=bool(roots))
     _hand_back(changes, me, unstarted)
-    for head, outcome, claim in sorted(others, key=lambda other: other[1].kind != RETURNED):
+    for head, outcome, claim in sorted(
+        others, key=lambda other: other[1].kind != OutcomeKind.RETURNED
+    ):
         if outcome.stored:
-            about = head.id, head.model, head.run_category, head.trial, head.next_step
+            about = head.id, head.model, head.run_category, head.trial, head.phase
             # With children or a hook to come, it is still Processing.
             changes.endings += [
                 StatusChange(*about, s.status, outcome) for s in changes.load([head.id])
@@ -159,7 +161,7 @@ def _hand_back(changes: Transaction, me: int, heads: Iterable[TaskRow]) -> None:
     """Put claimed tasks back as they were, uncounted."""
     groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for head in heads:
-        if head.next_step == CLEANUP:
+        if head.phase == CLEANUP:
             changes.session.run(_HAND_BACK_CLEANUP, ids=json_list([head.id]), me=me)
         else:
             before = head.status, head.step, head.is_trial, head.processor_id, head.last_processed
