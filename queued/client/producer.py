@@ -64,15 +64,15 @@ class Producer:
     def add(self, task: NewTask, connection: Any) -> int:
         if connection is not None:
             with self._borrow(connection) as session:
-                return adding.add(session, task, self.database.channel)
+                return adding.add(session, task, self.database.notifier.channel)
         database = self.ready()
         if not database.is_postgres:
             with database.transaction() as session:
                 return adding.add(session, task)
-        notifies = database.notifies and self._wakeups.claim()
+        notifies = database.notifier.can_listen and self._wakeups.claim()
         with database.session() as session:
-            task_id = adding.add(session, task, database.channel if notifies else None)
-        if database.notifies and not notifies:
+            task_id = adding.add(session, task, database.notifier.channel if notifies else None)
+        if database.notifier.can_listen and not notifies:
             self._wakeups.owe()
         self.ring()
         return task_id

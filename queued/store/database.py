@@ -62,8 +62,7 @@ class Database:
         self.is_postgres = url.get_backend_name() == "postgresql"
         self.backend = _backend(url, schema)
         self.schema = schema
-        self.notifies = notify and self.is_postgres
-        self.channel: str | None = getattr(self.backend, "channel", None) if notify else None
+        self.notifier = self.backend.notifier(notify=notify)
         # Only an application's own Engine knows its connect_args and rotating passwords.
         is_ours = isinstance(target, Engine) and target.dialect.driver == "psycopg"
         self._source = target if is_ours and not target.dialect.is_async else None  # type: ignore[union-attr]
@@ -121,7 +120,7 @@ class Database:
             self.backend.begin(session, _PATIENT)
             yield session
             session.script("COMMIT")
-        self.backend.committed()
+        self.notifier.committed()
 
     def write(self, work: Callable[[Session], T]) -> T:
         """Run `work` in a transaction, and again if that ends in a deadlock."""
@@ -165,8 +164,7 @@ class Database:
             yield connection, session
 
     def notify(self, session: Session, sender: str = "") -> None:
-        if self.notifies:
-            self.backend.notify(session, sender)
+        self.notifier.notify(session, sender)
 
     def session_on(self, connection: Any) -> Session:
         # A SQLite cursor that has failed keeps its closed connection alive, write lock included.

@@ -12,7 +12,7 @@ from queued.processor.lease.heartbeat import Lease, Membership, new_token
 from queued.processor.lock import ProcessorLock
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.store import schema
-from queued.store.backends.base import ListenUnsupported
+from queued.store.backends.notifier import ListenUnsupported
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import blocking
 from queued.store.database import Database, parse_url
@@ -85,7 +85,7 @@ class Upkeep:
             threads.repeat("peers", lambda: membership.look_around(threads.outage))
             threads.repeat("chores", lambda: self._do_chores(wake), _CHORES_INTERVAL / 4)
             threads.repeat("cleanup", self._delete_finished)
-            if self._database.notifies or not self._database.is_postgres:
+            if self._database.notifier.can_listen:
                 threads.start("listener", lambda: self._listen(wake))
         return membership.renewal_interval if lease else 0
 
@@ -148,7 +148,7 @@ class Upkeep:
         while not stopped.is_set():
             try:
                 with self._database.errors():
-                    self._database.backend.watch(heard, stopped, url)
+                    self._database.notifier.listen(heard, stopped, url)
             except DatabaseError as error:
                 # An outage explains it, and is reported as such.
                 deaf_since = max(last_heard, self._threads.outage.last_failure)

@@ -97,7 +97,7 @@ class Dispatcher:
         """False if it has changed nothing."""
         database, planner, demand = self._link.database, self._planner, answer.demand
         changes = Transaction(session, database.backend, demand.setup.rules, glance.now)
-        careful = session.is_postgres and self._caution.is_on
+        careful = database.backend.capabilities.row_locks and self._caution.is_on
         recorded = self._record(changes, holdings, answer, careful)
         caught_up, timed = self._clockwork.see_to_timers(changes, glance, answer, careful)
         self._clockwork.fire_schedules(session, answer)

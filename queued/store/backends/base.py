@@ -1,16 +1,18 @@
 """What each database's own file provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from threading import Event
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import URL
+from sqlalchemy import URL, ColumnElement, Update, bindparam
 
 from queued.model.errors import DatabaseError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
+from queued.store.backends.notifier import Notifier
 from queued.store.session import Compiler, Session
+from queued.store.tables import q
 
 
 class TransactionOptions(NamedTuple):
@@ -23,11 +25,15 @@ class TransactionOptions(NamedTuple):
     token: str | None = None
 
 
-class ListenUnsupported(DatabaseError):
-    """The connection leads to a pooler, where listening is of no use."""
+class Capabilities(NamedTuple):
+    """Says what a database can do, where shared code must take another path without it."""
+
+    # Writers run side by side and lock single rows. Otherwise one writer locks the whole database.
+    row_locks: bool
 
 
 class Backend(ABC):
+    capabilities: Capabilities
     driver_error: type[Exception]
 
     def __init__(self, url: URL, schema: str | None) -> None:
@@ -90,19 +96,25 @@ class Backend(ABC):
     ) -> list[TaskRow]:
         """The first rows in each category's line, category by category."""
 
-    @abstractmethod
-    def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None: ...
+    def update_each(
+        self,
+        session: Session,
+        statement: Update,
+        column: ColumnElement[Any],
+        values_by_id: Mapping[int, Any],
+        /,
+        **parameters: Any,
+    ) -> None:
+        """Run an UPDATE of `queue` on these tasks, and set `column` of each to its own value.
 
-    @abstractmethod
-    def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
-        """Call `wake` with the sender's name whenever there may be new work, until `stop`."""
+        The statement has no condition on the id. It is cached, so define it once, in a module.
+        """
+        rows = ({"task": id_, "own": value, **parameters} for id_, value in values_by_id.items())
+        session.run_many(_update_one(statement, column), rows)
 
-    @abstractmethod
-    def notify(self, session: Session, sender: str = "") -> None:
-        """Wake the processors when this transaction commits."""
-
-    def committed(self) -> None:  # noqa: B027
-        """Called after a client's commit, for a database that has no notifications of its own."""
+    def notifier(self, *, notify: bool) -> Notifier:
+        """Make the notifier. `notify` is the setting that turns the server's notifications off."""
+        return Notifier()
 
     @abstractmethod
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
@@ -114,3 +126,9 @@ class Backend(ABC):
     @abstractmethod
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[int, float]]:
         """The process id and age of those that keep vacuum from its work."""
+
+
+@cache
+def _update_one(statement: Update, column: ColumnElement[Any]) -> Update:
+    own = bindparam("own", type_=column.type)
+    return statement.where(q.id == bindparam("task")).values({column: own})

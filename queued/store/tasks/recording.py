@@ -23,6 +23,7 @@ from queued.store.tasks.lifecycle import Transaction
 Finished = tuple[TaskRow, Outcome]
 
 _COMPLETE = update(queue).where(IDS, HELD_BY_PROCESSOR).values({**COMPLETE, "result": null()})
+_COMPLETE_EACH = update(queue).where(HELD_BY_PROCESSOR).values(COMPLETE)
 _LAST_PROCESSED = bindparam("last_processed", type_=Instant)
 _HAND_BACK = (
     update(queue)
@@ -148,7 +149,9 @@ def _complete(changes: Transaction, me: int, plain: list[Finished], *, is_urgent
         write = changes.session.post if is_urgent else changes.session.postpone
         write(_COMPLETE, ids=json_list(ids), me=me, now=changes.now)
     if results := {head.id: end.result for head, end in plain if end.result is not None}:
-        changes.backend.store_results(changes.session, results, me=me, now=changes.now)
+        changes.backend.update_each(
+            changes.session, _COMPLETE_EACH, q.result, results, me=me, now=changes.now
+        )
     changes.emit(
         Event(head.id, head.model, head.run_category, "Complete", head.trial, True, None)
         for head, _ in plain

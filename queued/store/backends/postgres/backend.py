@@ -4,18 +4,19 @@ import contextlib
 import os
 import select as polling
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from threading import Event, Timer
 from typing import Any
 
 import psycopg
 from sqlalchemy import (
     URL,
     ClauseElement,
+    ColumnElement,
     Double,
     Integer,
     Text,
+    Update,
     bindparam,
     cast,
     func,
@@ -23,7 +24,6 @@ from sqlalchemy import (
     select,
     text,
     true,
-    update,
 )
 from sqlalchemy.dialects.postgresql import JSON
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
@@ -31,13 +31,13 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from queued.model.errors import Conflict, DatabaseError, SchemaError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Backend, ListenUnsupported, TransactionOptions
+from queued.store.backends.base import Backend, Capabilities, TransactionOptions
+from queued.store.backends.notifier import Notifier
+from queued.store.backends.postgres.notifier import PostgresNotifier
 from queued.store.backends.postgres.pipeline import Pipeline
 from queued.store.expressions import Instant, json_list, to_instant
 from queued.store.session import Compiler, Session
 from queued.store.statements import (
-    COMPLETE,
-    HELD_BY_PROCESSOR,
     as_task_rows,
     ready_rows_of,
     stored_values,
@@ -69,9 +69,7 @@ _REMEDIES = {
     "42501": "; grant that to this role, or run `queue db upgrade` as the tables' owner",
     "53100": "; free some disk space",
 }
-_LISTENER_CHECK = 10.0
 
-_NOTIFY = text("SELECT pg_notify(:channel, :sender)")
 _END_TRANSACTIONS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
     " WHERE application_name IN"
@@ -90,11 +88,8 @@ _HAS_TABLE = text(
 
 
 class Postgres(Backend):
+    capabilities = Capabilities(row_locks=True)
     driver_error = psycopg.Error
-
-    @property
-    def channel(self) -> str:
-        return f"queued_{self.schema}" if self.schema else "queued"
 
     def connect(self, url: URL | None = None) -> psycopg.Connection[Any]:
         _, given = PGDialect_psycopg().create_connect_args(url or self.url)  # type: ignore[no-untyped-call]
@@ -175,35 +170,20 @@ class Postgres(Backend):
         session.catch_up()  # The server is kept busy while we decode these and pack them.
         return as_task_rows(found.fetchall())
 
-    def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
-        session.post(
-            _complete(), ids=json_list(results), results=json_list(results.values()), **given
-        )
+    def update_each(
+        self,
+        session: Session,
+        statement: Update,
+        column: ColumnElement[Any],
+        values_by_id: Mapping[int, Any],
+        /,
+        **parameters: Any,
+    ) -> None:
+        lists = {"ids": json_list(values_by_id), "own": json_list(values_by_id.values())}
+        session.post(_update_from_lists(statement, column), **lists, **parameters)
 
-    def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
-        with self.connect(direct_url) as connection:
-            self.prepare(connection)
-            if connection.prepare_threshold is None:
-                raise ListenUnsupported("a pooler passes on no notifications; set listen_url")
-            connection.execute(f'LISTEN "{self.channel}"')
-            while not stop.is_set():
-                # Whatever was sent before now, or on a line that has gone silent, is lost.
-                wake("")
-                for notification in connection.notifies(timeout=_LISTENER_CHECK):
-                    wake(notification.payload)
-                self._check_line(connection)
-
-    def _check_line(self, connection: psycopg.Connection[Any]) -> None:
-        timer = Timer(_LISTENER_CHECK / 2, self.cut, [connection])
-        timer.daemon = True
-        timer.start()
-        try:
-            connection.execute("SELECT 1")
-        finally:
-            timer.cancel()
-
-    def notify(self, session: Session, sender: str = "") -> None:
-        session.run(_NOTIFY, channel=self.channel, sender=sender)
+    def notifier(self, *, notify: bool) -> Notifier:
+        return PostgresNotifier(self) if notify else Notifier()
 
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
         session.run(_END_TRANSACTIONS, tokens=json_list(tokens))
@@ -260,12 +240,7 @@ def _heads(lock: bool) -> ClauseElement:
 
 
 @cache
-def _complete() -> ClauseElement:
-    given = select(
-        cast(_elements("ids"), q.id.type).label("id"), _elements("results").label("result")
-    ).subquery()
-    return (
-        update(queue)
-        .where(q.id == given.c.id, HELD_BY_PROCESSOR)
-        .values({**COMPLETE, "result": given.c.result})
-    )
+def _update_from_lists(statement: Update, column: ColumnElement[Any]) -> Update:
+    ids = cast(_elements("ids"), q.id.type).label("id")
+    given = select(ids, _elements("own").label("own")).subquery()
+    return statement.where(q.id == given.c.id).values({column: cast(given.c.own, column.type)})

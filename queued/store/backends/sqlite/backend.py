@@ -1,42 +1,34 @@
 """What differs on SQLite."""
 
-import hashlib
 import json
-import socket
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from threading import Event
 from typing import Any
 
-from sqlalchemy import URL, Integer, Text, bindparam, cast, func, text, update
+from sqlalchemy import URL, Integer, Text, bindparam, cast, func, text
 
 from queued.model.errors import ConfigError, Conflict, DatabaseError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Backend, TransactionOptions
+from queued.store.backends.base import Backend, Capabilities, TransactionOptions
+from queued.store.backends.notifier import Notifier
+from queued.store.backends.sqlite.notifier import SQLiteNotifier
 from queued.store.expressions import Instant, to_epoch
 from queued.store.session import Compiler, Session
 from queued.store.statements import (
-    COMPLETE,
-    HELD_BY_PROCESSOR,
     TASK_ROW,
     as_task_rows,
     insert_task,
     ready_rows_of,
 )
-from queued.store.tables import q, queue
 
 _OLDEST_VERSION = (3, 35)
 # SQLite's own wait backs off until a busy writer starves the rest, so we ask again and again.
 _BUSY_TIMEOUT = 0.01
 _READ_TIMEOUT = 60
-# With a doorbell, polling is only for writers that do not ring it.
-_WATCH_INTERVAL, _WATCH_INTERVAL_WITH_BELL = 0.01, 0.1
 
 
 def _as_json(column: Any) -> Any:
@@ -51,16 +43,12 @@ _HEADS = (
     .with_only_columns(func.json_array(*map(_as_json, TASK_ROW.selected_columns)))
     .limit(bindparam("depth", type_=Integer))
 )
-_COMPLETE = (
-    update(queue)
-    .where(q.id == bindparam("task"), HELD_BY_PROCESSOR)
-    .values({**COMPLETE, "result": bindparam("result")})
-)
 _HAS_TABLE = text("SELECT count(*) FROM sqlite_master WHERE lower(name) = :name")
 _LAST_ID = text("SELECT last_insert_rowid()")
 
 
 class SQLite(Backend):
+    capabilities = Capabilities(row_locks=False)
     driver_error = sqlite3.Error
 
     def __init__(self, url: URL, schema: str | None) -> None:
@@ -153,36 +141,8 @@ class SQLite(Backend):
         lines = (session.values(_HEADS, category=name, depth=depth) for name in categories)
         return as_task_rows(json.loads(f"[{','.join(chain.from_iterable(lines))}]"))
 
-    def store_results(self, session: Session, results: dict[int, str], **given: Any) -> None:
-        rows = ({"task": task, "result": result, **given} for task, result in results.items())
-        session.run_many(_COMPLETE, rows)
-
-    def watch(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
-        with closing(self.connect()) as connection, _datagrams() as bell:
-            seen, interval = None, _WATCH_INTERVAL
-            with suppress(OSError):  # It is not Linux, or another processor has the bell.
-                bell.bind(self._bell_address)
-                interval = _WATCH_INTERVAL_WITH_BELL
-            bell.settimeout(interval)
-            while not stop.is_set():
-                version = connection.execute("PRAGMA data_version").fetchone()
-                if version != seen:
-                    seen = version
-                    wake("")
-                with suppress(TimeoutError):
-                    bell.recv(1)
-
-    def committed(self) -> None:
-        with suppress(OSError), _datagrams() as line:
-            line.sendto(b".", socket.MSG_DONTWAIT, self._bell_address)
-
-    @cached_property
-    def _bell_address(self) -> bytes:
-        """In Linux's abstract namespace, so that it leaves no file behind."""
-        return b"\0queued " + hashlib.sha256(bytes(self.path.resolve())).digest()
-
-    def notify(self, session: Session, sender: str = "") -> None:
-        """Any commit changes data_version."""
+    def notifier(self, *, notify: bool) -> Notifier:
+        return SQLiteNotifier(self)
 
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
         """A transaction ends only with its process."""
@@ -192,10 +152,6 @@ class SQLite(Backend):
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[int, float]]:
         return []
-
-
-def _datagrams() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 
 
 def _is_busy(error: Exception) -> bool:
