@@ -29,6 +29,15 @@ SCENARIOS = discover()
 )
 @click.option("--no-peers", is_flag=True, help="Compare with the peers' last saved figures.")
 @click.option(
+    "--against",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="In `released` and `distant`, compare with this checkout instead. Repeatable.",
+)
+@click.option(
+    "--row", "rows", multiple=True, help="Measure only this row of those two. Repeatable."
+)
+@click.option(
     "--oban-python",
     envvar="BENCH_OBAN_PYTHON",
     show_envvar=True,
@@ -49,6 +58,8 @@ def main(
     runs: int,
     scale: float,
     no_peers: bool,
+    against: tuple[Path, ...],
+    rows: tuple[str, ...],
     oban_python: str | None,
     report: bool,
     chart: Path,
@@ -57,6 +68,9 @@ def main(
 
     Exits with 1 if a run fails or breaks a promise, but not for a missed target.
     """
+    for checkout in against:
+        if not (checkout / "queued" / "__init__.py").exists():
+            raise click.UsageError(f"--against needs a checkout, but {checkout} has no queued/")
     results = Results(scale)
     if list_only:
         for scenario in SCENARIOS.values():
@@ -73,7 +87,7 @@ def main(
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         chosen = names or [name for name, s in SCENARIOS.items() if s.by_default or everything]
         peers = [] if no_peers else install_peers(oban_python)
-        failed = run_suite([SCENARIOS[name] for name in chosen], peers, runs, scale)
+        failed = run_suite([SCENARIOS[name] for name in chosen], peers, runs, scale, against, rows)
         tables.print_table(results.figures(chosen))
         if failed:
             raise click.ClickException(f"these scenarios failed: {', '.join(failed)}")

@@ -32,7 +32,12 @@ def install_peers(oban_python: str | None) -> list[Peer]:
 
 
 def run_suite(
-    scenarios: Sequence[Scenario], peers: Sequence[Peer], runs: int, scale: float
+    scenarios: Sequence[Scenario],
+    peers: Sequence[Peer],
+    runs: int,
+    scale: float,
+    against: Sequence[Path],
+    rows: Sequence[str],
 ) -> list[str]:
     """Return the names of those that failed."""
     results, failed = Results(scale), []
@@ -53,7 +58,8 @@ def run_suite(
         for scenario in scenarios:
             print(f"{scenario.name}: {scenario.summary}", file=sys.stderr)
             start, medians = time.monotonic(), results.peer_medians(scenario.name)
-            bench = Bench(runs, scale, [peer.name for peer in peers], medians, scratch, server)
+            peer_names = [peer.name for peer in peers]
+            bench = Bench(runs, scale, peer_names, medians, scratch, server, against, rows)
             try:
                 with bench.cleanup:
                     figures = list(scenario.measure(bench))

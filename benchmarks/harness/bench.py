@@ -1,7 +1,7 @@
 """What a scenario is handed: the options, scratch databases, and a way to compare contenders."""
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,7 +18,12 @@ class Bench:
     peer_medians: dict[str, Median]  # by label: the last saved, until they are measured again
     scratch: Path
     server: Callable[[], Postgres]  # starts it on first use
+    against: Sequence[Path] = ()  # the checkouts that take the release's place
+    rows: Collection[str] = ()  # those to measure, if not all
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def includes(self, row: str) -> bool:
+        return not self.rows or row in self.rows
 
     def size(self, full: int) -> int:
         return max(1, round(full * self.scale))

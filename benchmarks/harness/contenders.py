@@ -1,16 +1,19 @@
 """The usual contenders: a system that drains a backlog, or adds to one."""
 
 import functools
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.databases import Database
-from benchmarks.harness.drain import drain
+from benchmarks.harness.drain import drain, working
 from benchmarks.harness.fixtures import NewDatabase, backlog
 from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.systems import QUEUED, Peer, System
 from benchmarks.harness.workload import Workload
+
+GAP = 0.02  # mean seconds of idleness before each timed add
 
 
 def at_its_best(
@@ -45,6 +48,16 @@ def peer_draining(peer: Peer, new: NewDatabase, workload: Workload) -> list[Cont
     return at_its_best(
         peer, name, lambda system: drain_copy(system, fixture(), workload), workload.ordered
     )
+
+
+def add_to_start(system: System, database: Database, workload: Workload, seconds: float) -> Metrics:
+    """Milliseconds from the call that adds a task to its handler's start, on an idle queue."""
+    with working(system, database, workload) as (trace, _):
+        sent = system.drive("ping", database, workload, trace.env, seconds=seconds, gap=GAP)
+    # Task 0 waited for the workers to start.
+    waits = [(r.start - sent[r.number]) * 1000 for r in trace.records() if r.number]
+    percentiles = statistics.quantiles(waits, n=100, method="inclusive")
+    return {"p50": percentiles[49], "p99": percentiles[98], "samples": len(waits)}
 
 
 def adding(

@@ -4,15 +4,18 @@ import json
 import sys
 import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from sqlalchemy import make_url
 
 from benchmarks.harness import environments, processes
 from benchmarks.harness.databases import Database
 from benchmarks.harness.processes import BenchmarkError, Command
 from benchmarks.harness.trace import Record, check_order
 from benchmarks.harness.workload import Workload
+from tests.support.released import RELEASE, Installation, install_checkout, released
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class System:
             "concurrency": workload.concurrency,
         }
         request = json.dumps({"action": action, "driver": driver, "arguments": arguments})
-        return [self.program("python"), "-m", f"benchmarks.drivers.{self.package}", request]
+        # -P: the `queued` package in the current folder must not hide another version's.
+        return [self.program("python"), "-P", "-m", f"benchmarks.drivers.{self.package}", request]
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,25 @@ class Queued(System):
 
     settings: str = ""  # TOML tables
     flags: tuple[str, ...] = ("--quiet",)
+    installation: Installation | None = None  # of another version than this one
+    port: int | None = None  # of a proxy through which its commands reach the database
+
+    @property
+    def package(self) -> str:
+        return "queued"
 
     def program(self, name: str) -> Path:
+        if self.installation:
+            return self.installation.python.with_name(name)
         if name == "python":
             return Path(sys.executable)
         return Path(sysconfig.get_path("scripts"), name)
 
     def command(self, database: Database, *arguments: str) -> Command:
+        url = make_url(database.url).set(port=self.port).render_as_string(hide_password=False)
         config = database.folder / "queued.toml"
         config.write_text(
-            f"database_url = {json.dumps(database.url)}\n"
+            f"database_url = {json.dumps(url)}\n"
             f'imports = ["benchmarks.services"]\n{self.settings}\n'
         )
         return [self.program("queue"), "--config", config, *arguments]
@@ -130,3 +143,13 @@ OBAN = Peer(
     orders_across_processes=False,
 )
 HUEY = Peer("Huey", "task", "true", ("huey",))
+
+
+def release() -> Queued:
+    """queued as it was released."""
+    return replace(QUEUED, name=RELEASE, installation=released())
+
+
+def checkout(path: Path) -> Queued:
+    """queued as it is in another folder."""
+    return replace(QUEUED, name=str(path), installation=install_checkout(path))

@@ -1,13 +1,11 @@
 """From the call that adds a task to its handler's start, on an idle queue."""
 
 import functools
-import statistics
 from collections.abc import Iterator
 
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.contenders import at_its_best
+from benchmarks.harness.contenders import add_to_start, at_its_best
 from benchmarks.harness.contest import Contender, Metrics
-from benchmarks.harness.drain import working
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import NewDatabase, backlog
 from benchmarks.harness.scenario import scenario
@@ -15,7 +13,6 @@ from benchmarks.harness.systems import HUEY, PGQUEUER, QUEUED, Peer, System
 from benchmarks.harness.workload import Workload
 
 ORDER = 40
-GAP = 0.02  # mean seconds of idleness before each add
 
 
 @scenario("latency")
@@ -35,15 +32,7 @@ def _compare(
     bench: Bench, title: str, new: NewDatabase, peer: Peer, workload: Workload, target: float
 ) -> Iterator[Figure]:
     def sample(system: System) -> Metrics:
-        database = backlog(new, workload, system)
-        with working(system, database, workload) as (trace, _):
-            sent = system.drive(
-                "ping", database, workload, trace.env, seconds=bench.seconds(3), gap=GAP
-            )
-        # Task 0 waited for the workers to start.
-        waits = [(r.start - sent[r.number]) * 1000 for r in trace.records() if r.number]
-        percentiles = statistics.quantiles(waits, n=100, method="inclusive")
-        return {"p50": percentiles[49], "p99": percentiles[98], "samples": len(waits)}
+        return add_to_start(system, backlog(new, workload, system), workload, bench.seconds(3))
 
     standings = bench.compare(
         Contender("queued", functools.partial(sample, QUEUED)),
