@@ -1,7 +1,8 @@
 """Fixtures for every test.
 
-A test that uses `database_url`, `project` or `queue` runs once per database. Where the database
-does not matter, mark the test or its module with `sqlite_only` or `postgresql_only`.
+A test that uses `database_url`, `project` or `queue` runs once per database. To run it once in
+all, mark the test or its module: `any_database` if the database does not matter, or `sqlite_only`
+or `postgresql_only` if it needs that one.
 """
 
 import contextlib
@@ -18,11 +19,14 @@ QUICK = {"fsync": "off", "full_page_writes": "off", "shared_buffers": "32MB"}
 
 def pytest_configure(config):
     for database in DATABASES:
-        config.addinivalue_line("markers", f"{database}_only: run on this database alone")
+        config.addinivalue_line("markers", f"{database}_only: needs this database")
+    config.addinivalue_line("markers", "any_database: one will do, so it runs on SQLite")
 
 
 def pytest_generate_tests(metafunc):
     only = [name for name in DATABASES if metafunc.definition.get_closest_marker(f"{name}_only")]
+    if not only and metafunc.definition.get_closest_marker("any_database"):
+        only = ["sqlite"]
     for name, scope in [("database", "function"), ("module_database", "module")]:
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, only or DATABASES, scope=scope)

@@ -11,7 +11,7 @@ from tests.support.assertions import assert_clear_message
 from tests.support.ports import free_port
 from tests.support.project import REPOSITORY
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 EXAMPLE = (REPOSITORY / "config.example.toml").read_text()
 

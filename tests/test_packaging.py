@@ -11,7 +11,7 @@ import pytest
 from tests.support.programs import require_program
 from tests.support.project import REPOSITORY
 
-pytestmark = [pytest.mark.sqlite_only, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.any_database, pytest.mark.timeout(600)]
 
 
 def run(*command, cwd=None):

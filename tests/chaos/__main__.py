@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from tests.chaos.checker import violations
-from tests.chaos.evidence import Story
+from tests.chaos.evidence import Timeline
 from tests.chaos.faults import FAULTS, POSTGRES_FAULTS
 from tests.chaos.run import Options, run
 from tests.chaos.sabotage import SABOTAGES
@@ -58,12 +58,12 @@ def main(seed, long, **given):
         options = Options(options.seed, **_LONG)
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))
     click.echo(f"Seed {options.seed}; the journal and the logs are in {folder}", err=True)
-    story = Story(run(options, folder, _show_progress))
+    timeline = Timeline(run(options, folder, _show_progress))
     _show_progress("")
-    found = violations(story)
-    click.echo(summary(story, found))
+    found = violations(timeline)
+    click.echo(summary(timeline, found))
     if found:
-        (folder / "evidence.pickle").write_bytes(pickle.dumps(story.evidence))
+        (folder / "evidence.pickle").write_bytes(pickle.dumps(timeline.evidence))
         sys.exit(1)
     shutil.rmtree(folder)
 

@@ -12,20 +12,20 @@ from tests.chaos.workload import SEATS
 _CLEANUP_STARTS = 3
 
 
-def nothing_lost(story):
-    for task_id in story.vanished:
+def nothing_lost(timeline):
+    for task_id in timeline.vanished:
         yield f"task {task_id} ran, and has no row"
-    for name, call in story.calls.items():
+    for name, call in timeline.calls.items():
         names = [plan["payload"]["name"] for plan in call.plans]
-        stored = [task.row.id for name in names for task in story.named.get(name, ())]
+        stored = [task.row.id for name in names for task in timeline.named.get(name, ())]
         if call.ids is not None and stored != call.ids:
             yield f"add {name} returned {call.ids}, and the table has {stored}"
         if call.ids is None and len(stored) not in (0, len(names)):
             yield f"add {name} failed, and stored {len(stored)} of {len(names)} tasks"
 
 
-def nothing_stuck(story):
-    for task in story.tasks.values():
+def nothing_stuck(timeline):
+    for task in timeline.tasks.values():
         row = task.row
         if row.status in ("Pending", "Processing") or row.run_at is not None:
             yield f"{task} is not final"
@@ -37,9 +37,9 @@ def nothing_stuck(story):
             yield f"{task} gave up after {row.number_of_trials} of {row.max_executions} trials"
 
 
-def no_overlap(story):
+def no_overlap(timeline):
     running = defaultdict(list)
-    for start in story.starts:
+    for start in timeline.starts:
         category = start.task.row.run_category
         others = running[category]
         while others and others[0][0] < start.first:
@@ -49,8 +49,8 @@ def no_overlap(story):
         heapq.heappush(others, (start.last, start))
 
 
-def every_start_counts(story):
-    for task in story.tasks.values():
+def every_start_counts(timeline):
+    for task in timeline.tasks.values():
         row = task.row
         # The first go of child_tasks_completed belongs to the trial that added the children.
         hooks = [start.trial for start in task.steps(COMPLETED)]
@@ -64,11 +64,11 @@ def every_start_counts(story):
             yield f"{task} had more than its {row.max_executions} trials"
 
 
-def late_writes_refused(story):
+def late_writes_refused(timeline):
     """Each trial has one stored outcome, and a success is that of the last start."""
-    for task in story.tasks.values():
+    for task in timeline.tasks.values():
         row, runs = task.row, task.steps(RUN)
-        recorded = [setback.trial for setback in task.history if setback.step == RUN]
+        recorded = [failure.trial for failure in task.history if failure.step == RUN]
         if row.executed:
             last = runs[-1] if runs else None
             if not last or last.ending != "return" or row.result != str(last.trial):
@@ -81,20 +81,20 @@ def late_writes_refused(story):
             yield f"{task} had {trials} trials, and outcomes for {recorded}"
 
 
-def repeats_allowed(story):
+def repeats_allowed(timeline):
     """A success is lost only as its worker's last task, or in its lane's last batch."""
-    evidence, by_worker = story.evidence, defaultdict(list)
-    for start in story.starts:
+    evidence, by_worker = timeline.evidence, defaultdict(list)
+    for start in timeline.starts:
         if start.step != CLEANUP:
             by_worker[start.processor, start.worker].append(start)
     for (processor, worker), starts in by_worker.items():
         for lost in filter(is_repeated, starts):
             after = starts[bisect_right(starts, lost.first, key=lambda start: start.first) :]
             category, allowed = lost.task.row.run_category, 1
-            if processor in evidence.bereft:
+            if processor in evidence.lost_outcomes:
                 after = [start for start in after if start.task.row.run_category == category]
                 allowed = evidence.options.batch_size * _seats(category)
-            kept = [start for start in after if start.setback is None]
+            kept = [start for start in after if start.error_type is None]
             if len(after) >= allowed:
                 yield f"{lost.task} repeated, though worker {worker} went on for {len(after)} more"
             elif kept and _seats(category) == 1:
@@ -107,21 +107,21 @@ def is_repeated(start):
     return again and start.ending == "return" and start.task.row.model != "ledger"
 
 
-def ledger_exact(story):
+def ledger_exact(timeline):
     expected = Counter(
         (task.row.id, task.row.number_of_trials)
-        for task in story.tasks.values()
+        for task in timeline.tasks.values()
         if task.row.model == "ledger" and task.row.status == "Complete"
     )
-    found = Counter(story.evidence.ledger)
+    found = Counter(timeline.evidence.ledger)
     for task_id, trial in found - expected:
         yield f"the ledger has an entry too many from trial {trial} of task {task_id}"
     for task_id, trial in expected - found:
         yield f"the ledger lacks the entry from trial {trial} of task {task_id}"
 
 
-def trees_whole(story):
-    for task in story.tasks.values():
+def trees_whole(timeline):
+    for task in timeline.tasks.values():
         if task.row.model != "parent":
             continue
         planned = [child["payload"]["name"] for child in task.plan["children"]]
@@ -133,25 +133,25 @@ def trees_whole(story):
             yield f"{task} did not finish child_tasks_completed"
         if hooks and any(_last_work(child) > hooks[0].first for child in task.children):
             yield f"{task} ran child_tasks_completed before its children were done"
-        setbacks = sum(setback.step == CLEANUP for setback in task.history)
-        finished = any(start.ending for start in cleanups) or setbacks == _CLEANUP_STARTS
+        failures = sum(failure.step == CLEANUP for failure in task.history)
+        finished = any(start.ending for start in cleanups) or failures == _CLEANUP_STARTS
         if task.starts and not finished:
             yield f"{task} was not cleaned up"
-        if len(cleanups) > min(setbacks + 1, _CLEANUP_STARTS):
+        if len(cleanups) > min(failures + 1, _CLEANUP_STARTS):
             yield f"{task} was cleaned up {len(cleanups)} times"
         if cleanups and _last_work(task) > cleanups[0].first:
             yield f"{task} ran after its cleanup"
 
 
-def producers_undisturbed(story):
+def producers_undisturbed(timeline):
     """On SQLite no fault takes the database away, so no add may fail."""
-    if story.evidence.options.database == "sqlite":
-        yield from (f"add {name}: {c.error}" for name, c in story.calls.items() if c.error)
+    if timeline.evidence.options.database == "sqlite":
+        yield from (f"add {name}: {c.error}" for name, c in timeline.calls.items() if c.error)
 
 
-def processes_sound(story):
-    yield from story.evidence.mishaps
-    yield from (f"grew: {level}" for level in story.evidence.levels if level.grew)
+def processes_sound(timeline):
+    yield from timeline.evidence.process_errors
+    yield from (f"grew: {level}" for level in timeline.evidence.levels if level.grew)
 
 
 CHECKS = [
@@ -169,9 +169,9 @@ CHECKS = [
 ]
 
 
-def violations(story):
+def violations(timeline):
     """The findings of each check that has any, by its name."""
-    found = {check.__name__: list(check(story)) for check in CHECKS}
+    found = {check.__name__: list(check(timeline)) for check in CHECKS}
     return {name: findings for name, findings in found.items() if findings}
 
 

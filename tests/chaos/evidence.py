@@ -26,7 +26,7 @@ class Row(NamedTuple):
     payload: str
 
 
-class Setback(NamedTuple):
+class FailedStart(NamedTuple):
     """An entry of a task's history."""
 
     task_id: int
@@ -38,9 +38,9 @@ class Setback(NamedTuple):
 def read_rows(project):
     """The tasks by id, their history, and the ledger."""
     rows = project.sql(f"SELECT {', '.join(Row._fields)} FROM queue ORDER BY id")
-    history = project.sql(f"SELECT {', '.join(Setback._fields)} FROM queue_trials ORDER BY id")
+    history = project.sql(f"SELECT {', '.join(FailedStart._fields)} FROM queue_trials ORDER BY id")
     ledger = project.sql("SELECT task_id, trial FROM ledger")
-    return {row[0]: Row(*row) for row in rows}, [Setback(*row) for row in history], ledger
+    return {row[0]: Row(*row) for row in rows}, [FailedStart(*row) for row in history], ledger
 
 
 @dataclass
@@ -48,25 +48,25 @@ class Evidence:
     options: Any
     journal: list[list[Any]]
     rows: dict[int, Row]
-    history: list[Setback]
+    history: list[FailedStart]
     ledger: list[tuple[int, int]]
     faults: Counter = field(default_factory=Counter)
     levels: list[Any] = field(default_factory=list)
     seconds: float = 0.0
     # Processors that lost outcomes: killed, taken over, or stopped during an outage.
-    bereft: set[int] = field(default_factory=set)
+    lost_outcomes: set[int] = field(default_factory=set)
     events: Counter = field(default_factory=Counter)
-    mishaps: list[str] = field(default_factory=list)
+    process_errors: list[str] = field(default_factory=list)
 
     def add_processor(self, process, ended_by):
         log, code = process.stderr, process.wait()
         for event in _COUNTED_EVENTS:
             self.events[event] += log.count(f'"{event}"')
         if ended_by == signal.SIGKILL or '"lease lost"' in log or '"outcomes not stored"' in log:
-            self.bereft.add(process.pid)
+            self.lost_outcomes.add(process.pid)
         expected = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: 0}.get(ended_by)
         if code != expected or "\nTraceback" in log:
-            self.mishaps.append(f"processor {process.pid} exited with {code}: {log[-1500:]}")
+            self.process_errors.append(f"processor {process.pid} exited with {code}: {log[-1500:]}")
 
 
 @dataclass(slots=True)
@@ -82,7 +82,7 @@ class Start:
     last: int
     ending: str | None = None
     # The error_type that the task's history has for it.
-    setback: str | None = None
+    error_type: str | None = None
 
 
 @dataclass(slots=True)
@@ -104,7 +104,7 @@ class Task:
     parent: "Task | None" = None
     children: list["Task"] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
-    history: list[Setback] = field(default_factory=list)
+    history: list[FailedStart] = field(default_factory=list)
 
     def __str__(self):
         row = self.row
@@ -114,7 +114,7 @@ class Task:
         return [start for start in self.starts if start.step == step]
 
 
-class Story:
+class Timeline:
     """The evidence, joined up by task."""
 
     def __init__(self, evidence):
@@ -130,9 +130,9 @@ class Story:
             if parent := self.tasks.get(task.row.parent_id):
                 task.parent = parent
                 parent.children.append(task)
-        for setback in evidence.history:
-            if task := self.tasks.get(setback.task_id):
-                task.history.append(setback)
+        for failure in evidence.history:
+            if task := self.tasks.get(failure.task_id):
+                task.history.append(failure)
         self._read_journal()
 
     def _read_journal(self):
@@ -145,7 +145,7 @@ class Story:
             elif event == "start":
                 start = Start(task, *fields[1:], position, position)
                 recorded = (s for s in task.history if (s.step, s.trial) == tuple(fields[1:3]))
-                start.setback = next((setback.error_type for setback in recorded), None)
+                start.error_type = next((failure.error_type for failure in recorded), None)
                 running[tuple(fields[:4])] = start
                 task.starts.append(start)
                 self.starts.append(start)

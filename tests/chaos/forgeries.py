@@ -14,70 +14,70 @@ def caught_by(check):
 
 
 @caught_by(checker.nothing_lost)
-def lose_a_task(evidence, story):
-    del evidence.rows[_uneventful(story)[0].row.id]
+def lose_a_task(evidence, timeline):
+    del evidence.rows[_uneventful(timeline)[0].row.id]
 
 
 @caught_by(checker.nothing_stuck)
-def leave_a_task_processing(evidence, story):
-    _change(evidence, _uneventful(story)[0], status="Processing")
+def leave_a_task_processing(evidence, timeline):
+    _change(evidence, _uneventful(timeline)[0], status="Processing")
 
 
 @caught_by(checker.no_overlap)
-def start_a_task_before_its_neighbour_ends(evidence, story):
-    first, second = _neighbours(story)
+def start_a_task_before_its_neighbour_ends(evidence, timeline):
+    first, second = _neighbours(timeline)
     evidence.journal.insert(first.last, evidence.journal.pop(second.first))
 
 
 @caught_by(checker.order_kept)
-def swap_two_neighbours(evidence, story):
-    journal, (first, second) = evidence.journal, _neighbours(story)
+def swap_two_neighbours(evidence, timeline):
+    journal, (first, second) = evidence.journal, _neighbours(timeline)
     for a, b in (first.first, second.first), (first.last, second.last):
         journal[a], journal[b] = journal[b], journal[a]
 
 
 @caught_by(checker.every_start_counts)
-def start_a_task_uncounted(evidence, story):
-    start = _uneventful(story)[0].starts[0]
+def start_a_task_uncounted(evidence, timeline):
+    start = _uneventful(timeline)[0].starts[0]
     evidence.journal.append(evidence.journal[start.first])
 
 
 @caught_by(checker.late_writes_refused)
-def store_the_result_of_another_trial(evidence, story):
-    _change(evidence, _uneventful(story)[0], result="7")
+def store_the_result_of_another_trial(evidence, timeline):
+    _change(evidence, _uneventful(timeline)[0], result="7")
 
 
 @caught_by(checker.repeats_allowed)
-def repeat_a_success_although_its_worker_went_on(evidence, story):
-    first, _ = _neighbours(story)
+def repeat_a_success_although_its_worker_went_on(evidence, timeline):
+    first, _ = _neighbours(timeline)
     evidence.journal.append(["start", first.task.row.id, "run", 2, first.worker, first.processor])
 
 
 @caught_by(checker.ledger_exact)
-def book_an_entry_twice(evidence, story):
+def book_an_entry_twice(evidence, timeline):
     evidence.ledger.append(evidence.ledger[0])
 
 
 @caught_by(checker.ledger_exact)
-def lose_an_entry(evidence, story):
+def lose_an_entry(evidence, timeline):
     evidence.ledger.pop()
 
 
 @caught_by(checker.trees_whole)
-def double_a_child(evidence, story):
-    child = next(task for task in story.tasks.values() if task.parent).row
+def double_a_child(evidence, timeline):
+    child = next(task for task in timeline.tasks.values() if task.parent).row
     twin = max(evidence.rows) + 1
     evidence.rows[twin] = child._replace(id=twin)
 
 
 @caught_by(checker.producers_undisturbed)
-def refuse_an_add(evidence, story):
+def refuse_an_add(evidence, timeline):
     evidence.options = dataclasses.replace(evidence.options, database="sqlite")
-    evidence.journal.append(["refused", next(iter(story.calls)), "database is locked"])
+    evidence.journal.append(["refused", next(iter(timeline.calls)), "database is locked"])
 
 
 @caught_by(checker.processes_sound)
-def leak_memory(evidence, story):
+def leak_memory(evidence, timeline):
     evidence.levels.append(Level("processor", 70, 90, 20, 20))
 
 
@@ -85,11 +85,11 @@ def _change(evidence, task, **columns):
     evidence.rows[task.row.id] = task.row._replace(**columns)
 
 
-def _uneventful(story):
+def _uneventful(timeline):
     """Instant tasks in a line, which succeeded at their only start."""
     return [
         task
-        for task in story.tasks.values()
+        for task in timeline.tasks.values()
         if (task.row.model, task.row.status, task.row.number_of_trials) == ("plain", "Complete", 1)
         and task.row.run_category.startswith("line:")
         and task.plan.keys() == {"name"}
@@ -97,9 +97,9 @@ def _uneventful(story):
     ]
 
 
-def _neighbours(story):
+def _neighbours(timeline):
     """The starts of two such tasks that were added together and ran in one worker."""
-    tasks = _uneventful(story)
+    tasks = _uneventful(timeline)
     return next(
         (a.starts[0], b.starts[0])
         for a, b in pairwise(tasks)

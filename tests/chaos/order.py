@@ -12,12 +12,12 @@ from tests.chaos.evidence import RUN
 _JOINS, _LEAVES, _STARTS = range(3)
 
 
-def order_kept(story):
+def order_kept(timeline):
     # A batch that is lost with its processor repeats, so there are two orders to keep: that of
     # all starts, and that of the starts whose outcome was stored.
-    for counts in (lambda start: True, lambda start: start.setback != "Interrupted"):
+    for counts in (lambda start: True, lambda start: start.error_type != "Interrupted"):
         by_category = defaultdict(list)
-        for task in story.tasks.values():
+        for task in timeline.tasks.values():
             if task.row.run_category != "wide":
                 by_category[task.row.run_category] += _events(task, counts)
         for events in by_category.values():
@@ -30,7 +30,7 @@ def _events(task, counts):
     if starts and (joins := _joins_line(task)) is not None:
         if task.row.run_category.startswith("held:"):
             done = [start for start in starts if start.ending == "return"]
-            leaves = next((s for s in done if s.setback in (None, "Interrupted")), starts[-1])
+            leaves = next((s for s in done if s.failure in (None, "Interrupted")), starts[-1])
         elif any(s.error_type != "Interrupted" and s.trial < starts[0].trial for s in task.history):
             return events  # It failed unseen, and may be overtaken while it waits to retry.
         else:

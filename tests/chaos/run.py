@@ -187,10 +187,10 @@ class _Run:
             levels=self.levels.summary() if self.options.seconds >= _SECONDS_TO_LEVEL else [],
             seconds=seconds,
         )
-        evidence.mishaps += [f"process {pid} outlived its processor" for pid in survivors]
+        evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
         for producer in self.producers:
             if producer.wait():
-                evidence.mishaps.append(f"a producer failed: {producer.stderr[-1000:]}")
+                evidence.process_errors.append(f"a producer failed: {producer.stderr[-1000:]}")
         for host in self.hosts:
             evidence.events["lost commit replies"] += host.proxy.lost_replies if host.proxy else 0
             for process in host.processes:

@@ -8,10 +8,10 @@ from tests.chaos.evidence import CLEANUP
 _SHOWN = 5
 
 
-def summary(story, violations):
-    evidence, tasks = story.evidence, story.tasks.values()
-    repeats = Counter(s.worker for s in story.starts if s.step != CLEANUP and is_repeated(s))
-    refused = sum(call.ids is None for call in story.calls.values())
+def summary(timeline, violations):
+    evidence, tasks = timeline.evidence, timeline.tasks.values()
+    repeats = Counter(s.worker for s in timeline.starts if s.step != CLEANUP and is_repeated(s))
+    refused = sum(call.ids is None for call in timeline.calls.values())
     figures = {
         "Seed": evidence.options.seed,
         "Database": evidence.options.database,
@@ -21,9 +21,9 @@ def summary(story, violations):
         "Tasks": _counted(Counter(task.row.status for task in tasks)),
         "In trees": f"{sum(bool(task.parent or task.children) for task in tasks):,}",
         "Ledger entries": f"{len(evidence.ledger):,}",
-        "Adds": f"{len(story.calls):,}, of which {refused:,} raised",
-        "Starts": f"{len(story.starts):,}",
-        "Failed trials": _counted(Counter(setback.error_type for setback in evidence.history)),
+        "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",
+        "Starts": f"{len(timeline.starts):,}",
+        "Failed trials": _counted(Counter(failure.error_type for failure in evidence.history)),
         "Repeated successes": f"{repeats.total():,}, at most {max(repeats.values(), default=0)}"
         " at a time",
         "Recoveries": _listed(evidence.events),

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from tests.chaos.checker import violations
-from tests.chaos.evidence import Story
+from tests.chaos.evidence import Timeline
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS
 from tests.chaos.forgeries import FORGERIES
 from tests.chaos.run import Options, run
@@ -25,27 +25,27 @@ def evidence(module_database, tmp_path_factory):
 
 
 def test_every_promise_holds_under_every_kind_of_fault(evidence):
-    story = Story(evidence)
+    timeline = Timeline(evidence)
 
-    found = violations(story)
+    found = violations(timeline)
 
-    assert not found, summary(story, found)
+    assert not found, summary(timeline, found)
     kinds = FAULTS if evidence.options.database == "postgresql" else PROCESS_FAULTS
     assert evidence.faults.keys() == kinds.keys()
-    assert len(story.tasks) > 0.9 * SHORT["tasks"]
+    assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
 
 
 def test_each_check_notices_forged_evidence(evidence):
     for check, forge in FORGERIES:
         forged = copy.deepcopy(evidence)
-        forge(forged, Story(forged))
-        assert check.__name__ in violations(Story(forged)), forge.__name__
+        forge(forged, Timeline(forged))
+        assert check.__name__ in violations(Timeline(forged)), forge.__name__
 
 
 def test_the_checker_catches_processors_that_do_not_exclude_each_other(tmp_path):
     options = Options(sabotage="exclusion", faults=0, tasks=40, **SMALL)
 
-    assert "no_overlap" in violations(Story(run(options, tmp_path)))
+    assert "no_overlap" in violations(Timeline(run(options, tmp_path)))
 
 
 def test_the_checker_catches_late_writes_that_are_not_fenced_off(tmp_path):
@@ -54,4 +54,4 @@ def test_the_checker_catches_late_writes_that_are_not_fenced_off(tmp_path):
 
     # On a busy machine a freeze can miss every task, and then there is no late write to catch.
     runs = (run(options, tmp_path / str(attempt)) for attempt in range(4))
-    assert any("late_writes_refused" in violations(Story(each)) for each in runs)
+    assert any("late_writes_refused" in violations(Timeline(each)) for each in runs)

@@ -34,7 +34,7 @@ def test_a_bad_last_line_leaves_no_task(project, queue):
     assert queue.count() == 0
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_memory_does_not_grow_with_the_file(project):
     project.invoke("db", "upgrade")
     project.write(
@@ -60,7 +60,7 @@ def test_memory_does_not_grow_with_the_file(project):
     assert large < small * 1.15
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize("file", ["orders.jsonl", "-"])
 def test_a_terminal_gets_a_progress_bar(project, queue, on_terminal, file):
     project.write("orders.jsonl", lines(20))
@@ -71,7 +71,7 @@ def test_a_terminal_gets_a_progress_bar(project, queue, on_terminal, file):
     assert queue.count() == 20
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_manuals_examples_run(project):
     project.configure(imports=None)
     project.write("orders.csv", manual.blocks("files.md", language="csv")[0].text)

@@ -33,7 +33,7 @@ def test_errors_shows_the_groups_and_a_command_that_replays_the_largest(project,
     assert statuses() == "Pending Pending Error Complete Pending"
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize(
     ("command", "after"),
     [
@@ -62,7 +62,7 @@ def test_a_dry_run_foretells_what_the_command_then_changes(project, statuses, co
     ]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize(
     ("args", "exit_code", "word"),
     [
@@ -104,7 +104,7 @@ def test_resume_says_when_a_wider_pause_remains(project, statuses):
     assert "not paused" in project.invoke("resume", "order:*").stdout
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_pausing_a_misspelt_category_is_pointed_out(project, statuses):
     assert "No task is in oder:*" in project.invoke("pause", "oder:*").stderr
     assert project.invoke("pause", "order:*").stderr == ""

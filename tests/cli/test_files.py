@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.assertions import assert_clear_message
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 ORDERS = [
     {"order": "007", "customer": "Zoë Müller"},

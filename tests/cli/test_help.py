@@ -12,7 +12,7 @@ from tests.cli import references
 from tests.support.assertions import assert_clear_message
 from tests.support.programs import SCRIPTS
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 COMMANDS = dict(references.commands())
 WITHOUT_A_REPORT = {"queue", "queue processor", "queue web", "queue lock", "queue db"}

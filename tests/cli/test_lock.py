@@ -10,7 +10,7 @@ from tests.support.processes import is_alive
 from tests.support.project import QUEUE
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 JOB = """
     import os, signal, time

@@ -23,7 +23,7 @@ def faults(project, exit_code):
     return found
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_services_shows_settings_but_no_secrets(project):
     project.write("carrier.py", "def label(payload, key): ...")
     label = {"target": "carrier:label", "args": {"key": "hunter2"}, "timeout": "1m"}
@@ -58,7 +58,7 @@ def test_the_printed_script_makes_working_tables_and_then_has_nothing_to_do(proj
     assert project.report("db", "upgrade", "--sql")["sql"] == ""
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_script_can_be_written_without_the_database(project):
     project.configure(database_url=f"postgresql://queue@127.0.0.1:{free_port()}/shop")
 
@@ -98,7 +98,7 @@ def test_doctor_names_a_fault_and_its_remedy(project, settings, exit_code, check
     assert words in faults(project, exit_code)[check]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_doctor_goes_on_after_a_problem(project, queue):
     queue.add("echo")
     queue.publish("order.shipped", {})
@@ -137,7 +137,7 @@ def test_health_counts_a_long_wait_unless_it_is_meant(project, queue):
     assert project.report(*probe) == {"healthy": True, "problems": [], "processors": 0}
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_health_reports_a_database_that_is_away(project):
     project.configure(database_url=f"postgresql://queue@127.0.0.1:{free_port()}/shop")
 

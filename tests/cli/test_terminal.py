@@ -10,7 +10,7 @@ import pytest
 from tests.support.project import QUEUE
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 HOSTILE = "a\x1b]0;title\x07\x9b2J\r\x7f\u202e[red]:smile:"
 LONG = "the carrier refused the label " * 5

@@ -203,7 +203,7 @@ def test_add_many_stores_each_column_as_add_does(queue):
     assert (plain.run_category, plain.run_at, plain.break_on_child_fail) == ("default", None, False)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_add_stream_keeps_a_bounded_part_in_memory(project, queue):
     tasks = ({"model": "echo", "payload": {"text": f"{n:01000}"}} for n in range(20_000))
     tracemalloc.start()
@@ -246,7 +246,7 @@ def test_a_target_that_is_neither_url_nor_engine_is_refused(target):
         Queue(target)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_data_given_as_a_keyword_is_pointed_to_the_payload(queue):
     with pytest.raises(InvalidInput, match="goes in the payload"):
         queue.add("echo", order=7)

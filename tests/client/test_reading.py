@@ -85,7 +85,7 @@ def test_a_brief_list_leaves_out_what_can_be_large(project, queue):
     ],
     ids=str,
 )
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_wrong_filter_is_refused_with_the_remedy(queue, arguments, named):
     with pytest.raises(InvalidInput, match=named):
         queue.list(**arguments)
@@ -104,7 +104,7 @@ def test_errors_are_grouped_largest_first(queue, names):
     assert len(queue.errors(limit=1)) == 1
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_rows_with_bytes_or_text_that_is_not_utf8_can_be_read_and_steered(project, queue):
     broken = "CAST(x'636166e9' AS TEXT)"
     with project.engine.begin() as connection:

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 
 @pytest.fixture

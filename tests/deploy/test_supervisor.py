@@ -7,7 +7,7 @@ import pytest
 from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 SUPERVISORD = """
     [supervisord]

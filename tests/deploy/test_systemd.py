@@ -14,7 +14,7 @@ from tests.support.ports import free_port
 from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 SERVICES = """
     import os

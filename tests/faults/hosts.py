@@ -47,7 +47,7 @@ def write_lock(project):
         yield
 
 
-def setbacks(project, task_id):
+def failed_starts(project, task_id):
     return [(trial.trial, trial.error_type) for trial in project.queue.history(task_id)]
 
 

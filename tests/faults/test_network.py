@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.faults.hosts import assert_quiet, setbacks, start, wait_for_end
+from tests.faults.hosts import assert_quiet, failed_starts, start, wait_for_end
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgresql_only
@@ -75,7 +75,7 @@ def test_a_claim_whose_reply_is_lost_runs_once_and_counts_once(project, queue, p
     assert project.wait_for(task_id, "Complete").number_of_trials == 1
     assert lost.is_set()
     assert project.starts() == [task_id]
-    assert setbacks(project, task_id) == []
+    assert failed_starts(project, task_id) == []
     assert_quiet(processor)
 
 

@@ -5,7 +5,14 @@ import time
 
 import pytest
 
-from tests.faults.hosts import SHORT_LEASE, freeze, live_processors, setbacks, start, wait_for_end
+from tests.faults.hosts import (
+    SHORT_LEASE,
+    failed_starts,
+    freeze,
+    live_processors,
+    start,
+    wait_for_end,
+)
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_until
 
@@ -28,7 +35,7 @@ def test_another_processor_takes_over_once_the_lease_has_run_out(project, queue)
     assert (task.result, task.processor_id) == (2, "new")
     assert (task.last_processed - renewed).total_seconds() > SHORT_LEASE - 0.01
     assert project.starts(category="default") == [interrupted, interrupted, behind]
-    assert setbacks(project, interrupted) == [(1, "Interrupted")]
+    assert failed_starts(project, interrupted) == [(1, "Interrupted")]
     project.wait_for(only_once, "Error", error_type="Interrupted", run_at=None)
     assert project.starts(category="other") == [only_once]
     new.wait_for_log("took over")
@@ -111,7 +118,7 @@ def test_a_processor_that_is_cut_off_stops_its_tasks_before_another_starts_them(
     project.open_gate("trial-2")
 
     assert project.wait_for(task_id, "Complete", processor_id="new").result == 2
-    assert setbacks(project, task_id) == [(1, "Interrupted")]
+    assert failed_starts(project, task_id) == [(1, "Interrupted")]
 
 
 @pytest.mark.postgresql_only
@@ -130,5 +137,5 @@ def test_a_lone_processor_resumes_after_an_outage_longer_than_its_lease(project,
     project.open_gate("trial-2")
 
     assert project.wait_for(running, "Complete").result == 2
-    assert setbacks(project, running) == [(1, "Interrupted")]
+    assert failed_starts(project, running) == [(1, "Interrupted")]
     assert project.wait_for(finished, "Complete").number_of_trials == 1

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.faults.hosts import SHORT_LEASE, setbacks, start
+from tests.faults.hosts import SHORT_LEASE, failed_starts, start
 from tests.support.waiting import wait_until
 
 SERVICES = '''
@@ -77,7 +77,7 @@ def test_a_failed_trial_leaves_no_write(shop, code, error_type):
     task = run(shop, code)
 
     assert entries(shop, task.id) == [(2, 1)]
-    assert setbacks(shop, task.id) == [(1, error_type)]
+    assert failed_starts(shop, task.id) == [(1, error_type)]
     assert not shop.queue.list(parent=task.id)
     assert ("kept" in task.meta_data) == ("kept" in code)
 
@@ -117,7 +117,7 @@ def test_a_service_cannot_end_the_transaction_and_write_on(shop, ending):
     task = run(shop, f"{ending}; book(2)")
 
     assert entries(shop, task.id) == [(2, 1)]
-    assert len(setbacks(shop, task.id)) == 1
+    assert len(failed_starts(shop, task.id)) == 1
 
 
 def test_a_refused_commit_says_what_to_do_and_cannot_be_ignored(shop):
@@ -170,7 +170,7 @@ def test_a_timeout_also_ends_the_statement_and_frees_its_locks(shop):
     task = run(shop, code, timeout=1, max_executions=0)
 
     assert entries(shop, task.id) == [(task.number_of_trials, 1)]
-    assert {error_type for _, error_type in setbacks(shop, task.id)} == {"Timeout"}
+    assert {error_type for _, error_type in failed_starts(shop, task.id)} == {"Timeout"}
 
 
 def test_a_processor_killed_in_the_transaction_leaves_no_write(project, queue):
@@ -209,7 +209,7 @@ def test_a_connection_lost_as_the_transaction_begins_spares_the_worker(project, 
     proxy.when(b"READ COMMITTED; SELECT set_config('application_name'", proxy.cut)
     task = project.wait_for(queue.add("book"), "Complete")
 
-    assert setbacks(project, task.id) == [(1, "DatabaseError")]
+    assert failed_starts(project, task.id) == [(1, "DatabaseError")]
     assert entries(project, task.id) == [(2, 1)]
 
 

@@ -80,7 +80,7 @@ def test_kill_9_in_a_batch_loses_nothing_and_never_undercounts(project, queue):
         assert trials >= starts.count(task_id)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_batch_size_1_commits_each_task_before_the_next_starts(project, queue):
     project.configure(processor={"batch_size": 1})
     ids = queue.add_many([*quick(50), *quick(1, block=True), *quick(50)])
@@ -107,7 +107,7 @@ def test_a_worker_that_dies_in_a_batch_costs_its_neighbours_nothing(project, que
     ) == [(ids[200], "Complete", 2)]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_workers_end_even_if_the_guard_is_killed_with_the_processor(project, queue):
     ids = [queue.add("quick", {"block": True}, run_category=name) for name in "ab"]
     processor = project.start()

@@ -5,7 +5,7 @@ import pytest
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 SERVICES = """
     import ctypes, os, resource, signal, subprocess, sys, time

@@ -7,7 +7,7 @@ import pytest
 from tests.support.assertions import assert_clear_message
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 ALREADY_RUNNING = "Command is already running."
 

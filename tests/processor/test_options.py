@@ -26,7 +26,7 @@ def test_stop_when_empty_exits_0_without_waiting_for_a_backoff_or_a_delay(projec
     assert (processor.stdout, processor.stderr.count("\n")) == ("", 1)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_max_tasks_starts_exactly_that_many(project, queue):
     queue.add_many({"model": "echo", "run_category": f"c{n % 3}"} for n in range(300))
 
@@ -38,12 +38,12 @@ def test_max_tasks_starts_exactly_that_many(project, queue):
     ) == [("Complete", 1, 137), ("Pending", 0, 163)]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_max_time_ends_an_idle_processor(project):
     assert project.spawn("processor", "--max-time", "1s").wait() == 0
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize(
     ("args", "named"),
     [

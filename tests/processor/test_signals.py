@@ -19,7 +19,7 @@ def complaints(processor):
     return processor.logs(level="error") + processor.logs(level="warning")
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_stop_signal_lets_the_running_task_finish_and_starts_no_other(project, queue, number):
     running, behind = queue.add("block"), queue.add("echo")
@@ -54,7 +54,7 @@ def test_tasks_that_outlast_shutdown_timeout_are_interrupted(project, queue):
     assert not any(map(is_alive, workers))
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_second_signal_interrupts_at_once(project, queue):
     project.configure(processor={"shutdown_timeout": "1h"})
     task_id = queue.add("block")
@@ -68,7 +68,7 @@ def test_a_second_signal_interrupts_at_once(project, queue):
     assert queue.get(task_id).status == "Pending"
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_sighup_brings_new_code_and_settings_without_interrupting_a_task(project, queue):
     project.add_services(VERSION.format("old"))
     running = queue.add("block", run_category="slow")
@@ -86,7 +86,7 @@ def test_sighup_brings_new_code_and_settings_without_interrupting_a_task(project
     wait_until(lambda: not is_alive(old_worker), "the old worker to be replaced")
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_sighup_keeps_the_old_when_the_configuration_or_the_code_is_broken(project, queue):
     project.add_services(VERSION.format("old"))
     processor = project.start()

@@ -8,7 +8,7 @@ from tests.support.project import Project
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize(
     ("source", "cause"),
     [("import a_missing_library", "a_missing_library"), ("import os; os._exit(3)", "3")],

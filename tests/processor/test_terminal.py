@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 
 def drain_on_a_terminal(project):

@@ -47,7 +47,7 @@ def test_categories_take_turns_on_one_worker(project, queue):
     assert len({entry["pid"] for entry in project.journal()}) == 1
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_worker_past_max_worker_memory_is_replaced_between_tasks(project, queue):
     project.configure(processor={"workers": 1, "max_worker_memory": "100MB"})
     ids = [queue.add(model) for model in ("slow", "leak", "slow")]
@@ -59,7 +59,7 @@ def test_a_worker_past_max_worker_memory_is_replaced_between_tasks(project, queu
     wait_until(lambda: not is_alive(leaking), "the large worker to end")
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_an_idle_worker_is_small_and_has_no_database_code(project, queue):
     project.start("--workers", 1)
     loaded = project.wait_for(queue.add("modules"), "Complete").result

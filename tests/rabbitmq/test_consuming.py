@@ -51,7 +51,7 @@ def test_a_repeat_adds_no_task_even_after_the_first_was_deleted(project, peer, s
     assert payloads(project) == [{"n": 1}, {"n": 1}]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize("period", [0, "1ms"])
 def test_a_repeat_after_the_period_is_a_new_task(project, peer, start_bridge, period):
     consume(project, peer, deduplicate_for=period)
@@ -68,7 +68,7 @@ def test_a_repeat_after_the_period_is_a_new_task(project, peer, start_bridge, pe
     assert payloads(project) == numbered([1, 1])
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_one_message_in_two_queues_is_two_tasks(project, peer, start_bridge):
     queues = {model: peer.bind(name=model) for model in ("invoice", "label")}
     project.configure(rabbitmq={"consume": [{"queue": q, "model": m} for m, q in queues.items()]})
@@ -130,7 +130,7 @@ def test_order_is_kept_among_several_processors_and_across_a_handover(
     assert sum(len(running.logs(READING)) for running in everyone) == 2
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_catching_up_does_not_wait_for_a_queue_that_another_reads(project, peer, start_bridge):
     consume(project, peer)
     peer.read(peer.declare())
@@ -141,7 +141,7 @@ def test_catching_up_does_not_wait_for_a_queue_that_another_reads(project, peer,
     assert running.logs(STANDING_BY)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_queue_that_may_not_be_declared_is_waited_for(project, peer, start_bridge):
     consume(project, peer, declare=False)
     running = start_bridge()
@@ -154,7 +154,7 @@ def test_a_queue_that_may_not_be_declared_is_waited_for(project, peer, start_bri
     wait_until(lambda: payloads(project) == numbered([1]))
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_deleted_queue_is_declared_again(project, peer, start_bridge):
     consume(project, peer)
     running = start_bridge()

@@ -22,7 +22,7 @@ PUBLISHERS = """
 """
 
 
-def story(received, task_id):
+def events_of(received, task_id):
     fields = "status", "number_of_trials", "final", "error_type"
     return [
         (message.routing_key, *map(message.body.get, fields))
@@ -44,9 +44,9 @@ def test_every_outcome_is_an_event_in_order(project, peer):
     assert unsent(project) == 0
     wait_until(lambda: len(received) == 6)
     error = ("task.error", "Error", 1, False, "ValueError")
-    assert story(received, retried) == [error, ("task.complete", "Complete", 2, True, None)]
-    assert story(received, failed) == [error, ("task.error", "Error", 2, True, "ValueError")]
-    assert story(received, cancelled) == [("task.cancelled", "Cancelled", 0, True, "Cancelled")]
+    assert events_of(received, retried) == [error, ("task.complete", "Complete", 2, True, None)]
+    assert events_of(received, failed) == [error, ("task.error", "Error", 2, True, "ValueError")]
+    assert events_of(received, cancelled) == [("task.cancelled", "Cancelled", 0, True, "Cancelled")]
     (body,) = [message.body for message in received if message.body["id"] == done]
     time = datetime.fromisoformat(body.pop("time"))
     assert time.tzinfo == UTC
@@ -90,7 +90,7 @@ def test_stop_when_empty_runs_the_messages_that_wait_and_sends_their_events(proj
     assert (peer.state().message_count, peer.state(events).message_count) == (0, 500)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_service_can_follow_events_but_not_its_own(project, peer):
     consume(project, peer, bind=["task.*"])
     processor = project.start()

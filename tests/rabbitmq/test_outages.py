@@ -95,7 +95,7 @@ def test_a_broker_killed_in_mid_stream_loses_and_doubles_nothing(broker, streams
         assert "Traceback" not in processor.stderr
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 @pytest.mark.parametrize("fault", ["down", "password", "virtual host"])
 def test_tasks_run_without_the_broker_and_the_backlog_is_shown(project, peer, fault):
     url, cause = {
@@ -121,7 +121,7 @@ def test_tasks_run_without_the_broker_and_the_backlog_is_shown(project, peer, fa
     assert PASSWORD not in processor.stderr + status + doctor
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_an_alarm_holds_up_events_but_no_task_or_incoming_message(project, peer, broker):
     consume(project, peer)
     peer.declare()
@@ -140,7 +140,7 @@ def test_an_alarm_holds_up_events_but_no_task_or_incoming_message(project, peer,
     assert [message.body["id"] for message in received] == [1, 2]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_stop_does_not_wait_for_a_silent_broker(project, peer, broker, start_bridge):
     consume(project, peer)
     received = peer.subscribe()

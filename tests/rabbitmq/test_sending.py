@@ -82,7 +82,7 @@ def test_several_processors_send_each_message_once_and_in_order(project, peer, s
     assert [message.body["n"] for message in received] == list(range(600))
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_poke_sends_without_waiting_for_the_poll(project, peer, start_bridge):
     project.configure(processor={"poll_interval": "1h"})
     received = peer.subscribe()
@@ -94,7 +94,7 @@ def test_a_poke_sends_without_waiting_for_the_poll(project, peer, start_bridge):
         wait_until(lambda n=n: len(received) == n + 1)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_message_that_no_queue_wants_is_not_kept(project, peer, start_bridge):
     project.queue.publish("nobody.listens", {})
 
@@ -104,7 +104,7 @@ def test_a_message_that_no_queue_wants_is_not_kept(project, peer, start_bridge):
     peer.channel.exchange_declare(peer.exchange, "topic", durable=True)  # fails if it differs
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_deleted_exchange_is_declared_again(project, peer, start_bridge):
     running = start_bridge()
     project.queue.publish("before", {})
@@ -117,7 +117,7 @@ def test_a_deleted_exchange_is_declared_again(project, peer, start_bridge):
     assert "NOT_FOUND" in running.logs("cannot send to the broker")[0]["error"]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_what_a_full_queue_refuses_is_kept_and_sent_later(project, peer, start_bridge):
     queue = peer.bind(**{"x-max-length": 3, "x-overflow": "reject-publish"})
     publish_numbered(project, range(10))

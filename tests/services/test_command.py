@@ -92,7 +92,7 @@ def test_a_program_left_running_does_not_hold_the_task_up(shell):
     os.kill(left, signal.SIGKILL)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_processor_retries_a_command_and_kills_it_at_its_timeout(project, queue):
     script = project.write(
         "job", '#!/bin/sh\n[ "$QUEUED_TRIAL" = 2 ] && exec cat\nsleep 300 & echo $! > pid\nwait\n'

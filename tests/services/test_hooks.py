@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 BOOT = """
     import contextlib

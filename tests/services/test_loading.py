@@ -5,7 +5,7 @@ import pytest
 from queued import ConfigError
 from tests.support.assertions import assert_clear_message
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 PRELUDE = "from __future__ import annotations\nfrom queued import service\n"
 

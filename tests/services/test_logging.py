@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.processes import json_lines
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 SERVICES = """
     import logging

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 DECORATED = """
     import asyncio

@@ -101,7 +101,7 @@ def test_a_task_that_never_ends_ends_the_drain(temporary_queue, error, verb):
         drain(temporary_queue, raise_errors=False)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_it_obeys_the_configuration_and_waits_out_a_rate_limit_but_not_a_pause(project):
     limited = {"limit": "slow"}
     project.configure(imports=[], limits={"slow": {"rate": "20/s"}}, categories={"api": limited})
@@ -114,7 +114,7 @@ def test_it_obeys_the_configuration_and_waits_out_a_rate_limit_but_not_a_pause(p
     assert queue.get(paused).status == "Pending"
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_pages_tests_pass_in_a_project_that_has_only_installed_queued(project):
     manual.save_files(project, "testing.md")
 

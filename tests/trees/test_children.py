@@ -106,9 +106,9 @@ def test_a_waiting_parent_is_processing_and_blocks_nothing(forest):
     forest.queue.cancel(root)
 
 
-@pytest.mark.parametrize("setback", ["raise", "false", "exit", "snooze 0"])
-def test_children_of_a_start_that_did_not_succeed_are_not_stored(forest, setback):
-    tasks = forest.grow(plain("root", plain("child"), run=setback))
+@pytest.mark.parametrize("ending", ["raise", "false", "exit", "snooze 0"])
+def test_children_of_a_start_that_did_not_succeed_are_not_stored(forest, ending):
+    tasks = forest.grow(plain("root", plain("child"), run=ending))
 
     assert forest.steps() == ["root", "root", "child"]
     assert (len(tasks), tasks["root"].status) == (2, "Complete")
@@ -122,11 +122,11 @@ def test_the_hook_runs_at_once_without_children_and_is_not_a_trial(forest):
 
 
 @pytest.mark.parametrize(
-    ("setback", "error_type"),
+    ("ending", "error_type"),
     [("raise", "ValueError"), ("false", "ReturnedFalse"), ("exit", "WorkerDied")],
 )
-def test_a_hook_that_fails_is_retried_alone_and_each_retry_is_a_trial(forest, setback, error_type):
-    root = forest.grow(hooked("root", plain("child"), completed=setback))["root"]
+def test_a_hook_that_fails_is_retried_alone_and_each_retry_is_a_trial(forest, ending, error_type):
+    root = forest.grow(hooked("root", plain("child"), completed=ending))["root"]
 
     assert forest.steps() == ["root", "child", "root completed", "root completed", "root cleanup"]
     assert (root.status, root.number_of_trials) == ("Complete", 2)

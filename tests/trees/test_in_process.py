@@ -165,7 +165,7 @@ def test_a_processor_and_a_daemon_share_a_tree_and_keep_its_order(local_queue, o
     assert forest.steps() == ["root", "first", "second", "root completed", "root cleanup"]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_an_interrupted_cleanup_starts_again_three_times_in_all(local_queue):
     starts = []
 

@@ -3,7 +3,7 @@ import pytest
 from queued import InvalidInput
 from tests.support.dashboard import Visitor, add_failed
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 PAGES = ["/", "/tasks", "/tasks/1", "/tasks/1/payload", "/errors", "/schedules", "/metrics"]
 CHANGES = ["/retry?id=1", "/cancel?id=1", "/pause?category=a", "/resume?category=b"]

@@ -37,7 +37,7 @@ def test_tasks_added_after_the_question_are_not_cancelled(queue, visitor, count)
     assert visitor.address == "/tasks?category=a"
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_retry_all_matching_repeats_finished_work_only_if_the_filter_names_it(
     project, queue, visitor
 ):
@@ -51,7 +51,7 @@ def test_retry_all_matching_repeats_finished_work_only_if_the_filter_names_it(
     assert statuses(queue) == ["Pending", "Pending"]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_one_task_is_cancelled_and_retried_from_its_page(queue, visitor):
     queue.add_many([{"model": "echo"}] * 2)
 
@@ -62,7 +62,7 @@ def test_one_task_is_cancelled_and_retried_from_its_page(queue, visitor):
     assert (visitor.address, visitor.text("#notice")) == ("/tasks/2", "Retried 1 task.")
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_selection_that_is_empty_or_misspelt_is_not_taken_for_everything(project, queue, visitor):
     add_failed(project)
     queue.add("echo")
@@ -89,7 +89,7 @@ def test_a_category_is_paused_and_resumed_from_the_overview(queue, visitor):
     assert queue.paused() == []
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_pauses_in_bulk(queue, visitor):
     queue.pause("order:1")
 

@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.dashboard import MARKUP, add_failed, start_web
 from tests.support.programs import require_program
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 REFRESH = 60_000  # the longest pause between two refreshes, in milliseconds
 expect.set_options(timeout=30_000)

@@ -68,7 +68,7 @@ def test_a_failure_is_not_kept():
     assert cache.get("status", lambda: 7).value == 7
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_pages_keep_costly_counts_until_a_change_is_made(queue, visitor, monkeypatch):
     database = Database(cost=1)
     visitor.client.application.extensions["cache"] = Cache(lambda: database.now)
@@ -86,7 +86,12 @@ def test_pages_keep_costly_counts_until_a_change_is_made(queue, visitor, monkeyp
 @pytest.mark.sqlite_only
 def test_the_time_spent_creating_the_tables_does_not_keep_a_new_queue_empty(project, visitor):
     file = Path(project.database_url.removeprefix("sqlite:///"))
-    visitor.client.application.extensions["cache"] = Cache(clock=file.exists)
+
+    def clock():
+        """Creating the database takes one second, and nothing else takes any time."""
+        return 1.0 if file.exists() else 0.0
+
+    visitor.client.application.extensions["cache"] = Cache(clock)
     visitor.open("/")
 
     project.queue.add("echo")

@@ -14,7 +14,7 @@ from tests.support.ports import free_port
 from tests.support.programs import require_program
 from tests.support.project import QUEUE, REPOSITORY
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 
 def test_it_serves_on_loopback_with_its_options_until_sigterm(project):

@@ -30,7 +30,7 @@ def test_many_categories_share_a_line_that_can_be_opened(queue, visitor):
     assert visitor.open("/?category=order:7").rows("#categories")[0][:3] == ["order:7", "Open", "1"]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_line_of_the_rest_has_no_button_that_would_pause_everything(queue, visitor):
     queue.add_many({"model": "echo", "run_category": f"{n}"} for n in range(300))
     queue.add("echo", run_category="mail")
@@ -40,7 +40,7 @@ def test_the_line_of_the_rest_has_no_button_that_would_pause_everything(queue, v
     assert lines == {"Others 300 categories": "", "mail": "Pause mail"}
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_closed_window_and_the_schedules_come_from_the_configuration(project, make_app):
     hour = (datetime.now(UTC).hour + 12) % 24
     project.configure(

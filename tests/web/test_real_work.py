@@ -101,7 +101,7 @@ def test_metrics_are_labelled_by_configured_pattern(visitor):
     assert (values["queued_processors",], values["queued_unsent_events",]) == (1, 0)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_promtool_the_manual_and_the_alerts_agree_with_the_metrics(visitor):
     page = visitor.client.get("/metrics").text
     served = set(re.findall(r"^# TYPE (\w+)", page, re.MULTILINE))

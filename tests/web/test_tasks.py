@@ -96,7 +96,7 @@ def test_rows_that_other_programs_wrote_are_shown(project, queue, visitor):
     assert "Retry these" not in visitor.text()
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_ends_of_the_calendar_are_shown(project, queue, visitor):
     queue.add("echo", run_at="9998-12-31T00:00Z", deadline="9998-12-31T01:00Z")
 

@@ -20,7 +20,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_first_task_runs(project):
     save_files(project, "../README.md")
 

@@ -10,7 +10,7 @@ import sqlalchemy
 from tests.support.project import QUEUE
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_short_run_finds_the_tasks_behind_a_holder_that_was_deleted(project):
     project.configure(categories={"order": {"on_error": "hold"}})
     holder = project.queue.add("fail", run_category="order", max_executions=1)
@@ -39,7 +39,7 @@ def test_an_open_transaction_on_many_rows_keeps_no_other_task_from_a_drain(proje
     assert project.starts() == free
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_reload_that_raises_a_rate_frees_a_long_line_at_once(project):
     project.configure(defaults={"limit": "api"}, limits={"api": {"rate": "1/h"}})
     tasks = [{"model": "echo", "run_category": f"order:{n:03}"} for n in range(150)]
@@ -55,7 +55,7 @@ def test_a_reload_that_raises_a_rate_frees_a_long_line_at_once(project):
         project.wait_for(task_id, "Complete", number_of_trials=1)
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_it_runs_with_its_standard_streams_closed(project, queue):
     task_id = queue.add("echo")
     script = 'exec "$0" processor --stop-when-empty <&- >&- 2>&-'
@@ -64,7 +64,7 @@ def test_it_runs_with_its_standard_streams_closed(project, queue):
     assert queue.get(task_id).status == "Complete"
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_a_processor_stuck_on_its_log_is_taken_over(project):
     project.configure(processor={"lease": "2s"})
     healthy = project.start("--name", "healthy")

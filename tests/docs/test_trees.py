@@ -27,7 +27,7 @@ def products(example):
         return catalogue.execute("SELECT * FROM products ORDER BY sku").fetchall()
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_import_saves_the_good_files_reports_the_broken_one_and_tidies_up(example):
     for block in manual.blocks("trees.md", language="console"):
         manual.run_console(example, block)

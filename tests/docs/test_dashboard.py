@@ -13,7 +13,7 @@ from tests.support.manual import blocks, save_files
 from tests.support.programs import require_program
 from tests.support.project import REPOSITORY
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 
 def test_the_dashboard_is_mounted_beside_an_application(project, monkeypatch):

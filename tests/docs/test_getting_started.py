@@ -8,7 +8,7 @@ def test_a_page_quotes_its_example_as_it_is(page):
     assert stale_excerpts(page) == []
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_getting_started_runs_from_top_to_bottom(project):
     page = "getting-started.md"
     save_files(project, page)

@@ -86,7 +86,7 @@ def test_every_cause_of_waiting_is_listed():
     assert set(rows("categories.md", "Why a task waits")) == {"reason", *reasons}
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_python_examples_run(project):
     project.sql("CREATE TABLE orders (id integer)")
     examples = [block.text for block in blocks("python-api.md", language="python")]
@@ -109,7 +109,7 @@ def test_the_sql_examples_add_and_replay(project, queue):
     assert [(task.status, task.payload) for task in queue.list()] == [("Pending", {"order": 7})]
 
 
-@pytest.mark.sqlite_only
+@pytest.mark.any_database
 def test_the_category_examples_run(project):
     save_files(project, "categories.md")
 

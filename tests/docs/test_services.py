@@ -10,7 +10,7 @@ from tests.support.manual import blocks, save_files
 from tests.support.processes import json_lines
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 PAGE = "services.md"
 

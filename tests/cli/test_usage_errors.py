@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.sqlite_only
+pytestmark = pytest.mark.any_database
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.sqlite_only
         (["lock", "job", "--", "ls -l"], 127, "sh -c"),
     ],
 )
-def test_a_slip_is_answered_with_what_was_meant(project, args, exit_code, remedy):
+def test_a_usage_error_is_answered_with_what_was_meant(project, args, exit_code, remedy):
     assert remedy in project.invoke(*args, exit_code=exit_code).stderr
 
 
