@@ -30,7 +30,7 @@ def _events(task, counts):
     if starts and (joins := _joins_line(task)) is not None:
         if task.row.run_category.startswith("held:"):
             done = [start for start in starts if start.ending == "return"]
-            leaves = next((s for s in done if s.failure in (None, "Interrupted")), starts[-1])
+            leaves = next((s for s in done if s.error_type in (None, "Interrupted")), starts[-1])
         elif any(s.error_type != "Interrupted" and s.trial < starts[0].trial for s in task.history):
             return events  # It failed unseen, and may be overtaken while it waits to retry.
         else:
