@@ -25,7 +25,7 @@ from benchmarks.harness.systems import QUEUED, Queued
 from benchmarks.harness.workload import Workload
 from queued import Queue
 from queued.rabbitmq.connection import Broker, Connection
-from queued.rabbitmq.sender import Confirms
+from queued.rabbitmq.relay import Confirms
 from tests.support.rabbitmq import RabbitMQ
 
 ORDER = 75

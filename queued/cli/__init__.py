@@ -1,4 +1,4 @@
-"""The `queue` command. Only click is imported up front, so that `--help` is instant."""
+"""Provides the `queue` command. Only click is imported up front, so that `--help` is instant."""
 
 import atexit
 import gc
@@ -9,7 +9,10 @@ __all__ = ["main"]
 
 
 def run() -> None:
-    """Most of a command's time goes on imports, which leave no garbage to look for."""
+    """Run the command, with little garbage collection.
+
+    Most of a command's time goes on imports, which leave no garbage to collect.
+    """
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     main()

@@ -1,4 +1,4 @@
-"""`queue add`."""
+"""Defines `queue add`, which checks and adds one task or a file of them."""
 
 import os
 from typing import Any
@@ -8,7 +8,8 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.options import DURATION, Parsed
-from queued.cli.output import counted, remark, say, say_json
+from queued.cli.output import remark, say, say_json
+from queued.formatting import counted
 from queued.model.errors import ConfigError, InvalidInput, TaskFailed, suggest
 
 _FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
@@ -200,7 +201,7 @@ def _check_model(app: App, model: str) -> None:
 
 
 def _wait(app: App, task_id: int, as_json: bool) -> None:
-    """With --json, the whole task is printed, however it ended."""
+    """Wait for the task and print its result. With --json, print the task, however it ended."""
     remark(f"Waiting for task {task_id}.")
     try:
         waiting = app.queue.details(task_id).waiting_for

@@ -1,4 +1,4 @@
-"""`queue add --file`."""
+"""Adds a task for each payload in a file, for `queue add --file`."""
 
 import os
 import sys
@@ -52,7 +52,7 @@ def add_file(
             raise
         except InvalidInput as error:
             # The client checks each task as it takes it, so the last one is at fault.
-            raise source.refusal(line, str(error)) from None
+            raise source.error_at(line, str(error)) from None
     return count
 
 

@@ -1,4 +1,4 @@
-"""What every command is given: the configuration and the client, each made on first use."""
+"""Gives every command its configuration, client and database."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from queued.logs import printable
+from queued.formatting import printable
 
 if TYPE_CHECKING:
-    from queued.cli.survey import KnownService
+    from queued.cli.discovery import KnownService
     from queued.client.queue import Queue
     from queued.config import Config
     from queued.store.database import Database
 
 
 class App:
+    """Holds what the commands share, and creates each part on first use."""
+
     def __init__(self, config_path: str | None, database_url: str | None) -> None:
         self.config_path = config_path
         self.database_url = database_url
@@ -37,27 +39,30 @@ class App:
 
     @cached_property
     def database(self) -> Database:
-        """Unlike the client, it creates no tables."""
+        """Return the database. Unlike the client, it creates no tables."""
         from queued.store.database import Database
 
         return Database(self.config.url, self.config.schema_name, notify=False)
 
     @cached_property
     def services(self) -> list[KnownService]:
-        from queued.cli.survey import survey
+        from queued.cli.discovery import discover_services
 
-        return survey(self.config.service_sources())
+        return discover_services(self.config.service_sources())
 
     def database_is_missing(self) -> bool:
-        """Whether it is a SQLite file that connecting would create."""
+        """Tell whether the database is a SQLite file that connecting would create."""
         file = self.database.backend.url.database
         return not self.database.is_postgres and not os.path.exists(file or "")
 
     def announce_database(self) -> None:
-        """A command run in the wrong folder makes a second, empty queue: never silently."""
+        """Say so if the default database is about to be created.
+
+        Otherwise a command run in the wrong folder would silently make a second, empty queue.
+        """
         file = self.config.state_path / "queue.db"
         if not self.config.database_url and not os.path.exists(file):
-            _ = self.database  # Settings that SQLite refuses create nothing.
+            _ = self.database  # Raise for invalid settings before announcing anything.
             click.echo(f"Creating the default database: {printable(str(file))}", err=True)
             if hint := self.configuration_hint():
                 click.echo(f"Note: {printable(hint)}", err=True)

@@ -1,4 +1,4 @@
-"""What `queue doctor` looks at. Every message that is not good news ends with its remedy."""
+"""Runs the checks of `queue doctor`. Every warning and problem ends with its remedy."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,30 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from queued.cli.app import App
-from queued.cli.output import counted, duration, some
+from queued.cli.output import duration
+from queued.formatting import counted, some
 from queued.model.errors import QueuedError, suggest
 from queued.model.rules import Rules
 from queued.store import schema
 from queued.store.coordination import processors
 
-OK, WARNING, PROBLEM = "ok", "warning", "problem"
+OK = "ok"
+WARNING = "warning"
+PROBLEM = "problem"
 OLD_TRANSACTION_SECONDS = 300.0
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "fuse.sshfs")
 
-Remarks = Iterator[tuple[str, str]]
+Results = Iterator[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds one result of a check."""
+
     check: str
     level: str
     message: str
 
 
-def examine(app: App) -> Iterator[Finding]:
-    """Each check runs unless one that it builds on has failed."""
+def run_checks(app: App) -> Iterator[Finding]:
+    """Run the checks in order, and skip those that depend on one that failed."""
 
-    def run(name: str, check: Callable[[App], Remarks]) -> list[Finding]:
+    def run(name: str, check: Callable[[App], Results]) -> list[Finding]:
         found = []
         try:
             for level, message in check(app):
@@ -55,8 +60,9 @@ def examine(app: App) -> Iterator[Finding]:
         yield from run("transactions", _transactions)
 
 
-def _configuration(app: App) -> Remarks:
-    config, _ = app.config, app.database
+def _configuration(app: App) -> Results:
+    config = app.config
+    _ = app.database
     yield OK, str(config.file or f"the defaults; there is no queued.toml in {config.folder}")
     if hint := app.configuration_hint():
         yield WARNING, hint
@@ -65,8 +71,9 @@ def _configuration(app: App) -> Remarks:
             yield WARNING, f'only a trailing * is a pattern; rename [categories."{pattern}"]'
 
 
-def _services(app: App) -> Remarks:
-    config, known = app.config, {each.model: each.options for each in app.services}
+def _services(app: App) -> Results:
+    config = app.config
+    known = {each.model: each.options for each in app.services}
     rules = config.rules(known)
     if known:
         yield OK, f"{counted(len(known), 'service')}: {some(list(known), 5)}"
@@ -83,7 +90,7 @@ def _services(app: App) -> Remarks:
             yield WARNING, f'{where} names "{model}", which is not a service here{remedy}'
 
 
-def _locks(app: App) -> Remarks:
+def _locks(app: App) -> Results:
     # No lock is tried: holding one for an instant would turn away a processor that is starting.
     folder = app.config.state_path
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
@@ -110,14 +117,14 @@ def _network_file_system(path: Path) -> str | None:
     return kind if kind.startswith(_NETWORK_FILE_SYSTEMS) else None
 
 
-def _broker(app: App) -> Remarks:
+def _broker(app: App) -> Results:
     from queued.rabbitmq import check_broker
 
     assert app.config.rabbitmq
     yield OK, check_broker(app.config.rabbitmq)
 
 
-def _database(app: App) -> Remarks:
+def _database(app: App) -> Results:
     database = app.database
     if app.database_is_missing():
         yield WARNING, f"{database} does not exist yet; `queue db upgrade` creates it"
@@ -126,7 +133,7 @@ def _database(app: App) -> Remarks:
         yield OK, f"{database} ({database.backend.version(session)})"
 
 
-def _schema(app: App) -> Remarks:
+def _schema(app: App) -> Results:
     with app.database.session() as session:
         version = schema.stored_version(app.database, session)
     if version == schema.CURRENT_VERSION:
@@ -138,7 +145,7 @@ def _schema(app: App) -> Remarks:
         yield PROBLEM, f"the tables are {state}; run `queue db upgrade`"
 
 
-def _processors(app: App) -> Remarks:
+def _processors(app: App) -> Results:
     if alive := [each.name for each in app.queue.processors() if each.alive]:
         yield OK, f"{len(alive)} alive: {some(alive)}"
     else:
@@ -147,10 +154,10 @@ def _processors(app: App) -> Remarks:
         shared = processors.shared_rules(session)
     if alive and shared != Rules() and (differing := shared.disagreements(app.config.rules())):
         remedy = "send them SIGHUP, and give every host the same file"
-        yield WARNING, f"they go by other settings for {some(differing)}; {remedy}"
+        yield WARNING, f"they use other settings for {some(differing)}; {remedy}"
 
 
-def _tasks(app: App) -> Remarks:
+def _tasks(app: App) -> Results:
     status = app.queue.status()
     notes = list(status.notes)
     if status.paused:
@@ -163,11 +170,11 @@ def _tasks(app: App) -> Remarks:
     yield from [(WARNING, note) for note in notes] or [(OK, "nothing is stuck")]
 
 
-def _transactions(app: App) -> Remarks:
+def _transactions(app: App) -> Results:
     with app.database.session() as session:
         old = app.database.backend.old_transactions(session, OLD_TRANSACTION_SECONDS)
     for pid, age in old:
-        harm = "keeps vacuum from its work, which slows the queue"
+        harm = "holds up vacuum, which slows the queue"
         remedy = f"end it, if need be with SELECT pg_terminate_backend({pid})"
         yield WARNING, f"one open for {duration(age)} {harm}; {remedy}"
     if not old:

@@ -1,4 +1,4 @@
-"""The commands that act: retry, cancel, pause, resume and cleanup."""
+"""Defines the commands that change the queue: retry, cancel, pause, resume and cleanup."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import click
 
 from queued.cli import options
 from queued.cli.app import App
-from queued.cli.output import command_line, counted, fields_of, remark, say, say_json, some, utc
+from queued.cli.output import command_line, fields_of, remark, say, say_json
+from queued.formatting import counted, some, utc
 from queued.model.errors import InvalidInput, QueuedError
 
 if TYPE_CHECKING:
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
     from queued.model.reports import Changes
 
 _PAST_TENSE = {"retry": "Retried", "cancel": "Cancelled"}
-# A task that is there already is not a failure of the command.
-_GOAL = {"retry": "Pending", "cancel": "Cancelled"}
+# The command does not fail for a task that already has this status.
+_TARGET_STATUS = {"retry": "Pending", "cancel": "Cancelled"}
 
 
-def _selecting(command: Command) -> Command:
+def _selection_options(command: Command) -> Command:
     for option in (
         click.pass_obj,
         options.as_json,
@@ -34,7 +35,7 @@ def _selecting(command: Command) -> Command:
 
 
 @click.command()
-@_selecting
+@_selection_options
 def retry(app: App, **given: Any) -> None:
     """Run failed tasks again, with a fresh set of trials.
 
@@ -49,7 +50,7 @@ def retry(app: App, **given: Any) -> None:
 
 
 @click.command()
-@_selecting
+@_selection_options
 def cancel(app: App, **given: Any) -> None:
     """Cancel tasks and their descendants, and stop those that run.
 
@@ -82,16 +83,16 @@ def _change(
     if as_json:
         say_json({**fields_of(changes), "dry_run": dry_run})
     else:
-        _tell(changes, verb, dry_run)
+        _print_changes(changes, verb, dry_run)
     if not any(filters.values()):
         left = [app.queue.get(task_id) for task_id in sorted(set(ids).difference(changes.ids))]
         for task in left:
             remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")
-        if any(task.status != _GOAL[verb] for task in left):
+        if any(task.status != _TARGET_STATUS[verb] for task in left):
             raise SystemExit(1)
 
 
-def _tell(changes: Changes, verb: str, dry_run: bool) -> None:
+def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
     did = f"Would {verb}" if dry_run else _PAST_TENSE[verb]
     below = f" and {counted(changes.descendants, 'descendant')}" if changes.descendants else ""
     which = f": {some(changes.ids)}" if changes.ids else ""

@@ -1,4 +1,4 @@
-"""`queue doctor`."""
+"""Defines `queue doctor`, which prints the results of the checks."""
 
 import click
 
@@ -22,12 +22,12 @@ def doctor(app: App, as_json: bool) -> None:
     Example:
       queue doctor
     """
-    from queued.cli.checks import examine
+    from queued.cli.checks import run_checks
     from queued.cli.root import BAD_CONFIGURATION, FAILED
-    from queued.cli.screen import draw, text
+    from queued.cli.tables import draw, text
 
     findings = []
-    for finding in examine(app):
+    for finding in run_checks(app):
         findings.append(finding)
         if not as_json:
             level = text(f"{finding.level:9}", _STYLES[finding.level])

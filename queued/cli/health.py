@@ -1,10 +1,11 @@
-"""`queue health`."""
+"""Defines `queue health`, whose exit code tells a probe whether the queue is moving."""
 
 import click
 
 from queued.cli import options
 from queued.cli.app import App
-from queued.cli.output import counted, duration, say, say_json
+from queued.cli.output import duration, say, say_json
+from queued.formatting import counted
 from queued.model.errors import DatabaseError
 
 
@@ -43,7 +44,8 @@ def health(
             serving = f' serves "{category}"' if category else ""
             problems.insert(0, f"no live processor{named}{serving}")
     except DatabaseError as error:
-        alive, problems = 0, [str(error)]
+        alive = 0
+        problems = [str(error)]
     if as_json:
         say_json({"healthy": not problems, "problems": problems, "processors": alive})
     elif problems:

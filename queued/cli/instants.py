@@ -1,13 +1,14 @@
-"""`--at` and `--deadline`. A time that could mean two instants is refused."""
+"""Parses `--at` and `--deadline`. A time that could mean two instants is refused."""
 
 from datetime import UTC, datetime, timedelta, timezone
 
-from queued.cli.output import remark, utc
+from queued.cli.output import remark
+from queued.formatting import utc
 from queued.model.errors import InvalidInput
 
 # No real zone is at this offset, so it marks a time that was given without one.
 _UNSTATED = timezone(timedelta(seconds=1))
-_LENGTHS = {"--at": "--delay", "--deadline": "--timeout, which limits each trial"}
+_DURATION_OPTIONS = {"--at": "--delay", "--deadline": "--timeout, which limits each trial"}
 
 
 def read_instant(option: str, text: str | None, zone: str | None) -> datetime | None:
@@ -18,17 +19,19 @@ def read_instant(option: str, text: str | None, zone: str | None) -> datetime | 
     try:
         instant = parse_instant(text, _UNSTATED)
         if instant.tzinfo is _UNSTATED:
-            instant = _placed(instant.replace(tzinfo=None), zone)
+            instant = _in_zone(instant.replace(tzinfo=None), zone)
             remark(f"{option} is {utc(instant)}.")
     except InvalidInput as error:
-        instead = f". For a length of time, use {_LENGTHS[option]}" if _is_length(text) else ""
+        instead = (
+            f". For a length of time, use {_DURATION_OPTIONS[option]}" if _is_duration(text) else ""
+        )
         raise InvalidInput(f"{option}: {error}{instead}") from None
     if instant < datetime.now(UTC):
         remark(f"{option} is in the past.")
     return instant
 
 
-def _is_length(text: str) -> bool:
+def _is_duration(text: str) -> bool:
     from queued.model.times import parse_duration
 
     try:
@@ -38,7 +41,7 @@ def _is_length(text: str) -> bool:
     return ":" not in text
 
 
-def _placed(clock: datetime, zone_name: str | None) -> datetime:
+def _in_zone(clock: datetime, zone_name: str | None) -> datetime:
     from queued.config.fields import parse_zone
 
     if zone_name is None:

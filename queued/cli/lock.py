@@ -1,4 +1,4 @@
-"""`queue lock`: one run at a time of a job that feeds the queue."""
+"""Defines `queue lock`, which keeps two runs of a command from overlapping."""
 
 import os
 import signal
@@ -13,10 +13,12 @@ from queued.model.errors import InvalidInput, QueuedError
 if TYPE_CHECKING:
     from pathlib import Path
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-# As in a shell.
-_CANNOT_RUN, _NOT_FOUND, _SIGNALLED = 126, 127, 128
+# The exit codes that a shell uses.
+_CANNOT_RUN = 126
+_NOT_FOUND = 127
+_SIGNALLED = 128
 
 
 @click.command()
@@ -37,7 +39,8 @@ def lock(app: App, name: str, command: tuple[str, ...], wait_for_lock: bool, qui
     """
     from filelock import FileLock, Timeout
 
-    file, descriptors = _lock_file(app, name), list[int]()
+    file = _lock_file(app, name)
+    descriptors = list[int]()
     held = FileLock(file, fallback_to_soft=False, on_acquired=descriptors.append)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,28 +62,29 @@ def lock(app: App, name: str, command: tuple[str, ...], wait_for_lock: bool, qui
 def _lock_file(app: App, name: str) -> "Path":
     from urllib.parse import quote
 
-    spelt = quote(os.fsencode(name), safe="")
-    if not 0 < len(spelt) <= 200:
+    encoded = quote(os.fsencode(name), safe="")
+    if not 0 < len(encoded) <= 200:
         raise InvalidInput('give the lock a name of up to 200 plain characters, like "import"')
-    return app.config.state_path / f"job-{spelt}.lock"
+    return app.config.state_path / f"job-{encoded}.lock"
 
 
 def _run(command: tuple[str, ...], lock_descriptors: list[int]) -> int:
+    """Run the command, forward signals to it, and return its exit code."""
     import subprocess
 
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
-    def pass_on(number: int, _frame: object) -> None:
+    def forward(number: int, _frame: object) -> None:
         if child is None:
             early.append(number)
-        elif number not in _FROM_KEYBOARD or not _has_keyboard():
+        elif number not in _FROM_KEYBOARD or not _is_in_foreground():
             child.send_signal(number)
 
-    for number in (*_PASSED_ON, *_FROM_KEYBOARD):
-        # What nohup has us ignore, the command must ignore too.
+    for number in (*_FORWARDED, *_FROM_KEYBOARD):
+        # Leave ignored signals alone, so that the command ignores them too, as under nohup.
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, pass_on)
+            signal.signal(number, forward)
     # The command shares the lock, so that it stays held even if this process is killed.
     for descriptor in lock_descriptors:
         os.set_inheritable(descriptor, True)
@@ -99,8 +103,11 @@ def _run(command: tuple[str, ...], lock_descriptors: list[int]) -> int:
     return code if code >= 0 else _SIGNALLED - code
 
 
-def _has_keyboard() -> bool:
-    """In a terminal's foreground, the command gets Ctrl-C itself, and must not get it twice."""
+def _is_in_foreground() -> bool:
+    """Tell whether this process is in a terminal's foreground.
+
+    If so, the command receives Ctrl-C itself, and must not be sent it a second time.
+    """
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

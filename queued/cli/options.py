@@ -1,4 +1,4 @@
-"""Options and kinds of value that several commands share."""
+"""Defines the options and parameter types that several commands share."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -15,14 +15,14 @@ STATUSES = ("Pending", "Processing", "Complete", "Error", "Cancelled")
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """A value that is read by a function, whose refusal then names the option."""
+    """Parses a parameter with a function, and reports its errors under the option's name."""
 
     def __init__(self, name: str, read: Callable[[str], Any]) -> None:
         self.name = name
         self._read = read
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from queued.logs import printable
+        from queued.formatting import printable
 
         try:
             return self._read(value) if isinstance(value, str) else value
@@ -112,5 +112,5 @@ def error_filters(command: Command) -> Command:
 
 
 def filters(command: Command) -> Command:
-    """Passed on under the names that the client's methods take."""
+    """Add the filter options, under the names that the client's methods take."""
     return _status(error_filters(command))

@@ -1,14 +1,14 @@
-"""Results on stdout and remarks on stderr. Whatever passes through here cannot steer a terminal."""
+"""Prints results on stdout and remarks on stderr, with control characters escaped."""
 
 import json
 import shlex
 import sys
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import click
 
-from queued.logs import printable
+from queued.formatting import printable
 
 
 def say(text: str = "") -> None:
@@ -28,7 +28,7 @@ def say_json_line(value: object) -> None:
 
 
 def _json(value: object, indent: int | None = None) -> str:
-    """ASCII for programs, whatever their locale. People get letters, if all are harmless."""
+    """Encode as JSON: in ASCII for programs, and in Unicode on a terminal if all is printable."""
     if sys.stdout.isatty():
         readable = json.dumps(value, indent=indent, default=fields_of, ensure_ascii=False)
         if readable.replace("\n", "").isprintable():
@@ -37,30 +37,12 @@ def _json(value: object, indent: int | None = None) -> str:
 
 
 def fields_of(value: Any) -> Any:
-    """A record's fields by name, one level deep."""
+    """Return a record's fields by name, one level deep."""
     from dataclasses import fields
 
     if isinstance(value, datetime):
         return value.isoformat()
     return {field.name: getattr(value, field.name) for field in fields(value)}
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def some(names: list[Any], most: int = 10) -> str:
-    shown = ", ".join(map(str, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
-
-
-def first_line(text: str | None, most: int = 200) -> str:
-    line = (text or "").strip().partition("\n")[0]
-    return line if len(line) <= most else f"{line[: most - 1]}…"
-
-
-def utc(instant: datetime | None) -> str:
-    return f"{instant.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC" if instant else ""
 
 
 def duration(seconds: float | None) -> str:
@@ -69,14 +51,7 @@ def duration(seconds: float | None) -> str:
     return "" if seconds is None else humanize.naturaldelta(seconds)
 
 
-def relative(instant: datetime | None) -> str:
-    """As in "3 minutes ago"."""
-    import humanize
-
-    return humanize.naturaltime(datetime.now(UTC) - instant) if instant else ""
-
-
 def command_line(*words: object, **options: object) -> str:
-    """A `queue` command to paste into a shell."""
+    """Return a `queue` command, quoted so that it can be pasted into a shell."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
     return shlex.join(["queue", *map(str, words), *flags])

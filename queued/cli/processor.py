@@ -1,4 +1,4 @@
-"""`queue processor`."""
+"""Defines `queue processor`, which starts the daemon."""
 
 import click
 

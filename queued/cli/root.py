@@ -1,4 +1,4 @@
-"""The group of all commands, and the exit code for each kind of error."""
+"""Groups the commands, and gives each kind of error its exit code."""
 
 import io
 import sys
@@ -8,10 +8,12 @@ from typing import Any
 import click
 
 from queued.cli.app import App
-from queued.logs import printable
+from queued.formatting import printable
 from queued.model.errors import ConfigError, InvalidInput, QueuedError, SchemaError, suggest
 
-FAILED, WRONG_USAGE, BAD_CONFIGURATION = 1, 2, 78
+FAILED = 1
+WRONG_USAGE = 2
+BAD_CONFIGURATION = 78
 
 # The sections of `--help`: each command's name, and where in this package it is.
 SECTIONS = {
@@ -24,7 +26,7 @@ SECTIONS = {
         "status": "status:status",
         "errors": "tasks:errors",
         "list": "tasks:list_tasks",
-        "show": "show:show",
+        "show": "tasks:show",
         "web": "web:web",
     },
     "Act": {
@@ -42,11 +44,11 @@ SECTIONS = {
         "health": "health:health",
     },
 }
-_HOMES = {name: home for section in SECTIONS.values() for name, home in section.items()}
-# What people type out of habit from other tools.
-_HABITS = {
-    habit: ours
-    for ours, habits in {
+_LOCATIONS = {name: location for section in SECTIONS.values() for name, location in section.items()}
+# Commands of other tools, each with the one to suggest instead.
+_SUGGESTIONS = {
+    typed: command
+    for command, synonyms in {
         "processor": ("worker", "work", "run", "start", "consume", "run-queues"),
         "add": ("enqueue", "push", "put"),
         "list": ("ls", "tasks", "jobs"),
@@ -56,27 +58,29 @@ _HABITS = {
         "--help": ("help",),
         "--version": ("version",),
     }.items()
-    for habit in habits
+    for typed in synonyms
 }
 
 
 class Commands(click.Group):
+    """Imports each command on demand, and turns errors into messages and exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_HOMES)
+        return list(_LOCATIONS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _HOMES:
+        if cmd_name not in _LOCATIONS:
             return None
-        module, _, name = _HOMES[cmd_name].partition(":")
+        module, _, name = _LOCATIONS[cmd_name].partition(":")
         command: click.Command = getattr(import_module(f"queued.cli.{module}"), name)
         return command
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in _HOMES and not ctx.resilient_parsing:
-            meant = _HABITS.get(args[0])
-            remedy = f'; did you mean "{meant}"?' if meant else suggest(args[0], _HOMES)
+        if args[0] not in _LOCATIONS and not ctx.resilient_parsing:
+            meant = _SUGGESTIONS.get(args[0])
+            remedy = f'; did you mean "{meant}"?' if meant else suggest(args[0], _LOCATIONS)
             ctx.fail(f'there is no command "{printable(args[0])}"{remedy}')
         return super().resolve_command(ctx, args)
 

@@ -1,10 +1,11 @@
-"""What is set up: `queue services`, `queue schedules` and `queue db`."""
+"""Defines `queue services`, `queue schedules` and `queue db`."""
 
 import click
 
 from queued.cli import options
 from queued.cli.app import App
-from queued.cli.output import relative, remark, say, say_json
+from queued.cli.output import remark, say, say_json
+from queued.formatting import relative
 from queued.model.errors import DatabaseError
 
 
@@ -21,7 +22,7 @@ def services(app: App, as_json: bool) -> None:
     Example:
       queue services
     """
-    from queued.cli.screen import Column, draw, table
+    from queued.cli.tables import Column, draw, table
 
     found = app.services
     merged = app.config.rules({each.model: each.options for each in found}).services
@@ -38,7 +39,7 @@ def services(app: App, as_json: bool) -> None:
             (model, target, ", ".join(_setting(*each) for each in settings[model].items()))
             for model, target, _ in found
         ]
-        draw(table(["Model", "Target", Column("Settings", yields=True)], rows))
+        draw(table(["Model", "Target", Column("Settings", shrinks=True)], rows))
     else:
         remark('There are no services. Name their modules in queued.toml: imports = ["shop"]')
 
@@ -64,7 +65,7 @@ def schedules(app: App, count: int, as_json: bool) -> None:
     Example:
       queue schedules --count 5
     """
-    from queued.cli.screen import Cell, Column, draw, table
+    from queued.cli.tables import Cell, Column, draw, table
 
     found = app.queue.schedules(count)
     if as_json:

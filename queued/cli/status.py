@@ -1,4 +1,4 @@
-"""`queue status`."""
+"""Defines `queue status`, which shows the counts once or keeps them up to date."""
 
 from __future__ import annotations
 
@@ -40,58 +40,61 @@ def status(
     Example:
       queue status --category 'order:*' --watch
     """
-    from queued.cli.screen import draw
     from queued.cli.status_view import describe
+    from queued.cli.tables import draw
 
-    def look() -> QueueStatus:
+    def read() -> QueueStatus:
         return app.queue.status(category, fold=not no_fold)
 
     if watch:
         try:
-            _watch(_looks(look, interval), as_json)
+            _watch(_poll(read, interval), as_json)
         except KeyboardInterrupt:
             return
     elif as_json:
-        say_json(_flattened(look()))
+        say_json(_flattened(read()))
     else:
-        draw(*describe(look()))
+        draw(*describe(read()))
 
 
 def _flattened(found: QueueStatus) -> dict[str, Any]:
-    """Each status is a key of its category's line."""
+    """Return the status for JSON, with each count as a key of its category's object."""
     lines = [fields_of(line) for line in found.categories]
     return {**fields_of(found), "categories": [line | line.pop("counts") for line in lines]}
 
 
-def _looks(
-    look: Callable[[], QueueStatus], interval: float
+def _poll(
+    read: Callable[[], QueueStatus], interval: float
 ) -> Iterator[QueueStatus | DatabaseError]:
-    """Once it has worked, it outlasts an outage: that is when people watch."""
-    yield look()
+    """Yield the status at each interval, for ever.
+
+    After the first reading, a database error is yielded too: people watch during outages.
+    """
+    yield read()
     while True:
         time.sleep(max(interval, 0.1))
         try:
-            yield look()
+            yield read()
         except DatabaseError as error:
             yield error
 
 
-def _watch(looks: Iterator[QueueStatus | DatabaseError], as_json: bool) -> None:
+def _watch(readings: Iterator[QueueStatus | DatabaseError], as_json: bool) -> None:
     from rich.console import Group
     from rich.live import Live
 
-    from queued.cli.screen import console, draw
     from queued.cli.status_view import describe_now
+    from queued.cli.tables import console, draw
 
     if as_json:
-        for found in looks:
+        for found in readings:
             failed = isinstance(found, DatabaseError)
             say_json_line({"error": str(found)} if failed else _flattened(found))  # type: ignore[arg-type]
     elif sys.stdout.isatty():
         with Live(console=console(), auto_refresh=False) as live:
-            for found in looks:
+            for found in readings:
                 live.update(Group(*describe_now(found)), refresh=True)
     else:
-        for found in looks:
+        for found in readings:
             draw(*describe_now(found))
             say()

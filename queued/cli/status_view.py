@@ -1,11 +1,12 @@
-"""The queue's status, for people."""
+"""Lays out the queue's status for `queue status`."""
 
 from datetime import UTC, datetime
 
 from rich.console import RenderableType
 
-from queued.cli.output import counted, duration, relative, some, utc
-from queued.cli.screen import STATUS_STYLES, Cell, Column, table, text
+from queued.cli.output import duration
+from queued.cli.tables import STATUS_STYLES, Cell, Column, table, text
+from queued.formatting import counted, relative, some, utc
 from queued.model.errors import DatabaseError
 from queued.model.reports import CategoryStatus, ProcessorStatus, QueueStatus
 
@@ -38,7 +39,7 @@ def _categories(lines: list[CategoryStatus]) -> RenderableType:
             for status in STATUS_STYLES
         ),
         "Oldest wait",
-        Column("State", yields=True),
+        Column("State", shrinks=True),
     ]
     rows: list[list[Cell]] = [
         [_name(line), *_counts(line.counts), duration(line.oldest_wait), _state(line)]
@@ -78,7 +79,7 @@ def _processors(processors: list[ProcessorStatus]) -> RenderableType:
         "Host",
         Column("Pid", is_number=True),
         Column("Workers", is_number=True),
-        Column("Serves", yields=True),
+        Column("Serves", shrinks=True),
         Column("Started", is_optional=True),
         "State",
     ]

@@ -1,4 +1,4 @@
-"""One task, for people."""
+"""Lays out one task for `queue show`."""
 
 import json
 from datetime import datetime
@@ -8,12 +8,13 @@ from rich.console import RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
-from queued.cli.output import counted, first_line, relative, utc
-from queued.cli.screen import Column, status_text, table, text
+from queued.cli.tables import Column, status_text, table, text
+from queued.formatting import counted, first_line, relative, utc
 from queued.model.reports import Progress, TaskDetails, TreeNode
 from queued.model.task import TaskRecord, Trial
 
-_ONE_LINE, _LONGEST_VALUE = 60, 10_000
+_ONE_LINE = 60
+_LONGEST_VALUE = 10_000
 _TRIALS_SHOWN = 20
 
 
@@ -41,7 +42,8 @@ def describe(details: TaskDetails) -> list[RenderableType]:
 
 
 def _facts(details: TaskDetails) -> dict[str, Text | None]:
-    task, waiting = details.task, details.waiting_for
+    task = details.task
+    waiting = details.waiting_for
     limit = f" (max_executions {task.max_executions})" if task.max_executions is not None else ""
     spent = "; no more unless you retry it" if task.status == "Error" and task.final else ""
     flags = [name for name in ("child_failed", "break_on_child_fail") if getattr(task, name)]
@@ -111,7 +113,7 @@ def _history(trials: list[Trial]) -> RenderableType | None:
     ]
     if earlier := len(trials) - len(rows):
         rows.insert(0, ("…", "", "", "", f"{earlier:,} earlier, which --json shows"))  # type: ignore[arg-type]
-    return table([*columns, Column("Error", yields=True)], rows)
+    return table([*columns, Column("Error", shrinks=True)], rows)
 
 
 def _error(task: TaskRecord) -> Text | None:

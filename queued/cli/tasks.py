@@ -1,4 +1,4 @@
-"""`queue list` and `queue errors`."""
+"""Defines the commands that look at tasks: list, errors and show."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import click
 
 from queued.cli import options
 from queued.cli.app import App
-from queued.cli.output import command_line, first_line, relative, remark, say, say_json
+from queued.cli.output import command_line, fields_of, remark, say, say_json
+from queued.formatting import first_line, relative
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -54,7 +55,7 @@ def list_tasks(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
 
 
 def _draw_tasks(tasks: list[TaskRecord]) -> None:
-    from queued.cli.screen import Column, draw, status_text, table
+    from queued.cli.tables import Column, draw, status_text, table
 
     columns: list[Column | str] = [
         Column("Id", is_number=True),
@@ -63,7 +64,7 @@ def _draw_tasks(tasks: list[TaskRecord]) -> None:
         "Category",
         Column("Trials", is_number=True, is_optional=True),
         Column("Added", is_optional=True),
-        Column("Details", yields=True),
+        Column("Details", shrinks=True),
     ]
     rows = [
         (
@@ -108,7 +109,7 @@ def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     Example:
       queue errors --since 6h
     """
-    from queued.cli.screen import Column, draw, table
+    from queued.cli.tables import Column, draw, table
 
     found = app.queue.errors(limit=limit + 1 if limit else None, **filters)
     groups = found[: limit or None]
@@ -124,7 +125,7 @@ def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
             "Error type",
             Column("Last failed", is_optional=True),
             Column("Example", is_number=True),
-            Column("Message", yields=True),
+            Column("Message", shrinks=True),
         ]
         rows = [
             (
@@ -146,3 +147,25 @@ def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
             remark(f"To replay the top line: {command_line('retry', **first)}")
     if len(found) > len(groups):
         remark(f"These are the largest {limit:,}. --limit shows more.")
+
+
+@click.command()
+@click.argument("task_id", type=options.TASK_ID, metavar="ID")
+@options.as_json
+@click.pass_obj
+def show(app: App, task_id: int, as_json: bool) -> None:
+    """Show one task: why it waits, its history and its tree.
+
+    \b
+    Example:
+      queue show 18423
+    """
+    details = app.queue.details(task_id)
+    if as_json:
+        extras = fields_of(details)
+        say_json(fields_of(extras.pop("task")) | extras)
+    else:
+        from queued.cli.tables import draw
+        from queued.cli.task_view import describe
+
+        draw(*describe(details))

@@ -1,4 +1,4 @@
-"""`queue web`."""
+"""Defines `queue web`, which serves the dashboard."""
 
 import os
 

@@ -19,7 +19,7 @@ from queued.store.session import Session
 from queued.store.tasks import adding
 
 if TYPE_CHECKING:
-    from queued.rabbitmq import Bell
+    from queued.rabbitmq import ClientNotifier
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Producer:
         self.database = database
         self.has_tables = False
         # Wakes the processors over the broker, where NOTIFY is turned off.
-        self.bell: Bell | None = None
+        self.bell: ClientNotifier | None = None
         self._auto_migrate = auto_migrate
         self._wakeups = Wakeups(self._notify)
 
@@ -59,7 +59,7 @@ class Producer:
 
     def ring(self) -> None:
         if self.bell:
-            self.bell.ring()
+            self.bell.notify()
 
     def add(self, task: NewTask, connection: Any) -> int:
         if connection is not None:

@@ -75,9 +75,9 @@ class Queue:
         )
         queue.config = config
         if config.rabbitmq and queue._producer.database.is_postgres and not config.notify:
-            from queued.rabbitmq import Bell
+            from queued.rabbitmq import ClientNotifier
 
-            queue._producer.bell = Bell(config.rabbitmq)
+            queue._producer.bell = ClientNotifier(config.rabbitmq)
         return queue
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Settings and their validation."""
+"""Reads and validates the settings."""
 
 from queued.config.loading import load_config
 from queued.config.settings import Config

@@ -1,10 +1,18 @@
-"""The kinds of value that settings take."""
+"""Defines the types of the settings' values, and the base class of the sections."""
 
 import time
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from queued.model.cron import ticks
 from queued.model.errors import InvalidInput, suggest
@@ -32,7 +40,7 @@ def parse_zone(name: str) -> ZoneInfo:
         raise InvalidInput(f'"{name}" is not a time zone{remedy}') from None
 
 
-def _spell_out_cron(line: str) -> str:
+def _expand_cron_nickname(line: str) -> str:
     return _CRON_NICKNAMES.get(line.strip().lower(), line)
 
 
@@ -47,7 +55,7 @@ def _check_target(target: str) -> None:
         raise InvalidInput(f'"{target}" is not of the form "shop.labels:PrintLabel"')
 
 
-def _passing(check: Any) -> AfterValidator:
+def _checked_by(check: Any) -> AfterValidator:
     def validate(value: Any) -> Any:
         check(value)
         return value
@@ -78,14 +86,42 @@ ONE_OR_MORE = BeforeValidator(_as_list)
 ANY_CASE = BeforeValidator(_lower)
 
 Integer = Annotated[int, Field(le=MAX_INTEGER), BeforeValidator(_refuse_boolean)]
-Memory = Annotated[ByteSize, _passing(_check_memory)]
+Memory = Annotated[ByteSize, _checked_by(_check_memory)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[Integer, Field(ge=1)]
-Name = Annotated[str, _passing(lambda name: check_name(name, "the name"))]
-Zone = Annotated[str, _passing(parse_zone)]
-WindowText = Annotated[str, _passing(parse_window)]
-RateText = Annotated[str, BeforeValidator(lambda rate: f"{rate}"), _passing(parse_rate)]
-CronLine = Annotated[str, AfterValidator(_spell_out_cron), _passing(_check_cron)]
-Target = Annotated[str, _passing(_check_target)]
-Payload = Annotated[dict[str, Any], _passing(lambda payload: dump_object(payload, "payload"))]
+Name = Annotated[str, _checked_by(lambda name: check_name(name, "the name"))]
+Zone = Annotated[str, _checked_by(parse_zone)]
+WindowText = Annotated[str, _checked_by(parse_window)]
+RateText = Annotated[str, BeforeValidator(lambda rate: f"{rate}"), _checked_by(parse_rate)]
+CronLine = Annotated[str, AfterValidator(_expand_cron_nickname), _checked_by(_check_cron)]
+Target = Annotated[str, _checked_by(_check_target)]
+Payload = Annotated[dict[str, Any], _checked_by(lambda payload: dump_object(payload, "payload"))]
+
+
+class UnknownKey(ValueError):
+    """Reports a key that its section does not have, with what is needed to suggest another."""
+
+    def __init__(self, key: str, value: object, known: list[str]) -> None:
+        self.key = key
+        self.value = value
+        self.known = known
+
+
+class Section(BaseModel):
+    """Validates one section of the configuration, and refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        known = cls.key_names()
+        for key in given if isinstance(given, dict) else ():
+            if key not in known:
+                raise UnknownKey(key, given[key], known)
+        return given

@@ -1,4 +1,4 @@
-"""Finding and reading the configuration file."""
+"""Finds and reads the configuration file."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from queued.config.mistakes import explain, explain_syntax, locate
+from queued.config.errors import explain, explain_syntax, locate
 from queued.config.settings import Config
 from queued.model.errors import ConfigError
 
@@ -20,10 +20,13 @@ _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 def load_config(
     path: str | os.PathLike[str] | None = None, database_url: str | None = None
 ) -> Config:
-    """The arguments win over QUEUED_CONFIG and QUEUED_DATABASE_URL, and those over the file."""
+    """Load the configuration.
+
+    The arguments win over QUEUED_CONFIG and QUEUED_DATABASE_URL, and those over the file.
+    """
     named = path or os.environ.get("QUEUED_CONFIG")
     if isinstance(named, str) and "://" in named:
-        # Not repeated, since it may hold a password.
+        # The message leaves the URL out, since it may hold a password.
         raise ConfigError(
             "the configuration is a file, not a URL; give a database's URL to --database-url, "
             "or in Python to Queue(url)"
@@ -52,12 +55,13 @@ def load_config(
         raise ConfigError("\n".join(problems)) from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-    config._file, config._folder = file and file.absolute(), folder
+    config._file = file and file.absolute()
+    config._folder = folder
     return config
 
 
 def overlooked_file() -> Path | None:
-    """The file that was probably meant, when the current folder has no configuration."""
+    """Return the file that was probably meant, when the current folder has no configuration."""
     misnamed = (Path(name).absolute() for name in ("queue.toml", "queued.toml.txt"))
     above = (folder / "queued.toml" for folder in Path.cwd().parents)
     return next(filter(os.path.isfile, [*misnamed, *above]), None)
@@ -74,7 +78,7 @@ def anchor_url(url: str, folder: Path) -> str:
 def _read(file: Path) -> dict[str, Any]:
     try:
         saved = file.read_bytes()
-        # TOML starts with ASCII as JSON does, so the same test tells what Windows has saved.
+        # Windows may save UTF-16 or a BOM. TOML starts with ASCII, so JSON's detection works.
         text = saved.decode(json.detect_encoding(saved))
         return tomllib.loads(text)
     except OSError as error:
@@ -91,6 +95,8 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
+    """Replace each `${NAME}` in the values with that environment variable."""
+
     def substitute(match: re.Match[str]) -> str:
         escaped, name, default = match.groups()
         if escaped:

@@ -1,12 +1,11 @@
-"""The `[rabbitmq]` section."""
+"""Defines the settings in `[rabbitmq]`."""
 
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from queued.config.fields import Name, Seconds
-from queued.config.section import Section
+from queued.config.fields import Name, Seconds, Section
 from queued.model.errors import suggest
 from queued.model.message import ROUTING_KEYS, check_broker_name
 
@@ -26,6 +25,8 @@ def _check_event(name: object) -> object:
 
 
 class Consume(Section):
+    """Holds one `[[rabbitmq.consume]]` entry: a queue whose messages become tasks."""
+
     queue: BrokerName = Field(description="The broker's queue to read.")
     model: Name = Field(description="The service that each message becomes a task for.")
     run_category: Name = Field("default", description="The category of those tasks.")
@@ -43,6 +44,8 @@ class Consume(Section):
 
 
 class RabbitMQ(Section):
+    """Holds `[rabbitmq]`: the broker, and what is sent to it and read from it."""
+
     url: str = Field(repr=False, description="The broker's AMQP URL.")
     exchange: BrokerName = Field("queued", description="The durable topic exchange to publish to.")
     events: list[Annotated[Event, BeforeValidator(_check_event)]] = Field(
@@ -82,8 +85,10 @@ class RabbitMQ(Section):
 
     @field_validator("consume")
     @classmethod
-    def _refuse_twins(cls, entries: list[Consume]) -> list[Consume]:
+    def _refuse_duplicate_queues(cls, entries: list[Consume]) -> list[Consume]:
         names = [entry.queue for entry in entries]
-        if twin := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f'the queue "{twin}" is named twice; give each entry its own queue')
+        if duplicate := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(
+                f'the queue "{duplicate}" is named twice; give each entry its own queue'
+            )
         return entries

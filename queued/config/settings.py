@@ -1,4 +1,4 @@
-"""Every setting, with its default and its meaning."""
+"""Defines every setting, with its default and its meaning."""
 
 import re
 from pathlib import Path
@@ -18,12 +18,12 @@ from queued.config.fields import (
     PositiveSeconds,
     RateText,
     Seconds,
+    Section,
     Target,
     WindowText,
     Zone,
 )
 from queued.config.rabbitmq import RabbitMQ
-from queued.config.section import Section
 from queued.model.errors import ConfigError, suggest
 from queued.model.rules import Options, Policy, Rules
 
@@ -31,9 +31,11 @@ _DEFAULT = Policy()
 
 
 class ProcessorSettings(Section):
+    """Holds `[processor]`: the daemon's own settings."""
+
     workers: Count = Field(4, description="Worker processes, started as needed.")
     poll_interval: PositiveSeconds = Field(
-        1, description="The longest that a change goes unnoticed."
+        1, description="How often to check for new tasks when no notification arrives."
     )
     lease: Seconds = Field(
         30, ge=1, description="How long a silent processor keeps its tasks before a takeover."
@@ -42,7 +44,8 @@ class ProcessorSettings(Section):
         30, description="How long running tasks may go on after SIGTERM."
     )
     batch_size: Count = Field(
-        500, description="The most tasks that share a commit. 1 commits before every start."
+        500,
+        description="The most tasks that share a commit. Set it to 1 to commit each separately.",
     )
     max_worker_memory: Memory | None = Field(
         None, description="A worker that has grown past this is replaced between tasks."
@@ -53,8 +56,10 @@ class ProcessorSettings(Section):
 
 
 class TaskSettings(Section):
+    """Holds the keys that `[defaults]`, a category and a service can all set."""
+
     max_executions: Integer = Field(
-        _DEFAULT.max_executions, ge=0, description="Trials allowed; 0 is no limit."
+        _DEFAULT.max_executions, ge=0, description="Trials (attempts) allowed; 0 is no limit."
     )
     backoff: Seconds = Field(
         _DEFAULT.backoff, description="The wait before the first retry. It doubles with each trial."
@@ -64,10 +69,14 @@ class TaskSettings(Section):
     on_failure: Name | None = Field(
         None, description="The service of a task that is added when an error becomes final."
     )
-    limit: Name | None = Field(None, description="The entry of `[limits]` that starts count for.")
+    limit: Name | None = Field(
+        None, description="The name of the rate limit in `[limits]` to apply."
+    )
 
 
 class CategorySettings(TaskSettings):
+    """Holds one entry of `[categories]`."""
+
     on_error: Annotated[Literal["continue", "hold"], ANY_CASE] = Field(
         "continue", description="With `hold`, a task that failed or snoozed blocks the category."
     )
@@ -87,6 +96,8 @@ class CategorySettings(TaskSettings):
 
 
 class ServiceSettings(TaskSettings):
+    """Holds one entry of `[services]`."""
+
     target: Target | None = Field(None, description="The class or function, as `module:name`.")
     args: dict[str, Any] = Field(
         {}, repr=False, description="Keyword arguments for the constructor or function."
@@ -106,18 +117,24 @@ class ServiceSettings(TaskSettings):
 
 
 class LimitSettings(Section):
+    """Holds one rate limit of `[limits]`."""
+
     rate: RateText = Field(description="Starts allowed in any such period, as in `5/s`.")
 
 
 class Hooks(Section):
+    """Holds `[hooks]`: the functions that each worker calls."""
+
     worker_start: Target | None = Field(None, description="Called in each worker, before imports.")
-    worker_stop: Target | None = Field(None, description="Called when a worker ends in good order.")
+    worker_stop: Target | None = Field(None, description="Called when a worker stops gracefully.")
     around_task: Target | None = Field(
         None, description="Given the `Task`; returns a context manager that encloses each step."
     )
 
 
 class ScheduleSettings(Section):
+    """Holds one entry of `[schedules]`."""
+
     cron: CronLine = Field(description="When it fires: five fields, or six with seconds first.")
     model: Name = Field(description="The service of the task that each tick adds.")
     payload: Payload = Field({}, description="That task's payload.")
@@ -126,6 +143,8 @@ class ScheduleSettings(Section):
 
 
 class Config(Section):
+    """Holds the whole configuration, and where it was read from."""
+
     state_dir: Path = Field(
         Path(".queued"), description="The folder for locks and the default SQLite database."
     )
@@ -188,7 +207,7 @@ class Config(Section):
 
     @property
     def folder(self) -> Path:
-        """Where relative paths start. It is also importable."""
+        """Return the folder where relative paths start. Modules are also imported from it."""
         return self._folder
 
     @property
@@ -200,7 +219,7 @@ class Config(Section):
         return self.database_url or f"sqlite:///{self.state_path / 'queue.db'}"
 
     def rules(self, declared: dict[str, Options] | None = None) -> Rules:
-        """The rules, with `[services]` laid over what the services declare in code."""
+        """Return the rules, with `[services]` overriding what the services declare in code."""
         services = dict(declared or {})
         for name, settings in self.services.items():
             given = settings.model_dump(exclude_unset=True, include=set(Policy._fields))
@@ -220,7 +239,7 @@ class Config(Section):
         )
 
     def service_sources(self) -> dict[str, Any]:
-        """Where the services come from, as plain data for a worker."""
+        """Return where the services come from, as plain data for a worker."""
         return {
             "folder": str(self.folder),
             "imports": self.imports,

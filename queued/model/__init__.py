@@ -1,1 +1,1 @@
-"""Tasks, their states and the decisions about them. Pure: no I/O."""
+"""Defines tasks, their states and the decisions about them. Nothing here does I/O."""

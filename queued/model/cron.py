@@ -1,4 +1,4 @@
-"""When a schedule fires."""
+"""Computes when a schedule fires."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -10,7 +10,7 @@ from queued.model.errors import InvalidInput
 
 
 def ticks(cron: str, timezone: str, after: float) -> Iterator[datetime]:
-    """The ticks after an instant. A time of day fires once, also when the clocks change."""
+    """Yield the ticks after an instant. A time of day fires once, even when the clocks change."""
     try:
         upcoming = CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(timezone)))
     except CronSimError as error:

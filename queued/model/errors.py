@@ -1,4 +1,4 @@
-"""Errors that queued raises, and the two that a service raises to steer its task."""
+"""Defines the errors that queued raises, and those that a service raises to fail or snooze."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class QueuedError(Exception):
-    """The base of queued's errors. The message names the cause and the remedy."""
+    """Is the base class of queued's errors. The message names the cause and the remedy."""
 
 
 class InvalidInput(QueuedError, ValueError):
@@ -81,7 +81,7 @@ class Snooze(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The tail of an error message that names near matches, or nothing."""
+    """Return the end of an error message that names near matches, or "" if there are none."""
     from difflib import get_close_matches
 
     matches = " or ".join(f'"{match}"' for match in get_close_matches(word, list(known), n=2))

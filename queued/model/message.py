@@ -1,4 +1,4 @@
-"""Messages for the broker, and from it."""
+"""Builds the messages that go to the broker, and reads those that come from it."""
 
 import hashlib
 import os
@@ -12,6 +12,8 @@ ID_LENGTH = 32
 
 
 class Message(NamedTuple):
+    """Holds a message that is to be published."""
+
     message_id: str
     routing_key: str
     body: str
@@ -28,7 +30,7 @@ def new_ids(count: int) -> list[str]:
 
 
 def check_broker_name(name: str, what: str) -> str:
-    """AMQP limits names in bytes, not characters."""
+    """Check a name for the broker. AMQP limits names in bytes, not characters."""
     name = check_name(name, what)
     if len(name.encode()) > MAX_NAME_LENGTH:
         raise InvalidInput(f"{what} is longer than the limit of {MAX_NAME_LENGTH} bytes")
@@ -39,8 +41,8 @@ def read_payload(body: bytes) -> dict[str, Any]:
     return load_object(body.decode("utf-8-sig", "surrogateescape"), "the body")
 
 
-def repeat_key(queue: str, message_id: str | bytes) -> str:
-    """The `unique_key` that all copies of a message in that queue share. An id is any bytes."""
+def deduplication_key(queue: str, message_id: str | bytes) -> str:
+    """Return the `unique_key` that all copies of a message in that queue share."""
     raw = message_id.encode() if isinstance(message_id, str) else message_id
     digest = hashlib.sha256(queue.encode() + b"\0" + raw).hexdigest()
     return f"rabbitmq:{digest[:32]}"

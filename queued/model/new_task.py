@@ -1,4 +1,4 @@
-"""A task that is about to be added: its input, checked and in the form that is stored."""
+"""Checks the input of a task that is about to be added, and converts it to its stored form."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
@@ -12,7 +12,7 @@ NewTask = dict[str, Any]
 
 
 class TaskOptions(TypedDict, total=False):
-    """The keywords of `add`: the table's input columns, `delay` and `unique_for`."""
+    """Lists the keywords of `add`: the table's input columns, `delay` and `unique_for`."""
 
     run_category: str | None
     meta_data: object
@@ -28,6 +28,8 @@ class TaskOptions(TypedDict, total=False):
 
 
 def _named(read: Callable[[Any], float]) -> Callable[[Any, str], float]:
+    """Wrap a parser so that its errors name the option."""
+
     def check(value: Any, what: str) -> float:
         try:
             return read(value)

@@ -1,4 +1,4 @@
-"""The status of all categories, from their counts: few lines, and what is worth pointing out."""
+"""Summarises the categories' counts as the lines and notes of `queue status`."""
 
 import heapq
 import re
@@ -16,7 +16,7 @@ from queued.model.times import from_epoch
 Grouping = bool | Literal["configured"]
 
 # More categories than this with one prefix become one line.
-FAMILY_SIZE = 10
+MAX_UNFOLDED = 10
 MAX_LINES = 100
 _BACKLOG = 5
 
@@ -25,6 +25,8 @@ _STEM = re.compile(r"[^:]*:|\D*")
 
 
 class CategoryCounts(NamedTuple):
+    """Holds the number of tasks in each status, for one category."""
+
     name: str
     pending: int
     processing: int
@@ -38,6 +40,8 @@ class CategoryCounts(NamedTuple):
 
 @dataclass
 class Overview:
+    """Groups categories into lines, and points out what keeps tasks from running."""
+
     rules: Rules
     now: float
     pauses: Sequence[str]
@@ -53,25 +57,25 @@ class Overview:
         }
 
     def lines(
-        self, tallies: Sequence[CategoryCounts], within: str | None, fold: Grouping
+        self, categories: Sequence[CategoryCounts], within: str | None, fold: Grouping
     ) -> list[CategoryStatus]:
         if fold == "configured":
             by_pattern: dict[str, list[CategoryCounts]] = defaultdict(list)
-            for tally in tallies:
-                by_pattern[self.rules.category(tally.name).pattern or "other"].append(tally)
+            for category in categories:
+                by_pattern[self.rules.category(category.name).pattern or "other"].append(category)
             groups = list(by_pattern.items())
         else:
-            groups = _folded(tallies, within) if fold else [(t.name, [t]) for t in tallies]
+            groups = _folded(categories, within) if fold else [(c.name, [c]) for c in categories]
         return [self._line(name, group) for name, group in sorted(groups, key=lambda g: g[0])]
 
     def notes(
         self,
-        tallies: Sequence[CategoryCounts],
+        categories: Sequence[CategoryCounts],
         processors: Sequence[ProcessorStatus],
         *,
         complete: bool,
     ) -> list[str]:
-        """`complete` says whether the tallies are those of all categories."""
+        """Return advice for the operator. `complete` says whether all categories are given."""
         alive = [processor for processor in processors if processor.alive]
         notes = [
             f'Processor "{processor.name}" has gone silent; restart it, or start another.'
@@ -81,25 +85,27 @@ class Overview:
         if self.held:
             notes.append(
                 f"Held by a task that failed or snoozed: {_some(self.held)}. "
-                "`queue errors` shows why; `queue retry` or `queue cancel` lets go."
+                "`queue errors` shows why; `queue retry` or `queue cancel` unblocks the category."
             )
         patterns = {pattern for processor in alive for pattern in processor.categories or ["*"]}
-        moving = [t for t in tallies if (t.due or t.processing) and not self._is_blocked(t.name)]
-        unserved = set() if "*" in patterns else {t.name for t in moving if t.due}
+        active = [c for c in categories if (c.due or c.processing) and not self._is_blocked(c.name)]
+        unserved = set() if "*" in patterns else {c.name for c in active if c.due}
         for pattern in patterns:
             unserved = {name for name in unserved if not matches(pattern, name)}
         if unserved:
             notes.append(f"No live processor serves {_some(unserved)}; start `queue processor`.")
         workers = sum(processor.workers for processor in alive) if complete else 0
-        return notes + self._idle_workers([t for t in moving if t.name not in unserved], workers)
+        return notes + self._idle_workers([c for c in active if c.name not in unserved], workers)
 
-    def _idle_workers(self, moving: Sequence[CategoryCounts], workers: int) -> list[str]:
-        if not 0 < len(moving) < workers:
+    def _idle_workers(self, active: Sequence[CategoryCounts], workers: int) -> list[str]:
+        if not 0 < len(active) < workers:
             return []
-        seats = {tally.name: self.rules.category(tally.name).concurrency for tally in moving}
-        idle = workers - sum(min(seats[t.name], t.due + t.processing) for t in moving)
-        longest = max(moving, key=lambda tally: tally.due * (seats[tally.name] == 1))
-        if idle < 1 or longest.due < _BACKLOG or seats[longest.name] > 1:
+        concurrency = {
+            category.name: self.rules.category(category.name).concurrency for category in active
+        }
+        idle = workers - sum(min(concurrency[c.name], c.due + c.processing) for c in active)
+        longest = max(active, key=lambda category: category.due * (concurrency[category.name] == 1))
+        if idle < 1 or longest.due < _BACKLOG or concurrency[longest.name] > 1:
             return []
         return [
             f'{longest.due:,} tasks wait in "{longest.name}", which runs one at a time, while '
@@ -133,26 +139,27 @@ class Overview:
 
 
 def _folded(
-    tallies: Sequence[CategoryCounts], within: str | None
+    categories: Sequence[CategoryCounts], within: str | None
 ) -> list[tuple[str, list[CategoryCounts]]]:
+    """Group the categories that share a prefix, to keep the number of lines small."""
     prefix = (within or "").removesuffix("*")
-    families: dict[str, list[CategoryCounts]] = defaultdict(list)
-    for tally in tallies:
-        stem = _STEM.match(tally.name, len(prefix))
-        families[tally.name[: stem.end()] if stem else prefix].append(tally)
+    by_prefix: dict[str, list[CategoryCounts]] = defaultdict(list)
+    for category in categories:
+        stem = _STEM.match(category.name, len(prefix))
+        by_prefix[category.name[: stem.end()] if stem else prefix].append(category)
     groups: list[tuple[str, list[CategoryCounts]]] = []
     rest: list[CategoryCounts] = []
-    for stem_text, family in families.items():
-        if len(family) <= FAMILY_SIZE:
-            groups += [(tally.name, [tally]) for tally in family]
+    for stem_text, members in by_prefix.items():
+        if len(members) <= MAX_UNFOLDED:
+            groups += [(category.name, [category]) for category in members]
         elif stem_text == prefix:
-            rest += family
+            rest += members
         else:
-            groups.append((f"{stem_text}*", family))
+            groups.append((f"{stem_text}*", members))
     # Names with nothing in common, such as UUIDs: the busiest keep their lines.
     if len(groups) > MAX_LINES:
-        groups.sort(key=lambda group: -sum(t.pending + t.processing + t.error for t in group[1]))
-        rest += [tally for _, group in groups[MAX_LINES - 1 :] for tally in group]
+        groups.sort(key=lambda group: -sum(c.pending + c.processing + c.error for c in group[1]))
+        rest += [category for _, group in groups[MAX_LINES - 1 :] for category in group]
         del groups[MAX_LINES - 1 :]
     return [*groups, (f"{prefix}*", rest)] if rest else groups
 

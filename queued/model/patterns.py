@@ -1,4 +1,4 @@
-"""Category patterns: a name, or a prefix with a trailing `*`."""
+"""Matches categories against patterns. A pattern is a name, or a prefix with a trailing `*`."""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -18,25 +18,25 @@ def matches(pattern: str, category: str) -> bool:
 
 
 def best_match(patterns: Iterable[str], category: str) -> str | None:
-    """An exact name wins, then the longest prefix."""
+    """Return the pattern that applies: an exact name, else the longest prefix."""
     found = [pattern for pattern in patterns if matches(pattern, category)]
     return max(found, key=lambda pattern: (not is_prefix(pattern), len(pattern)), default=None)
 
 
 def span(pattern: str) -> Span:
-    """The names that match, as a range of an index."""
+    """Return the names that match, as a range of an index."""
     if is_prefix(pattern):
         return pattern[:-1], _past(pattern[:-1])
     return pattern, after(pattern)
 
 
 def after(category: str) -> str:
-    """The first name that sorts after it. Names hold no NUL."""
+    """Return the first name that sorts after this one. Names hold no NUL."""
     return category + "\x01"
 
 
 def open_spans(patterns: Iterable[str], is_open: Callable[[str], bool]) -> list[Span]:
-    """The ranges of names that are open, given every pattern that `is_open` depends on."""
+    """Return the ranges of names that are open, given every pattern that `is_open` depends on."""
     edges = sorted({"", END, *(edge for pattern in patterns for edge in span(pattern))})
     spans: list[Span] = []
     for low, high in pairwise(edges):
@@ -47,7 +47,7 @@ def open_spans(patterns: Iterable[str], is_open: Callable[[str], bool]) -> list[
 
 
 def _past(prefix: str) -> str:
-    """The first name that sorts after all those with the prefix."""
+    """Return the first name that sorts after all those with the prefix."""
     stem = prefix.rstrip(END[0])
     if not stem:
         return END

@@ -1,4 +1,4 @@
-"""Rate limits: at most so many starts in any stretch of `period` seconds."""
+"""Decides when a rate limit allows a task to start."""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,12 +9,14 @@ from queued.model.times import parse_duration
 # Recent starts, oldest first, as (instant, how many).
 StartLog = list[tuple[float, int]]
 
-# A task starts a moment after it is claimed, so its start is booked that much later.
+# A task starts a moment after it is claimed, so its start is recorded that much later.
 _START_LAG = 0.02
 _MAX_ENTRIES = 100
 
 
 class Rate(NamedTuple):
+    """Allows at most `starts_allowed` starts in any sliding window of `period` seconds."""
+
     starts_allowed: int
     period: float
 
@@ -27,13 +29,19 @@ class Rate(NamedTuple):
     def next_start(self, starts: StartLog, now: float) -> float:
         return now if self.allowance(starts, now) else self.recent(starts, now)[0][0] + self.period
 
-    def book(self, starts: StartLog, now: float, count: int) -> StartLog:
-        """Starts that are close together share an entry, dated by the later: never too lenient."""
-        recent, at = self.recent(starts, now), now + _START_LAG
+    def record(self, starts: StartLog, now: float, count: int) -> StartLog:
+        """Return the log with `count` more starts.
+
+        Starts that are close together share an entry, which keeps the log short. It is dated by the
+        later one, so the limit is never exceeded.
+        """
+        recent = self.recent(starts, now)
+        at = now + _START_LAG
         grain = self.period / _MAX_ENTRIES
         if recent and recent[-1][0] // grain >= at // grain:
             last_at, last_count = recent.pop()
-            at, count = max(at, last_at), count + last_count
+            at = max(at, last_at)
+            count = count + last_count
         return [*recent, (at, count)]
 
 

@@ -1,4 +1,4 @@
-"""What the client tells operators."""
+"""Defines the reports that the client returns to operators."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,7 +8,7 @@ from queued.model.task import TaskRecord, Trial
 
 @dataclass(frozen=True)
 class CategoryStatus:
-    """One category, or with `categories` above 1, all those folded into a prefix."""
+    """Describes one category or, with `categories` above 1, all those folded into a prefix."""
 
     run_category: str
     categories: int
@@ -23,6 +23,8 @@ class CategoryStatus:
 
 @dataclass(frozen=True)
 class ProcessorStatus:
+    """Describes a registered processor, which may be alive or silent."""
+
     name: str
     host: str
     pid: int
@@ -37,6 +39,8 @@ class ProcessorStatus:
 
 @dataclass(frozen=True)
 class QueueStatus:
+    """Describes the whole queue: its categories, processors and pauses."""
+
     categories: list[CategoryStatus]
     processors: list[ProcessorStatus]
     paused: list[str]
@@ -47,6 +51,8 @@ class QueueStatus:
 
 @dataclass(frozen=True)
 class ErrorGroup:
+    """Counts the failed tasks that have one service and one type of error."""
+
     model: str
     error_type: str | None
     count: int
@@ -60,7 +66,7 @@ class ErrorGroup:
 
 @dataclass(frozen=True)
 class WaitingFor:
-    """Why a task is not running.
+    """Says why a task is not running.
 
     `reason` is one of: behind, held, paused, window, rate_limit, retry, delayed, children,
     no_processor, dead_processor, worker.
@@ -74,13 +80,15 @@ class WaitingFor:
 
 @dataclass(frozen=True)
 class Progress:
+    """Says how much of its work a task has done."""
+
     done: float
     total: float | None
 
 
 @dataclass(frozen=True)
 class TreeNode:
-    """A task and some of its children. `child_counts` counts them all."""
+    """Describes a task and some of its children. `child_counts` counts them all."""
 
     id: int
     model: str
@@ -93,6 +101,8 @@ class TreeNode:
 
 @dataclass(frozen=True)
 class TaskDetails:
+    """Describes one task, with its history, its tree and why it waits."""
+
     task: TaskRecord
     history: list[Trial]
     progress: Progress | None
@@ -104,7 +114,7 @@ class TaskDetails:
 
 @dataclass
 class Changes:
-    """What `retry` or `cancel` changed, or would change."""
+    """Says what `retry` or `cancel` changed, or would change."""
 
     ids: list[int] = field(default_factory=list)
     descendants: int = 0
@@ -119,6 +129,8 @@ class Changes:
 
 @dataclass(frozen=True)
 class ScheduleStatus:
+    """Describes a schedule, with its next ticks and its last task."""
+
     name: str
     cron: str
     timezone: str
@@ -132,7 +144,7 @@ class ScheduleStatus:
 
 @dataclass(frozen=True)
 class Activity:
-    """The outcomes of one stretch of time. Times are totals, in seconds."""
+    """Sums the outcomes of one stretch of time. Times are totals, in seconds."""
 
     at: datetime
     completed: int

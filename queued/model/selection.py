@@ -1,4 +1,4 @@
-"""Which tasks a command is about."""
+"""Describes which tasks a command applies to."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from queued.model.values import check_name, storable
 
 
 class Filters(TypedDict, total=False):
-    """The keywords of `list`, `count`, `errors`, `retry` and `cancel`. All must match."""
+    """Lists the keywords of `list`, `count`, `errors`, `retry` and `cancel`. All must match."""
 
     status: str | Iterable[str] | None
     category: str | None
@@ -27,6 +27,8 @@ class Filters(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Selection:
+    """Holds checked ids and filters. A field that is None does not restrict the selection."""
+
     ids: tuple[int, ...] | None = None
     statuses: tuple[str, ...] | None = None
     category: str | None = None
@@ -43,7 +45,7 @@ class Selection:
         return all(value is None for value in vars(self).values())
 
     def required(self, verb: str, *, unless: bool) -> Self:
-        """A forgotten argument must not change every task."""
+        """Refuse an empty selection, so that a forgotten argument does not change every task."""
         if self.is_everything and not unless:
             raise InvalidInput(f"say which tasks to {verb}: give ids, a filter, or all=True")
         return self
@@ -54,7 +56,9 @@ class Selection:
         for key in filters.keys() - known.keys():
             remedy = suggest(key, known) or f"; the filters are {', '.join(known)}"
             raise InvalidInput(f'unknown filter "{key}"{remedy}')
-        status, error, since = filters.get("status"), filters.get("error"), filters.get("since")
+        status = filters.get("status")
+        error = filters.get("error")
+        since = filters.get("since")
         statuses = () if status is None else _several(status)
         if error is not None and not (isinstance(error, str) and error):
             raise InvalidInput("error must be text that is not empty")

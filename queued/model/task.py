@@ -1,4 +1,4 @@
-"""A task as clients see it."""
+"""Describes a task as clients see it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +13,8 @@ from queued.model.values import load_json, load_object
 
 
 class Status(StrEnum):
+    """Lists the values of the column `status`."""
+
     PENDING = "Pending"
     PROCESSING = "Processing"
     COMPLETE = "Complete"
@@ -21,7 +23,7 @@ class Status(StrEnum):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """The status with that name, in any letter case."""
+        """Return the status with that name, in any letter case."""
         try:
             return cls(str(text).strip().capitalize())
         except ValueError:
@@ -34,7 +36,7 @@ def is_final(status: str, run_at: object) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class TaskRecord:
-    """A row of the `queue` table. JSON is decoded; text that is not valid JSON stays text."""
+    """Holds a row of the `queue` table. JSON is decoded; text that is not valid JSON stays text."""
 
     id: int
     model: str
@@ -101,7 +103,7 @@ PUBLIC_COLUMNS = tuple(field.name for field in fields(TaskRecord))
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """A failed or interrupted start. `step` is run, child_tasks_completed or cleanup."""
+    """Describes a failed or interrupted start. `step` is run, child_tasks_completed or cleanup."""
 
     trial: int
     step: str

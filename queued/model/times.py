@@ -1,4 +1,4 @@
-"""Durations and instants as people write them."""
+"""Parses durations and instants as people write them."""
 
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from warnings import catch_warnings
@@ -13,7 +13,7 @@ YEARS = range(1970, 9999)
 
 
 def parse_duration(value: Duration) -> float:
-    """Seconds, from a number, a timedelta or text such as "250ms" or "1h30m"."""
+    """Return seconds, given a number, a timedelta or text such as "250ms" or "1h30m"."""
     seconds: object = value
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
@@ -29,7 +29,10 @@ def parse_duration(value: Duration) -> float:
 
 
 def parse_instant(value: Moment, zone: tzinfo | None = None) -> datetime:
-    """An aware datetime. A value without an offset is read in `zone`, or refused without one."""
+    """Return an aware datetime.
+
+    A value with no offset is read in `zone`, or refused without one.
+    """
     if isinstance(value, str):
         value = _read_date(value)
     if not isinstance(value, date):
@@ -45,7 +48,7 @@ def parse_instant(value: Moment, zone: tzinfo | None = None) -> datetime:
 
 
 def parse_past(value: Moment | timedelta, now: datetime) -> datetime:
-    """An instant given as an age ("30d", "6 months ago") or a date (UTC unless it says)."""
+    """Return an instant, given an age ("30d", "6 months ago") or a date (UTC unless it says)."""
     import pytimeparse2
 
     age = value if isinstance(value, timedelta) else None

@@ -1,4 +1,4 @@
-"""What may be stored: JSON documents, names and text, each within its limit."""
+"""Checks and converts what is stored: JSON documents, names and text, each within its limit."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
 def dump_json(value: object, what: str) -> str:
-    """JSON text that both databases can store."""
+    """Return JSON text that every database can store."""
     try:
         text = _encode(value)
     except RecursionError:
@@ -87,7 +87,7 @@ def load_json(text: str, what: str) -> Any:
 
 
 def load_object(text: str | None, what: str) -> dict[str, Any]:
-    """A stored payload or meta_data. NULL and PHP's empty array read as an empty object."""
+    """Decode a stored payload or meta_data. NULL and PHP's empty array read as an empty object."""
     if text is None or text == "{}":
         return {}
     value = load_json(text, what)
@@ -118,7 +118,7 @@ def check_integer(value: object, what: str, minimum: int = -MAX_INTEGER) -> int:
 
 
 def storable(text: str) -> str:
-    """Any text as a column takes it: NUL and lone surrogates escaped, a huge middle cut."""
+    """Make any text fit a column: escape NUL and lone surrogates, and cut a huge text's middle."""
     if len(text) > MAX_ERROR_LENGTH:
         half = MAX_ERROR_LENGTH // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters cut]\n{text[-half:]}"
@@ -158,7 +158,8 @@ def _check_limits(text: str, what: str) -> None:
 
 
 def _depth(text: str) -> int:
-    depth, level = 0, [_decode(text)]
+    depth = 0
+    level = [_decode(text)]
     while containers := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
         level = [

@@ -1,4 +1,4 @@
-"""Hours in which a category's tasks may start."""
+"""Parses the hours in which a category's tasks may start, and finds the next opening."""
 
 import re
 from collections.abc import Iterable
@@ -15,6 +15,8 @@ _DAY_MINUTES = 24 * 60
 
 
 class Window(NamedTuple):
+    """Holds the weekdays on which a window opens, and its hours."""
+
     days: frozenset[int]
     # Minutes from the midnight that begins the opening's day.
     opens: int
@@ -44,7 +46,7 @@ def _day(name: str) -> int:
 
 
 def next_opening(windows: Iterable[str], timezone: str, now: float) -> float:
-    """`now` if a window is open, else the instant at which the next one opens."""
+    """Return `now` if a window is open, else the instant at which the next one opens."""
     today = datetime.fromtimestamp(now, ZoneInfo(timezone)).replace(
         hour=0, minute=0, second=0, microsecond=0, fold=0
     )

@@ -1,7 +1,7 @@
-"""RabbitMQ beside the database: events out, messages in, and wake-ups."""
+"""Connects the queue to RabbitMQ: it sends events, turns messages into tasks, carries wake-ups."""
 
 from queued.rabbitmq.bridge import Bridge
 from queued.rabbitmq.connection import check_broker
-from queued.rabbitmq.wakeups import Bell
+from queued.rabbitmq.wakeups import ClientNotifier
 
-__all__ = ["Bell", "Bridge", "check_broker"]
+__all__ = ["Bridge", "ClientNotifier", "check_broker"]

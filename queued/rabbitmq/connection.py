@@ -1,4 +1,4 @@
-"""One connection to the broker, driven by the thread that uses it.
+"""Wraps one connection to the broker, which is driven by the thread that uses it.
 
 It is built on pika's event loop: the thread-safe connection takes three times the CPU per message,
 and that would be taken from the processor.
@@ -32,11 +32,11 @@ _REMEDIES = {
 
 
 class BrokerError(QueuedError):
-    """The broker cannot be reached, or refused something."""
+    """Reports that the broker cannot be reached, or refused something."""
 
 
 class Broker:
-    """Where to connect. As text it names the broker, without the password."""
+    """Holds a broker's connection parameters. As text it names the broker, without the password."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -58,7 +58,7 @@ class Broker:
         if given.heartbeat is None:
             given.heartbeat = _HEARTBEAT
         given.client_properties = {"connection_name": "queued", **(given.client_properties or {})}
-        # A message that pika refuses would come back for ever. We must see it to reject it.
+        # Accept any size: a message that pika refuses cannot be rejected, and returns for ever.
         given.max_inbound_message_body_size = given.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
 
     def __str__(self) -> str:
@@ -69,7 +69,10 @@ class Broker:
 
 
 class Connection:
-    """Only `interrupt` and `give_up_at` are for other threads."""
+    """Offers blocking calls, with timeouts, on one connection and its channel.
+
+    Other threads may use only `interrupt` and `give_up_at`.
+    """
 
     def __init__(self, broker: Broker) -> None:
         import pika
@@ -91,11 +94,11 @@ class Connection:
         self._open_channel()
 
     def close(self) -> None:
-        """Send what is buffered, if the broker takes it soon."""
+        """Close the connection, first sending what is buffered if the broker takes it soon."""
         if self._pika.is_open:
             if self.channel:
-                # pika would cancel them first. A quorum queue then takes its messages back out of
-                # order, and any queue looks free while we still hold some.
+                # Keep pika from cancelling the consumers first. A quorum queue would then requeue
+                # out of order, and any queue would look free while we still hold its messages.
                 self.channel._consumers.clear()
             self._pika.close()
             self._run(lambda: self._pika.is_closed, _CLOSE_TIMEOUT)
@@ -106,7 +109,7 @@ class Connection:
         self._loop.close()
 
     def interrupt(self) -> None:
-        """Make a wait look at its condition again."""
+        """Make a `wait` in progress check its condition again."""
         self._loop.add_callback_threadsafe(_nothing)
 
     def wait(self, condition: Callable[[], object], seconds: float) -> bool:
@@ -144,7 +147,7 @@ class Connection:
             self.call(method, name, durable=True, **options)
 
     def consume(self, queue: str, receive: Callable[..., object], **options: Any) -> None:
-        """`receive` is given the delivery, the properties and the body."""
+        """Subscribe to a queue. `receive` is given each delivery, its properties and its body."""
         gone = f'the queue "{queue}" was deleted or has moved'
         self._open().add_on_cancel_callback(lambda _: self._fail(None, gone))
         self.call("basic_consume", queue, lambda _, *message: receive(*message), **options)
@@ -202,7 +205,7 @@ def check_broker(settings: RabbitMQ) -> str:
 
 
 def _root_cause(error: Any) -> str:
-    """pika wraps an error in up to three others, each in a different way."""
+    """Return the innermost error's text. pika wraps it in up to three others, each differently."""
     inner = [
         *getattr(error, "exceptions", ())[-1:],
         getattr(error, "exception", None),

@@ -1,4 +1,4 @@
-"""The dashboard and the metrics, as a WSGI application."""
+"""Provides the dashboard and the metrics, as a WSGI application."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""Who may look, who may change things, and what a browser may do with a page."""
+"""Decides who may see the dashboard and who may change tasks, and sets the security headers."""
 
 import re
 import secrets
@@ -28,6 +28,8 @@ _HEADERS = {
 
 
 class Access:
+    """Checks each request's host name, credentials and CSRF token."""
+
     def __init__(
         self,
         password: str | None,
@@ -48,14 +50,17 @@ class Access:
                 "allowed_hosts opens the dashboard to other machines; give password or authorize"
             )
 
-    def guard(self, app: Flask) -> None:
+    def install(self, app: Flask) -> None:
         for check in self._check_host, self._check_visitor, self._check_change:
             app.before_request(check)
         app.after_request(_add_headers)
         app.jinja_env.globals.update(csrf_token=_csrf_token, read_only=self._read_only)
 
     def _check_host(self) -> None:
-        """Another site can point its own name at this address, and so read what is served here."""
+        """Refuse unknown host names.
+
+        Another site could point its own name at this address (DNS rebinding), and read the pages.
+        """
         name = _host_name(request.host)
         if is_loopback(name) or name in self._hosts or (_address(name) and not self._local_only):
             return
@@ -87,7 +92,7 @@ class Access:
             abort(403, "This dashboard is read-only. Use the queue command to change tasks.")
         if request.method != "POST":
             return
-        # Ports and subdomains share cookies, so the token alone does not tell them from us.
+        # Check the origin as well as the token, because other ports and subdomains share cookies.
         from_here = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
         if not (from_here and _same(request.form.get("csrf_token", ""), _csrf_token())):
             abort(
@@ -105,7 +110,7 @@ def is_loopback(host: str) -> bool:
 
 
 def set_cookie(response: Response, name: str, value: str, max_age: int | None = None) -> None:
-    """A cookie that scripts cannot read, and that stays under the dashboard's own prefix."""
+    """Set a cookie that scripts cannot read, and that stays under the dashboard's prefix."""
     response.set_cookie(
         name,
         value,
@@ -125,7 +130,7 @@ def _address(host: str) -> IPv4Address | IPv6Address | None:
 
 
 def _host_name(text: str) -> str:
-    """From `name`, `name:port` or a whole URL."""
+    """Return the host name in `name`, `name:port` or a whole URL."""
     try:
         return (urlsplit(text if "://" in text else f"//{text}").hostname or "").rstrip(".")
     except ValueError:
@@ -146,7 +151,10 @@ def _same(given: str, expected: str) -> bool:
 
 
 def _csrf_token() -> str:
-    """Kept in a cookie and repeated in each form, so that several processes need no shared key."""
+    """Return the visitor's CSRF token.
+
+    It is kept in a cookie and repeated in each form, so several processes need no shared key.
+    """
     token: str = request.cookies.get(_TOKEN_COOKIE) or g.setdefault(
         "new_csrf_token", secrets.token_urlsafe()
     )

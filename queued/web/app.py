@@ -1,4 +1,4 @@
-"""Putting the application together."""
+"""Assembles the Flask application, and turns errors into pages."""
 
 from collections.abc import Iterable
 
@@ -29,7 +29,7 @@ def create_app(
     allowed_hosts: Iterable[str] = (),
     read_only: bool = False,
 ) -> Flask:
-    """A WSGI application, which can be mounted under any prefix.
+    """Return the dashboard as a WSGI application, which can be mounted under any prefix.
 
     It serves only its own machine unless it has a `password`, or an `authorize` function that
     is given each request's WSGI environment. `allowed_hosts` are the names it is reached by.
@@ -42,20 +42,20 @@ def create_app(
         here=navigation.here, take_notice=navigation.take_notice, statuses=list(Status)
     )
     attach(app, queue)
-    Access(password, authorize, allowed_hosts, read_only).guard(app)
+    Access(password, authorize, allowed_hosts, read_only).install(app)
     for module in pages, tasks, actions, monitoring:
         app.register_blueprint(module.blueprint)
-    app.register_error_handler(QueuedError, _explain_refusal)
-    app.register_error_handler(HTTPException, _explain)
+    app.register_error_handler(QueuedError, _queued_error_page)
+    app.register_error_handler(HTTPException, _error_page)
     return app
 
 
-def _explain_refusal(error: QueuedError) -> Response:
+def _queued_error_page(error: QueuedError) -> Response:
     kinds = {TaskNotFound: NotFound, InvalidInput: BadRequest}
-    return _explain(kinds.get(type(error), ServiceUnavailable)(formats.sentence(error)))
+    return _error_page(kinds.get(type(error), ServiceUnavailable)(formats.sentence(error)))
 
 
-def _explain(error: HTTPException) -> Response:
+def _error_page(error: HTTPException) -> Response:
     message = error.description
     if isinstance(error, InternalServerError):
         message = "This is a fault in the dashboard. Its log has the traceback."

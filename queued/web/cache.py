@@ -1,4 +1,4 @@
-"""Reports that read many rows, each kept for a time proportional to what it cost."""
+"""Caches the results of costly queries, each for a time proportional to what it cost."""
 
 import threading
 import time
@@ -10,40 +10,48 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-# A report then takes a fortieth of the time, or three if PostgreSQL runs it on three cores.
+# Cache each result for 40 times its query time, which limits the dashboard to about 2.5% of one
+# connection.
 KEPT_PER_SECOND_SPENT = 40
 # A query that once hung must not freeze the page for an hour.
 LONGEST_KEPT = 300
 
 
 @dataclass(frozen=True)
-class Report(Generic[T]):
+class Cached(Generic[T]):
+    """Holds a query's result, when it was read, and when it expires."""
+
     value: T
     taken: datetime
     expires: float
 
 
 class _Slot:
+    """Holds one key's result, and the lock under which it is read."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.report: Report[Any] | None = None
+        self.report: Cached[Any] | None = None
 
 
 class Cache:
+    """Keeps the results of the most recently used queries."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._slot = lru_cache(maxsize=32)(lambda key: _Slot())
 
-    def get(self, key: Hashable, read: Callable[[], T]) -> Report[T]:
-        """Those who ask while it is being read wait for that reading, and share it."""
+    def get(self, key: Hashable, read: Callable[[], T]) -> Cached[T]:
+        """Return the cached result, or call `read`. Concurrent callers share one call."""
         slot = self._slot(key)
         with slot.lock:
             if slot.report is None or self._clock() >= slot.report.expires:
-                taken, start = datetime.now(UTC), self._clock()
+                taken = datetime.now(UTC)
+                start = self._clock()
                 value = read()
                 end = self._clock()
                 kept = min((end - start) * KEPT_PER_SECOND_SPENT, LONGEST_KEPT)
-                slot.report = Report(value, taken, end + kept)
+                slot.report = Cached(value, taken, end + kept)
             return slot.report
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The bars of the overview's charts. The template draws them."""
+"""Computes the bars of the overview's charts. The template draws them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ from queued.web.formats import duration, number
 
 
 class Period(NamedTuple):
+    """Describes the time that a chart spans, and how it is divided into bars."""
+
     buckets: int
     minutes_each: int
     bucket_name: str
@@ -24,6 +26,8 @@ PERIODS = {
 
 
 class Bar(NamedTuple):
+    """Holds one bar's time, height and label."""
+
     at: datetime
     height: float  # of 100
     text: str
@@ -31,6 +35,8 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """Holds what the template needs to draw one chart."""
+
     title: str
     tone: str
     headline: str
@@ -44,14 +50,14 @@ def charts(series: Sequence[Activity], period: Period) -> list[Chart]:
     def per_bucket(count: float) -> str:
         return f"{number(count)} {period.bucket_name}"
 
-    def plot(values: Sequence[float], spell: Callable[[float], str]) -> tuple[str, list[Bar]]:
+    def plot(values: Sequence[float], label: Callable[[float], str]) -> tuple[str, list[Bar]]:
         peak = max(values)
         bars = [
             # Rounded up, so that one failure beside thousands still shows.
-            Bar(bucket.at, value and 2 * math.ceil(50 * value / peak), spell(value))
+            Bar(bucket.at, value and 2 * math.ceil(50 * value / peak), label(value))
             for bucket, value in zip(series, values, strict=True)
         ]
-        return spell(peak) if peak else "", bars
+        return label(peak) if peak else "", bars
 
     completed = [bucket.completed for bucket in series]
     failed = [bucket.failed for bucket in series]

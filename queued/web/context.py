@@ -1,11 +1,11 @@
-"""The queue and the cache of the application that serves the current request."""
+"""Gives a request the queue and the cache of the application that serves it."""
 
 from collections.abc import Callable, Hashable
 
 from flask import Flask, current_app
 
 from queued.client.queue import Queue
-from queued.web.cache import Cache, Report, T
+from queued.web.cache import Cache, Cached, T
 
 
 def attach(app: Flask, queue: Queue) -> None:
@@ -22,7 +22,7 @@ def cache() -> Cache:
     return reports
 
 
-def cached(key: Hashable, read: Callable[[], T]) -> Report[T]:
+def cached(key: Hashable, read: Callable[[], T]) -> Cached[T]:
     # Connecting and creating the tables must not count as the report's cost, or a new queue
     # would look empty for a minute.
     queue().processors()

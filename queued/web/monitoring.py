@@ -1,4 +1,4 @@
-"""What machines ask for: metrics for Prometheus, and a health check."""
+"""Serves the metrics for Prometheus, and a health check."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -30,15 +30,18 @@ def health() -> Response:
 @blueprint.get("/metrics")
 def metrics() -> Response:
     status = cached("metrics", lambda: queue().status(fold="configured")).value
-    figures = _Figures(
+    collector = _Collector(
         status.categories, queue().totals(), queue().processors(), status.unsent_messages
     )
-    return Response(generate_latest(figures), content_type=_TEXT_FORMAT)
+    return Response(generate_latest(collector), content_type=_TEXT_FORMAT)
 
 
 @dataclass(frozen=True)
-class _Figures:
-    """The label `category` is a pattern from the configuration, or "other"."""
+class _Collector:
+    """Turns the queue's counts into Prometheus metrics.
+
+    The label `category` is a pattern from the configuration, or "other".
+    """
 
     lines: list[CategoryStatus]
     totals: Mapping[str, Activity]

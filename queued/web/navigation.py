@@ -1,4 +1,4 @@
-"""Leaving a page for a confirmation, and coming back to it with a notice."""
+"""Returns the visitor to the page that they left for a confirmation, with a notice."""
 
 import re
 from urllib.parse import urlencode
@@ -12,12 +12,15 @@ _OWN_PAGE = re.compile(r"/([a-z]+(/\d+)?)?(\?[!-~]*)?", re.ASCII)
 
 
 def here() -> str:
-    """This page's address, without the prefix."""
+    """Return this page's address, without the prefix."""
     return f"{request.path}?{urlencode(list(request.args.items(multi=True)))}".rstrip("?")
 
 
 def back() -> str:
-    """Where the visitor came from. Never another site, whatever the link says."""
+    """Return the page that the visitor came from.
+
+    It is never another site, whatever the link says.
+    """
     page = request.args.get("back", "")
     return request.script_root + (page if _OWN_PAGE.fullmatch(page) else "/")
 
@@ -29,7 +32,7 @@ def go_back(notice: str) -> Response:
 
 
 def take_notice() -> str | None:
-    """What the last change did. It is shown once."""
+    """Return the notice of the last change, and clear it so that it is shown once."""
     if notice := request.cookies.get(_NOTICE_COOKIE):
 
         @after_this_request

@@ -1,4 +1,4 @@
-"""The overview, the errors and the schedules."""
+"""Serves the overview, the errors and the schedules."""
 
 from collections import Counter
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""The filters of `list`, read from a URL."""
+"""Reads task filters from a URL's query."""
 
 from typing import Any, cast
 
@@ -21,7 +21,10 @@ _IDS = ("parent", "before", "after")
 
 
 def read_filters(*others: str) -> Filters:
-    """`others` are the page's own parameters. A misspelt filter must not select every task."""
+    """Return the request's filters. `others` are the page's own parameters.
+
+    Any other parameter is refused, because a misspelt filter must not select every task.
+    """
     known = [*Filters.__annotations__, *others]
     for name in request.args.keys() - known:
         remedy = suggest(name, known) or f"; the filters are {', '.join(LABELS)}"

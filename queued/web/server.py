@@ -1,4 +1,4 @@
-"""The server behind `queue web`."""
+"""Runs the HTTP server for `queue web`."""
 
 import logging
 import signal
@@ -9,8 +9,8 @@ from wsgiref.types import WSGIApplication
 
 from waitress.server import create_server
 
-from queued.forwarder import StructlogHandler
 from queued.logs import make_logger
+from queued.logs.handler import StructlogHandler
 from queued.model.errors import InvalidInput, QueuedError
 from queued.web.access import is_loopback
 from queued.web.app import MAX_REQUEST_BYTES
@@ -19,7 +19,7 @@ _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def check_address(host: str, allowed_hosts: Sequence[str], *, has_password: bool) -> list[str]:
-    """The host names to answer to. Refuses to let other machines in without a password."""
+    """Return the host names to answer to. Refuse to let other machines in without a password."""
     if is_loopback(host) and not allowed_hosts:
         return []
     if not has_password:
@@ -32,7 +32,7 @@ def check_address(host: str, allowed_hosts: Sequence[str], *, has_password: bool
 
 
 def serve(app: WSGIApplication, host: str, port: int, prefix: str) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Serve the application until SIGTERM or SIGINT."""
     log = make_logger()
     logging.getLogger().addHandler(StructlogHandler(lambda: log))
     # It warns whenever a request waits for a thread.

@@ -1,4 +1,4 @@
-"""The list of tasks, and one task."""
+"""Serves the list of tasks, and the page of one task."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ blueprint = Blueprint("tasks", __name__, url_prefix="/tasks")
 
 
 class Page(NamedTuple):
+    """Holds one page of the list, and whether there are pages beside it."""
+
     tasks: list[TaskRecord]
     has_newer: bool
     has_older: bool
@@ -30,7 +32,8 @@ class Page(NamedTuple):
 def search() -> tuple[str, int]:
     # As typed, so that a filter that is refused stays in the form.
     query = {name: text for name in LABELS if (text := request.args.get(name))}
-    page, problem = None, None
+    page = None
+    problem = None
     try:
         filters = read_filters("limit")
         if "status" in query:
@@ -50,10 +53,11 @@ def _page_size() -> int:
 
 
 def _page(filters: Filters, size: int) -> Page:
-    """By id rather than by offset: a deep page is as cheap as the first, and none shifts."""
+    """Read one page. Paging is by id, so a deep page is as cheap as the first, and none shifts."""
     towards_newer = "after" in filters
     found = queue().list(limit=size + 1, newest_first=not towards_newer, brief=True, **filters)
-    tasks, has_more = found[:size], len(found) > size
+    tasks = found[:size]
+    has_more = len(found) > size
     if towards_newer:
         return Page(tasks[::-1], has_newer=has_more, has_older=True)
     return Page(tasks, has_newer="before" in filters, has_older=has_more)

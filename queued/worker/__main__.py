@@ -9,7 +9,7 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from queued.forwarder import StructlogHandler
+from queued.logs.handler import StructlogHandler
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.errors import ConfigError
 from queued.model.execution import Outcome, OutcomeKind, TaskRow

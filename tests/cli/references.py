@@ -12,7 +12,7 @@ import click
 
 from queued.cli import main
 from queued.config import rabbitmq, settings
-from queued.config.section import Section
+from queued.config.fields import Section
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARK = "<!-- The rest is written by `python -m tests.cli.references`. -->\n"

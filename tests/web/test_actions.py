@@ -1,6 +1,6 @@
 import pytest
 
-from queued.web.actions.tasks import MOST_REHEARSED
+from queued.web.actions import DRY_RUN_LIMIT
 from tests.support.dashboard import add_failed
 
 
@@ -23,7 +23,7 @@ def test_retry_these_covers_one_group_of_errors(project, queue, visitor):
     assert visitor.open("/errors").text("#notice") == ""
 
 
-@pytest.mark.parametrize("count", [2, MOST_REHEARSED + 1])
+@pytest.mark.parametrize("count", [2, DRY_RUN_LIMIT + 1])
 def test_tasks_added_after_the_question_are_not_cancelled(queue, visitor, count):
     queue.add_many([{"model": "echo", "run_category": "a"}] * count)
     elsewhere = queue.add("echo", run_category="b")

@@ -1,4 +1,4 @@
-"""Reading a file of payloads, in constant memory."""
+"""Reads a CSV or JSON file of payloads, in constant memory."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -18,7 +18,7 @@ _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".
 def read_payloads(
     source: Source, file_format: str | None, layout: Layout
 ) -> Iterator[tuple[int, Any]]:
-    """Each payload, with the line on which it starts."""
+    """Yield each payload, with the line on which it starts."""
     named = file_format or _FORMATS.get(PurePath(source.name).suffix.lower())
     if not named:
         is_csv = layout.delimiter or layout.columns or not source.starts_with("{", "[")

@@ -1,4 +1,4 @@
-"""Finding a CSV file's delimiter and header. What can be read in two ways is refused."""
+"""Finds a CSV file's delimiter and header. A file that can be read in two ways is refused."""
 
 import csv
 import re
@@ -9,7 +9,8 @@ from queued.cli.files.source import BLANKS, Source
 
 _DELIMITERS = ",;\t|"
 _TAKE_AS_IS = "if it is data, give --as-is"
-_SAMPLE_SIZE, _SAMPLE_ROWS = 64 * 1024, 50
+_SAMPLE_SIZE = 64 * 1024
+_SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 # A number, a date or an e-mail address.
 _LOOKS_LIKE_DATA = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*|[^\s@]+@[\w-]+\.[\w.-]+")
@@ -18,7 +19,7 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
-    """What the user said about the file. Each answer turns off the doubts that it settles."""
+    """Holds what the user said about the file. Each option turns off the checks that it answers."""
 
     delimiter: str | None = None
     columns: list[str] | None = None
@@ -27,6 +28,8 @@ class Layout(NamedTuple):
 
 
 class Row(NamedTuple):
+    """Holds a row's cells, and the line on which it starts."""
+
     line: int
     cells: list[str]
 
@@ -40,7 +43,7 @@ def names_in(header: Row) -> list[str]:
 
 
 def find_dialect(source: Source, layout: Layout) -> tuple[str, bool, list[Row]]:
-    """The delimiter, whether spaces follow it, and the first rows as read that way."""
+    """Return the delimiter, whether spaces follow it, and the first rows as read that way."""
     given = layout.delimiter
     if hint := _EXCEL_HINT.fullmatch("".join(source.preview(1)[:1])):
         source.piece()
@@ -51,7 +54,7 @@ def find_dialect(source: Source, layout: Layout) -> tuple[str, bool, list[Row]]:
     samples |= {mark: _sample(source, mark, spaced=True) for mark in spaced}
     fitting = [mark for mark, rows in samples.items() if _is_table(rows)]
     if len(fitting) > 1:
-        raise source.refusal(
+        raise source.error_at(
             samples[fitting[0]][0].line,
             f"both {fitting[0]!r} and {fitting[1]!r} could be the delimiter; give --delimiter",
         )
@@ -64,27 +67,27 @@ def check_header(source: Source, header: Row, following: list[Row], layout: Layo
     if not layout.as_is:
         if better := _header_below(header, following):
             one_column = "" if len(header.cells) > 1 else ", or if there is one column, --delimiter"
-            raise source.refusal(
+            raise source.error_at(
                 header.line,
                 f'"{names[0]:.40}" looks like a title; if the header is line {better.line}, give '
                 f"--skip-lines {better.line - 1}. If not, give --as-is"
                 f"{one_column}",
             )
         if data := next(filter(_LOOKS_LIKE_DATA.fullmatch, names), None):
-            raise source.refusal(
+            raise source.error_at(
                 header.line,
                 f'"{data:.40}" looks like data, not a column\'s name; name the columns with '
                 "--columns, or confirm this header with --as-is",
             )
         if following and all(map(_UNIT.fullmatch, filter(None, names_in(following[0])))):
-            raise source.refusal(
+            raise source.error_at(
                 following[0].line, f"this looks like a row of units; remove it, or {_TAKE_AS_IS}"
             )
     if any("\0" in name for name in names):
-        raise source.refusal(header.line, "this is not text; give CSV or JSON, or --encoding")
+        raise source.error_at(header.line, "this is not text; give CSV or JSON, or --encoding")
     [(name, count)] = Counter(names).most_common(1)
     if count > 1:
-        raise source.refusal(
+        raise source.error_at(
             header.line,
             f'{count} columns are named "{name:.40}"; rename them, or name all the columns with '
             f"--skip-lines {header.line} --columns",
@@ -95,7 +98,7 @@ def check_last_row(source: Source, row: Row, layout: Layout) -> None:
     cells = names_in(row)
     label = next(filter(None, cells))
     if not layout.as_is and "" in cells and _TOTAL.fullmatch(label):
-        raise source.refusal(
+        raise source.error_at(
             row.line, f'"{label}" looks like a row of totals; remove it, or {_TAKE_AS_IS}'
         )
 
@@ -103,7 +106,8 @@ def check_last_row(source: Source, row: Row, layout: Layout) -> None:
 def _sample(source: Source, delimiter: str, *, spaced: bool) -> list[Row]:
     lines = source.preview(_SAMPLE_SIZE)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced)
-    rows, line = [], source.line
+    rows = []
+    line = source.line
     for cells in reader:
         if not is_empty(cells):
             rows.append(Row(line, cells))
@@ -124,7 +128,10 @@ def _is_table(rows: list[Row]) -> bool:
 
 
 def _evidence(rows: list[Row]) -> tuple[int, bool]:
-    """How many rows the delimiter splits alike. A few stray ones below the header are text."""
+    """Score a delimiter by how many rows it splits into the same number of cells.
+
+    If it does not split the header, a few rows that it does split count for nothing.
+    """
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     splits_first = bool(rows) and len(rows[0].cells) > 1
     alike = max(widths.values(), default=0)
@@ -132,7 +139,7 @@ def _evidence(rows: list[Row]) -> tuple[int, bool]:
 
 
 def _header_below(first: Row, following: list[Row]) -> Row | None:
-    """The row that is more likely the header, if `first` seems to be a title."""
+    """Return the row that is more likely the header, if `first` seems to be a title."""
 
     def filled(row: Row) -> int:
         return sum(map(bool, names_in(row)))

@@ -1,4 +1,4 @@
-"""CSV with a header, read as objects whose values stay text."""
+"""Reads CSV rows as objects whose values stay text."""
 
 import csv
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from queued.model.values import MAX_JSON_BYTES
 
 
 def read_csv(source: Source, layout: Layout) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts."""
+    """Yield each row, with the line on which it starts."""
     csv.field_size_limit(MAX_JSON_BYTES)
     delimiter, spaced, sample = find_dialect(source, layout)
     rows = _rows(source, delimiter, spaced)
@@ -37,7 +37,7 @@ def read_csv(source: Source, layout: Layout) -> Iterator[tuple[int, Any]]:
     row = None
     for row in rows:
         if len(row.cells) not in widths:
-            raise source.refusal(row.line, _wrong_width(row, names, delimiter))
+            raise source.error_at(row.line, _wrong_width(row, names, delimiter))
         if not layout.columns:
             _check_against_header(source, row, names, layout)
         yield row.line, {name: row.cells[place] for place, name in named}
@@ -57,7 +57,7 @@ def _rows(source: Source, delimiter: str, spaced: bool) -> Iterator[Row]:
         problem = 'a quote is not closed, or text follows it; write a quote in a cell as ""'
         if "limit" in str(error):
             problem = "a quote is not closed, or a cell is larger than the limit of 8 MiB"
-        raise source.refusal(line, problem) from None
+        raise source.error_at(line, problem) from None
 
 
 def _lines(source: Source) -> Iterator[str]:
@@ -65,7 +65,7 @@ def _lines(source: Source) -> Iterator[str]:
         while not line.endswith(("\n", "\r")) and (more := source.piece()):
             line += more
             if len(line) > MAX_JSON_BYTES:
-                raise source.refusal(source.line, "the row is larger than the limit of 8 MiB")
+                raise source.error_at(source.line, "the row is larger than the limit of 8 MiB")
         yield line
 
 
@@ -82,14 +82,14 @@ def _wrong_width(row: Row, names: list[str], delimiter: str) -> str:
 
 def _check_against_header(source: Source, row: Row, names: list[str], layout: Layout) -> None:
     if names[-1] in row.cells[-1] and names_in(row) == names and not layout.as_is:
-        raise source.refusal(
+        raise source.error_at(
             row.line,
             "the header is repeated; remove it, or if it is data, give --as-is",
         )
     if "" in names:
         for number, (name, cell) in enumerate(zip(names, row.cells, strict=False), 1):
             if not name and not is_empty([cell]):
-                raise source.refusal(
+                raise source.error_at(
                     row.line,
                     f"column {number} has a value but no name; if the header is further down, "
                     "give --skip-lines, or else name the columns with --skip-lines 1 --columns",

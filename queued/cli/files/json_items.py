@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or objects one after another as jq prints them."""
+"""Reads JSON Lines, a JSON array, or objects one after another as jq prints them."""
 
 import json
 import re
@@ -16,13 +16,13 @@ _LONGEST_ITEM = 4 * MAX_JSON_BYTES
 
 
 def read_json(source: Source, *, arrays: bool) -> Iterator[tuple[int, Any]]:
-    """Each item, with the line on which it starts."""
+    """Yield each item, with the line on which it starts."""
     reader = _Reader(source)
     if arrays and reader.peek() == "[":
         while reader.take("["):
             yield from _array_items(reader)
         if reader.peek():
-            raise source.refusal(reader.line, "text follows the end of the array; remove it")
+            raise source.error_at(reader.line, "text follows the end of the array; remove it")
     while reader.peek():
         yield reader.item()
 
@@ -30,13 +30,13 @@ def read_json(source: Source, *, arrays: bool) -> Iterator[tuple[int, Any]]:
 def _array_items(reader: "_Reader") -> Iterator[tuple[int, Any]]:
     while not reader.take("]"):
         if not reader.peek():
-            raise reader.source.refusal(reader.line, "the array has no closing ]; is it cut off?")
+            raise reader.source.error_at(reader.line, "the array has no closing ]; is it cut off?")
         yield reader.item()
         if not reader.take(",") and reader.peek() not in ("]", ""):
-            raise reader.source.refusal(reader.line, "a comma is missing before this item")
+            raise reader.source.error_at(reader.line, "a comma is missing before this item")
 
 
-def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         seen: set[str] = set()
@@ -47,7 +47,7 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_without_twins).raw_decode
+_decode = json.JSONDecoder(object_pairs_hook=_refuse_duplicate_keys).raw_decode
 
 
 class _Reader:
@@ -60,7 +60,7 @@ class _Reader:
         self._at = 0
 
     def peek(self) -> str:
-        """The next character that is not blank. Empty at the end."""
+        """Return the next character that is not blank, or "" at the end."""
         while True:
             self._advance(_BLANKS.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -75,7 +75,7 @@ class _Reader:
         line = self.line
         value, end = self._value()
         if not isinstance(value, dict) and value != []:
-            raise self.source.refusal(
+            raise self.source.error_at(
                 line,
                 f'a payload is a JSON object such as {{"order": 7}}, not {json.dumps(value):.40}',
             )
@@ -93,9 +93,9 @@ class _Reader:
                     raise self._not_json(error) from None
             except RecursionError:
                 problem = f"the payload is nested deeper than the limit of {MAX_JSON_DEPTH}"
-                raise self.source.refusal(self.line, problem) from None
+                raise self.source.error_at(self.line, problem) from None
             except ValueError as error:
-                raise self.source.refusal(self.line, str(error)) from None
+                raise self.source.error_at(self.line, str(error)) from None
 
     def _not_json(self, error: json.JSONDecodeError) -> InvalidInput:
         line = self.line + self._text.count("\n", self._at, error.pos)
@@ -104,7 +104,7 @@ class _Reader:
         if line != self.line:
             where += f" on line {line}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        return self.source.refusal(self.line, f"this is not valid JSON: {cause}, {where}")
+        return self.source.error_at(self.line, f"this is not valid JSON: {cause}, {where}")
 
     def _advance(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)
@@ -113,14 +113,16 @@ class _Reader:
     def _read_more(self) -> bool:
         pending = len(self._text) - self._at
         if pending > _LONGEST_ITEM:
-            raise self.source.refusal(
+            raise self.source.error_at(
                 self.line, "the payload is not valid JSON, or is larger than the limit of 8 MiB"
             )
         # Doubling keeps the attempts at a large item few.
-        pieces, size = [self._text[self._at :]], 0
+        pieces = [self._text[self._at :]]
+        size = 0
         while size < max(_CHUNK, pending) and (piece := self.source.piece()):
             pieces.append(piece + "\n" if piece.endswith("\r") else piece)
             size += len(piece)
         if size:
-            self._text, self._at = "".join(pieces), 0
+            self._text = "".join(pieces)
+            self._at = 0
         return bool(size)

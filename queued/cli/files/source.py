@@ -1,4 +1,4 @@
-"""A file's text, with count kept of its lines."""
+"""Decodes an input file and counts its lines."""
 
 import io
 import json
@@ -19,10 +19,12 @@ _NOT_TEXT = {
 
 
 class BadLine(InvalidInput):
-    """The message names the file and the line."""
+    """Reports a fault in an input file. The message names the file and the line."""
 
 
 class Source:
+    """Reads a file's text line by line, with a preview of what comes next."""
+
     def __init__(self, stream: BinaryIO, name: str, encoding: str | None = None) -> None:
         self.name = name
         # The number of the line that the next piece belongs to.
@@ -41,7 +43,7 @@ class Source:
         self._lines_decoded = 0
 
     def piece(self) -> str:
-        """The next line, or part of it if it is long. Empty at the end."""
+        """Return the next line, or part of it if it is long, or "" at the end."""
         piece = self._unread.popleft() if self._unread else self._decode()
         self.line += piece.endswith(("\n", "\r"))
         return piece
@@ -51,7 +53,7 @@ class Source:
             pass
 
     def preview(self, most: int) -> list[str]:
-        """The next pieces, up to about that many characters, which are still to be read."""
+        """Return the next pieces, up to about `most` characters, without consuming them."""
         size = sum(map(len, self._unread))
         while size < most and (piece := self._decode()):
             self._unread.append(piece)
@@ -61,7 +63,7 @@ class Source:
     def starts_with(self, *texts: str) -> bool:
         return "".join(self.preview(_PIECE)).lstrip(BLANKS).startswith(texts)
 
-    def refusal(self, line: int, problem: str) -> BadLine:
+    def error_at(self, line: int, problem: str) -> BadLine:
         return BadLine(f"{self.name}, line {line}: {problem}")
 
     def _decode(self) -> str:
@@ -71,7 +73,7 @@ class Source:
                 piece += self._text.readline(1)  # Keep a CRLF in one piece.
         except UnicodeError as error:
             before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            raise self.refusal(
+            raise self.error_at(
                 self._lines_decoded + before.count(b"\n") + 1,
                 f"this is not {self._encoding.removesuffix('-sig').upper()} text; name the file's "
                 "encoding, as in --encoding cp1252 (Excel in Western Europe and the Americas)",

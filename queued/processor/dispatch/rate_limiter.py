@@ -70,7 +70,7 @@ class RateLimiter:
             rate = rules.rate(limit)
             if used := self._used[limit]:
                 # Read again: waiting for the lock, or for rows, may have taken a while.
-                starts = rate.book(starts, session.now(), used)
+                starts = rate.record(starts, session.now(), used)
                 rate_limits.write(session, limit, starts)
             self._reopens[limit] = rate.next_start(starts, now)
         for limit, line in self._lines.items():

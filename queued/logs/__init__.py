@@ -1,25 +1,18 @@
-"""Logs go to stderr: readable on a terminal, one JSON object per line otherwise."""
+"""Writes logs to stderr: readable on a terminal, and otherwise one JSON object per line."""
 
 import sys
 from collections.abc import MutableMapping
 from typing import Any
 
-# The standard library's levels. Importing it would slow `queue --help`.
-_INFO, _WARNING = 20, 30
+from queued.formatting import printable
 
-_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
-_CONTROLS |= {code: f"\\u{code:04x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
-_CONTROLS_BUT_LINES = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t"}
-
-
-def printable(text: str, *, lines: bool = False) -> str:
-    """Text that cannot steer a terminal: control characters are shown as escapes."""
-    escaped = text.translate(_CONTROLS_BUT_LINES if lines else _CONTROLS)
-    return escaped.encode(errors="backslashreplace").decode()
+# The levels of `logging`, which only `queued.logs.handler` imports, to keep start-up quick.
+_INFO = 20
+_WARNING = 30
 
 
 class _Stderr:
-    """Looks the stream up each time: a progress bar or a service may have replaced it."""
+    """Writes each line to the current `sys.stderr`, which a progress bar or service may replace."""
 
     def msg(self, line: str) -> None:
         try:
@@ -39,7 +32,7 @@ def _escape(_logger: object, _level: str, event: MutableMapping[str, Any]) -> An
 
 
 def make_logger(*, quiet: bool = False) -> Any:
-    """A structlog logger that leaves the application's own structlog configuration alone."""
+    """Return a structlog logger, leaving the application's own structlog configuration alone."""
     import structlog
 
     rendering: list[Any] = [structlog.processors.JSONRenderer()]

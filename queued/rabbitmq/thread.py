@@ -1,4 +1,4 @@
-"""A thread that does one job over its own connection, and reconnects whenever that fails."""
+"""Provides the base class of the threads that talk to the broker."""
 
 import math
 import random
@@ -9,16 +9,16 @@ from typing import Any
 
 from queued.model.errors import QueuedError
 from queued.model.message import new_ids
+from queued.model.outage import Backoff, LogThrottle
 from queued.rabbitmq.connection import Broker, Connection
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_REMINDER = 300
 
+class ReconnectingThread(ABC):
+    """Runs `serve` over its own connection, and reconnects with a backoff whenever that fails."""
 
-class Job(ABC):
-    # What the log says when the job fails, and when it works again.
-    failing: str
-    resumed: str
+    # What the log says when the thread's work fails, and when it works again.
+    failure_event: str
+    recovery_event: str
 
     def __init__(self, broker: Broker, log: Any) -> None:
         self.broker = broker
@@ -27,23 +27,23 @@ class Job(ABC):
         self.stopping = False
         self._give_up_at = math.inf
         self._connection: Connection | None = None
-        self._pause = _FIRST_PAUSE
-        self._retry_now = threading.Event()
-        self._complaints: dict[str, float] = {}
+        self._backoff = Backoff(first=0.1, longest=5.0)
+        self._skip_delay = threading.Event()
+        self._log_throttle = LogThrottle(reminder=300, clock=time.monotonic)
         self._thread = threading.Thread(target=self._run, name="queued-rabbitmq", daemon=True)
 
     @abstractmethod
     def serve(self, connection: Connection) -> None:
         """Work until `stopping`."""
 
-    def has_last_words(self) -> bool:
-        """Whether a stop is worth one more attempt to connect."""
+    def needs_final_flush(self) -> bool:
+        """Tell whether to try connecting once more when asked to stop during an outage."""
         return False
 
-    def failed(self) -> None:  # noqa: B027
+    def after_failure(self) -> None:  # noqa: B027
         """Called after each attempt that failed."""
 
-    def ended(self) -> None:  # noqa: B027
+    def on_exit(self) -> None:  # noqa: B027
         """Called last, in the thread."""
 
     def start(self) -> None:
@@ -54,7 +54,7 @@ class Job(ABC):
         if connection := self._connection:
             connection.give_up_at = give_up_at
         self.stopping = True
-        self.hurry()
+        self.retry_now()
 
     def join(self) -> None:
         """Wait no longer than `ask_to_stop` allowed, whatever the thread hangs on."""
@@ -66,36 +66,32 @@ class Job(ABC):
         if connection := self._connection:
             connection.interrupt()
 
-    def hurry(self) -> None:
-        """Like `interrupt`, but it also ends the pause between two attempts."""
-        self._retry_now.set()
+    def retry_now(self) -> None:
+        """Interrupt the current wait, and also the delay between two attempts."""
+        self._skip_delay.set()
         self.interrupt()
 
-    def complain(self, error: str) -> None:
+    def log_error_once(self, error: str) -> None:
         """Log each cause once, and then only as a reminder."""
-        now = time.monotonic()
-        self._complaints = {e: at for e, at in self._complaints.items() if now - at < _REMINDER}
-        if error not in self._complaints:
-            self._complaints[error] = now
-            self.log.warning(self.failing, error=error)
+        if self._log_throttle.allows(error):
+            self.log.warning(self.failure_event, error=error)
 
-    def working(self) -> None:
-        self._pause = _FIRST_PAUSE
-        if self._complaints:
-            self._complaints = {}
-            self.log.info(self.resumed)
+    def on_success(self) -> None:
+        """Reset the backoff, and log the recovery if a failure was logged."""
+        self._backoff.reset()
+        if self._log_throttle.reset():
+            self.log.info(self.recovery_event)
 
-    def back_off(self) -> float:
-        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
-        return pause * random.uniform(0.7, 1)
+    def retry_delay(self) -> float:
+        return self._backoff.next_delay() * random.uniform(0.7, 1)
 
     def _run(self) -> None:
         while not self._attempt() and not self.stopping:
-            self._retry_now.wait(self.back_off())
-            self._retry_now.clear()
-            if self.stopping and not self.has_last_words():
+            self._skip_delay.wait(self.retry_delay())
+            self._skip_delay.clear()
+            if self.stopping and not self.needs_final_flush():
                 break
-        self.ended()
+        self.on_exit()
 
     def _attempt(self) -> bool:
         try:
@@ -107,8 +103,8 @@ class Job(ABC):
             finally:
                 self._connection = None
                 connection.close()
-        except Exception as error:  # Whatever it is, the job must go on.
-            self.complain(str(error) if isinstance(error, QueuedError) else repr(error))
-            self.failed()
+        except Exception as error:  # No error may end the thread.
+            self.log_error_once(str(error) if isinstance(error, QueuedError) else repr(error))
+            self.after_failure()
             return False
         return True

@@ -1,4 +1,4 @@
-"""Turning one queue's messages into tasks, each acknowledged only after its commit."""
+"""Turns the messages of a broker's queue into tasks."""
 
 import threading
 import time
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from queued.config.rabbitmq import Consume
 from queued.config.settings import Config
 from queued.model.errors import DatabaseError, InvalidInput
-from queued.model.message import ROUTING_KEYS, read_payload, repeat_key
+from queued.model.message import ROUTING_KEYS, deduplication_key, read_payload
 from queued.model.new_task import NewTask, new_task
 from queued.rabbitmq.connection import Broker, Connection
-from queued.rabbitmq.job import Job
+from queued.rabbitmq.thread import ReconnectingThread
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import named_locks
@@ -22,10 +22,12 @@ _PREFETCH = 200
 _STANDBY = 0.5
 _WHILE_ANOTHER_SUBSCRIBES = 0.05
 _IDLE = 60
-_PATIENCE = TransactionOptions(lock_wait=10, max_idle=10)
+_TRANSACTION = TransactionOptions(lock_wait=10, max_idle=10)
 
 
 class Delivery(NamedTuple):
+    """Holds a message as the broker delivered it."""
+
     tag: int
     exchange: str | bytes
     routing_key: str | bytes
@@ -33,8 +35,11 @@ class Delivery(NamedTuple):
     body: bytes
 
 
-class Intake(Job):
-    failing, resumed = "cannot take messages from the broker", "taking messages again"
+class Consumer(ReconnectingThread):
+    """Reads one queue, and acknowledges each message only after its task is committed."""
+
+    failure_event = "cannot take messages from the broker"
+    recovery_event = "taking messages again"
 
     def __init__(
         self,
@@ -53,21 +58,22 @@ class Intake(Job):
         self._own_exchange = config.rabbitmq.exchange
         self._lease = config.processor.lease
         self._database = database
-        self._link = DedicatedConnection(database)
+        self._db_connection = DedicatedConnection(database)
         self._added = added
 
     def ask_to_catch_up(self) -> None:
         self.caught_up.clear()
-        self.hurry()
+        self.retry_now()
 
     def serve(self, connection: Connection) -> None:
         self._declare(connection)
         arrived: list[Delivery] = []
-        self._wait_for_turn(connection, arrived)
+        self._become_sole_consumer(connection, arrived)
         while not self.stopping:
             if arrived:
-                batch, arrived[:] = arrived[:], []
-                self._take_in(connection, batch)
+                batch = arrived.copy()
+                arrived.clear()
+                self._accept(connection, batch)
             elif self.caught_up.is_set():
                 connection.wait(
                     lambda: arrived or self.stopping or not self.caught_up.is_set(), _IDLE
@@ -75,11 +81,11 @@ class Intake(Job):
             elif self._is_empty(connection) and not arrived:
                 self.caught_up.set()
 
-    def failed(self) -> None:
+    def after_failure(self) -> None:
         self.caught_up.set()
 
-    def ended(self) -> None:
-        self._link.close()
+    def on_exit(self) -> None:
+        self._db_connection.close()
 
     def _declare(self, connection: Connection) -> None:
         settings = self._settings
@@ -92,26 +98,29 @@ class Intake(Job):
             connection.call("queue_bind", settings.queue, exchange, pattern)
         connection.call("basic_qos", prefetch_count=_PREFETCH)
 
-    def _look(self, connection: Connection) -> Any:
+    def _inspect_queue(self, connection: Connection) -> Any:
         return connection.call("queue_declare", self._settings.queue, passive=True)
 
     def _is_empty(self, connection: Connection) -> bool:
-        # Deliveries that were under way during the first look arrive before the second.
-        return not any(self._look(connection).message_count for _ in range(2))
+        # Ask twice: deliveries in flight during the first request arrive before the second reply.
+        return not any(self._inspect_queue(connection).message_count for _ in range(2))
 
-    def _wait_for_turn(self, connection: Connection, arrived: list[Delivery]) -> None:
-        """Become the queue's only consumer, which is what keeps its order."""
+    def _become_sole_consumer(self, connection: Connection, arrived: list[Delivery]) -> None:
+        """Wait until the queue has no consumer, and subscribe.
+
+        A single consumer keeps its order.
+        """
         announced = False
         while not self.stopping:
-            if not self._look(connection).consumer_count:
+            if not self._inspect_queue(connection).consumer_count:
                 if self._subscribe(connection, arrived):
-                    self.working()
+                    self.on_success()
                     self.log.info("reading the broker's queue")
                     return
                 connection.wait(lambda: self.stopping, _WHILE_ANOTHER_SUBSCRIBES)
                 continue
             if not announced:
-                self.working()
+                self.on_success()
                 self.log.info("standing by: the broker's queue has another consumer")
                 announced = True
             self.caught_up.set()
@@ -122,19 +131,20 @@ class Intake(Job):
             about = how.delivery_tag, how.exchange, how.routing_key, properties.message_id
             arrived.append(Delivery(*about, body))
 
-        # The broker's own exclusive consumers would not do: quorum queues have none.
-        duty = f"subscribe:{self._settings.queue}"
-        with self._link.transaction(_PATIENCE) as session:
-            if not named_locks.take(session, duty, self.token):
+        # Subscribe under a database lock, because quorum queues have no exclusive consumers.
+        lock_name = f"subscribe:{self._settings.queue}"
+        with self._db_connection.transaction(_TRANSACTION) as session:
+            if not named_locks.take(session, lock_name, self.token):
                 return False
-        if is_free := not self._look(connection).consumer_count:
+        if is_free := not self._inspect_queue(connection).consumer_count:
             connection.consume(self._settings.queue, receive)
-        with self._link.transaction(_PATIENCE) as session:
-            named_locks.release(session, duty, self.token)
+        with self._db_connection.transaction(_TRANSACTION) as session:
+            named_locks.release(session, lock_name, self.token)
         return is_free
 
-    def _take_in(self, connection: Connection, batch: list[Delivery]) -> None:
-        tasks, last_accepted = [], None
+    def _accept(self, connection: Connection, batch: list[Delivery]) -> None:
+        tasks = []
+        last_accepted = None
         for delivery in batch:
             try:
                 if task := self._task_for(delivery):
@@ -151,13 +161,14 @@ class Intake(Job):
             connection.channel.basic_ack(last_accepted, multiple=True)
 
     def _task_for(self, delivery: Delivery) -> NewTask | None:
-        settings, payload = self._settings, read_payload(delivery.body)
+        settings = self._settings
+        payload = read_payload(delivery.body)
         if (
             delivery.exchange == self._own_exchange
             and delivery.routing_key in ROUTING_KEYS.values()
             and payload.get("model") == settings.model
         ):
-            return None  # Each task would bring about the next, for ever.
+            return None  # The event of a task that this consumer added: an endless loop.
         task = {
             "model": settings.model,
             "run_category": settings.run_category,
@@ -165,26 +176,30 @@ class Intake(Job):
             "meta_data": {"rabbitmq": _origin(delivery)},
         }
         if delivery.message_id and settings.deduplicate_for:
-            key = repeat_key(settings.queue, delivery.message_id)
+            key = deduplication_key(settings.queue, delivery.message_id)
             return new_task(task | {"unique_key": key, "unique_for": settings.deduplicate_for})
         return new_task(task)
 
     def _store(self, connection: Connection, tasks: list[NewTask]) -> bool:
-        """Insist: a quorum queue drops a message that is handed back too often."""
-        patient_until = time.monotonic() + self._lease
+        """Add the tasks, retrying until that works. Return False if asked to stop first.
+
+        The messages are kept meanwhile, because a quorum queue drops one that is requeued too
+        often.
+        """
+        lease_ends = time.monotonic() + self._lease
         while True:
             try:
-                with self._link.transaction(_PATIENCE) as session:
+                with self._db_connection.transaction(_TRANSACTION) as session:
                     adding.add_from_broker(session, self._database, tasks)
-                self.working()
+                self.on_success()
                 return True
             except DatabaseError as error:
-                self.complain(str(error))
-            if connection.wait(lambda: self.stopping, self.back_off()):
+                self.log_error_once(str(error))
+            if connection.wait(lambda: self.stopping, self.retry_delay()):
                 return False
-            if time.monotonic() > patient_until:
-                # Raises if we are cut off from the database, and so leaves the queue to another.
-                with self._link.session() as session:
+            if time.monotonic() > lease_ends:
+                # This raises if the database is unreachable, which frees the queue for a peer.
+                with self._db_connection.session() as session:
                     session.now()
 
 

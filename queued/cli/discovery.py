@@ -1,4 +1,4 @@
-"""Listing the services. They are imported in another process, as a worker would import them.
+"""Lists the services, by importing them in another process as a worker would.
 
 That keeps whatever they print out of a command's result, and a crash out of the command.
 """
@@ -13,13 +13,15 @@ from queued.model.errors import ConfigError
 
 
 class KnownService(NamedTuple):
+    """Describes a service that was found."""
+
     model: str
     target: str
     # What it declares in code.
     options: dict[str, Any]
 
 
-def survey(sources: dict[str, Any]) -> list[KnownService]:
+def discover_services(sources: dict[str, Any]) -> list[KnownService]:
     import pickle
 
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""Standard-library logging, in our format."""
+"""Forwards the standard library's log records to structlog, so that all lines have one format."""
 
 import logging
 from collections.abc import Callable

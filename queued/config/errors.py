@@ -1,4 +1,4 @@
-"""Saying what is wrong with a configuration, where, and what to write instead.
+"""Explains what is wrong with a configuration, where, and what to write instead.
 
 No line of the file is ever quoted: it may hold a password.
 """
@@ -8,7 +8,7 @@ from tomllib import TOMLDecodeError
 
 from pydantic_core import ErrorDetails
 
-from queued.config.section import Section, UnknownKey
+from queued.config.fields import Section, UnknownKey
 from queued.config.settings import (
     CategorySettings,
     Config,
@@ -41,7 +41,7 @@ _EXPECTED = {
     "byte_size_unit": 'it should be a size such as "512MB"',
 }
 # A pattern of the line that TOML refused, and the remedy.
-_SLIPS = {
+_SYNTAX_HINTS = {
     "[\u201c\u201d\u2018\u2019]": "replace its curly quotes with straight ones",
     "[\xa0\u200b\ufeff]": "it has an invisible character, such as a no-break space; retype it",
     "\r": "save it with LF or CRLF line ends",
@@ -60,12 +60,15 @@ def explain_syntax(error: TOMLDecodeError, text: str) -> str:
     line = text.replace("\r\n", "\n").split("\n")[int(number[1]) - 1 if number else -1]
     if "overwrite" in str(error) or "twice" in str(error):
         return f"{error}; that key or section is given twice, so keep one"
-    remedy = next((remedy for slip, remedy in _SLIPS.items() if re.search(slip, line)), None)
+    remedy = next(
+        (remedy for pattern, remedy in _SYNTAX_HINTS.items() if re.search(pattern, line)), None
+    )
     return f"{error}; {remedy}" if remedy else str(error)
 
 
 def explain(problem: ErrorDetails) -> str:
-    path, cause = problem["loc"], problem.get("ctx", {}).get("error")
+    path = problem["loc"]
+    cause = problem.get("ctx", {}).get("error")
     is_entry = len(path) == 2 and path[0] in _NAMED_SECTIONS
     if isinstance(cause, UnknownKey):
         where = f" in {_section(path)}" if path else ""

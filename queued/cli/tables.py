@@ -1,4 +1,4 @@
-"""Tables and progress bars. On a terminal they fit and have colour; in a pipe nothing is cut."""
+"""Draws tables and styled text. On a terminal they fit its width; in a pipe nothing is cut."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from queued.logs import printable
+from queued.formatting import printable
 
 STATUS_STYLES = {
     "Pending": "",
@@ -19,16 +19,20 @@ STATUS_STYLES = {
     "Cancelled": "yellow",
 }
 _UNLIMITED = 1_000_000
-_GAP, _SHORTEST_MESSAGE, _SHORTEST_NAME = 2, 20, 11
+_GAP = 2
+_SHORTEST_MESSAGE = 20
+_SHORTEST_NAME = 11
 
 Cell = str | int | Text
 
 
 class Column(NamedTuple):
+    """Describes a table's column, and what happens to it on a narrow terminal."""
+
     title: str
     is_number: bool = False
     # Cut short on a narrow terminal, before any other column is.
-    yields: bool = False
+    shrinks: bool = False
     # Left out on a narrow terminal, the last one first, before any name is cut short.
     is_optional: bool = False
     # Never cut short, like a number.
@@ -36,7 +40,7 @@ class Column(NamedTuple):
 
 
 def text(value: object, style: str = "", *, lines: bool = False) -> Text:
-    """Never read as markup."""
+    """Return styled text that is escaped, and never read as markup."""
     return Text(printable(str(value), lines=lines), style=style)
 
 
@@ -49,7 +53,7 @@ def console() -> Console:
 
 
 def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Table:
-    """Columns that are empty throughout are left out."""
+    """Build a table, leaving out the columns that are empty in every row."""
     heads = [Column(column) if isinstance(column, str) else column for column in columns]
     cells = [[cell if isinstance(cell, Text) else text(cell) for cell in row] for row in rows]
     used = [place for place in range(len(heads)) if any(row[place] for row in cells)]
@@ -70,7 +74,10 @@ def table(columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]]) -> Ta
 
 
 def _narrow(widths: dict[int, int], heads: list[Column], room: int) -> None:
-    """rich would take as much from an id as from a message, and an id cut short is useless."""
+    """Drop and shorten columns in `widths` until the table fits in `room`.
+
+    rich would take as much from an id as from a message, and an id cut short is useless.
+    """
 
     def excess() -> int:
         return sum(widths.values()) + _GAP * (len(widths) - 1) - room
@@ -82,20 +89,20 @@ def _narrow(widths: dict[int, int], heads: list[Column], room: int) -> None:
                 break
             widths[widest] -= 1
 
-    messages = [place for place in widths if heads[place].yields]
-    can_yield = sum(max(0, widths[place] - _SHORTEST_MESSAGE) for place in messages)
+    messages = [place for place in widths if heads[place].shrinks]
+    spare_width = sum(max(0, widths[place] - _SHORTEST_MESSAGE) for place in messages)
     for place in reversed(list(widths)):
-        if heads[place].is_optional and excess() > can_yield:
+        if heads[place].is_optional and excess() > spare_width:
             del widths[place]
     shorten(messages, _SHORTEST_MESSAGE)
     shorten([p for p in widths if not (heads[p].is_number or heads[p].is_exact)], _SHORTEST_NAME)
 
 
 def draw(*parts: RenderableType) -> None:
-    screen = console()
-    with screen.capture() as captured:
+    output = console()
+    with output.capture() as captured:
         for part in parts:
             # The terminal wraps long lines itself, so a command in one can still be copied.
-            screen.print(part, soft_wrap=isinstance(part, Text))
+            output.print(part, soft_wrap=isinstance(part, Text))
     lines = captured.get().removesuffix("\n").split("\n")
     click.echo("\n".join(line.rstrip() for line in lines))

@@ -1,7 +1,7 @@
-"""Sending the outbox: oldest first, each message removed once the broker has confirmed it.
+"""Sends the outbox to the broker, oldest first.
 
-Since every sender starts at the oldest, first copies arrive in order even if two send at once.
-They take turns only to spare subscribers the repeats.
+Since every relay starts at the oldest, first copies arrive in order even if two send at once. The
+lock that they share only spares subscribers the repeats.
 """
 
 import time
@@ -10,7 +10,7 @@ from typing import Any
 
 from queued.config.rabbitmq import RabbitMQ
 from queued.rabbitmq.connection import Broker, BrokerError, Connection
-from queued.rabbitmq.job import Job
+from queued.rabbitmq.thread import ReconnectingThread
 from queued.store import outbox
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
@@ -19,16 +19,16 @@ from queued.store.database import Database
 
 _BATCH = 1000
 _CONFIRM_TIMEOUT = 60
-# Under a stream of commits, lets several share one round of sending.
-_GATHER = 0.005
+# After a partial batch, wait this long, so that a stream of commits shares one round of sending.
+_BATCHING_DELAY = 0.005
 _WHILE_ANOTHER_SENDS = 0.02
 _SHARE_FOR_SENDING = 0.8
-_DUTY = "send"
-_PATIENCE = TransactionOptions(lock_wait=10, max_idle=10)
+_LOCK_NAME = "send"
+_TRANSACTION = TransactionOptions(lock_wait=10, max_idle=10)
 
 
 class Confirms:
-    """The broker's answers on one channel, which may come in any order."""
+    """Tracks the broker's publisher confirms on one channel, which may come in any order."""
 
     def __init__(self) -> None:
         self.waiting: set[int] = set()
@@ -37,66 +37,74 @@ class Confirms:
 
     def expect(self, count: int) -> None:
         self._tags = range(self._tags.stop, self._tags.stop + count)
-        self.waiting, self._refused = set(self._tags), set()
+        self.waiting = set(self._tags)
+        self._refused = set()
 
-    def note(self, frame: Any) -> None:
-        answer, last = frame.method, frame.method.delivery_tag
+    def record(self, frame: Any) -> None:
+        answer = frame.method
+        last = frame.method.delivery_tag
         tags = {tag for tag in self.waiting if tag <= last} if answer.multiple else {last}
         self.waiting -= tags
         if answer.NAME == "Basic.Nack":
             self._refused |= tags
 
     def accepted(self) -> int:
-        """How many from the start of the batch. What follows a gap is sent again, in order."""
+        """Count the confirmed messages before the first gap. The rest are sent again, in order."""
         gaps = self.waiting | self._refused
         return len(list(takewhile(lambda tag: tag not in gaps, self._tags)))
 
 
-class Sender(Job):
-    failing, resumed = "cannot send to the broker", "sending to the broker again"
+class OutboxRelay(ReconnectingThread):
+    """Publishes the outbox in batches, and removes each message once the broker confirms it."""
+
+    failure_event = "cannot send to the broker"
+    recovery_event = "sending to the broker again"
 
     def __init__(
         self, broker: Broker, log: Any, settings: RabbitMQ, database: Database, poll: float
     ) -> None:
         super().__init__(broker, log)
         self._exchange = settings.exchange
-        self._link = DedicatedConnection(database)
+        self._db_connection = DedicatedConnection(database)
         self._poll = poll
-        self._poked = False
+        self._outbox_changed = False
         self._sent: list[int] = []
         self._batch_size = _BATCH
 
-    def poke(self) -> None:
-        if not self._poked:
-            self._poked = True
+    def wake(self) -> None:
+        if not self._outbox_changed:
+            self._outbox_changed = True
             self.interrupt()
 
     def serve(self, connection: Connection) -> None:
         connection.ensure("exchange_declare", self._exchange, exchange_type="topic")
         confirms = Confirms()
-        connection.call("confirm_delivery", confirms.note)
+        connection.call("confirm_delivery", confirms.record)
         connection.on_blocked(
-            lambda why: self.complain(f"{self.broker} blocks publishers: {why}; clear its alarm")
+            lambda why: self.log_error_once(
+                f"{self.broker} blocks publishers: {why}; clear its alarm"
+            )
         )
         while not self.stopping:
-            self._poked = False
+            self._outbox_changed = False
             if not self._send_next(connection, confirms):
-                self.working()
-                connection.wait(lambda: self._poked or self.stopping, self._poll)
+                self.on_success()
+                connection.wait(lambda: self._outbox_changed or self.stopping, self._poll)
         self._send_the_rest(connection, confirms)
 
-    def has_last_words(self) -> bool:
+    def needs_final_flush(self) -> bool:
         return True
 
-    def failed(self) -> None:
-        # If the broker keeps refusing one message, only that one is repeated to the other queues.
+    def after_failure(self) -> None:
+        # Send one message at a time, so that if the broker keeps refusing one, the other queues
+        # receive repeats of that one only.
         self._batch_size = 1
 
-    def ended(self) -> None:
-        self._link.close()
+    def on_exit(self) -> None:
+        self._db_connection.close()
 
     def _send_next(self, connection: Connection, confirms: Confirms) -> bool:
-        """False if nothing waits."""
+        """Send the next batch. Return False if the outbox is empty."""
         if not self._sent and self._first_id() is None:
             return False
         batch = self._next_batch(self._batch_size)
@@ -107,10 +115,10 @@ class Sender(Job):
         return batch != []
 
     def _send_the_rest(self, connection: Connection, confirms: Confirms) -> None:
-        """Only what is there now: other processors may keep adding."""
-        with self._link.session() as session:
+        """Send what is in the outbox now, and nothing later: other processors may keep adding."""
+        with self._db_connection.session() as session:
             last = outbox.last_id(session)
-        # Early enough for the last batch's confirms, or the next processor would repeat it.
+        # Leave time for the last batch's confirms. Otherwise the next processor would repeat it.
         now = time.monotonic()
         until = now + (connection.give_up_at - now) * _SHARE_FOR_SENDING
         while (first := self._first_id()) and first <= last and time.monotonic() < until:
@@ -119,18 +127,18 @@ class Sender(Job):
             self._next_batch(0)
 
     def _first_id(self) -> int | None:
-        with self._link.session() as session:
+        with self._db_connection.session() as session:
             return outbox.first_id(session)
 
     def _next_batch(self, size: int) -> list[outbox.Unsent] | None:
-        """Remove what was sent, and read on. None while it is another processor's turn."""
-        with outbox.unsynced_transaction(self._link, _PATIENCE) as session:
-            is_my_turn = named_locks.take(session, _DUTY, self.token)
+        """Remove what was sent, and read the next batch. Return None if a peer holds the lock."""
+        with outbox.unsynced_transaction(self._db_connection, _TRANSACTION) as session:
+            has_lock = named_locks.take(session, _LOCK_NAME, self.token)
             if self._sent:
                 outbox.remove(session, self._sent)
-            batch = outbox.oldest(session, size) if is_my_turn else None
+            batch = outbox.oldest(session, size) if has_lock else None
             if batch == []:
-                named_locks.release(session, _DUTY, self.token)
+                named_locks.release(session, _LOCK_NAME, self.token)
         self._sent = []
         return batch
 
@@ -147,8 +155,8 @@ class Sender(Job):
                 f'{self.broker} refused a message for "{batch[len(self._sent)].routing_key}"; '
                 "look for a queue that is full and set to reject-publish"
             )
-        self.working()
+        self.on_success()
         if len(batch) == self._batch_size:
             self._batch_size = min(self._batch_size * 2, _BATCH)
         else:
-            connection.wait(lambda: self.stopping, _GATHER)
+            connection.wait(lambda: self.stopping, _BATCHING_DELAY)
