@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(CURDIR)/.venv/bin
 QUEUE := "$(BIN)/queue" --config examples/shop/queued.toml
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test test-fast lint chaos bench
 
 # The shop keeps to its own SQLite file, whatever database the shell points at.
 unexport QUEUED_DATABASE_URL
@@ -21,6 +21,12 @@ demo: .venv/installed
 test: .venv/installed-test
 	.venv/bin/python -m compileall -q queued
 	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile $(ARGS)
+
+# The unit tier, the backends' contract, and the folders whose tests seldom start a processor.
+FAST := tests/unit tests/store tests/client tests/testing tests/services tests/test_config.py
+
+test-fast: override ARGS += $(FAST)
+test-fast: test
 
 lint: .venv/installed-lint
 	.venv/bin/ruff check
