@@ -40,8 +40,8 @@ def import_file(payload: dict) -> int:
         items = ElementTree.parse(file).findall(".//{*}product")
         products = [read_product(item) for item in items]
     except (ElementTree.ParseError, FileNotFoundError, LookupError, ValueError) as error:
-        # No further trial would mend these.
-        raise Fail(f"{file.name}: {error}; mend the feed and import it again") from None
+        # No further trial would fix these.
+        raise Fail(f"{file.name}: {error}; fix the feed and import it again") from None
     save(products)
     return len(products)
 

@@ -37,8 +37,8 @@ def test_without_auto_migrate_only_the_printed_script_creates_the_tables(project
     assert sa.inspect(project.engine).get_table_names(project.settings.get("schema")) == []
     run_script(project.database_url, (project.path / "upgrade.sql").read_text())
 
-    first, twin = (project.queue.add("echo", unique_key="once") for _ in range(2))
-    assert first == twin
+    first, duplicate = (project.queue.add("echo", unique_key="once") for _ in range(2))
+    assert first == duplicate
     assert "CREATE" not in project.invoke("db", "upgrade", "--sql").stdout
 
 
@@ -105,8 +105,8 @@ class TestGrants:
             return grants.replace("SELECT, INSERT", "SELECT (id), INSERT") + outbox
 
         with Queue(role("producer", narrow), schema="queued") as producer:
-            first, twin = (producer.add("echo", unique_key="once") for _ in range(2))
-            assert [first] == [twin] != producer.add_many([{"model": "echo"}])
+            first, duplicate = (producer.add("echo", unique_key="once") for _ in range(2))
+            assert [first] == [duplicate] != producer.add_many([{"model": "echo"}])
             assert producer.publish("order.placed", {})
             with pytest.raises(DatabaseError, match="permission denied"):
                 producer.get(first)

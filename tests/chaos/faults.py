@@ -47,7 +47,7 @@ class Faults:
     def __init__(self, random, kinds, count, hosts, server, lease):
         self.struck = Counter()
         self._random, self._hosts, self._server, self._lease = random, hosts, server, lease
-        # Whatever is broken now, with the thread that is going to mend it.
+        # Whatever is broken now, with the thread that is going to repair it.
         self._mending = {}
         # Drawn in advance, or the faults that can always strike would crowd out the rest.
         # Each kind comes at least once, so that a short run has them all.
@@ -134,12 +134,12 @@ class Faults:
             fault()
         return can
 
-    def _break(self, thing, harm, mend, leases):
+    def _break(self, thing, harm, repair, leases):
         if self._is_broken(thing):
             return False
         harm()
         self._mending[thing] = threading.Thread(
-            target=lambda: (time.sleep(leases * self._lease), mend())
+            target=lambda: (time.sleep(leases * self._lease), repair())
         )
         self._mending[thing].start()
         return True

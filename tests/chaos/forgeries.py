@@ -66,8 +66,8 @@ def lose_an_entry(evidence, timeline):
 @caught_by(checker.trees_whole)
 def double_a_child(evidence, timeline):
     child = next(task for task in timeline.tasks.values() if task.parent).row
-    twin = max(evidence.rows) + 1
-    evidence.rows[twin] = child._replace(id=twin)
+    duplicate = max(evidence.rows) + 1
+    evidence.rows[duplicate] = child._replace(id=duplicate)
 
 
 @caught_by(checker.producers_undisturbed)

@@ -114,7 +114,7 @@ AMBIGUOUS = {
         "--skip-lines=1",
     ),
     "no header": (HEADLESS, "line 1", ["--columns"], "--columns=order,customer"),
-    "twin columns": (
+    "duplicate columns": (
         "a,a\n" + HEADLESS,
         "line 1",
         ['"a"', "--columns"],
@@ -172,7 +172,7 @@ WRONG = {
     "cut line": (lambda: LINES + '{"a": 1\n{"a": 2}\n', "line 4: this is not valid JSON"),
     "not an object": (lambda: LINES + "\n7\n", "line 5: a payload is a JSON object"),
     "NaN": (lambda: '[\n{},\n{"a": NaN}]', "line 3: payload cannot be stored"),
-    "twin keys": (lambda: '{}\n{"a": 1, "a": 2}', 'line 2: the key "a"'),
+    "duplicate keys": (lambda: '{}\n{"a": 1, "a": 2}', 'line 2: the key "a"'),
     "cut array": (lambda: ARRAY[:-2], "no closing ]"),
     "missing comma": (lambda: "[{}\n{}]", "line 2: a comma is missing"),
     "text after the array": (lambda: "[{}]\n{}", "line 2: text follows"),

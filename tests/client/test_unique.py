@@ -22,11 +22,11 @@ def test_a_plain_insert_takes_and_respects_a_key(project, queue):
 
 
 def test_twins_within_one_batch_get_the_firsts_id(queue):
-    a, plain, b, twin = queue.add_many(
+    a, plain, b, duplicate = queue.add_many(
         {"model": "echo", "unique_key": key} for key in ("a", None, "b", "a")
     )
 
-    assert a == twin < plain < b
+    assert a == duplicate < plain < b
     assert queue.count() == 3
 
 

@@ -32,7 +32,7 @@ def postgres(postgres):
 def outage(project, postgres):
     """Runs a task across a fault, and checks that nothing but time was lost."""
 
-    def ride_out(harm, mend, cause=""):
+    def ride_out(harm, repair, cause=""):
         # Only a wake-up can announce the last task.
         project.configure(processor={"poll_interval": "1h"})
         queue = project.queue
@@ -43,11 +43,11 @@ def outage(project, postgres):
         harm()
         project.open_gate("trial-1")
         wait_until(lambda: project.journal("end", id=running))
-        if mend:
+        if repair:
             processor.wait_for_log("database unavailable")
             wait_until(lambda: cause in str(processor.logs("database unavailable")), cause)
             assert project.starts() == [running]
-            mend()
+            repair()
             processor.wait_for_log("database is back")
 
         processor.wait_for_log("task complete", id=behind)

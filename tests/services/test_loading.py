@@ -26,7 +26,11 @@ REFUSED = {
     "a file for a module": ("", {"imports": ["services.py"]}, ['write "services"']),
     "missing target": ("", target("Absent"), ["label", "Absent"]),
     "no execute": ("class Idle: ...", target("Idle"), ["execute"]),
-    "declared twice": ("@service('echo')\ndef twin(p): ...", {}, ["probes:echo", "services:twin"]),
+    "declared twice": (
+        "@service('echo')\ndef duplicate(p): ...",
+        {},
+        ["probes:echo", "services:duplicate"],
+    ),
     "no id": ("@service\ndef label(payload): ...", {}, ['@service("shop.label")']),
     "bad duration": ("@service('a', timeout='soon')\ndef a(p): ...", {}, ["timeout", "soon"]),
     "bad limit of trials": ("@service('a', max_executions=False)\ndef a(p): ...", {}, ["whole"]),
