@@ -14,9 +14,11 @@ from queued.model.batch import ProgressUpdate, TaskUpdate
 from queued.model.errors import InvalidInput, QueuedError, Snooze, suggest
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
 from queued.model.new_task import NewTask
+from queued.model.requests import CountChildren, ReadChildren, Request
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import from_epoch, parse_instant
 from queued.model.values import dump_json, dump_object, load_json, load_object
+from queued.services.context import ExecutionContext
 from queued.services.registry import declared_for
 from queued.services.runner import Runner
 from queued.services.service import Service, describe
@@ -79,18 +81,17 @@ def run(
     }
     row = _row({**defaults, **columns, "payload": payload})
     channel = _Channel(row, [child | {"parent_id": row["id"]} for child in stored])
-    task = Task(_head(row, step), [], channel)
-    task._connection = connection
-    runner = Runner({task.model: target})
-    outcome = runner.run(task)
-    if runner.raised is not None:
-        raise runner.raised
+    context = ExecutionContext(_task_row(row, step), [], channel)
+    context.connection = connection
+    outcome, raised = Runner({context.row.model: target}).run(Task(context))
+    if raised is not None:
+        raise raised
     return Run(
         result=None if outcome.result is None else load_json(outcome.result, "the result"),
-        children=[_as_given(child) for child in task._children],
-        meta_data=load_object(task._head.meta_data, "meta_data"),
+        children=[_as_given(child) for child in context.children],
+        meta_data=load_object(context.row.meta_data, "meta_data"),
         progress=channel.progress,
-        messages=[(key, load_json(body, "body")) for _, key, body in task._messages],
+        messages=[(key, load_json(body, "body")) for _, key, body in context.messages],
     )
 
 
@@ -141,19 +142,18 @@ class _Channel:
         self._row = row
         self._children = sorted(children, key=lambda child: child["id"])
 
-    def ask(self, question: str, *arguments: Any) -> Any:
-        if question == "children":
-            _, status, after = arguments
-            later = (child for child in self._children if child["id"] > after)
-            return [child for child in later if status in (None, child["status"])]
-        if question == "child_counts":
+    def ask(self, request: Request) -> Any:
+        if isinstance(request, ReadChildren):
+            later = (child for child in self._children if child["id"] > request.after)
+            return [child for child in later if request.status in (None, child["status"])]
+        if isinstance(request, CountChildren):
             counts = Counter(child["status"] for child in self._children)
             return {status.value: counts[status] for status in Status}
         return self._row
 
-    def note(self, note: TaskUpdate) -> None:
-        if isinstance(note, ProgressUpdate):
-            self.progress.append((note.done, note.total))
+    def update(self, update: TaskUpdate) -> None:
+        if isinstance(update, ProgressUpdate):
+            self.progress.append((update.done, update.total))
 
     def logger(self) -> Any:
         return structlog.get_logger()
@@ -188,7 +188,7 @@ def _row(given: Mapping[str, Any]) -> Row:
     return row | {name: dump_object(row[name], name) for name in ("payload", "meta_data")}
 
 
-def _head(row: Row, step: str) -> TaskRow:
+def _task_row(row: Row, step: str) -> TaskRow:
     values = {name: row.get(name) for name in TaskRow._fields}
     values |= {"step": None if step == RUN else step, "depth": 0, "size": 0, "due": row["created"]}
     if step != CLEANUP:

@@ -7,9 +7,12 @@ import json
 import os
 import subprocess
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from queued.model.errors import ConfigError
+
+if TYPE_CHECKING:
+    from queued.model.sources import Sources
 
 
 class KnownService(NamedTuple):
@@ -21,7 +24,7 @@ class KnownService(NamedTuple):
     options: dict[str, Any]
 
 
-def discover_services(sources: dict[str, Any]) -> list[KnownService]:
+def discover_services(sources: "Sources") -> list[KnownService]:
     import pickle
 
     done = subprocess.run(

@@ -26,6 +26,7 @@ from queued.config.fields import (
 from queued.config.rabbitmq import RabbitMQ
 from queued.model.errors import ConfigError, suggest
 from queued.model.rules import Options, Policy, Rules
+from queued.model.sources import ServiceSource, Sources
 
 _DEFAULT = Policy()
 
@@ -238,14 +239,10 @@ class Config(Section):
             events=list(self.rabbitmq.events) if self.rabbitmq else [],
         )
 
-    def service_sources(self) -> dict[str, Any]:
+    def service_sources(self) -> Sources:
         """Return where the services come from, as plain data for a worker."""
-        return {
-            "folder": str(self.folder),
-            "imports": self.imports,
-            "hooks": self.hooks.model_dump(),
-            "services": {
-                name: settings.model_dump(exclude_unset=True)
-                for name, settings in self.services.items()
-            },
+        services = {
+            name: ServiceSource(settings.target, settings.command, settings.args)
+            for name, settings in self.services.items()
         }
+        return Sources(str(self.folder), self.imports, self.hooks.model_dump(), services)

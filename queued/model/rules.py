@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
+from queued.model.execution import TaskRow
 from queued.model.patterns import best_match
 from queued.model.rate import Rate, parse_rate
 from queued.model.windows import next_opening
@@ -65,6 +66,13 @@ class Rules:
             layers |= self.services.get(model, {})
             self._policies[key] = Policy(**_only(Policy._fields, layers))
         return self._policies[key]
+
+    def policy_for(self, row: TaskRow) -> Policy:
+        return self.policy(row.model, self.category(row.run_category))
+
+    def timeout_for(self, row: TaskRow) -> float | None:
+        """Return the task's own timeout, or else that of its policy."""
+        return row.timeout or self.policy_for(row).timeout
 
     def rate(self, limit: str) -> Rate:
         return parse_rate(self.limits[limit])

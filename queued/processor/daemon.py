@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from queued.config.settings import Config
 from queued.logs import make_logger
@@ -26,15 +26,16 @@ from queued.processor.lease.monitor import LeaseMonitor
 from queued.processor.lock import ProcessorLock
 from queued.processor.options import Options
 from queued.processor.pool.guard import GuardProcess
-from queued.processor.pool.handle import Desk
-from queued.processor.pool.pool import Pool
+from queued.processor.pool.pool import Pool, WorkerLimits
 from queued.processor.pool.requests import TaskRequestHandler
 from queued.processor.reloader import ConfigReloader
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.progress_bar import ProgressBar
+from queued.processor.results import ResultBuffer
 from queued.processor.systemd import Systemd
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
+from queued.worker.protocol import TransactionTicket
 
 # Time to store the last outcomes, once the tasks have had theirs.
 _LAST_WORDS = 3.0
@@ -60,13 +61,15 @@ class Daemon:
         )
         self._broker = RabbitMQService(database, log, self._wake_from_thread)
         self._oracle = TaskRequestHandler(loop, self._threads, DedicatedConnection(database))
-        self._desk = Desk(self._oracle.ask)
+        self._results = ResultBuffer()
         self._guard = GuardProcess(lock.guard_fd)
-        self._pool = Pool(loop, self._desk, self._guard, self._cannot_start_worker)
+        self._pool = Pool(
+            loop, self._results, self._guard, self._oracle.ask, self._cannot_start_worker
+        )
         self._loader = ConfigReloader(self._pool, reread, self._adopt, log, quiet=options.quiet)
         self._link = DedicatedConnection(database)
         self._courier = DispatchLoop(
-            loop, self._threads, self._desk, self._answered, self._lose_lease
+            loop, self._threads, self._results, self._answered, self._lose_lease
         )
         self._tenure = LeaseMonitor(self._pool, self._guard, self._courier, self._link, log)
         self._membership = Membership(database, self._profile(Rules()), log, self._took_over)
@@ -80,7 +83,7 @@ class Daemon:
         for number in signal.SIGTERM, signal.SIGINT:
             loop.on_signal(number, self.stop)
         loop.on_signal(signal.SIGHUP, self._loader.reload)
-        loop.on_signal(signal.SIGCHLD, lambda: self._pool.bury_dead(monotonic()))
+        loop.on_signal(signal.SIGCHLD, lambda: self._pool.reap(monotonic()))
 
     def run(self) -> None:
         # Neither thread may keep the other waiting for long; and most objects are here to stay.
@@ -134,7 +137,7 @@ class Daemon:
         can_start = not self._closing and self._tenure.is_good(now) and self._budget() != 0
         return min(
             next_at,
-            courier.send_if_due(now, len(pool.idle) if can_start else 0, self._demand),
+            courier.send_if_due(now, pool.capacity() if can_start else 0, self._demand),
             self._cut_hung_links(now),
             self._systemd.ping(now),
             self._tenure.ends,
@@ -163,16 +166,15 @@ class Daemon:
         return CycleRequest(self._setup, budget=self._budget(), closing=self._closing, peers=peers)
 
     def _answered(self, answer: CycleResult) -> None:
-        self._desk.to_stop, self._desk.clock_offset = answer.to_stop, answer.clock_offset
+        self._pool.set_cancelled(answer.to_stop, answer.clock_offset)
         self._claimed -= sum(len(report.unstarted) for report in answer.demand.reports)
         may_start = not (answer.late or self._closing) and self._tenure.is_good(monotonic())
-        idle = self._pool.idle[::-1] if may_start else []
         for batch in answer.batches:
             self._claimed += sum(len(part.rows) for part in batch)
-            if idle:
-                idle.pop().run(batch, self._transaction(answer.demand.setup.rules, batch))
+            if may_start and self._pool.capacity():
+                self._pool.submit(batch, self._transaction(answer.demand.setup.rules, batch))
             else:
-                self._desk.reports += unstarted(batch)
+                self._results.add_results(unstarted(batch))
         # The next turn need not wait for the logs.
         self._loop.call(partial(self._publish, answer))
 
@@ -183,10 +185,10 @@ class Daemon:
             self._progress.advance(answer)
             self._broker.poke()
 
-    def _transaction(self, rules: Rules, batch: Batch) -> tuple[Any, ...] | None:
+    def _transaction(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
         part, lease = batch[0], self._tenure.lease
-        if lease and rules.services.get(part.rows[0].model, {}).get("transactional"):
-            return rules.to_json(), lease.id, part.cycle, lease.identity.token
+        if lease and rules.policy_for(part.rows[0]).transactional:
+            return TransactionTicket(rules.to_json(), lease.id, part.cycle, lease.identity.token)
         return None
 
     def _adopt(self, config: Config, rules: Rules) -> None:
@@ -195,8 +197,8 @@ class Daemon:
         self._config = self._upkeep.config = config
         self._setup = DispatchSettings(rules, settings.batch_size, config.schedules)
         self._membership.profile = profile = self._profile(rules)
-        self._pool.size, self._courier.poll_interval = profile.workers, settings.poll_interval
-        self._desk.rules, self._desk.max_memory = rules, settings.max_worker_memory
+        self._courier.poll_interval = settings.poll_interval
+        self._pool.configure(WorkerLimits(profile.workers, rules, settings.max_worker_memory))
         self._courier.wake()
         if is_first:
             self._systemd.say("READY=1")
@@ -225,7 +227,7 @@ class Daemon:
                 "processor started",
                 name=self._options.name,
                 database=str(self._database),
-                workers=self._pool.size,
+                workers=self._membership.profile.workers,
             )
             self._broker.start()
             self._progress.start(self._threads, self._database)
@@ -270,7 +272,7 @@ class Daemon:
         self._threads.stopped.set()
         if self._courier.has_unstored:
             self._log.warning("outcomes not stored", reason="their tasks will run again")
-        pool.dismiss_all()
+        pool.stop_gracefully()
 
         def leave() -> None:
             with contextlib.suppress(DatabaseError):

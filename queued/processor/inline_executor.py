@@ -8,15 +8,16 @@ from queued.client.queue import Queue
 from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.errors import Conflict, DatabaseError, LeaseLost
-from queued.model.execution import Outcome
+from queued.model.requests import Request
 from queued.processor.background.threads import BackgroundThreads, DatabaseHealth
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult, DispatchSettings
 from queued.processor.lease.heartbeat import TURNS, Lease, Membership, Profile, new_token
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
+from queued.services.context import ExecutionContext
 from queued.services.registry import Registry
-from queued.services.runner import Runner
+from queued.services.runner import Runner, RunResult
 from queued.services.task import Task
 from queued.services.transactional import run_in_transaction
 from queued.store.connection import DedicatedConnection
@@ -58,7 +59,7 @@ class InlineExecutor:
         if not answer.batches:
             return None
         ((part,),) = answer.batches
-        task = Task(part.rows[0], part.inherited, self)
+        task = Task(ExecutionContext(part.rows[0], part.inherited, self))
         self.claimed[task] = part
         return task
 
@@ -67,12 +68,12 @@ class InlineExecutor:
         part = self.claimed.pop(task)
         if self._membership.lease is None:
             raise LeaseLost(f"another processor took task {task.id} over; call get_task again")
-        outcome = self._run(task, part)
-        if isinstance(self._runner.raised, KeyboardInterrupt):
+        outcome, raised = self._run(task, part)
+        if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
         self._reports.append(LaneResult(part, part.rows, [outcome], []))
         self.turn()
-        return self._runner.raised
+        return raised
 
     def turn(self, **wishes: Any) -> CycleResult:
         give_up = monotonic() + _LOCK_WAIT
@@ -112,12 +113,12 @@ class InlineExecutor:
             self._membership.close()
             self._link.close()
 
-    def ask(self, question: str, *arguments: Any) -> Any:
+    def ask(self, request: Request) -> Any:
         with self._database.session() as session:
-            return task_requests.answer(session, question, *arguments)
+            return task_requests.answer(session, request)
 
-    def note(self, note: TaskUpdate) -> None:
-        self._notes.append(note)
+    def update(self, update: TaskUpdate) -> None:
+        self._notes.append(update)
         if self._next_notes <= monotonic():
             self._next_notes = float("inf")
             with contextlib.suppress(DatabaseError, LeaseLost):
@@ -129,9 +130,9 @@ class InlineExecutor:
 
         return structlog.get_logger()
 
-    def _run(self, task: Task, part: LaneClaim) -> Outcome:
+    def _run(self, task: Task, part: LaneClaim) -> RunResult:
         rules, lease = self._setup.rules, self._lease
-        if not rules.services.get(task.model, {}).get("transactional"):
+        if not rules.policy_for(part.rows[0]).transactional:
             self._next_notes = 0.0
             return self._runner.run(task)
         # Its notes wait: on SQLite, the task itself has the lock that storing them needs.

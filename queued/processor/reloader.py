@@ -9,6 +9,7 @@ from queued.model.rules import Rules
 from queued.processor.pool.handle import WorkerHandle
 from queued.processor.pool.pool import Pool
 from queued.services.registry import with_entry_points
+from queued.worker.protocol import WorkerSettings
 
 _NEED_RESTART = {
     "url": "database_url",
@@ -38,14 +39,10 @@ class ConfigReloader:
         self._trying: tuple[Config, WorkerHandle] | None = None
 
     def load(self, config: Config) -> None:
-        settings = {
-            "sources": with_entry_points(config.service_sources()),
-            "quiet": self._quiet,
-            "url": config.url,
-            "schema": config.schema_name,
-        }
+        sources = with_entry_points(config.service_sources())
+        settings = WorkerSettings(sources, self._quiet, config.url, config.schema_name)
         try:
-            self._trying = config, self._pool.try_out(settings)
+            self._trying = config, self._pool.start_candidate(settings)
         except OSError as error:
             raise ConfigError(f"cannot start a worker: {error.strerror}") from None
 
@@ -73,12 +70,12 @@ class ConfigReloader:
                 raise ConfigError(worker.problem)
             self._adopt(config, config.rules(worker.declared))
         except ConfigError as error:
-            self._pool.settle_candidate(adopt=False)
+            self._pool.reject_candidate()
             if self._current is None:
                 raise
             self._keep_old(error)
             return
-        self._pool.settle_candidate(adopt=True)
+        self._pool.accept_candidate()
         if self._current is not None:
             self._log.info("processor reloaded")
         self._current = config

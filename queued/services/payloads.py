@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from queued.model.errors import ConfigError, InvalidPayload
-from queued.services.task import Task
+from queued.services.task import Task, context_of
 
 _ANYTHING = (inspect.Parameter.empty, Any, object)
 _MAPPINGS = (dict, Mapping, MutableMapping)
@@ -96,7 +96,7 @@ def _validator(wanted: Any) -> Callable[[Task], Any]:
     def validate(task: Task) -> Any:
         try:
             # From JSON, so that a strict model takes a date or a Decimal as its text.
-            return adapter.validate_json(task._head.payload if task.payload else "{}")
+            return adapter.validate_json(context_of(task).row.payload if task.payload else "{}")
         except ValidationError as error:
             problems = [
                 f"{'.'.join(map(str, problem['loc'])) or 'payload'}: {problem['msg']}"

@@ -7,12 +7,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, TypeVar
 
 from queued.model.errors import ConfigError, InvalidInput, suggest
 from queued.model.new_task import check_timeout
+from queued.model.sources import Sources
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_name
 from queued.services.loop import await_if_needed
@@ -81,25 +83,25 @@ def declared_for(target: object) -> Service | None:
     return next((known for known in _declared.values() if known.target is target), None)
 
 
-def with_entry_points(sources: dict[str, Any]) -> dict[str, Any]:
+def with_entry_points(sources: Sources) -> Sources:
     """Listed by the processor, to keep importlib.metadata out of the workers."""
     from importlib.metadata import entry_points
 
     found = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
-    return sources | {"entry_points": found}
+    return replace(sources, entry_points=found)
 
 
 class Registry:
     """The services and hooks of a configuration. Making one imports them."""
 
-    def __init__(self, sources: dict[str, Any]) -> None:
+    def __init__(self, sources: Sources) -> None:
         # Last, so that a queue.py or signal.py of the user's cannot hide the standard one.
-        if sources["folder"] not in sys.path:
-            sys.path.append(sources["folder"])
-        hooks = sources["hooks"]
-        targets = [settings.get("target") for settings in sources["services"].values()]
-        for reference in filter(None, [*sources["imports"], *hooks.values(), *targets]):
-            _check_module_name(reference.partition(":")[0], sources["folder"])
+        if sources.folder not in sys.path:
+            sys.path.append(sources.folder)
+        hooks = sources.hooks
+        targets = [settings.target for settings in sources.services.values()]
+        for reference in filter(None, [*sources.imports, *hooks.values(), *targets]):
+            _check_module_name(reference.partition(":")[0], sources.folder)
         if start := _resolve_hook(hooks, "worker_start"):
             with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
                 await_if_needed(start())
@@ -113,34 +115,34 @@ class Registry:
         return {model: known.options for model, known in self.services.items()}
 
 
-def _load_services(sources: dict[str, Any]) -> dict[str, Service]:
+def _load_services(sources: Sources) -> dict[str, Service]:
     services: dict[str, Service] = {}
-    for module in sources["imports"]:
+    for module in sources.imports:
         with _loading(f'"{module}" from imports'):
             __import__(module)
-    for model, reference in sources["entry_points"].items():
+    for model, reference in sources.entry_points.items():
         with _loading(f'the entry point "{model} = {reference}"'):
             target = resolve_name(reference)
             if not isinstance(target, ModuleType) and not declared_for(target):
                 services[model] = Service(model, target)
     targets = {}
-    for model, settings in sources["services"].items():
-        if settings.get("command"):
+    for model, settings in sources.services.items():
+        if settings.command:
             from queued.services.command import Command
 
-            targets[model] = Command(settings["command"], sources["folder"])
-        elif settings.get("target"):
-            with _loading(f'the target "{settings["target"]}" of service "{model}"'):
-                targets[model] = resolve_name(settings["target"])
+            targets[model] = Command(settings.command, sources.folder)
+        elif settings.target:
+            with _loading(f'the target "{settings.target}" of service "{model}"'):
+                targets[model] = resolve_name(settings.target)
     services |= _declared
-    for model, settings in sources["services"].items():
+    for model, settings in sources.services.items():
         if model not in targets and model not in services:
             remedy = suggest(model, services) or "; give it a target, or add its module to imports"
             raise ConfigError(f'[services."{model}"] names no service that is declared{remedy}')
         target = targets.get(model) or services[model].target
         known = services.get(model) or declared_for(target)
         declared = known.declared if known else None
-        services[model] = Service(model, target, declared, settings.get("args"))
+        services[model] = Service(model, target, declared, settings.args)
     return services
 
 
@@ -191,5 +193,5 @@ def _loading(what: str) -> Iterator[None]:
         where = f" (at {theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
         raise ConfigError(
             f"cannot load {what}: {type(error).__name__}: {error}{where}; "
-            "mend that code, or its name in the configuration"
+            "fix the error, or correct the name in the configuration"
         ) from None

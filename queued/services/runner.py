@@ -7,56 +7,61 @@ from time import monotonic
 from typing import Any
 
 from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
-from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind
+from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, TaskRow
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
 from queued.services.loop import await_if_needed
 from queued.services.service import Service
-from queued.services.task import Task, running
+from queued.services.task import Task, context_of, running
 
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _HOW_TO_REGISTER = "; add its module to imports in the configuration, then reload the processor"
 _LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/events.py")
 
 
+# An outcome, and what the service raised. The exception is for callers in the same process.
+RunResult = tuple[Outcome, BaseException | None]
+
+
 class UnknownService(Exception):
-    pass
+    """Fails a task whose model has no registered service."""
 
 
 class ReturnedFalse(Exception):
-    pass
+    """Fails a task whose `run` or `child_tasks_completed` method returned False."""
 
 
 class Runner:
+    """Calls a task's service, inside the around_task hook. It keeps no state between calls."""
+
     def __init__(
         self, services: dict[str, Service], around_task: Callable[[Task], Any] | None = None
     ) -> None:
         self._services = services
         self._around_task = around_task
-        # What the latest step raised, for callers in the same process.
-        self.raised: BaseException | None = None
 
-    def run(self, task: Task) -> Outcome:
-        began, self.raised = monotonic(), None
+    def run(self, task: Task) -> RunResult:
+        """Run the task's current phase. Whatever the service raises is returned, not raised."""
+        context = context_of(task)
+        began = monotonic()
         try:
-            value = self.call(task)
+            value = self._call(task, context.row)
         except BaseException as error:
-            self.raised = _unwrapped(error)
-            return failure(self.raised, monotonic() - began)
-        result = None if value is None else _stored(value, task)
-        effects = (
-            Effects(task._children, task._messages) if task._children or task._messages else None
-        )
-        return Outcome(OutcomeKind.RETURNED, monotonic() - began, result, None, None, 0.0, effects)
+            raised = _unwrapped(error)
+            return failure(raised, monotonic() - began), raised
+        result = None if value is None else _result_json(value, task)
+        has_effects = context.children or context.messages
+        effects = Effects(context.children, context.messages) if has_effects else None
+        duration = monotonic() - began
+        return Outcome(OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects), None
 
-    def call(self, task: Task) -> Any:
-        """The step's return value. Its errors pass through."""
-        head = task._head
-        step = head.phase
+    def _call(self, task: Task, row: TaskRow) -> Any:
+        """Check the task's JSON, make it the current task, and return its service's value."""
+        step = row.phase
         try:
-            task.payload = load_object(head.payload, "payload")
-            if head.meta_data is not None:
-                load_object(head.meta_data, "meta_data")
+            task.payload = load_object(row.payload, "payload")
+            if row.meta_data is not None:
+                load_object(row.meta_data, "meta_data")
         except InvalidInput as error:
             if step != CLEANUP:
                 raise InvalidPayload(error) from None
@@ -120,7 +125,7 @@ def _is_plumbing(file: str) -> bool:
     return file.startswith(_OUR_FOLDER) or file.endswith(_LOOP_FILES)
 
 
-def _stored(value: object, task: Task) -> str | None:
+def _result_json(value: object, task: Task) -> str | None:
     try:
         return dump_json(value, "the result")
     except Exception as error:

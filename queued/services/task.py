@@ -6,41 +6,42 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from queued.model.batch import MetaUpdate, ProgressUpdate, TaskUpdate
+from queued.model.batch import MetaUpdate, ProgressUpdate
 from queued.model.errors import Fail, InvalidInput, QueuedError
-from queued.model.execution import CLEANUP, TaskRow
+from queued.model.execution import CLEANUP
 from queued.model.message import new_message
-from queued.model.new_task import NewTask, new_task
+from queued.model.new_task import new_task
+from queued.model.requests import CountChildren, ReadChildren, ReadTask
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import Duration, Moment, from_epoch
 from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
+from queued.services.context import ExecutionContext
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
     from structlog.typing import FilteringBoundLogger
 
 
-class Channel(Protocol):
-    """How a running task reaches the database and the log."""
+class _WorkerCurrent:
+    """Holds the one task that a serial worker is running, for threads that its service starts."""
 
-    def ask(self, question: str, *arguments: Any) -> Any:
-        """The questions are those of `store.questions`."""
-
-    def note(self, note: TaskUpdate) -> None: ...
-
-    def logger(self) -> Any: ...
+    task: Task | None = None
 
 
 running: ContextVar[Task | None] = ContextVar("queued.task", default=None)
-# In a worker, the task is also known to threads that it starts.
-process_wide: list[Task | None] = [None]
+worker_current = _WorkerCurrent()
+
+
+def context_of(task: Task) -> ExecutionContext:
+    """Return the state behind a task. It is not an attribute, because `Task` is public."""
+    return task._context
 
 
 def current_task() -> Task:
     """The task whose service is running."""
-    if task := running.get() or process_wide[0]:
+    if task := running.get() or worker_current.task:
         return task
     raise QueuedError("no task is running here; in a test, use queued.testing.run(service)")
 
@@ -62,18 +63,12 @@ class Task:
     error_type: str | None
     error: str | None
 
-    _connection: Connection | None = None
-    _changed_root = False
-
-    def __init__(self, head: TaskRow, inherited: list[str], channel: Channel) -> None:
-        self.id = head.id
-        self.model = head.model
-        self.run_category = head.run_category
-        self._head = head
-        self._inherited = inherited
-        self._channel = channel
-        self._children: list[NewTask] = []
-        self._messages: list[tuple[str, str, str]] = []
+    def __init__(self, context: ExecutionContext) -> None:
+        row = context.row
+        self.id = row.id
+        self.model = row.model
+        self.run_category = row.run_category
+        self._context = context
 
     def __repr__(self) -> str:
         return f"<Task {self.id} {self.model!r}>"
@@ -87,57 +82,57 @@ class Task:
 
     @cached_property
     def payload(self) -> dict[str, Any]:
-        return load_object(self._head.payload, "payload")
+        return load_object(self._context.row.payload, "payload")
 
     @cached_property
     def meta_data(self) -> dict[str, Any]:
         """The ancestors' keys, overlaid by the task's own."""
         merged: dict[str, Any] = {}
-        for text in (*self._inherited, self._head.meta_data):
+        for text in (*self._context.inherited, self._context.row.meta_data):
             merged |= load_object(text, "meta_data")
         return merged
 
     @property
     def step(self) -> str:
         """What is running: run, child_tasks_completed or cleanup."""
-        return self._head.phase
+        return self._context.row.phase
 
     @property
     def status(self) -> Status:
-        return Status(self._head.status) if self.step == CLEANUP else Status.PROCESSING
+        return Status(self._context.row.status) if self.step == CLEANUP else Status.PROCESSING
 
     @property
     def number_of_trials(self) -> int:
-        return self._head.trial
+        return self._context.row.trial
 
     @property
     def priority(self) -> int:
-        return self._head.priority
+        return self._context.row.priority
 
     @property
     def max_executions(self) -> int | None:
-        return self._head.max_executions
+        return self._context.row.max_executions
 
     @property
     def timeout(self) -> float | None:
-        return self._head.timeout
+        return self._context.row.timeout
 
     @property
     def deadline(self) -> datetime | None:
-        return from_epoch(self._head.deadline)
+        return from_epoch(self._context.row.deadline)
 
     @property
     def parent_id(self) -> int | None:
-        return self._head.parent_id
+        return self._context.row.parent_id
 
     @property
     def executed(self) -> bool:
-        return bool(self._head.executed)
+        return bool(self._context.row.executed)
 
     @cached_property
     def log(self) -> FilteringBoundLogger:
         """A structlog logger that names this task on every line."""
-        bound: FilteringBoundLogger = self._channel.logger().bind(
+        bound: FilteringBoundLogger = self._context.channel.logger().bind(
             id=self.id, model=self.model, category=self.run_category, trial=self.number_of_trials
         )
         return bound
@@ -145,20 +140,21 @@ class Task:
     @property
     def connection(self) -> Connection:
         """What is written here commits together with the task's success, or not at all."""
-        if self._connection is None:
+        if self._context.connection is None:
             raise QueuedError(f'task.connection needs @service("{self.model}", transactional=True)')
-        return self._connection
+        return self._context.connection
 
     @property
     def child_counts(self) -> dict[str, int]:
         """How many stored children have each status."""
-        counts: dict[str, int] = self._channel.ask("child_counts", self.id)
+        counts: dict[str, int] = self._context.channel.ask(CountChildren(self.id))
         return counts
 
     def children(self, status: str | None = None) -> Iterator[TaskRecord]:
         """The stored children in order of id, fetched a page at a time."""
-        wanted, after = None if status is None else Status.parse(status).value, 0
-        while page := self._channel.ask("children", self.id, wanted, after):
+        wanted = None if status is None else Status.parse(status).value
+        after = 0
+        while page := self._context.channel.ask(ReadChildren(self.id, wanted, after)):
             yield from map(TaskRecord.from_row, page)
             after = page[-1]["id"]
 
@@ -182,9 +178,9 @@ class Task:
         del given["self"]
         if self.step == CLEANUP:
             raise InvalidInput("cleanup cannot add children: its task is final; use Queue.add")
-        if self._head.depth + 1 >= MAX_TREE_DEPTH:
+        if self._context.row.depth + 1 >= MAX_TREE_DEPTH:
             raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
-        self._children.append(new_task(given))
+        self._context.children.append(new_task(given))
 
     def update_meta(self, key: str, value: object, *, root: bool = False) -> None:
         """Set one key of this task's meta_data, or of its root's. Kept even if the trial fails."""
@@ -193,13 +189,15 @@ class Task:
         text = dump_json(value, "meta_data")
         update = {key: load_json(text, "meta_data")}
         dump_object(self.meta_data | update, "meta_data")  # refuse now what would pass the limit
-        head, to_root = self._head, root and self._head.root_id is not None
-        self._channel.note(MetaUpdate((to_root and head.root_id) or head.id, key, text))
-        if to_root:
-            self._inherited = [_overlaid(self._inherited[0], update), *self._inherited[1:]]
-            self._changed_root = True
+        context = self._context
+        row = context.row
+        if root and row.root_id is not None:
+            context.channel.update(MetaUpdate(row.root_id, key, text))
+            context.inherited = [_overlaid(context.inherited[0], update), *context.inherited[1:]]
+            context.changed_root = True
         else:
-            self._head = head._replace(meta_data=_overlaid(head.meta_data, update))
+            context.channel.update(MetaUpdate(row.id, key, text))
+            context.row = row._replace(meta_data=_overlaid(row.meta_data, update))
         vars(self).pop("meta_data", None)
 
     def progress(self, done: float, total: float | None = None) -> None:
@@ -209,16 +207,16 @@ class Task:
             dump_json(numbers, "progress")
         except (TypeError, ValueError, OverflowError):
             raise InvalidInput(f"progress takes finite numbers, not {(done, total)!r}") from None
-        self._channel.note(ProgressUpdate(self.id, *numbers))
+        self._context.channel.update(ProgressUpdate(self.id, *numbers))
 
     def publish(self, routing_key: str, body: object) -> None:
         """Send a message through the broker, if this trial succeeds."""
         message_id, key, text = new_message(routing_key, body)
-        self._messages.append((message_id, key, text))
+        self._context.messages.append((message_id, key, text))
 
     @cached_property
     def _record(self) -> TaskRecord:
-        return TaskRecord.from_row(self._channel.ask("task", self.id))
+        return TaskRecord.from_row(self._context.channel.ask(ReadTask(self.id)))
 
 
 def _overlaid(stored: str | None, update: dict[str, Any]) -> str:

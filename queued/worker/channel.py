@@ -1,64 +1,116 @@
-"""The worker's end of the line to its processor."""
+"""Connects a worker to its processor."""
 
 import os
 import threading
+from collections import deque
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from queued.logs import make_logger
-from queued.model.batch import MetaUpdate, TaskUpdate
+from queued.model.batch import TaskUpdate
+from queued.model.errors import QueuedError
+from queued.model.requests import Request
 from queued.worker import protocol
 
-# Less than a pipe holds: past this, the processor must be reading.
+# This is less than a pipe holds. Beyond it, the processor has to be woken to read.
 _PIPE_ROOM = 48 * 1024
 
 
 class ProcessorChannel:
+    """Sends a worker's messages, and is the only reader of its socket. Any thread may use it.
+
+    It has no thread of its own, which would delay every batch. One of the threads that wait for a
+    message reads the socket, and sorts what arrives for the others.
+    """
+
     def __init__(self, socket_fd: int, pipe_fd: int) -> None:
         self.quiet = False
-        self._socket, self._pipe = socket_fd, pipe_fd
-        self._buffer = bytearray()
-        self._unheard = 0
+        self._socket = socket_fd
+        self._pipe = pipe_fd
         self._logger: Any = None
-        # A service's threads may all use its task.
-        self._sending, self._asking = threading.Lock(), threading.Lock()
+        self._request_ids = count(1)
+        self._sending = threading.Lock()
+        self._bytes_since_wakeup = 0
+        # The condition protects the attributes below it.
+        self._arrival = threading.Condition()
+        self._buffer = bytearray()
+        self._instructions: deque[object] = deque()
+        self._replies: dict[int, Any] = {}
+        self._is_reading = False
+        self._is_closed = False
         os.set_inheritable(socket_fd, False)
         os.set_inheritable(pipe_fd, False)
 
-    def receive(self) -> Any:
-        """None once the processor has closed the line."""
-        while not (messages := protocol.decode(self._buffer)):
-            try:
-                chunk = os.read(self._socket, 1 << 18)
-            except ConnectionError:
-                return None
-            if not chunk:
-                return None
-            self._buffer += chunk
-        return messages[0]
+    def receive(self) -> object:
+        """Wait for the next message that is not a reply. Return None once the socket is closed."""
+        if self._wait_until(lambda: bool(self._instructions)):
+            return self._instructions.popleft()
+        return None
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: protocol.FromWorker) -> None:
+        """Write a message, which the processor reads when it is next awake."""
         data = protocol.encode(message)
         with self._sending:
-            self._unheard += len(data)
-            if self._unheard > _PIPE_ROOM:
-                self.ring()
+            self._bytes_since_wakeup += len(data)
+            if self._bytes_since_wakeup > _PIPE_ROOM:
+                self._wake_processor()
             while data:
                 data = data[os.write(self._pipe, data) :]
 
-    def ring(self) -> None:
-        self._unheard = 0
-        os.write(self._socket, b".")
+    def send_and_wake(self, message: protocol.FromWorker) -> None:
+        self.send(message)
+        self._wake_processor()
 
-    def ask(self, question: str, *arguments: Any) -> Any:
-        with self._asking:
-            self.send(protocol.QUESTION, question, *arguments)
-            self.ring()
-            return self.receive()
+    def ask(self, request: Request) -> Any:
+        request_id = next(self._request_ids)
+        self.send_and_wake(request._replace(request_id=request_id))
+        if not self._wait_until(lambda: request_id in self._replies):
+            raise QueuedError(f"cannot read about task {request.task_id}: its worker is stopping")
+        return self._replies.pop(request_id)
 
-    def note(self, note: TaskUpdate) -> None:
-        self.send(protocol.META if isinstance(note, MetaUpdate) else protocol.PROGRESS, *note)
+    def update(self, update: TaskUpdate) -> None:
+        self.send(update)
 
     def logger(self) -> Any:
         if self._logger is None:
             self._logger = make_logger(quiet=self.quiet)
         return self._logger
+
+    def _wake_processor(self) -> None:
+        self._bytes_since_wakeup = 0
+        os.write(self._socket, b".")
+
+    def _wait_until(self, has_arrived: Callable[[], bool]) -> bool:
+        """Read, or wait for the thread that does. Return False if the socket closes first."""
+        with self._arrival:
+            while not (has_arrived() or self._is_closed):
+                if self._is_reading:
+                    self._arrival.wait()
+                else:
+                    self._route(self._read())
+            return has_arrived()
+
+    def _read(self) -> bytes:
+        """Wait for bytes from the socket, with the condition's lock released meanwhile."""
+        self._is_reading = True
+        self._arrival.release()
+        try:
+            return os.read(self._socket, 1 << 18)
+        except ConnectionError:
+            return b""
+        finally:
+            self._arrival.acquire()
+            self._is_reading = False
+            self._arrival.notify_all()
+
+    def _route(self, chunk: bytes) -> None:
+        self._is_closed = not chunk
+        self._buffer += chunk
+        for message in protocol.decode(self._buffer):
+            if isinstance(message, protocol.Reply):
+                self._replies[message.request_id] = message.value
+            elif isinstance(message, protocol.BadFrame):
+                self._is_closed = True
+            else:
+                self._instructions.append(message)

@@ -1,41 +1,170 @@
-"""Messages between a processor and a worker: tuples of plain data, each behind its length.
+"""Defines the messages between a processor and a worker, and turns them into bytes and back.
 
-The processor writes to a socket. The worker writes each message to a pipe as it happens, and
-rings, with one byte on the socket, only when it needs attention. So a report survives the worker's
-death, yet the processor is not woken for every task.
+The processor writes to a socket. The worker writes each message to a pipe at once, and writes one
+byte to the socket only when it needs the processor's attention. So an outcome survives the
+worker's death, yet the processor is not woken for every task.
+
+A frame is a header (marker, type, length) and the message's fields in `marshal` format, which is
+fast and holds only built-in types.
 """
 
 import marshal
+import pickle
 import struct
-from typing import Any, Final
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
 
-# To a worker: its settings first, then batches, and answers to its questions.
-# From a worker, with what follows the kind:
-READY: Final = 0  # the services' options, and their targets
-BROKEN: Final = 1  # why the services cannot load
-BEGAN: Final = 2  # the instant at which the batch began
-ENDED: Final = 3  # the instant, whether the lane's part ends here, the outcome
-IDLE: Final = 4
-META: Final = 5
-PROGRESS: Final = 6
-QUESTION: Final = 7
-
-HEADER = struct.Struct("<I")
+from queued.model.batch import Batch, LaneClaim, TaskUpdate
+from queued.model.execution import Effects, Outcome, OutcomeKind, TaskRow
+from queued.model.requests import Request
+from queued.model.sources import Sources
 
 
-def encode(message: Any) -> bytes:
-    body = marshal.dumps(message)
-    return HEADER.pack(len(body)) + body
+@dataclass(frozen=True, repr=False)
+class WorkerSettings:
+    """Tells a new worker what to load. It is the first message that a worker gets."""
+
+    sources: Sources
+    quiet: bool
+    url: str
+    schema: str | None
 
 
-def decode(buffer: bytearray) -> list[Any]:
-    """Take the whole messages off the front of the buffer."""
-    messages, start, size = [], 0, len(buffer)
-    while start + HEADER.size <= size:
-        end = start + HEADER.size + HEADER.unpack_from(buffer, start)[0]
-        if end > size:
+class TransactionTicket(NamedTuple):
+    """Holds what a worker needs to store a transactional service's success itself."""
+
+    rules_json: str
+    processor_id: int
+    cycle: int
+    token: str
+
+
+class RunBatch(NamedTuple):
+    """Tells a worker to run a batch."""
+
+    batch: Batch
+    transaction: TransactionTicket | None
+
+
+class Reply(NamedTuple):
+    """Answers the request that has this id."""
+
+    request_id: int
+    value: Any
+
+
+class Loaded(NamedTuple):
+    """Says that the worker has loaded the services, and gives the options that each declares."""
+
+    declared: dict[str, dict[str, Any]]
+
+
+class LoadFailed(NamedTuple):
+    """Says why the worker cannot load the services."""
+
+    problem: str
+
+
+class BatchBegan(NamedTuple):
+    """Gives the time, on the monotonic clock, at which the batch's first task started."""
+
+    instant: float
+
+
+class TaskEnded(NamedTuple):
+    """Gives a task's outcome. With `ends_claim`, the worker skips the rest of that lane's claim."""
+
+    task_id: int
+    instant: float
+    ends_claim: bool
+    outcome: Outcome
+
+
+class BatchEnded(NamedTuple):
+    """Says that the worker will start no more tasks of its batch."""
+
+
+class BadFrame(NamedTuple):
+    """Stands for bytes that are not a message. Nothing after them can be trusted."""
+
+
+ToWorker = WorkerSettings | RunBatch | Reply
+FromWorker = Loaded | LoadFailed | BatchBegan | TaskEnded | BatchEnded | TaskUpdate | Request
+Message = ToWorker | FromWorker
+
+_Codec = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+
+_HEADER = struct.Struct("<HBI")
+_MARKER = 0xF9C1
+_OUTCOME_KINDS = tuple(OutcomeKind)
+# Builds a NamedTuple without a call of its Python constructor, for what is built once per task.
+_new = tuple.__new__
+
+
+def encode(message: Message) -> bytes:
+    tag, flatten = _ENCODERS[type(message)]
+    body = marshal.dumps(flatten(message))
+    return _HEADER.pack(_MARKER, tag, len(body)) + body
+
+
+def decode(buffer: bytearray) -> list[Message | BadFrame]:
+    """Remove the complete frames from the front of the buffer, and return their messages."""
+    messages: list[Message | BadFrame] = []
+    start = 0
+    while (body := start + _HEADER.size) <= len(buffer):
+        marker, tag, length = _HEADER.unpack_from(buffer, start)
+        if marker != _MARKER:
+            return [*messages, BadFrame()]
+        if body + length > len(buffer):
             break
-        messages.append(marshal.loads(buffer[start + HEADER.size : end]))
-        start = end
+        start = body + length
+        try:
+            messages.append(_DECODERS[tag](marshal.loads(buffer[body:start])))
+        except (EOFError, IndexError, TypeError, ValueError):
+            return [*messages, BadFrame()]
     del buffer[:start]
     return messages
+
+
+def _flatten_batch(message: RunBatch) -> tuple[Any, ...]:
+    claims = [(lane, list(map(tuple, rows)), *rest) for lane, rows, *rest in message.batch]
+    return claims, message.transaction and tuple(message.transaction)
+
+
+def _build_batch(fields: tuple[Any, ...]) -> RunBatch:
+    claims, transaction = fields
+    batch = [
+        _new(LaneClaim, (lane, [_new(TaskRow, row) for row in rows], *rest))
+        for lane, rows, *rest in claims
+    ]
+    return RunBatch(batch, transaction and TransactionTicket(*transaction))
+
+
+def _flatten_ended(message: TaskEnded) -> tuple[Any, ...]:
+    task_id, instant, ends_claim, outcome = message
+    kind, duration, result, error_type, error, snooze, effects, stored = outcome
+    plain = int(kind), duration, result, error_type, error, snooze, effects and (*effects,), stored
+    return task_id, instant, ends_claim, plain
+
+
+def _build_ended(fields: tuple[Any, ...]) -> TaskEnded:
+    task_id, instant, ends_claim, plain = fields
+    number, duration, result, error_type, error, snooze, effects, stored = plain
+    kind = _OUTCOME_KINDS[number]
+    effects = effects and Effects(*effects)
+    outcome = _new(Outcome, (kind, duration, result, error_type, error, snooze, effects, stored))
+    return _new(TaskEnded, (task_id, instant, ends_claim, outcome))
+
+
+# How to turn a message into built-in types and back, where its fields are not of such types.
+_CONVERSIONS: dict[type, _Codec] = {
+    WorkerSettings: (pickle.dumps, pickle.loads),  # A service's args may hold dates.
+    RunBatch: (_flatten_batch, _build_batch),
+    TaskEnded: (_flatten_ended, _build_ended),
+}
+_CODECS: dict[type, _Codec] = {
+    kind: _CONVERSIONS.get(kind) or (tuple, kind._make) for kind in get_args(Message)
+}
+_ENCODERS = {kind: (tag, flatten) for tag, (kind, (flatten, _)) in enumerate(_CODECS.items())}
+_DECODERS = [build for _, build in _CODECS.values()]

@@ -12,6 +12,6 @@ def load(project, monkeypatch):
     def load():
         with project._forgetting_imports():
             sources = load_config(project.config_file).service_sources()
-            return registry.Registry(sources | {"entry_points": {}})
+            return registry.Registry(sources)
 
     return load

@@ -5,13 +5,12 @@ from functools import partial
 from math import inf
 from time import monotonic
 
-from queued.model.batch import TaskUpdate
 from queued.model.errors import DatabaseError, LeaseLost
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
-from queued.processor.pool.handle import Desk
+from queued.processor.results import ResultBuffer, Unstored
 
 # With no worker free, a wake-up can only be about a cancel; progress is in no hurry either.
 _LEISURELY_INTERVAL = 0.1
@@ -22,7 +21,7 @@ class DispatchLoop:
         self,
         loop: EventLoop,
         threads: BackgroundThreads,
-        desk: Desk,
+        results: ResultBuffer,
         answered: Callable[[CycleResult], None],
         refused: Callable[[], None],
     ) -> None:
@@ -36,17 +35,16 @@ class DispatchLoop:
         self.run_errand = threads.errands("turns")
         self._loop = loop
         self._outage = threads.outage
-        self._desk = desk
+        self._results = results
         self._answered = answered
         self._refused = refused
-        self._notes: list[TaskUpdate] = []
         self._woken = True
         self._last_at = self._not_before = self._next_poll = self._next_at = 0.0
 
     @property
     def has_unstored(self) -> bool:
-        desk, deferring = self._desk, self.last is not None and self.last.deferring
-        return bool(desk.reports or desk.meta or self._notes or deferring)
+        deferring = self.last is not None and self.last.deferring
+        return bool(self._results or deferring)
 
     @property
     def found_nothing(self) -> bool:
@@ -59,14 +57,14 @@ class DispatchLoop:
     def serve(self, dispatcher: Dispatcher | None) -> None:
         """Change over to another lease. What was for the old one can no longer be stored."""
         self.dispatcher, self.last, self._woken = dispatcher, None, True
-        self._desk.reports, self._desk.meta, self._desk.progress, self._notes = [], [], {}, []
+        self._results.ack(self._results.take())
 
     def wake(self) -> None:
         self._woken = True
 
     def send_if_due(self, now: float, slots: int, make: Callable[[], CycleRequest]) -> float:
         """Returns when to call it again."""
-        desk, last = self._desk, self.last
+        last = self.last
         if self.is_away or self.dispatcher is None:
             return inf
         # Further off than the interval, once a reload has shortened that.
@@ -74,16 +72,15 @@ class DispatchLoop:
             self._woken, self._next_poll = True, now + self.poll_interval
         due = self._next_at
         has_searched = last and last.demand.slots and not (last.searching or self._woken)
-        if desk.reports or (slots and not has_searched):
+        if self._results.has_results() or (slots and not has_searched):
             due = now
-        elif self._woken or self._notes or desk.meta or desk.progress:
+        elif self._woken or self._results:
             due = min(due, self._last_at + _LEISURELY_INTERVAL)
         if (due := max(due, self._not_before)) > now:
             return min(due, self._next_poll)
-        self._notes += [*desk.meta, *desk.progress.values()]
-        desk.meta, desk.progress = [], {}
+        results, updates = self._results.take()
         demand = make()
-        demand.reports, demand.notes = list(desk.reports), list(self._notes)
+        demand.reports, demand.notes = list(results.values()), list(updates.values())
         demand.slots, demand.woken = slots, self._woken
         self.is_away, self._woken, self._last_at = True, False, now
         self.is_claiming |= bool(slots)
@@ -114,7 +111,10 @@ class DispatchLoop:
         if isinstance(result, LeaseLost):
             self._refused()
             return
-        del self._desk.reports[: len(result.demand.reports)]
-        del self._notes[: len(result.demand.notes)]
+        stored = {*map(id, result.demand.reports), *map(id, result.demand.notes)}
+        results, updates = self._results.take()
+        results = {serial: each for serial, each in results.items() if id(each) in stored}
+        updates = {serial: each for serial, each in updates.items() if id(each) in stored}
+        self._results.ack(Unstored(results, updates))
         self.last, self._next_at = result, result.next_at - result.clock_offset
         self._answered(result)

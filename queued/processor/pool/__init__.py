@@ -1,1 +1,1 @@
-"""Worker processes, as their processor sees them. Nothing here waits, or touches the database."""
+"""Manages the worker processes from the processor's main thread."""

@@ -1,4 +1,4 @@
-"""The processor's side of the guard: see `queued.worker.guard`."""
+"""Starts the guard, and keeps it informed. `queued.worker.guard` is the program itself."""
 
 import contextlib
 import os
@@ -10,8 +10,12 @@ from queued.worker import guard
 
 
 class GuardProcess:
+    """Tells the guard which workers exist, and until when they may run.
+
+    The guard shares the processor's lock, so a successor waits until it has killed the workers.
+    """
+
     def __init__(self, lock_fd: int) -> None:
-        """It shares the lock, so that a successor waits until it has ended the workers."""
         self._lock_fd = lock_fd
         # Nothing is written to it. It closes once both this process and the guard are dead.
         self.lifeline, self._lifeline_held = os.pipe()
@@ -21,27 +25,28 @@ class GuardProcess:
 
     def add(self, pid: int) -> None:
         self._pids.add(pid)
-        self._tell(f"+{pid}")
+        self._send(f"+{pid}")
 
     def remove(self, pid: int) -> None:
         self._pids.discard(pid)
-        self._tell(f"-{pid}")
+        self._send(f"-{pid}")
 
     def allow_until(self, instant: float) -> None:
+        """Have the workers killed at this monotonic time, unless a later call extends it."""
         self._until = instant
-        self._tell(f"={instant}")
+        self._send(f"={instant}")
 
-    def revive(self) -> None:
+    def restart_if_dead(self) -> None:
         if self._process.poll() is not None:
-            self._close_line()
+            self._close_input()
             self._process = self._start()
             for pid in self._pids:
-                self._tell(f"+{pid}")
+                self._send(f"+{pid}")
             if self._until is not None:
-                self._tell(f"={self._until}")
+                self._send(f"={self._until}")
 
     def close(self) -> None:
-        self._close_line()
+        self._close_input()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
 
@@ -56,11 +61,11 @@ class GuardProcess:
             env=without_systemd(),
         )
 
-    def _tell(self, order: str) -> None:
+    def _send(self, command: str) -> None:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(f"{order}\n".encode())
+            self._process.stdin.write(f"{command}\n".encode())
 
-    def _close_line(self) -> None:
+    def _close_input(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()

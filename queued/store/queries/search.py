@@ -17,13 +17,13 @@ from queued.store.tables import q, queue, trials
 _MESSAGE_LENGTH = 500
 
 _TASK = bindparam("task", type_=q.id.type)
-_RECORD = select(*(q[name] for name in PUBLIC_COLUMNS))
+RECORD = select(*(q[name] for name in PUBLIC_COLUMNS))
 _SHORT: dict[str, Any] = {
     **dict.fromkeys(("payload", "meta_data", "result"), null()),
     "error": func.substr(q.error, 1, _MESSAGE_LENGTH),
 }
 _BRIEF = select(*(_SHORT.get(name, q[name]).label(name) for name in PUBLIC_COLUMNS))
-_ONE = _RECORD.where(q.id == _TASK)
+_ONE = RECORD.where(q.id == _TASK)
 _STATE = select(q.status, q.run_at).where(q.id == _TASK)
 _EXISTING = select(q.id).where(IDS)
 _HISTORY = (
@@ -65,8 +65,13 @@ def conditions(selection: Selection) -> list[ColumnElement[bool]]:
     return found
 
 
+def task_columns(session: Session, task_id: int) -> dict[str, Any] | None:
+    return next(iter(session.mappings(_ONE, task=task_id)), None)
+
+
 def task(session: Session, task_id: int) -> TaskRecord | None:
-    return next(map(TaskRecord.from_row, session.mappings(_ONE, task=task_id)), None)
+    columns = task_columns(session, task_id)
+    return TaskRecord.from_row(columns) if columns else None
 
 
 def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
@@ -81,7 +86,7 @@ def missing(session: Session, ids: tuple[int, ...]) -> list[int]:
 def tasks(
     session: Session, selection: Selection, limit: int | None, *, newest_first: bool, brief: bool
 ) -> list[TaskRecord]:
-    query = (_BRIEF if brief else _RECORD).where(*conditions(selection))
+    query = (_BRIEF if brief else RECORD).where(*conditions(selection))
     query = query.order_by(q.id.desc() if newest_first else q.id).limit(limit)
     return [TaskRecord.from_row(row) for row in session.mappings(query)]
 

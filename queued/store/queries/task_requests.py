@@ -1,13 +1,14 @@
-"""What a running task can ask about itself. The answers are plain data, to cross a pipe."""
+"""Answers what a running task asks about itself and its children."""
 
 from itertools import accumulate
 from typing import Any
 
-from sqlalchemy import Text, bindparam, func, or_, select
+from sqlalchemy import Text, bindparam, func, or_
 
-from queued.model.task import PUBLIC_COLUMNS
+from queued.model.requests import CountChildren, ReadChildren, ReadTask, Request
 from queued.model.values import MAX_JSON_BYTES
 from queued.store.expressions import byte_length, json_list, unindexed
+from queued.store.queries import search
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import q
@@ -15,11 +16,8 @@ from queued.store.tasks import trees
 
 _PAGE = 200
 _STATUS = bindparam("status", type_=Text)
-_TASK = bindparam("task", type_=q.id.type)
 
-RECORD = select(*(q[name] for name in PUBLIC_COLUMNS))
-_ONE = RECORD.where(q.id == _TASK)
-_SEVERAL = RECORD.where(IDS).order_by(q.id)
+_SEVERAL = search.RECORD.where(IDS).order_by(q.id)
 _SIZE = sum(func.coalesce(byte_length(text), 0) for text in (q.payload, q.meta_data, q.result))
 _CHILD_SIZES = (
     trees.children_after(q.id, _SIZE)
@@ -28,14 +26,10 @@ _CHILD_SIZES = (
 )
 
 
-def task(session: Session, task_id: int) -> dict[str, Any] | None:
-    return next(iter(session.mappings(_ONE, task=task_id)), None)
-
-
 def children(
     session: Session, task_id: int, status: str | None, after: int
 ) -> list[dict[str, Any]]:
-    """The next page, which is shorter where the children are large. Empty after the last."""
+    """Return the next page, which is shorter if the children are large, and empty at the end."""
     sizes: dict[int, int] = dict(
         session.rows(_CHILD_SIZES, task=task_id, status=status, after=after)
     )
@@ -44,10 +38,12 @@ def children(
     return session.mappings(_SEVERAL, ids=json_list(ids)) if ids else []
 
 
-def answer(session: Session, question: str, *arguments: Any) -> Any:
-    answers: dict[str, Any] = {
-        "task": task,
-        "children": children,
-        "child_counts": trees.child_counts,
-    }
-    return answers[question](session, *arguments)
+def answer(session: Session, request: Request) -> Any:
+    """Return the answer as built-in types, so that it can be sent to a worker."""
+    match request:
+        case ReadTask():
+            return search.task_columns(session, request.task_id)
+        case ReadChildren():
+            return children(session, request.task_id, request.status, request.after)
+        case CountChildren():
+            return trees.child_counts(session, request.task_id)
