@@ -42,7 +42,7 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Run:
-    """What a service did. Values have been through JSON, as they are when they are stored."""
+    """Records what a service did. Values have been through JSON, as stored values have."""
 
     result: Any
     # Each has `model`, `payload` and the options that `add_child` was given.
@@ -135,7 +135,7 @@ def _endless(task: TaskRecord, is_snooze: bool) -> QueuedError:
 
 
 class _Channel:
-    """Stands in for the database."""
+    """Answers a task's requests from the given rows, in place of a database."""
 
     def __init__(self, row: Row, children: list[Row]) -> None:
         self.progress: list[tuple[float, float | None]] = []
@@ -173,7 +173,7 @@ def _service(given: object, step: str, args: dict[str, Any]) -> Service:
 
 
 def _row(given: Mapping[str, Any]) -> Row:
-    """The columns as the store would give them."""
+    """Return all the public columns, in the form in which the store gives them."""
     for name in given.keys() - set(PUBLIC_COLUMNS):
         remedy = suggest(name, PUBLIC_COLUMNS) or f"; the columns are {', '.join(PUBLIC_COLUMNS)}"
         raise InvalidInput(f'unknown column "{name}"{remedy}')

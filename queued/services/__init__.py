@@ -1,1 +1,1 @@
-"""Services: declaring them, finding them, and running one step of a task."""
+"""Declares services, finds them, and runs one phase of a task with them."""

@@ -1,7 +1,7 @@
-"""Enclosing a step in what the around_task hook returns.
+"""Runs a service inside the context manager that the around_task hook returns.
 
-`begin` calls the step, and gives its value or its awaitable. A hook may observe a failure, but not
-make a success of it.
+`call` calls the service, and returns its value or its awaitable. A hook may see an exception, but
+cannot suppress it.
 """
 
 from collections.abc import Awaitable, Callable
@@ -13,35 +13,37 @@ from queued.model.errors import ConfigError
 from queued.services.loop import await_if_needed, event_loop, run_until
 
 
-def around(manager: Any, begin: Callable[[], Any]) -> Any:
+def around(manager: Any, call: Callable[[], Any]) -> Any:
     manager = await_if_needed(manager)
     if isinstance(manager, AbstractContextManager):
-        return _around_sync(manager, begin)
+        return _around_sync(manager, call)
     if isinstance(manager, AbstractAsyncContextManager):
-        return _around_async(manager, begin)
+        return _around_async(manager, call)
     raise ConfigError(
         f"the around_task hook returned {type(manager).__name__}, not a context manager; "
         "make it a generator under @contextlib.contextmanager"
     )
 
 
-def _around_sync(manager: AbstractContextManager[Any], begin: Callable[[], Any]) -> Any:
+def _around_sync(manager: AbstractContextManager[Any], call: Callable[[], Any]) -> Any:
     with manager:
         try:
-            return await_if_needed(begin())
+            return await_if_needed(call())
         except BaseException as error:
             raised = error
             raise
     raise raised
 
 
-def _around_async(manager: AbstractAsyncContextManager[Any], begin: Callable[[], Any]) -> Any:
-    """One asyncio task holds the hook and an async step, as timeouts and cancel scopes require.
+def _around_async(manager: AbstractAsyncContextManager[Any], call: Callable[[], Any]) -> Any:
+    """Run the hook and an async service in one asyncio task, as cancel scopes require.
 
-    It pauses while `begin` is called outside the loop, where a sync step has to run.
+    That task pauses while `call` is called outside the loop, where a sync service has to run.
     """
-    loop, context = event_loop(), copy_context()
-    paused, begun = loop.create_future(), loop.create_future()
+    loop = event_loop()
+    context = copy_context()
+    paused = loop.create_future()
+    called = loop.create_future()
 
     def pause(*_: object) -> None:
         if not paused.done():
@@ -51,7 +53,7 @@ def _around_async(manager: AbstractAsyncContextManager[Any], begin: Callable[[],
         async with manager:
             pause()
             try:
-                value, failure = await begun
+                value, failure = await called
                 if failure is not None:
                     raise failure
                 return await value if isinstance(value, Awaitable) else value
@@ -63,9 +65,9 @@ def _around_async(manager: AbstractAsyncContextManager[Any], begin: Callable[[],
     whole = loop.create_task(enclosed(), context=context)
     whole.add_done_callback(pause)
     run_until(paused)
-    if not whole.done() and not begun.done():
+    if not whole.done() and not called.done():
         try:
-            begun.set_result((context.run(begin), None))
+            called.set_result((context.run(call), None))
         except BaseException as error:
-            begun.set_result((None, error))
+            called.set_result((None, error))
     return run_until(whole)

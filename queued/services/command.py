@@ -1,4 +1,4 @@
-"""A service that is another program."""
+"""Runs another program as a service."""
 
 import os
 import selectors
@@ -14,15 +14,17 @@ from queued.services.task import Task
 
 _STDERR_BYTES = 32 * 1024
 # A program that the command left running may keep its pipes open for ever.
-_LINGER = 1.0
-_EXIT_CHECK = 0.1
+_LINGER_SECONDS = 1.0
+_EXIT_CHECK_SECONDS = 0.1
 
 
 class CommandFailed(Exception):
-    pass
+    """Fails a task whose command could not start, or did not exit with 0."""
 
 
 class Command:
+    """Starts a program for each task, with the payload on stdin and the result on stdout."""
+
     def __init__(self, arguments: list[str], folder: str) -> None:
         self._arguments = arguments
         self._folder = folder
@@ -56,16 +58,16 @@ class Command:
                 "PATH, or have a slash in its path, and each argument is an item of its own"
             ) from None
         with process:
-            output, errors = _converse(process, payload)
+            output, errors = _communicate(process, payload)
         if code := process.returncode:
             ending = f"exited with {code}"
             if code < 0:
                 ending = f"was killed by signal {-code} ({signal.strsignal(-code)})"
             # PHP prints its fatal errors on stdout.
-            said = _text(errors).strip() or _text(output[-_STDERR_BYTES:]).strip()
-            raise CommandFailed(f"the {self} {ending}{said and ': '}{said}")
-        if said := _text(errors).strip():
-            task.log.info("command wrote to stderr", stderr=said)
+            message = _text(errors).strip() or _text(output[-_STDERR_BYTES:]).strip()
+            raise CommandFailed(f"the {self} {ending}{message and ': '}{message}")
+        if message := _text(errors).strip():
+            task.log.info("command wrote to stderr", stderr=message)
         if len(output) > MAX_JSON_BYTES:
             task.log.warning("result dropped", reason="stdout is larger than the limit of 8 MiB")
             return None
@@ -76,10 +78,12 @@ class Command:
             return text or None
 
 
-def _converse(process: "subprocess.Popen[bytes]", payload: bytes) -> tuple[bytearray, bytearray]:
-    """Feed stdin, and keep the ends of stdout and stderr. `communicate` would keep everything."""
+def _communicate(process: "subprocess.Popen[bytes]", payload: bytes) -> tuple[bytearray, bytearray]:
+    """Feed stdin, and keep the ends of stdout and stderr. `Popen.communicate` would keep it all."""
     assert process.stdin and process.stdout and process.stderr
-    output, errors, unsent = bytearray(), bytearray(), memoryview(payload)
+    output = bytearray()
+    errors = bytearray()
+    unsent = memoryview(payload)
     os.set_blocking(process.stdin.fileno(), False)
     give_up = None
     with selectors.DefaultSelector() as pipes:
@@ -88,7 +92,7 @@ def _converse(process: "subprocess.Popen[bytes]", payload: bytes) -> tuple[bytea
         pipes.register(process.stderr, selectors.EVENT_READ, (errors, _STDERR_BYTES))
         while pipes.get_map():
             is_last_round = give_up is not None and monotonic() > give_up
-            for key, _ in pipes.select(_EXIT_CHECK):
+            for key, _ in pipes.select(_EXIT_CHECK_SECONDS):
                 if key.fileobj is process.stdin:
                     if not (unsent := _send(key.fd, unsent)):
                         pipes.unregister(process.stdin)
@@ -102,12 +106,12 @@ def _converse(process: "subprocess.Popen[bytes]", payload: bytes) -> tuple[bytea
             if is_last_round:
                 break
             if give_up is None and process.poll() is not None:
-                give_up = monotonic() + _LINGER
+                give_up = monotonic() + _LINGER_SECONDS
     return output, errors
 
 
 def _send(pipe: int, data: memoryview) -> memoryview:
-    """What is left to send. A command need not read its payload."""
+    """Write what fits, and return the rest. A command need not read its payload."""
     try:
         return data[os.write(pipe, data) :]
     except BrokenPipeError:

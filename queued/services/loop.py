@@ -1,4 +1,4 @@
-"""Running async services and hooks on one event loop, which is made when first needed."""
+"""Runs async services and hooks on one event loop per thread, which is made on first use."""
 
 import threading
 import weakref
@@ -12,7 +12,7 @@ _local = threading.local()
 
 
 def await_if_needed(result: Any) -> Any:
-    """The result itself, or what it gives once awaited."""
+    """Return the result itself, or its value if it is an awaitable."""
     if result is None or not isinstance(result, Awaitable):
         return result
     return run_until(event_loop().create_task(_awaited(result)))
@@ -23,6 +23,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 def event_loop() -> "AbstractEventLoop":
+    """Return this thread's event loop."""
     import asyncio
 
     loop: AbstractEventLoop | None = getattr(_local, "loop", None)
@@ -33,6 +34,7 @@ def event_loop() -> "AbstractEventLoop":
 
 
 def run_until(done: "Future[Any]") -> Any:
+    """Run the future's loop until the future is done, and return its result."""
     import asyncio
 
     loop = done.get_loop()
@@ -42,8 +44,8 @@ def run_until(done: "Future[Any]") -> Any:
         # Called from a coroutine, such as an async test, and a thread can run only one loop.
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(1) as aside:
-            return aside.submit(loop.run_until_complete, done).result()
+        with ThreadPoolExecutor(1) as other_thread:
+            return other_thread.submit(loop.run_until_complete, done).result()
     finally:
         # If the loop was stopped first, the step must not carry on during the next task.
         done.cancel()

@@ -1,4 +1,4 @@
-"""Giving a service its payload as the type that it asks for."""
+"""Converts a task's payload to the type with which its service is annotated."""
 
 import inspect
 import sys
@@ -31,7 +31,8 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -
 
 
 def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    # Only this annotation: the others may name things that exist just for a type checker.
+    """Resolve the annotation of the parameter that receives the payload."""
+    # The other annotations may name things that exist just for a type checker.
     annotated = SimpleNamespace(__annotations__={"payload": parameter.annotation})
     try:
         hints = typing.get_type_hints(annotated, _namespace(function), include_extras=True)
@@ -55,7 +56,7 @@ def _undefined(error: Exception) -> ConfigError:
 
 
 def _namespace(function: Any) -> dict[str, Any]:
-    """The names that a quoted annotation may use: its module's, and its class's classes."""
+    """Return the names that a quoted annotation may use: globals, and nested classes."""
     owner = getattr(function, "__self__", function)
     classes = (owner if inspect.isclass(owner) else type(owner)).__mro__
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
@@ -72,6 +73,7 @@ def _namespace(function: Any) -> dict[str, Any]:
 def payload_reader(
     function: Callable[..., Any], parameter: inspect.Parameter
 ) -> Callable[[Task], Any]:
+    """Return the function that makes this parameter's argument from a task."""
     if (wanted := payload_type(function, parameter)) is Task:
         return lambda task: task
     if _is_plain(wanted):
@@ -80,7 +82,7 @@ def payload_reader(
 
 
 def _is_plain(wanted: Any) -> bool:
-    """Whether every JSON object fits, which spares the worker pydantic."""
+    """Tell whether every JSON object fits, so that the worker need not import pydantic."""
     return wanted in _ANYTHING or (
         (typing.get_origin(wanted) or wanted) in _MAPPINGS
         and all(values in _ANYTHING for values in typing.get_args(wanted)[1:])
@@ -131,9 +133,9 @@ def _adapter(wanted: Any) -> Any:
 
 @contextmanager
 def _accepting_typeddict() -> Iterator[None]:
-    """Before Python 3.12 pydantic refuses typing.TypedDict, for want of its base classes.
+    """Make pydantic accept typing.TypedDict before Python 3.12. It has no public switch for this.
 
-    Only pydantic settings inherited from such a base are lost, and it has no public switch.
+    It refuses because it cannot see the base classes there, but only their settings are lost.
     """
     from pydantic._internal import _generate_schema as schemas
 

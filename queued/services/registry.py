@@ -1,4 +1,4 @@
-"""Which code may run. A row names a service, never something to import."""
+"""Registers and loads services. A task can name only these, and never something to import."""
 
 import inspect
 import os
@@ -72,7 +72,7 @@ def service(
 
 
 def _is_same_code(first: Any, second: Any) -> bool:
-    """A module runs twice when it is reloaded, or is both the script and listed in imports."""
+    """Tell whether both are one definition, whose module was reloaded or is also the script."""
     (home, _, name), (other_home, _, other_name) = (
         describe(target).partition(":") for target in (first, second)
     )
@@ -80,11 +80,12 @@ def _is_same_code(first: Any, second: Any) -> bool:
 
 
 def declared_for(target: object) -> Service | None:
+    """Return the service that `@service` registered for this class or function."""
     return next((known for known in _declared.values() if known.target is target), None)
 
 
 def with_entry_points(sources: Sources) -> Sources:
-    """Listed by the processor, to keep importlib.metadata out of the workers."""
+    """Add the installed entry points. The processor does this, so that workers import less."""
     from importlib.metadata import entry_points
 
     found = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
@@ -92,10 +93,10 @@ def with_entry_points(sources: Sources) -> Sources:
 
 
 class Registry:
-    """The services and hooks of a configuration. Making one imports them."""
+    """Imports the services and hooks of a configuration, and holds them."""
 
     def __init__(self, sources: Sources) -> None:
-        # Last, so that a queue.py or signal.py of the user's cannot hide the standard one.
+        # It goes last, so that a queue.py or signal.py of the user's cannot hide the standard one.
         if sources.folder not in sys.path:
             sys.path.append(sources.folder)
         hooks = sources.hooks
@@ -185,6 +186,7 @@ def _resolve_hook(hooks: dict[str, str | None], name: str) -> Callable[..., Any]
 
 @contextmanager
 def _loading(what: str) -> Iterator[None]:
+    """Turn an error in the user's code into a ConfigError that says where it happened."""
     try:
         yield
     except (Exception, SystemExit) as error:

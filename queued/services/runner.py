@@ -1,4 +1,4 @@
-"""Running one step of a task, and saying how it went."""
+"""Runs one phase of a task, and turns its value or exception into an outcome."""
 
 import os
 import traceback
@@ -68,13 +68,13 @@ class Runner:
         token = running.set(task)
         try:
             if self._around_task is None:
-                return await_if_needed(self._begin(step, task))
-            return around(self._around_task(task), lambda: self._begin(step, task))
+                return await_if_needed(self._call_service(step, task))
+            return around(self._around_task(task), lambda: self._call_service(step, task))
         finally:
             running.reset(token)
 
-    def _begin(self, step: str, task: Task) -> Any:
-        """The step's value, or the awaitable of an async step."""
+    def _call_service(self, step: str, task: Task) -> Any:
+        """Call the service, and return its value, which is an awaitable if it is async."""
         if (service := self._services.get(task.model)) is None:
             remedy = suggest(task.model, self._services) or _HOW_TO_REGISTER
             raise UnknownService(f'no service "{task.model}" is registered{remedy}')
@@ -97,7 +97,7 @@ async def _refuse_false_later(value: Awaitable[Any], step: str) -> Any:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """A TaskGroup wraps Fail and Snooze too. They still steer, unless something else failed."""
+    """Take Fail or Snooze out of a TaskGroup's exception group, unless it has other errors."""
     if not isinstance(error, BaseExceptionGroup):
         return error
     inner = [_unwrapped(each) for each in error.exceptions]
@@ -107,25 +107,29 @@ def _unwrapped(error: BaseException) -> BaseException:
 
 
 def failure(error: BaseException, duration: float) -> Outcome:
+    """Return the outcome of a service that raised `error`."""
     if isinstance(error, Snooze):
         return Outcome(OutcomeKind.SNOOZED, duration, snooze=error.seconds)
     kind = OutcomeKind.FAILED_PERMANENTLY if isinstance(error, Fail) else OutcomeKind.RAISED
-    return Outcome(kind, duration, None, storable(type(error).__name__), storable(_report(error)))
+    return Outcome(
+        kind, duration, None, storable(type(error).__name__), storable(_error_text(error))
+    )
 
 
-def _report(error: BaseException) -> str:
-    """The message, then the traceback from the service's own code on."""
+def _error_text(error: BaseException) -> str:
+    """Return the message, and then the traceback from the service's own code on."""
     details = traceback.TracebackException.from_exception(error)
-    while details.stack and _is_plumbing(details.stack[0].filename):
+    while details.stack and _is_internal(details.stack[0].filename):
         del details.stack[0]
     return f"{details}\n\n{''.join(details.format())}".strip() if details.stack else str(details)
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_internal(file: str) -> bool:
     return file.startswith(_OUR_FOLDER) or file.endswith(_LOOP_FILES)
 
 
 def _result_json(value: object, task: Task) -> str | None:
+    """Return a result as JSON. One that has no JSON form is logged and dropped."""
     try:
         return dump_json(value, "the result")
     except Exception as error:

@@ -1,4 +1,4 @@
-"""One service, and how each step of a task calls it."""
+"""Checks a service's class or function, and calls it for each phase of a task."""
 
 import inspect
 from collections.abc import Callable
@@ -16,12 +16,15 @@ Step = Callable[[Task], Any]
 
 
 def describe(target: Any) -> str:
+    """Return a target's name as `module:name`, for messages."""
     if hasattr(target, "__qualname__"):
         return f"{target.__module__}:{target.__qualname__}"
     return str(target)
 
 
 class Service:
+    """Wraps the class, instance or function that runs the tasks of one model."""
+
     def __init__(
         self,
         model: str,
@@ -36,12 +39,14 @@ class Service:
         self._steps: dict[str, Step] | None = None
         self._entry = next((name for name in ("execute", RUN) if hasattr(target, name)), None)
         if self._entry is None and (inspect.isclass(target) or not callable(target)):
-            raise self._refusal("needs a method execute(payload) or run(task), or to be a function")
+            raise self._config_error(
+                "needs a method execute(payload) or run(task), or to be a function"
+            )
         hooks = {"has_completed": CHILDREN_HOOK, "has_cleanup": CLEANUP}
         self.options = self.declared | {key: True for key in hooks if hasattr(target, hooks[key])}
 
     def check(self) -> None:
-        """Refuse now what would fail, or silently do nothing, for every task."""
+        """Raise ConfigError if the service would fail, or silently do nothing, for every task."""
         from_args = f'args in [services."{self.model}"]'
         if self._entry is None:
             remedy = f"it is given the whole payload as one argument, and any other by {from_args}"
@@ -51,11 +56,13 @@ class Service:
             try:
                 check_arguments(self.target, **self._args)
             except TypeError as error:
-                raise self._refusal(
+                raise self._config_error(
                     f"cannot be built: {error}; its constructor is given {from_args}"
                 ) from None
         elif self._args:
-            raise self._refusal(f"is neither a class nor a function, so remove the {from_args}")
+            raise self._config_error(
+                f"is neither a class nor a function, so remove the {from_args}"
+            )
         for name in self._entry, CHILDREN_HOOK, CLEANUP:
             if hasattr(self.target, name):
                 takes_payload = name == "execute"
@@ -66,7 +73,9 @@ class Service:
         self, function: Any, args: dict[str, Any], remedy: str, takes_payload: bool
     ) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise self._refusal("is a generator, which would never run; return instead of yield")
+            raise self._config_error(
+                "is a generator, which would never run; return instead of yield"
+            )
         try:
             if not takes_payload:
                 check_arguments(function, None)
@@ -82,16 +91,16 @@ class Service:
                 payload_type(function, payload)
         except (TypeError, ValueError, ConfigError) as error:
             cause = error if isinstance(error, ConfigError) else f"{error}; {remedy}"
-            raise self._refusal(f"cannot be called: {cause}") from None
+            raise self._config_error(f"cannot be called: {cause}") from None
 
-    def _refusal(self, problem: str) -> ConfigError:
+    def _config_error(self, problem: str) -> ConfigError:
         return ConfigError(f'service "{self.model}": {describe(self.target)} {problem}')
 
     def false_is_failure(self, step: str) -> bool:
         return step == CHILDREN_HOOK or (step == RUN and self._entry == RUN)
 
     def call(self, step: str, task: Task) -> Any:
-        """Builds the service on first use. An async step returns its awaitable."""
+        """Call one phase, building the service on first use. An async one returns an awaitable."""
         if self._steps is None:
             self._steps = self._build()
         return self._steps[step](task) if step in self._steps else None
@@ -117,7 +126,7 @@ def _goes_by_name(function: Callable[..., Any], payload: Parameter) -> bool:
 
 
 def _method(target: Any, name: str) -> Any:
-    """The method with the signature that it has on an instance, without building one."""
+    """Return the method with the signature that it has on an instance, without building one."""
     method = getattr(target, name)
     is_unbound = inspect.isclass(target) and not (
         inspect.ismethod(method) or isinstance(inspect.getattr_static(target, name), staticmethod)
@@ -126,9 +135,9 @@ def _method(target: Any, name: str) -> Any:
 
 
 def check_arguments(target: Any, /, *positional: Any, **named: Any) -> None:
-    """Raise the TypeError that calling it so would."""
+    """Raise TypeError if the target does not accept these arguments."""
     try:
-        # Not what it wraps: a decorator may supply arguments of its own.
+        # Check the wrapper, not what it wraps: a decorator may supply arguments of its own.
         outermost = signature_of(target, follow_wrapped=False)
     except ValueError:
         return  # A class written in C need not tell its signature.

@@ -1,4 +1,4 @@
-"""The task that a service is running."""
+"""Gives a service the task that it is running."""
 
 from __future__ import annotations
 
@@ -40,14 +40,14 @@ def context_of(task: Task) -> ExecutionContext:
 
 
 def current_task() -> Task:
-    """The task whose service is running."""
+    """Return the task whose service is running."""
     if task := running.get() or worker_current.task:
         return task
     raise QueuedError("no task is running here; in a test, use queued.testing.run(service)")
 
 
 class Task:
-    """The columns of the `queue` table as attributes, and what a service can do with its task."""
+    """Shows a running task's columns as attributes, and lets its service act on it."""
 
     # Few services read these, so they are fetched on first use.
     run_at: datetime | None
@@ -86,7 +86,7 @@ class Task:
 
     @cached_property
     def meta_data(self) -> dict[str, Any]:
-        """The ancestors' keys, overlaid by the task's own."""
+        """Return the ancestors' keys, overlaid by the task's own."""
         merged: dict[str, Any] = {}
         for text in (*self._context.inherited, self._context.row.meta_data):
             merged |= load_object(text, "meta_data")
@@ -94,7 +94,7 @@ class Task:
 
     @property
     def step(self) -> str:
-        """What is running: run, child_tasks_completed or cleanup."""
+        """Return the phase that is running: run, child_tasks_completed or cleanup."""
         return self._context.row.phase
 
     @property
@@ -131,7 +131,7 @@ class Task:
 
     @cached_property
     def log(self) -> FilteringBoundLogger:
-        """A structlog logger that names this task on every line."""
+        """Return a structlog logger that names this task on every line."""
         bound: FilteringBoundLogger = self._context.channel.logger().bind(
             id=self.id, model=self.model, category=self.run_category, trial=self.number_of_trials
         )
@@ -139,19 +139,19 @@ class Task:
 
     @property
     def connection(self) -> Connection:
-        """What is written here commits together with the task's success, or not at all."""
+        """Return a connection whose writes commit with the task's success, or not at all."""
         if self._context.connection is None:
             raise QueuedError(f'task.connection needs @service("{self.model}", transactional=True)')
         return self._context.connection
 
     @property
     def child_counts(self) -> dict[str, int]:
-        """How many stored children have each status."""
+        """Return how many stored children have each status."""
         counts: dict[str, int] = self._context.channel.ask(CountChildren(self.id))
         return counts
 
     def children(self, status: str | None = None) -> Iterator[TaskRecord]:
-        """The stored children in order of id, fetched a page at a time."""
+        """Yield the stored children in order of id, fetched a page at a time."""
         wanted = None if status is None else Status.parse(status).value
         after = 0
         while page := self._context.channel.ask(ReadChildren(self.id, wanted, after)):
@@ -173,7 +173,7 @@ class Task:
         meta_data: Mapping[str, Any] | None = None,
         break_on_child_fail: bool | None = None,
     ) -> None:
-        """Stored together with this trial's success, so a retry never doubles it."""
+        """Add a child task. It is stored with this trial's success, so a retry never repeats it."""
         given = dict(locals())
         del given["self"]
         if self.step == CLEANUP:
@@ -183,12 +183,12 @@ class Task:
         self._context.children.append(new_task(given))
 
     def update_meta(self, key: str, value: object, *, root: bool = False) -> None:
-        """Set one key of this task's meta_data, or of its root's. Kept even if the trial fails."""
+        """Set one key of this task's meta_data, or its root's. It stays if the trial fails."""
         if not isinstance(key, str):
             raise InvalidInput(f"a key of meta_data must be text, not {key!r}")
         text = dump_json(value, "meta_data")
         update = {key: load_json(text, "meta_data")}
-        dump_object(self.meta_data | update, "meta_data")  # refuse now what would pass the limit
+        dump_object(self.meta_data | update, "meta_data")  # Raises if it would be too large.
         context = self._context
         row = context.row
         if root and row.root_id is not None:
@@ -201,7 +201,7 @@ class Task:
         vars(self).pop("meta_data", None)
 
     def progress(self, done: float, total: float | None = None) -> None:
-        """Shown by `queue show` and the dashboard."""
+        """Report progress, which `queue show` and the dashboard display."""
         try:
             numbers = float(done), None if total is None else float(total)
             dump_json(numbers, "progress")

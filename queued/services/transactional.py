@@ -1,4 +1,4 @@
-"""Running a step in the transaction that stores its success."""
+"""Runs a transactional service in the transaction that stores its success."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ from queued.store.tasks import recording, trees
 from queued.store.tasks.lifecycle import Transaction
 
 
-class _InTransaction:
-    """Reads on the service's own connection: on SQLite, it has the lock that others wait for."""
+class _TransactionChannel:
+    """Answers requests on the service's own connection, whose locks could block any other."""
 
     def __init__(self, outer: Channel, session: Session) -> None:
         self.updates: list[TaskUpdate] = []
@@ -51,7 +51,7 @@ def run_in_transaction(
     cycle: int,
     token: str,
 ) -> RunResult:
-    """A success is stored here. Any other outcome rolls back, and is the caller's to store."""
+    """Run the task and commit its success. Any other outcome rolls back; the caller stores it."""
     context = context_of(task)
     row = context.row
     timeout = rules.timeout_for(row)
@@ -60,7 +60,7 @@ def run_in_transaction(
         with lend(database, token, timeout) as loan:
             session = loan.session
             context.connection = loan.connection
-            context.channel = channel = _InTransaction(context.channel, session)
+            context.channel = channel = _TransactionChannel(context.channel, session)
             outcome, raised = runner.run(task)
             if outcome.kind != OutcomeKind.RETURNED:
                 return outcome, raised
@@ -74,5 +74,5 @@ def run_in_transaction(
             session.script("COMMIT")
             return Outcome(OutcomeKind.RETURNED, duration, stored=True), None
     except QueuedError as error:
-        # If only the commit's reply was lost, the start is closed and this changes nothing.
+        # If only the commit's reply was lost, the success is stored and this failure is ignored.
         return failure(error, duration), error

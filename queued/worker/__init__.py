@@ -1,1 +1,1 @@
-"""The child process that runs services, and how its processor talks to it."""
+"""Runs services in a child process, and defines how the processor talks to that process."""

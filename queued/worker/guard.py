@@ -1,7 +1,7 @@
-"""The guard: ends a processor's workers when it dies, or is stopped until its lease runs out.
+"""Kills a processor's workers if it dies, or is suspended until its lease runs out.
 
-It runs as a script, with nothing of ours imported. On stdin it is told "+PID" and "-PID" for each
-worker, and "=INSTANT" for how long they may live.
+This is the guard process. It runs as a script, and imports nothing from queued. On stdin it is told
+"+PID" and "-PID" for each worker, and "=INSTANT" for how long they may live.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import time
 
 
 def end_group(leader: int) -> None:
-    """Kill a worker with all that it started, also what has left its process group."""
+    """Kill a worker with all that it started, even what has left its process group."""
     with contextlib.suppress(OSError):
         os.killpg(leader, signal.SIGSTOP)
     try:
@@ -28,7 +28,7 @@ def end_group(leader: int) -> None:
 
 
 def end_groups(leaders: set[int]) -> None:
-    # All stop at once; finding their descendants takes a moment each.
+    # Stop them all first, because finding each one's descendants takes a moment.
     for leader in leaders:
         with contextlib.suppress(OSError):
             os.killpg(leader, signal.SIGSTOP)
@@ -40,7 +40,8 @@ def main() -> None:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
     leaders: set[int] = set()
-    until, unread = None, b""
+    until = None
+    unread = b""
     while True:
         if not select.select([0], [], [], until and max(0, until - time.monotonic()))[0]:
             end_groups(leaders)
@@ -48,14 +49,14 @@ def main() -> None:
             continue
         if not (chunk := os.read(0, 4096)):
             return end_groups(leaders)
-        *orders, unread = (unread + chunk).split(b"\n")
-        for order in orders:
-            if order.startswith(b"="):
-                until = float(order[1:])
-            elif order.startswith(b"+"):
-                leaders.add(int(order[1:]))
+        *commands, unread = (unread + chunk).split(b"\n")
+        for command in commands:
+            if command.startswith(b"="):
+                until = float(command[1:])
+            elif command.startswith(b"+"):
+                leaders.add(int(command[1:]))
             else:
-                leaders.discard(int(order[1:]))
+                leaders.discard(int(command[1:]))
 
 
 if __name__ == "__main__":
