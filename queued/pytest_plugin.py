@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 def temporary_queue(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Queue]:
     """An empty queue in a SQLite file of its own. Run its tasks with `queued.testing.drain`."""
     from queued import Queue
+    from queued.config.urls import file_url
 
-    queue = Queue(f"sqlite:///{tmp_path_factory.mktemp('queued') / 'queue.db'}")
+    queue = Queue(file_url(tmp_path_factory.mktemp("queued") / "queue.db"))
     yield queue
     queue.close()

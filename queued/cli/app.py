@@ -53,7 +53,7 @@ class App:
     def database_is_missing(self) -> bool:
         """Tell whether the database is a SQLite file that connecting would create."""
         file = self.database.backend.url.database
-        return not self.database.is_postgres and not os.path.exists(file or "")
+        return self.database.backend.capabilities.is_file and not os.path.exists(file or "")
 
     def announce_database(self) -> None:
         """Say so if the default database is about to be created.

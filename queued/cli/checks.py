@@ -56,7 +56,7 @@ def run_checks(app: App) -> Iterator[Finding]:
             return
     yield from run("processors", _processors)
     yield from run("tasks", _tasks)
-    if app.database.is_postgres:
+    if not app.database.backend.capabilities.is_file:
         yield from run("transactions", _transactions)
 
 
@@ -173,9 +173,9 @@ def _tasks(app: App) -> Results:
 def _transactions(app: App) -> Results:
     with app.database.session() as session:
         old = app.database.backend.old_transactions(session, OLD_TRANSACTION_SECONDS)
-    for pid, age in old:
+    for statement, age in old:
         harm = "holds up vacuum, which slows the queue"
-        remedy = f"end it, if need be with SELECT pg_terminate_backend({pid})"
+        remedy = f"end it, if need be with {statement}"
         yield WARNING, f"one open for {duration(age)} {harm}; {remedy}"
     if not old:
         yield OK, "none is old enough to hold up vacuum"

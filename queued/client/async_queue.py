@@ -130,7 +130,7 @@ class AsyncQueue:
                 "give any other to a Queue"
             )
         producer = self._queue._producer
-        if producer.database.is_postgres and not producer.has_tables:
+        if producer.database.backend.capabilities.row_locks and not producer.has_tables:
             await asyncio.to_thread(producer.ready)
         result: T = await connection.run_sync(work)
         return result

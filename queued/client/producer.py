@@ -6,9 +6,9 @@ import contextlib
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, Any, TypeVar
 
-from queued.client.wakeups import Wakeups
+from queued.client.notifier import ClientNotifier
 from queued.model.errors import InvalidInput
 from queued.model.message import Message
 from queued.model.new_task import NewTask, new_task
@@ -18,9 +18,6 @@ from queued.store.external import caller_transaction
 from queued.store.session import Session
 from queued.store.tasks import adding
 
-if TYPE_CHECKING:
-    from queued.rabbitmq import ClientNotifier
-
 T = TypeVar("T")
 
 
@@ -28,10 +25,8 @@ class Producer:
     def __init__(self, database: Database, *, auto_migrate: bool) -> None:
         self.database = database
         self.has_tables = False
-        # Wakes the processors over the broker, where NOTIFY is turned off.
-        self.bell: ClientNotifier | None = None
+        self.notifier = ClientNotifier(database)
         self._auto_migrate = auto_migrate
-        self._wakeups = Wakeups(self._notify)
 
     def ready(self) -> Database:
         """The database, with its tables. Any first use creates them."""
@@ -41,9 +36,7 @@ class Producer:
         return self.database
 
     def close(self) -> None:
-        self._wakeups.flush()
-        if self.bell:
-            self.bell.close()
+        self.notifier.close()
         self.database.close()
 
     def write(self, work: Callable[[Session], T]) -> T:
@@ -54,28 +47,19 @@ class Producer:
             return work(session)
 
         result = self.ready().write(notifying)
-        self.ring()
+        self.notifier.committed()
         return result
-
-    def ring(self) -> None:
-        if self.bell:
-            self.bell.notify()
 
     def add(self, task: NewTask, connection: Any) -> int:
         if connection is not None:
             with self._borrow(connection) as session:
                 return adding.add(session, task, self.database.notifier.channel)
         database = self.ready()
-        if not database.is_postgres:
-            with database.transaction() as session:
-                return adding.add(session, task)
-        notifies = database.notifier.can_listen and self._wakeups.claim()
-        with database.session() as session:
-            task_id = adding.add(session, task, database.notifier.channel if notifies else None)
-        if database.notifier.can_listen and not notifies:
-            self._wakeups.owe()
-        self.ring()
-        return task_id
+        # A lone statement commits by itself, but only `begin` waits well for a file's write lock.
+        row_locks = database.backend.capabilities.row_locks
+        scope = database.session if row_locks else database.transaction
+        with self.notifier.adding_one() as channel, scope() as session:
+            return adding.add(session, task, channel)
 
     def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
         # All checked first: nothing is half stored in a caller's transaction, and no lock is held
@@ -122,17 +106,13 @@ class Producer:
 
     @contextlib.contextmanager
     def _borrow(self, connection: Any) -> Iterator[Session]:
-        if self.database.is_postgres:
+        if self.database.backend.capabilities.row_locks:
             self.ready()
         with caller_transaction.session(self.database, connection) as session:
             if not self.has_tables:
                 # SQLite has one writer, and that is the caller. Its rollback would undo this too.
                 schema.ensure_tables_within(self.database, session, create=self._auto_migrate)
             yield session
-
-    def _notify(self) -> None:
-        with self.database.session() as session:
-            self.database.notify(session)
 
 
 def _several(given: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:

@@ -74,10 +74,8 @@ class Queue:
             notify=config.notify,
         )
         queue.config = config
-        if config.rabbitmq and queue._producer.database.is_postgres and not config.notify:
-            from queued.rabbitmq import ClientNotifier
-
-            queue._producer.bell = ClientNotifier(config.rabbitmq)
+        if config.rabbitmq:
+            queue._producer.notifier.fall_back_on(config.rabbitmq)
         return queue
 
     @cached_property
@@ -304,7 +302,7 @@ class Queue:
     def _apply(self, action: bulk.BulkOperation, selection: Selection, dry_run: bool) -> Changes:
         changes = bulk.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
         if not dry_run:
-            self._producer.ring()
+            self._producer.notifier.committed()
         return changes
 
     def _is_final(self, task_id: int) -> bool:

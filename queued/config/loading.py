@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from queued.config.errors import explain, explain_syntax, locate
 from queued.config.settings import Config
+from queued.config.urls import anchor_url
 from queued.model.errors import ConfigError
 
 _DEFAULT_FILES = ("queued.toml", "config.toml")
@@ -65,14 +66,6 @@ def overlooked_file() -> Path | None:
     misnamed = (Path(name).absolute() for name in ("queue.toml", "queued.toml.txt"))
     above = (folder / "queued.toml" for folder in Path.cwd().parents)
     return next(filter(os.path.isfile, [*misnamed, *above]), None)
-
-
-def anchor_url(url: str, folder: Path) -> str:
-    """Make a relative SQLite path absolute, so that it means the same in every process."""
-    scheme, separator, path = url.strip().partition(":///")
-    if scheme.startswith("sqlite") and path and not path.startswith(("/", ":memory:")):
-        return f"{scheme}{separator}{folder / os.path.expanduser(path)}"
-    return url.strip()
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Defines every setting, with its default and its meaning."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,9 +23,11 @@ from queued.config.fields import (
     Zone,
 )
 from queued.config.rabbitmq import RabbitMQ
+from queued.config.urls import file_url
 from queued.model.errors import ConfigError, suggest
 from queued.model.rules import Options, Policy, Rules
 from queued.model.sources import ServiceSource, Sources
+from queued.model.values import is_schema_name
 
 _DEFAULT = Policy()
 
@@ -182,7 +183,7 @@ class Config(Section):
     @field_validator("schema_name")
     @classmethod
     def _check_schema(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"[A-Za-z_][\w-]{0,55}", name, re.ASCII):
+        if name is not None and not is_schema_name(name):
             raise ValueError('use up to 56 letters, digits and underscores, as in "queued"')
         return name
 
@@ -217,7 +218,7 @@ class Config(Section):
 
     @property
     def url(self) -> str:
-        return self.database_url or f"sqlite:///{self.state_path / 'queue.db'}"
+        return self.database_url or file_url(self.state_path / "queue.db")
 
     def rules(self, declared: dict[str, Options] | None = None) -> Rules:
         """Return the rules, with `[services]` overriding what the services declare in code."""

@@ -1,6 +1,7 @@
 """Checks and converts what is stored: JSON documents, names and text, each within its limit."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -172,3 +173,8 @@ def _depth(text: str) -> int:
 
 def _too_deep(what: str) -> InvalidInput:
     return InvalidInput(f"{what} is nested deeper than the limit of {MAX_JSON_DEPTH}; flatten it")
+
+
+def is_schema_name(name: str) -> bool:
+    """Tell whether a schema may have this name, which is also part of a channel's name."""
+    return bool(re.fullmatch(r"[A-Za-z_][\w-]{0,55}", name, re.ASCII))

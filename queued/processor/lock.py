@@ -8,17 +8,17 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from urllib.parse import parse_qs
 
 from filelock import FileLock, Timeout
 
 from queued.config.settings import Config
+from queued.config.urls import database_identity
 from queued.model.errors import ConfigError
 
 
 class ProcessorLock:
     def __init__(self, config: Config, name: str) -> None:
-        key = repr((_database_of(config.url), config.schema_name, name))
+        key = repr((database_identity(config.url), config.schema_name, name))
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:12]
         stem = f"processor-{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:60]}-{digest}"
         self.path = config.state_path / f"{stem}.lock"
@@ -72,14 +72,3 @@ class ProcessorLock:
                 f"cannot lock {self.path}: {getattr(error, 'strerror', None) or error}; state_dir "
                 "and the files in it must be on a local disk, and writable by this user"
             ) from None
-
-
-def _database_of(url: str) -> tuple[object, ...]:
-    """The same for every spelling, user and password. SQLAlchemy is too slow to import for it."""
-    scheme, _, rest = url.partition("://")
-    rest, _, query = rest.partition("?")
-    if scheme.startswith("sqlite"):
-        return (os.path.realpath(rest[1:]),)
-    address, _, name = rest.rpartition("@")[2].partition("/")
-    options = parse_qs(query)
-    return address.lower().removesuffix(":5432"), name, options.get("host"), options.get("port")

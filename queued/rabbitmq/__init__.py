@@ -2,6 +2,6 @@
 
 from queued.rabbitmq.bridge import Bridge
 from queued.rabbitmq.connection import check_broker
-from queued.rabbitmq.wakeups import ClientNotifier
+from queued.rabbitmq.wakeups import BrokerNotifier
 
-__all__ = ["Bridge", "ClientNotifier", "check_broker"]
+__all__ = ["Bridge", "BrokerNotifier", "check_broker"]

@@ -33,7 +33,7 @@ class Bridge:
         ]
         self._threads: list[ReconnectingThread] = [self._relay, *self._consumers]
         self._publisher: WakeupPublisher | None = None
-        if database.is_postgres and not config.notify:
+        if not database.notifier.can_listen:
             self._publisher = WakeupPublisher(broker, log, settings)
             self._threads += (
                 self._publisher,

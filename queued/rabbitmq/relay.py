@@ -24,7 +24,8 @@ _BATCHING_DELAY = 0.005
 _WHILE_ANOTHER_SENDS = 0.02
 _SHARE_FOR_SENDING = 0.8
 _LOCK_NAME = "send"
-_TRANSACTION = TransactionOptions(lock_wait=10, max_idle=10)
+# If a power cut undoes one of these commits, messages are only sent again.
+_TRANSACTION = TransactionOptions(lock_wait=10, max_idle=10, durable=False)
 
 
 class Confirms:
@@ -132,7 +133,7 @@ class OutboxRelay(ReconnectingThread):
 
     def _next_batch(self, size: int) -> list[outbox.Unsent] | None:
         """Remove what was sent, and read the next batch. Return None if a peer holds the lock."""
-        with outbox.unsynced_transaction(self._db_connection, _TRANSACTION) as session:
+        with self._db_connection.transaction(_TRANSACTION) as session:
             has_lock = named_locks.take(session, _LOCK_NAME, self.token)
             if self._sent:
                 outbox.remove(session, self._sent)

@@ -96,7 +96,7 @@ class WakeupConsumer(ReconnectingThread):
             self._wake()
 
 
-class ClientNotifier:
+class BrokerNotifier:
     """Wakes the processors on behalf of a client. It never raises, and is safe across fork."""
 
     def __init__(self, settings: RabbitMQ) -> None:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cache
 
-from sqlalchemy import ClauseElement, Integer, bindparam, delete, func, select
+from sqlalchemy import Integer, bindparam, delete, func, select, update
 
 from queued.model.reports import Activity
-from queued.store.expressions import upsert
+from queued.store.backends.base import Upsert
 from queued.store.session import Session
 from queued.store.tables import activity
 
@@ -16,24 +15,24 @@ FIGURES = ("completed", "failed", "duration", "waited", "waits")
 _ALL_TIME = 0
 KEPT_MINUTES = 2 * 24 * 60
 
-a = activity.c
-_FORGET = delete(activity).where(a.minute > _ALL_TIME, a.minute < bindparam("oldest"))
-_TOTALS = select(a.label, *(a[name] for name in FIGURES)).where(a.minute == _ALL_TIME)
-_BY_MINUTE = (
-    select(a.minute, *(func.sum(a[name]) for name in FIGURES))
-    .where(a.minute >= bindparam("oldest", type_=Integer))
-    .group_by(a.minute)
+_FORGET = delete(activity).where(
+    activity.c.minute > _ALL_TIME, activity.c.minute < bindparam("oldest")
 )
-
-
-@cache
-def _add(is_postgres: bool) -> ClauseElement:
-    row = upsert(is_postgres, activity).values({name: bindparam(name) for name in a.keys()})  # noqa: SIM118
-    sums = {name: a[name] + row.excluded[name] for name in FIGURES}
-    statement: ClauseElement = row.on_conflict_do_update(
-        index_elements=["minute", "label"], set_=sums
-    )
-    return statement
+_TOTALS = select(activity.c.label, *(activity.c[name] for name in FIGURES)).where(
+    activity.c.minute == _ALL_TIME
+)
+_BY_MINUTE = (
+    select(activity.c.minute, *(func.sum(activity.c[name]) for name in FIGURES))
+    .where(activity.c.minute >= bindparam("oldest", type_=Integer))
+    .group_by(activity.c.minute)
+)
+_ADD = Upsert(
+    activity,
+    {column.name: bindparam(column.name) for column in activity.c},
+    update(activity)
+    .where(activity.c.minute == bindparam("minute"), activity.c.label == bindparam("label"))
+    .values({name: activity.c[name] + bindparam(name) for name in FIGURES}),
+)
 
 
 def add(session: Session, figures_by_label: Mapping[str, Sequence[float]]) -> None:
@@ -41,7 +40,7 @@ def add(session: Session, figures_by_label: Mapping[str, Sequence[float]]) -> No
     for minute in _ALL_TIME, this_minute:
         for label, figures in sorted(figures_by_label.items()):
             values = dict(zip(FIGURES, figures, strict=True))
-            session.run(_add(session.is_postgres), minute=minute, label=label, **values)
+            session.backend.upsert(session, _ADD, minute=minute, label=label, **values)
     session.run(_FORGET, oldest=this_minute - KEPT_MINUTES)
 
 

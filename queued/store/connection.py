@@ -28,7 +28,9 @@ class DedicatedConnection:
                     self._connection = self.database.open_connection()
                     self._session = self.database.session_on(self._connection)
                     self._session.watched(backend.prepare, self._connection)
-                    self._session = backend.own_session(self.database.compiler, self._connection)
+                    self._session = backend.dedicated_session(
+                        self.database.compiler, self._connection
+                    )
                 yield self._session
             except BaseException:
                 self.close()
@@ -45,7 +47,7 @@ class DedicatedConnection:
         with self._lock:
             since = self._session and self._session.busy_since
             if since and since < instant:
-                self.database.backend.cut(self._connection)
+                self.database.backend.abort(self._connection)
 
     def close(self) -> None:
         with self._lock:

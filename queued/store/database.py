@@ -2,47 +2,27 @@
 
 import contextlib
 import os
-import re
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy import URL, Connection, Engine, create_engine
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import QueuePool
 
 from queued.model.errors import ConfigError, Conflict
-from queued.store.backends.base import Backend, TransactionOptions
+from queued.model.values import is_schema_name
+from queued.store.backends import registry
+from queued.store.backends.base import TransactionOptions
 from queued.store.session import Compiler, Session
 
 T = TypeVar("T")
 
-_DRIVERS = {
-    "postgres": "postgresql+psycopg",
-    "postgresql": "postgresql+psycopg",
-    "sqlite": "sqlite",
-}
 _CONFLICT_ATTEMPTS = 5
-_WRITERS_TURN = 0.006
-_PATIENT = TransactionOptions()
+_YIELD_SECONDS = 0.006
 
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
-
-
-def parse_url(given: str | URL, setting: str = "database_url") -> URL:
-    try:
-        url = make_url(given)
-        url = url.set(drivername=_DRIVERS[url.get_backend_name()])
-    except (ArgumentError, KeyError, ValueError):
-        url = None
-    # The URL is not repeated: a password in it may not be recognised as one.
-    if url is None or "@" in f"{url.host}" or (url.port and "@" in f"{url.database}"):
-        raise ConfigError(
-            f"{setting} should look like postgresql://user:password@host/name or "
-            "sqlite:///queue.db, with any @, / or : in the password percent-encoded"
-        )
-    return url
 
 
 class Database:
@@ -56,16 +36,14 @@ class Database:
                 f'Queue takes a URL, such as "sqlite:///queue.db", or an Engine, not '
                 f"{type(target).__name__}; Queue.from_config() reads a configuration file"
             )
-        url = parse_url(target if isinstance(target, str | URL) else target.url)
-        if schema is not None and not re.fullmatch(r"[A-Za-z_][\w-]{0,55}", schema, re.ASCII):
+        url = registry.parse_url(target if isinstance(target, str | URL) else target.url)
+        if schema is not None and not is_schema_name(schema):
             raise ConfigError('schema takes up to 56 letters, digits and underscores, as "queued"')
-        self.is_postgres = url.get_backend_name() == "postgresql"
-        self.backend = _backend(url, schema)
+        self.backend = registry.backend_for(url, schema)
         self.schema = schema
         self.notifier = self.backend.notifier(notify=notify)
         # Only an application's own Engine knows its connect_args and rotating passwords.
-        is_ours = isinstance(target, Engine) and target.dialect.driver == "psycopg"
-        self._source = target if is_ours and not target.dialect.is_async else None  # type: ignore[union-attr]
+        self._source = target if _can_connect_through(target, url) else None
         self.engine = create_engine(
             self.backend.url,
             creator=self._connect,
@@ -73,7 +51,7 @@ class Database:
             max_overflow=-1,
             pool_reset_on_return=None,
             hide_parameters=True,
-            paramstyle=None if self.is_postgres else "named",
+            paramstyle=self.backend.paramstyle,
         )
         self.compiler = Compiler(self.engine.dialect, schema)
         _open_databases.add(self)
@@ -117,14 +95,14 @@ class Database:
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Session]:
         with self.session() as session:
-            self.backend.begin(session, _PATIENT)
+            self.backend.begin(session, TransactionOptions())
             yield session
             session.script("COMMIT")
         self.notifier.committed()
 
     def write(self, work: Callable[[Session], T]) -> T:
         """Run `work` in a transaction, and again if that ends in a deadlock."""
-        for _ in range(_CONFLICT_ATTEMPTS - 1 if self.is_postgres else 0):
+        for _ in range(_CONFLICT_ATTEMPTS - 1 if self.backend.capabilities.row_locks else 0):
             with contextlib.suppress(Conflict), self.transaction() as session:
                 return work(session)
         with self.transaction() as session:
@@ -132,16 +110,20 @@ class Database:
 
     def read(self, work: Callable[[Session], T]) -> T:
         """Run `work`, which looks up a few rows by index, without SQLite's write lock."""
-        with self.transaction() if self.is_postgres else self.session() as session:
+        with (
+            self.transaction() if self.backend.capabilities.row_locks else self.session() as session
+        ):
             return work(session)
 
     def give_way(self) -> None:
         """Call between the steps of a long job: SQLite's waiting writers stand in no line."""
-        if not self.is_postgres:
-            time.sleep(_WRITERS_TURN)
+        if not self.backend.capabilities.row_locks:
+            time.sleep(_YIELD_SECONDS)
 
     @contextlib.contextmanager
-    def shared_transaction(self, token: str | None = None) -> Iterator[tuple[Connection, Session]]:
+    def shared_transaction(
+        self, token: str | None = None, timeout: float | None = None
+    ) -> Iterator[tuple[Connection, Session]]:
         """A transaction that is also open to SQLAlchemy's users: Alembic, or a service.
 
         It is rolled back unless the session has committed it.
@@ -156,7 +138,9 @@ class Database:
             try:
                 with self.errors():
                     connection.begin()
-                    self.backend.begin(session, TransactionOptions(token=token), planned=False)
+                    self.backend.begin(
+                        session, TransactionOptions(token=token, shared=True, timeout=timeout)
+                    )
             except BaseException:
                 # Or closing it would roll back, and on a broken connection that raises.
                 connection.invalidate()
@@ -167,9 +151,7 @@ class Database:
         self.notifier.notify(session, sender)
 
     def session_on(self, connection: Any) -> Session:
-        # A SQLite cursor that has failed keeps its closed connection alive, write lock included.
-        cursor = connection.cursor() if self.is_postgres else connection
-        return Session(self.compiler, cursor.execute, cursor.executemany)
+        return self.backend.session(self.compiler, connection)
 
     def open_connection(self) -> Any:
         """A new driver connection outside the pool, not yet prepared."""
@@ -186,21 +168,15 @@ class Database:
         return connection
 
 
-def _backend(url: URL, schema: str | None) -> Backend:
-    # Each driver takes a while to import, and only one is needed.
-    if url.get_backend_name() == "postgresql":
-        from queued.store.backends.postgres.backend import Postgres
-
-        return Postgres(url, schema)
-    from queued.store.backends.sqlite.backend import SQLite
-
-    return SQLite(url, schema)
+def _can_connect_through(target: object, url: URL) -> bool:
+    driver = registry.BACKENDS[url.get_backend_name()].engine_driver
+    return isinstance(target, Engine) and target.driver == driver and not target.dialect.is_async
 
 
 def _before_fork() -> None:
     # A child that inherits an open SQLite file believes that it holds the parent's locks.
     for database in list(_open_databases):
-        if not database.is_postgres:
+        if database.backend.capabilities.is_file:
             database.engine.dispose()
 
 

@@ -1,8 +1,11 @@
-"""The few SQL expressions that each database spells in its own way."""
+"""Declares the few SQL expressions that each database spells in its own way.
+
+Each backend gives its own spellings to `define_functions`, in its `sql.py`.
+"""
 
 import json
-from collections.abc import Iterable
-from importlib import import_module
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from sqlalchemy import (
@@ -11,7 +14,6 @@ from sqlalchemy import (
     ColumnElement,
     Double,
     Integer,
-    Table,
     Text,
     TypeDecorator,
     bindparam,
@@ -24,41 +26,9 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
-SQLITE_FORMAT = "'%Y-%m-%d %H:%M:%f'"
-_SQLITE_NOW = f"strftime({SQLITE_FORMAT}, 'now')"
-
-
-def spelled(returns: TypeEngine[Any], *, postgresql: str, sqlite: str) -> Any:
-    """A function whose SQL is a template per database, with `{0}` for its first argument."""
-    templates = {"postgresql": postgresql, "sqlite": sqlite}
-
-    class Spelled(FunctionElement[Any]):
-        type = returns
-        name = "value"
-        inherit_cache = False
-
-    @compiles(Spelled)
-    def render(element: Spelled, compiler: SQLCompiler, **options: Any) -> str:
-        arguments = (compiler.process(clause, **options) for clause in element.clauses)
-        return templates[compiler.dialect.name].format(*arguments)
-
-    return Spelled
-
-
-to_instant = spelled(
-    Double(),
-    postgresql="to_timestamp({0})",
-    sqlite=f"strftime({SQLITE_FORMAT}, {{0}}, 'unixepoch')",
-)
-to_epoch = spelled(
-    Double(),
-    postgresql="date_part('epoch', {0})",
-    sqlite="(round((julianday({0}) - 2440587.5) * 86400000) / 1000)",
-)
-
 
 class Instant(TypeDecorator[float]):
-    """A timestamp column. SQL converts it, so that no Python object is made per row."""
+    """Maps a timestamp to seconds since 1970. SQL converts it, which saves an object per row."""
 
     impl = Double
     cache_ok = True
@@ -70,66 +40,70 @@ class Instant(TypeDecorator[float]):
         return to_epoch(column)
 
 
-# Not now(), which stands still for the length of a transaction.
-clock = spelled(Instant(), postgresql="clock_timestamp()", sqlite=_SQLITE_NOW)
-# The same for all of a statement's rows and columns. The time that a transaction read at its
-# beginning would be earlier than the `created` of rows that it has stored or seen since.
-statement_time = spelled(Instant(), postgresql="statement_timestamp()", sqlite=_SQLITE_NOW)
-byte_length = spelled(Integer(), postgresql="octet_length({0})", sqlite="length({0})")
-position = spelled(Integer(), postgresql="strpos({0}, {1})", sqlite="instr({0}, {1})")
+def _dialect_function(returns: TypeEngine[Any]) -> Any:
+    class DialectFunction(FunctionElement[Any]):
+        type = returns
+        name = "value"
+        inherit_cache = False
 
+    return DialectFunction
+
+
+def define_functions(dialect: str, templates: Mapping[Any, str]) -> None:
+    """Tell SQLAlchemy how a dialect spells each function. `{0}` stands for the first argument."""
+
+    def render(template: str, call: Any, compiler: SQLCompiler, **options: Any) -> str:
+        return template.format(*(compiler.process(each, **options) for each in call.clauses))
+
+    for function, template in templates.items():
+        compiles(function, dialect)(partial(render, template))
+
+
+# From seconds since 1970 to a timestamp, and back.
+to_instant = _dialect_function(Double())
+to_epoch = _dialect_function(Double())
+# The present time. Unlike now(), it does not stand still for the length of a transaction.
+clock = _dialect_function(Instant())
+# A time that is the same for all of a statement's rows and columns. The time that a transaction
+# read at its beginning would be earlier than the `created` of rows that it has seen since.
+statement_time = _dialect_function(Instant())
+byte_length = _dialect_function(Integer())
+# Where the second text starts in the first, counted from 1, or else 0.
+position = _dialect_function(Integer())
+# Like `=`, but the planner does not conclude that the column can be left out of an ORDER BY.
+equals_in_order = _dialect_function(Boolean())
 # A list is one JSON parameter, so a statement is compiled and planned once for any length.
-_among_numbers = spelled(
-    Boolean(),
-    postgresql="{0} = ANY(ARRAY(SELECT json_array_elements_text({1}::json)::bigint))",
-    sqlite="({0} IN (SELECT value FROM json_each({1})))",
-)
-_among_names = spelled(
-    Boolean(),
-    postgresql="{0} = ANY(ARRAY(SELECT json_array_elements_text({1}::json)))",
-    sqlite="({0} IN (SELECT value FROM json_each({1})))",
-)
+in_numbers = _dialect_function(Boolean())
+in_texts = _dialect_function(Boolean())
+list_elements = _dialect_function(Text())
 
 
 def in_list(column: Any, name: str, values: Iterable[object] | None = None) -> ColumnElement[bool]:
-    """`column` is in the list that the parameter `name` holds, as made by `listed`."""
-    function = _among_numbers if isinstance(column.type, BigInteger | Integer) else _among_names
-    given = None if values is None else json_list(values)
-    condition: ColumnElement[bool] = function(column, bindparam(name, given, Text)).as_comparison(
-        1, 2
-    )
+    """Test that `column` is in the list that the parameter `name` holds, as made by `json_list`."""
+    function = in_numbers if isinstance(column.type, BigInteger | Integer) else in_texts
+    parameter = bindparam(name, None if values is None else json_list(values), Text)
+    condition: ColumnElement[bool] = function(column, parameter).as_comparison(1, 2)
     return condition
 
 
+def elements(name: str) -> Any:
+    """Turn the list in the parameter `name` into a table, with the one column `value`."""
+    return list_elements(bindparam(name, type_=Text)).table_valued("value")
+
+
 def json_list(values: Iterable[object]) -> str:
+    """Encode a list as the one parameter that `in_list` and `elements` take."""
     return json.dumps(list(values), ensure_ascii=False)
 
 
 def sql_literal(text: str) -> ColumnElement[str]:
-    """A constant of ours, written out: a parameter would not match a partial index."""
+    """Write out a constant of ours. A parameter would not match a partial index."""
     return literal_column(f"'{text}'", Text)
 
 
 def unindexed(condition: ColumnElement[bool]) -> ColumnElement[bool]:
-    """Keeps the planner on the primary key.
+    """Hide a condition from the planner, which keeps it on the primary key.
 
-    With stale statistics a partial index looks empty, and it would scan all of it instead.
+    With stale statistics a partial index looks empty, and the planner would scan all of it.
     """
     return func.coalesce(condition, false())
-
-
-_elements = spelled(
-    Text(), postgresql="json_array_elements_text({0}::json)", sqlite="json_each({0})"
-)
-
-
-def elements(name: str) -> Any:
-    """The list in the parameter `name` as a table, with the one column `value`."""
-    return _elements(bindparam(name, type_=Text)).table_valued("value")
-
-
-def upsert(is_postgres: bool, table: Table) -> Any:
-    """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
-    return import_module(f"sqlalchemy.dialects.{'postgresql' if is_postgres else 'sqlite'}").insert(
-        table
-    )

@@ -1,6 +1,5 @@
 """Messages that wait for the broker. Each is stored in the commit that makes it true."""
 
-import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -11,8 +10,6 @@ from typing import Any, NamedTuple
 from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
 
 from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
-from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
 from queued.store.expressions import byte_length, elements, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import outbox
@@ -27,7 +24,6 @@ def _number(value: int) -> Any:
     return literal_column(str(value), Integer)
 
 
-o = outbox.c
 _ADD = insert(outbox).values({name: bindparam(name) for name in Message._fields})
 # Each element is a message's id and then its body: one statement stores any number.
 _JOINED = elements("messages").c.value
@@ -40,15 +36,15 @@ _ADD_JOINED = insert(outbox).from_select(
     ),
 )
 _COUNT = select(func.count()).select_from(outbox)
-_FIRST_ID, _LAST_ID = select(func.min(o.id)), select(func.max(o.id))
-_SMALL_BODY = case((byte_length(o.body) <= _number(_INLINE_BYTES), o.body))
+_FIRST_ID, _LAST_ID = select(func.min(outbox.c.id)), select(func.max(outbox.c.id))
+_SMALL_BODY = case((byte_length(outbox.c.body) <= _number(_INLINE_BYTES), outbox.c.body))
 _OLDEST = (
-    select(o.id, o.message_id, o.routing_key, _SMALL_BODY)
-    .order_by(o.id)
+    select(outbox.c.id, outbox.c.message_id, outbox.c.routing_key, _SMALL_BODY)
+    .order_by(outbox.c.id)
     .limit(bindparam("count", type_=Integer))
 )
-_BODY = select(o.body).where(o.id == bindparam("row"))
-_REMOVE = delete(outbox).where(in_list(o.id, "ids"))
+_BODY = select(outbox.c.body).where(outbox.c.id == bindparam("row"))
+_REMOVE = delete(outbox).where(in_list(outbox.c.id, "ids"))
 
 
 class Event(NamedTuple):
@@ -118,17 +114,3 @@ def oldest(session: Session, count: int) -> list[Unsent]:
 
 def remove(session: Session, ids: Iterable[int]) -> None:
     session.run(_REMOVE, ids=json_list(ids))
-
-
-@contextlib.contextmanager
-def unsynced_transaction(
-    link: DedicatedConnection, patience: TransactionOptions
-) -> Iterator[Session]:
-    """For the sender's own link. If a power cut undoes its commit, messages are only sent again."""
-    with link.session() as session:
-        if not session.is_postgres:
-            session.script("PRAGMA synchronous = NORMAL")
-    with link.transaction(patience) as session:
-        if session.is_postgres:
-            session.script("SET LOCAL synchronous_commit = off")
-        yield session

@@ -31,7 +31,8 @@ def stored_version(database: Database, session: Session) -> str | None:
         if version:
             return version
     if has_queue:
-        remedy = 'set schema = "queued"' if database.is_postgres else "use another file"
+        is_file = database.backend.capabilities.is_file
+        remedy = "use another file" if is_file else 'set schema = "queued"'
         raise SchemaError(
             f'{database} has a table "queue" that is not queued\'s, so it is left alone; {remedy}'
         )

@@ -1,12 +1,17 @@
-"""Running Core statements on a driver's cursor.
+"""Runs SQLAlchemy Core statements directly on a driver's cursor.
 
-A statement is compiled once. From then on SQLAlchemy is out of the way: its per-statement and
-per-row work would cost more than the database's.
+SQLAlchemy only compiles a statement, once. **Its bind and result processors do not run**: values
+reach the driver, and come back, as they are. So pass only text, numbers, booleans and None, expect
+a boolean to come back as 0 or 1 from some drivers, and convert in SQL, as `Instant` does. The
+reason is speed: SQLAlchemy's work per statement and per row would cost more than the database's.
 """
+
+from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import ClauseElement, Dialect, UpdateBase, select
@@ -14,12 +19,23 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from queued.store.expressions import clock
 
+if TYPE_CHECKING:
+    from queued.store.backends.base import Backend
+
 Row = tuple[Any, ...]
+NamedRow = TypeVar("NamedRow", bound=Row)
 
 _CLOCK = select(clock())
 
 
+def as_named(kind: type[NamedRow], rows: Iterable[Row]) -> list[NamedRow]:
+    """Turn rows into instances of a NamedTuple. `kind(*row)` would cost a Python call per row."""
+    return list(map(tuple.__new__, repeat(kind), rows))
+
+
 class _Compiled(NamedTuple):
+    """Holds a statement's SQL, and what is needed to run it."""
+
     sql: str
     constants: dict[str, Any]
     positions: list[str] | None
@@ -68,12 +84,13 @@ class Session:
 
     def __init__(
         self,
+        backend: Backend,
         compiler: Compiler,
         execute: Callable[[str, Any], Any],
         execute_many: Callable[[str, Any], Any],
         post: Callable[[str, Any], Any] | None = None,
     ) -> None:
-        self.is_postgres = compiler.dialect.name == "postgresql"
+        self.backend = backend
         # When the statement that is under way began, for whoever watches for a hang.
         self.busy_since: float | None = None
         # Counts the statements that have changed rows, or were sent without waiting to find out.
@@ -83,6 +100,16 @@ class Session:
         self._execute_many = execute_many
         self._post = post
         self._postponed: list[tuple[ClauseElement, dict[str, Any]]] = []
+
+    @classmethod
+    def on_cursor(cls, backend: Backend, compiler: Compiler, cursor: Any) -> Session:
+        """Make a session that runs every statement on one DB-API cursor."""
+
+        def execute(sql: str, arguments: Any) -> Any:
+            cursor.execute(sql, arguments)
+            return cursor
+
+        return cls(backend, compiler, execute, cursor.executemany)
 
     def run(self, statement: ClauseElement, /, **given: Any) -> int:
         """The number of rows that it changed."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache
-from itertools import repeat
 from typing import Any
 
 from sqlalchemy import (
@@ -10,7 +9,9 @@ from sqlalchemy import (
     ClauseElement,
     Double,
     Insert,
+    Integer,
     Select,
+    Text,
     bindparam,
     case,
     false,
@@ -34,7 +35,7 @@ from queued.store.expressions import (
     to_instant,
     unindexed,
 )
-from queued.store.session import Row, Session
+from queued.store.session import Session
 from queued.store.tables import NOW, READY, RUN_ORDER, q, queue
 
 # Larger documents are read only for tasks that are claimed, not for all that are looked at.
@@ -75,9 +76,9 @@ def ready_rows_of(category: Any) -> Select[Any]:
     return TASK_ROW.where(q.run_category == category, READY).order_by(*RUN_ORDER)
 
 
-def as_task_rows(rows: Iterable[Row]) -> list[TaskRow]:
-    # Without a call into Python per row.
-    return list(map(tuple.__new__, repeat(TaskRow), rows))
+READY_ROWS = ready_rows_of(bindparam("category", type_=Text)).limit(
+    bindparam("depth", type_=Integer)
+)
 
 
 def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def middle_child(store, siblings):
 def work_of(store, action, *arguments):
     """Rows read on PostgreSQL; steps of the virtual machine on SQLite."""
     with store.transaction() as session:
-        if store.is_postgres:
+        if store.engine.dialect.name == "postgresql":
             (before,) = session.script(ROWS_READ).fetchone()
             action(store, session, *arguments)
             return session.script(ROWS_READ).fetchone()[0] - before

@@ -13,9 +13,10 @@ from queued.processor.lock import ProcessorLock
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.store import schema
 from queued.store.backends.notifier import ListenUnsupported
+from queued.store.backends.registry import parse_url
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import blocking
-from queued.store.database import Database, parse_url
+from queued.store.database import Database
 from queued.store.tasks import pruning
 
 _CHORES_INTERVAL = 2.0

@@ -1,0 +1,1 @@
+"""Holds all that differs between databases. `base.Backend` lists what each one provides."""

@@ -1,100 +1,199 @@
-"""What each database's own file provides."""
+"""Defines the operations that the store asks of a database.
+
+An operation with a body is portable: it needs neither RETURNING nor LATERAL. A backend overrides it
+only to be quicker. `tests/store/test_backend_contract.py` states what each one must do.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import URL, ColumnElement, Update, bindparam
+from sqlalchemy import URL, ColumnElement, Insert, Select, Table, Update, bindparam, select, update
 
 from queued.model.errors import DatabaseError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.notifier import Notifier
-from queued.store.session import Compiler, Session
-from queued.store.tables import q
+from queued.store.session import Compiler, Row, Session, as_named
+from queued.store.statements import READY_ROWS, insert_task
+from queued.store.tables import lanes, q, settings
 
-
-class TransactionOptions(NamedTuple):
-    """How a transaction waits, and how long others must wait for it."""
-
-    lock_wait: float = 120.0
-    # PostgreSQL: the server ends a transaction that has been silent for this long.
-    max_idle: float | None = None
-    # PostgreSQL: names the transaction's owner, so that a successor can end it.
-    token: str | None = None
+Columns = tuple[ColumnElement[Any], ...]
+TransactionState = Literal["idle", "open", "aborted"]
 
 
 class Capabilities(NamedTuple):
-    """Says what a database can do, where shared code must take another path without it."""
+    """Says what a database is like, where shared code must take another path because of it."""
 
     # Writers run side by side and lock single rows. Otherwise one writer locks the whole database.
     row_locks: bool
+    # The database is the local file `url.database`, which connecting creates.
+    is_file: bool
+
+
+class TransactionOptions(NamedTuple):
+    """Says how a transaction waits, and how long others must wait for it. Times are in seconds."""
+
+    lock_wait: float = 120.0
+    # A server ends the transaction once it has been silent for this long.
+    max_idle: float | None = None
+    # Names the transaction's owner, so that a successor can end it with `end_transactions`.
+    token: str | None = None
+    # If false, a power cut may undo this commit, and later ones on the same connection.
+    durable: bool = True
+    # Statements that are not ours will follow, so the planner and the lock wait are left alone.
+    shared: bool = False
+    # A server ends any statement or silence that is longer, unless it has a limit of its own.
+    timeout: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Upsert:
+    """Describes a row to insert, and the UPDATE to run instead if its key is taken."""
+
+    table: Table
+    values: Mapping[str, Any]
+    otherwise: Update | None = None
 
 
 class Backend(ABC):
+    """Gives the store everything that depends on the kind of database."""
+
     capabilities: Capabilities
     driver_error: type[Exception]
+    # The placeholders to compile to, if not SQLAlchemy's choice for the driver.
+    paramstyle: Any = None
 
     def __init__(self, url: URL, schema: str | None) -> None:
         self.url = url
         self.schema = schema
 
+    # Connections
+
     @abstractmethod
     def connect(self) -> Any:
-        """A new driver connection."""
+        """Open a driver connection."""
 
     @abstractmethod
     def prepare(self, connection: Any) -> None:
-        """Make a new connection ours: in autocommit, durable."""
+        """Set a new connection up, so that each statement commits by itself, and durably."""
+
+    def session(self, compiler: Compiler, connection: Any) -> Session:
+        """Make a session on one of our own connections."""
+        return Session.on_cursor(self, compiler, connection.cursor())
+
+    def dedicated_session(self, compiler: Compiler, connection: Any) -> Session:
+        """Make the quickest session there is, on a connection that nothing else will use."""
+        return self.session(compiler, connection)
+
+    def is_stale(self, connection: Any) -> bool:
+        """Tell whether an idle connection has been closed from the other end."""
+        return False
+
+    def abort(self, connection: Any) -> None:  # noqa: B027
+        """Make a statement that waits for a silent server fail. Another thread calls this."""
 
     def file_identity(self) -> object:
-        """Changes if the database is a file, and that is deleted or replaced."""
+        """Return a value that changes if the database's file is deleted or replaced."""
+        return None
+
+    def notifier(self, *, notify: bool) -> Notifier:
+        """Make the notifier. `notify` is the setting that turns a server's notifications off."""
+        return Notifier()
+
+    @abstractmethod
+    def translate(self, error: Exception, where: str) -> DatabaseError:
+        """Turn a driver's error into ours: a `Conflict` if trying again may succeed."""
+
+    # Transactions
+
+    @abstractmethod
+    def begin(self, session: Session, options: TransactionOptions) -> None:
+        """Begin a transaction that may write, in which each statement sees the latest commits."""
+
+    def end_idle(self, session: Session) -> None:
+        """End a transaction whose writes do not matter, without waiting for the disk."""
+        # On SQLite, a commit would also wake the processor that made it.
+        session.script("ROLLBACK")
+
+    def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:  # noqa: B027
+        """End the transactions with these tokens, which a server keeps after their owner died."""
+
+    def lock_name(self, session: Session, name: str) -> None:
+        """Make other transactions that lock this name wait until this one ends."""
+        self.upsert(session, _LOCK_NAME, lock=f"lock:{name}")
+
+    # Transactions that are shared with an application or a service
+
+    @abstractmethod
+    def caller_cursor(self, connection: Any) -> Any:
+        """Open a cursor with plain rows and placeholders on an application's own connection."""
+
+    def other_database(self, session: Session) -> str | None:
+        """Name the database that an application's session is on, if that is surely not ours."""
         return None
 
     @abstractmethod
-    def own_session(self, compiler: Compiler, connection: Any) -> Session:
-        """The quickest session there is, on a prepared connection that nothing else will use."""
+    def join_transaction(self, session: Session, connection: Any) -> tuple[bool, bool]:
+        """Make sure that the statements that follow on an application's connection are atomic.
+
+        Returns whether it began a transaction, and whether the application would not commit that.
+        """
 
     @abstractmethod
-    def is_stale(self, connection: Any) -> bool:
-        """Whether an idle connection has been closed from the other end."""
+    def transaction_state(self, connection: Any) -> TransactionState:
+        """Tell whether one of our connections is in a transaction, and whether that can commit."""
 
-    @abstractmethod
-    def cut(self, connection: Any) -> None:
-        """From another thread, make a statement that hangs fail."""
+    def end_sharing(self, session: Session) -> None:  # noqa: B027
+        """Prepare a shared transaction for our own statements, once the service has returned."""
 
-    @abstractmethod
-    def begin(
-        self, session: Session, patience: TransactionOptions, *, planned: bool = True
-    ) -> None:
-        """Begin to write. `planned` is false where users' own statements will follow."""
+    # Reading and writing
 
-    @abstractmethod
-    def end_idle(self, session: Session) -> None:
-        """End a transaction that changed nothing that matters."""
-
-    @abstractmethod
-    def translate(self, error: Exception, where: str) -> DatabaseError: ...
-
-    @abstractmethod
-    def has_table(self, session: Session, name: str) -> bool: ...
-
-    @abstractmethod
-    def lock_schema(self, session: Session) -> None:
-        """Exclude other migrations until the transaction ends."""
-
-    @abstractmethod
-    def insert_tasks(
-        self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
-    ) -> list[int]:
-        """Insert tasks that have no unique_key, and return their ids in order."""
-
-    @abstractmethod
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[TaskRow]:
-        """The first rows in each category's line, category by category."""
+        """Read the first `depth` ready tasks of each category, in the order in which they run.
+
+        With `lock`, it locks them, and skips those that another transaction has locked.
+        """
+        statement = _LOCK_READY_ROWS if lock else READY_ROWS
+        found = (session.rows(statement, category=name, depth=depth) for name in categories)
+        return as_named(TaskRow, (row for rows in found for row in rows))
+
+    def repair_categories(self, session: Session, names: Sequence[str]) -> bool:
+        """Rewrite stored names that cannot be sent back as parameters. True if there were any."""
+        return False
+
+    def insert_row(
+        self, session: Session, statement: Insert, channel: str | None, /, **parameters: Any
+    ) -> int | None:
+        """Insert one row and return its id, or None if a trigger discarded it.
+
+        It also notifies `channel`, if given, which comes from this backend's notifier.
+        """
+        cursor = session.cursor(statement, **parameters)
+        return cursor.lastrowid if cursor.rowcount else None
+
+    def insert_tasks(
+        self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
+    ) -> list[int]:
+        """Insert tasks in order. Returns their ids, which are right if none has a unique_key."""
+        ids = (self.insert_row(session, insert_task(columns), None, **task) for task in tasks)
+        return list(filter(None, ids))
+
+    @staticmethod
+    @abstractmethod
+    def insert_if_absent(table: Table) -> Insert:
+        """Start an INSERT that skips a row whose key is taken, and does not count that row."""
+
+    def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
+        """Insert the row, or else run its UPDATE. Returns whether either one wrote."""
+        insert = _insert_row_if_absent(type(self), upsert)
+        # The row usually exists. The second UPDATE is for one that a rival has just inserted.
+        attempts = (upsert.otherwise, insert, upsert.otherwise)
+        return any(session.run(each, **parameters) for each in attempts if each is not None)
 
     def update_each(
         self,
@@ -112,23 +211,65 @@ class Backend(ABC):
         rows = ({"task": id_, "own": value, **parameters} for id_, value in values_by_id.items())
         session.run_many(_update_one(statement, column), rows)
 
-    def notifier(self, *, notify: bool) -> Notifier:
-        """Make the notifier. `notify` is the setting that turns the server's notifications off."""
-        return Notifier()
+    def update_returning(
+        self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
+    ) -> list[Row]:
+        """Run an UPDATE, and return `columns` of its rows. It must not change those columns."""
+        rows = session.rows(_lock_rows_of(statement, columns), **parameters)
+        session.run(statement, **parameters)
+        return rows
+
+    def take_lanes(
+        self, session: Session, categories: Sequence[str], seat: int, holder: int
+    ) -> list[str]:
+        """Insert these lanes in the order given, as bookkeeping. Returns those that were free."""
+        insert = _insert_row_if_absent(type(self), _TAKE_LANE, bookkeeping=True)
+        return [
+            name
+            for name in categories
+            if session.run(insert, run_category=name, seat=seat, holder=holder)
+        ]
+
+    # The schema, and `queue doctor`
 
     @abstractmethod
-    def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
-        """End what the processors with these tokens have left open."""
+    def has_table(self, session: Session, name: str) -> bool: ...
 
     @abstractmethod
-    def version(self, session: Session) -> str: ...
+    def lock_schema(self, session: Session) -> None:
+        """Exclude other migrations until the transaction ends."""
 
     @abstractmethod
-    def old_transactions(self, session: Session, seconds: float) -> list[tuple[int, float]]:
-        """The process id and age of those that keep vacuum from its work."""
+    def version(self, session: Session) -> str:
+        """Name the database's product and its version."""
+
+    def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
+        """List the transactions that hold up vacuum: the SQL that ends each one, and its age."""
+        return []
+
+
+_LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
+_TAKE_LANE = Upsert(lanes, {column.name: bindparam(column.name) for column in lanes.c})
+_LOCK_NAME = Upsert(
+    settings,
+    {"name": bindparam("lock"), "value": ""},
+    update(settings).where(settings.c.name == bindparam("lock")).values(value=""),
+)
+
+
+@cache
+def _insert_row_if_absent(kind: type[Backend], upsert: Upsert, **options: Any) -> Insert:
+    return kind.insert_if_absent(upsert.table).values(upsert.values).execution_options(**options)
 
 
 @cache
 def _update_one(statement: Update, column: ColumnElement[Any]) -> Update:
     own = bindparam("own", type_=column.type)
     return statement.where(q.id == bindparam("task")).values({column: own})
+
+
+@cache
+def _lock_rows_of(statement: Update, columns: Columns) -> Select[Any]:
+    assert statement.whereclause is not None
+    query = select(*columns).select_from(statement.table).where(statement.whereclause)
+    return query.with_for_update(key_share=True)

@@ -21,7 +21,7 @@ class Notifier:
 
     # Whether a processor should start a thread that calls `listen`.
     can_listen = False
-    # Set where a wake-up is a statement, which `Backend.insert_task` can send with its INSERT.
+    # Set where a wake-up is a statement, which `Backend.insert_row` can send with its INSERT.
     channel: str | None = None
 
     def listen(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:

@@ -1,0 +1,1 @@
+"""Holds the state that processors share: leases, lanes, pauses, limits and schedules."""

@@ -7,16 +7,14 @@ what blocks a category is its pause or its holder.
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from functools import cache
-from typing import Any
 
-from sqlalchemy import ClauseElement, bindparam, delete, false, select, true, update
+from sqlalchemy import bindparam, delete, false, select, true, update
 
 from queued.model.execution import TaskRow
 from queued.model.patterns import is_prefix, matches, span
 from queued.model.rules import Rules
-from queued.store.backends.base import Backend
-from queued.store.expressions import in_list, json_list, unindexed, upsert
+from queued.store.backends.base import Backend, Upsert
+from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, TASK_ROW
 from queued.store.tables import HOLDING, RUN_ORDER, STARTABLE, flag, pauses, q, queue
@@ -35,11 +33,10 @@ _HOLDERS = (
 _PAUSED = select(_PATTERN).where(in_list(_PATTERN, "categories"))
 _PAUSED_PREFIXES = select(_PATTERN).where(flag(pauses.c.prefix))
 _ALL_PAUSES = select(_PATTERN).order_by(_PATTERN)
-_RESUME = (
-    delete(pauses)
-    .where(bindparam("low") <= _PATTERN, bindparam("high") > _PATTERN)
-    .returning(_PATTERN)
-)
+_LOCK_COVERED = _ALL_PAUSES.where(
+    bindparam("low") <= _PATTERN, bindparam("high") > _PATTERN
+).with_for_update()
+_RESUME = delete(pauses).where(in_list(_PATTERN, "patterns"))
 # Whoever lifts a block waits for these locks, and then sees what was parked.
 _PIN_PAUSES = _PAUSED.with_for_update(read=True, skip_locked=True)
 _PIN_HOLDERS = (
@@ -64,27 +61,22 @@ _PARKED_AFTER = (
     .order_by(q.run_category)
     .limit(_REVIEW_PAGE)
 )
-
-
-@cache
-def _pause(is_postgres: bool) -> ClauseElement:
-    values: dict[str, Any] = {"pattern": bindparam("pattern"), "prefix": bindparam("prefix")}
-    statement: ClauseElement = upsert(is_postgres, pauses).values(values).on_conflict_do_nothing()
-    return statement
+_PAUSE = Upsert(pauses, {"pattern": bindparam("pattern"), "prefix": bindparam("prefix")})
 
 
 def pause(session: Session, backend: Backend, pattern: str) -> bool:
     """False if it was paused already."""
-    added = session.run(_pause(session.is_postgres), pattern=pattern, prefix=is_prefix(pattern))
+    added = backend.upsert(session, _PAUSE, pattern=pattern, prefix=is_prefix(pattern))
     if not is_prefix(pattern):
         park(session, backend, [pattern])
-    return bool(added)
+    return added
 
 
 def resume(session: Session, pattern: str) -> list[str]:
     """Lift every pause that the pattern covers, and return them."""
     low, high = span(pattern)
-    lifted = sorted(session.values(_RESUME, low=low, high=high))
+    lifted = sorted(session.values(_LOCK_COVERED, low=low, high=high))
+    session.run(_RESUME, patterns=json_list(lifted))
     unpark(session, lifted)
     return lifted
 

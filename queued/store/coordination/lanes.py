@@ -1,7 +1,6 @@
 """Finding categories that have work, and owning them."""
 
 from collections.abc import Collection, Iterable
-from functools import cache
 from typing import Any
 
 from sqlalchemy import (
@@ -13,12 +12,10 @@ from sqlalchemy import (
     func,
     literal_column,
     select,
-    text,
-    true,
 )
 
 from queued.model.batch import Lane
-from queued.store.expressions import elements, in_list, json_list, upsert
+from queued.store.expressions import in_list, json_list
 from queued.store.session import Session
 from queued.store.statements import IDS, ME
 from queued.store.tables import READY, lanes, processors, q
@@ -70,23 +67,6 @@ _PROCESSOR_NAMES = select(q.id, q.processor_id).where(IDS)
 _COUNT_READY = select(func.count()).where(
     READY, q.run_category >= bindparam("low"), q.run_category < bindparam("high")
 )
-_MEND_NAMES = text(
-    "UPDATE queue SET run_category = as_unicode(CAST(run_category AS BLOB))"
-    " WHERE CAST(run_category AS BLOB) = :stored"
-)
-
-
-@cache
-def _take(is_postgres: bool) -> ClauseElement:
-    wanted = select(elements("categories").c.value, _SEAT, ME).where(true())
-    statement: ClauseElement = (
-        upsert(is_postgres, lanes)
-        .from_select(["run_category", "seat", "holder"], wanted)
-        .on_conflict_do_nothing()
-        .returning(lanes.c.run_category)
-        .execution_options(bookkeeping=True)
-    )
-    return statement
 
 
 def ready_categories(
@@ -99,31 +79,22 @@ def ready_categories(
     while True:
         statement = _SCAN if skipping else _PLAIN_SCAN
         names: list[str] = session.values(statement, low=low, high=high, count=count)
-        if session.is_postgres or not _mend(session, names):
+        if not session.backend.repair_categories(session, names):
             return names
-
-
-def _mend(session: Session, names: Iterable[str]) -> bool:
-    """SQLite takes a name that is not UTF-8, which we could not ask for again."""
-    stored = [name.encode(errors="surrogateescape") for name in names if not name.isascii()]
-    broken = [name for name in stored if name.decode(errors="replace").encode() != name]
-    session.run_many(_MEND_NAMES, ({"stored": name} for name in broken))
-    return bool(broken)
 
 
 def take(session: Session, me: int, wanted: Iterable[Lane]) -> set[Lane]:
     """Those that were free. The primary key is what excludes other processors."""
     taken: set[Lane] = set()
     for seat, categories in _by_seat(wanted):
-        statement = _take(session.is_postgres)
-        names = session.values(statement, categories=categories, seat=seat, me=me)
+        names = session.backend.take_lanes(session, categories, seat, me)
         taken.update((name, seat) for name in names)
     return taken
 
 
 def release(session: Session, me: int, held: Collection[Lane]) -> None:
     for seat, categories in _by_seat(held):
-        session.post(_RELEASE, categories=categories, seat=seat, me=me)
+        session.post(_RELEASE, categories=json_list(categories), seat=seat, me=me)
 
 
 def seats(session: Session, category: str) -> dict[int, str]:
@@ -144,9 +115,9 @@ def counts(session: Session) -> dict[int, int]:
     return dict(session.rows(_COUNTS))
 
 
-def _by_seat(chosen: Iterable[Lane]) -> list[tuple[int, str]]:
+def _by_seat(chosen: Iterable[Lane]) -> list[tuple[int, list[str]]]:
     # In one order for everyone, or two processors could wait for each other.
     names: dict[int, list[str]] = {}
     for name, seat in chosen:
         names.setdefault(seat, []).append(name)
-    return [(seat, json_list(sorted(names[seat]))) for seat in sorted(names)]
+    return [(seat, sorted(names[seat])) for seat in sorted(names)]

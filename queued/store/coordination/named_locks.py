@@ -1,11 +1,19 @@
 """Short turns at a chore that only one processor should do at a time."""
 
-from functools import cache
-
-from sqlalchemy import ClauseElement, Double, Text, bindparam, cast, delete, func, literal_column
+from sqlalchemy import (
+    Double,
+    Text,
+    bindparam,
+    cast,
+    delete,
+    func,
+    literal_column,
+    update,
+)
 
 from queued.model.message import ID_LENGTH
-from queued.store.expressions import clock, to_epoch, upsert
+from queued.store.backends.base import Upsert
+from queued.store.expressions import clock, to_epoch
 from queued.store.session import Session
 from queued.store.tables import settings
 
@@ -20,24 +28,14 @@ _TAKEN_AT = cast(func.substr(settings.c.value, literal_column(f"{ID_LENGTH + 1}"
 # Either way, so that a clock that steps back prolongs no turn.
 _HAS_LAPSED = func.abs(to_epoch(clock()) - _TAKEN_AT) > TTL_SECONDS
 _RELEASE = delete(settings).where(settings.c.name == _NAME, _IS_MINE)
-
-
-@cache
-def _take(is_postgres: bool) -> ClauseElement:
-    value = _TOKEN + cast(to_epoch(clock()), Text)
-    statement: ClauseElement = (
-        upsert(is_postgres, settings)
-        .values(name=_NAME, value=value)
-        .on_conflict_do_update(
-            index_elements=["name"], set_={"value": value}, where=_IS_MINE | _HAS_LAPSED
-        )
-    )
-    return statement
+_VALUE = _TOKEN + cast(to_epoch(clock()), Text)
+_RENEW = update(settings).where(settings.c.name == _NAME, _IS_MINE | _HAS_LAPSED)
+_TAKE = Upsert(settings, {"name": _NAME, "value": _VALUE}, _RENEW.values(value=_VALUE))
 
 
 def take(session: Session, duty: str, token: str) -> bool:
     """Take or renew it, for `LAPSE` seconds. False while it is another's."""
-    return bool(session.run(_take(session.is_postgres), duty=f"duty:{duty}", token=token))
+    return session.backend.upsert(session, _TAKE, duty=f"duty:{duty}", token=token)
 
 
 def release(session: Session, duty: str, token: str) -> None:

@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
-    ClauseElement,
     Double,
     bindparam,
     delete,
@@ -20,8 +18,8 @@ from queued.model import execution
 from queued.model.batch import StatusChange
 from queued.model.errors import LeaseLost
 from queued.model.rules import Rules
-from queued.store.backends.base import Backend
-from queued.store.expressions import clock, sql_literal, to_epoch, to_instant, upsert
+from queued.store.backends.base import Backend, Upsert
+from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import ME
 from queued.store.tables import flag, lanes, pauses, processors, q, settings, turns
@@ -53,41 +51,40 @@ class ProcessorRow(NamedTuple):
     expires: float
 
 
-p = processors.c
 _LEASE = {
     "renewed": clock(),
     "expires": to_instant(to_epoch(clock()) + bindparam("lease", type_=Double)),
 }
 _DESCRIPTION: dict[str, Any] = {name: bindparam(name) for name in (*ProcessorInfo._fields, "rules")}
-_REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock()).returning(p.id)
+_REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock())
 _FIRST_TURN = insert(turns).values(holder=ME, number=0)
-_RENEW = update(processors).where(p.id == ME).values(_LEASE)
-_DESCRIBE = update(processors).where(p.id == ME).values(_DESCRIPTION)
-_ALL = select(*(p[name] for name in ProcessorRow._fields)).order_by(p.id)
-_RULES = select(p.rules).where(p.id == ME)
-_LOCK = select(p.rules, p.expires).where(p.id == ME).with_for_update()
+_RENEW = update(processors).where(processors.c.id == ME).values(_LEASE)
+_DESCRIBE = update(processors).where(processors.c.id == ME).values(_DESCRIPTION)
+_ALL = select(*(processors.c[name] for name in ProcessorRow._fields)).order_by(processors.c.id)
+_RULES = select(processors.c.rules).where(processors.c.id == ME)
+_LOCK = (
+    select(processors.c.rules, processors.c.expires).where(processors.c.id == ME).with_for_update()
+)
 _CLAIMED = select(q.id).where(q.holder == ME)
 _REMOVE = [
     delete(lanes).where(lanes.c.holder == ME),
-    delete(processors).where(p.id == ME),
+    delete(processors).where(processors.c.id == ME),
 ]
 _FENCE = delete(turns).where(turns.c.holder == ME)
 _SHARED_RULES = select(settings.c.value).where(settings.c.name == sql_literal("rules"))
-
-
-@cache
-def _share_rules(is_postgres: bool) -> ClauseElement:
-    rules = bindparam("rules", type_=settings.c.value.type)
-    statement: ClauseElement = (
-        upsert(is_postgres, settings)
-        .values(name="rules", value=rules)
-        .on_conflict_do_update(index_elements=["name"], set_={"value": rules})
-    )
-    return statement
+_SHARE_RULES = Upsert(
+    settings,
+    {"name": "rules", "value": bindparam("rules")},
+    update(settings)
+    .where(settings.c.name == sql_literal("rules"))
+    .values(value=bindparam("rules")),
+)
 
 
 def register(session: Session, identity: ProcessorInfo, rules: Rules, lease: float) -> int:
-    me: int = session.value(_REGISTER, lease=lease, **_described(identity, rules))
+    described = _described(identity, rules)
+    me = session.backend.insert_row(session, _REGISTER, None, lease=lease, **described)
+    assert me is not None
     session.run(_FIRST_TURN, me=me)
     return me
 
@@ -113,7 +110,7 @@ def rules_of(session: Session, processor: int) -> Rules | None:
 
 def share_rules(session: Session, rules: Rules) -> None:
     """For clients, which know neither the services nor, perhaps, the configuration."""
-    session.run(_share_rules(session.is_postgres), rules=rules.to_json())
+    session.backend.upsert(session, _SHARE_RULES, rules=rules.to_json())
 
 
 def shared_rules(session: Session) -> Rules:
@@ -162,18 +159,14 @@ def _first(column: Any, *conditions: Any) -> Any:
     return select(column).where(*conditions).order_by(column).limit(one).scalar_subquery()
 
 
-_OPEN = (
-    update(turns)
-    .where(turns.c.holder == ME)
-    .values(number=bindparam("number"))
-    .returning(
-        to_epoch(clock()),
-        to_epoch(_first(q.run_at, q.run_at.is_not(None))),
-        to_epoch(_first(q.deadline, HAS_DEADLINE)),
-        _first(q.holder, flag(q.stopping)),
-        _first(pauses.c.pattern),
-        _first(q.run_category, flag(q.parked)),
-    )
+_OPEN = update(turns).where(turns.c.holder == ME).values(number=bindparam("number"))
+_SNAPSHOT = (
+    to_epoch(clock()),
+    to_epoch(_first(q.run_at, q.run_at.is_not(None))),
+    to_epoch(_first(q.deadline, HAS_DEADLINE)),
+    _first(q.holder, flag(q.stopping)),
+    _first(pauses.c.pattern),
+    _first(q.run_category, flag(q.parked)),
 )
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == ME).with_for_update()
@@ -183,8 +176,8 @@ _TAKEN_OVER = "this processor's lease ran out and another took over; what it had
 
 def open_cycle(session: Session, me: int, number: int) -> QueueSnapshot:
     """A takeover deletes the row that this locks, so no write of the turn can come after one."""
-    if row := session.row(_OPEN, me=me, number=number):
-        return QueueSnapshot(*row)
+    if rows := session.backend.update_returning(session, _OPEN, _SNAPSHOT, me=me, number=number):
+        return QueueSnapshot(*rows[0])
     raise LeaseLost(_TAKEN_OVER)
 
 

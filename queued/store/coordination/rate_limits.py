@@ -1,12 +1,11 @@
 """The recent starts of each rate limit, shared by all processors."""
 
 import json
-from functools import cache
 
-from sqlalchemy import ClauseElement, bindparam, select, update
+from sqlalchemy import bindparam, select, update
 
 from queued.model.rate import StartLog
-from queued.store.expressions import upsert
+from queued.store.backends.base import Upsert
 from queued.store.session import Session
 from queued.store.tables import limits
 
@@ -15,16 +14,7 @@ _LOCK = _READ.with_for_update()
 _WRITE = (
     update(limits).where(limits.c.name == bindparam("limit")).values(starts=bindparam("starts"))
 )
-
-
-@cache
-def _create(is_postgres: bool) -> ClauseElement:
-    statement: ClauseElement = (
-        upsert(is_postgres, limits)
-        .values(name=bindparam("limit"), starts="[]")
-        .on_conflict_do_nothing()
-    )
-    return statement
+_CREATE = Upsert(limits, {"name": bindparam("limit"), "starts": "[]"})
 
 
 def read(session: Session, limit: str) -> StartLog:
@@ -33,7 +23,7 @@ def read(session: Session, limit: str) -> StartLog:
 
 def lock(session: Session, limit: str) -> StartLog:
     while (stored := session.value(_LOCK, limit=limit)) is None:
-        session.run(_create(session.is_postgres), limit=limit)
+        session.backend.upsert(session, _CREATE, limit=limit)
     return _starts(stored)
 
 

@@ -1,18 +1,18 @@
 """Firing schedules, once per tick across all processors."""
 
 from datetime import datetime
-from functools import cache
 from itertools import islice
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import ClauseElement, bindparam, select, update
+from sqlalchemy import bindparam, select, update
 
 from queued.config.settings import ScheduleSettings
 from queued.model.cron import ticks
 from queued.model.new_task import new_task
 from queued.model.reports import ScheduleStatus
-from queued.store.expressions import Instant, unindexed, upsert
+from queued.store.backends.base import Upsert
+from queued.store.expressions import Instant, unindexed
 from queued.store.session import Session
 from queued.store.tables import UNFINISHED, q, schedules
 from queued.store.tasks import adding
@@ -31,28 +31,18 @@ class Tick(NamedTuple):
     skipped_for: int | None = None
 
 
-s = schedules.c
-_NAMED = s.name == bindparam("schedule")
+_NAMED = schedules.c.name == bindparam("schedule")
 _VALUES = {
     "spec": bindparam("spec"),
     "next_at": bindparam("next_at", type_=Instant),
     "task_id": bindparam("task_id"),
 }
-_READ = select(s.spec, s.next_at, s.task_id).where(_NAMED)
+_READ = select(schedules.c.spec, schedules.c.next_at, schedules.c.task_id).where(_NAMED)
 _LOCK = _READ.with_for_update()
 _WRITE = update(schedules).where(_NAMED).values(_VALUES)
 _STATUS = select(q.status).where(q.id == bindparam("task"))
 _UNFINISHED = select(q.id).where(q.id == bindparam("task"), unindexed(UNFINISHED))
-
-
-@cache
-def _create(is_postgres: bool) -> ClauseElement:
-    statement: ClauseElement = (
-        upsert(is_postgres, schedules)
-        .values(name=bindparam("schedule"), **_VALUES)
-        .on_conflict_do_nothing()
-    )
-    return statement
+_CREATE = Upsert(schedules, {"name": bindparam("schedule"), **_VALUES})
 
 
 def read(session: Session, name: str) -> ScheduleRow | None:
@@ -85,8 +75,8 @@ def fire_if_due(session: Session, name: str, settings: ScheduleSettings, now: fl
     """A stored next tick only moves forward, so a clock that steps back repeats nothing."""
     spec = _spec(settings)
     upcoming = next(ticks(settings.cron, settings.timezone, now)).timestamp()
-    session.run(
-        _create(session.is_postgres), schedule=name, spec=spec, next_at=upcoming, task_id=None
+    session.backend.upsert(
+        session, _CREATE, schedule=name, spec=spec, next_at=upcoming, task_id=None
     )
     stored = ScheduleRow(*session.rows(_LOCK, schedule=name)[0])
     if stored.next_at > now and stored.spec == spec:

@@ -1,0 +1,1 @@
+"""Shares a transaction with code that is not ours: an application or a service."""

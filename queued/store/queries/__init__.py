@@ -1,0 +1,1 @@
+"""Reads tasks and reports on them, without changing anything."""

@@ -1,7 +1,6 @@
 """The counts behind `status`, in one pass over the table."""
 
 from datetime import UTC, datetime
-from itertools import repeat
 
 from sqlalchemy import case, func, select
 
@@ -13,7 +12,7 @@ from queued.store import outbox
 from queued.store.coordination import blocking, lanes, processors
 from queued.store.expressions import sql_literal
 from queued.store.queries.search import in_category
-from queued.store.session import Session
+from queued.store.session import Session, as_named
 from queued.store.tables import HOLDING, NOW, q
 
 _PENDING, _ERROR = q.status == sql_literal("Pending"), q.status == sql_literal("Error")
@@ -32,10 +31,7 @@ _HELD = select(q.run_category).where(HOLDING)
 def status(session: Session, rules: Rules, category: str | None, *, fold: Grouping) -> QueueStatus:
     now = session.now()
     chosen = [] if category is None else [in_category(category)]
-    # Without a call into Python per row.
-    tallies = list(
-        map(tuple.__new__, repeat(CategoryCounts), session.rows(_TALLIES.where(*chosen), now=now))
-    )
+    tallies = as_named(CategoryCounts, session.rows(_TALLIES.where(*chosen), now=now))
     holding = session.values(_HELD.where(*chosen))
     held = {name for name in holding if rules.category(name).on_error == "hold"}
     overview = Overview(rules, now, blocking.all_pauses(session), held)

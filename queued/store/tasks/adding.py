@@ -1,17 +1,16 @@
 """Adding tasks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from itertools import groupby
 
-from sqlalchemy import ClauseElement, Text, bindparam, func, select
+from sqlalchemy import bindparam, select
 
 from queued.model.new_task import NewTask
 from queued.store.backends.base import Backend
 from queued.store.database import Database
 from queued.store.session import Session
 from queued.store.statements import insert_task
-from queued.store.tables import keys, q
+from queued.store.tables import keys
 
 _CHUNK_TASKS = 2000
 _CHUNK_BYTES = 8 * 1024 * 1024
@@ -21,9 +20,9 @@ _KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key")
 
 def add(session: Session, task: NewTask, channel: str | None = None) -> int:
     """Its id, or that of the task that holds its unique_key. Notifies `channel`, if given."""
-    statement = _insert(tuple(task), notify=channel is not None)
+    statement = insert_task(tuple(task))
     while True:
-        task_id: int | None = session.value(statement, channel=channel, **task)
+        task_id = session.backend.insert_row(session, statement, channel, **task)
         # The holder can be deleted between the two statements; then the key is free.
         task_id = task_id or session.value(_KEY_HOLDER, key=task["unique_key"])
         if task_id:
@@ -46,8 +45,8 @@ def add_all(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> lis
 
 def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:
     """Batches that take several keys go one after another, or two would wait for each other."""
-    if session.is_postgres and sum("unique_key" in task for task in tasks) > 1:
-        session.script("SELECT pg_advisory_xact_lock(hashtext('queued unique keys'))")
+    if sum("unique_key" in task for task in tasks) > 1:
+        session.backend.lock_name(session, "unique keys")
 
 
 def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
@@ -60,13 +59,6 @@ def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-@cache
-def _insert(columns: tuple[str, ...], *, notify: bool) -> ClauseElement:
-    # One statement, so that adding a task takes one round trip.
-    notification = [func.pg_notify(bindparam("channel", type_=Text), "")] if notify else []
-    return insert_task(columns).returning(q.id, *notification)
 
 
 def add_from_broker(session: Session, database: Database, tasks: Iterable[NewTask]) -> None:

@@ -3,18 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Select, bindparam, func, select
+from sqlalchemy import BigInteger, Select, bindparam, func, select
 
 from queued.model.task import Status
-from queued.store.expressions import in_list, json_list, spelled
+from queued.store.expressions import equals_in_order, in_list, json_list
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import UNFINISHED, q, queue
 
 _TASK = bindparam("task", type_=BigInteger)
 # With `=`, PostgreSQL may walk the primary key to get children in order of id.
-_equals = spelled(Boolean(), postgresql="{0} BETWEEN {1} AND {1}", sqlite="{0} = {1}")
-_IS_CHILD = _equals(q.parent_id, _TASK).as_comparison(1, 2)
+_IS_CHILD = equals_in_order(q.parent_id, _TASK).as_comparison(1, 2)
 
 # FOR NO KEY UPDATE, in id order.
 _LOCK = select(q.id).where(IDS).order_by(q.id).with_for_update(key_share=True)
@@ -27,7 +26,7 @@ _child = queue.alias("child")
 # A column for any query of tasks: one of the task's children, or NULL.
 FIRST_CHILD = (
     select(_child.c.id)
-    .where(_equals(_child.c.parent_id, q.id).as_comparison(1, 2))
+    .where(equals_in_order(_child.c.parent_id, q.id).as_comparison(1, 2))
     .order_by(_child.c.parent_id)
     .limit(1)
     .scalar_subquery()
@@ -52,12 +51,12 @@ def children_after(*columns: Any) -> Select[Any]:
 
 def lock_roots(session: Session, root_ids: Iterable[int]) -> None:
     """Whoever changes a tree locks its root first, so two last children see each other's end."""
-    if session.is_postgres and (ids := set(root_ids)):
+    if session.backend.capabilities.row_locks and (ids := set(root_ids)):
         session.run(_LOCK, ids=json_list(ids))
 
 
 def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
-    if session.is_postgres:
+    if session.backend.capabilities.row_locks:
         lock_roots(session, session.values(_ROOTS, ids=json_list(ids)))
 
 

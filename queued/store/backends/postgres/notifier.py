@@ -46,7 +46,7 @@ class PostgresNotifier(Notifier):
 
     def _check_connection(self, connection: psycopg.Connection[Any]) -> None:
         """Raise the driver's error unless the server answers soon."""
-        timer = Timer(_CHECK_INTERVAL / 2, self._backend.cut, [connection])
+        timer = Timer(_CHECK_INTERVAL / 2, self._backend.abort, [connection])
         timer.daemon = True
         timer.start()
         try:

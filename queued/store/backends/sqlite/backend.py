@@ -1,6 +1,7 @@
-"""What differs on SQLite."""
+"""Implements the store's operations on SQLite, through the standard library's driver."""
 
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -8,21 +9,20 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Integer, Text, bindparam, cast, func, text
+from sqlalchemy import URL, Insert, Table
+from sqlalchemy.dialects import sqlite
 
 from queued.model.errors import ConfigError, Conflict, DatabaseError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Backend, Capabilities, TransactionOptions
+from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
+from queued.store.backends.returning import ReturningBackend
+from queued.store.backends.sqlite import sql
 from queued.store.backends.sqlite.notifier import SQLiteNotifier
-from queued.store.expressions import Instant, to_epoch
-from queued.store.session import Compiler, Session
+from queued.store.session import Compiler, Session, as_named
 from queued.store.statements import (
-    TASK_ROW,
-    as_task_rows,
     insert_task,
-    ready_rows_of,
 )
 
 _OLDEST_VERSION = (3, 35)
@@ -31,25 +31,12 @@ _BUSY_TIMEOUT = 0.01
 _READ_TIMEOUT = 60
 
 
-def _as_json(column: Any) -> Any:
-    if isinstance(column.type, Instant):
-        return to_epoch(column)
-    return cast(column, Text) if isinstance(column.type, Text) else column
+class SQLite(ReturningBackend):
+    """Keeps the queue in a local file, to which one transaction writes at a time."""
 
-
-# As JSON, because the driver gives up the GIL for every value of every row.
-_HEADS = (
-    ready_rows_of(bindparam("category", type_=Text))
-    .with_only_columns(func.json_array(*map(_as_json, TASK_ROW.selected_columns)))
-    .limit(bindparam("depth", type_=Integer))
-)
-_HAS_TABLE = text("SELECT count(*) FROM sqlite_master WHERE lower(name) = :name")
-_LAST_ID = text("SELECT last_insert_rowid()")
-
-
-class SQLite(Backend):
-    capabilities = Capabilities(row_locks=False)
+    capabilities = Capabilities(row_locks=False, is_file=True)
     driver_error = sqlite3.Error
+    paramstyle = "named"
 
     def __init__(self, url: URL, schema: str | None) -> None:
         if url.database in (None, "", ":memory:") or "uri" in url.query:
@@ -80,7 +67,9 @@ class SQLite(Backend):
         connection.text_factory = lambda stored: stored.decode("utf-8", "surrogateescape")
         connection.create_function("as_unicode", 1, lambda stored: stored.decode(errors="replace"))
         connection.execute("PRAGMA page_size = 8192")  # Only a new file heeds it.
-        _insist(lambda: connection.execute("PRAGMA journal_mode = WAL").fetchall(), _READ_TIMEOUT)
+        _retry_while_busy(
+            lambda: connection.execute("PRAGMA journal_mode = WAL").fetchall(), _READ_TIMEOUT
+        )
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")
 
@@ -90,31 +79,50 @@ class SQLite(Backend):
         except OSError:
             return None
 
-    def own_session(self, compiler: Compiler, connection: sqlite3.Connection) -> Session:
+    def session(self, compiler: Compiler, connection: sqlite3.Connection) -> Session:
+        # Not on one cursor: after an error, that keeps its closed connection and write lock alive.
+        return Session(self, compiler, connection.execute, connection.executemany)
+
+    def dedicated_session(self, compiler: Compiler, connection: sqlite3.Connection) -> Session:
         # A processor writes only values that it has checked or made, and CHECKs cost it a fifth.
         connection.execute("PRAGMA ignore_check_constraints = ON")
         # A statement that changes many rows would keep its undo log in a file.
         connection.execute("PRAGMA temp_store = MEMORY")
-        return Session(compiler, connection.execute, connection.executemany)
+        return self.session(compiler, connection)
 
-    def is_stale(self, connection: sqlite3.Connection) -> bool:
-        return False
-
-    def cut(self, connection: sqlite3.Connection) -> None:
-        """Nothing to do: every wait for a lock has its own limit."""
-
-    def begin(
-        self, session: Session, patience: TransactionOptions, *, planned: bool = True
-    ) -> None:
+    def begin(self, session: Session, options: TransactionOptions) -> None:
+        if not options.durable:
+            session.script("PRAGMA synchronous = NORMAL")
         session.script(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT * 1000:.0f}")
         try:
-            _insist(lambda: session.script("BEGIN IMMEDIATE"), patience.lock_wait)
+            _retry_while_busy(lambda: session.script("BEGIN IMMEDIATE"), options.lock_wait)
         finally:
             session.script(f"PRAGMA busy_timeout = {_READ_TIMEOUT * 1000}")
 
-    def end_idle(self, session: Session) -> None:
-        # A commit would change data_version, and so wake the processor that made it.
-        session.script("ROLLBACK")
+    def lock_name(self, session: Session, name: str) -> None:
+        """Do nothing, since the write lock excludes every other transaction."""
+
+    def caller_cursor(self, connection: sqlite3.Connection) -> Any:
+        cursor = connection.cursor()
+        cursor.row_factory = None
+        return cursor
+
+    def other_database(self, session: Session) -> str | None:
+        file = os.fsdecode(session.script("PRAGMA database_list").fetchall()[0][2])
+        if os.path.realpath(file) == os.path.realpath(self.path):
+            return None
+        return file or "a database in memory"
+
+    def join_transaction(self, session: Session, connection: Any) -> tuple[bool, bool]:
+        if connection.in_transaction:
+            return False, False
+        # sqlite3 would begin at the INSERT, too late for what is read before it.
+        session.script("BEGIN IMMEDIATE")
+        autocommit = getattr(connection, "autocommit", None)
+        return True, connection.isolation_level is None or autocommit is True
+
+    def transaction_state(self, connection: sqlite3.Connection) -> TransactionState:
+        return "open" if connection.in_transaction else "idle"
 
     def translate(self, error: Exception, where: str) -> DatabaseError:
         if _is_busy(error):
@@ -122,43 +130,50 @@ class SQLite(Backend):
         return DatabaseError(f"{where}: {error}; check the file, its permissions and the disk")
 
     def has_table(self, session: Session, name: str) -> bool:
-        return bool(session.value(_HAS_TABLE, name=name))
+        return bool(session.value(sql.HAS_TABLE, name=name))
 
     def lock_schema(self, session: Session) -> None:
-        """The write lock is enough."""
+        """Do nothing, since the write lock excludes other migrations."""
+
+    @staticmethod
+    def insert_if_absent(table: Table) -> Insert:
+        return sqlite.insert(table).on_conflict_do_nothing()
 
     def insert_tasks(
         self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
     ) -> list[int]:
         session.run_many(insert_task(columns), tasks)
         # Under the write lock, ids are consecutive.
-        last = session.value(_LAST_ID)
+        last = session.value(sql.LAST_ID)
         return list(range(last - len(tasks) + 1, last + 1))
 
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[TaskRow]:
-        lines = (session.values(_HEADS, category=name, depth=depth) for name in categories)
-        return as_task_rows(json.loads(f"[{','.join(chain.from_iterable(lines))}]"))
+        found = (
+            session.values(sql.READY_ROWS_AS_JSON, category=name, depth=depth)
+            for name in categories
+        )
+        return as_named(TaskRow, json.loads(f"[{','.join(chain.from_iterable(found))}]"))
+
+    def repair_categories(self, session: Session, names: Sequence[str]) -> bool:
+        stored = [name.encode(errors="surrogateescape") for name in names if not name.isascii()]
+        invalid = [name for name in stored if name.decode(errors="replace").encode() != name]
+        session.run_many(sql.REPAIR_CATEGORY, ({"stored": name} for name in invalid))
+        return bool(invalid)
 
     def notifier(self, *, notify: bool) -> Notifier:
         return SQLiteNotifier(self)
 
-    def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
-        """A transaction ends only with its process."""
-
     def version(self, session: Session) -> str:
         return f"SQLite {sqlite3.sqlite_version}"
-
-    def old_transactions(self, session: Session, seconds: float) -> list[tuple[int, float]]:
-        return []
 
 
 def _is_busy(error: Exception) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
-def _insist(attempt: Callable[[], object], seconds: float) -> None:
+def _retry_while_busy(attempt: Callable[[], object], seconds: float) -> None:
     give_up = time.monotonic() + seconds
     while True:
         try:

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from queued import Queue
-from queued.client import wakeups
+from queued.client import notifier
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgresql_only
@@ -31,7 +31,7 @@ def heard(project, listener):
 
 
 def test_an_add_after_a_pause_notifies_in_its_own_commit(project, listener, monkeypatch):
-    monkeypatch.setattr(wakeups, "INTERVAL", 3600)
+    monkeypatch.setattr(notifier, "INTERVAL", 3600)
     with Queue(project.database_url) as queue:
         queue.add("echo")
 
@@ -39,7 +39,7 @@ def test_an_add_after_a_pause_notifies_in_its_own_commit(project, listener, monk
 
 
 def test_a_burst_shares_notifications(project, listener, monkeypatch):
-    monkeypatch.setattr(wakeups, "INTERVAL", 0.1)
+    monkeypatch.setattr(notifier, "INTERVAL", 0.1)
     start = time.monotonic()
     with Queue(project.database_url) as queue:
         for _ in range(200):
@@ -51,9 +51,9 @@ def test_a_burst_shares_notifications(project, listener, monkeypatch):
 def test_a_script_that_adds_and_exits_sends_what_it_owes(project, listener):
     script = """
         from queued import Queue
-        from queued.client import wakeups
+        from queued.client import notifier
 
-        wakeups.INTERVAL = 0.3
+        notifier.INTERVAL = 0.3
         queue = Queue.from_config()
         queue.add("echo")
         queue.add("echo")
@@ -71,10 +71,10 @@ def test_an_add_that_commits_during_a_notification_gets_another():
         sending.set()
         added.wait(30)
 
-    debts = wakeups.Wakeups(send)
-    debts.owe()
+    debouncer = notifier.NotifyDebouncer(send)
+    debouncer.defer()
     assert sending.wait(30)
-    debts.owe()
+    debouncer.defer()
     added.set()
 
     wait_until(lambda: sent == [False, True])

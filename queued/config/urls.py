@@ -1,0 +1,42 @@
+"""Reads a database's URL without SQLAlchemy, which is too slow to import for every command.
+
+It only tells a file from a server. The store checks the URL when it opens the database.
+"""
+
+import os
+from pathlib import Path
+from urllib.parse import parse_qs
+
+_FILE_SCHEME = "sqlite"
+
+
+def file_url(path: Path) -> str:
+    """Make the URL of a queue that is kept in this file."""
+    return f"{_FILE_SCHEME}:///{path}"
+
+
+def anchor_url(url: str, folder: Path) -> str:
+    """Make the path of a file absolute, so that it means the same in every process."""
+    scheme, rest, is_file = _split(url.strip())
+    if is_file and rest.startswith("/") and rest[1:] and not rest.startswith(("//", "/:memory:")):
+        return f"{scheme}:///{folder / os.path.expanduser(rest[1:])}"
+    return url.strip()
+
+
+def database_identity(url: str) -> tuple[object, ...]:
+    """Identify a database in the same way for every spelling, user and password.
+
+    A processor's lock file is named after the result, so it must not change between releases.
+    """
+    _, rest, is_file = _split(url)
+    rest, _, query = rest.partition("?")
+    if is_file:
+        return (os.path.realpath(rest[1:]),)
+    address, _, name = rest.rpartition("@")[2].partition("/")
+    options = parse_qs(query)
+    return address.lower().removesuffix(":5432"), name, options.get("host"), options.get("port")
+
+
+def _split(url: str) -> tuple[str, str, bool]:
+    scheme, _, rest = url.partition("://")
+    return scheme, rest, scheme.startswith(_FILE_SCHEME)

@@ -1,0 +1,145 @@
+"""Holds the SQL that only PostgreSQL understands."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    Double,
+    Insert,
+    Integer,
+    Text,
+    Update,
+    bindparam,
+    cast,
+    func,
+    insert,
+    select,
+    text,
+    true,
+)
+from sqlalchemy.dialects.postgresql import JSON
+
+from queued.store import expressions
+from queued.store.backends.base import TransactionOptions
+from queued.store.expressions import Instant, to_instant
+from queued.store.statements import ready_rows_of, stored_values
+from queued.store.tables import q, queue
+
+expressions.define_functions(
+    "postgresql",
+    {
+        expressions.to_instant: "to_timestamp({0})",
+        expressions.to_epoch: "date_part('epoch', {0})",
+        expressions.clock: "clock_timestamp()",
+        expressions.statement_time: "statement_timestamp()",
+        expressions.byte_length: "octet_length({0})",
+        expressions.position: "strpos({0}, {1})",
+        expressions.equals_in_order: "{0} BETWEEN {1} AND {1}",
+        expressions.in_numbers: (
+            "{0} = ANY(ARRAY(SELECT json_array_elements_text({1}::json)::bigint))"
+        ),
+        expressions.in_texts: "{0} = ANY(ARRAY(SELECT json_array_elements_text({1}::json)))",
+        expressions.list_elements: "json_array_elements_text({0}::json)",
+    },
+)
+
+# A queue's statistics are nearly always stale, and each of our writes has one good plan.
+_PLAN_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
+
+END_TRANSACTIONS = text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+    " WHERE application_name IN"
+    " (SELECT 'queued ' || json_array_elements_text(CAST(:tokens AS json)))"
+    " AND usename = current_user AND pid <> pg_backend_pid()"
+)
+OLD_TRANSACTIONS = text(
+    "SELECT pid, date_part('epoch', now() - xact_start) FROM pg_stat_activity"
+    " WHERE datname = current_database() AND backend_type = 'client backend'"
+    " AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) AND pid <> pg_backend_pid()"
+    " AND xact_start <= now() - make_interval(secs => :seconds) ORDER BY xact_start"
+)
+HAS_TABLE = text(
+    "SELECT to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name))) IS NOT NULL"
+)
+LOCK_NAME = text("SELECT pg_advisory_xact_lock(hashtext(:name))")
+# A server can miss the end of its client, and would then keep that client's locks for hours.
+SET_TIMEOUT = text(
+    "SELECT set_config(name, :milliseconds, true)"
+    " FROM (VALUES ('statement_timeout'), ('idle_in_transaction_session_timeout')) AS s (name)"
+    " WHERE current_setting(name) = '0'"
+)
+# Deferred checks can wait for other writers, and must do so before rows of the queue are locked.
+END_SHARING = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+
+
+@lru_cache
+def begin(options: TransactionOptions) -> list[str]:
+    """Build the statements that begin a transaction."""
+    lock_timeout = f"{options.lock_wait * 1000:.0f}"
+    settings = {} if options.shared else {**_PLAN_SETTINGS, "lock_timeout": lock_timeout}
+    if options.max_idle:
+        settings["idle_in_transaction_session_timeout"] = f"{options.max_idle * 1000:.0f}"
+    if options.token:
+        settings["application_name"] = f"queued {options.token}"
+    if not options.durable:
+        settings["synchronous_commit"] = "off"
+    # For the transaction only, because a pooler in transaction mode keeps no session settings.
+    calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
+    return ["BEGIN ISOLATION LEVEL READ COMMITTED", *([f"SELECT {calls}"] if calls else [])]
+
+
+@cache
+def returning_id(statement: Insert, *, notify: bool) -> ClauseElement:
+    """Make an INSERT return its id and perhaps notify, so that an add takes one round trip."""
+    notification = [func.pg_notify(bindparam("channel", type_=Text), "")] if notify else []
+    return statement.returning(statement.table.c.id, *notification)
+
+
+def _elements(name: str) -> Any:
+    return func.json_array_elements_text(cast(bindparam(name, type_=Text), JSON))
+
+
+@cache
+def insert_from_lists(columns: tuple[str, ...]) -> ClauseElement:
+    """Build an INSERT of many tasks, which takes one JSON list per column."""
+    # Set-returning functions in one select list advance in step.
+    given = select(*(_elements(name).label(name) for name in columns)).subquery()
+
+    def typed(name: str) -> Any:
+        if name == "delay":
+            return cast(given.c[name], Double)
+        if isinstance(q[name].type, Instant):
+            return to_instant(cast(given.c[name], Double))
+        return cast(given.c[name], q[name].type)
+
+    values = stored_values({name: typed(name) for name in columns})
+    return insert(queue).from_select(list(values), select(*values.values())).returning(q.id)
+
+
+@cache
+def ready_rows(lock: bool) -> ClauseElement:
+    """Build the query for the first ready tasks of many categories."""
+    wanted = _elements("categories").table_valued("name").render_derived("wanted")
+    first = ready_rows_of(wanted.c.name).limit(bindparam("depth", type_=Integer))
+    if lock:
+        first = first.with_for_update(key_share=True, skip_locked=True)
+    ready = first.lateral("ready")
+    return select(ready).select_from(wanted).join(ready, true())
+
+
+@cache
+def update_from_lists(statement: Update, column: ColumnElement[Any]) -> Update:
+    """Join an UPDATE to the JSON lists `ids` and `own`, which hold each task's new value."""
+    ids = cast(_elements("ids"), q.id.type).label("id")
+    given = select(ids, _elements("own").label("own")).subquery()
+    return statement.where(q.id == given.c.id).values({column: cast(given.c.own, column.type)})

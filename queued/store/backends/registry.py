@@ -1,0 +1,64 @@
+"""Finds the backend for a URL. A new database needs one entry here."""
+
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from queued.model.errors import ConfigError
+from queued.store.backends.base import Backend
+
+
+class Entry(NamedTuple):
+    """Describes a backend without importing it, since each driver takes a while to import."""
+
+    backend: str
+    # SQLAlchemy's name for the dialect and the driver that the backend connects with.
+    drivername: str
+    # The packages whose connections an application may pass as `connection`.
+    packages: tuple[str, ...]
+    # Set if the backend can connect through an application's Engine that uses this driver.
+    engine_driver: str | None = None
+
+
+# By SQLAlchemy's name for the dialect, which is also the scheme of a URL.
+BACKENDS = {
+    "postgresql": Entry(
+        "queued.store.backends.postgres.backend:Postgres",
+        "postgresql+psycopg",
+        ("psycopg", "psycopg2"),
+        engine_driver="psycopg",
+    ),
+    "sqlite": Entry("queued.store.backends.sqlite.backend:SQLite", "sqlite", ("sqlite3",)),
+}
+_SCHEME_ALIASES = {"postgres": "postgresql"}
+
+
+def parse_url(given: str | URL, setting: str = "database_url") -> URL:
+    """Check a URL, and make it name our own driver. An error names `setting`."""
+    try:
+        url = make_url(given)
+        scheme = url.get_backend_name()
+        url = url.set(drivername=BACKENDS[_SCHEME_ALIASES.get(scheme, scheme)].drivername)
+    except (ArgumentError, KeyError, ValueError):
+        url = None
+    # The URL is not repeated: a password in it may not be recognised as one.
+    if url is None or "@" in f"{url.host}" or (url.port and "@" in f"{url.database}"):
+        raise ConfigError(
+            f"{setting} should look like postgresql://user:password@host/name or "
+            "sqlite:///queue.db, with any @, / or : in the password percent-encoded"
+        )
+    return url
+
+
+def backend_for(url: URL, schema: str | None) -> Backend:
+    """Make the backend for a URL that `parse_url` has returned."""
+    kind: type[Backend] = resolve_name(BACKENDS[url.get_backend_name()].backend)
+    return kind(url, schema)
+
+
+def dialect_of(connection: object) -> str | None:
+    """Name the dialect of an application's driver connection. None if it is of no known driver."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(connection).__mro__}
+    return next((name for name, entry in BACKENDS.items() if packages & {*entry.packages}), None)

@@ -1,0 +1,46 @@
+"""Holds the SQL that only SQLite understands."""
+
+from typing import Any
+
+from sqlalchemy import Text, cast, func, text
+
+from queued.store import expressions
+from queued.store.expressions import Instant, to_epoch
+from queued.store.statements import READY_ROWS
+
+_TIME_FORMAT = "'%Y-%m-%d %H:%M:%f'"
+
+expressions.define_functions(
+    "sqlite",
+    {
+        expressions.to_instant: f"strftime({_TIME_FORMAT}, {{0}}, 'unixepoch')",
+        expressions.to_epoch: "(round((julianday({0}) - 2440587.5) * 86400000) / 1000)",
+        expressions.clock: f"strftime({_TIME_FORMAT}, 'now')",
+        expressions.statement_time: f"strftime({_TIME_FORMAT}, 'now')",
+        expressions.byte_length: "length({0})",
+        expressions.position: "instr({0}, {1})",
+        expressions.equals_in_order: "{0} = {1}",
+        expressions.in_numbers: "({0} IN (SELECT value FROM json_each({1})))",
+        expressions.in_texts: "({0} IN (SELECT value FROM json_each({1})))",
+        expressions.list_elements: "json_each({0})",
+    },
+)
+
+
+def _as_json(column: Any) -> Any:
+    if isinstance(column.type, Instant):
+        return to_epoch(column)
+    return cast(column, Text) if isinstance(column.type, Text) else column
+
+
+# Each row is one JSON array, because the driver gives up the GIL for every value of every row.
+READY_ROWS_AS_JSON = READY_ROWS.with_only_columns(
+    func.json_array(*map(_as_json, READY_ROWS.selected_columns))
+)
+HAS_TABLE = text("SELECT count(*) FROM sqlite_master WHERE lower(name) = :name")
+LAST_ID = text("SELECT last_insert_rowid()")
+# `SQLite.prepare` defines as_unicode.
+REPAIR_CATEGORY = text(
+    "UPDATE queue SET run_category = as_unicode(CAST(run_category AS BLOB))"
+    " WHERE CAST(run_category AS BLOB) = :stored"
+)
