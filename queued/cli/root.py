@@ -40,7 +40,7 @@ SECTIONS = {
         "services": "setup:services",
         "schedules": "setup:schedules",
         "db": "setup:db",
-        "doctor": "doctor:doctor",
+        "doctor": "health:doctor",
         "health": "health:health",
     },
 }

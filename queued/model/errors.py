@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class QueuedError(Exception):
-    """Is the base class of queued's errors. The message names the cause and the remedy."""
+    """Serves as the base of queued's errors. The message names the cause and the remedy."""
 
 
 class InvalidInput(QueuedError, ValueError):
