@@ -108,8 +108,8 @@ def drain(queue: Queue, skip_delays: bool = True, raise_errors: bool = True) -> 
     with Processor(queue) as processor:
         while True:
             if task := processor.get_task():
-                record = processor.execute(task)
-                error = processor._raised
+                error = processor.executor().execute(task)
+                record = queue.get(task.id)
                 is_snooze = isinstance(error, Snooze) and task.step != CLEANUP
                 if raise_errors and error is not None and not is_snooze:
                     raise error
@@ -117,10 +117,10 @@ def drain(queue: Queue, skip_delays: bool = True, raise_errors: bool = True) -> 
                 skip_all |= starts[task.id] >= _STARTS_BEFORE_SKIPPING_ALL
                 if starts[task.id] >= _MAX_STARTS and error is not None and not record.final:
                     raise _endless(record, is_snooze) from error
-            elif processor._wait_for_limit():
+            elif processor.executor().wait_for_limit():
                 continue
-            elif skip_delays and processor._skip_delay():
-                while skip_all and processor._skip_delay():
+            elif skip_delays and processor.executor().skip_delay():
+                while skip_all and processor.executor().skip_delay():
                     pass
                 skip_all = False
             else:

@@ -67,7 +67,7 @@ def processor(
       queue processor --category 'order:*' --stop-when-empty --quiet
     """
     from queued.config import load_config
-    from queued.processor.options import Options, checked_categories, checked_name
+    from queued.processor.settings import Options, checked_categories, checked_name
     from queued.processor.start import run_processor
 
     filters = checked_categories(categories)

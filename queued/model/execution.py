@@ -62,21 +62,19 @@ class TaskRow(NamedTuple):
         """Return `number_of_trials` as it is once the task has been claimed."""
         return self.number_of_trials + self.is_trial
 
+    @property
+    def is_fresh(self) -> bool:
+        """Tell whether its main code is next, and it has not just been replayed with SQL."""
+        return not self.step and not self.executed and self.finished is None
+
     def is_plain(self, policy: "Policy") -> bool:
         """Tell whether this is a plain task, which is the one kind that takes the fast paths.
 
         A plain task is about to run its main code, and a plain success makes it Complete with
         nothing else to do. So plain tasks can be claimed together, and completed together.
         """
-        return not (
-            self.step
-            or self.executed
-            or self.holds
-            or self.finished is not None  # It was replayed with SQL.
-            or policy.has_completed
-            or policy.has_cleanup
-            or policy.transactional
-        )
+        has_hooks = policy.has_completed or policy.has_cleanup
+        return self.is_fresh and not (self.holds or has_hooks or policy.transactional)
 
 
 class OutcomeKind(IntEnum):

@@ -1,5 +1,5 @@
-"""The daemon and the in-process Processor.
+"""Runs tasks: as the daemon behind `queue processor`, or as the in-process Processor.
 
-`dispatch` decides what runs and stores what happened, `pool` runs it in worker processes, and
-`daemon` joins the two. `inline` uses `dispatch` alone.
+`dispatch` decides what runs and stores what happened, `pool` runs it in worker processes, `lease`
+keeps other processors from doing the same, and `daemon` joins them. `inline` needs no pool.
 """

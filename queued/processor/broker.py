@@ -1,4 +1,4 @@
-"""The daemon's use of RabbitMQ. Without `[rabbitmq]`, nothing is imported or done."""
+"""Starts and stops the daemon's use of RabbitMQ. Without `[rabbitmq]`, nothing is imported."""
 
 from collections.abc import Callable
 from threading import Thread
@@ -10,10 +10,12 @@ from queued.store.database import Database
 if TYPE_CHECKING:
     from queued.rabbitmq import Bridge
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 class RabbitMQService:
+    """Holds the Bridge if one is configured, and replaces it when a reload changes it."""
+
     def __init__(self, database: Database, log: Any, wake: Callable[[], None]) -> None:
         self._database = database
         self._log = log
@@ -30,7 +32,9 @@ class RabbitMQService:
             from queued.rabbitmq import Bridge
 
             new = Bridge(config, self._database, self._log, self._wake)
-        old, self._bridge, self._settings = self._bridge, new, config.rabbitmq
+        old = self._bridge
+        self._bridge = new
+        self._settings = config.rabbitmq
         if self._is_started:
             Thread(target=_replace, args=(old, new), daemon=True).start()
 
@@ -44,7 +48,7 @@ class RabbitMQService:
             self._bridge.poke()
 
     def has_caught_up(self) -> bool:
-        """Whether the messages that were waiting are tasks now. If not, a wake-up will follow."""
+        """Tell whether the waiting messages are tasks now. If not, a wake-up will follow."""
         if self._bridge and not self._is_catching_up:
             self._is_catching_up = True
             Thread(target=self._catch_up, args=[self._bridge], daemon=True).start()
@@ -52,13 +56,14 @@ class RabbitMQService:
 
     def stop(self) -> None:
         if self._bridge and self._is_started:
-            self._bridge.stop(_PATIENCE)
+            self._bridge.stop(_TIMEOUT)
 
     def _catch_up(self, bridge: "Bridge") -> None:
         try:
-            bridge.catch_up(_PATIENCE)
+            bridge.catch_up(_TIMEOUT)
         finally:
-            # Before, so that it looks for tasks once more; after, so that it sees the flag.
+            # Wake the daemon twice: first to pick up the new tasks, then to see that the broker is
+            # drained and exit.
             self._wake()
             self._is_caught_up = True
             self._wake()
@@ -66,6 +71,6 @@ class RabbitMQService:
 
 def _replace(old: "Bridge | None", new: "Bridge | None") -> None:
     if old:
-        old.stop(_PATIENCE)
+        old.stop(_TIMEOUT)
     if new:
         new.start()

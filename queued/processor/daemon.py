@@ -1,4 +1,4 @@
-"""The daemon's main thread. It never waits for the database, so its timers always work."""
+"""Runs the daemon's main thread, which never waits for the database, so its timers always work."""
 
 import contextlib
 import gc
@@ -7,42 +7,50 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from math import inf
+from threading import Event
 from time import monotonic
 from typing import NoReturn
 
 from queued.config.settings import Config
 from queued.logs import make_logger
 from queued.model.batch import Batch, StatusChange, unstarted
-from queued.model.errors import ConfigError, DatabaseError
+from queued.model.errors import ConfigError, DatabaseError, LeaseLost
 from queued.model.rules import Rules
-from queued.processor.background.maintenance import StartupConnectionError, Upkeep
-from queued.processor.background.threads import BackgroundThreads, DatabaseHealth
+from queued.processor.background.listener import Listener
+from queued.processor.background.maintenance import Maintenance, Pruner
+from queued.processor.background.threads import BackgroundThreads
 from queued.processor.broker import RabbitMQService
 from queued.processor.dispatch.loop import DispatchLoop
-from queued.processor.dispatch.messages import CycleRequest, CycleResult, DispatchSettings
+from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
-from queued.processor.lease.heartbeat import TURNS, Lease, Membership, Profile
+from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, Lease, leave
 from queued.processor.lease.monitor import LeaseMonitor
+from queued.processor.lease.renewer import LeaseRenewer, StartupConnectionError
+from queued.processor.lease.rescuer import Rescuer
 from queued.processor.lock import ProcessorLock
-from queued.processor.options import Options
 from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.pool import Pool, WorkerLimits
 from queued.processor.pool.requests import TaskRequestHandler
 from queued.processor.reloader import ConfigReloader
 from queued.processor.reporting import outcome_log
+from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.reporting.progress_bar import ProgressBar
 from queued.processor.results import ResultBuffer
+from queued.processor.settings import Options, Settings
 from queued.processor.systemd import Systemd
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.worker.protocol import TransactionTicket
 
-# Time to store the last outcomes, once the tasks have had theirs.
-_LAST_WORDS = 3.0
+# How long a stopping daemon tries to store its last outcomes, once the tasks have had their time.
+_FLUSH_TIMEOUT = 3.0
+# No statement is taken to hang before it has run for this long.
 _HANG_SECONDS = 5.0
 
 
 class Daemon:
+    """Joins the dispatch loop, the pool and the lease, and handles signals and shutdown."""
+
     def __init__(
         self,
         config: Config,
@@ -52,54 +60,66 @@ class Daemon:
         systemd: Systemd,
         lock: ProcessorLock,
     ) -> None:
-        self._options, self._loop, self._systemd = options, loop, systemd
-        self._config = config
-        self._log = log = make_logger(quiet=options.quiet)
-        self._database = database = Database(config.url, config.schema_name, notify=config.notify)
-        self._threads = BackgroundThreads(
-            DatabaseHealth(log), lambda error: loop.call(partial(_raise, error))
-        )
-        self._broker = RabbitMQService(database, log, self._wake_from_thread)
-        self._oracle = TaskRequestHandler(loop, self._threads, DedicatedConnection(database))
+        log = make_logger(quiet=options.quiet)
+        database = Database(config.url, config.schema_name, notify=config.notify)
+        self._log = log
+        self._database = database
+        self._options = options
+        self._loop = loop
+        self._systemd = systemd
+        self._threads = BackgroundThreads(log, lambda error: loop.call(partial(_raise, error)))
+        self._dispatch_connection = DedicatedConnection(database)
+        self._maintenance_connection = DedicatedConnection(database)
+
         self._results = ResultBuffer()
+        self._dispatch = DispatchLoop(loop, self._threads, self._dispatch_connection, self._results)
+        self._requests = TaskRequestHandler(loop, self._threads, DedicatedConnection(database))
         self._guard = GuardProcess(lock.guard_fd)
         self._pool = Pool(
-            loop, self._results, self._guard, self._oracle.ask, self._cannot_start_worker
+            loop, self._results, self._guard, self._requests.handle, self._on_pool_error
         )
-        self._loader = ConfigReloader(self._pool, reread, self._adopt, log, quiet=options.quiet)
-        self._link = DedicatedConnection(database)
-        self._courier = DispatchLoop(
-            loop, self._threads, self._results, self._answered, self._lose_lease
+        self._reloader = ConfigReloader(
+            config, reread, options, self._pool, self._apply_config, log
         )
-        self._tenure = LeaseMonitor(self._pool, self._guard, self._courier, self._link, log)
-        self._membership = Membership(database, self._profile(Rules()), log, self._took_over)
-        self._upkeep = Upkeep(config, database, self._membership, lock, self._threads, log)
+
+        self._heartbeat = Heartbeat(database, self._settings)
+        self._rescuer = Rescuer(self._heartbeat, self._settings, log, self._on_rescue)
+        self._monitor = LeaseMonitor(self._pool, self._guard, self._dispatch, log)
+        self._renewer = LeaseRenewer(
+            self._heartbeat,
+            self._rescuer,
+            lock,
+            lambda lease: loop.call(partial(self._on_lease, lease)),
+            auto_migrate=config.auto_migrate,
+            fail_fast=options.stop_when_empty,
+        )
+
+        self._broker = RabbitMQService(database, log, self._wake_dispatch)
+        self._metrics = MetricsBuffer()
         self._progress = ProgressBar(options)
-        self._setup: DispatchSettings | None = None
-        self._has_started = self._closing = self._wake_is_posted = False
-        self._claimed = 0
-        self._close_at = monotonic() + options.max_time if options.max_time is not None else inf
+
+        self._has_started = False
+        self._closing = False
+        # Other threads set it when there may be new work.
+        self._woken = False
+        self._tasks_started = 0
+        self._close_at = inf if options.max_time is None else monotonic() + options.max_time
         self._interrupt_at = self._give_up_at = inf
-        for number in signal.SIGTERM, signal.SIGINT:
-            loop.on_signal(number, self.stop)
-        loop.on_signal(signal.SIGHUP, self._loader.reload)
+        loop.on_signal(signal.SIGTERM, self.stop)
+        loop.on_signal(signal.SIGINT, self.stop)
+        loop.on_signal(signal.SIGHUP, self._reloader.reload)
         loop.on_signal(signal.SIGCHLD, lambda: self._pool.reap(monotonic()))
 
     def run(self) -> None:
-        # Neither thread may keep the other waiting for long; and most objects are here to stay.
-        sys.setswitchinterval(0.001)
-        gc.freeze()
-        # Start-up's threshold would let the cycles that errors leave pile up.
-        # One much lower than this would collect in every large batch.
-        gc.set_threshold(2_000)
+        _tune_interpreter()
         try:
-            self._loader.load(self._config)
-            # Cron often starts a processor for nothing; a daemon will need two before long.
-            if not self._options.stop_when_empty and self._membership.profile.workers > 1:
+            self._reloader.load(self._reloader.config)
+            # Cron often starts a processor for nothing, but a daemon will soon need two workers.
+            if not self._options.stop_when_empty and self._settings().processor.workers > 1:
                 self._pool.start_spare()
             while (next_at := self._step(monotonic())) is not None:
-                self._loop.wait(next_at, self._tenure.enforce)
-            self._wind_up()
+                self._loop.wait(next_at, first=self._monitor.enforce)
+            self._shut_down()
         except StartupConnectionError as error:
             raise error.args[0] from None
         finally:
@@ -108,184 +128,222 @@ class Daemon:
             self._guard.close()
 
     def stop(self) -> None:
-        now, is_second = monotonic(), self._give_up_at < inf
-        self._interrupt_at = now + (0 if is_second else self._config.processor.shutdown_timeout)
-        self._give_up_at = self._interrupt_at + _LAST_WORDS
-        if not is_second:
+        """Begin a graceful shutdown. A second call interrupts the running tasks at once."""
+        is_first = self._give_up_at == inf
+        grace = self._settings().processor.shutdown_timeout if is_first else 0
+        self._interrupt_at = monotonic() + grace
+        self._give_up_at = self._interrupt_at + _FLUSH_TIMEOUT
+        if is_first:
             self._log.info("processor stopping", running=self._pool.busy)
         self._close()
 
-    def _close(self) -> None:
-        if not self._closing:
-            self._closing = True
-            self._systemd.say("STOPPING=1")
-            self._courier.wake()
+    # One pass of the event loop
 
     def _step(self, now: float) -> float | None:
-        """See to all that is due. Returns when something next is, or None to exit."""
-        pool, courier = self._pool, self._courier
-        self._loader.check()
-        if self._interrupt_at <= now:
-            self._interrupt_at = inf
-            pool.interrupt("its processor was stopped")
-        if not self._closing and self._has_done_enough(now):
-            self._close()
-        next_at = pool.check(now, may_grow=not self._closing and self._tenure.is_good(now))
-        is_settled = not (pool.busy or courier.has_unstored or courier.is_claiming)
-        if self._closing and (is_settled or self._give_up_at <= now):
+        """Do all that is due. Returns when something next is, or None to exit."""
+        self._reloader.check()
+        result = self._collect_cycle()
+        if result:
+            self._start_batches(result, now)
+        self._check_stop_conditions(now)
+        may_start = not self._closing and self._monitor.allows_tasks(now)
+        pool_at = self._pool.check(now, may_grow=may_start)
+        is_over = self._is_over(now)
+        cycle_at = inf if is_over else self._dispatch.start_if_due(self._request(may_start), now)
+        if result:  # Only now, so that the next cycle need not wait for the log.
+            self._report(result)
+        if is_over:
             return None
-        can_start = not self._closing and self._tenure.is_good(now) and self._budget() != 0
         return min(
-            next_at,
-            courier.send_if_due(now, pool.capacity() if can_start else 0, self._demand),
-            self._cut_hung_links(now),
+            pool_at,
+            cycle_at,
+            self._abort_hung_connections(now),
             self._systemd.ping(now),
-            self._tenure.ends,
+            self._monitor.kill_at,
             self._interrupt_at,
             self._give_up_at if self._closing else self._close_at,
         )
 
-    def _has_done_enough(self, now: float) -> bool:
-        if self._close_at <= now:
-            return True
-        if self._pool.busy or self._courier.has_unstored:
-            return False
-        if self._budget() == 0:
-            return True
-        if self._options.stop_when_empty and self._courier.found_nothing:
-            return self._broker.has_caught_up() and not self._wake_is_posted
-        return False
+    def _collect_cycle(self) -> CycleResult | None:
+        if self._woken:
+            self._woken = False
+            self._dispatch.wake()
+        try:
+            return self._dispatch.collect()
+        except LeaseLost:
+            self._monitor.on_takeover()
+            return None
 
-    def _budget(self) -> int | None:
-        most = self._options.max_tasks
-        return None if most is None else most - self._claimed
-
-    def _demand(self) -> CycleRequest:
-        assert self._setup
-        peers = self._membership.peers
-        return CycleRequest(self._setup, budget=self._budget(), closing=self._closing, peers=peers)
-
-    def _answered(self, answer: CycleResult) -> None:
-        self._pool.set_cancelled(answer.to_stop, answer.clock_offset)
-        self._claimed -= sum(len(report.unstarted) for report in answer.demand.reports)
-        may_start = not (answer.late or self._closing) and self._tenure.is_good(monotonic())
-        for batch in answer.batches:
-            self._claimed += sum(len(part.rows) for part in batch)
+    def _start_batches(self, result: CycleResult, now: float) -> None:
+        """Give a cycle's batches to the workers, or hand them back if they must not start."""
+        self._pool.set_cancelled(set(result.cancelled), result.clock_offset)
+        self._tasks_started -= sum(len(each.unstarted) for each in result.stored.results.values())
+        may_start = not (result.recovered or self._closing) and self._monitor.allows_tasks(now)
+        for batch in result.batches:
+            self._tasks_started += sum(len(claim.rows) for claim in batch)
             if may_start and self._pool.capacity():
-                self._pool.submit(batch, self._transaction(answer.demand.setup.rules, batch))
+                self._pool.submit(batch, self._ticket(result.request.settings.rules, batch))
             else:
                 self._results.add_results(unstarted(batch))
-        # The next turn need not wait for the logs.
-        self._loop.call(partial(self._publish, answer))
 
-    def _publish(self, answer: CycleResult) -> None:
-        if answer.finished or answer.endings or answer.ticks:
-            outcome_log.log_answer(self._log, answer, quiet=self._options.quiet)
-            self._upkeep.tally.add(answer)
-            self._progress.advance(answer)
-            self._broker.poke()
-
-    def _transaction(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
-        part, lease = batch[0], self._tenure.lease
-        if lease and rules.policy_for(part.rows[0]).transactional:
-            return TransactionTicket(rules.to_json(), lease.id, part.cycle, lease.identity.token)
+    def _ticket(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
+        """Return what the worker of a transactional task needs to store its own success."""
+        claim, lease = batch[0], self._monitor.lease
+        if lease and rules.policy_for(claim.rows[0]).transactional:
+            return TransactionTicket(rules.to_json(), lease.id, claim.cycle, lease.token)
         return None
 
-    def _adopt(self, config: Config, rules: Rules) -> None:
+    def _request(self, may_start: bool) -> CycleRequest:
+        tasks_left = self._tasks_left()
+        return CycleRequest(
+            self._settings(),
+            self._rescuer.peers,
+            capacity=self._pool.capacity() if may_start and tasks_left != 0 else 0,
+            max_tasks=tasks_left,
+            closing=self._closing,
+        )
+
+    def _report(self, result: CycleResult) -> None:
+        if result.completed or result.changes or result.ticks:
+            outcome_log.log_cycle(self._log, result, quiet=self._options.quiet)
+            self._metrics.add_cycle(result)
+            self._progress.advance(result)
+            self._broker.poke()
+
+    def _abort_hung_connections(self, now: float) -> float:
+        """Make statements fail that have had no answer for too long, so that they are retried."""
+        lease = self._settings().processor.lease
+        heartbeat_limit = max(lease / 5, 2 if self._monitor.lease else 30)
+        self._heartbeat.connection.cut_if_silent_since(now - heartbeat_limit)
+        limit = max(lease / 3, _HANG_SECONDS)
+        # A cycle gets longer each time, in case it is only slow.
+        cycle_limit = limit * min(1 + self._dispatch.failures, 6)
+        self._dispatch_connection.cut_if_silent_since(now - cycle_limit)
+        others = self._rescuer.connection, self._maintenance_connection, self._requests.connection
+        for connection in others:
+            connection.cut_if_silent_since(now - limit * 2)
+        return now + 1
+
+    # Events
+
+    def _settings(self) -> Settings:
+        return self._reloader.settings
+
+    def _apply_config(self, config: Config, settings: Settings) -> None:
+        """Apply a configuration whose services have loaded. A ConfigError refuses it."""
         self._broker.configure(config)
-        is_first, settings = self._setup is None, config.processor
-        self._config = self._upkeep.config = config
-        self._setup = DispatchSettings(rules, settings.batch_size, config.schedules)
-        self._membership.profile = profile = self._profile(rules)
-        self._courier.poll_interval = settings.poll_interval
-        self._pool.configure(WorkerLimits(profile.workers, rules, settings.max_worker_memory))
-        self._courier.wake()
-        if is_first:
+        limits = settings.processor
+        self._pool.configure(WorkerLimits(limits.workers, settings.rules, limits.max_worker_memory))
+        self._dispatch.wake()
+        if not self._reloader.has_loaded:
             self._systemd.say("READY=1")
-            self._upkeep.start(
-                lambda lease: self._loop.call(partial(self._leased, lease)),
-                self._heard,
-                impatient=self._options.stop_when_empty,
+            self._loop.call(lambda: self._threads.repeat("heartbeat", self._renewer.step))
+
+    def _on_lease(self, lease: Lease | None) -> None:
+        self._renewer.acknowledged.set()
+        self._monitor.on_lease(lease)
+        if not self._has_started:
+            self._has_started = True
+            self._start_background_work()
+            workers = self._settings().processor.workers
+            name, database = self._options.name, str(self._database)
+            self._log.info("processor started", name=name, database=database, workers=workers)
+            self._broker.start()
+            self._progress.start(self._threads, self._database)
+
+    def _start_background_work(self) -> None:
+        threads, database = self._threads, self._database
+        maintenance = Maintenance(
+            self._maintenance_connection, self._settings, self._heartbeat, self._metrics
+        )
+        threads.repeat("rescuer", partial(self._rescuer.check_peers, threads.health))
+        threads.repeat("maintenance", maintenance.step, first_after=0.5)
+        threads.repeat("pruner", Pruner(database, self._settings).step)
+        if database.notifier.can_listen:
+            listener = Listener(database, self._heartbeat, self._on_write, self._log)
+            threads.start(
+                "listener", partial(listener.run, threads, self._reloader.config.listen_url)
             )
 
-    def _profile(self, rules: Rules) -> Profile:
-        options, settings = self._options, self._config.processor
-        workers = options.workers or settings.workers
-        return Profile(options.name, options.categories, workers, rules, settings.lease)
-
-    def _cannot_start_worker(self, problem: str) -> None:
+    def _on_pool_error(self, problem: str) -> None:
         if self._options.stop_when_empty and self._pool.is_empty:
             raise ConfigError(problem)
         self._log.error("cannot start a worker", reason=problem)
 
-    def _leased(self, lease: Lease | None) -> None:
-        self._upkeep.heeded.set()
-        self._tenure.renewed(lease)
-        if not self._has_started:
-            self._has_started = True
-            self._log.info(
-                "processor started",
-                name=self._options.name,
-                database=str(self._database),
-                workers=self._membership.profile.workers,
-            )
-            self._broker.start()
-            self._progress.start(self._threads, self._database)
+    def _on_rescue(self, changes: list[StatusChange]) -> None:
+        outcome_log.log_changes(self._log, changes)
+        self._metrics.add_changes(self._settings().rules, changes)
+        self._on_write()
 
-    def _lose_lease(self) -> None:
-        self._tenure.lose()
-
-    def _took_over(self, endings: list[StatusChange]) -> None:
-        outcome_log.log_endings(self._log, endings)
-        self._upkeep.tally.add_endings(self._membership.profile.rules, endings)
-        self._heard()
-
-    def _heard(self) -> None:
-        """Someone has written to the database: perhaps a task, perhaps a message."""
+    def _on_write(self) -> None:
+        """Note, from any thread, that someone has stored a task or a message."""
         self._broker.poke()
-        self._wake_from_thread()
+        self._wake_dispatch()
 
-    def _wake_from_thread(self) -> None:
-        if not self._wake_is_posted:
-            self._wake_is_posted = True
-            self._loop.call(self._wake)
+    def _wake_dispatch(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._loop.wake()
 
-    def _wake(self) -> None:
-        self._wake_is_posted = False
-        self._courier.wake()
+    # Stopping
 
-    def _cut_hung_links(self, now: float) -> float:
-        lease, membership = self._config.processor.lease, self._membership
-        membership.lease_link.cut_if_silent_since(
-            now - max(lease / 5, 2 if self._tenure.lease else 30)
-        )
-        patience = max(lease / 3, _HANG_SECONDS)
-        # Longer each time, in case the statement is only slow.
-        self._link.cut_if_silent_since(now - patience * min(1 + self._courier.failures, 6))
-        for link in membership.peers_link, self._upkeep.chores_link, self._oracle.link:
-            link.cut_if_silent_since(now - patience * 2)
-        return now + 1
+    def _check_stop_conditions(self, now: float) -> None:
+        if self._interrupt_at <= now:
+            self._interrupt_at = inf
+            self._pool.interrupt("its processor was stopped")
+        if not self._closing and self._has_done_enough(now):
+            self._close()
 
-    def _wind_up(self) -> None:
-        pool, lease, left = self._pool, self._tenure.lease, []
-        self._loop.wait(0)
+    def _has_done_enough(self, now: float) -> bool:
+        """Tell whether --max-time, --max-tasks or --stop-when-empty calls for a stop."""
+        if self._close_at <= now:
+            return True
+        if self._pool.busy or self._results:
+            return False
+        if self._tasks_left() == 0:
+            return True
+        if self._options.stop_when_empty and self._dispatch.found_nothing:
+            return self._broker.has_caught_up() and not self._woken
+        return False
+
+    def _tasks_left(self) -> int | None:
+        most = self._options.max_tasks
+        return None if most is None else most - self._tasks_started
+
+    def _close(self) -> None:
+        """Start no more tasks."""
+        if not self._closing:
+            self._closing = True
+            self._systemd.say("STOPPING=1")
+            self._dispatch.wake()
+
+    def _is_over(self, now: float) -> bool:
+        """Tell whether a closing daemon has stored all outcomes, or has run out of time."""
+        has_work = self._pool.busy or self._results or self._dispatch.is_claiming
+        return self._closing and (not has_work or self._give_up_at <= now)
+
+    def _shut_down(self) -> None:
+        """Stop the workers, give up the lease, and send the last messages."""
+        pool, lease = self._pool, self._monitor.lease
         self._threads.stopped.set()
-        if self._courier.has_unstored:
+        if self._results:
             self._log.warning("outcomes not stored", reason="their tasks will run again")
         pool.stop_gracefully()
+        has_left = Event()
 
-        def leave() -> None:
+        def give_up_lease() -> None:
             with contextlib.suppress(DatabaseError):
                 if lease and not pool.busy:
-                    self._upkeep.tally.store(self._link, lease.patience(TURNS))
-                    outcome_log.log_endings(self._log, self._membership.leave(self._link, lease))
-            self._loop.call(lambda: left.append(True))
+                    connection = self._dispatch_connection
+                    self._metrics.store(connection, lease.transaction_options(DISPATCH))
+                    outcome_log.log_changes(self._log, leave(connection, lease))
+            has_left.set()
+            self._loop.wake()
 
-        self._courier.serve(None)
-        self._courier.run_errand(leave)
-        give_up = monotonic() + _LAST_WORDS
-        while (now := monotonic()) < give_up + _LAST_WORDS:
-            if pool.is_empty and (left or now > give_up):
+        self._dispatch.run_last(give_up_lease)
+        database_deadline = monotonic() + _FLUSH_TIMEOUT
+        while (now := monotonic()) < database_deadline + _FLUSH_TIMEOUT:
+            if pool.is_empty and (has_left.is_set() or now > database_deadline):
                 break
             self._loop.wait(
                 min(pool.check(now, may_grow=False), self._systemd.ping(now), now + 0.1)
@@ -294,6 +352,16 @@ class Daemon:
         self._progress.close()
         if self._has_started:
             self._log.info("processor stopped")
+
+
+def _tune_interpreter() -> None:
+    # Neither the main thread nor the dispatch thread may keep the other waiting for long.
+    sys.setswitchinterval(0.001)
+    # What start-up has made is here to stay.
+    gc.freeze()
+    # Start-up's threshold would let the reference cycles that errors leave pile up. One much lower
+    # than this would collect in every large batch.
+    gc.set_threshold(2_000)
 
 
 def _raise(error: BaseException) -> NoReturn:

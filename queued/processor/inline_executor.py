@@ -1,150 +1,191 @@
-"""One lease of an in-process Processor."""
+"""Claims, runs and records tasks in the caller's own process, under one lease."""
 
 import contextlib
+from functools import partial
+from math import inf
 from time import monotonic, sleep
 from typing import Any
 
-from queued.client.queue import Queue
+from queued.logs import make_logger
 from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.errors import Conflict, DatabaseError, LeaseLost
 from queued.model.requests import Request
-from queued.processor.background.threads import BackgroundThreads, DatabaseHealth
+from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
-from queued.processor.dispatch.messages import CycleRequest, CycleResult, DispatchSettings
-from queued.processor.lease.heartbeat import TURNS, Lease, Membership, Profile, new_token
+from queued.processor.dispatch.messages import CycleRequest, CycleResult
+from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, leave, new_token
+from queued.processor.lease.rescuer import Rescuer
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
+from queued.processor.results import ResultBuffer
+from queued.processor.settings import Settings
 from queued.services.context import ExecutionContext
 from queued.services.registry import Registry
 from queued.services.runner import Runner, RunResult
 from queued.services.task import Task
 from queued.services.transactional import run_in_transaction
 from queued.store.connection import DedicatedConnection
+from queued.store.database import Database
 from queued.store.queries import task_requests
 
 _LOCK_WAIT = 60.0
-_NOTE_INTERVAL = 0.2
+# A running task's updates are stored at most this often.
+_UPDATE_INTERVAL = 0.2
 
 
 class InlineExecutor:
-    """Claims, runs and records tasks. It is also the channel of those that it runs."""
+    """Runs dispatch cycles and tasks on the caller's thread. It is also those tasks' Channel."""
 
-    def __init__(self, queue: Queue, profile: Profile, registry: Registry, log: Any) -> None:
+    def __init__(self, database: Database, settings: Settings, registry: Registry) -> None:
+        # The tasks that have been claimed, and not yet executed.
         self.claimed: dict[Task, LaneClaim] = {}
-        self.last: CycleResult | None = None
-        self._database = database = queue._database
-        self._log = log
-        self._setup = DispatchSettings(profile.rules, batch_size=1)
+        self._database = database
+        self._settings = settings
+        self._log = log = make_logger(quiet=True)
         self._runner = Runner(registry.services, registry.around_task)
-        self._reports: list[LaneResult] = []
-        self._notes: list[TaskUpdate] = []
-        self._next_notes = 0.0
-        self._tally = MetricsBuffer()
-        self._link = DedicatedConnection(database)
-        self._membership = membership = Membership(
-            database, profile, log, lambda endings: outcome_log.log_endings(log, endings)
+        self._results = ResultBuffer()
+        self._metrics = MetricsBuffer()
+        self._last: CycleResult | None = None
+        self._next_update_at = 0.0
+        self._connection = DedicatedConnection(database)
+        self._heartbeat = Heartbeat(database, lambda: settings)
+        self._rescuer = Rescuer(
+            self._heartbeat, lambda: settings, log, partial(outcome_log.log_changes, log)
         )
-        self._lease: Lease = membership.join([], new_token(), _LOCK_WAIT)
-        lease = self._lease
-        self._dispatcher = Dispatcher(self._link, lease.id, lease.identity, lease.patience(TURNS))
-        self._threads = threads = BackgroundThreads(DatabaseHealth(log), self._crashed)
-        threads.repeat("lease", self._renew, membership.renewal_interval)
-        threads.repeat("peers", lambda: membership.look_around(threads.outage), 1)
+        token = new_token()
+        self._rescuer.clear_predecessors([], token, _LOCK_WAIT)
+        self._lease = self._heartbeat.register(token, _LOCK_WAIT)
+        self._dispatcher = Dispatcher(self._connection, self._lease)
+        self._threads = BackgroundThreads(log, lambda e: log.error("upkeep failed", exc_info=e))
+        self._threads.repeat("heartbeat", self._renew, self._heartbeat.interval)
+        self._threads.repeat("rescuer", partial(self._rescuer.check_peers, self._threads.health), 1)
 
     def claim(self) -> Task | None:
-        answer = self.turn(slots=1, woken=True)
-        while not answer.batches and answer.searching:
-            answer = self.turn(slots=1)
-        if not answer.batches:
+        """Claim the next task, or return None if none can start now."""
+        result = self._run_cycle(capacity=1, woken=True)
+        while not result.batches and result.searching:
+            result = self._run_cycle(capacity=1)
+        if not result.batches:
             return None
-        ((part,),) = answer.batches
-        task = Task(ExecutionContext(part.rows[0], part.inherited, self))
-        self.claimed[task] = part
+        ((claim,),) = result.batches
+        task = Task(ExecutionContext(claim.rows[0], claim.inherited, self))
+        self.claimed[task] = claim
         return task
 
     def execute(self, task: Task) -> BaseException | None:
-        """Returns what the service raised."""
-        part = self.claimed.pop(task)
-        if self._membership.lease is None:
+        """Run a claimed task, store its outcome, and return what its service raised."""
+        claim = self.claimed.pop(task)
+        if self._heartbeat.lease is None:
             raise LeaseLost(f"another processor took task {task.id} over; call get_task again")
-        outcome, raised = self._run(task, part)
+        outcome, raised = self._run(task, claim)
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
-        self._reports.append(LaneResult(part, part.rows, [outcome], []))
-        self.turn()
+        self._results.add_results([LaneResult(claim, claim.rows, [outcome], [])])
+        self._run_cycle()
+        if isinstance(raised, KeyboardInterrupt):
+            raise raised
         return raised
 
-    def turn(self, **wishes: Any) -> CycleResult:
-        give_up = monotonic() + _LOCK_WAIT
-        while True:
-            reports, notes, peers = list(self._reports), list(self._notes), self._membership.peers
-            try:
-                answer = self._dispatcher.turn(
-                    CycleRequest(self._setup, reports, notes, peers=peers, **wishes)
-                )
-            except Conflict:
-                if monotonic() > give_up:
-                    raise
-                continue
-            del self._reports[: len(answer.demand.reports)]
-            del self._notes[: len(answer.demand.notes)]
-            outcome_log.log_answer(self._log, answer, quiet=True)
-            self._tally.add(answer)
-            if answer.late:
-                self._reports += [report for batch in answer.batches for report in unstarted(batch)]
-            elif answer.deferring and not answer.batches and monotonic() < give_up:
-                sleep(_NOTE_INTERVAL)
-            else:
-                self.last = answer
-                return answer
+    def skip_delay(self) -> bool:
+        """Make the next delayed task due now. Returns False if there is none."""
+        return self._run_cycle(skip_delay=True).promoted
 
-    def end(self) -> None:
+    def wait_for_limit(self) -> bool:
+        """Sleep a while if tasks wait for a rate limit. Returns False if none does."""
+        if self._last is None or not self._last.throttled:
+            return False
+        sleep(min(max(0, self._last.next_at - monotonic()), 1))
+        return True
+
+    def close(self) -> None:
+        """Hand back the tasks that were not executed, and give up the lease."""
         try:
             with contextlib.suppress(LeaseLost):
-                self._reports += unstarted(list(self.claimed.values()))
-                if self._reports or self._dispatcher.is_in_doubt:
-                    self.turn(closing=True)
-                self._tally.store(self._link, self._lease.patience(TURNS, _LOCK_WAIT))
+                self._results.add_results(unstarted(list(self.claimed.values())))
+                if self._results or self._dispatcher.is_in_doubt:
+                    self._run_cycle(closing=True)
+                options = self._lease.transaction_options(DISPATCH, _LOCK_WAIT)
+                self._metrics.store(self._connection, options)
                 self._threads.stopped.set()
-                self._membership.leave(self._link, self._lease, _LOCK_WAIT)
+                leave(self._connection, self._lease, _LOCK_WAIT)
         finally:
             self._threads.join(2)
-            self._membership.close()
-            self._link.close()
+            for connection in (
+                self._heartbeat.connection,
+                self._rescuer.connection,
+                self._connection,
+            ):
+                connection.close()
+
+    # The Channel of the running task
 
     def ask(self, request: Request) -> Any:
         with self._database.session() as session:
             return task_requests.answer(session, request)
 
     def update(self, update: TaskUpdate) -> None:
-        self._notes.append(update)
-        if self._next_notes <= monotonic():
-            self._next_notes = float("inf")
+        self._results.add_update(update)
+        if self._next_update_at <= monotonic():
+            self._next_update_at = inf
             with contextlib.suppress(DatabaseError, LeaseLost):
-                self.turn()
-            self._next_notes = monotonic() + _NOTE_INTERVAL
+                self._run_cycle()
+            self._next_update_at = monotonic() + _UPDATE_INTERVAL
 
     def logger(self) -> Any:
         import structlog
 
         return structlog.get_logger()
 
-    def _run(self, task: Task, part: LaneClaim) -> RunResult:
-        rules, lease = self._setup.rules, self._lease
-        if not rules.policy_for(part.rows[0]).transactional:
-            self._next_notes = 0.0
+    def _run(self, task: Task, claim: LaneClaim) -> RunResult:
+        rules, lease = self._settings.rules, self._lease
+        if not rules.policy_for(claim.rows[0]).transactional:
+            self._next_update_at = 0.0
             return self._runner.run(task)
-        # Its notes wait: on SQLite, the task itself has the lock that storing them needs.
-        self._next_notes = float("inf")
+        # Its updates wait: on SQLite, the task itself has the lock that storing them needs.
+        self._next_update_at = inf
         return run_in_transaction(
-            self._runner, task, self._database, rules, lease.id, part.cycle, lease.identity.token
+            self._runner, task, self._database, rules, lease.id, claim.cycle, lease.token
         )
 
-    def _renew(self) -> float:
-        if lease := self._membership.lease:
-            self._membership.renew(lease)
-        return self._membership.renewal_interval
+    def _run_cycle(
+        self,
+        *,
+        capacity: int = 0,
+        woken: bool = False,
+        closing: bool = False,
+        skip_delay: bool = False,
+    ) -> CycleResult:
+        """Run cycles until one has stored all results. It waits a while for locked rows."""
+        give_up = monotonic() + _LOCK_WAIT
+        while True:
+            request = CycleRequest(
+                self._settings,
+                self._rescuer.peers,
+                self._results.take(),
+                capacity=capacity,
+                woken=woken,
+                closing=closing,
+                skip_delay=skip_delay,
+            )
+            try:
+                result = self._dispatcher.run_cycle(request)
+            except Conflict:
+                if monotonic() > give_up:
+                    raise
+                continue
+            self._results.ack(result.stored)
+            outcome_log.log_cycle(self._log, result, quiet=True)
+            self._metrics.add_cycle(result)
+            if result.recovered:
+                for batch in result.batches:
+                    self._results.add_results(unstarted(batch))
+            elif result.stored != request.unstored and not result.batches and monotonic() < give_up:
+                sleep(_UPDATE_INTERVAL)
+            else:
+                self._last = result
+                return result
 
-    def _crashed(self, error: BaseException) -> None:
-        self._log.error("upkeep failed", exc_info=error)
+    def _renew(self) -> float:
+        self._heartbeat.renew()
+        return self._heartbeat.interval

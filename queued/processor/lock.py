@@ -1,4 +1,4 @@
-"""The file lock: one processor per database and name, and the proof that the last one is dead."""
+"""Allows one processor per database and name, and proves that its predecessor is dead."""
 
 import contextlib
 import fcntl
@@ -15,8 +15,12 @@ from queued.config.settings import Config
 from queued.config.urls import database_identity
 from queued.model.errors import ConfigError
 
+_KEPT_TOKENS = 25
+
 
 class ProcessorLock:
+    """Locks two files: one for the processor, and one that its guard shares."""
+
     def __init__(self, config: Config, name: str) -> None:
         key = repr((database_identity(config.url), config.schema_name, name))
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:12]
@@ -25,9 +29,10 @@ class ProcessorLock:
         self._lock = FileLock(self.path, fallback_to_soft=False)
         # A second lock, which the guard holds on to until the workers are dead.
         self.guard_fd = -1
+        self._tokens: list[str] | None = None
 
     def acquire(self) -> bool:
-        with self._refusals():
+        with self._explaining_errors():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire(blocking=False)
@@ -37,23 +42,40 @@ class ProcessorLock:
         return True
 
     def workers_are_gone(self) -> bool:
-        """Whether the previous holder's are. Call it until they are."""
+        """Tell whether the previous holder's workers have ended. Call it until they have."""
         try:
             fcntl.flock(self.guard_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
 
-    def dead_tokens(self) -> list[str]:
-        """Those of earlier holders of this very file: what a copy of it says proves nothing."""
+    def add_token(self, token: str) -> list[str]:
+        """Write down a token that is about to be registered, and return the earlier ones.
+
+        Their processors are dead, since they held this very file. A copy of it proves nothing.
+        """
+        if self._tokens is None:
+            self._tokens = self._read_tokens()
+        earlier = self._tokens
+        # Of a long run of failed attempts, the first and the latest may have been registered.
+        self._write_tokens(
+            [*earlier[:_KEPT_TOKENS], *earlier[_KEPT_TOKENS:][-_KEPT_TOKENS:], token]
+        )
+        return earlier
+
+    def keep_only_token(self, token: str) -> None:
+        self._write_tokens([token])
+
+    def _read_tokens(self) -> list[str]:
         try:
             place, *tokens = json.loads(os.pread(self.guard_fd, 1 << 16, 0))
         except (ValueError, TypeError):
             return []
         return tokens if place == self._place() else []
 
-    def remember(self, tokens: list[str]) -> None:
-        text = json.dumps([self._place(), *tokens[-50:]]).encode()
+    def _write_tokens(self, tokens: list[str]) -> None:
+        self._tokens = tokens
+        text = json.dumps([self._place(), *tokens]).encode()
         # On a full disk, a successor merely waits for the lease.
         with contextlib.suppress(OSError):
             os.pwrite(self.guard_fd, text, 0)
@@ -64,7 +86,7 @@ class ProcessorLock:
         return f"{socket.gethostname()} {os.fstat(self.guard_fd).st_ino}"
 
     @contextlib.contextmanager
-    def _refusals(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, NotImplementedError) as error:

@@ -1,4 +1,4 @@
-"""Taking the lock and running the daemon. Little is imported until the lock is ours."""
+"""Takes the lock and runs the daemon. Little is imported until the lock is ours."""
 
 import os
 import signal
@@ -9,18 +9,20 @@ from queued.config.settings import Config
 from queued.logs import make_logger
 from queued.processor.event_loop import EventLoop
 from queued.processor.lock import ProcessorLock
-from queued.processor.options import Options
+from queued.processor.settings import Options
 from queued.processor.systemd import Systemd
 
 _STANDBY_INTERVAL = 0.2
 _GUARD_INTERVAL = 0.01
-_GUARD_PATIENCE = 5.0
+_GUARD_TIMEOUT = 5.0
 
 
 def run_processor(config: Config, reread: Callable[[], Config], options: Options) -> bool:
-    """False if another processor has the lock."""
+    """Run the daemon until it stops. Returns False if another processor has the lock."""
     _fill_standard_descriptors()
-    loop, systemd, lock = EventLoop(), Systemd(), ProcessorLock(config, options.name)
+    loop = EventLoop()
+    systemd = Systemd()
+    lock = ProcessorLock(config, options.name)
     stops: list[bool] = []
     for number in signal.SIGTERM, signal.SIGINT:
         loop.on_signal(number, lambda: stops.append(True))
@@ -36,8 +38,8 @@ def run_processor(config: Config, reread: Callable[[], Config], options: Options
     def has_both_locks() -> bool:
         return (lock.guard_fd >= 0 or lock.acquire()) and lock.workers_are_gone()
 
-    patience = monotonic() + _GUARD_PATIENCE
-    if not (lock.acquire() and wait_until(lock.workers_are_gone, _GUARD_INTERVAL, patience)):
+    deadline = monotonic() + _GUARD_TIMEOUT
+    if not (lock.acquire() and wait_until(lock.workers_are_gone, _GUARD_INTERVAL, deadline)):
         if not options.wait_for_lock:
             return bool(stops)
         make_logger(quiet=options.quiet).info("waiting for the lock", lock=str(lock.path))
@@ -49,7 +51,7 @@ def run_processor(config: Config, reread: Callable[[], Config], options: Options
     from queued.processor.daemon import Daemon
 
     daemon = Daemon(config, reread, options, loop, systemd, lock)
-    # What was signalled before the daemon took the handlers over.
+    # Handle what was signalled before the daemon took the handlers over.
     loop.wait(0)
     if stops:
         daemon.stop()
@@ -58,7 +60,7 @@ def run_processor(config: Config, reread: Callable[[], Config], options: Options
 
 
 def _fill_standard_descriptors() -> None:
-    """If one was closed, a lock or a worker's line would take its number."""
+    """Open any that is closed, or a lock or a worker's socket would take its number."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

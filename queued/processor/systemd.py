@@ -1,4 +1,4 @@
-"""Telling systemd that the processor is ready, alive or stopping."""
+"""Tells systemd that the processor is ready, alive or stopping."""
 
 import contextlib
 import os
@@ -9,11 +9,13 @@ _VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 def without_systemd() -> dict[str, str]:
-    """The environment for children, which must not speak for the unit."""
+    """Return the environment for child processes, which must not notify systemd themselves."""
     return {name: value for name, value in os.environ.items() if name not in _VARIABLES}
 
 
 class Systemd:
+    """Sends sd_notify messages. Outside a unit of `Type=notify` it does nothing."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -24,13 +26,13 @@ class Systemd:
         if self._address:
             with (
                 contextlib.suppress(OSError),
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
             ):
-                line.setblocking(False)
-                line.sendto(state.encode(), self._address)
+                sender.setblocking(False)
+                sender.sendto(state.encode(), self._address)
 
     def ping(self, now: float) -> float:
-        """Returns when to call it again."""
+        """Ping the watchdog if that is due, and return when it next is."""
         if self._next_ping <= now:
             self.say("WATCHDOG=1")
             self._next_ping = now + self._interval

@@ -15,7 +15,7 @@ from queued.store.external.service_transaction import lend
 from queued.store.queries import task_requests
 from queued.store.session import Session
 from queued.store.tasks import recording, trees
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.transaction import Transaction
 
 
 class _TransactionChannel:
@@ -67,9 +67,9 @@ def run_in_transaction(
             duration = outcome.duration
             loan.take_back()
             trees.lock_roots(session, [row.root_id or row.id])
-            recording.write_notes(session, channel.updates)
+            recording.write_updates(session, channel.updates)
             changes = Transaction(session, database.backend, rules, session.now())
-            if not recording.close(changes, processor_id, cycle, row, outcome):
+            if not recording.end_start(changes, processor_id, cycle, row, outcome):
                 raise LeaseLost("another processor took the task over")
             session.script("COMMIT")
             return Outcome(OutcomeKind.RETURNED, duration, stored=True), None

@@ -9,8 +9,8 @@ from queued.model.rules import Rules
 from queued.store import schema
 from queued.store.database import Database
 from queued.store.queries import task_requests
-from queued.store.tasks import adding
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.tasks import adding, lifecycle
+from queued.store.transaction import Transaction
 
 ROWS_READ = (
     "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
@@ -52,8 +52,10 @@ def work_of(store, action, *arguments):
 
 
 def finish_child(store, session, parent, child):
-    changes = Transaction(session, store.backend, Rules(), session.now())
-    changes.close(changes.load([child]), Outcome(OutcomeKind.RETURNED))
+    transaction = Transaction(session, store.backend, Rules(), session.now())
+    lifecycle.end_start(
+        transaction, lifecycle.load(transaction, [child]), Outcome(OutcomeKind.RETURNED)
+    )
 
 
 def read_a_page_of_children(store, session, parent, child):

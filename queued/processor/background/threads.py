@@ -1,61 +1,62 @@
-"""The threads that talk to the database, so that the main thread never waits for it."""
+"""Runs the threads that talk to the database, so that the main thread never waits for it."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
+from math import inf
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
 from queued.model.errors import Conflict, DatabaseError
+from queued.model.outage import Backoff, LogThrottle
 
 _REMINDER_INTERVAL = 60.0
 # A wait for a lock is ordinary until it has gone on for this long.
-_CONFLICT_PATIENCE = 5.0
+_CONFLICT_SECONDS = 5.0
+_LONGEST_CONFLICT_DELAY = 0.1
 
 
 class DatabaseHealth:
-    """Says in a few lines that the database is away, however many threads find it so."""
+    """Paces the retries of all threads during an outage, and logs it in a few lines."""
 
     def __init__(self, log: Any) -> None:
-        self.last_failure = float("-inf")
+        self.last_failure = -inf
         self._log = log
         self._lock = threading.Lock()
-        self._failing: dict[str, tuple[float, int]] = {}
-        self._reported: float | None = None
-        self._reasons: set[str] = set()
+        self._failing_since: dict[str, float] = {}
+        self._backoffs: dict[str, Backoff] = defaultdict(lambda: Backoff(0.02, 1.0))
+        # The first error is often a mere disconnect, and the lasting cause comes later.
+        self._throttle = LogThrottle(_REMINDER_INTERVAL, monotonic, spacing=2)
 
     def failed(self, source: str, error: DatabaseError) -> float:
-        """Returns how long to wait before the next attempt."""
+        """Note that a thread's work has failed, and return how long it should wait."""
         with self._lock:
-            self.last_failure = now = monotonic()
-            since, count = self._failing.get(source, (now, 0))
-            self._failing[source] = since, count + 1
-            # The first error is often a mere disconnect, and the lasting cause comes later.
-            pause = _REMINDER_INTERVAL
-            if (reason := str(error)) not in self._reasons:
-                pause = min(pause, 2.0 ** len(self._reasons))
-            is_news = self._reported is None or now > self._reported + pause
-            if is_news and (not isinstance(error, Conflict) or now > since + _CONFLICT_PATIENCE):
-                self._reported = now
-                if pause < _REMINDER_INTERVAL:
-                    self._reasons.add(reason)
-                self._log.warning("database unavailable", reason=reason)
-        return min(0.02 * 2.0 ** min(count, 10), 0.1 if isinstance(error, Conflict) else 1.0)
+            now = self.last_failure = monotonic()
+            since = self._failing_since.setdefault(source, now)
+            is_conflict = isinstance(error, Conflict)
+            is_ordinary = is_conflict and now < since + _CONFLICT_SECONDS
+            if not is_ordinary and self._throttle.allows(str(error)):
+                self._log.warning("database unavailable", reason=str(error))
+            delay = self._backoffs[source].next_delay()
+        return min(delay, _LONGEST_CONFLICT_DELAY) if is_conflict else delay
 
     def succeeded(self, source: str) -> None:
-        if source in self._failing:
+        if source in self._failing_since:
             with self._lock:
-                self._failing.pop(source, None)
-                if not self._failing and self._reported is not None:
-                    self._reported, self._reasons = None, set()
+                del self._failing_since[source]
+                self._backoffs[source].reset()
+                if not self._failing_since and self._throttle.reset():
                     self._log.warning("database is back")
 
 
 class BackgroundThreads:
-    def __init__(self, outage: DatabaseHealth, crashed: Callable[[BaseException], None]) -> None:
+    """Starts named threads, and passes any error that ends one to `on_crash`."""
+
+    def __init__(self, log: Any, on_crash: Callable[[BaseException], None]) -> None:
         self.stopped = threading.Event()
-        self.outage = outage
-        self._crashed = crashed
+        self.health = DatabaseHealth(log)
+        self._on_crash = on_crash
         self._started: list[threading.Thread] = []
 
     def start(self, name: str, work: Callable[[], None]) -> None:
@@ -63,10 +64,11 @@ class BackgroundThreads:
             try:
                 work()
             except BaseException as error:
-                self._crashed(error)
+                self._on_crash(error)
 
-        self._started.append(threading.Thread(target=guarded, name=f"queued {name}", daemon=True))
-        self._started[-1].start()
+        thread = threading.Thread(target=guarded, name=f"queued {name}", daemon=True)
+        self._started.append(thread)
+        thread.start()
 
     def repeat(self, name: str, step: Callable[[], float], first_after: float = 0) -> None:
         """Call `step` until stopped. It returns the time until its next call."""
@@ -76,14 +78,17 @@ class BackgroundThreads:
             while not self.stopped.wait(delay):
                 try:
                     delay = step()
-                    self.outage.succeeded(name)
+                    self.health.succeeded(name)
                 except DatabaseError as error:
-                    delay = self.outage.failed(name, error)
+                    delay = self.health.failed(name, error)
 
         self.start(name, work)
 
-    def errands(self, name: str) -> Callable[[Callable[[], None]], None]:
-        """A thread that runs what it is handed, in order."""
+    def serial_executor(self, name: str) -> Callable[[Callable[[], None]], None]:
+        """Start a thread that runs what it is handed, in order, and return how to hand it work.
+
+        A ThreadPoolExecutor is joined at exit, and so would hang on a connection that is stuck.
+        """
         waiting: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
         def work() -> None:

@@ -1,1 +1,1 @@
-"""One turn: store every outcome and claim the next work, in one transaction."""
+"""Runs dispatch cycles. Each is one transaction that stores outcomes and claims the next tasks."""

@@ -1,80 +1,89 @@
-"""Reading what may start next in each of the categories whose lanes we hold."""
+"""Reads the tasks that could start next in the categories whose lanes we hold."""
 
 from collections.abc import Collection
 from itertools import groupby, takewhile
 from operator import attrgetter
+from typing import NamedTuple
 
-from queued.model.batch import Lane
 from queued.model.execution import TaskRow
+from queued.processor.dispatch.owned_lanes import Seats
 from queued.store.coordination import blocking, lanes
 from queued.store.tasks import claiming
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.transaction import Transaction
 
+# For each category, its first ready tasks, in the order in which they must run.
 Candidates = dict[str, list[TaskRow]]
 
 
-class CandidateReader:
-    def __init__(self, changes: Transaction, name: str, *, any_parked: bool, careful: bool) -> None:
-        # Whether it has parked or unparked tasks, and whether it met rows that were locked.
-        self.wrote = self.met_lock = False
-        # The categories whose first task is one of those.
-        self.locked: set[str] = set()
-        self._changes = changes
-        self._name = name
-        self._any_parked = any_parked
-        self._careful = careful
+class Unlocked(NamedTuple):
+    """Holds the candidates that nobody else has locked, and says what was left out."""
 
-    def unpaused(self, names: list[str]) -> list[str]:
-        paused = blocking.paused_by_name(self._changes.session, names)
-        self._park(paused)
-        return [name for name in names if name not in paused]
+    candidates: Candidates
+    met_lock: bool
+    # The categories whose very first task is locked.
+    locked: set[str]
 
-    def read(self, seats: dict[str, list[Lane]], depths: dict[str, int]) -> Candidates:
-        session, rules = self._changes.session, self._changes.rules
-        holders = blocking.blocking_tasks(session, rules, seats) if rules.categories else {}
-        self._park([name for name, (_, can_start) in holders.items() if not can_start])
-        free = [name for name in seats if name not in holders]
-        if self._any_parked:
-            # A block that was lifted by hand leaves them behind, and they are first in line.
-            self.wrote |= bool(blocking.unpark(session, free))
-        shared = {name for name in free if rules.category(name).concurrency > 1}
-        lines: Candidates = {}
-        for depth in set(depths.values()):
-            names = [name for name in free if depths[name] == depth and name not in shared]
-            lines |= self._heads(names, depth, lock=False)
-        if shared:
-            most = max(depths[name] * len(seats[name]) for name in shared)
-            for name, heads in self._heads(list(shared), most, lock=True).items():
-                lines[name] = self._not_of_others_trees(name, heads)
-        lines |= {name: [head] for name, (head, can_start) in holders.items() if can_start}
-        return self._up_to_locked(lines) if self._careful else lines
 
-    def _heads(self, names: list[str], depth: int, *, lock: bool) -> Candidates:
-        changes = self._changes
-        heads = (
-            changes.backend.read_ready(changes.session, names, depth, lock=lock) if names else []
-        )
-        return {name: list(line) for name, line in groupby(heads, attrgetter("run_category"))}
+def paused_by_name(transaction: Transaction, names: Collection[str]) -> set[str]:
+    """Return those of the categories that are paused by name, and park their tasks."""
+    paused = blocking.paused_by_name(transaction.session, names)
+    _park(transaction, paused)
+    return paused
 
-    def _park(self, names: Collection[str]) -> None:
-        if names:
-            self.wrote |= bool(blocking.park(self._changes.session, self._changes.backend, names))
 
-    def _not_of_others_trees(self, name: str, heads: list[TaskRow]) -> list[TaskRow]:
-        """Children stay on their parent's processor for as long as it keeps a seat."""
-        session = self._changes.session
-        if not (places := {head.place for head in heads if head.place is not None}):
-            return heads
-        others = set(lanes.seats(session, name).values()) - {self._name}
-        homes = lanes.processor_names(session, places) if others else {}
-        return [head for head in heads if homes.get(head.place or 0) not in others]
+def read_candidates(
+    transaction: Transaction, seats: Seats, depth: int, processor_name: str, *, any_parked: bool
+) -> Candidates:
+    """Read up to `depth` tasks for each seat. Of a held category, only its holder can start."""
+    session, rules = transaction.session, transaction.rules
+    holders = blocking.blocking_tasks(session, rules, seats) if rules.categories else {}
+    _park(transaction, [name for name, (_, can_start) in holders.items() if not can_start])
+    unblocked = [name for name in seats if name not in holders]
+    if any_parked:
+        # A block that was lifted with SQL leaves tasks parked, and no later one may overtake them.
+        blocking.unpark(session, unblocked)
+    concurrent = {name for name in unblocked if rules.category(name).concurrency > 1}
+    ordered = [name for name in unblocked if name not in concurrent]
+    candidates = _read(transaction, ordered, depth, lock=False)
+    if concurrent:
+        # Other processors read these categories too, so each locks the rows that it reads.
+        most = depth * max(len(seats[name]) for name in concurrent)
+        for name, rows in _read(transaction, list(concurrent), most, lock=True).items():
+            candidates[name] = _without_trees_of_others(transaction, processor_name, name, rows)
+    return candidates | {name: [row] for name, (row, can_start) in holders.items() if can_start}
 
-    def _up_to_locked(self, lines: Candidates) -> Candidates:
-        heads = [head for line in lines.values() for head in line]
-        available = claiming.lock_available(self._changes.session, heads)
-        self.met_lock = len(available) < len(heads)
-        self.locked = {n for n, line in lines.items() if line and line[0].id not in available}
-        return {
-            name: list(takewhile(lambda head: head.id in available, line))
-            for name, line in lines.items()
-        }
+
+def up_to_first_locked(transaction: Transaction, candidates: Candidates) -> Unlocked:
+    """Lock the candidates, and cut each category's off at the first that another has locked."""
+    every_row = [row for rows in candidates.values() for row in rows]
+    available = claiming.lock_available(transaction.session, every_row)
+    unlocked = {
+        name: list(takewhile(lambda row: row.id in available, rows))
+        for name, rows in candidates.items()
+    }
+    locked = {name for name, rows in candidates.items() if rows and not unlocked[name]}
+    return Unlocked(unlocked, len(available) < len(every_row), locked)
+
+
+def _read(transaction: Transaction, names: list[str], depth: int, *, lock: bool) -> Candidates:
+    if not names:
+        return {}
+    rows = transaction.backend.read_ready(transaction.session, names, depth, lock=lock)
+    return {name: list(group) for name, group in groupby(rows, attrgetter("run_category"))}
+
+
+def _park(transaction: Transaction, names: Collection[str]) -> None:
+    if names:
+        blocking.park(transaction.session, transaction.backend, names)
+
+
+def _without_trees_of_others(
+    transaction: Transaction, processor_name: str, category: str, rows: list[TaskRow]
+) -> list[TaskRow]:
+    """Leave out the children whose parent ran on another processor that still has a seat."""
+    places = {row.place for row in rows if row.place is not None}
+    if not places:
+        return rows
+    others = set(lanes.seats(transaction.session, category).values()) - {processor_name}
+    homes = lanes.processor_names(transaction.session, places) if others else {}
+    return [row for row in rows if homes.get(row.place or 0) not in others]

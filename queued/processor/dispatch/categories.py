@@ -1,137 +1,114 @@
-"""The ranges of category names in which this processor may start tasks now."""
+"""Finds the categories that have ready tasks, so that each gets its turn."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
 
 from queued.model.patterns import END, Span, after, matches, open_spans
 from queued.model.rules import Rules
-from queued.store.coordination import lanes
-from queued.store.session import Session
+
+# Returns up to so many categories with a ready task, in order, from one name up to another.
+ReadNames = Callable[[str, str, int], list[str]]
+
+_SMALLEST_PAGE = 16
+_PAGES_PER_CALL = 6
 
 
 class CategoryFilter:
-    def __init__(self, filters: Sequence[str]) -> None:
-        self.spans: list[Span] = []
+    """Knows the ranges of names in which this processor may start tasks now.
+
+    It leaves out what `--category` excludes, paused prefixes, and closed windows. Names sort
+    bytewise, so the search passes any of those with one seek.
+    """
+
+    def __init__(self) -> None:
         # When the next closed window opens.
         self.opens_at: float | None = None
-        self._filters = filters
+        self._spans: list[Span] = []
         self._highs: list[str] = []
         self._basis: object = None
 
-    def refresh(self, rules: Rules, paused_prefixes: list[str], now: float) -> bool:
-        """True if the ranges have changed."""
-        # Windows open and close on the minute.
-        basis = (rules, paused_prefixes, now // 60)
+    @property
+    def end(self) -> str:
+        """Return the name that follows the last open range."""
+        return self._highs[-1] if self._highs else ""
+
+    def refresh(
+        self, served: Sequence[str], rules: Rules, paused_prefixes: list[str], now: float
+    ) -> bool:
+        """Work the ranges out again if need be, and tell whether they have changed."""
+        basis = (rules, paused_prefixes, now // 60)  # Windows open and close on the minute.
         if basis == self._basis:
             return False
-        self._basis, before = basis, self.spans
+        self._basis = basis
         openings = set()
 
         def is_open(name: str) -> bool:
-            if self._filters and not any(matches(each, name) for each in self._filters):
+            if served and not any(matches(pattern, name) for pattern in served):
                 return False
-            openings.add(opening := rules.category(name).opens_at(now))
+            opening = rules.category(name).opens_at(now)
+            openings.add(opening)
             return opening <= now and not any(matches(each, name) for each in paused_prefixes)
 
-        self.spans = open_spans([*self._filters, *paused_prefixes, *rules.categories], is_open)
-        self._highs = [high for _, high in self.spans]
+        before = self._spans
+        self._spans = open_spans([*served, *paused_prefixes, *rules.categories], is_open)
+        self._highs = [high for _, high in self._spans]
         self.opens_at = min((opening for opening in openings if opening > now), default=None)
-        return self.spans != before
-
-    @property
-    def end(self) -> str:
-        return self._highs[-1] if self._highs else ""
+        return self._spans != before
 
     def first_open(self, name: str) -> str:
-        """The name itself if it is open, else the next one that is, else END."""
+        """Return the name itself if it is open, else the next one that is, else END."""
         index = bisect_right(self._highs, name)
-        return max(name, self.spans[index][0]) if index < len(self.spans) else END
+        return max(name, self._spans[index][0]) if index < len(self._spans) else END
 
     def admits(self, name: str) -> bool:
         return self.first_open(name) == name
 
 
-_QUERIES_PER_CALL = 6
-_REMEMBERED = 2000
-# So many are wanted at once only if each has a task or two.
-_MANY = 200
-
-
 class CategoryCursor:
-    """Goes round once after each `wake`, from wherever it stands, and then rests."""
+    """Goes round the categories that have ready tasks, in order of name, a page at a time.
 
-    def __init__(self) -> None:
-        self._cursor = ""
-        # Where each remaining stretch of the round ends.
-        self._ends = [END]
-        self._known: dict[str, None] = {}
-        self._has_met_deep = False
+    It rests once it has made a whole round that began after the last `wake`.
+    """
+
+    def __init__(self, category_filter: CategoryFilter) -> None:
+        self._filter = category_filter
+        self._page: deque[str] = deque()
+        # Where the next page begins. None between two rounds.
+        self._position: str | None = None
+        self._round_is_due = True
 
     @property
-    def resting(self) -> bool:
-        return not (self._ends or self._known)
-
-    def remember(self, name: str) -> None:
-        """It has more work, which takes no round to find: behind dead rows, a round is slow."""
-        if len(self._known) < _REMEMBERED:
-            self._known[name] = None
-        else:
-            self.wake()
+    def is_resting(self) -> bool:
+        return not self._page and self._position is None and not self._round_is_due
 
     def wake(self) -> None:
-        self._ends = [END, self._cursor] if self._cursor else [END]
+        self._round_is_due = True
 
-    def rewind(self, name: str) -> None:
-        """Give a category that was found, but not served, the first turn."""
-        self._cursor = name
-        self.wake()
+    def put_back(self, names: Sequence[str]) -> None:
+        """Give the first turns to categories that were found, and not served."""
+        self._page.extendleft(reversed(names))
 
-    def next(
-        self,
-        session: Session,
-        gate: CategoryFilter,
-        count: int,
-        is_busy: Callable[[str], bool],
-        spare: int,
-    ) -> list[str]:
-        """Up to `count` categories. `spare` is a guess at how many busy ones are in the way."""
-        found = self._search(session, gate, count, is_busy, spare)
-        for name in found:
-            self._known.pop(name, None)
-        for name in [] if self._ends else list(islice(self._known, count - len(found))):
-            del self._known[name]
-            found.append(name)
-        return found
-
-    def _search(
-        self,
-        session: Session,
-        gate: CategoryFilter,
-        count: int,
-        is_busy: Callable[[str], bool],
-        spare: int,
-    ) -> list[str]:
-        found: list[str] = []
-        for _ in range(_QUERIES_PER_CALL):
-            if not self._ends or len(found) >= count:
+    def take(self, read: ReadNames, count: int, skip: Callable[[str], bool]) -> list[str]:
+        """Return the next categories, up to `count`, passing those for which `skip` is true."""
+        found: dict[str, None] = {}
+        size = max(count + 1, _SMALLEST_PAGE)
+        for _ in range(_PAGES_PER_CALL):
+            while self._page and len(found) < count:
+                name = self._page.popleft()
+                if not skip(name) and self._filter.admits(name):
+                    found[name] = None
+            if len(found) == count or self.is_resting:
                 break
-            low, high = gate.first_open(self._cursor), min(self._ends[0], gate.end)
-            asked = count - len(found) + spare + 1
-            skipping = count < _MANY or self._has_met_deep
-            names = []
-            if low < high:
-                names = lanes.ready_categories(session, low, high, asked, skipping=skipping)
-            distinct = dict.fromkeys(names)
-            self._has_met_deep = not skipping and len(distinct) * 2 < len(names)
-            for name in distinct:
-                if not is_busy(name) and gate.admits(name):
-                    if len(found) == count:
-                        return found
-                    found.append(name)
-                self._cursor = after(name)
-            if len(names) < asked:
-                self._cursor = ""
-                del self._ends[0]
-            spare = spare * 4 + 4
-        return found
+            self._read_page(read, size)
+            size *= 2
+        return list(found)
+
+    def _read_page(self, read: ReadNames, size: int) -> None:
+        if self._position is None:
+            self._position = ""
+            self._round_is_due = False
+        low = self._filter.first_open(self._position)
+        names = read(low, self._filter.end, size) if low < self._filter.end else []
+        self._page.extend(names)
+        self._position = after(names[-1]) if len(names) == size else None

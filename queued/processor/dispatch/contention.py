@@ -1,63 +1,71 @@
-"""Going round rows that someone else has locked, such as an operator in an open transaction."""
+"""Lets cycles work around rows that someone else has locked, such as an operator's open UPDATE."""
 
+from collections.abc import Callable, Set
 from math import inf
 from time import monotonic
 
-from queued.model.batch import LaneResult, TaskUpdate
-from queued.processor.dispatch.owned_lanes import OwnedLanes
+from queued.processor.results import Unstored
 from queued.store.session import Session
 from queued.store.tasks import recording
 
+# How soon what was skipped is tried again.
 LOCKED_RETRY = 0.2
 
-# After a conflict, turns skip locked rows for this long, rather than wait for them.
-_CAREFUL_SECONDS = 5.0
-# Many locked categories are tried less often, yet before turns cease to be careful.
+# After a conflict, cycles skip locked rows for this long, rather than wait for them.
+_SKIP_SECONDS = 5.0
+# The retry delay grows with the number of locked categories, but stays below _SKIP_SECONDS.
 _LOCKED_PER_SECOND = 1000
 _LONGEST_RETRY = 3.0
 
 
 class LockContention:
-    def __init__(self) -> None:
+    """Knows whether cycles should skip locked rows, and which categories have been skipped.
+
+    Skipping costs a statement per phase, so it is only on for a while after a conflict.
+    """
+
+    def __init__(self, has_row_locks: bool, clock: Callable[[], float] = monotonic) -> None:
         # The categories whose first task is locked. The search passes them until `retry_at`.
         self.locked: set[str] = set()
-        self._until = self._locked_since = 0.0
+        self._has_row_locks = has_row_locks
+        self._clock = clock
+        self._skip_until = -inf
+        self._locked_since = 0.0
 
     @property
-    def is_on(self) -> bool:
-        return monotonic() < self._until
+    def skip_locked(self) -> bool:
+        return self._has_row_locks and self._clock() < self._skip_until
 
     @property
     def retry_at(self) -> float:
+        """Return when the locked categories are tried again, on the database's clock."""
         if not self.locked:
             return inf
-        pause = max(len(self.locked) / _LOCKED_PER_SECOND, LOCKED_RETRY)
-        return self._locked_since + min(pause, _LONGEST_RETRY)
+        delay = max(len(self.locked) / _LOCKED_PER_SECOND, LOCKED_RETRY)
+        return self._locked_since + min(delay, _LONGEST_RETRY)
 
-    def extend(self) -> None:
-        self._until = monotonic() + _CAREFUL_SECONDS
+    def note_conflict(self) -> None:
+        self._skip_until = self._clock() + _SKIP_SECONDS
 
-    def met(self, categories: set[str], now: float) -> None:
-        self.extend()
+    def note_locked(self, categories: Set[str], now: float) -> None:
+        self.note_conflict()
         if not self.locked:
             self._locked_since = now
         self.locked |= categories
 
-    def defer(
-        self,
-        session: Session,
-        holdings: OwnedLanes,
-        reports: list[LaneResult],
-        notes: list[TaskUpdate],
-    ) -> tuple[list[LaneResult], list[TaskUpdate]]:
-        """Keep back what touches a locked row, with the rest of its lane. Returns what can go."""
-        if not (ids := recording.locked_by_others(session, reports, notes)):
-            return reports, notes
-        self.extend()
-        stuck = {report.claim.lane for report in reports if ids & recording.touched(report)}
-        holdings.deferred_reports = [report for report in reports if report.claim.lane in stuck]
-        holdings.deferred_notes = [note for note in notes if note.task_id in ids]
-        return (
-            [report for report in reports if report.claim.lane not in stuck],
-            [note for note in notes if note.task_id not in ids],
+    def storable(self, session: Session, unstored: Unstored) -> Unstored:
+        """Leave out what touches a locked row, with the other results of its lane."""
+        if not self.skip_locked:
+            return unstored
+        results, updates = unstored
+        needed = {key: recording.rows_to_lock(result) for key, result in results.items()}
+        ids = {update.task_id for update in updates.values()}.union(*needed.values())
+        locked = recording.locked_by_others(session, ids)
+        if not locked:
+            return unstored
+        self.note_conflict()
+        stuck = {results[key].claim.lane for key in results if needed[key] & locked}
+        return Unstored(
+            {key: result for key, result in results.items() if result.claim.lane not in stuck},
+            {key: update for key, update in updates.items() if update.task_id not in locked},
         )

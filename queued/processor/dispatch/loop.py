@@ -1,6 +1,7 @@
-"""Carrying outcomes to the dispatcher's thread, and deciding when a turn is due."""
+"""Decides when a dispatch cycle is due, and runs it off the main thread."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
@@ -10,111 +11,130 @@ from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
-from queued.processor.results import ResultBuffer, Unstored
+from queued.processor.lease.heartbeat import Lease
+from queued.processor.results import ResultBuffer
+from queued.store.connection import DedicatedConnection
 
-# With no worker free, a wake-up can only be about a cancel; progress is in no hurry either.
-_LEISURELY_INTERVAL = 0.1
+# With no capacity, a wake-up can only be about a cancel. Progress is in no hurry either.
+_UNHURRIED_INTERVAL = 0.1
+
+_Reply = CycleResult | DatabaseError | LeaseLost
 
 
 class DispatchLoop:
+    """Runs one cycle at a time on the dispatch thread. Its methods are for the main thread.
+
+    The daemon calls `start_if_due` and `collect` on each pass of its event loop.
+    """
+
     def __init__(
         self,
         loop: EventLoop,
         threads: BackgroundThreads,
+        connection: DedicatedConnection,
         results: ResultBuffer,
-        answered: Callable[[CycleResult], None],
-        refused: Callable[[], None],
     ) -> None:
-        self.dispatcher: Dispatcher | None = None
-        self.poll_interval = 1.0
+        # How many cycles in a row have failed.
         self.failures = 0
-        self.is_away = False
-        # A turn under way, or in doubt, may have counted starts that are to be handed back.
+        # True while a transaction that may have claimed tasks is unconfirmed. Shutdown waits for
+        # it, so that it can hand those tasks back without using a trial.
         self.is_claiming = False
-        self.last: CycleResult | None = None
-        self.run_errand = threads.errands("turns")
         self._loop = loop
-        self._outage = threads.outage
+        self._health = threads.health
+        self._submit = threads.serial_executor("dispatch")
+        self._connection = connection
         self._results = results
-        self._answered = answered
-        self._refused = refused
+        self._dispatcher: Dispatcher | None = None
+        self._in_flight = False
+        self._reply: tuple[Dispatcher, _Reply] | None = None
+        self._last: CycleResult | None = None
         self._woken = True
-        self._last_at = self._not_before = self._next_poll = self._next_at = 0.0
-
-    @property
-    def has_unstored(self) -> bool:
-        deferring = self.last is not None and self.last.deferring
-        return bool(self._results or deferring)
+        self._last_started = self._not_before = self._next_poll = 0.0
 
     @property
     def found_nothing(self) -> bool:
-        """Whether the latest turn looked everywhere, and nothing has happened since."""
-        last = self.last
-        if last is None or self.is_away or self._woken or self.has_unstored:
+        """Tell whether the latest cycle looked everywhere in vain, with nothing new since."""
+        last = self._last
+        if last is None or self._in_flight or self._woken or self._results:
             return False
-        return bool(last.demand.slots) and not (last.batches or last.searching or last.throttled)
+        return bool(last.request.capacity) and not (
+            last.batches or last.searching or last.throttled
+        )
 
-    def serve(self, dispatcher: Dispatcher | None) -> None:
-        """Change over to another lease. What was for the old one can no longer be stored."""
-        self.dispatcher, self.last, self._woken = dispatcher, None, True
+    def use_lease(self, lease: Lease | None) -> None:
+        """Change over to a new lease, or to none. The old one's results can no longer be stored."""
+        self._dispatcher = Dispatcher(self._connection, lease) if lease else None
         self._results.ack(self._results.take())
-
-    def wake(self) -> None:
+        self._last = None
         self._woken = True
 
-    def send_if_due(self, now: float, slots: int, make: Callable[[], CycleRequest]) -> float:
-        """Returns when to call it again."""
-        last = self.last
-        if self.is_away or self.dispatcher is None:
+    def wake(self) -> None:
+        """Note that there may be new work."""
+        self._woken = True
+
+    def run_last(self, work: Callable[[], None]) -> None:
+        """Start no more cycles, and run `work` on the dispatch thread after the present one."""
+        self.use_lease(None)
+        self._submit(work)
+
+    def start_if_due(self, request: CycleRequest, now: float) -> float:
+        """Start a cycle, with the unstored results added, or return when one will be due."""
+        if self._in_flight or self._dispatcher is None:
             return inf
-        # Further off than the interval, once a reload has shortened that.
-        if not now < self._next_poll <= now + self.poll_interval:
-            self._woken, self._next_poll = True, now + self.poll_interval
-        due = self._next_at
-        has_searched = last and last.demand.slots and not (last.searching or self._woken)
-        if self._results.has_results() or (slots and not has_searched):
-            due = now
-        elif self._woken or self._results:
-            due = min(due, self._last_at + _LEISURELY_INTERVAL)
-        if (due := max(due, self._not_before)) > now:
+        # Poll if the poll is due, or if a reload has shortened poll_interval.
+        poll_interval = request.settings.processor.poll_interval
+        if not now < self._next_poll <= now + poll_interval:
+            self._next_poll = now + poll_interval
+            self._woken = True
+        due = max(self._due_at(request.capacity, now), self._not_before)
+        if due > now:
             return min(due, self._next_poll)
-        results, updates = self._results.take()
-        demand = make()
-        demand.reports, demand.notes = list(results.values()), list(updates.values())
-        demand.slots, demand.woken = slots, self._woken
-        self.is_away, self._woken, self._last_at = True, False, now
-        self.is_claiming |= bool(slots)
-        self.run_errand(partial(self._turn, self.dispatcher, demand))
+        request = replace(request, unstored=self._results.take(), woken=self._woken)
+        self._submit(partial(self._run_cycle, self._dispatcher, request))
+        self._in_flight = True
+        self._woken = False
+        self._last_started = now
+        self.is_claiming |= bool(request.capacity)
         return inf
 
-    def _turn(self, dispatcher: Dispatcher, demand: CycleRequest) -> None:
-        result: CycleResult | DatabaseError | LeaseLost
-        try:
-            result = dispatcher.turn(demand)
-        except (DatabaseError, LeaseLost) as error:
-            result = error
-        self._loop.call(partial(self._return, dispatcher, result))
-
-    def _return(
-        self, dispatcher: Dispatcher, result: CycleResult | DatabaseError | LeaseLost
-    ) -> None:
-        self.is_away = False
-        if isinstance(result, DatabaseError):
-            self._not_before = monotonic() + self._outage.failed("turns", result)
-            self._woken, self.failures = True, self.failures + 1
+    def collect(self) -> CycleResult | None:
+        """Return the result of a cycle that has just committed. A takeover raises LeaseLost."""
+        if self._reply is None:
+            return None
+        dispatcher, reply = self._reply
+        self._reply = None
+        self._in_flight = False
+        if isinstance(reply, DatabaseError):
+            self._not_before = monotonic() + self._health.failed("dispatch", reply)
+            self._woken = True
+            self.failures += 1
             self.is_claiming &= dispatcher.is_in_doubt
-            return
-        self._outage.succeeded("turns")
-        self.failures, self.is_claiming = 0, False
-        if dispatcher is not self.dispatcher:
-            return
-        if isinstance(result, LeaseLost):
-            self._refused()
-            return
-        stored = {*map(id, result.demand.reports), *map(id, result.demand.notes)}
-        results, updates = self._results.take()
-        results = {serial: each for serial, each in results.items() if id(each) in stored}
-        updates = {serial: each for serial, each in updates.items() if id(each) in stored}
-        self._results.ack(Unstored(results, updates))
-        self.last, self._next_at = result, result.next_at - result.clock_offset
-        self._answered(result)
+            return None
+        self._health.succeeded("dispatch")
+        self.failures = 0
+        self.is_claiming = False
+        if dispatcher is not self._dispatcher:
+            return None
+        if isinstance(reply, LeaseLost):
+            raise reply
+        self._results.ack(reply.stored)
+        self._last = reply
+        return reply
+
+    def _due_at(self, capacity: int, now: float) -> float:
+        last = self._last
+        if last is None or self._results.has_results(beyond=last.request.unstored):
+            return now
+        if capacity and (self._woken or last.searching or not last.request.capacity):
+            return now
+        if self._woken or self._results:
+            return min(last.next_at, self._last_started + _UNHURRIED_INTERVAL)
+        return last.next_at
+
+    def _run_cycle(self, dispatcher: Dispatcher, request: CycleRequest) -> None:
+        """Run a cycle, on the dispatch thread, and leave its reply for `collect`."""
+        try:
+            self._reply = dispatcher, dispatcher.run_cycle(request)
+        except (DatabaseError, LeaseLost) as error:
+            self._reply = dispatcher, error
+        self._loop.wake()

@@ -1,62 +1,57 @@
-"""What a turn is asked, and what it answers."""
+"""Describes what a dispatch cycle is asked to do, and what it has done."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from queued.config.settings import ScheduleSettings
-from queued.model.batch import Batch, LaneResult, StatusChange, TaskUpdate
-from queued.model.rules import Rules
+from queued.model.batch import Batch, StatusChange
+from queued.model.execution import Outcome, TaskRow
+from queued.processor.results import Unstored
+from queued.processor.settings import Settings
 from queued.store.coordination.processors import ProcessorRow
 from queued.store.coordination.schedules import Tick
-from queued.store.tasks.recording import Finished
 
 
 @dataclass(frozen=True)
-class DispatchSettings:
-    """What a reload can change."""
-
-    rules: Rules
-    batch_size: int
-    schedules: Mapping[str, ScheduleSettings] = field(default_factory=dict)
-
-
-@dataclass
 class CycleRequest:
-    setup: DispatchSettings
-    reports: Sequence[LaneResult] = ()
-    notes: Sequence[TaskUpdate] = ()
-    # How many batches can start now, and how many tasks in all.
-    slots: int = 0
-    budget: int | None = None
+    """Gives a cycle the results to store, and says how much new work can start."""
+
+    settings: Settings
+    # The other processors that are alive.
+    peers: Sequence[ProcessorRow]
+    unstored: Unstored = field(default_factory=lambda: Unstored({}, {}))
+    # How many batches can start now, and how many tasks in all (None: any number).
+    capacity: int = 0
+    max_tasks: int | None = None
     # There may be work that the last search did not see.
     woken: bool = False
-    # Nothing more will start, so no lane is kept.
+    # Nothing more will start, so no lane is kept and no schedule fires.
     closing: bool = False
+    # For tests: the next delayed task becomes due at once.
     skip_delay: bool = False
-    peers: Sequence[ProcessorRow] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
 class CycleResult:
-    demand: CycleRequest
-    now: float
+    """Says what a cycle has committed, and when the next one is needed."""
+
+    request: CycleRequest
     # The database's clock minus the monotonic one.
     clock_offset: float
-    batches: list[Batch] = field(default_factory=list)
-    finished: list[Finished] = field(default_factory=list)
-    endings: list[StatusChange] = field(default_factory=list)
-    ticks: dict[str, Tick] = field(default_factory=dict)
-    to_stop: set[int] = field(default_factory=set)
-    promoted: bool = False
-    # On the database's clock: when time alone calls for another turn.
-    next_at: float = float("inf")
-    # The search is not over, so a free worker calls for another turn.
-    searching: bool = False
-    throttled: bool = False
-    # Outcomes wait for rows that someone else has locked.
-    deferring: bool = False
-    # Found to be committed only later, so its batches may no longer be fit to start.
-    late: bool = False
-
-    def due_by(self, *instants: float | None) -> None:
-        self.next_at = min([self.next_at, *(at for at in instants if at is not None)])
+    # All of the request's results and updates, but those that touch a row that someone has locked.
+    stored: Unstored
+    completed: Sequence[tuple[TaskRow, Outcome]]
+    changes: Sequence[StatusChange]
+    ticks: Mapping[str, Tick]
+    batches: Sequence[Batch]
+    # The running tasks that have been cancelled.
+    cancelled: Set[int]
+    # Whether it made delayed tasks ready.
+    promoted: bool
+    # On the monotonic clock: when time alone calls for another cycle.
+    next_at: float
+    # The search for work is not over, so free capacity calls for another cycle.
+    searching: bool
+    # Tasks wait for a rate limit, or for a peer to take their category.
+    throttled: bool
+    # Its commit was confirmed only later, so its batches may no longer be fit to start.
+    recovered: bool = False

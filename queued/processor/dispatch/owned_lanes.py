@@ -1,36 +1,103 @@
-"""The lanes that a processor holds. A turn changes a copy, which counts once it has committed."""
+"""Takes, keeps and releases the lanes of one processor."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 
-from queued.model.batch import Lane, LaneResult, TaskUpdate
+from queued.model.batch import Lane, LaneResult
+from queued.store.coordination import lanes
+from queued.store.transaction import Transaction
+
+# For each category, the lanes of it that we hold and that have nothing running.
+Seats = dict[str, list[Lane]]
 
 
-@dataclass
 class OwnedLanes:
-    busy: set[Lane] = field(default_factory=set)
-    # Kept for a tree, whose children stay on their parent's processor.
-    pinned: set[Lane] = field(default_factory=set)
-    # Only within a turn: those that are neither, and whether a tree was running in each.
-    idle: dict[Lane, bool] = field(default_factory=dict)
-    deferred_reports: list[LaneResult] = field(default_factory=list)
-    deferred_notes: list[TaskUpdate] = field(default_factory=list)
+    """Knows which lanes a processor holds. A cycle changes a copy, which counts once committed."""
+
+    def __init__(self, processor_id: int) -> None:
+        self.busy: set[Lane] = set()
+        # Nothing runs in these. Between two cycles they are only those that are kept for a tree,
+        # whose children stay on their parent's processor.
+        self._idle: dict[Lane, None] = {}
+        self._kept_for_tree: set[Lane] = set()
+        # In this cycle, a task of a tree has ended in each of these.
+        self._ran_tree: set[Lane] = set()
+        self._processor_id = processor_id
 
     def copy(self) -> "OwnedLanes":
-        return OwnedLanes(set(self.busy), set(self.pinned))
+        twin = OwnedLanes(self._processor_id)
+        twin.busy = set(self.busy)
+        twin._idle = dict(self._idle)
+        twin._kept_for_tree = set(self._idle)
+        return twin
 
-    def free(self, reports: Iterable[LaneResult]) -> None:
-        for part, _, outcomes, _, frees_lane in reports:
+    @property
+    def held(self) -> set[Lane]:
+        return self.busy.union(self._idle)
+
+    @property
+    def idle(self) -> Iterable[Lane]:
+        return self._idle.keys()
+
+    @property
+    def releasable(self) -> list[Lane]:
+        """Return the idle lanes that no tree needs."""
+        in_trees = self._kept_for_tree | self._ran_tree
+        return [lane for lane in self._idle if lane not in in_trees]
+
+    def free(self, results: Iterable[LaneResult]) -> None:
+        """Note that the tasks of these results have ended."""
+        for claim, _, outcomes, _, frees_lane in results:
             if frees_lane:
-                self.busy.remove(part.lane)
-                in_tree = part.rows[0].place is not None or (outcomes and outcomes[-1].effects)
-                self.idle[part.lane] = bool(in_tree)
-
-    def is_free(self, lane: Lane) -> bool:
-        """Whether it is ours, with nothing running in it."""
-        return lane in self.idle or lane in self.pinned
+                self.busy.remove(claim.lane)
+                self._idle[claim.lane] = None
+                if claim.rows[0].place is not None or (outcomes and outcomes[-1].effects):
+                    self._ran_tree.add(claim.lane)
 
     def occupy(self, lane: Lane) -> None:
-        self.idle.pop(lane, None)
-        self.pinned.discard(lane)
+        del self._idle[lane]
         self.busy.add(lane)
+
+    def acquire(self, transaction: Transaction, names: Sequence[str], capacity: int) -> Seats:
+        """Take a lane in each of the categories, unless another processor has it."""
+        wanted: Seats = {}
+        # A category gets a second seat only for capacity that no other category wants.
+        spare = max(0, capacity - len(names))
+        for name in names:
+            concurrency = transaction.rules.category(name).concurrency
+            if concurrency == 1:
+                wanted[name] = [] if (name, 0) in self.busy else [(name, 0)]
+            else:
+                wanted[name] = self._usable_seats(transaction, name, concurrency, 1 + spare)
+                spare -= max(0, len(wanted[name]) - 1)
+        new = [lane for each in wanted.values() for lane in each if lane not in self._idle]
+        self._idle |= dict.fromkeys(lanes.take(transaction.session, self._processor_id, new))
+        seats = {name: [lane for lane in wanted[name] if lane in self._idle] for name in wanted}
+        return {name: held for name, held in seats.items() if held}
+
+    def release_idle(self, transaction: Transaction, may_keep: Callable[[str], bool]) -> set[str]:
+        """Release the idle lanes, but those in which a tree goes on, and return their categories.
+
+        Call it after all other work on lanes: whoever wants one of these waits for our commit.
+        """
+        session = transaction.session
+        ran_tree = [lane for lane in self._ran_tree if lane in self._idle and may_keep(lane[0])]
+        kept = {lane for lane in self._kept_for_tree if lane in self._idle and may_keep(lane[0])}
+        if ran_tree:
+            names = [name for name, _ in ran_tree]
+            firsts = transaction.backend.read_ready(session, names, 1, lock=False)
+            going_on = {row.run_category for row in firsts if row.place or row.step}
+            kept.update(lane for lane in ran_tree if lane[0] in going_on)
+        released = self._idle.keys() - kept
+        lanes.release(session, self._processor_id, released)
+        self._idle = dict.fromkeys(kept)
+        return {name for name, _ in released}
+
+    def _usable_seats(
+        self, transaction: Transaction, name: str, concurrency: int, count: int
+    ) -> list[Lane]:
+        """Return up to `count` lanes of a category: our idle ones, then those that nobody holds."""
+        taken = lanes.seats(transaction.session, name)
+        ours = (seat for seat in taken if (name, seat) in self._idle and seat < concurrency)
+        unheld = (seat for seat in range(concurrency) if seat not in taken)
+        return [(name, seat) for seat in islice(chain(ours, unheld), count)]

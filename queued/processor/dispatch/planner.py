@@ -1,211 +1,243 @@
-"""Choosing the lanes whose turn it is, and letting go of the rest."""
+"""Chooses the categories whose turn it is, and the tasks to start in them."""
 
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from functools import partial
 from itertools import chain, islice
-from math import ceil
+from math import inf
+from typing import NamedTuple
 
-from queued.model.batch import Batch, Lane
-from queued.model.execution import TaskRow
-from queued.processor.dispatch.batching import BatchBuilder
-from queued.processor.dispatch.candidates import CandidateReader, Candidates
+from queued.model.batch import LaneResult
+from queued.model.rules import Rules
+from queued.processor.dispatch import candidates
+from queued.processor.dispatch.batching import BatchBuilder, BatchSizer, Packed
+from queued.processor.dispatch.candidates import Candidates
 from queued.processor.dispatch.categories import CategoryCursor, CategoryFilter
+from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
-from queued.processor.dispatch.owned_lanes import OwnedLanes
-from queued.processor.dispatch.pace import Pace
+from queued.processor.dispatch.owned_lanes import OwnedLanes, Seats
 from queued.processor.dispatch.rate_limiter import RateLimiter
-from queued.processor.dispatch.reach import Reach
 from queued.processor.dispatch.rebalancer import Rebalancer
 from queued.store.coordination import blocking, lanes
-from queued.store.coordination.processors import ProcessorInfo, QueueSnapshot
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.coordination.processors import QueueSnapshot
+from queued.store.tasks import claiming
+from queued.store.tasks.claiming import Chosen
+from queued.store.transaction import Transaction
 
-Seats = dict[str, list[Lane]]
+_SEARCHES_PER_CYCLE = 4
 
-_SEARCHES_PER_TURN = 4
-_BUSY_IN_THE_WAY = 16
+_NOTHING = Packed([], [], set(), False, False, False)
 
 
-@dataclass
-class Plan:
-    """One turn's choices, as they are made."""
+class Plan(NamedTuple):
+    """Holds the tasks to claim, and says what the search for work needs next."""
 
-    changes: Transaction
-    glance: QueueSnapshot
-    demand: CycleRequest
-    holdings: OwnedLanes
-    reader: CandidateReader
-    batches: list[Batch] = field(default_factory=list)
-    # Categories that were read and have nothing that can start.
-    spent: set[str] = field(default_factory=set)
-    # A lane was let go that may still have work.
-    left_work: bool = False
-    disturbed: bool = False
+    chosen: list[Chosen]
+    # A lane was released that may still have work, so other processors should look.
+    released_work: bool
+    # See CycleResult for these two.
+    searching: bool
+    throttled: bool
+    # When to plan again without a wake-up, on the database's clock.
+    next_at: float
+
+
+class _Acquired(NamedTuple):
+    """Holds the lanes to read, in order of turn."""
+
+    seats: Seats
+    # The categories that turned out to be paused, and the waiters for a limit that got no lane.
+    passed: set[str]
 
 
 class Planner:
-    def __init__(self, me: int, identity: ProcessorInfo, locked: Container[str]) -> None:
-        self.scan = CategoryCursor()
-        self.gate = CategoryFilter(identity.categories)
-        self.pace = Pace()
-        self.throttle = RateLimiter()
-        self.spread = Rebalancer(me, identity)
-        # Categories whose first task someone else has locked, until it is time to try again.
-        self._locked = locked
-        self._me = me
-        self._reach = Reach(self.pace)
+    """Decides what starts next. It keeps what the search has learnt from one cycle to the next."""
 
-    def choose(self, plan: Plan) -> None:
-        session, now, holdings = plan.changes.session, plan.glance.now, plan.holdings
-        prefixes = blocking.paused_prefixes(session) if plan.glance.paused else []
-        if self.gate.refresh(plan.changes.rules, prefixes, now):
-            self.scan.wake()
-        if peers := plan.demand.peers:
-            for lane, in_tree in holdings.idle.items():
-                plan.left_work |= not in_tree and self.spread.gives_away(lane, now)
-        if self.spread.review(session, now, holdings.busy | holdings.idle.keys(), peers):
-            self.scan.wake()
-        if plan.demand.slots and plan.demand.budget != 0:
-            self._pack(plan, *self._gather(plan))
+    def __init__(self, contention: LockContention) -> None:
+        self._contention = contention
+        self._filter = CategoryFilter()
+        self._cursor = CategoryCursor(self._filter)
+        self._sizer = BatchSizer()
+        self._limiter = RateLimiter()
+        self._rebalancer = Rebalancer()
 
-    def let_go(self, plan: Plan) -> None:
-        """After all other work on lanes: whoever wants one of these waits for the commit."""
-        changes, holdings = plan.changes, plan.holdings
-        loose, holdings.idle = holdings.idle, {}
-        in_trees = [name for (name, _), in_tree in loose.items() if in_tree]
-        if in_trees := [name for name in in_trees if name not in plan.spent]:
-            heads = changes.backend.read_ready(changes.session, in_trees, 1, lock=False)
-            going_on = {head.run_category for head in heads if head.place or head.step}
-            holdings.pinned |= {lane for lane in loose if loose[lane] and lane[0] in going_on}
-            self.scan.wake()
-        kept = {
-            lane
-            for lane in holdings.pinned
-            if not plan.demand.closing and lane[0] not in plan.spent and self.gate.admits(lane[0])
-        }
-        released = (holdings.pinned | loose.keys()) - kept
-        holdings.pinned = kept
-        lanes.release(changes.session, self._me, released)
-        for name in {name for name, _ in released} - plan.spent:
-            plan.left_work = True
-            if name in self._reach.deep:
-                self.scan.remember(name)
-            else:
-                self.scan.wake()
-        self._reach.deep.difference_update(name for name, _ in released)
+    def search_again(self) -> None:
+        """Note that any category may have new work."""
+        self._cursor.wake()
 
-    def _gather(self, plan: Plan) -> tuple[Seats, list[str]]:
-        """The lanes to read, in order of turn, and the categories that the scan found."""
-        session, holdings, rules = plan.changes.session, plan.holdings, plan.changes.rules
-        want = plan.demand.slots * self._reach.width
-        waited = self.throttle.due(plan.glance.now, want)
-        plan.spent.update(waited)
+    def learn(self, results: Iterable[LaneResult], rules: Rules) -> None:
+        self._sizer.learn_durations(results, rules.services)
 
-        def is_busy(name: str) -> bool:
-            if name in self._locked or self.throttle.was_just_refused(name, plan.glance.now):
+    def plan(
+        self,
+        transaction: Transaction,
+        snapshot: QueueSnapshot,
+        request: CycleRequest,
+        owned: OwnedLanes,
+    ) -> Plan:
+        """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
+        self._refresh(transaction, snapshot, request, owned)
+        packed, passed = _NOTHING, set[str]()
+        if request.capacity:
+            seats, passed = self._acquire(transaction, snapshot, request, owned)
+            packed = self._choose(transaction, snapshot, request, seats, passed)
+        for batch in packed.chosen:
+            for lane, _ in batch:
+                owned.occupy(lane)
+        without_work = packed.exhausted | passed
+
+        def may_keep(name: str) -> bool:
+            return not request.closing and name not in without_work and self._filter.admits(name)
+
+        released_work = bool(owned.release_idle(transaction, may_keep) - without_work)
+        if released_work or owned.idle or packed.needs_retry:
+            self._cursor.wake()
+        return self._conclude(transaction.now, packed, released_work)
+
+    def _refresh(
+        self,
+        transaction: Transaction,
+        snapshot: QueueSnapshot,
+        request: CycleRequest,
+        owned: OwnedLanes,
+    ) -> None:
+        """Bring up to date which categories may be served, and search again if more may."""
+        settings, now = request.settings, transaction.now
+        prefixes = blocking.paused_prefixes(transaction.session) if snapshot.paused else []
+        if self._filter.refresh(settings.categories, settings.rules, prefixes, now):
+            self._cursor.wake()
+        if self._rebalancer.rebalance(
+            transaction, owned, settings.processor.workers, request.peers
+        ):
+            self._cursor.wake()
+        if self._contention.retry_at <= now:
+            self._contention.locked.clear()
+            self._cursor.wake()
+
+    def _acquire(
+        self,
+        transaction: Transaction,
+        snapshot: QueueSnapshot,
+        request: CycleRequest,
+        owned: OwnedLanes,
+    ) -> _Acquired:
+        """Take the lanes of the next categories.
+
+        First come those that waited for a rate limit, then those that the cursor finds, and then,
+        if there is still room, those whose tasks have just ended.
+        """
+        rules, now = transaction.rules, transaction.now
+        read_names = partial(lanes.ready_categories, transaction.session)
+
+        def skip(name: str) -> bool:
+            if name in self._contention.locked or self._limiter.was_just_refused(name, now):
                 return True
-            return (name, 0) in holdings.busy and rules.category(name).concurrency == 1
+            return (name, 0) in owned.busy and rules.category(name).concurrency == 1
 
-        # It ends as soon as it holds a lane: two that each took lanes twice could deadlock.
-        for _ in range(_SEARCHES_PER_TURN):
-            spare = min(len(holdings.busy), _BUSY_IN_THE_WAY)
-            # At least one, so that a long line for a limit does not stop the round.
-            found = self.scan.next(session, self.gate, max(1, want - len(waited)), is_busy, spare)
-            ours = (name for name, _ in chain(holdings.idle, holdings.pinned))
-            filling = islice(ours, max(0, want - len(found) - len(waited)))
+        wanted = request.capacity * self._sizer.lanes_per_batch
+        waited = self._limiter.due(rules, now, wanted)
+        passed = set(waited)
+        # Stop after the first attempt that acquires a lane. Lanes are locked in sorted order
+        # within one statement only, so a second statement could deadlock with a peer.
+        for _ in range(_SEARCHES_PER_CYCLE):
+            # At least one, so that many waiters for a limit do not stop the round.
+            found = self._cursor.take(read_names, max(1, wanted - len(waited)), skip)
+            ours = islice(
+                (name for name, _ in owned.idle), max(0, wanted - len(found) - len(waited))
+            )
             names = [
                 name
-                for name in dict.fromkeys(chain(waited, found, filling))
-                if self.gate.admits(name) and not self.spread.is_offered(name)
+                for name in dict.fromkeys(chain(waited, found, ours))
+                if self._filter.admits(name) and name not in self._rebalancer.offered
             ]
-            if names and plan.glance.paused:
-                plan.spent.update(names)
-                names = plan.reader.unpaused(names)
-                plan.spent.difference_update(names)
-            if (seats := self._seat(plan, names)) or self.scan.resting:
+            if names and snapshot.paused:
+                paused = candidates.paused_by_name(transaction, names)
+                passed |= paused
+                names = [name for name in names if name not in paused]
+            seats = owned.acquire(transaction, names, request.capacity)
+            if seats or self._cursor.is_resting:
                 break
-            want = min(want * 4, plan.demand.setup.batch_size * plan.demand.slots)
+            wanted = min(wanted * 4, request.settings.processor.batch_size * request.capacity)
             waited = []
-        return seats, found
+        return _Acquired(seats, passed.difference(seats))
 
-    def _seat(self, plan: Plan, names: list[str]) -> Seats:
-        session, holdings, rules = plan.changes.session, plan.holdings, plan.changes.rules
-        wanted: Seats = {}
-        # A second seat only for a worker that no other category wants.
-        extra = max(0, plan.demand.slots - len(names))
-        for name in names:
-            if (concurrency := rules.category(name).concurrency) == 1:
-                wanted[name] = [] if (name, 0) in holdings.busy else [(name, 0)]
-                continue
-            taken = lanes.seats(session, name)
-            ours = ((name, seat) for seat in taken if holdings.is_free((name, seat)))
-            free = ((name, seat) for seat in range(concurrency) if seat not in taken)
-            usable = (lane for lane in chain(ours, free) if lane[1] < concurrency)
-            wanted[name] = list(islice(usable, 1 + extra))
-            extra -= max(0, len(wanted[name]) - 1)
-        new = [lane for each in wanted.values() for lane in each if not holdings.is_free(lane)]
-        holdings.idle |= dict.fromkeys(lanes.take(session, self._me, new), False)
-        return {
-            name: held
-            for name, each in wanted.items()
-            if (held := [lane for lane in each if holdings.is_free(lane)])
-        }
-
-    def _pack(self, plan: Plan, seats: Seats, found: list[str]) -> None:
-        changes, demand = plan.changes, plan.demand
-        session, rules, batch_size = changes.session, changes.rules, demand.setup.batch_size
-        depths = self._reach.depths(seats, demand.slots, batch_size)
-        lines = plan.reader.read(seats, depths) if seats else {}
-        self._reach.saw(lines.values())
-        self.throttle.open(session, rules, changes.now, self._limits(plan, lines))
-        packer = BatchBuilder(
-            changes, self.pace, self.throttle, demand.slots, batch_size, demand.budget
+    def _choose(
+        self,
+        transaction: Transaction,
+        snapshot: QueueSnapshot,
+        request: CycleRequest,
+        seats: Seats,
+        passed: set[str],
+    ) -> Packed:
+        """Read the first tasks of the lanes, and pack them into batches within the rate limits."""
+        rules, capacity = transaction.rules, request.capacity
+        batch_size = request.settings.processor.batch_size
+        depth = self._sizer.rows_to_read(len(seats) or 1, capacity, batch_size)
+        ready = self._read(transaction, snapshot, request, seats, depth) if seats else {}
+        allowances = self._limiter.lock(transaction, _limits_of(rules, ready))
+        packed = BatchBuilder(
+            rules=rules,
+            now=transaction.now,
+            sizer=self._sizer,
+            capacity=capacity,
+            batch_size=batch_size,
+            budget=capacity * batch_size if request.max_tasks is None else request.max_tasks,
+            allow_start=allowances.take,
+            prepare=partial(claiming.prepare, transaction),
+        ).pack(seats, ready, depth)
+        self._limiter.settle(
+            transaction, allowances, passed.union(seats).difference(packed.unserved)
         )
-        unserved = []
-        for name, held in seats.items():
-            line = lines.get(name, [])
-            taken = _share_out(packer, plan.holdings, held, line)
-            if taken is not None:
-                self._reach.learn(name, depths[name], line, taken)
-            if taken is None:
-                unserved.append(name)
-                plan.spent.discard(name)
-            elif taken == 0:
-                plan.spent.add(name)
-            elif rules.category(name).concurrency > 1:
-                self.scan.wake()  # It may have work for more seats.
-        self.throttle.close(session, rules, changes.now, {*seats, *plan.spent} - {*unserved})
-        plan.batches, plan.disturbed = packer.batches, packer.disturbed
-        self._adjust(plan, packer, unserved, found)
+        self._sizer.learn_shape(packed, capacity, batch_size, more=not self._cursor.is_resting)
+        self._cursor.put_back(packed.unserved)
+        if any(rules.category(lane[0]).concurrency > 1 for b in packed.chosen for lane, _ in b):
+            self._cursor.wake()  # That category may have work for more seats.
+        return packed
 
-    def _adjust(
-        self, plan: Plan, packer: BatchBuilder, unserved: list[str], found: list[str]
-    ) -> None:
-        if unserved:
-            self._reach.width = max(1, ceil(sum(map(len, plan.batches)) / plan.demand.slots))
-            if missed := next(filter(set(found).__contains__, unserved), None):
-                self.scan.rewind(missed)
-        elif packer.has_room and not self.scan.resting:
-            self._reach.width = min(self._reach.width * 2, plan.demand.setup.batch_size)
+    def _read(
+        self,
+        transaction: Transaction,
+        snapshot: QueueSnapshot,
+        request: CycleRequest,
+        seats: Seats,
+        depth: int,
+    ) -> Candidates:
+        ready = candidates.read_candidates(
+            transaction, seats, depth, request.settings.name, any_parked=bool(snapshot.parked)
+        )
+        if not self._contention.skip_locked:
+            return ready
+        unlocked = candidates.up_to_first_locked(transaction, ready)
+        if unlocked.met_lock:
+            self._contention.note_locked(unlocked.locked, transaction.now)
+        return unlocked.candidates
 
-    def _limits(self, plan: Plan, lines: Candidates) -> set[str]:
-        rules = plan.changes.rules
-        if not rules.limits:
-            return set()
-        pairs = {(head.model, name) for name, line in lines.items() for head in line}
-        named = {rules.policy(model, rules.category(name)).limit for model, name in pairs}
-        return {limit for limit in rules.limits if limit in named}
+    def _conclude(self, now: float, packed: Packed, released_work: bool) -> Plan:
+        reopens = self._limiter.next_at
+        offer_ends = self._rebalancer.next_at
+        has_reopened = reopens is not None and reopens <= now
+        # A task that needs a retry may be locked by someone else. Then hurrying would not help.
+        is_stuck = packed.needs_retry and self._contention.skip_locked
+        instants = [
+            None if has_reopened else reopens,
+            offer_ends,
+            self._filter.opens_at,
+            self._contention.retry_at,
+            now + (LOCKED_RETRY if is_stuck else 0) if packed.needs_retry else inf,
+        ]
+        is_searching = has_reopened or not self._cursor.is_resting
+        return Plan(
+            chosen=packed.chosen,
+            released_work=released_work,
+            searching=is_searching and not (is_stuck and not packed.chosen),
+            throttled=reopens is not None or offer_ends is not None,
+            next_at=min(instant for instant in instants if instant is not None),
+        )
 
 
-def _share_out(
-    packer: BatchBuilder, holdings: OwnedLanes, held: list[Lane], line: list[TaskRow]
-) -> int | None:
-    """How many of a category's tasks its seats took. None if there was no room for any."""
-    count = 0
-    for index, lane in enumerate(held):
-        portion = line[count : count + ceil((len(line) - count) / (len(held) - index))]
-        if not (taken := packer.add(lane, portion) if portion else 0):
-            return count or taken
-        holdings.occupy(lane)
-        count += taken
-    return count
+def _limits_of(rules: Rules, ready: Candidates) -> set[str]:
+    """Return the rate limits that apply to any of the candidates."""
+    if not rules.limits:
+        return set()
+    pairs = {(row.model, name) for name, rows in ready.items() for row in rows}
+    named = {rules.policy(model, rules.category(name)).limit for model, name in pairs}
+    return {limit for limit in rules.limits if limit in named}

@@ -1,4 +1,4 @@
-"""Rate limits, and the line of categories that wait for each."""
+"""Applies the rate limits, and remembers which categories wait for each."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -6,76 +6,92 @@ from itertools import islice
 from queued.model.rate import StartLog
 from queued.model.rules import Rules
 from queued.store.coordination import rate_limits
-from queued.store.session import Session
+from queued.store.transaction import Transaction
 
-# The categories in a long line are read again only this fast, or every search would read them all.
-_LONG_LINE = 100
-_LOOKS_PER_SECOND = 500
+# When more categories than this wait for a limit, the search reads them again only at this rate.
+_MANY_WAITERS = 100
+_READS_PER_SECOND = 500
+
+
+class Allowances:
+    """Counts the starts that one cycle makes under each limit, up to what the limit allows."""
+
+    def __init__(self, allowed: dict[str, int], logs: dict[str, StartLog]) -> None:
+        # The recent starts of the limits whose rows this cycle has locked.
+        self.logs = logs
+        self.used = dict.fromkeys(allowed, 0)
+        # The categories that got a start, and the limit that refused one to each of the others.
+        self.served: set[str] = set()
+        self.refused: dict[str, str] = {}
+        self._allowed = allowed
+
+    def take(self, limit: str, category: str) -> bool:
+        """Use up one start, or return False if the limit allows no more."""
+        if limit not in self._allowed:
+            return True
+        if self.used[limit] >= self._allowed[limit]:
+            self.refused[category] = limit
+            return False
+        self.used[limit] += 1
+        self.served.add(category)
+        return True
 
 
 class RateLimiter:
+    """Gives out the starts that each limit allows, first to those that have waited longest."""
+
     def __init__(self) -> None:
-        # For each limit, who waits, and when each was last refused.
-        self._lines: dict[str, dict[str, float]] = {}
-        self._rules: Rules | None = None
+        # For each limit, the categories that wait for it, and when each was last refused.
+        self._waiters: dict[str, dict[str, float]] = {}
         self._reopens: dict[str, float] = {}
-        # For the turn that is under way.
-        self._starts: dict[str, StartLog] = {}
-        self._allowed: dict[str, int] = {}
-        self._used: dict[str, int] = {}
-        self._served: set[str] = set()
-        self._refused: dict[str, str] = {}
+        self._rules: Rules | None = None
 
     @property
     def next_at(self) -> float | None:
-        """When a waiting category may start a task. None if none waits."""
-        waits = (self._reopens.get(limit, 0) for limit, line in self._lines.items() if line)
-        return min(waits, default=None)
+        """Return when a waiting category may start a task, or None if none waits."""
+        awaited = (limit for limit, waiters in self._waiters.items() if waiters)
+        return min((self._reopens.get(limit, 0) for limit in awaited), default=None)
 
-    def due(self, now: float, count: int) -> list[str]:
-        """The categories that have waited longest for a limit that has room again."""
-        lines = (line for limit, line in self._lines.items() if self._reopens.get(limit, 0) <= now)
-        return list(islice((name for line in lines for name in line), count))
+    def due(self, rules: Rules, now: float, count: int) -> list[str]:
+        """Return the categories that have waited longest for a limit that has room again."""
+        if rules is not self._rules:  # A reload may have raised a rate, or removed a limit.
+            self._rules = rules
+            self._reopens = {}
+        reopened = (limit for limit in self._waiters if self._reopens.get(limit, 0) <= now)
+        return list(islice((name for limit in reopened for name in self._waiters[limit]), count))
 
     def was_just_refused(self, category: str, now: float) -> bool:
-        for line in self._lines.values():
-            if category in line and len(line) > _LONG_LINE:
-                return now < line[category] + len(line) / _LOOKS_PER_SECOND
+        """Tell whether the search should pass a category, as one of very many that wait."""
+        for waiters in self._waiters.values():
+            if category in waiters and len(waiters) > _MANY_WAITERS:
+                return now < waiters[category] + len(waiters) / _READS_PER_SECOND
         return False
 
-    def open(self, session: Session, rules: Rules, now: float, wanted: Iterable[str]) -> None:
-        if rules is not self._rules:  # A reload may have raised a rate, or removed a limit.
-            self._rules, self._reopens = rules, {}
-        self._starts, self._allowed, self._used = {}, {}, {}
-        self._served, self._refused = set(), {}
-        for limit in sorted(wanted):
-            self._allowed[limit] = self._used[limit] = 0
-            if self._reopens.get(limit, 0) <= now:
-                self._starts[limit] = rate_limits.lock(session, limit)
-                self._allowed[limit] = rules.rate(limit).allowance(self._starts[limit], now)
+    def lock(self, transaction: Transaction, limits: Iterable[str]) -> Allowances:
+        """Lock those of the limits that may have room, and return what each allows now."""
+        allowed = dict.fromkeys(sorted(limits), 0)
+        logs = {}
+        for limit in allowed:
+            if self._reopens.get(limit, 0) <= transaction.now:
+                logs[limit] = rate_limits.lock(transaction.session, limit)
+                allowed[limit] = transaction.rules.rate(limit).allowance(
+                    logs[limit], transaction.now
+                )
+        return Allowances(allowed, logs)
 
-    def take(self, limit: str, category: str) -> bool:
-        if limit not in self._allowed:
-            return True
-        if self._used[limit] >= self._allowed[limit]:
-            self._refused[category] = limit
-            return False
-        self._used[limit] += 1
-        self._served.add(category)
-        return True
-
-    def close(self, session: Session, rules: Rules, now: float, seen: Iterable[str]) -> None:
-        """Book the starts. Of the categories `seen`, those that got none keep their place."""
-        for limit, starts in self._starts.items():
-            rate = rules.rate(limit)
-            if used := self._used[limit]:
-                # Read again: waiting for the lock, or for rows, may have taken a while.
-                starts = rate.record(starts, session.now(), used)
-                rate_limits.write(session, limit, starts)
-            self._reopens[limit] = rate.next_start(starts, now)
-        for limit, line in self._lines.items():
-            for name in seen if line else ():
-                if name in self._served or self._refused.get(name) != limit:
-                    line.pop(name, None)
-        for name in sorted(self._refused, key=self._served.__contains__):
-            self._lines.setdefault(self._refused[name], {})[name] = now
+    def settle(self, transaction: Transaction, allowances: Allowances, seen: Iterable[str]) -> None:
+        """Store the starts. Of the categories `seen`, those that got none keep their place."""
+        session = transaction.session
+        for limit, log in allowances.logs.items():
+            rate = transaction.rules.rate(limit)
+            if allowances.used[limit]:
+                # The clock is read again: the wait for a lock may have taken a while.
+                log = rate.record(log, session.now(), allowances.used[limit])
+                rate_limits.write(session, limit, log)
+            self._reopens[limit] = rate.next_start(log, transaction.now)
+        for limit, waiters in self._waiters.items():
+            for name in seen if waiters else ():
+                if name in allowances.served or allowances.refused.get(name) != limit:
+                    waiters.pop(name, None)
+        for name in sorted(allowances.refused, key=allowances.served.__contains__):
+            self._waiters.setdefault(allowances.refused[name], {})[name] = transaction.now

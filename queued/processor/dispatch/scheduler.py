@@ -1,78 +1,137 @@
-"""The part of a turn that time alone calls for: timers, schedules, and a look at what is parked."""
+"""Does the part of a cycle that time alone calls for."""
 
+from collections.abc import Mapping
 from math import inf
-from time import monotonic
+from typing import NamedTuple
 
+from queued.model.batch import StatusChange
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
-from queued.processor.dispatch.messages import CycleResult, DispatchSettings
+from queued.processor.dispatch.messages import CycleRequest
+from queued.processor.dispatch.owned_lanes import OwnedLanes
+from queued.processor.settings import Settings
 from queued.store.coordination import blocking, schedules
 from queued.store.coordination.processors import QueueSnapshot
-from queued.store.session import Session
+from queued.store.coordination.schedules import Tick
 from queued.store.tasks import timers
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.tasks.recording import Recorded
+from queued.store.tasks.timers import SweepResult, Timers
+from queued.store.transaction import Transaction
 
+# The longest pause between two reviews of the parked tasks, and the pause between two pages.
 _REVIEW_INTERVAL = 2.0
+_PAGE_INTERVAL = 0.1
+
+_NOTHING_DUE = SweepResult(found_any=False, caught_up=True, changes=[])
+
+
+class Scheduled(NamedTuple):
+    """Says what the scheduler did in one cycle."""
+
+    changes: list[StatusChange]
+    ticks: Mapping[str, Tick]
+    promoted: bool
+    # Whether any task may have become ready.
+    made_work: bool
+    # False while there are more due or overdue tasks than one cycle takes.
+    caught_up: bool
+    # The first review of the parked tasks is not over, so the queue may only seem empty.
+    unfinished: bool
+    # When it next has something to do, on the database's clock.
+    next_at: float
 
 
 class Scheduler:
-    def __init__(self, caution: LockContention, *, has_chores: bool) -> None:
-        self._caution = caution
-        self._has_chores = has_chores
-        self._setup: DispatchSettings | None = None
+    """Promotes due tasks, expires deadlines, fires schedules and reviews parked tasks."""
+
+    def __init__(self, contention: LockContention) -> None:
+        self._contention = contention
+        self._settings: Settings | None = None
         self._next_ticks: dict[str, float] = {}
         self._review_at = 0.0
         self._review_cursor = ""
+        self._has_reviewed_all = False
 
     def forget_ticks(self) -> None:
-        """After a turn that failed: a schedule that it fired may not have been stored."""
+        """Read the schedules again after a failed cycle, whose ticks may not have been stored."""
         self._next_ticks = {}
 
-    def see_to_timers(
-        self, changes: Transaction, glance: QueueSnapshot, answer: CycleResult, careful: bool
-    ) -> tuple[bool, bool]:
-        """Whether all that were due are done with, and whether any were."""
-        passes = []
-        if glance.next_deadline is not None and glance.next_deadline <= glance.now:
-            passes.append(timers.expire_overdue(changes, skip_locked=careful))
-        else:
-            answer.due_by(glance.next_deadline)
-        due = min(filter(None, [glance.next_due, changes.next_due]), default=glance.next_due)
-        if due is not None and (due <= glance.now or answer.demand.skip_delay):
-            until = max(due, glance.now)
-            passes.append(timers.promote_due(changes, skip_locked=careful, until=until))
-            answer.promoted = True
-        else:
-            answer.due_by(due)
-        if not all(each.found_any for each in passes):  # Someone else has them locked.
-            answer.due_by(glance.now + LOCKED_RETRY)
-            if careful:
-                self._caution.extend()
-        return all(each.caught_up for each in passes), any(each.found_any for each in passes)
+    def run(
+        self,
+        transaction: Transaction,
+        snapshot: QueueSnapshot,
+        request: CycleRequest,
+        recorded: Recorded,
+        lanes: OwnedLanes,
+    ) -> Scheduled:
+        session = transaction.session
+        upcoming = Timers(snapshot.next_due, snapshot.next_deadline)
+        if recorded.changes:  # A retry or a delayed child may be due before any other task.
+            upcoming = timers.next_timers(session)
+        expired = self._expire(transaction, upcoming.next_deadline)
+        promoted = self._promote(transaction, upcoming.next_due, request.skip_delay)
+        moved = expired.found_any or promoted.found_any
+        if moved:
+            upcoming = timers.next_timers(session)
+        timer_at = min((at for at in upcoming if at is not None), default=inf)
+        if timer_at <= transaction.now and not moved:  # Someone else has those tasks locked.
+            self._contention.note_conflict()
+            timer_at = transaction.now + LOCKED_RETRY
+        ticks = {} if request.closing else self._fire_schedules(transaction, request.settings)
+        tick_at = inf if request.closing else min(self._next_ticks.values(), default=inf)
+        can_review = bool(snapshot.parked) and not self._contention.skip_locked
+        unparked = can_review and self._review_parked(transaction, request.settings, lanes)
+        return Scheduled(
+            changes=expired.changes,
+            ticks=ticks,
+            promoted=promoted.found_any,
+            made_work=moved or unparked or bool(ticks),
+            caught_up=expired.caught_up and promoted.caught_up,
+            unfinished=can_review and not self._has_reviewed_all,
+            next_at=min(timer_at, tick_at, self._review_at if can_review else inf),
+        )
 
-    def fire_schedules(self, session: Session, answer: CycleResult) -> None:
-        setup = answer.demand.setup
-        if setup is not self._setup:
-            self._setup, self._next_ticks = setup, {}
-        for name in () if answer.demand.closing else sorted(setup.schedules):
-            if self._next_ticks.get(name, 0) <= answer.now:
-                session.catch_up()  # Its last task may have ended in this turn.
-                tick = schedules.fire_if_due(session, name, setup.schedules[name], answer.now)
-                answer.ticks[name], self._next_ticks[name] = tick, tick.next_at
-            answer.due_by(self._next_ticks[name])
+    def _expire(self, transaction: Transaction, next_deadline: float | None) -> SweepResult:
+        if next_deadline is None or next_deadline > transaction.now:
+            return _NOTHING_DUE
+        return timers.expire_overdue(transaction, skip_locked=self._contention.skip_locked)
 
-    def review_parked(self, session: Session, answer: CycleResult) -> bool:
-        """A block may have gone by an edit of a row or a rule, so the queue only seems empty.
+    def _promote(
+        self, transaction: Transaction, next_due: float | None, skip_delay: bool
+    ) -> SweepResult:
+        if next_due is None or (next_due > transaction.now and not skip_delay):
+            return _NOTHING_DUE
+        until = max(next_due, transaction.now)
+        return timers.promote_due(transaction, until, skip_locked=self._contention.skip_locked)
 
-        True if it has freed any task.
+    def _fire_schedules(self, transaction: Transaction, settings: Settings) -> dict[str, Tick]:
+        if settings is not self._settings:
+            self._settings = settings
+            self.forget_ticks()
+        ticks = {
+            name: schedules.fire_if_due(transaction.session, name, schedule, transaction.now)
+            for name, schedule in sorted(settings.schedules.items())
+            if self._next_ticks.get(name, 0) <= transaction.now
+        }
+        self._next_ticks |= {name: tick.next_at for name, tick in ticks.items()}
+        return ticks
+
+    def _review_parked(
+        self, transaction: Transaction, settings: Settings, lanes: OwnedLanes
+    ) -> bool:
+        """Unpark one page of the tasks whose block was lifted with SQL, or by a new rule.
+
+        Returns whether it found any. With nothing running, the first review takes no pauses, so
+        that a short run does not end before it.
         """
-        if monotonic() < self._review_at:
+        session, now = transaction.session, transaction.now
+        interval = min(_REVIEW_INTERVAL, settings.processor.poll_interval)
+        is_urgent = not self._has_reviewed_all and not lanes.busy
+        # A review that is further off than the interval means that the clock has stepped back.
+        if not is_urgent and now < self._review_at <= now + _REVIEW_INTERVAL:
             return False
-        rules = answer.demand.setup.rules
-        freed, cursor = blocking.parked_without_cause(session, rules, self._review_cursor)
-        answer.searching = bool(freed or cursor)
-        if freed:
-            return bool(blocking.unpark(session, freed))
+        freed, cursor = blocking.parked_without_cause(session, settings.rules, self._review_cursor)
+        blocking.unpark(session, freed)
         self._review_cursor = cursor
-        if not cursor:  # From here on, a daemon's chores see to it.
-            self._review_at = inf if self._has_chores else monotonic() + _REVIEW_INTERVAL
-        return False
+        self._review_at = now + (_PAGE_INTERVAL if cursor else interval)
+        self._has_reviewed_all |= not cursor
+        return bool(freed)

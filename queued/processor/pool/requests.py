@@ -1,4 +1,4 @@
-"""Answering what running tasks ask of the database."""
+"""Answers what running tasks ask of the database."""
 
 from functools import partial
 
@@ -14,22 +14,24 @@ _RETRY_SECONDS = 0.2
 
 
 class TaskRequestHandler:
+    """Runs the workers' requests on a thread of its own, and sends each reply back."""
+
     def __init__(
-        self, loop: EventLoop, threads: BackgroundThreads, link: DedicatedConnection
+        self, loop: EventLoop, threads: BackgroundThreads, connection: DedicatedConnection
     ) -> None:
-        self.link = link
+        self.connection = connection
         self._loop = loop
         self._stopped = threads.stopped
-        self._run_errand = threads.errands("questions")
+        self._submit = threads.serial_executor("requests")
 
-    def ask(self, worker: WorkerHandle, request: Request) -> None:
-        self._run_errand(partial(self._answer, worker, request))
+    def handle(self, worker: WorkerHandle, request: Request) -> None:
+        self._submit(partial(self._answer, worker, request))
 
     def _answer(self, worker: WorkerHandle, request: Request) -> None:
-        """Through an outage the task waits, for as long as its timeout lets it."""
+        """Answer a request. Through an outage the task waits, as long as its timeout lets it."""
         while not worker.is_ending:
             try:
-                with self.link.session() as session:
+                with self.connection.session() as session:
                     answer = task_requests.answer(session, request)
             except DatabaseError:
                 if self._stopped.wait(_RETRY_SECONDS):

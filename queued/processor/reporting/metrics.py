@@ -1,4 +1,4 @@
-"""Counting outcomes for the dashboard's charts and the metrics."""
+"""Counts outcomes for the dashboard's charts and for the metrics."""
 
 import threading
 from collections import Counter, defaultdict
@@ -16,41 +16,45 @@ from queued.store.connection import DedicatedConnection
 # The label of the categories that no pattern in the configuration matches.
 _OTHER = "other"
 _COMPLETED, _FAILED, _DURATION, _WAITED, _WAITS = range(len(activity.FIGURES))
-_DURATION_OF, _DUE_OF = attrgetter("duration"), attrgetter("due")
+_duration_of = attrgetter("duration")
+_due_of = attrgetter("due")
 
 
 class MetricsBuffer:
+    """Adds up figures by category pattern until they are stored. Any thread may use it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._figures: dict[str, list[float]] = defaultdict(lambda: [0] * len(activity.FIGURES))
 
-    def add(self, answer: CycleResult) -> None:
-        rules = answer.demand.setup.rules
+    def add_cycle(self, result: CycleResult) -> None:
+        rules = result.request.settings.rules
         with self._lock:
-            for part, started, outcomes, _, _ in answer.demand.reports:
-                figures = self._of(rules, part.lane[0])
-                figures[_DURATION] += sum(map(_DURATION_OF, outcomes))
+            for claim, started, outcomes, _, _ in result.stored.results.values():
+                figures = self._of(rules, claim.lane[0])
+                figures[_DURATION] += sum(map(_duration_of, outcomes))
                 if started and not started[0].number_of_trials:
-                    waited = part.claimed_at * len(started) - sum(map(_DUE_OF, started))
+                    waited = claim.claimed_at * len(started) - sum(map(_due_of, started))
                     figures[_WAITED] += max(0, waited)
                     figures[_WAITS] += len(started)
-            for name, count in Counter(head.run_category for head, _ in answer.finished).items():
+            for name, count in Counter(row.run_category for row, _ in result.completed).items():
                 self._of(rules, name)[_COMPLETED] += count
-        self.add_endings(rules, answer.endings)
+        self.add_changes(rules, result.changes)
 
-    def add_endings(self, rules: Rules, endings: Iterable[StatusChange]) -> None:
+    def add_changes(self, rules: Rules, changes: Iterable[StatusChange]) -> None:
         with self._lock:
-            for ending in endings:
-                if ending.phase != CLEANUP and ending.status in ("Complete", "Error"):
-                    figure = _COMPLETED if ending.status == "Complete" else _FAILED
-                    self._of(rules, ending.category)[figure] += 1
+            for change in changes:
+                if change.phase != CLEANUP and change.status in ("Complete", "Error"):
+                    figure = _COMPLETED if change.status == "Complete" else _FAILED
+                    self._of(rules, change.category)[figure] += 1
 
-    def store(self, link: DedicatedConnection, patience: TransactionOptions) -> None:
+    def store(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
+        """Commit the figures, and then take them off, so that an error loses none."""
         with self._lock:
             stored = {label: list(figures) for label, figures in self._figures.items()}
         if not stored:
             return
-        with link.transaction(patience) as session:
+        with connection.transaction(options) as session:
             activity.add(session, stored)
         with self._lock:
             for label, figures in stored.items():

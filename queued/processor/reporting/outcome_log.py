@@ -1,4 +1,4 @@
-"""One log line for each outcome."""
+"""Writes one log line for each outcome."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,55 +10,56 @@ from queued.processor.dispatch.messages import CycleResult
 _ERROR_LENGTH = 300
 
 
-def log_answer(log: Any, answer: CycleResult, *, quiet: bool) -> None:
-    for head, outcome in () if quiet else answer.finished:
+def log_cycle(log: Any, result: CycleResult, *, quiet: bool) -> None:
+    for row, outcome in () if quiet else result.completed:
         log.info(
             "task complete",
-            id=head.id,
-            model=head.model,
-            category=head.run_category,
-            trial=head.trial,
+            id=row.id,
+            model=row.model,
+            category=row.run_category,
+            trial=row.trial,
             duration=round(outcome.duration, 6),
         )
-    log_endings(log, answer.endings)
-    for name, tick in answer.ticks.items():
+    log_changes(log, result.changes)
+    for name, tick in result.ticks.items():
         if tick.added:
             log.info("schedule fired", schedule=name, id=tick.added)
         elif tick.skipped_for:
             log.info("schedule skipped", schedule=name, unfinished=tick.skipped_for)
 
 
-def log_endings(log: Any, endings: Iterable[StatusChange]) -> None:
-    for ending in endings:
-        outcome = ending.outcome
+def log_changes(log: Any, changes: Iterable[StatusChange]) -> None:
+    for change in changes:
+        outcome = change.outcome
         details = {
-            "id": ending.id,
-            "model": ending.model,
-            "category": ending.category,
-            "trial": ending.trial,
+            "id": change.id,
+            "model": change.model,
+            "category": change.category,
+            "trial": change.trial,
             "duration": round(outcome.duration, 6),
         }
-        if ending.phase != RUN:
-            details["step"] = ending.phase
+        if change.phase != RUN:
+            details["step"] = change.phase
         if outcome.error_type:
             details["error_type"] = outcome.error_type
             details["error"] = (outcome.error or "").partition("\n")[0][:_ERROR_LENGTH]
-        if ending.retry_in is not None:
-            details["retry_in"] = round(ending.retry_in, 3)
-        elif ending.status == "Error" and ending.phase != CLEANUP:
+        if change.retry_in is not None:
+            details["retry_in"] = round(change.retry_in, 3)
+        elif change.status == "Error" and change.phase != CLEANUP:
             details["final"] = True
-        event, is_trouble = _event(ending)
-        (log.warning if is_trouble else log.info)(event, **details)
+        event, is_warning = _event(change)
+        (log.warning if is_warning else log.info)(event, **details)
 
 
-def _event(ending: StatusChange) -> tuple[str, bool]:
-    kind = ending.outcome.kind
-    if ending.phase == CLEANUP:
+def _event(change: StatusChange) -> tuple[str, bool]:
+    """Return the name of the log event, and whether it is a warning."""
+    kind = change.outcome.kind
+    if change.phase == CLEANUP:
         return ("cleanup done", False) if kind == OutcomeKind.RETURNED else ("cleanup failed", True)
-    if ending.status == "Cancelled":
+    if change.status == "Cancelled":
         return "task cancelled", False
     if kind == OutcomeKind.RETURNED:
-        return "task complete" if ending.status == "Complete" else "task executed", False
+        return "task complete" if change.status == "Complete" else "task executed", False
     if kind == OutcomeKind.INTERRUPTED:
         return "task interrupted", True
     return ("task snoozed", False) if kind == OutcomeKind.SNOOZED else ("task failed", True)

@@ -1,4 +1,4 @@
-"""The progress bar of `--stop-when-empty` on a terminal."""
+"""Draws the progress bar of `--stop-when-empty` on a terminal."""
 
 import os
 from typing import Any
@@ -8,7 +8,7 @@ from queued.model.patterns import END, span
 from queued.model.task import is_final
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.messages import CycleResult
-from queued.processor.options import Options
+from queued.processor.settings import Options
 from queued.store.coordination import lanes
 from queued.store.database import Database
 
@@ -16,6 +16,8 @@ _RECOUNT_INTERVAL = 2.0
 
 
 class ProgressBar:
+    """Shows how many tasks are done, of those that were or are ready."""
+
     def __init__(self, options: Options) -> None:
         self._is_wanted = options.stop_when_empty and not options.quiet and os.isatty(2)
         self._spans = [span(pattern) for pattern in options.categories] or [("", END)]
@@ -38,11 +40,11 @@ class ProgressBar:
         self._bar.start()
         threads.repeat("progress", lambda: self._recount(database))
 
-    def advance(self, answer: CycleResult) -> None:
+    def advance(self, result: CycleResult) -> None:
         if self._bar:
-            self._done += len(answer.finished) + sum(
-                ending.phase != CLEANUP and is_final(ending.status, ending.retry_in)
-                for ending in answer.endings
+            self._done += len(result.completed) + sum(
+                change.phase != CLEANUP and is_final(change.status, change.retry_in)
+                for change in result.changes
             )
             self._show(max(self._total, self._done))
 
@@ -53,7 +55,7 @@ class ProgressBar:
             self._bar = None
 
     def _recount(self, database: Database) -> float:
-        """Tasks add children, and producers go on adding."""
+        """Count the ready tasks again: tasks add children, and producers go on adding."""
         with database.session() as session:
             waiting = sum(lanes.count_ready(session, *each) for each in self._spans)
         self._total = max(self._total, self._done + waiting)

@@ -23,9 +23,9 @@ from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import ME
 from queued.store.tables import flag, lanes, pauses, processors, q, settings, turns
-from queued.store.tasks import trees
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.timers import HAS_DEADLINE
+from queued.store.transaction import Transaction
 
 
 class ProcessorInfo(NamedTuple):
@@ -128,15 +128,14 @@ def remove(
         return None
     session.run(_FENCE, me=processor)
     # By its own rules: ours may not know that one of its services must run at most once.
-    changes = Transaction(session, backend, Rules.from_json(rules), now)
+    transaction = Transaction(session, backend, Rules.from_json(rules), now)
     ids = session.values(_CLAIMED, me=processor)
     trees.lock_trees_of(session, ids)
-    changes.close(
-        [s for s in changes.load(ids) if s.holder == processor], execution.interrupted(why)
-    )
+    claimed = [task for task in lifecycle.load(transaction, ids) if task.holder == processor]
+    changes = lifecycle.end_start(transaction, claimed, execution.interrupted(why))
     for statement in _REMOVE:
         session.run(statement, me=processor)
-    return changes.endings
+    return changes
 
 
 def _described(identity: ProcessorInfo, rules: Rules) -> dict[str, object]:

@@ -1,119 +1,129 @@
-"""Marking tasks as started."""
+"""Claims ready tasks for a processor, which is what counts their start."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from sqlalchemy import Integer, bindparam, func, null, select, update
+from sqlalchemy import bindparam, func, select, update
 
-from queued.model.batch import LaneClaim
+from queued.model.batch import Batch, Lane, LaneClaim
 from queued.model.errors import Conflict
-from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, WAITING, TaskRow
-from queued.store.expressions import json_list, sql_literal, statement_time, unindexed
+from queued.model.execution import CLEANUP, RUN, TaskRow
+from queued.store.expressions import json_list, sql_literal, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, INLINE_BYTES, ME, assign
 from queued.store.tables import STARTABLE, q, queue
-from queued.store.tasks import trees
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.tasks import lifecycle, transitions, trees
+from queued.store.transaction import Transaction
 
-_STILL_STARTABLE = (IDS, unindexed(STARTABLE))
-_TAKE = {"holder": ME, "claim": bindparam("claim")}
-_CLAIM = (
+# The tasks chosen for one batch: each lane, with the rows to run in it.
+Chosen = list[tuple[Lane, list[TaskRow]]]
+
+_START_CLEANUP = (
     update(queue)
-    .where(*_STILL_STARTABLE)
+    .where(IDS, unindexed(STARTABLE), q.status != sql_literal("Pending"))
     .values(
-        **_TAKE,
-        status=sql_literal("Processing"),
-        step=bindparam("step"),
-        number_of_trials=q.number_of_trials + bindparam("counted", type_=Integer),
-        has_cleanup=bindparam("has_cleanup"),
-        processor_id=bindparam("name"),
-        first_processed=func.coalesce(q.first_processed, statement_time()),
-        last_processed=statement_time(),
+        holder=ME, claim=bindparam("cycle"), cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1
     )
 )
-_CLAIM_CLEANUP = (
-    update(queue)
-    .where(*_STILL_STARTABLE, q.status != sql_literal("Pending"))
-    .values(**_TAKE, cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1)
+_LOCK_AVAILABLE = (
+    select(q.id).where(IDS, unindexed(STARTABLE)).with_for_update(key_share=True, skip_locked=True)
 )
-_LOCK = select(q.id).where(*_STILL_STARTABLE).with_for_update(key_share=True, skip_locked=True)
 _DOCUMENTS = select(q.payload, q.meta_data).where(IDS)
-_REVIVE = (
-    update(queue)
-    .where(IDS)
-    .values(finished=null(), replayed=bindparam("replayed"), trials_before=bindparam("before"))
-)
 
 
-def claim(
-    changes: Transaction, me: int, name: str, number: int, parts: Iterable[LaneClaim]
-) -> None:
-    """Raises Conflict if a task has changed since it was read."""
-    session, services = changes.session, changes.rules.services
-    with_cleanup = {model for model, options in services.items() if options.get("has_cleanup")}
-    groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
-    for part in parts:
-        if (parent_id := part.rows[0].parent_id) is not None:
-            part.inherited[:] = [
-                meta or "{}" for meta in trees.lineage(session, parent_id).values()
-            ]
-        for index, head in enumerate(part.rows):
-            if head.step or head.executed:
-                groups[head.phase, head.is_trial, head.model in with_cleanup].append(head.id)
-            else:
-                groups[RUN, True, head.model in with_cleanup].append(head.id)
-            if head.size > INLINE_BYTES:
-                payload, meta_data = session.row(_DOCUMENTS, ids=json_list([head.id])) or (
-                    None,
-                    None,
-                )
-                part.rows[index] = head._replace(payload=payload, meta_data=meta_data)
-    # A task with a cleanup is the last of its part, so it must get the later start time.
-    for (step, is_trial, has_cleanup), ids in sorted(groups.items()):
-        claimed = session.run(
-            _CLAIM_CLEANUP if step == CLEANUP else _CLAIM,
-            ids=json_list(ids),
-            me=me,
-            name=name,
-            claim=number,
-            step=CHILDREN_HOOK if step == CHILDREN_HOOK else None,
-            counted=int(is_trial),
-            has_cleanup=has_cleanup,
-        )
-        if claimed != len(ids):
+class Claimant(NamedTuple):
+    """Names the processor that claims tasks, and the cycle in which it does."""
+
+    processor_id: int
+    name: str
+    cycle: int
+
+
+def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]) -> list[Batch]:
+    """Mark the chosen tasks as started, and return them with all that a worker needs.
+
+    Raises Conflict if a task has changed since it was read.
+    """
+    batches = [
+        [_lane_claim(transaction, claimant.cycle, lane, rows) for lane, rows in batch]
+        for batch in chosen
+    ]
+    rules = transaction.rules
+    alike: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
+    for batch in chosen:
+        for _, rows in batch:
+            # Several rows are all plain, so the first stands for them all.
+            first = rows[0]
+            has_cleanup = rules.policy_for(first).has_cleanup
+            alike[first.phase, first.is_trial, has_cleanup] += [row.id for row in rows]
+    for (phase, is_trial, has_cleanup), ids in alike.items():
+        if phase == CLEANUP:
+            started = transaction.session.run(
+                _START_CLEANUP, ids=json_list(ids), me=claimant.processor_id, cycle=claimant.cycle
+            )
+        else:
+            started = transitions.start(
+                transaction,
+                ids,
+                processor_id=claimant.processor_id,
+                processor_name=claimant.name,
+                cycle=claimant.cycle,
+                phase=phase,
+                is_trial=is_trial,
+                has_cleanup=has_cleanup,
+            )
+        if started != len(ids):
             raise Conflict("a task changed while it was being claimed")
+    return batches
 
 
-def lock_available(session: Session, heads: Sequence[TaskRow]) -> set[int]:
-    """The ids of those that nobody else has locked or changed."""
-    return set(session.values(_LOCK, ids=json_list(head.id for head in heads)))
+def lock_available(session: Session, rows: Iterable[TaskRow]) -> set[int]:
+    """Lock those of the tasks that nobody else has locked or changed, and return their ids."""
+    return set(session.values(_LOCK_AVAILABLE, ids=json_list(row.id for row in rows)))
 
 
-def prepare(changes: Transaction, head: TaskRow) -> TaskRow | None:
-    """See to a task that was replayed or is past its main code. None if it cannot start yet."""
-    if head.phase == CLEANUP:
-        return head
-    session = changes.session
-    trees.lock_roots(session, [head.root_id or head.id])
-    for state in changes.load([head.id]):
-        if state.status != head.status or state.holder is not None:
-            break
-        if head.finished is not None:
-            # Replayed by a plain UPDATE, which grants one more trial.
-            allowed = changes.policy(state).max_executions
-            before = head.number_of_trials + 1 - allowed if allowed else head.number_of_trials
-            session.run(_REVIVE, ids=json_list([head.id]), replayed=True, before=before)
-            head = head._replace(finished=None, trials_before=before)
-            if (
-                state.executed
-                and not state.has_completed
-                and not trees.has_children(session, head.id)
-            ):
-                assign(session, [head.id], executed=False)
-                head = head._replace(executed=False)
-        if head.executed and trees.unfinished_child(session, head.id) is not None:
-            assign(session, [head.id], status="Processing", step=WAITING, holds=False)
-            changes.release([state])
-            break
-        return head
-    return None
+def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
+    """Prepare a task that was replayed with SQL, or whose main code has already succeeded.
+
+    Returns None if it cannot start: it has changed, or has gone back to waiting for its children.
+    """
+    if row.phase == CLEANUP or (row.phase == RUN and row.finished is None):
+        return row
+    trees.lock_roots(transaction.session, [row.root_id or row.id])
+    task = next(iter(lifecycle.load(transaction, [row.id])), None)
+    if task is None or task.status != row.status or task.holder is not None:
+        return None
+    if row.finished is not None:
+        row = _grant_one_trial(transaction, row, task)
+    if row.executed and trees.unfinished_child(transaction.session, row.id) is not None:
+        transitions.wait_for_children(transaction, [row.id])
+        lifecycle.unblock_categories(transaction, [task])
+        return None
+    return row
+
+
+def _grant_one_trial(transaction: Transaction, row: TaskRow, task: lifecycle.LockedTask) -> TaskRow:
+    """Finish the replay that a plain UPDATE of the status has begun."""
+    session = transaction.session
+    allowed = lifecycle.policy_of(transaction, task).max_executions
+    before = row.number_of_trials + 1 - allowed if allowed else row.number_of_trials
+    # Main code that has succeeded is repeated only if nothing else is left to do.
+    executed = bool(task.executed and (task.has_completed or trees.has_children(session, row.id)))
+    assign(session, [row.id], finished=None, replayed=True, trials_before=before, executed=executed)
+    return row._replace(finished=None, trials_before=before, executed=executed)
+
+
+def _lane_claim(transaction: Transaction, cycle: int, lane: Lane, rows: list[TaskRow]) -> LaneClaim:
+    session = transaction.session
+    parent_id = rows[0].parent_id
+    ancestors = {} if parent_id is None else trees.lineage(session, parent_id)
+    inherited = [meta_data or "{}" for meta_data in ancestors.values()]
+    whole = [_with_documents(session, row) if row.size > INLINE_BYTES else row for row in rows]
+    return LaneClaim(lane, whole, cycle, transaction.now, inherited)
+
+
+def _with_documents(session: Session, row: TaskRow) -> TaskRow:
+    """Read a large payload and meta_data, which the search for work leaves out."""
+    payload, meta_data = session.row(_DOCUMENTS, ids=json_list([row.id])) or (None, None)
+    return row._replace(payload=payload, meta_data=meta_data)

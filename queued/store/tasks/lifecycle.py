@@ -1,44 +1,40 @@
-"""How a task goes from one status to the next, with all that follows for its tree.
+"""Decides which status a task gets next, and sees to all that follows for its tree and category.
 
-Callers lock the trees first: see `trees.lock_roots`.
+Each function returns the changes that it made. Callers lock the trees first: see
+`trees.lock_roots`. The statements that write a status are in `transitions`.
 """
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from sqlalchemy import Text, bindparam, case, false, func, insert, null, select, true, update
+from sqlalchemy import Text, bindparam, case, func, insert, null, select, true, update
 
 from queued.model import execution
 from queued.model.batch import StatusChange
-from queued.model.execution import (
-    CHILDREN_HOOK,
-    CLEANUP,
-    RUN,
-    WAITING,
-    Outcome,
-    OutcomeKind,
-)
-from queued.model.new_task import new_task
+from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, WAITING, Outcome, OutcomeKind
+from queued.model.message import ROUTING_KEYS
+from queued.model.new_task import NewTask, new_task
 from queued.model.retry import RetryDecision, decide_retry
-from queued.model.rules import Policy, Rules
+from queued.model.rules import Policy
 from queued.model.task import is_final
 from queued.model.values import storable
 from queued.store import outbox
-from queued.store.backends.base import Backend
 from queued.store.coordination import blocking
-from queued.store.expressions import json_list, sql_literal, statement_time, unindexed
-from queued.store.session import Session
+from queued.store.expressions import json_list, sql_literal, unindexed
 from queued.store.statements import IDS, assign
 from queued.store.tables import NOW, UNFINISHED, flag, processors, q, queue, trials
-from queued.store.tasks import adding, trees
+from queued.store.tasks import adding, transitions, trees
+from queued.store.transaction import Transaction
 
 ON_FAILURE_CATEGORY = "on_failure"
 
+Changes = list[StatusChange]
+
 
 class LockedTask(NamedTuple):
-    """The columns that transitions depend on."""
+    """Holds the columns that a task's next status depends on, read under a row lock."""
 
     id: int
     model: str
@@ -69,17 +65,15 @@ class LockedTask(NamedTuple):
 
     @property
     def running(self) -> bool:
-        """Whether a trial or the hook after the children is under way. A cleanup is not."""
+        """Tell whether a trial or the children hook is under way. A cleanup does not count."""
         return self.holder is not None and self.step != CLEANUP
 
 
-_COLUMNS = [q[name] for name in LockedTask._fields]
-_LOAD = select(*_COLUMNS).where(IDS).order_by(q.id).with_for_update(key_share=True)
+_READ = select(*(q[name] for name in LockedTask._fields)).where(IDS).order_by(q.id)
+_LOCK = _READ.with_for_update(key_share=True)
 _OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
-_OPEN_OR_HOLDING = trees.descendants(q.id).where(unindexed(UNFINISHED | flag(q.holds)))
-_ERROR_TYPE, _ERROR = bindparam("error_type", type_=Text), bindparam("error", type_=Text)
 _HOLDER_NAME = select(processors.c.name).where(processors.c.id == q.holder).scalar_subquery()
-_REMEMBER = insert(trials).from_select(
+_INSERT_HISTORY = insert(trials).from_select(
     ["task_id", "trial", "step", "processor_id", "started", "ended", "error_type", "error"],
     select(
         q.id,
@@ -89,306 +83,284 @@ _REMEMBER = insert(trials).from_select(
         func.coalesce(_HOLDER_NAME, q.processor_id),
         case((q.step == sql_literal(CLEANUP), null()), else_=q.last_processed),
         NOW,
-        _ERROR_TYPE,
-        _ERROR,
+        bindparam("error_type", type_=Text),
+        bindparam("error", type_=Text),
     ).where(IDS),
 )
-_FINALIZE = (
-    update(queue)
-    .where(IDS)
-    .values(
-        status=bindparam("status"),
-        # Outcomes that are stored together share one time, so that none seems to overtake.
-        # Only a task that is younger than that time needs a later one.
-        finished=case((q.created > NOW, statement_time()), else_=NOW),
-        run_at=null(),
-        holder=null(),
-        stopping=false(),
-        parked=false(),
-        holds=false(),
-        step=case((flag(q.has_cleanup) & q.first_processed.is_not(None), sql_literal(CLEANUP))),
-        cleanup_starts=null(),
-        error_type=func.coalesce(_ERROR_TYPE, q.error_type),
-        error=func.coalesce(_ERROR, q.error),
-    )
-)
-_MARK_PARENTS = update(queue).where(IDS, ~flag(q.child_failed)).values(child_failed=true())
+_SET_CHILD_FAILED = update(queue).where(IDS, ~flag(q.child_failed)).values(child_failed=true())
 
 
-class Transaction:
-    """The changes of one transaction."""
+def load(transaction: Transaction, ids: Iterable[int], *, lock: bool = True) -> list[LockedTask]:
+    """Read tasks in order of id. Only a dry run does without the locks."""
+    rows = transaction.session.rows(_LOCK if lock else _READ, ids=json_list(ids))
+    return [LockedTask(*row) for row in rows]
 
-    def __init__(self, session: Session, backend: Backend, rules: Rules, now: float) -> None:
-        self.session = session
-        self.backend = backend
-        self.rules = rules
-        self.now = now
-        self.endings: list[StatusChange] = []
-        # The earliest run_at that was set.
-        self.next_due: float | None = None
-        # Running tasks that were asked to stop, and held categories that were let go.
-        self.stopping: list[int] = []
-        self.released: set[str] = set()
 
-    def load(self, ids: Iterable[int]) -> list[LockedTask]:
-        return [LockedTask(*row) for row in self.session.rows(_LOAD, ids=json_list(ids))]
+def policy_of(transaction: Transaction, task: LockedTask) -> Policy:
+    """Return the policy of the task's service, with the task's own `max_executions`, if any."""
+    rules = transaction.rules
+    policy = rules.policy(task.model, rules.category(task.run_category))
+    if task.max_executions is None:
+        return policy
+    return policy._replace(max_executions=task.max_executions)
 
-    def close(
-        self, states: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
-    ) -> None:
-        """End the open start of each task. `counted` says whether it was a trial."""
-        if outcome.kind == OutcomeKind.SNOOZED:
-            (state,) = states
-            outcome = _unless_too_late(state, outcome)
-        if outcome.kind not in (OutcomeKind.RETURNED, OutcomeKind.SNOOZED):
-            ids = json_list(state.id for state in states)
-            self.session.run(_REMEMBER, ids=ids, now=self.now, **_error_columns(outcome))
-        postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
-        ended: list[tuple[LockedTask, str]] = []
-        for state in states:
-            if state.step == CLEANUP:
-                self._close_cleanup(state, outcome)
-            elif outcome.kind == OutcomeKind.RETURNED:
-                self._succeed(state, outcome)
-            elif is_final(*(following := self._next_after(state, outcome))):
-                ended.append((state, following.status))
+
+def end_start(
+    transaction: Transaction, tasks: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
+) -> Changes:
+    """Store the outcome of each task's open start. `counted` says whether it was a trial."""
+    if outcome.kind == OutcomeKind.SNOOZED:
+        (task,) = tasks
+        outcome = _refuse_late_snooze(task, outcome)
+    if outcome.kind not in (OutcomeKind.RETURNED, OutcomeKind.SNOOZED):
+        ids = json_list(task.id for task in tasks)
+        transaction.session.run(_INSERT_HISTORY, ids=ids, now=transaction.now, **_error(outcome))
+    changes: Changes = []
+    postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
+    ended: list[tuple[LockedTask, str]] = []
+    for task in tasks:
+        if task.step == CLEANUP:
+            changes.append(_end_cleanup(transaction, task, outcome))
+        elif outcome.kind == OutcomeKind.RETURNED:
+            changes += _succeed(transaction, task, outcome)
+        else:
+            decision = _decide(transaction, task, outcome)
+            if is_final(decision.status, decision.delay):
+                ended.append((task, decision.status))
             else:
-                postponed[following].append(state)
-        for following, group in postponed.items():
-            self._postpone(group, following, outcome, counted)
-        # Last, so that a cascade finds the others at rest and can cancel them.
-        for state, status in ended:
-            self.finalize([state], status, outcome)
-
-    def finalize(self, states: Sequence[LockedTask], status: str, outcome: Outcome) -> None:
-        if not states:
-            return
-        ids = [state.id for state in states]
-        errors = _error_columns(outcome)
-        self.session.run(_FINALIZE, ids=json_list(ids), status=status, now=self.now, **errors)
-        self._note(states, status, outcome)
-        if status == "Error":
-            self._hold(states)
-            self._add_failure_tasks(states, errors)
-        else:
-            self.release(states)
-        if status != "Complete":
-            self._cancel_descendants(states)
-        self.children_ended({s.parent_id: s.id for s in states}, failed=status != "Complete")
-
-    def cancel(self, states: Sequence[LockedTask], why: str) -> None:
-        """Cancel tasks that are unfinished or in error. Those that run are asked to stop."""
-        running = [state.id for state in states if state.running and not state.final]
-        failed = [state for state in states if state.final and state.status == "Error"]
-        if running:
-            assign(self.session, running, stopping=True)
-            self.stopping += running
-        if failed:
-            assign(self.session, [state.id for state in failed], status="Cancelled", holds=False)
-            self._note(failed, "Cancelled", execution.cancelled(why))
-            self.release(failed)
-        waiting = [state for state in states if not state.final and not state.running]
-        self.finalize(waiting, "Cancelled", execution.cancelled(why))
-
-    def open_descendants(
-        self, states: Iterable[LockedTask], *, holding: bool = False
-    ) -> list[LockedTask]:
-        parents = [state.id for state in states if state.executed]
-        query = _OPEN_OR_HOLDING if holding else _OPEN_DESCENDANTS
-        return self.load(self.session.values(query, ids=json_list(parents))) if parents else []
-
-    def children_ended(self, child_by_parent: dict[int | None, int], *, failed: bool) -> None:
-        parent_ids = [parent_id for parent_id in child_by_parent if parent_id is not None]
-        if not parent_ids:
-            return
-        if failed:
-            self.session.run(_MARK_PARENTS, ids=json_list(parent_ids))
-        parents, endings = self.load(parent_ids), len(self.endings)
-        # Deepest first, so that a parent fails for its own child before an ancestor cancels it.
-        for parent in sorted(parents, key=lambda parent: -parent.depth):
-            if len(self.endings) > endings and not parent.final:
-                # What happened to an earlier parent may have ended this one.
-                (parent,) = self.load([parent.id])
-            if parent.final or parent.holder is not None:
-                continue
-            if failed and parent.break_on_child_fail:
-                self.finalize([parent], "Error", execution.child_failed(child_by_parent[parent.id]))
-            elif parent.step == WAITING:
-                self.settle(parent)
-
-    def settle(self, parent: LockedTask) -> None:
-        """Move a waiting parent on, if its last child is final."""
-        if trees.unfinished_child(self.session, parent.id) is not None:
-            return
-        if parent.has_completed:
-            assign(self.session, [parent.id], step=CHILDREN_HOOK)
-        else:
-            self.finalize([parent], "Complete", Outcome(OutcomeKind.RETURNED))
-
-    def policy(self, state: LockedTask) -> Policy:
-        policy = self.rules.policy(state.model, self.rules.category(state.run_category))
-        if state.max_executions is None:
-            return policy
-        return policy._replace(max_executions=state.max_executions)
-
-    def emit(self, events: Iterable[outbox.Event]) -> None:
-        if wanted := self.rules.events:
-            chosen = (event for event in events if outbox.ROUTING_KEYS.get(event.status) in wanted)
-            outbox.add_events(self.session, chosen, self.now)
-
-    def _succeed(self, state: LockedTask, outcome: Outcome) -> None:
-        children, messages = outcome.effects or ([], [])
-        # Children that the hook itself adds are waited for, but do not bring it round again.
-        has_completed = state.step is None and self.policy(state).has_completed
-        outbox.add(self.session, messages)
-        result = {} if outcome.result is None else {"result": outcome.result}
-        if not children and not has_completed:
-            assign(self.session, [state.id], executed=True, **result)
-            self.finalize([state], "Complete", outcome)
-            return
-        adding.add_all(self.session, self.backend, (_child_of(state, child) for child in children))
-        assign(
-            self.session,
-            [state.id],
-            status="Processing",
-            executed=True,
-            step=WAITING if children else CHILDREN_HOOK,
-            has_completed=has_completed,
-            holder=None,
-            holds=False,
-            **result,
-        )
-        self.release([state])
-        for child in children:
-            if "delay" in child or "run_at" in child:
-                self._expect(child.get("run_at", self.now + child.get("delay", 0)))
-        self._note([state], "Processing", outcome)
-        if state.stopping:
-            # The success stands, so that a retry does not repeat it; what was to follow does not.
-            self.finalize(self.load([state.id]), "Cancelled", execution.cancelled())
-
-    def _next_after(self, state: LockedTask, outcome: Outcome) -> RetryDecision:
-        if state.stopping:
-            return RetryDecision("Cancelled")
-        used = state.number_of_trials - (state.trials_before or 0)
-        return decide_retry(outcome, used, self.policy(state), random.random())
-
-    def _postpone(
-        self, states: list[LockedTask], following: RetryDecision, outcome: Outcome, counted: bool
-    ) -> None:
-        run_at = None if following.delay is None else self.now + following.delay
-        values: dict[str, Any] = {"step": None, **_error_columns(outcome)}
-        if outcome.kind == OutcomeKind.SNOOZED:
-            (state,) = states
-            values = {"number_of_trials": state.number_of_trials - counted}
-            values["step"] = None if counted else CHILDREN_HOOK
-        ids = [state.id for state in states]
-        assign(self.session, ids, status=following.status, run_at=run_at, holder=None, **values)
-        if run_at is not None:
-            self._expect(run_at)
-            self._hold(states)
-        self._note(states, following.status, outcome, following.delay)
-
-    def _expect(self, run_at: float) -> None:
-        self.next_due = run_at if self.next_due is None else min(run_at, self.next_due)
-
-    def _close_cleanup(self, state: LockedTask, outcome: Outcome) -> None:
-        cut_short = outcome.kind in (OutcomeKind.INTERRUPTED, OutcomeKind.DIED)
-        again = cut_short and state.final and (state.cleanup_starts or 0) < execution.CLEANUP_STARTS
-        assign(self.session, [state.id], holder=None, step=CLEANUP if again else None)
-        if outcome.effects:
-            outbox.add(self.session, outcome.effects[1])
-        self.endings.append(_ending(state, CLEANUP, state.status, outcome, None))
-
-    def _cancel_descendants(self, states: Sequence[LockedTask]) -> None:
-        if open_ones := [s for s in self.open_descendants(states) if not s.stopping]:
-            self.cancel(open_ones, "an ancestor failed or was cancelled")
-
-    def _hold(self, states: Iterable[LockedTask]) -> None:
-        category = self.rules.category
-        if ids := [state.id for state in states if category(state.run_category).on_error == "hold"]:
-            assign(self.session, ids, holds=True)
-
-    def release(self, states: Iterable[LockedTask]) -> None:
-        categories = {state.run_category for state in states if state.holds}
-        blocking.unpark(self.session, categories)
-        self.released |= categories
-
-    def _add_failure_tasks(
-        self, states: Iterable[LockedTask], errors: dict[str, str | None]
-    ) -> None:
-        tasks = [
-            new_task(
-                {
-                    "model": handler,
-                    "run_category": ON_FAILURE_CATEGORY,
-                    "payload": {"id": s.id, "model": s.model, "run_category": s.run_category}
-                    | errors,
-                }
-            )
-            for s in states
-            if (handler := self.policy(s).on_failure) not in (None, s.model)
-            and s.run_category != ON_FAILURE_CATEGORY
-        ]
-        adding.add_all(self.session, self.backend, tasks)
-
-    def _note(
-        self,
-        states: Collection[LockedTask],
-        status: str,
-        outcome: Outcome,
-        delay: float | None = None,
-    ) -> None:
-        for state in states:
-            step = CHILDREN_HOOK if state.step == CHILDREN_HOOK else RUN
-            self.endings.append(_ending(state, step, status, outcome, delay))
-        self.emit(
-            outbox.Event(
-                s.id,
-                s.model,
-                s.run_category,
-                status,
-                s.number_of_trials,
-                delay is None,
-                outcome.error_type,
-            )
-            for s in states
-        )
+                postponed[decision].append(task)
+    for decision, group in postponed.items():
+        changes += _postpone(transaction, group, decision, outcome, counted)
+    # These come last, so that a failure that cancels its relatives finds them no longer running.
+    for task, status in ended:
+        changes += finalize(transaction, [task], status, outcome)
+    return changes
 
 
-def _unless_too_late(state: LockedTask, snooze: Outcome) -> Outcome:
-    if state.step == CLEANUP:
-        message = "cleanup cannot snooze: its task is final; add a task for the work that must wait"
-        return Outcome(
-            OutcomeKind.FAILED_PERMANENTLY, snooze.duration, error_type="Snooze", error=message
-        )
-    return execution.cancelled(duration=snooze.duration) if state.stopping else snooze
+def finalize(
+    transaction: Transaction, tasks: Sequence[LockedTask], status: str, outcome: Outcome
+) -> Changes:
+    """Give tasks a final status, and pass that on to their descendants and parents."""
+    if not tasks:
+        return []
+    transitions.finalize(transaction, [task.id for task in tasks], status, **_error(outcome))
+    changes = _announce(transaction, tasks, status, outcome)
+    if status == "Error":
+        _hold_categories(transaction, tasks)
+        _add_failure_tasks(transaction, tasks, outcome)
+    else:
+        unblock_categories(transaction, tasks)
+    failed = status != "Complete"
+    if failed:
+        changes += _cancel_descendants(transaction, tasks)
+    child_by_parent = {task.parent_id: task.id for task in tasks if task.parent_id is not None}
+    return changes + update_parents(transaction, child_by_parent, failed=failed)
 
 
-def _ending(
-    state: LockedTask, step: str, status: str, outcome: Outcome, delay: float | None
-) -> StatusChange:
-    return StatusChange(
-        state.id,
-        state.model,
-        state.run_category,
-        state.number_of_trials,
-        step,
-        status,
-        outcome._replace(effects=None),
-        delay,
+def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> Changes:
+    """Cancel tasks that are unfinished or in Error. Those that are running are asked to stop."""
+    outcome = execution.cancelled(why)
+    running = [task.id for task in tasks if task.running and not task.final]
+    failed = [task for task in tasks if task.final and task.status == "Error"]
+    waiting = [task for task in tasks if not task.final and not task.running]
+    changes: Changes = []
+    if running:
+        assign(transaction.session, running, stopping=True)
+    if failed:
+        transitions.cancel_failed(transaction, [task.id for task in failed])
+        changes = _announce(transaction, failed, "Cancelled", outcome)
+        unblock_categories(transaction, failed)
+    return changes + finalize(transaction, waiting, "Cancelled", outcome)
+
+
+def update_parents(
+    transaction: Transaction, child_by_parent: Mapping[int, int], *, failed: bool
+) -> Changes:
+    """Fail or resume the parents of children that have just become final."""
+    if not child_by_parent:
+        return []
+    if failed:
+        transaction.session.run(_SET_CHILD_FAILED, ids=json_list(child_by_parent))
+    changes: Changes = []
+    # Deepest first, so that a parent fails for its own child before an ancestor cancels it.
+    for parent in sorted(load(transaction, child_by_parent), key=lambda parent: -parent.depth):
+        if changes and not parent.final:
+            # What happened to an earlier parent may have ended this one.
+            (parent,) = load(transaction, [parent.id])
+        if parent.final or parent.holder is not None:
+            continue
+        if failed and parent.break_on_child_fail:
+            outcome = execution.child_failed(child_by_parent[parent.id])
+            changes += finalize(transaction, [parent], "Error", outcome)
+        elif parent.step == WAITING:
+            changes += _resume_parent(transaction, parent)
+    return changes
+
+
+def unblock_categories(transaction: Transaction, tasks: Iterable[LockedTask]) -> None:
+    """Bring back the parked tasks of the categories that these tasks were holding."""
+    blocking.unpark(transaction.session, {task.run_category for task in tasks if task.holds})
+
+
+def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Changes:
+    session = transaction.session
+    children, messages = outcome.effects or ([], [])
+    # Children that the hook itself adds are waited for, but the hook does not run again.
+    hook_follows = task.step is None and policy_of(transaction, task).has_completed
+    result = {} if outcome.result is None else {"result": outcome.result}
+    outbox.add(session, messages)
+    if not children and not hook_follows:
+        assign(session, [task.id], executed=True, **result)
+        return finalize(transaction, [task], "Complete", outcome)
+    adding.add_all(session, transaction.backend, (_child_of(task, child) for child in children))
+    assign(session, [task.id], executed=True, has_completed=hook_follows, **result)
+    if children:
+        transitions.wait_for_children(transaction, [task.id])
+    else:
+        transitions.queue_hook(transaction, [task.id])
+    unblock_categories(transaction, [task])
+    changes = _announce(transaction, [task], "Processing", outcome)
+    if task.stopping:
+        # The success stands, so that a retry does not repeat it. What was to follow is cancelled.
+        cancelled = execution.cancelled()
+        changes += finalize(transaction, load(transaction, [task.id]), "Cancelled", cancelled)
+    return changes
+
+
+def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
+    """Move a waiting parent on to its hook, or to Complete, if its last child is final."""
+    if trees.unfinished_child(transaction.session, parent.id) is not None:
+        return []
+    if parent.has_completed:
+        transitions.queue_hook(transaction, [parent.id])
+        return []
+    return finalize(transaction, [parent], "Complete", Outcome(OutcomeKind.RETURNED))
+
+
+def _decide(transaction: Transaction, task: LockedTask, outcome: Outcome) -> RetryDecision:
+    if task.stopping:
+        return RetryDecision("Cancelled")
+    trials_used = task.number_of_trials - (task.trials_before or 0)
+    return decide_retry(outcome, trials_used, policy_of(transaction, task), random.random())
+
+
+def _postpone(
+    transaction: Transaction,
+    tasks: Sequence[LockedTask],
+    decision: RetryDecision,
+    outcome: Outcome,
+    counted: bool,
+) -> Changes:
+    ids = [task.id for task in tasks]
+    if outcome.kind == OutcomeKind.SNOOZED:
+        # A snooze gives its trial back. A hook's first start was none, and must stay none.
+        trials_used = tasks[0].number_of_trials - counted
+        step = None if counted else CHILDREN_HOOK
+        transitions.postpone(transaction, ids, decision, step=step, number_of_trials=trials_used)
+    else:
+        transitions.postpone(transaction, ids, decision, step=None, **_error(outcome))
+    if decision.delay is not None:
+        _hold_categories(transaction, tasks)
+    return _announce(transaction, tasks, decision.status, outcome, decision.delay)
+
+
+def _end_cleanup(transaction: Transaction, task: LockedTask, outcome: Outcome) -> StatusChange:
+    """End the start of a cleanup, which leaves the status alone. One cut short repeats."""
+    cut_short = outcome.kind in (OutcomeKind.INTERRUPTED, OutcomeKind.DIED)
+    again = cut_short and task.final and (task.cleanup_starts or 0) < execution.CLEANUP_STARTS
+    assign(transaction.session, [task.id], holder=None, step=CLEANUP if again else None)
+    if outcome.effects:
+        outbox.add(transaction.session, outcome.effects.messages)
+    return _change(task, CLEANUP, task.status, outcome, None)
+
+
+def _cancel_descendants(transaction: Transaction, tasks: Iterable[LockedTask]) -> Changes:
+    parents = [task.id for task in tasks if task.executed]
+    if not parents:
+        return []
+    ids = transaction.session.values(_OPEN_DESCENDANTS, ids=json_list(parents))
+    descendants = [task for task in load(transaction, ids) if not task.stopping]
+    return cancel(transaction, descendants, "an ancestor failed or was cancelled")
+
+
+def _hold_categories(transaction: Transaction, tasks: Iterable[LockedTask]) -> None:
+    category = transaction.rules.category
+    ids = [task.id for task in tasks if category(task.run_category).on_error == "hold"]
+    if ids:
+        assign(transaction.session, ids, holds=True)
+
+
+def _add_failure_tasks(
+    transaction: Transaction, tasks: Iterable[LockedTask], outcome: Outcome
+) -> None:
+    """Add the `on_failure` task of each. A handler that fails gets none, so there is no loop."""
+    added = []
+    for task in tasks:
+        handler = policy_of(transaction, task).on_failure
+        if handler not in (None, task.model) and task.run_category != ON_FAILURE_CATEGORY:
+            about = {"id": task.id, "model": task.model, "run_category": task.run_category}
+            given = {"model": handler, "run_category": ON_FAILURE_CATEGORY}
+            added.append(new_task({**given, "payload": about | _error(outcome)}))
+    adding.add_all(transaction.session, transaction.backend, added)
+
+
+def _announce(
+    transaction: Transaction,
+    tasks: Sequence[LockedTask],
+    status: str,
+    outcome: Outcome,
+    delay: float | None = None,
+) -> Changes:
+    """Store the broker's events for a change of status, and describe it for the log."""
+    ending = delay is None, outcome.error_type
+    store_events(
+        transaction,
+        (
+            outbox.Event(t.id, t.model, t.run_category, status, t.number_of_trials, *ending)
+            for t in tasks
+        ),
     )
+    return [
+        _change(task, CHILDREN_HOOK if task.step == CHILDREN_HOOK else RUN, status, outcome, delay)
+        for task in tasks
+    ]
 
 
-def _error_columns(outcome: Outcome) -> dict[str, str | None]:
+def store_events(transaction: Transaction, events: Iterable[outbox.Event]) -> None:
+    """Put those of the events in the outbox that `[rabbitmq]` asks for."""
+    wanted = transaction.rules.events
+    if wanted:
+        chosen = (event for event in events if ROUTING_KEYS.get(event.status) in wanted)
+        outbox.add_events(transaction.session, chosen, transaction.now)
+
+
+def _refuse_late_snooze(task: LockedTask, snooze: Outcome) -> Outcome:
+    """Return another outcome for the snooze of a task that is final, or has been cancelled."""
+    if task.step == CLEANUP:
+        message = "cleanup cannot snooze: its task is final; add a task for the work that must wait"
+        kind = OutcomeKind.FAILED_PERMANENTLY
+        return Outcome(kind, snooze.duration, error_type="Snooze", error=message)
+    return execution.cancelled(duration=snooze.duration) if task.stopping else snooze
+
+
+def _change(
+    task: LockedTask, phase: str, status: str, outcome: Outcome, delay: float | None
+) -> StatusChange:
+    about = task.id, task.model, task.run_category, task.number_of_trials
+    return StatusChange(*about, phase, status, outcome._replace(effects=None), delay)
+
+
+def _error(outcome: Outcome) -> dict[str, str | None]:
+    """Return the columns `error_type` and `error` for an outcome."""
     if outcome.error_type is None:
         return {"error_type": None, "error": None}
     return {"error_type": storable(outcome.error_type), "error": storable(outcome.error or "")}
 
 
-def _child_of(parent: LockedTask, child: dict[str, Any]) -> dict[str, Any]:
-    child = {"run_category": parent.run_category, "priority": parent.priority, **child}
-    child |= {"parent_id": parent.id, "root_id": parent.root_id or parent.id}
+def _child_of(parent: LockedTask, given: NewTask) -> NewTask:
+    child = {"run_category": parent.run_category, "priority": parent.priority, **given}
+    child["parent_id"] = parent.id
+    child["root_id"] = parent.root_id or parent.id
     child["depth"] = parent.depth + 1
     if child["run_category"] == parent.run_category:
         child["place"] = parent.place or parent.id

@@ -1,184 +1,168 @@
-"""Storing what workers report."""
+"""Stores what workers report: outcomes, tasks that were not started, and updates."""
 
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from sqlalchemy import Integer, bindparam, case, null, select, update
+from sqlalchemy import null, select, update
 
 from queued.model import execution
 from queued.model.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
 from queued.model.errors import InvalidInput
 from queued.model.execution import CLEANUP, Outcome, OutcomeKind, TaskRow
 from queued.model.values import dump_object, load_object
-from queued.store.expressions import Instant, json_list
+from queued.store.expressions import json_list, unindexed
 from queued.store.outbox import Event
 from queued.store.session import Session
-from queued.store.statements import COMPLETE, HELD_BY_PROCESSOR, IDS, assign
-from queued.store.tables import q, queue
-from queued.store.tasks import trees
-from queued.store.tasks.lifecycle import Transaction
+from queued.store.statements import HELD_BY_PROCESSOR, IDS, assign
+from queued.store.tables import flag, q, queue
+from queued.store.tasks import lifecycle, transitions, trees
+from queued.store.transaction import Transaction
 
-Finished = tuple[TaskRow, Outcome]
-
-_COMPLETE = update(queue).where(IDS, HELD_BY_PROCESSOR).values({**COMPLETE, "result": null()})
-_COMPLETE_EACH = update(queue).where(HELD_BY_PROCESSOR).values(COMPLETE)
-_LAST_PROCESSED = bindparam("last_processed", type_=Instant)
-_HAND_BACK = (
-    update(queue)
-    .where(IDS, HELD_BY_PROCESSOR)
-    .values(
-        holder=null(),
-        status=bindparam("status"),
-        step=bindparam("step"),
-        number_of_trials=q.number_of_trials - bindparam("counted", type_=Integer),
-        processor_id=bindparam("processor_id"),
-        last_processed=_LAST_PROCESSED,
-        first_processed=case((_LAST_PROCESSED.is_not(None), q.first_processed)),
-    )
-    .returning(q.id, q.stopping)
-)
 _HAND_BACK_CLEANUP = (
     update(queue)
     .where(IDS, HELD_BY_PROCESSOR)
     .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
 _EXISTING = select(q.id).where(IDS)
-_LOCK_FREE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
+_STOPPING = _EXISTING.where(unindexed(flag(q.stopping) & q.holder.is_(None)))
+_LOCK_AVAILABLE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
 _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
 
 
+class Recorded(NamedTuple):
+    """Says what storing some results has changed."""
+
+    # The plain tasks that became Complete. They are many, so each stays as it was reported.
+    completed: list[tuple[TaskRow, Outcome]]
+    # Every other change, those of parents and descendants included.
+    changes: list[StatusChange]
+
+
+class _Start(NamedTuple):
+    row: TaskRow
+    outcome: Outcome
+    cycle: int
+
+
 def record(
-    changes: Transaction, me: int, reports: Sequence[LaneResult], notes: Sequence[TaskUpdate] = ()
-) -> list[Finished]:
-    """Returns the plain successes. All other endings are in `changes.endings`.
-
-    Where no other task depends on them, the successes are written at `session.catch_up`.
-    """
-    plain: list[Finished] = []
-    others: list[tuple[TaskRow, Outcome, int]] = []
-    unstarted: list[TaskRow] = []
-    hooked = {
-        name
-        for name, options in changes.rules.services.items()
-        if options.get("has_completed")
-        or options.get("has_cleanup")
-        or options.get("transactional")
-    }
-    for report in reports:
-        unstarted += report.unstarted
-        for pair in zip(report.started, report.outcomes, strict=True):
-            head, outcome = pair
-            if (
-                outcome.kind == OutcomeKind.RETURNED
-                and not (outcome.effects or head.step or head.executed or head.holds)
-                and head.model not in hooked
-            ):
-                plain.append(pair)
-            else:
-                others.append((head, outcome, report.claim.cycle))
-
-    firsts = [report.claim.rows[0] for report in reports]
-    roots = {head.root_id or head.parent_id for head in firsts} - {None}
-    roots |= {head.root_id or head.id for head, _, _ in others}
-    trees.lock_roots(changes.session, filter(None, roots))
-    write_notes(changes.session, notes)
-    # Successes first: one that was reported wins over a cancel that a failure brings about.
-    _complete(changes, me, plain, is_urgent=bool(roots))
-    _hand_back(changes, me, unstarted)
-    for head, outcome, claim in sorted(
-        others, key=lambda other: other[1].kind != OutcomeKind.RETURNED
-    ):
+    transaction: Transaction,
+    processor_id: int,
+    results: Collection[LaneResult],
+    updates: Iterable[TaskUpdate],
+) -> Recorded:
+    """Store the results and updates of a processor's tasks."""
+    plain, others = _split_off_plain(transaction, results)
+    roots = {result.claim.rows[0].root_id or result.claim.rows[0].parent_id for result in results}
+    roots |= {start.row.root_id or start.row.id for start in others}
+    trees.lock_roots(transaction.session, filter(None, roots))
+    write_updates(transaction.session, updates)
+    # Successes go first: one that was reported wins over a cancel that a failure brings about.
+    changes = _complete(transaction, processor_id, plain)
+    unstarted = [row for result in results for row in result.unstarted]
+    changes += _hand_back(transaction, processor_id, unstarted)
+    for row, outcome, cycle in sorted(others, key=lambda s: s.outcome.kind != OutcomeKind.RETURNED):
         if outcome.stored:
-            about = head.id, head.model, head.run_category, head.trial, head.phase
-            # With children or a hook to come, it is still Processing.
-            changes.endings += [
-                StatusChange(*about, s.status, outcome) for s in changes.load([head.id])
-            ]
+            changes += _already_stored(transaction, row, outcome)
         else:
-            close(changes, me, claim, head, outcome)
-    return plain
+            changes += end_start(transaction, processor_id, cycle, row, outcome)
+    return Recorded(plain, changes)
 
 
-def close(changes: Transaction, me: int, claim: int, head: TaskRow, outcome: Outcome) -> bool:
-    """End that very start. False if it is no longer open."""
-    states = [s for s in changes.load([head.id]) if s.holder == me and s.claim == claim]
-    if states:
-        changes.close(states, outcome, counted=head.is_trial)
-    return bool(states)
+def end_start(
+    transaction: Transaction, processor_id: int, cycle: int, row: TaskRow, outcome: Outcome
+) -> list[StatusChange]:
+    """Store the outcome of the start that this cycle claimed. Returns nothing if that has ended."""
+    for task in lifecycle.load(transaction, [row.id]):
+        if task.holder == processor_id and task.claim == cycle:
+            return lifecycle.end_start(transaction, [task], outcome, counted=row.is_trial)
+    return []
 
 
-def touched(report: LaneResult) -> set[int]:
-    """The tasks that storing it must lock."""
-    heads = [*report.started, *report.unstarted]
-    return {id_ for head in heads for id_ in (head.id, head.parent_id, head.root_id) if id_}
-
-
-def locked_by_others(
-    session: Session, reports: Iterable[LaneResult], notes: Iterable[TaskUpdate]
-) -> set[int]:
-    ids = {note.task_id for note in notes}.union(*map(touched, reports))
-    if ids := ids and ids.difference(session.values(_LOCK_FREE, ids=json_list(ids))):
-        return set(session.values(_EXISTING, ids=json_list(ids)))
-    return set()
-
-
-def write_notes(session: Session, notes: Iterable[TaskUpdate]) -> None:
-    meta: dict[int, dict[str, object]] = defaultdict(dict)
-    progress = {}
-    for note in notes:
-        if isinstance(note, MetaUpdate):
-            meta[note.task_id][note.key] = json.loads(note.value)
+def write_updates(session: Session, updates: Iterable[TaskUpdate]) -> None:
+    """Store changes of meta_data and progress."""
+    new_keys: dict[int, dict[str, object]] = defaultdict(dict)
+    for each in updates:
+        if isinstance(each, MetaUpdate):
+            new_keys[each.task_id][each.key] = json.loads(each.value)
         else:
-            progress[note.task_id] = note
-    for task_id in sorted(meta):
+            assign(session, [each.task_id], progress_done=each.done, progress_total=each.total)
+    for task_id, keys in sorted(new_keys.items()):
         try:
             stored = load_object(session.value(_META, ids=json_list([task_id])), "meta_data")
-            assign(session, [task_id], meta_data=dump_object(stored | meta[task_id], "meta_data"))
+            assign(session, [task_id], meta_data=dump_object(stored | keys, "meta_data"))
         except InvalidInput as error:
             logging.getLogger("queued").warning(
                 "update_meta of task %d dropped: %s", task_id, error
             )
-    for task_id, done, total in progress.values():
-        assign(session, [task_id], progress_done=done, progress_total=total)
 
 
-def _complete(changes: Transaction, me: int, plain: list[Finished], *, is_urgent: bool) -> None:
-    if ids := [head.id for head, outcome in plain if outcome.result is None]:
-        write = changes.session.post if is_urgent else changes.session.postpone
-        write(_COMPLETE, ids=json_list(ids), me=me, now=changes.now)
-    if results := {head.id: end.result for head, end in plain if end.result is not None}:
-        changes.backend.update_each(
-            changes.session, _COMPLETE_EACH, q.result, results, me=me, now=changes.now
-        )
-    changes.emit(
-        Event(head.id, head.model, head.run_category, "Complete", head.trial, True, None)
-        for head, _ in plain
+def rows_to_lock(result: LaneResult) -> set[int]:
+    """Return the ids of the tasks that storing a result must lock."""
+    rows = [*result.started, *result.unstarted]
+    return {each for row in rows for each in (row.id, row.parent_id, row.root_id) if each}
+
+
+def locked_by_others(session: Session, ids: set[int]) -> set[int]:
+    """Lock what can be locked of these tasks without a wait, and return the ids of the rest."""
+    missed = ids.difference(session.values(_LOCK_AVAILABLE, ids=json_list(ids))) if ids else ids
+    return set(session.values(_EXISTING, ids=json_list(missed))) if missed else set()
+
+
+def _split_off_plain(
+    transaction: Transaction, results: Iterable[LaneResult]
+) -> tuple[list[tuple[TaskRow, Outcome]], list[_Start]]:
+    """Separate the plain successes of plain tasks from the starts that need more work."""
+    rules = transaction.rules
+    plain, others = [], []
+    for claim, started, outcomes, _, _ in results:
+        # A claim of several tasks holds only plain ones, so the first stands for them all.
+        first = claim.rows[0]
+        is_plain = first.is_plain(rules.policy_for(first))
+        for row, outcome in zip(started, outcomes, strict=True):
+            if is_plain and outcome.is_plain_success:
+                plain.append((row, outcome))
+            else:
+                others.append(_Start(row, outcome, claim.cycle))
+    return plain, others
+
+
+def _complete(
+    transaction: Transaction, processor_id: int, plain: Sequence[tuple[TaskRow, Outcome]]
+) -> list[StatusChange]:
+    """Mark plain tasks as Complete, and return what that changes for their parents."""
+    results = {row.id: outcome.result for row, outcome in plain}
+    transitions.complete_plain(transaction, processor_id, results)
+    lifecycle.store_events(
+        transaction,
+        (Event(r.id, r.model, r.run_category, "Complete", r.trial, True, None) for r, _ in plain),
     )
-    if is_urgent:
-        changes.children_ended({head.parent_id: head.id for head, _ in plain}, failed=False)
+    child_by_parent = {row.parent_id: row.id for row, _ in plain if row.parent_id is not None}
+    return lifecycle.update_parents(transaction, child_by_parent, failed=False)
 
 
-def _hand_back(changes: Transaction, me: int, heads: Iterable[TaskRow]) -> None:
-    """Put claimed tasks back as they were, uncounted."""
-    groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
-    for head in heads:
-        if head.phase == CLEANUP:
-            changes.session.run(_HAND_BACK_CLEANUP, ids=json_list([head.id]), me=me)
-        else:
-            before = head.status, head.step, head.is_trial, head.processor_id, head.last_processed
-            groups[before].append(head.id)
-    for (status, step, is_trial, processor_id, last_processed), ids in groups.items():
-        rows = changes.session.rows(
-            _HAND_BACK,
-            ids=json_list(ids),
-            me=me,
-            status=status,
-            step=step,
-            counted=1 if is_trial else 0,
-            processor_id=processor_id,
-            last_processed=last_processed,
-        )
-        if stopping := [task_id for task_id, is_stopping in rows if is_stopping]:
-            changes.finalize(changes.load(stopping), "Cancelled", execution.cancelled())
+def _hand_back(
+    transaction: Transaction, processor_id: int, rows: Sequence[TaskRow]
+) -> list[StatusChange]:
+    """Put claimed tasks back as they were. One that was cancelled meanwhile ends here."""
+    session = transaction.session
+    cleanups = [row.id for row in rows if row.phase == CLEANUP]
+    if cleanups:
+        session.run(_HAND_BACK_CLEANUP, ids=json_list(cleanups), me=processor_id)
+    rows = [row for row in rows if row.phase != CLEANUP]
+    if not rows:
+        return []
+    transitions.hand_back(transaction, processor_id, rows)
+    stopping = session.values(_STOPPING, ids=json_list(row.id for row in rows))
+    tasks = lifecycle.load(transaction, stopping) if stopping else []
+    return lifecycle.finalize(transaction, tasks, "Cancelled", execution.cancelled())
+
+
+def _already_stored(transaction: Transaction, row: TaskRow, outcome: Outcome) -> list[StatusChange]:
+    """Describe a success that a transactional service's worker has committed itself."""
+    about = row.id, row.model, row.run_category, row.trial, row.phase
+    # With children or a hook to come, the task is still Processing.
+    tasks = lifecycle.load(transaction, [row.id])
+    return [StatusChange(*about, task.status, outcome) for task in tasks]

@@ -1,14 +1,18 @@
-"""What `queue processor` is asked to do."""
+"""Describes what a processor has been asked to do, and the settings that it goes by."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from queued.config.settings import ProcessorSettings, ScheduleSettings
+from queued.model.rules import Rules
 from queued.model.values import check_name
 
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the flags of `queue processor`."""
+
     name: str
     categories: Sequence[str] = ()
     workers: int | None = None
@@ -19,12 +23,27 @@ class Options:
     quiet: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Holds what a processor goes by. A reload replaces it whole, so any thread may read it."""
+
+    name: str
+    categories: Sequence[str]
+    # Its `workers` is 0 for a Processor in an application's own process.
+    processor: ProcessorSettings
+    rules: Rules
+    schedules: Mapping[str, ScheduleSettings]
+    # Whether its rules are stored for clients to go by.
+    shares_rules: bool = True
+
+
 def checked_categories(categories: Sequence[str] | str | None) -> list[str]:
     given = [categories] if isinstance(categories, str) else categories or ()
     return sorted({check_name(pattern, "a category") for pattern in given})
 
 
 def checked_name(name: str | None, categories: Sequence[str]) -> str:
+    """Return the processor's name: the one given, else the host's with the categories."""
     if name is not None:
         return check_name(name, "a processor's name")
     host = socket.gethostname()

@@ -1,0 +1,68 @@
+"""Drives the daemon's heartbeat, and hands each lease to the main thread."""
+
+from collections.abc import Callable
+from threading import Event
+
+from queued.model.errors import Conflict, DatabaseError
+from queued.processor.lease.heartbeat import Heartbeat, Lease, new_token
+from queued.processor.lease.rescuer import Rescuer
+from queued.processor.lock import ProcessorLock
+from queued.store import schema
+
+
+class StartupConnectionError(Exception):
+    """Carries the first error of a processor that does not wait for its database."""
+
+
+class LeaseRenewer:
+    """Registers the daemon, renews its lease, and registers it again after a takeover."""
+
+    def __init__(
+        self,
+        heartbeat: Heartbeat,
+        rescuer: Rescuer,
+        lock: ProcessorLock,
+        on_lease: Callable[[Lease | None], None],
+        *,
+        auto_migrate: bool,
+        fail_fast: bool,
+    ) -> None:
+        """With `fail_fast`, a database that cannot be reached at the start is an error."""
+        # The main thread sets it once it has seen the latest lease.
+        self.acknowledged = Event()
+        self.acknowledged.set()
+        self._heartbeat = heartbeat
+        self._rescuer = rescuer
+        self._lock = lock
+        self._on_lease = on_lease
+        self._auto_migrate = auto_migrate
+        self._fail_fast = fail_fast
+        self._has_registered = False
+
+    def step(self) -> float:
+        """Renew or register, and return the time until the next step."""
+        # A main thread that is stuck, say on a log that nobody reads, must not keep its lanes.
+        if not self.acknowledged.wait(1):
+            return 0
+        try:
+            lease = self._heartbeat.renew() if self._heartbeat.lease else self._register()
+        except DatabaseError as error:
+            if self._fail_fast and not self._has_registered and not isinstance(error, Conflict):
+                raise StartupConnectionError(error) from None
+            raise
+        self.acknowledged.clear()
+        self._on_lease(lease)
+        return self._heartbeat.interval if lease else 0
+
+    def _register(self) -> Lease:
+        if not self._has_registered:
+            database = self._heartbeat.connection.database
+            schema.ensure_tables(database, create=self._auto_migrate, upgrade=self._auto_migrate)
+        token = new_token()
+        # The token is written down first: a registration whose reply is lost may have stored it.
+        dead_tokens = self._lock.add_token(token)
+        self._rescuer.clear_predecessors(dead_tokens, token)
+        lease = self._heartbeat.register(token)
+        self._lock.keep_only_token(token)
+        self._has_registered = True
+        return lease
