@@ -1,1 +1,1 @@
-"""`Queue` and `AsyncQueue`: adding tasks, looking at them and steering them."""
+"""Provides `Queue` and `AsyncQueue`, which add, inspect, retry, cancel and pause tasks."""

@@ -1,4 +1,4 @@
-"""The client for asyncio."""
+"""Provides the client for asyncio."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _in_thread(
 
 
 class AsyncQueue:
-    """`Queue`, with every method a coroutine that leaves the event loop free."""
+    """Offers every method of `Queue` as a coroutine that leaves the event loop free."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class AsyncQueue:
         return await self._write(lambda c: publish(routing_key, body, connection=c), connection)
 
     async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
-        """The task's result, once it is Complete. It holds no thread while it waits."""
+        """Return the task's result, once it is Complete. It holds no thread while it waits."""
         pauses = pauses_until(timeout, task_id)
         while not await asyncio.to_thread(self._queue._is_final, task_id):
             await asyncio.sleep(next(pauses))

@@ -1,4 +1,4 @@
-"""The half of the client that writes new tasks and messages."""
+"""Writes a client's new tasks and messages."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Producer:
+    """Stores tasks and messages, in its own transaction or the caller's, and wakes processors."""
+
     def __init__(self, database: Database, *, auto_migrate: bool) -> None:
         self.database = database
         self.has_tables = False
@@ -29,7 +31,7 @@ class Producer:
         self._auto_migrate = auto_migrate
 
     def ready(self) -> Database:
-        """The database, with its tables. Any first use creates them."""
+        """Return the database, once it has its tables. The first use creates them."""
         if not self.has_tables:
             schema.ensure_tables(self.database, create=self._auto_migrate, upgrade=False)
             self.has_tables = True
@@ -106,6 +108,7 @@ class Producer:
 
     @contextlib.contextmanager
     def _borrow(self, connection: Any) -> Iterator[Session]:
+        """Make a session in the caller's transaction, with the tables in place."""
         if self.database.backend.capabilities.row_locks:
             self.ready()
         with caller_transaction.session(self.database, connection) as session:

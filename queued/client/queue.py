@@ -1,4 +1,4 @@
-"""The client."""
+"""Provides `Queue`, the client that applications and the command line use."""
 
 from __future__ import annotations
 
@@ -44,8 +44,10 @@ if TYPE_CHECKING:
 
 
 class Queue:
-    """Adds, inspects and steers tasks. It connects on first use, and is safe across threads
-    and across fork."""
+    """Adds, inspects, retries, cancels and pauses tasks.
+
+    It connects on first use, and is safe across threads and across fork.
+    """
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class Queue:
     def from_config(
         cls, path: str | os.PathLike[str] | Config | None = None, database_url: str | None = None
     ) -> Self:
-        """The queue that the `queue` command would use, given the same file and URL."""
+        """Open the queue that the `queue` command would use, given the same file and URL."""
         from queued.config import Config, load_config
 
         config = path if isinstance(path, Config) else load_config(path, database_url)
@@ -120,7 +122,7 @@ class Queue:
         return self._producer.add_many(tasks, connection)
 
     def add_stream(self, tasks: Iterable[Mapping[str, Any]]) -> int:
-        """Like `add_many` in constant memory. Returns how many tasks it was given."""
+        """Do as `add_many` does, in constant memory. Returns how many tasks it was given."""
         return self._producer.add_stream(tasks)
 
     def publish(self, routing_key: str, body: object, *, connection: Any = None) -> str:
@@ -129,7 +131,7 @@ class Queue:
         self._producer.publish(message, connection)
         return message.message_id
 
-    # Looking
+    # Inspecting
 
     def get(self, task_id: int) -> TaskRecord:
         check_id(task_id)
@@ -147,7 +149,7 @@ class Queue:
         brief: bool = False,
         **filters: Unpack[Filters],
     ) -> builtins.list[TaskRecord]:
-        """Tasks in order of id; the filters `after` and `before` give the next page.
+        """List tasks in order of id. The filters `after` and `before` give the next page.
 
         `brief` leaves out payload, meta_data and result, and cuts the error short.
         """
@@ -162,30 +164,34 @@ class Queue:
             return search.count(session, selection)
 
     def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
-        """The task's result, once it is Complete. Raises TaskFailed or WaitTimeout."""
+        """Return the task's result, once it is Complete. Raises TaskFailed or WaitTimeout."""
         pauses = pauses_until(timeout, task_id)
         while not self._is_final(task_id):
             time.sleep(next(pauses))
         return self._result(task_id)
 
     def history(self, task_id: int) -> builtins.list[Trial]:
-        """Its failed and interrupted starts, oldest first."""
+        """List the task's failed and interrupted starts, oldest first."""
         self._is_final(task_id)
         with self._database.session() as session:
             return search.history(session, task_id)
 
     def details(self, task_id: int) -> TaskDetails:
-        """The task with its history, progress and tree, and why it is not running."""
+        """Return the task with its history, progress and tree, and why it is not running."""
         check_id(task_id)
-        database, rules = self._database, self._rules()
+        database = self._database
+        rules = self._rules()
         found = database.read(lambda s: details.details(s, database.backend, rules, task_id))
         if found is None:
             raise TaskNotFound(task_id)
         return found
 
     def status(self, category: str | None = None, *, fold: Grouping = True) -> QueueStatus:
-        """Counts per category. Many categories with one prefix share a line, unless `fold`
-        is False; with "configured", there is a line per `[categories]` entry and one "other"."""
+        """Count the tasks per category.
+
+        Many categories with one prefix share a line, unless `fold` is False. With "configured",
+        there is a line per `[categories]` entry and one "other".
+        """
         category = None if category is None else check_name(category, "category")
         rules = self._rules()
         with self._database.session() as session:
@@ -194,7 +200,7 @@ class Queue:
     def errors(
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> builtins.list[ErrorGroup]:
-        """The tasks in Error, grouped by model and error_type, the largest group first."""
+        """Group the tasks in Error by model and error_type, the largest group first."""
         selection = Selection.of(**filters)
         selection = replace(selection, statuses=selection.statuses or ("Error",))
         limit = None if limit is None else check_integer(limit, "limit", minimum=0)
@@ -206,12 +212,12 @@ class Queue:
             return status.processor_statuses(session)
 
     def paused(self) -> builtins.list[str]:
-        """The names and patterns that are paused."""
+        """List the names and patterns that are paused."""
         with self._database.session() as session:
             return blocking.all_pauses(session)
 
     def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleStatus]:
-        """The configuration's schedules, each with its next firing times."""
+        """List the configuration's schedules, each with its next firing times."""
         from queued.store.coordination import schedules
 
         check_integer(upcoming, "upcoming", minimum=1)
@@ -222,7 +228,7 @@ class Queue:
             ]
 
     def activity(self, buckets: int = 60, minutes_each: int = 1) -> builtins.list[Activity]:
-        """Recent outcomes, oldest first. Two days are kept."""
+        """Count recent outcomes, oldest first. Two days are kept."""
         check_integer(buckets, "buckets", minimum=1)
         check_integer(minutes_each, "minutes_each", minimum=1)
         if buckets * minutes_each > activity.KEPT_MINUTES:
@@ -233,11 +239,11 @@ class Queue:
             return activity.series(session, buckets, minutes_each)
 
     def totals(self) -> dict[str, Activity]:
-        """All outcomes ever, by category pattern. `cleanup` does not lower them."""
+        """Count all outcomes ever, by category pattern. `cleanup` does not lower the counts."""
         with self._database.session() as session:
             return activity.totals(session)
 
-    # Steering
+    # Changing
 
     def retry(
         self,
@@ -294,7 +300,7 @@ class Queue:
         return self._producer.ready()
 
     def _rules(self) -> Rules:
-        """Those that processors go by. Before any has run, the configuration's."""
+        """Return the rules that processors go by or, before any has run, the configuration's."""
         with self._database.session() as session:
             shared = processors.shared_rules(session)
         return self.config.rules() if shared == Rules() and "config" in vars(self) else shared

@@ -1,4 +1,4 @@
-"""How often to look while waiting for a task."""
+"""Decides how often a client looks at a task that it is waiting for."""
 
 import math
 import time
@@ -7,11 +7,15 @@ from collections.abc import Iterator
 from queued.model.errors import WaitTimeout
 from queued.model.times import Duration, parse_duration
 
-_SHORTEST, _LONGEST = 0.005, 0.25
+_SHORTEST = 0.005
+_LONGEST = 0.25
 
 
 def pauses_until(timeout: Duration | None, task_id: int) -> Iterator[float]:
-    """Seconds to sleep: a tenth of the wait so far, so that a quick task is seen quickly."""
+    """Yield the seconds to sleep before each look, and raise WaitTimeout at the end.
+
+    Each pause is a tenth of the wait so far, so that a quick task is seen quickly.
+    """
     seconds = math.inf if timeout is None else parse_duration(timeout)
     start = time.monotonic()
 

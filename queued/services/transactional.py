@@ -11,7 +11,7 @@ from queued.services.context import Channel
 from queued.services.runner import Runner, RunResult, failure
 from queued.services.task import Task, context_of
 from queued.store.database import Database
-from queued.store.external.service_transaction import lend
+from queued.store.external.service_transaction import service_transaction
 from queued.store.queries import task_requests
 from queued.store.session import Session
 from queued.store.tasks import recording, trees
@@ -57,7 +57,7 @@ def run_in_transaction(
     timeout = rules.timeout_for(row)
     duration = 0.0
     try:
-        with lend(database, token, timeout) as loan:
+        with service_transaction(database, token, timeout) as loan:
             session = loan.session
             context.connection = loan.connection
             context.channel = channel = _TransactionChannel(context.channel, session)
@@ -65,7 +65,7 @@ def run_in_transaction(
             if outcome.kind != OutcomeKind.RETURNED:
                 return outcome, raised
             duration = outcome.duration
-            loan.take_back()
+            loan.finish()
             trees.lock_roots(session, [row.root_id or row.id])
             recording.write_updates(session, channel.updates)
             changes = Transaction(session, database.backend, rules, session.now())

@@ -1,1 +1,1 @@
-"""All SQL. Instants go in and come out as seconds since the epoch."""
+"""Holds all of queued's SQL. Only `backends` and `migrations` know which database it is for."""

@@ -1,4 +1,4 @@
-"""Outcomes counted by the minute, so that charts and metrics never read the tasks."""
+"""Counts outcomes by the minute, so that charts and metrics never read the tasks."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -36,6 +36,7 @@ _ADD = Upsert(
 
 
 def add(session: Session, figures_by_label: Mapping[str, Sequence[float]]) -> None:
+    """Add to this minute's figures and to the totals, and forget minutes that are too old."""
     this_minute = int(session.now() // 60)
     for minute in _ALL_TIME, this_minute:
         for label, figures in sorted(figures_by_label.items()):
@@ -45,12 +46,13 @@ def add(session: Session, figures_by_label: Mapping[str, Sequence[float]]) -> No
 
 
 def totals(session: Session) -> dict[str, Activity]:
+    """Return the figures of all time, by label."""
     now = session.now()
     return {label: _activity(now, [figures]) for label, *figures in session.rows(_TOTALS)}
 
 
 def series(session: Session, buckets: int, minutes_each: int) -> list[Activity]:
-    """Oldest first. The last bucket is the one under way."""
+    """Return the recent figures, oldest first. The last bucket is the one under way."""
     oldest = (int(session.now() // 60) // minutes_each - buckets + 1) * minutes_each
     grouped: list[list[Sequence[float]]] = [[] for _ in range(buckets)]
     for minute, *figures in session.rows(_BY_MINUTE, oldest=oldest):

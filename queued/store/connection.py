@@ -1,4 +1,4 @@
-"""A processor's connections, each used by one thread."""
+"""Gives each of a processor's threads a connection of its own."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ from queued.store.session import Session
 
 
 class DedicatedConnection:
-    """One thread's own connection, which another thread can cut when it hangs."""
+    """Keeps one thread's connection open. Another thread can abort it when it hangs."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -21,6 +21,7 @@ class DedicatedConnection:
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
+        """Connect if need be. Any error closes the connection, so the next use starts afresh."""
         backend = self.database.backend
         with self.database.errors():
             try:
@@ -37,13 +38,14 @@ class DedicatedConnection:
                 raise
 
     @contextlib.contextmanager
-    def transaction(self, patience: TransactionOptions) -> Iterator[Session]:
+    def transaction(self, options: TransactionOptions) -> Iterator[Session]:
         with self.session() as session:
-            self.database.backend.begin(session, patience)
+            self.database.backend.begin(session, options)
             yield session
             session.script("COMMIT")
 
     def cut_if_silent_since(self, instant: float) -> None:
+        """Abort the statement under way, if it began before this `time.monotonic()`."""
         with self._lock:
             since = self._session and self._session.busy_since
             if since and since < instant:
@@ -51,6 +53,7 @@ class DedicatedConnection:
 
     def close(self) -> None:
         with self._lock:
-            connection, self._connection, self._session = self._connection, None, None
+            connection = self._connection
+            self._connection = self._session = None
         if connection is not None:
             connection.close()

@@ -1,4 +1,4 @@
-"""Connections and transactions."""
+"""Opens connections and transactions for clients and for occasional work."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
 class Database:
-    """A pool of connections. Safe across threads and across fork."""
+    """Pools the connections to one database. It is safe across threads and across fork."""
 
     def __init__(
         self, target: str | URL | Engine, schema: str | None = None, *, notify: bool = True
@@ -57,7 +57,7 @@ class Database:
         _open_databases.add(self)
 
     def __str__(self) -> str:
-        """Names the database, without its password."""
+        """Name the database, without its password."""
         url = self.backend.url
         harmless = {key: url.query[key] for key in ("host", "port") if key in url.query}
         shown = url.set(drivername=url.get_backend_name(), query=harmless)
@@ -68,7 +68,7 @@ class Database:
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
-        """Turns the driver's errors into ours."""
+        """Turn the driver's errors into ours."""
         try:
             yield
         except (DBAPIError, self.backend.driver_error) as error:
@@ -77,7 +77,7 @@ class Database:
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
-        """A pooled connection, on which each statement commits by itself."""
+        """Borrow a pooled connection, on which each statement commits by itself."""
         with self.errors():
             pooled = self.engine.raw_connection()
             while self.backend.is_stale(pooled.dbapi_connection):
@@ -94,6 +94,7 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Session]:
+        """Run the block in a transaction, which commits unless the block raises."""
         with self.session() as session:
             self.backend.begin(session, TransactionOptions())
             yield session
@@ -109,14 +110,20 @@ class Database:
             return work(session)
 
     def read(self, work: Callable[[Session], T]) -> T:
-        """Run `work`, which looks up a few rows by index, without SQLite's write lock."""
+        """Run `work`, which looks up a few rows by index, without taking a file's write lock.
+
+        On a server it gets a transaction, for the sake of the planner's settings.
+        """
         with (
             self.transaction() if self.backend.capabilities.row_locks else self.session() as session
         ):
             return work(session)
 
     def give_way(self) -> None:
-        """Call between the steps of a long job: SQLite's waiting writers stand in no line."""
+        """Sleep briefly between the transactions of a long job, where there is one write lock.
+
+        SQLite's write lock is not fair, so a tight loop would starve other writers.
+        """
         if not self.backend.capabilities.row_locks:
             time.sleep(_YIELD_SECONDS)
 
@@ -124,7 +131,7 @@ class Database:
     def shared_transaction(
         self, token: str | None = None, timeout: float | None = None
     ) -> Iterator[tuple[Connection, Session]]:
-        """A transaction that is also open to SQLAlchemy's users: Alembic, or a service.
+        """Begin a transaction that Alembic or a service can also use, through SQLAlchemy.
 
         It is rolled back unless the session has committed it.
         """
@@ -148,13 +155,14 @@ class Database:
             yield connection, session
 
     def notify(self, session: Session, sender: str = "") -> None:
+        """Wake the processors when the session's transaction commits."""
         self.notifier.notify(session, sender)
 
     def session_on(self, connection: Any) -> Session:
         return self.backend.session(self.compiler, connection)
 
     def open_connection(self) -> Any:
-        """A new driver connection outside the pool, not yet prepared."""
+        """Open a driver connection outside the pool. It still needs `Backend.prepare`."""
         if not isinstance(self._source, Engine):
             return self.backend.connect()
         borrowed = self._source.raw_connection()

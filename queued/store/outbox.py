@@ -1,4 +1,7 @@
-"""Messages that wait for the broker. Each is stored in the commit that makes it true."""
+"""Keeps the messages that wait for the broker.
+
+Each is stored in the same transaction as the change that it reports.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -36,7 +39,8 @@ _ADD_JOINED = insert(outbox).from_select(
     ),
 )
 _COUNT = select(func.count()).select_from(outbox)
-_FIRST_ID, _LAST_ID = select(func.min(outbox.c.id)), select(func.max(outbox.c.id))
+_FIRST_ID = select(func.min(outbox.c.id))
+_LAST_ID = select(func.max(outbox.c.id))
 _SMALL_BODY = case((byte_length(outbox.c.body) <= _number(_INLINE_BYTES), outbox.c.body))
 _OLDEST = (
     select(outbox.c.id, outbox.c.message_id, outbox.c.routing_key, _SMALL_BODY)
@@ -48,6 +52,8 @@ _REMOVE = delete(outbox).where(in_list(outbox.c.id, "ids"))
 
 
 class Event(NamedTuple):
+    """Describes a change of a task's status, for subscribers."""
+
     id: int
     model: str
     run_category: str
@@ -58,6 +64,8 @@ class Event(NamedTuple):
 
 
 class Unsent(NamedTuple):
+    """Holds a message that the broker has not confirmed yet."""
+
     id: int
     message_id: str
     routing_key: str
@@ -65,7 +73,7 @@ class Unsent(NamedTuple):
 
 
 def add(session: Session, messages: Iterable[tuple[str, str, str]]) -> None:
-    """Each message is its id, its routing key and its body."""
+    """Store messages, each given as its id, its routing key and its body."""
     rows = ({"message_id": id_, "routing_key": key, "body": body} for id_, key, body in messages)
     session.run_many(_ADD, rows)
 
@@ -102,12 +110,14 @@ def last_id(session: Session) -> int:
 
 
 def oldest(session: Session, count: int) -> list[Unsent]:
-    """Up to `count` messages, and fewer if they are large."""
-    batch, size = [], 0
+    """Read up to `count` messages, and fewer if they are large."""
+    batch = []
+    size = 0
     for id_, message_id, routing_key, body in session.rows(_OLDEST, count=count):
         body = body or session.value(_BODY, row=id_)
         batch.append(Unsent(id_, message_id, routing_key, body))
-        if (size := size + len(body)) >= _BATCH_BYTES:
+        size += len(body)
+        if size >= _BATCH_BYTES:
             break
     return batch
 

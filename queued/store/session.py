@@ -55,6 +55,8 @@ def _is_write(statement: ClauseElement) -> bool:
 
 
 class Compiler:
+    """Compiles each statement once, for one dialect and schema."""
+
     def __init__(self, dialect: Dialect, schema: str | None) -> None:
         self.dialect = dialect
         self.schema = schema
@@ -80,7 +82,7 @@ class Compiler:
 
 
 class Session:
-    """Statements on one connection. Whoever made it begins and ends the transaction."""
+    """Runs statements on one connection. Whoever made it begins and ends the transaction."""
 
     def __init__(
         self,
@@ -112,21 +114,25 @@ class Session:
         return cls(backend, compiler, execute, cursor.executemany)
 
     def run(self, statement: ClauseElement, /, **given: Any) -> int:
-        """The number of rows that it changed."""
+        """Run a statement, and return the number of rows that it changed."""
         count: int = self.cursor(statement, **given).rowcount
         return count
 
     def post(self, statement: ClauseElement, /, **given: Any) -> None:
-        """Run it in its turn, but perhaps without waiting. Only inside a transaction."""
+        """Send a statement inside a transaction, perhaps without waiting for its result.
+
+        If it fails, the next statement that does wait raises the error.
+        """
         compiled = self._compiler.compile(statement)
         self.writes += compiled.is_write
         self.watched(self._post or self._execute, compiled.sql, compiled.arguments(given))
 
     def postpone(self, statement: ClauseElement, /, **given: Any) -> None:
-        """Post it at `catch_up`, which the caller must call before anything depends on it."""
+        """Keep a statement for `catch_up`, which must be called before anything depends on it."""
         self._postponed.append((statement, given))
 
     def catch_up(self) -> None:
+        """Post the statements that were postponed."""
         while self._postponed:
             statement, given = self._postponed.pop(0)
             self.post(statement, **given)
@@ -145,20 +151,24 @@ class Session:
         return next(iter(self.rows(statement, **given)), None)
 
     def value(self, statement: ClauseElement, /, **given: Any) -> Any:
+        """Return the first column of the first row, or None."""
         return (self.row(statement, **given) or (None,))[0]
 
     def values(self, statement: ClauseElement, /, **given: Any) -> list[Any]:
+        """Return the first column of every row."""
         return [row[0] for row in self.rows(statement, **given)]
 
     def mappings(self, statement: Any, /, **given: Any) -> list[dict[str, Any]]:
-        # Plain text, because SQLAlchemy's own kind cannot cross the pipe to a worker.
+        # SQLAlchemy's names are a subclass of str, which cannot be sent to a worker.
         names = list(map(str, statement.exported_columns.keys()))
         return [dict(zip(names, row, strict=True)) for row in self.rows(statement, **given)]
 
     def script(self, sql: str) -> Any:
+        """Run plain SQL that has no parameters."""
         return self.watched(self._execute, sql, ())
 
     def post_scripts(self, scripts: list[str]) -> None:
+        """Send several pieces of plain SQL, in one round trip at most."""
         if self._post is None:
             self.script("; ".join(scripts))
         else:
@@ -166,6 +176,7 @@ class Session:
                 self.watched(self._post, sql, ())
 
     def now(self) -> float:
+        """Read the database's clock, in seconds since 1970."""
         return float(self.value(_CLOCK))
 
     def cursor(self, statement: ClauseElement, /, **given: Any) -> Any:
@@ -177,6 +188,7 @@ class Session:
         return cursor
 
     def watched(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the driver, with `busy_since` set for as long as that takes."""
         self.busy_since = time.monotonic()
         try:
             return call(*arguments)

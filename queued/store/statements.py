@@ -1,4 +1,4 @@
-"""Pieces of statements that several files build on."""
+"""Builds the conditions and statements on `queue` that several modules share."""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -73,6 +73,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def ready_rows_of(category: Any) -> Select[Any]:
+    """Select a category's ready tasks, in the order in which they run."""
     return TASK_ROW.where(q.run_category == category, READY).order_by(*RUN_ORDER)
 
 
@@ -82,7 +83,7 @@ READY_ROWS = ready_rows_of(bindparam("category", type_=Text)).limit(
 
 
 def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What to insert, given an expression for each key that some of the tasks have."""
+    """Work out what to insert, given an expression for each key that some of the tasks have."""
     values = {
         name: func.coalesce(value, _DEFAULTS[name]) if name in _DEFAULTS else value
         for name, value in given.items()
@@ -95,6 +96,7 @@ def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @cache
 def insert_task(columns: tuple[str, ...]) -> Insert:
+    """Build the INSERT of one task that has these keys."""
     given = {
         name: bindparam(name, None, Double() if name == "delay" else q[name].type)
         for name in columns

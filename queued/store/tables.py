@@ -1,4 +1,4 @@
-"""The tables' columns, and the conditions of their partial indexes.
+"""Declares the tables' columns, and the conditions of their partial indexes.
 
 Constraints, indexes and triggers are defined in `migrations/`.
 """
@@ -66,7 +66,7 @@ queue = _table(
     depth=Integer,
     step=Text,  # waiting for children, or the hook that is due or running
     holder=BigInteger,  # the processor that has claimed it
-    claim=BigInteger,  # that processor's turn, which tells one start from the next
+    claim=BigInteger,  # that processor's dispatch cycle, which tells one start from the next
     stopping=Boolean,  # cancelled while it runs
     holds=Boolean,  # blocks its category
     parked=Boolean,  # out of the ready index, because its category is blocked
@@ -107,7 +107,7 @@ processors = _table(
     renewed=Instant,
     expires=Instant,
 )
-# Apart from the lease, so that a long turn does not hold up its renewal.
+# Each processor's last dispatch cycle. A long cycle must not lock the row that holds the lease.
 turns = _table("queue_turns", holder=BigInteger, number=BigInteger)
 lanes = _table("queue_lanes", run_category=Text, seat=Integer, holder=BigInteger)
 pauses = _table("queue_pauses", pattern=Text, prefix=Boolean)
@@ -126,6 +126,7 @@ activity = _table(
     waits=BigInteger,
 )
 
+# The columns of `queue`. Nearly every statement names several, so this is the one short alias.
 q = queue.c
 NOW = bindparam("now", type_=Instant)
 PLACE = func.coalesce(q.place, q.id)
@@ -133,7 +134,7 @@ RUN_ORDER = (q.priority.desc(), PLACE, q.depth.desc(), q.id)
 
 
 def flag(column: Any) -> ColumnElement[bool]:
-    """A boolean column as an index's condition writes it. SQLite matches those by their text."""
+    """Test a boolean column as an index's condition does. SQLite matches those by their text."""
     condition: ColumnElement[bool] = column == literal_column("true")
     return condition
 
@@ -159,7 +160,7 @@ HOLDING = (
 
 
 def include_name(name: str | None, type_: str, parent_names: Mapping[Any, Any]) -> bool:
-    """Keeps an application's Alembic autogenerate away from queued's tables.
+    """Keep an application's Alembic autogenerate away from queued's tables.
 
     In `env.py`: `context.configure(..., include_name=queued.include_name)`.
     """

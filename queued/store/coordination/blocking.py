@@ -1,8 +1,8 @@
-"""Paused and held categories.
+"""Pauses categories, and finds those that a failed task holds.
 
 The tasks of a small blocked category are parked: taken out of the ready index, so that the search
-for work does not pass a hundred thousand such categories every time. Parking only saves time;
-what blocks a category is its pause or its holder.
+for work does not pass a hundred thousand such categories every time. Parking only saves time; what
+blocks a category is its pause, or the task that holds it.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ _REVIEW_PAGE = 500
 
 _CATEGORIES = in_list(q.run_category, "categories")
 _PATTERN = pauses.c.pattern
-_HOLDERS = (
+_BLOCKING_TASKS = (
     TASK_ROW.add_columns(unindexed(STARTABLE))
     .where(_CATEGORIES, HOLDING)
     .order_by(q.run_category, *RUN_ORDER)
@@ -38,8 +38,8 @@ _LOCK_COVERED = _ALL_PAUSES.where(
 ).with_for_update()
 _RESUME = delete(pauses).where(in_list(_PATTERN, "patterns"))
 # Whoever lifts a block waits for these locks, and then sees what was parked.
-_PIN_PAUSES = _PAUSED.with_for_update(read=True, skip_locked=True)
-_PIN_HOLDERS = (
+_LOCK_PAUSES = _PAUSED.with_for_update(read=True, skip_locked=True)
+_LOCK_BLOCKING = (
     select(q.run_category).where(_CATEGORIES, HOLDING).with_for_update(read=True, skip_locked=True)
 )
 _PARK = (
@@ -65,7 +65,7 @@ _PAUSE = Upsert(pauses, {"pattern": bindparam("pattern"), "prefix": bindparam("p
 
 
 def pause(session: Session, backend: Backend, pattern: str) -> bool:
-    """False if it was paused already."""
+    """Pause a category or a prefix. Returns False if it was paused already."""
     added = backend.upsert(session, _PAUSE, pattern=pattern, prefix=is_prefix(pattern))
     if not is_prefix(pattern):
         park(session, backend, [pattern])
@@ -90,11 +90,12 @@ def paused_prefixes(session: Session) -> list[str]:
 
 
 def paused_by_name(session: Session, categories: Iterable[str]) -> set[str]:
+    """Return those of the categories that are paused by their own name, not by a prefix."""
     return set(session.values(_PAUSED, categories=json_list(categories)))
 
 
 def pause_over(session: Session, category: str) -> str | None:
-    """A pattern that pauses the category, if there is one."""
+    """Return a pattern that pauses the category, if there is one."""
     patterns = [*paused_prefixes(session), *paused_by_name(session, [category])]
     return next((pattern for pattern in patterns if matches(pattern, category)), None)
 
@@ -102,35 +103,36 @@ def pause_over(session: Session, category: str) -> str | None:
 def blocking_tasks(
     session: Session, rules: Rules, categories: Iterable[str]
 ) -> dict[str, tuple[TaskRow, bool]]:
-    """For each category that is held: the task that holds it, and whether that can start."""
+    """For each category that is held, find the task that holds it and whether that can start."""
     holding = [name for name in categories if rules.category(name).on_error == "hold"]
     found: dict[str, tuple[TaskRow, bool]] = {}
-    for *columns, startable in (
-        session.rows(_HOLDERS, categories=json_list(holding)) if holding else ()
-    ):
-        head = TaskRow(*columns)
-        found.setdefault(head.run_category, (head, bool(startable)))
+    rows = session.rows(_BLOCKING_TASKS, categories=json_list(holding)) if holding else []
+    for *columns, startable in rows:
+        row = TaskRow(*columns)
+        found.setdefault(row.run_category, (row, bool(startable)))
     return found
 
 
 def park(session: Session, backend: Backend, categories: Collection[str]) -> int:
+    """Park the tasks of the categories that are blocked and small. Returns how many."""
     names = json_list(categories)
-    pinned = {*session.values(_PIN_PAUSES, categories=names)}
-    pinned |= {*session.values(_PIN_HOLDERS, categories=names)}
-    heads = backend.read_ready(session, list(pinned), _PARK_LIMIT + 1, lock=False)
-    sizes = Counter(head.run_category for head in heads)
-    ids = [h.id for h in heads if sizes[h.run_category] <= _PARK_LIMIT and not h.holds]
+    blocked = {*session.values(_LOCK_PAUSES, categories=names)}
+    blocked |= {*session.values(_LOCK_BLOCKING, categories=names)}
+    rows = backend.read_ready(session, list(blocked), _PARK_LIMIT + 1, lock=False)
+    sizes = Counter(row.run_category for row in rows)
+    ids = [row.id for row in rows if sizes[row.run_category] <= _PARK_LIMIT and not row.holds]
     return session.run(_PARK, ids=json_list(ids)) if ids else 0
 
 
 def unpark(session: Session, categories: Collection[str]) -> int:
+    """Put the categories' parked tasks back in the ready index. Returns how many."""
     return session.run(_UNPARK, categories=json_list(categories)) if categories else 0
 
 
 def parked_without_cause(session: Session, rules: Rules, cursor: str) -> tuple[set[str], str]:
-    """From one page of parked categories, those whose block went by an edit of a row or a rule.
+    """Find parked categories whose block has gone, through an edit of a row or of a rule.
 
-    Also returns where the next page begins.
+    It reads one page, and also returns the cursor for the next.
     """
     page = session.values(_PARKED_AFTER, cursor=cursor)
     names = set(page)

@@ -1,4 +1,7 @@
-"""Finding categories that have work, and owning them."""
+"""Finds the categories that have work, and records which processor owns each lane.
+
+A lane is a category and a seat number. A category has as many seats as its concurrency allows.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -35,7 +38,7 @@ def _first_category(lower_bound: Any) -> Any:
 
 
 def _skip_scan() -> ClauseElement:
-    """One seek of the ready index per category, however many tasks each has."""
+    """Build a query that seeks the ready index once per category, however many tasks each has."""
     first = _first_category(q.run_category >= bindparam("low", type_=Text))
     found = select(first.label("name"), _ONE.label("count")).cte("found", recursive=True)
     more = found.c.name.is_not(None) & (found.c.count < bindparam("count", type_=Integer))
@@ -72,7 +75,7 @@ _COUNT_READY = select(func.count()).where(
 def ready_categories(
     session: Session, low: str, high: str, count: int, *, skipping: bool = True
 ) -> list[str]:
-    """In order of name, from `low` up to but not including `high`.
+    """List categories that have ready tasks, by name, from `low` up to but not including `high`.
 
     Without `skipping`, a name comes once per task: quicker, where most categories have one.
     """
@@ -84,7 +87,7 @@ def ready_categories(
 
 
 def take(session: Session, me: int, wanted: Iterable[Lane]) -> set[Lane]:
-    """Those that were free. The primary key is what excludes other processors."""
+    """Take the lanes that are free, and return them. The primary key excludes other processors."""
     taken: set[Lane] = set()
     for seat, categories in _by_seat(wanted):
         names = session.backend.take_lanes(session, categories, seat, me)
@@ -98,12 +101,12 @@ def release(session: Session, me: int, held: Collection[Lane]) -> None:
 
 
 def seats(session: Session, category: str) -> dict[int, str]:
-    """The name of the processor on each seat that is taken."""
+    """Name the processor on each of the category's seats that is taken."""
     return dict(session.rows(_SEATS, category=category))
 
 
 def processor_names(session: Session, task_ids: Iterable[int]) -> dict[int, str | None]:
-    """Where each of the tasks last ran."""
+    """Name the processor on which each of the tasks last ran."""
     return dict(session.rows(_PROCESSOR_NAMES, ids=json_list(task_ids)))
 
 
@@ -112,6 +115,7 @@ def count_ready(session: Session, low: str, high: str) -> int:
 
 
 def counts(session: Session) -> dict[int, int]:
+    """Count the lanes that each processor owns."""
     return dict(session.rows(_COUNTS))
 
 

@@ -1,4 +1,4 @@
-"""Who is running, for how long yet, and what becomes of the tasks of those who are not."""
+"""Registers processors and their leases, fences their dispatch cycles, and removes dead ones."""
 
 import json
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ from queued.store.transaction import Transaction
 
 
 class ProcessorInfo(NamedTuple):
+    """Describes a processor, as it registers itself."""
+
     # Random, and kept beside the file lock: it is how a successor knows its predecessor's row.
     token: str
     name: str
@@ -39,6 +41,8 @@ class ProcessorInfo(NamedTuple):
 
 
 class ProcessorRow(NamedTuple):
+    """Describes a registered processor, with its lease."""
+
     id: int
     token: str
     name: str
@@ -57,7 +61,7 @@ _LEASE = {
 }
 _DESCRIPTION: dict[str, Any] = {name: bindparam(name) for name in (*ProcessorInfo._fields, "rules")}
 _REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock())
-_FIRST_TURN = insert(turns).values(holder=ME, number=0)
+_FIRST_CYCLE = insert(turns).values(holder=ME, number=0)
 _RENEW = update(processors).where(processors.c.id == ME).values(_LEASE)
 _DESCRIBE = update(processors).where(processors.c.id == ME).values(_DESCRIPTION)
 _ALL = select(*(processors.c[name] for name in ProcessorRow._fields)).order_by(processors.c.id)
@@ -81,24 +85,27 @@ _SHARE_RULES = Upsert(
 )
 
 
-def register(session: Session, identity: ProcessorInfo, rules: Rules, lease: float) -> int:
-    described = _described(identity, rules)
+def register(session: Session, info: ProcessorInfo, rules: Rules, lease: float) -> int:
+    """Register a processor with a lease of so many seconds, and return its id."""
+    described = _described(info, rules)
     me = session.backend.insert_row(session, _REGISTER, None, lease=lease, **described)
     assert me is not None
-    session.run(_FIRST_TURN, me=me)
+    session.run(_FIRST_CYCLE, me=me)
     return me
 
 
-def describe(session: Session, me: int, identity: ProcessorInfo, rules: Rules) -> None:
-    session.run(_DESCRIBE, me=me, **_described(identity, rules))
+def describe(session: Session, me: int, info: ProcessorInfo, rules: Rules) -> None:
+    """Store a processor's new description and rules, after a reload."""
+    session.run(_DESCRIBE, me=me, **_described(info, rules))
 
 
 def renew(session: Session, me: int, lease: float) -> bool:
-    """False once another processor has taken over."""
+    """Renew the lease. Returns False once another processor has taken over."""
     return bool(session.run(_RENEW, me=me, lease=lease))
 
 
 def everyone(session: Session) -> list[ProcessorRow]:
+    """List the registered processors, including those whose lease has expired."""
     found = (ProcessorRow(*row) for row in session.rows(_ALL))
     return [row._replace(categories=json.loads(str(row.categories))) for row in found]
 
@@ -109,7 +116,7 @@ def rules_of(session: Session, processor: int) -> Rules | None:
 
 
 def share_rules(session: Session, rules: Rules) -> None:
-    """For clients, which know neither the services nor, perhaps, the configuration."""
+    """Store the rules for clients, which know neither the services nor, perhaps, the settings."""
     session.backend.upsert(session, _SHARE_RULES, rules=rules.to_json())
 
 
@@ -138,12 +145,14 @@ def remove(
     return changes
 
 
-def _described(identity: ProcessorInfo, rules: Rules) -> dict[str, object]:
-    categories = json.dumps(list(identity.categories))
-    return identity._asdict() | {"categories": categories, "rules": rules.to_json()}
+def _described(info: ProcessorInfo, rules: Rules) -> dict[str, object]:
+    categories = json.dumps(list(info.categories))
+    return info._asdict() | {"categories": categories, "rules": rules.to_json()}
 
 
 class QueueSnapshot(NamedTuple):
+    """Tells a dispatch cycle the time, and which of its optional steps have anything to do."""
+
     now: float
     next_due: float | None
     next_deadline: float | None
@@ -170,22 +179,28 @@ _SNAPSHOT = (
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == ME).with_for_update()
 
-_TAKEN_OVER = "this processor's lease ran out and another took over; what it had under way repeats"
+_TAKEN_OVER = (
+    "this processor's lease ran out and another took over; its running tasks will run again"
+)
 
 
 def open_cycle(session: Session, me: int, number: int) -> QueueSnapshot:
-    """A takeover deletes the row that this locks, so no write of the turn can come after one."""
+    """Fence a dispatch cycle: lock the processor's row in `queue_turns`, or raise LeaseLost.
+
+    A takeover deletes that row, so no write of the cycle can come after a takeover.
+    """
     if rows := session.backend.update_returning(session, _OPEN, _SNAPSHOT, me=me, number=number):
         return QueueSnapshot(*rows[0])
     raise LeaseLost(_TAKEN_OVER)
 
 
 def last_committed(session: Session, me: int) -> int:
-    """Waits for a commit that is still under way, so the answer is final."""
+    """Return the number of the last cycle that committed, waiting for a commit under way."""
     if row := session.row(_LAST, me=me):
         return int(row[0])
     raise LeaseLost(_TAKEN_OVER)
 
 
 def to_stop(session: Session, me: int) -> set[int]:
+    """List this processor's running tasks that have been cancelled."""
     return {task_id for task_id, holder in session.rows(_TO_STOP) if holder == me}

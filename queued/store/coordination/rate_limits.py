@@ -1,4 +1,4 @@
-"""The recent starts of each rate limit, shared by all processors."""
+"""Stores the recent starts of each rate limit, which all processors share."""
 
 import json
 
@@ -22,6 +22,7 @@ def read(session: Session, limit: str) -> StartLog:
 
 
 def lock(session: Session, limit: str) -> StartLog:
+    """Read a limit's starts, and keep other processors from them until the commit."""
     while (stored := session.value(_LOCK, limit=limit)) is None:
         session.backend.upsert(session, _CREATE, limit=limit)
     return _starts(stored)

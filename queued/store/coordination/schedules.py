@@ -1,4 +1,4 @@
-"""Firing schedules, once per tick across all processors."""
+"""Fires schedules, once per tick across all processors."""
 
 from datetime import datetime
 from itertools import islice
@@ -19,12 +19,16 @@ from queued.store.tasks import adding
 
 
 class ScheduleRow(NamedTuple):
+    """Holds what is stored of a schedule."""
+
     spec: str
     next_at: float
     task_id: int | None
 
 
 class Tick(NamedTuple):
+    """Says what `fire_if_due` did, and when to call it next."""
+
     next_at: float
     added: int | None = None
     # The unfinished task for whose sake the tick was skipped.
@@ -51,7 +55,9 @@ def read(session: Session, name: str) -> ScheduleRow | None:
 
 
 def describe(session: Session, name: str, settings: ScheduleSettings, count: int) -> ScheduleStatus:
-    stored, now = read(session, name), session.now()
+    """Report a schedule's last task and its next `count` firing times."""
+    stored = read(session, name)
+    now = session.now()
     upcoming: list[datetime] = []
     if stored and (stored.next_at <= now or stored.spec == _spec(settings)):
         upcoming.append(datetime.fromtimestamp(stored.next_at, ZoneInfo(settings.timezone)))
@@ -72,7 +78,10 @@ def _spec(settings: ScheduleSettings) -> str:
 
 
 def fire_if_due(session: Session, name: str, settings: ScheduleSettings, now: float) -> Tick:
-    """A stored next tick only moves forward, so a clock that steps back repeats nothing."""
+    """Add the schedule's task if a tick is due, unless its last task is unfinished.
+
+    The stored next tick only moves forward, so a clock that steps back repeats nothing.
+    """
     spec = _spec(settings)
     upcoming = next(ticks(settings.cron, settings.timezone, now)).timestamp()
     session.backend.upsert(

@@ -1,4 +1,4 @@
-"""Writing in an application's own transaction: SQLAlchemy's, Django's or a driver's."""
+"""Writes in an application's own transaction: SQLAlchemy's, Django's or a driver's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,30 +18,32 @@ _compilers: dict[object, Compiler] = {}
 
 @contextlib.contextmanager
 def session(database: Database, given: Any) -> Iterator[Session]:
-    """The caller commits. Only a connection in autocommit gets a transaction of ours.
+    """Make a session on the application's connection, which the application then commits.
 
-    Errors stay those of the caller's library, which its own retry logic expects.
+    Only a connection in autocommit gets a transaction of ours. Errors stay those of the
+    application's library, which its own retry logic expects.
     """
     connection = _unwrapped(given)
     if isinstance(connection, Connection):
-        borrowed, driver = _through_sqlalchemy(database, connection)
+        joined, driver = _through_sqlalchemy(database, connection)
     else:
-        borrowed, driver = _through_driver(database, connection), connection
-    if other := database.backend.other_database(borrowed):
+        joined, driver = _through_driver(database, connection), connection
+    if other := database.backend.other_database(joined):
         raise _elsewhere(database, other)
-    began, must_commit = database.backend.join_transaction(borrowed, driver)
+    began, must_commit = database.backend.join_transaction(joined, driver)
     try:
-        yield borrowed
+        yield joined
     except BaseException:
         if began:
             with contextlib.suppress(Exception):
-                borrowed.script("ROLLBACK")
+                joined.script("ROLLBACK")
         raise
     if must_commit:
-        borrowed.script("COMMIT")
+        joined.script("COMMIT")
 
 
 def _unwrapped(given: Any) -> Any:
+    """Take the connection out of a SQLAlchemy Session or of Django's wrapper."""
     if hasattr(given, "run_sync"):
         raise InvalidInput(f"connection is an {type(given).__name__}; give it to an AsyncQueue")
     if hasattr(given, "get_bind"):
@@ -55,6 +57,7 @@ def _unwrapped(given: Any) -> Any:
 
 
 def _through_sqlalchemy(database: Database, connection: Connection) -> tuple[Session, Any]:
+    """Return a session on a SQLAlchemy connection, and the driver's connection beneath it."""
     dialect = connection.dialect
     _check_kind(database, dialect.name)
     key = (type(dialect), dialect.paramstyle, database.schema)

@@ -1,4 +1,4 @@
-"""A transaction that a service may write in, but not end."""
+"""Lets a service write in one of our transactions, but not end it."""
 
 import contextlib
 import re
@@ -17,7 +17,10 @@ _TIMEOUT_SLACK = 2.0
 
 
 class ServiceTransaction:
-    """Outside a transaction the driver commits each statement, so none may run there."""
+    """Refuses a service's commits and rollbacks, and its statements after a transaction's end.
+
+    Outside a transaction, the driver would commit each statement by itself.
+    """
 
     def __init__(self, connection: Connection, session: Session) -> None:
         self.connection = connection
@@ -27,8 +30,8 @@ class ServiceTransaction:
         event.listen(connection, "commit", _refuse)
         event.listen(connection, "before_cursor_execute", self._check_statement)
 
-    def take_back(self) -> None:
-        """The service has returned, and the statements that follow are ours."""
+    def finish(self) -> None:
+        """Check that the transaction can still commit, now that the service has returned."""
         self._require_open()
         if not self.connection.get_transaction().is_active:  # type: ignore[union-attr]
             _refuse()
@@ -53,8 +56,10 @@ class ServiceTransaction:
 
 
 @contextlib.contextmanager
-def lend(database: Database, token: str, timeout: float | None) -> Iterator[ServiceTransaction]:
-    """Rolled back unless the loan's session has committed."""
+def service_transaction(
+    database: Database, token: str, timeout: float | None
+) -> Iterator[ServiceTransaction]:
+    """Begin a service's transaction. It is rolled back unless its session has committed."""
     limit = timeout + _TIMEOUT_SLACK if timeout else None
     with database.shared_transaction(token, limit) as (connection, session):
         driver: Any = connection.connection.dbapi_connection
@@ -62,7 +67,7 @@ def lend(database: Database, token: str, timeout: float | None) -> Iterator[Serv
             with database.errors():
                 yield ServiceTransaction(connection, session)
         finally:
-            # SQLAlchemy would not after a refused commit, and would raise on a broken connection.
+            # SQLAlchemy would not roll back after a refused commit, and raises if disconnected.
             if not connection.closed:
                 try:
                     driver.rollback()

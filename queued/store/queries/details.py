@@ -1,4 +1,4 @@
-"""One task, with its history and a part of its tree."""
+"""Reads one task with its history and a part of its tree, for `queue show`."""
 
 from collections import deque
 
@@ -30,7 +30,8 @@ _BY_INTEREST = ("Error", "Processing", "Pending", "Cancelled", "Complete")
 
 
 def details(session: Session, backend: Backend, rules: Rules, task_id: int) -> TaskDetails | None:
-    task, row = search.task(session, task_id), session.row(_ONE, task=task_id)
+    task = search.task(session, task_id)
+    row = session.row(_ONE, task=task_id)
     if task is None or row is None:
         return None
     tree = _tree(session, row)
@@ -45,8 +46,10 @@ def details(session: Session, backend: Backend, rules: Rules, task_id: int) -> T
 
 
 def _tree(session: Session, row: Row) -> TreeNode:
+    """Read the tree below a task, breadth first, until there is no room to show more."""
     top = _node(session, row)
-    unvisited, room = deque([top]), _NODES_SHOWN
+    unvisited = deque([top])
+    room = _NODES_SHOWN
     while unvisited and room:
         parent = unvisited.popleft()
         rows: list[Row] = []

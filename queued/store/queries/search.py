@@ -1,4 +1,4 @@
-"""Finding tasks, their history and their errors."""
+"""Finds tasks, their history and their errors."""
 
 from typing import Any
 
@@ -43,6 +43,7 @@ def in_category(pattern: str) -> ColumnElement[bool]:
 
 
 def conditions(selection: Selection) -> list[ColumnElement[bool]]:
+    """Turn a selection into conditions on `queue`."""
     equal = {"model": selection.model, "error_type": selection.error_type}
     found = [q[name] == value for name, value in equal.items() if value is not None]
     if selection.ids is not None:
@@ -75,11 +76,12 @@ def task(session: Session, task_id: int) -> TaskRecord | None:
 
 
 def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
-    """Its status and run_at: enough to tell whether it is final."""
+    """Return a task's status and run_at, which tell whether it is final."""
     return session.row(_STATE, task=task_id)
 
 
 def missing(session: Session, ids: tuple[int, ...]) -> list[int]:
+    """Return the ids that no task has."""
     return sorted(set(ids).difference(session.values(_EXISTING, ids=json_list(ids))))
 
 
@@ -103,7 +105,7 @@ def history(session: Session, task_id: int) -> list[Trial]:
 
 
 def errors(session: Session, selection: Selection, limit: int | None) -> list[ErrorGroup]:
-    """The largest group first."""
+    """Group the selected tasks by model and error_type, the largest group first."""
     total = func.count()
     groups = session.rows(
         select(

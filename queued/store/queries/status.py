@@ -1,4 +1,4 @@
-"""The counts behind `status`, in one pass over the table."""
+"""Counts the tasks for `queue status`, in one pass over the table."""
 
 from datetime import UTC, datetime
 
@@ -15,11 +15,12 @@ from queued.store.queries.search import in_category
 from queued.store.session import Session, as_named
 from queued.store.tables import HOLDING, NOW, q
 
-_PENDING, _ERROR = q.status == sql_literal("Pending"), q.status == sql_literal("Error")
+_PENDING = q.status == sql_literal("Pending")
+_ERROR = q.status == sql_literal("Error")
 # A run_at in the past stays in its row for as long as no processor runs.
 _IS_DUE = (_PENDING & q.run_at.is_(None)) | ((q.run_at <= NOW) & (_PENDING | _ERROR))
 _DUE_SINCE = case((q.run_at > q.created, q.run_at), else_=func.coalesce(q.due, q.created))
-_TALLIES = select(
+_COUNTS = select(
     q.run_category,
     *(func.count().filter(q.status == sql_literal(status)) for status in Status),
     func.count().filter(_IS_DUE),
@@ -31,22 +32,23 @@ _HELD = select(q.run_category).where(HOLDING)
 def status(session: Session, rules: Rules, category: str | None, *, fold: Grouping) -> QueueStatus:
     now = session.now()
     chosen = [] if category is None else [in_category(category)]
-    tallies = as_named(CategoryCounts, session.rows(_TALLIES.where(*chosen), now=now))
+    counts = as_named(CategoryCounts, session.rows(_COUNTS.where(*chosen), now=now))
     holding = session.values(_HELD.where(*chosen))
     held = {name for name in holding if rules.category(name).on_error == "hold"}
     overview = Overview(rules, now, blocking.all_pauses(session), held)
     registered = processor_statuses(session)
     return QueueStatus(
-        categories=overview.lines(tallies, category, fold),
+        categories=overview.lines(counts, category, fold),
         processors=registered,
         paused=list(overview.pauses),
         unsent_messages=outbox.count_unsent(session),
-        notes=overview.notes(tallies, registered, complete=category is None),
+        notes=overview.notes(counts, registered, complete=category is None),
     )
 
 
 def processor_statuses(session: Session) -> list[ProcessorStatus]:
-    now, lanes_held = session.now(), lanes.counts(session)
+    now = session.now()
+    lanes_held = lanes.counts(session)
     return [
         ProcessorStatus(
             name=each.name,

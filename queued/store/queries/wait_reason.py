@@ -1,4 +1,4 @@
-"""Why a task is not running."""
+"""Explains why a task is not running."""
 
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from queued.store.tasks import trees
 
 
 class _Task(NamedTuple):
+    """Holds the columns that bear on why a task waits."""
+
     id: int
     model: str
     run_category: str
@@ -36,30 +38,40 @@ _CLAIMED = _COLUMNS.where(q.holder > literal_column("0"), q.run_category == bind
 def waiting_for(
     session: Session, backend: Backend, rules: Rules, task_id: int
 ) -> WaitingFor | None:
-    """None if it is running or final."""
+    """Say what a task is waiting for. None if it is running or final."""
     row = session.row(_ONE, task=task_id)
-    if row is None or is_final((task := _Task(*row)).status, task.run_at):
+    task = _Task(*row) if row else None
+    if task is None or is_final(task.status, task.run_at):
         return None
-    inquiry = _WaitDiagnosis(session, backend, rules, task)
+    diagnosis = _WaitDiagnosis(session, backend, rules, task)
     if task.holder is not None:
-        return inquiry.dead_processor(task)
-    return inquiry.itself() or inquiry.category() or inquiry.processor() or inquiry.line()
+        return diagnosis.dead_processor(task)
+    return (
+        diagnosis.own_state()
+        or diagnosis.category()
+        or diagnosis.processor()
+        or diagnosis.backlog()
+    )
 
 
 class _WaitDiagnosis:
+    """Looks for the reason in one place at a time. Each method returns None if it is not there."""
+
     def __init__(self, session: Session, backend: Backend, rules: Rules, task: _Task) -> None:
         self.session = session
         self.backend = backend
         self.rules = rules
         self.task = task
-        # SQLite takes a name that is not UTF-8. This is what a processor will mend it to.
+        # SQLite takes a name that is not UTF-8. This is what a processor will repair it to.
         self.name = task.run_category.encode(errors="surrogateescape").decode(errors="replace")
         self.now = session.now()
-        self.alive = {p.id: p for p in processors.everyone(session) if p.expires > self.now}
-        holders = blocking.blocking_tasks(session, rules, [self.name])
-        self.holder = holders[self.name][0] if holders else None
+        self.alive = {
+            each.id: each for each in processors.everyone(session) if each.expires > self.now
+        }
+        blockers = blocking.blocking_tasks(session, rules, [self.name])
+        self.blocker = blockers[self.name][0] if blockers else None
 
-    def itself(self) -> WaitingFor | None:
+    def own_state(self) -> WaitingFor | None:
         task = self.task
         if task.step == WAITING:
             if (child := trees.unfinished_child(self.session, task.id)) is None:
@@ -75,9 +87,9 @@ class _WaitDiagnosis:
     def category(self) -> WaitingFor | None:
         if pattern := blocking.pause_over(self.session, self.name):
             return WaitingFor("paused", f'"{pattern}" is paused; `queue resume` lifts that')
-        if self.holder and self.holder.id != self.task.id:
-            message = f"held by task {self.holder.id}, until that succeeds or is cancelled"
-            return WaitingFor("held", message, self.holder.id)
+        if self.blocker and self.blocker.id != self.task.id:
+            message = f"held by task {self.blocker.id}, until that succeeds or is cancelled"
+            return WaitingFor("held", message, self.blocker.id)
         if (opens := self.rules.category(self.name).opens_at(self.now)) > self.now:
             return _until("window", "the window opens at", opens)
         return None
@@ -89,16 +101,16 @@ class _WaitDiagnosis:
         message = "no live processor serves this category; start `queue processor`"
         return WaitingFor("no_processor", message)
 
-    def line(self) -> WaitingFor:
+    def backlog(self) -> WaitingFor:
         running = sorted(_Task(*row) for row in self.session.rows(_CLAIMED, category=self.name))
         if len(running) >= self.rules.category(self.name).concurrency:
             first = running[0]
             message = f"behind task {first.id}, which is running"
             return self.dead_processor(first) or WaitingFor("behind", message, first.id)
-        heads = self.backend.read_ready(self.session, [self.name], 1, lock=False)
-        head = self.holder or next(iter(heads), self.task)
-        ahead = None if head.id == self.task.id else head.id
-        limit = self.rules.policy(head.model, self.rules.category(self.name)).limit
+        ready = self.backend.read_ready(self.session, [self.name], 1, lock=False)
+        next_task = self.blocker or next(iter(ready), self.task)
+        ahead = None if next_task.id == self.task.id else next_task.id
+        limit = self.rules.policy(next_task.model, self.rules.category(self.name)).limit
         if limit in self.rules.limits and limit is not None:
             free = self.rules.rate(limit).next_start(
                 rate_limits.read(self.session, limit), self.now

@@ -1,4 +1,4 @@
-"""Adding tasks."""
+"""Inserts new tasks."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -19,7 +19,10 @@ _KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key")
 
 
 def add(session: Session, task: NewTask, channel: str | None = None) -> int:
-    """Its id, or that of the task that holds its unique_key. Notifies `channel`, if given."""
+    """Insert a task, and return its id or that of the task that holds its unique_key.
+
+    The same statement notifies `channel`, if one is given.
+    """
     statement = insert_task(tuple(task))
     while True:
         task_id = session.backend.insert_row(session, statement, channel, **task)
@@ -44,25 +47,28 @@ def add_all(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> lis
 
 
 def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:
-    """Batches that take several keys go one after another, or two would wait for each other."""
+    """Make batches that take several unique keys go one after another, or two could deadlock."""
     if sum("unique_key" in task for task in tasks) > 1:
         session.backend.lock_name(session, "unique keys")
 
 
 def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
-    chunk, size = [], 0
+    """Split tasks into lists that are small enough for one statement."""
+    chunk = []
+    size = 0
     for task in tasks:
         chunk.append(task)
         size += len(task.get("payload", "")) + len(task.get("meta_data", ""))
         if len(chunk) >= _CHUNK_TASKS or size >= _CHUNK_BYTES:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
 
 def add_from_broker(session: Session, database: Database, tasks: Iterable[NewTask]) -> None:
-    """In order, without the repeats, which the table's trigger discards.
+    """Insert tasks in order, without the duplicates, which the table's trigger discards.
 
     Nobody asks for the ids, so tasks with a unique_key need no statement each.
     """

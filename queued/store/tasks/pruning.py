@@ -1,4 +1,4 @@
-"""Deleting finished trees."""
+"""Deletes finished trees, in steps that are short enough not to hold up the processors."""
 
 from collections.abc import Generator, Iterator
 from itertools import islice
@@ -60,25 +60,27 @@ _DELETE_KEYS = delete(keys).where(
 def delete_finished(database: Database, cutoff: float, *, dry_run: bool = False) -> Iterator[int]:
     """Delete the trees that finished before `cutoff`, yielding the count after each short step."""
     search = _whole_trees(database, cutoff)
-    while (doomed := _gather(search)) is not None:
-        yield from [len(doomed)] if dry_run or not doomed else _delete(database, doomed, cutoff)
+    while (deletable := _gather(search)) is not None:
+        yield from (
+            [len(deletable)] if dry_run or not deletable else _delete(database, deletable, cutoff)
+        )
     if not dry_run:
         yield from _delete_free_keys(database)
 
 
 def _gather(search: Iterator[Deletable]) -> Deletable | None:
-    """What one step of the search finds, so that small trees share a commit. None at its end."""
-    doomed: Deletable = {}
+    """Collect what the search finds in one step, so small trees share a commit. None at its end."""
+    deletable: Deletable = {}
     step_ends = monotonic() + _SEARCH_SECONDS
     for found in search:
-        doomed |= found
-        if len(doomed) >= _CHUNK or monotonic() > step_ends:
-            return doomed
-    return doomed or None
+        deletable |= found
+        if len(deletable) >= _CHUNK or monotonic() > step_ends:
+            return deletable
+    return deletable or None
 
 
 def _whole_trees(database: Database, cutoff: float) -> Iterator[Deletable]:
-    """Yields after every query, and so often with nothing."""
+    """Search for trees that can go whole. It yields after every query, so often with nothing."""
     cursor = 0
     while True:
         with database.session() as session:
@@ -95,13 +97,14 @@ def _whole_trees(database: Database, cutoff: float) -> Iterator[Deletable]:
 
 
 def _members(database: Database, root: int, cutoff: float) -> Generator[Deletable, None, list[int]]:
-    """Returns the tree from its root down, or nothing if any of it must stay."""
-    members, unread = [root], [(root, 0)]
+    """Return a tree's ids from its root down, or none if any of it must stay."""
+    members = [root]
+    unread = [(root, 0)]
     while unread:
         parent, after = unread.pop()
         with database.session() as session:
             page = session.rows(_CHILDREN, task=parent, after=after, cutoff=cutoff)
-        if not all(deletable for _, deletable, _ in page):
+        if not all(can_go for _, can_go, _ in page):
             return []
         members += (id_ for id_, _, _ in page)
         unread += ((id_, 0) for id_, _, child in page if child is not None)
@@ -111,23 +114,24 @@ def _members(database: Database, root: int, cutoff: float) -> Generator[Deletabl
     return members
 
 
-def _delete(database: Database, doomed: Deletable, cutoff: float) -> Iterator[int]:
-    """A large tree takes several steps. Its root goes last, so a run that is cut short resumes."""
+def _delete(database: Database, deletable: Deletable, cutoff: float) -> Iterator[int]:
+    """Delete in steps. A tree's root goes last, so a run that is cut short can be resumed."""
     kept: set[int] = set()
-    remaining = (id_ for id_, root in doomed.items() if root not in kept)
+    remaining = (id_ for id_, root in deletable.items() if root not in kept)
     while chunk := list(islice(remaining, _CHUNK)):
         with database.transaction() as session:
             # Once any of a tree is replayed or locked, the rest stays: no task loses its parent.
-            wanted = {*chunk, *(doomed[id_] for id_ in chunk)}
+            wanted = {*chunk, *(deletable[id_] for id_ in chunk)}
             unchanged = session.values(_LOCK_DELETABLE, ids=json_list(wanted), cutoff=cutoff)
-            kept.update(doomed[id_] for id_ in wanted.difference(unchanged))
-            ids = json_list(id_ for id_ in chunk if doomed[id_] not in kept)
+            kept.update(deletable[id_] for id_ in wanted.difference(unchanged))
+            ids = json_list(id_ for id_ in chunk if deletable[id_] not in kept)
             deleted = session.run(_DELETE, ids=ids)
             session.run(_DELETE_HISTORY, ids=ids)
         yield deleted
 
 
 def _delete_free_keys(database: Database) -> Iterator[int]:
+    """Delete the unique keys that no task holds any more."""
     cursor = ""
     while True:
         with database.session() as session:

@@ -1,4 +1,4 @@
-"""Reading and locking trees."""
+"""Reads and locks trees of tasks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -37,7 +37,7 @@ _PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
 
 
 def descendants(*columns: Any) -> Select[Any]:
-    """Selects from all that descend from the tasks in the parameter `ids`."""
+    """Select from all tasks that descend from those in the parameter `ids`."""
     found = select(q.id).where(in_list(q.parent_id, "ids")).cte("found", recursive=True)
     # UNION rather than UNION ALL: a loop of parents, made by hand, must not hang us.
     found = found.union(select(_child.c.id).join(found, _child.c.parent_id == found.c.id))
@@ -45,17 +45,22 @@ def descendants(*columns: Any) -> Select[Any]:
 
 
 def children_after(*columns: Any) -> Select[Any]:
-    """Selects from the children of the parameter `task` whose id is above `after`, in order."""
+    """Select from the children of the parameter `task` whose id is above `after`, in order."""
     return select(*columns).where(_IS_CHILD, q.id > bindparam("after")).order_by(q.parent_id, q.id)
 
 
 def lock_roots(session: Session, root_ids: Iterable[int]) -> None:
-    """Whoever changes a tree locks its root first, so two last children see each other's end."""
+    """Lock the roots of trees that are about to change.
+
+    Every writer does so first. Otherwise two last children could finish together, neither would see
+    the other's end, and their parent would wait for ever.
+    """
     if session.backend.capabilities.row_locks and (ids := set(root_ids)):
         session.run(_LOCK, ids=json_list(ids))
 
 
 def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
+    """Lock the roots of the trees that these tasks are in."""
     if session.backend.capabilities.row_locks:
         lock_roots(session, session.values(_ROOTS, ids=json_list(ids)))
 
@@ -75,7 +80,7 @@ def child_counts(session: Session, task_id: int) -> dict[str, int]:
 
 
 def lineage(session: Session, task_id: int | None) -> dict[int, str | None]:
-    """The meta_data of a task and of its ancestors, by id, from the root down."""
+    """Return the meta_data of a task and of its ancestors, by id, from the root down."""
     found: dict[int, str | None] = {}
     while task_id is not None and task_id not in found:
         parent_id, found[task_id] = session.row(_PARENT, task=task_id) or (None, None)
