@@ -136,13 +136,18 @@ def _database(app: App) -> Results:
 def _schema(app: App) -> Results:
     with app.database.session() as session:
         version = schema.stored_version(app.database, session)
-    if version == schema.CURRENT_VERSION:
-        yield OK, f"version {version}"
-    elif version is None and app.config.auto_migrate:
+    if version is None and app.config.auto_migrate:
         yield WARNING, "there are no tables yet; `queue db upgrade` or any first use creates them"
+    elif version is None:
+        yield PROBLEM, "the tables are missing; run `queue db upgrade`"
     else:
-        state = f"of the older version {version}" if version else "missing"
-        yield PROBLEM, f"the tables are {state}; run `queue db upgrade`"
+        yield OK, f"version {version}"
+    if version == schema.RELEASED_VERSION:
+        need = f"version {schema.CURRENT_VERSION}"
+        if app.config.auto_migrate:
+            yield WARNING, f"new features need {need}; run `queue db upgrade`, or start a processor"
+        else:
+            yield PROBLEM, f"processors and new features need {need}; run `queue db upgrade`"
 
 
 def _processors(app: App) -> Results:

@@ -113,11 +113,10 @@ def upgrade(app: App, sql: bool, as_json: bool) -> None:
       queue db upgrade
       queue db upgrade --sql > queued.sql
     """
-    from queued.store.schema import CURRENT_VERSION, ensure_tables, upgrade_sql
+    from queued.store.schema import CURRENT_VERSION, ensure_tables
 
     if sql:
-        version = _version_if_reachable(app)
-        script = "" if version == CURRENT_VERSION else upgrade_sql(app.database, version)
+        version, script = _version_and_script(app)
         if as_json:
             say_json({"from": version, "to": CURRENT_VERSION, "sql": script})
         else:
@@ -134,15 +133,18 @@ def upgrade(app: App, sql: bool, as_json: bool) -> None:
         say(f"{did} the tables in {app.database} (version {CURRENT_VERSION}).")
 
 
-def _version_if_reachable(app: App) -> str | None:
-    """A script is often written on a machine that has no access to the database."""
-    from queued.store.schema import stored_version
+def _version_and_script(app: App) -> tuple[str | None, str]:
+    """Return the tables' version, and the script that brings them up to date.
 
-    if app.database_is_missing():
-        return None
-    try:
-        with app.database.session() as session:
-            return stored_version(app.database, session)
-    except DatabaseError as error:
-        remark(f"This script is for a database without the tables, because: {error}")
-        return None
+    A script is often written on a machine with no access to the database. It then creates them.
+    """
+    from queued.store import schema
+
+    if not app.database_is_missing():
+        try:
+            with app.database.session() as session:
+                if version := schema.stored_version(app.database, session):
+                    return version, schema.upgrade_sql(app.database, session)
+        except DatabaseError as error:
+            remark(f"This script is for a database without the tables, because: {error}")
+    return None, schema.creation_sql(app.database)

@@ -33,7 +33,7 @@ class Producer:
     def ready(self) -> Database:
         """Return the database, once it has its tables. The first use creates them."""
         if not self.has_tables:
-            schema.ensure_tables(self.database, create=self._auto_migrate, upgrade=False)
+            schema.ensure_usable_tables(self.database, create=self._auto_migrate)
             self.has_tables = True
         return self.database
 

@@ -1,7 +1,7 @@
 """The settings that decide how tasks run, as plain data that a processor also stores."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 from queued.model.execution import TaskRow
@@ -36,6 +36,11 @@ class Category(NamedTuple):
 
 
 Options = dict[str, Any]
+
+# Release 661afd3 reads the stored rules too. It crashes on any other top-level key, and on a limit
+# that is in use and is not a rate. It ignores unknown options, so newer fields are stored as one.
+_RELEASED_FIELDS = ("defaults", "categories", "services", "limits", "events")
+_NEWER_FIELDS_OPTION = "newer_fields"
 
 
 @dataclass
@@ -90,11 +95,20 @@ class Rules:
         ]
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        """Return the stored form, which the released code can read too."""
+        values = asdict(self)
+        stored = _only(_RELEASED_FIELDS, values)
+        newer = {name: value for name, value in values.items() if name not in stored}
+        stored["defaults"][_NEWER_FIELDS_OPTION] = newer
+        return json.dumps(stored)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+        """Read the stored form, and ignore what a later release has added to it."""
+        stored = json.loads(text)
+        newer = stored.get("defaults", {}).pop(_NEWER_FIELDS_OPTION, {})
+        known = tuple(each.name for each in fields(cls))
+        return cls(**_only(known, stored | newer))
 
 
 _PLAIN_CATEGORY = Category()

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `store.schema` gives it an open transaction, or none for a script."""
+"""Runs migration 0001 for Alembic, in the caller's transaction or as part of its script."""
 
 from alembic import context
 from sqlalchemy import text
@@ -7,7 +7,8 @@ from sqlalchemy.schema import CreateSchema
 from queued.store.tables import VERSION_TABLE
 
 given = context.config.attributes
-connection, schema = given["connection"], given["schema"]
+connection = given["connection"]
+schema = given["schema"]
 
 context.configure(
     connection=connection,
@@ -15,12 +16,12 @@ context.configure(
     dialect_opts={"paramstyle": "named"},
     version_table=VERSION_TABLE,
     version_table_schema=schema,
-    transactional_ddl=True,
+    # The caller begins and commits, because migration 0002 follows in the same transaction.
+    transactional_ddl=False,
     literal_binds=connection is None,
 )
-with context.begin_transaction():
-    # Even with IF NOT EXISTS, creating a schema takes a right that its owner may lack.
-    exists = text("SELECT 1 FROM pg_namespace WHERE nspname = :schema").bindparams(schema=schema)
-    if schema and not (connection and connection.scalar(exists)):
-        context.execute(CreateSchema(schema, if_not_exists=True))
-    context.run_migrations()
+# Even with IF NOT EXISTS, creating a schema takes a right that its owner may lack.
+exists = text("SELECT 1 FROM pg_namespace WHERE nspname = :schema").bindparams(schema=schema)
+if schema and not (connection and connection.scalar(exists)):
+    context.execute(CreateSchema(schema, if_not_exists=True))
+context.run_migrations()

@@ -1,0 +1,56 @@
+"""Defines what a migration after 0001 is made of.
+
+Each step commits by itself and is recorded in `queue_migrations`, so that no lock is held for long
+and an interrupted upgrade goes on where it stopped.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    """Describes the database that statements are written for."""
+
+    dialect: str
+    schema: str | None
+    # False while the tables are being created: all steps then share that one transaction.
+    in_use: bool
+
+    @property
+    def is_postgres(self) -> bool:
+        return self.dialect == "postgresql"
+
+    def qualified(self, name: str) -> str:
+        return f'"{self.schema}".{name}' if self.schema else name
+
+    def limit_lock_waits(self) -> list[str]:
+        """Return what makes a transaction give up soon on a lock that another one holds.
+
+        On PostgreSQL, producers line up behind a statement that is waiting to alter their table.
+        """
+        return ["SET LOCAL lock_timeout = '200ms'"] if self.is_postgres else []
+
+    def stand_by(self) -> list[str]:
+        """Return what lets a transaction keep its locks while a step runs outside it.
+
+        The statement also frees the snapshot of the last query, for which PostgreSQL's CREATE INDEX
+        CONCURRENTLY would wait forever.
+        """
+        return ["SET LOCAL idle_in_transaction_session_timeout = 0"] if self.is_postgres else []
+
+
+class Step(NamedTuple):
+    """Holds the statements of one change to the tables."""
+
+    version: str
+    name: str
+    statements: Sequence[str]
+    # False for CREATE INDEX CONCURRENTLY. The step must then clear up after an interrupted run.
+    in_transaction: bool = True
+
+    def record(self, target: Target) -> str:
+        """Return the statement that records the step as done."""
+        return (
+            f"INSERT INTO {target.qualified('queue_migrations')} (version, step)"
+            f" VALUES ('{self.version}', '{self.name}') ON CONFLICT DO NOTHING"
+        )

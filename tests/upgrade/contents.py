@@ -1,0 +1,47 @@
+"""Reads a database's definitions and rows, so that two states can be compared."""
+
+import sqlalchemy
+
+_POSTGRES_DEFINITIONS = """
+    SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable, column_default,
+        collation_name) FROM information_schema.columns WHERE table_schema = :schema
+    UNION ALL SELECT pg_get_indexdef(indexrelid) || indisvalid FROM pg_index
+        JOIN pg_class ON oid = indexrelid WHERE relnamespace = to_regnamespace(:schema)
+    UNION ALL SELECT concat_ws(' ', relname, reloptions, relacl) FROM pg_class
+        WHERE relnamespace = to_regnamespace(:schema)
+    UNION ALL SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint
+        WHERE connamespace = to_regnamespace(:schema)
+    UNION ALL SELECT pg_get_functiondef(oid) FROM pg_proc
+        WHERE pronamespace = to_regnamespace(:schema)
+    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal
+"""
+
+
+def table_names(project):
+    return sqlalchemy.inspect(project.engine).get_table_names(project.settings.get("schema"))
+
+
+def definitions(project):
+    """Return every table, column, index, constraint and trigger, and the recorded versions."""
+    schema = project.settings.get("schema")
+    if project.engine.name == "sqlite":
+        found = project.sql("SELECT coalesce(sql, name) FROM sqlite_master")
+    else:
+        found = project.sql(_POSTGRES_DEFINITIONS, schema=schema or "public")
+    for table in "queue_version", "queue_migrations":
+        found += project.sql(
+            f"SELECT * FROM {schema}.{table}" if schema else f"SELECT * FROM {table}"
+        )
+    return sorted(" ".join(" ".join(row).split()) for row in found)
+
+
+def columns(project):
+    inspector = sqlalchemy.inspect(project.engine)
+    return {t: [each["name"] for each in inspector.get_columns(t)] for t in table_names(project)}
+
+
+def rows(project, columns_by_table):
+    return {
+        table: project.sql(f"SELECT {', '.join(names)} FROM {table} ORDER BY 1")
+        for table, names in columns_by_table.items()
+    }
