@@ -89,6 +89,8 @@ def main(
         peers = [] if no_peers else install_peers(oban_python)
         failed = run_suite([SCENARIOS[name] for name in chosen], peers, runs, scale, against, rows)
         tables.print_table(results.figures(chosen))
+        if rows and not failed and not results.figures(chosen):
+            raise click.UsageError("--row names no row of these scenarios; --list shows them")
         if failed:
             raise click.ClickException(f"these scenarios failed: {', '.join(failed)}")
 
