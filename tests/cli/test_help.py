@@ -45,7 +45,7 @@ def test_help_loads_no_library_but_click():
 
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1]
 
-    assert "queued.cli.doctor" in loaded.split()
+    assert "queued.cli.health" in loaded.split()
     assert not {"sqlalchemy", "pydantic", "rich", "structlog", "filelock"} & set(loaded.split())
 
 
