@@ -25,6 +25,8 @@ class Policy(NamedTuple):
 
 
 class Category(NamedTuple):
+    """Holds the settings of the `[categories]` entry that applies to a category."""
+
     pattern: str | None = None
     on_error: str = "continue"
     concurrency: int = 1
@@ -45,6 +47,8 @@ _NEWER_FIELDS_OPTION = "newer_fields"
 
 @dataclass
 class Rules:
+    """Resolves the settings that apply to a category, and to a service within it."""
+
     defaults: Options = field(default_factory=dict)
     categories: dict[str, Options] = field(default_factory=dict)
     services: dict[str, Options] = field(default_factory=dict)

@@ -42,6 +42,8 @@ class Recorded(NamedTuple):
 
 
 class _Start(NamedTuple):
+    """Pairs a started task with its outcome, and the cycle that claimed it."""
+
     row: TaskRow
     outcome: Outcome
     cycle: int

@@ -17,6 +17,8 @@ _SYNC, _FAILED = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
 
 
 class _Statement(NamedTuple):
+    """Holds a statement as libpq takes it, with the loader that decodes its rows."""
+
     sql: bytes
     parameters: list[str]
     # Behind a pooler it has none, and is parsed each time.
@@ -25,6 +27,8 @@ class _Statement(NamedTuple):
 
 
 class Result(NamedTuple):
+    """Gives a libpq result's rows and row count, as a cursor would."""
+
     stored: Any
     loader: abc.Transformer
 
