@@ -49,6 +49,7 @@ SERVICES = """
         "segfault": segfault,
         "kill its group": lambda: os.killpg(0, signal.SIGKILL),
         "close every file": lambda: os.closerange(0, 256),
+        "write to the pipe": lambda: os.write(int(sys.argv[2]), b"not a message"),
         "sys.exit": lambda: sys.exit(0),
         "KeyboardInterrupt": lambda: throw(KeyboardInterrupt),
         "unprintable error": lambda: throw(Unprintable),
@@ -96,7 +97,9 @@ def run_among_neighbours(project, act, **options):
     return project.queue.get(ids[40])
 
 
-@pytest.mark.parametrize("act", ["exit", "segfault", "kill its group", "close every file"])
+@pytest.mark.parametrize(
+    "act", ["exit", "segfault", "kill its group", "close every file", "write to the pipe"]
+)
 def test_a_task_that_ends_its_worker_fails_alone(project, act):
     task = run_among_neighbours(project, act)
 
