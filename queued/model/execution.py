@@ -16,6 +16,10 @@ WAITING: Final = "waiting"
 # A cleanup that is cut short by a crash is started at most this often.
 CLEANUP_STARTS: Final = 3
 
+# `new_tuple(Kind, values)` builds a NamedTuple from all of its values, in half the time that its
+# constructor takes. It checks nothing, so it is only for what is built once per task.
+new_tuple: Final = tuple.__new__
+
 
 class TaskRow(NamedTuple):
     """Holds the columns of a ready task, as they were just before it was claimed."""

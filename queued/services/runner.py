@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
-from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, TaskRow
+from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, TaskRow, new_tuple
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
 from queued.services.loop import await_if_needed
@@ -53,7 +53,8 @@ class Runner:
         has_effects = context.children or context.messages
         effects = Effects(context.children, context.messages) if has_effects else None
         duration = monotonic() - began
-        return Outcome(OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects), None
+        values = OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects, False
+        return new_tuple(Outcome, values), None
 
     def _call(self, task: Task, row: TaskRow) -> Any:
         """Check the task's JSON, make it the current task, and return its service's value."""

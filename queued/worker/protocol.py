@@ -15,8 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
-from queued.model.batch import Batch, LaneClaim, TaskUpdate
-from queued.model.execution import Effects, Outcome, OutcomeKind, TaskRow
+from queued.model.batch import TaskUpdate
+from queued.model.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
 from queued.model.requests import Request
 from queued.model.sources import Sources
 
@@ -41,9 +41,9 @@ class TransactionTicket(NamedTuple):
 
 
 class RunBatch(NamedTuple):
-    """Tells a worker to run a batch."""
+    """Tells a worker to run a batch. Each claim is its rows and their ancestors' meta_data."""
 
-    batch: Batch
+    claims: list[tuple[list[TaskRow], list[str]]]
     transaction: TransactionTicket | None
 
 
@@ -86,7 +86,7 @@ class BatchEnded(NamedTuple):
 
 
 class BadFrame(NamedTuple):
-    """Stands for bytes that are not a message. Nothing after them can be trusted."""
+    """Stands for bytes that are not a message."""
 
 
 ToWorker = WorkerSettings | RunBatch | Reply
@@ -95,11 +95,9 @@ Message = ToWorker | FromWorker
 
 _Codec = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
-_HEADER = struct.Struct("<HBI")
-_MARKER = 0xF9C1
+_HEADER = struct.Struct("<2sBI")
+_MARKER = b"\xc1\xf9"  # Neither byte occurs in UTF-8 text.
 _OUTCOME_KINDS = tuple(OutcomeKind)
-# Builds a NamedTuple without a call of its Python constructor, for what is built once per task.
-_new = tuple.__new__
 
 
 def encode(message: Message) -> bytes:
@@ -111,50 +109,55 @@ def encode(message: Message) -> bytes:
 def decode(buffer: bytearray) -> list[Message | BadFrame]:
     """Remove the complete frames from the front of the buffer, and return their messages."""
     messages: list[Message | BadFrame] = []
+    size = len(buffer)
+    header_size = _HEADER.size
     start = 0
-    while (body := start + _HEADER.size) <= len(buffer):
+    while (body := start + header_size) <= size:
         marker, tag, length = _HEADER.unpack_from(buffer, start)
         if marker != _MARKER:
-            return [*messages, BadFrame()]
-        if body + length > len(buffer):
+            # Later frames are still read: they may report tasks that have run since.
+            messages.append(BadFrame())
+            next_marker = buffer.find(_MARKER, start)
+            start = size - 1 if next_marker < 0 else next_marker
+            continue
+        if body + length > size:
             break
         start = body + length
         try:
             messages.append(_DECODERS[tag](marshal.loads(buffer[body:start])))
         except (EOFError, IndexError, TypeError, ValueError):
-            return [*messages, BadFrame()]
+            messages.append(BadFrame())
     del buffer[:start]
     return messages
 
 
 def _flatten_batch(message: RunBatch) -> tuple[Any, ...]:
-    claims = [(lane, list(map(tuple, rows)), *rest) for lane, rows, *rest in message.batch]
+    claims = [(list(map(tuple, rows)), inherited) for rows, inherited in message.claims]
     return claims, message.transaction and tuple(message.transaction)
 
 
 def _build_batch(fields: tuple[Any, ...]) -> RunBatch:
     claims, transaction = fields
-    batch = [
-        _new(LaneClaim, (lane, [_new(TaskRow, row) for row in rows], *rest))
-        for lane, rows, *rest in claims
-    ]
-    return RunBatch(batch, transaction and TransactionTicket(*transaction))
+    for rows, _ in claims:
+        for index, row in enumerate(rows):
+            rows[index] = new_tuple(TaskRow, row)
+    return RunBatch(claims, transaction and TransactionTicket(*transaction))
 
 
 def _flatten_ended(message: TaskEnded) -> tuple[Any, ...]:
     task_id, instant, ends_claim, outcome = message
     kind, duration, result, error_type, error, snooze, effects, stored = outcome
-    plain = int(kind), duration, result, error_type, error, snooze, effects and (*effects,), stored
+    parts = effects and tuple(effects)
+    plain = int(kind), duration, result, error_type, error, snooze, parts, stored
     return task_id, instant, ends_claim, plain
 
 
 def _build_ended(fields: tuple[Any, ...]) -> TaskEnded:
     task_id, instant, ends_claim, plain = fields
-    number, duration, result, error_type, error, snooze, effects, stored = plain
-    kind = _OUTCOME_KINDS[number]
-    effects = effects and Effects(*effects)
-    outcome = _new(Outcome, (kind, duration, result, error_type, error, snooze, effects, stored))
-    return _new(TaskEnded, (task_id, instant, ends_claim, outcome))
+    number, duration, result, error_type, error, snooze, parts, stored = plain
+    effects = parts and Effects(*parts)
+    values = _OUTCOME_KINDS[number], duration, result, error_type, error, snooze, effects, stored
+    return new_tuple(TaskEnded, (task_id, instant, ends_claim, new_tuple(Outcome, values)))
 
 
 # How to turn a message into built-in types and back, where its fields are not of such types.

@@ -10,8 +10,8 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from queued.model.batch import BATCH_EXPIRY, Batch
-from queued.model.execution import OutcomeKind
+from queued.model.batch import BATCH_EXPIRY
+from queued.model.execution import OutcomeKind, new_tuple
 from queued.services.context import ExecutionContext
 from queued.services.runner import Runner, RunResult
 from queued.services.task import Task, worker_current
@@ -45,17 +45,17 @@ class SerialExecutor:
         while isinstance(message := self._channel.receive(), RunBatch):
             # This comes before the batch's clock starts: importing SQLAlchemy uses no timeout.
             run = self._choose_runner(message.transaction)
-            self._run_batch(message.batch, run)
+            self._run_batch(message, run)
             self._channel.send_and_wake(BatchEnded())
             self._process_state.after_batch()
 
-    def _run_batch(self, batch: Batch, run: Callable[[Task], RunResult]) -> None:
+    def _run_batch(self, batch: RunBatch, run: Callable[[Task], RunResult]) -> None:
         channel = self._channel
         began = monotonic()
         channel.send(BatchBegan(began))
-        for claim in batch:
-            for row in claim.rows:
-                context = ExecutionContext(row, claim.inherited, channel)
+        for rows, inherited in batch.claims:
+            for row in rows:
+                context = ExecutionContext(row, inherited, channel)
                 worker_current.task = task = Task(context)
                 outcome = run(task)[0]
                 worker_current.task = None
@@ -67,7 +67,7 @@ class SerialExecutor:
                     or bool(context.children)
                     or context.changed_root
                 )
-                channel.send(TaskEnded(row.id, monotonic(), ends_claim, outcome))
+                channel.send(new_tuple(TaskEnded, (row.id, monotonic(), ends_claim, outcome)))
                 # Checking after the report lets the processor take the rest back without asking.
                 if monotonic() > began + BATCH_EXPIRY:
                     return

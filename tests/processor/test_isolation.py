@@ -49,7 +49,7 @@ SERVICES = """
         "segfault": segfault,
         "kill its group": lambda: os.killpg(0, signal.SIGKILL),
         "close every file": lambda: os.closerange(0, 256),
-        "write to the pipe": lambda: os.write(int(sys.argv[2]), b"not a message"),
+        "write to the pipe": lambda: (os.write(int(sys.argv[2]), b"stray bytes"), time.sleep(600)),
         "sys.exit": lambda: sys.exit(0),
         "KeyboardInterrupt": lambda: throw(KeyboardInterrupt),
         "unprintable error": lambda: throw(Unprintable),

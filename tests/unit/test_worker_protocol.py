@@ -16,14 +16,14 @@ from queued.model.sources import ServiceSource, Sources
 from queued.worker import protocol
 from queued.worker.channel import ProcessorChannel
 from queued.worker.protocol import BadFrame, BatchEnded, Reply, RunBatch, decode, encode
-from tests.support.rows import lane_claim
+from tests.support.rows import task_row
 
 SOURCES = Sources("/app", [], {}, {"a": ServiceSource("m:f", None, {"since": date(2020, 1, 2)})})
 EFFECTS = Effects([{"model": "child"}], [("id", "key", "{}")])
 MESSAGES = [
     protocol.WorkerSettings(SOURCES, True, "sqlite:///queue.db", None),
-    RunBatch([lane_claim("a", 1, 2), lane_claim("b", 3)], None),
-    RunBatch([lane_claim("a", 1)], protocol.TransactionTicket("{}", 1, 2, "token")),
+    RunBatch([([task_row(1), task_row(2)], []), ([task_row(3)], ["{}"])], None),
+    RunBatch([([task_row(1)], [])], protocol.TransactionTicket("{}", 1, 2, "token")),
     Reply(7, [{"id": 1}]),
     protocol.Loaded({"a": {"timeout": 1.5}}),
     protocol.LoadFailed("no such module"),
@@ -61,10 +61,10 @@ FRAME = encode(Reply(1, "value"))
     [b"a service's own output\n", FRAME[:2] + b"\xff" + FRAME[3:], FRAME[:7] + b"\0" + FRAME[8:]],
     ids=["text", "unknown type", "unreadable body"],
 )
-def test_a_bad_frame_keeps_the_messages_before_it_and_drops_the_rest(bad):
+def test_a_bad_frame_is_reported_between_the_messages_around_it(bad):
     messages = decode(bytearray(FRAME + bad + FRAME))
 
-    assert list(map(type, messages)) == [Reply, BadFrame]
+    assert list(map(type, messages)) == [Reply, BadFrame, Reply]
 
 
 class Connection:
@@ -98,7 +98,7 @@ def connection():
 
 
 def test_replies_in_any_order_reach_the_threads_that_asked(connection):
-    batch = RunBatch([lane_claim("a", 1)], None)
+    batch = RunBatch([([task_row(1)], [])], None)
     with ThreadPoolExecutor(6) as threads:
         instruction = threads.submit(connection.channel.receive)
         answers = [threads.submit(connection.channel.ask, ReadTask(n)) for n in range(5)]
@@ -111,7 +111,7 @@ def test_replies_in_any_order_reach_the_threads_that_asked(connection):
 
 
 def test_messages_that_arrive_together_are_all_received_before_the_end(connection):
-    batches = [RunBatch([lane_claim("a", n)], None) for n in (1, 2)]
+    batches = [RunBatch([([task_row(n)], [])], None) for n in (1, 2)]
     connection.socket.sendall(b"".join(map(encode, batches)))
     connection.socket.shutdown(socket.SHUT_WR)
 

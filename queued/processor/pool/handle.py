@@ -19,7 +19,7 @@ from typing import Any
 
 from queued.model import execution
 from queued.model.batch import BATCH_EXPIRY, Batch, LaneClaim, LaneResult, TaskUpdate, unstarted
-from queued.model.execution import Outcome, TaskRow
+from queued.model.execution import Outcome, TaskRow, new_tuple
 from queued.model.requests import Request
 from queued.processor.event_loop import EventLoop
 from queued.processor.pool.timeouts import StopConditions
@@ -43,7 +43,7 @@ class WorkerState(Enum):
 
 
 class UnexpectedMessage(Exception):
-    """Says that a worker sent a bad frame, or the outcome of a task that it was not running."""
+    """Says that a worker sent the outcome of a task that it was not running."""
 
 
 class WorkerHandle:
@@ -79,7 +79,8 @@ class WorkerHandle:
     def run(self, batch: Batch, transaction: protocol.TransactionTicket | None) -> None:
         self.state = WorkerState.BUSY
         self.batch = RunningBatch(batch, monotonic())
-        self.process.send(protocol.RunBatch(batch, transaction))
+        claims = [(claim.rows, claim.inherited) for claim in batch]
+        self.process.send(protocol.RunBatch(claims, transaction))
 
     def reply(self, request: Request, value: Any) -> None:
         self.process.send(protocol.Reply(request.request_id, value))
@@ -143,10 +144,7 @@ class WorkerHandle:
                     self._handle(message)
         except UnexpectedMessage:
             self.process.stop_reading()
-            how = "sent an invalid message, perhaps because a service wrote to the worker's pipe"
-            if self.declared is None:
-                self.problem = f"a worker {how}"
-            self.kill(execution.worker_died(how, 0))
+            self._kill_for_invalid_message()
         if self.process.hung_up and not self.is_ending:
             self.kill(None)
         self.process.watch_pipe(self.state != WorkerState.IDLE)
@@ -172,7 +170,13 @@ class WorkerHandle:
         elif isinstance(message, protocol.LoadFailed):
             self.problem = message.problem
         elif isinstance(message, protocol.BadFrame):
-            raise UnexpectedMessage
+            self._kill_for_invalid_message()
+
+    def _kill_for_invalid_message(self) -> None:
+        how = "sent an invalid message, perhaps because a service wrote to the worker's pipe"
+        if self.declared is None:
+            self.problem = f"a worker {how}"
+        self.kill(execution.worker_died(how, 0))
 
 
 class RunningBatch:
@@ -245,7 +249,9 @@ class RunningBatch:
         claim = self._claims.popleft()
         outcomes = self._outcomes
         self._outcomes = []
-        return LaneResult(claim, claim.rows[: len(outcomes)], outcomes, claim.rows[len(outcomes) :])
+        rows = claim.rows
+        count = len(outcomes)
+        return new_tuple(LaneResult, (claim, rows[:count], outcomes, rows[count:], True))
 
 
 class WorkerProcess:
