@@ -76,12 +76,12 @@ class Producer:
         def insert(session: Session) -> list[int]:
             if connection is None:
                 adding.lock_unique_keys(session, tasks)
-            return adding.add_all(session, self.database.backend, tasks)
+            return adding.add_all(session, tasks)
 
         return self._write_on(connection, insert) if tasks else []
 
     def add_stream(self, given: Iterable[Mapping[str, Any]]) -> int:
-        database = self.ready()
+        self.ready()
         # Through a file, so that a slow source holds no lock and a deadlock can be retried.
         with tempfile.TemporaryFile() as spool:
             count = 0
@@ -91,7 +91,7 @@ class Producer:
 
             def insert(session: Session) -> None:
                 for chunk in _read_back(spool):
-                    adding.add_all(session, database.backend, chunk)
+                    adding.add_all(session, chunk)
 
             self.write(insert)
         return count

@@ -181,7 +181,7 @@ class Queue:
         check_id(task_id)
         database = self._database
         rules = self._rules()
-        found = database.read(lambda s: details.details(s, database.backend, rules, task_id))
+        found = database.read(lambda s: details.details(s, rules, task_id))
         if found is None:
             raise TaskNotFound(task_id)
         return found
@@ -274,8 +274,7 @@ class Queue:
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""
         check_name(category, "category")
-        backend = self._database.backend
-        return self._producer.write(lambda session: blocking.pause(session, backend, category))
+        return self._producer.write(lambda session: blocking.pause(session, category))
 
     def resume(self, category: str) -> builtins.list[str]:
         """Lift every pause that the name or prefix covers, and return them."""
@@ -292,7 +291,7 @@ class Queue:
         for count in pruning.delete_finished(database, cutoff, dry_run=dry_run):
             deleted += count
             if count and not dry_run:
-                database.give_way()
+                database.yield_write_lock()
         return deleted
 
     @property

@@ -214,14 +214,14 @@ class Daemon:
         """Make statements fail that have had no answer for too long, so that they are retried."""
         lease = self._settings().processor.lease
         heartbeat_limit = max(lease / 5, 2 if self._monitor.lease else 30)
-        self._heartbeat.connection.cut_if_silent_since(now - heartbeat_limit)
+        self._heartbeat.connection.abort_if_silent_since(now - heartbeat_limit)
         limit = max(lease / 3, _HANG_SECONDS)
         # A cycle gets longer each time, in case it is only slow.
         cycle_limit = limit * min(1 + self._dispatch.failures, 6)
-        self._dispatch_connection.cut_if_silent_since(now - cycle_limit)
+        self._dispatch_connection.abort_if_silent_since(now - cycle_limit)
         others = self._rescuer.connection, self._maintenance_connection, self._requests.connection
         for connection in others:
-            connection.cut_if_silent_since(now - limit * 2)
+            connection.abort_if_silent_since(now - limit * 2)
         return now + 1
 
     # Events

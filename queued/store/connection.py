@@ -28,7 +28,7 @@ class DedicatedConnection:
                 if self._session is None:
                     self._connection = self.database.open_connection()
                     self._session = self.database.session_on(self._connection)
-                    self._session.watched(backend.prepare, self._connection)
+                    self._session.timed_call(backend.prepare, self._connection)
                     self._session = backend.dedicated_session(
                         self.database.compiler, self._connection
                     )
@@ -44,7 +44,7 @@ class DedicatedConnection:
             yield session
             session.script("COMMIT")
 
-    def cut_if_silent_since(self, instant: float) -> None:
+    def abort_if_silent_since(self, instant: float) -> None:
         """Abort the statement under way, if it began before this `time.monotonic()`."""
         with self._lock:
             since = self._session and self._session.busy_since

@@ -119,7 +119,7 @@ class Database:
         ):
             return work(session)
 
-    def give_way(self) -> None:
+    def yield_write_lock(self) -> None:
         """Sleep briefly between the transactions of a long job, where there is one write lock.
 
         SQLite's write lock is not fair, so a tight loop would starve other writers.

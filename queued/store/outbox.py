@@ -4,16 +4,14 @@ Each is stored in the same transaction as the change that it reports.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from itertools import groupby
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
+from sqlalchemy import Integer, bindparam, case, delete, func, insert, literal_column, select
 
-from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
-from queued.store.expressions import byte_length, elements, in_list, json_list
+from queued.model.message import ROUTING_KEYS, Message, new_ids
+from queued.store.expressions import byte_length, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import outbox
 
@@ -22,26 +20,13 @@ __all__ = ["ROUTING_KEYS", "Event", "add", "add_events", "count_unsent"]
 _INLINE_BYTES = 4096
 _BATCH_BYTES = 4 * 1024 * 1024
 
-
-def _number(value: int) -> Any:
-    return literal_column(str(value), Integer)
-
-
 _ADD = insert(outbox).values({name: bindparam(name) for name in Message._fields})
-# Each element is a message's id and then its body: one statement stores any number.
-_JOINED = elements("messages").c.value
-_ADD_JOINED = insert(outbox).from_select(
-    Message._fields,
-    select(
-        func.substr(_JOINED, _number(1), _number(ID_LENGTH)),
-        bindparam("key", type_=Text),
-        func.substr(_JOINED, _number(ID_LENGTH + 1)),
-    ),
-)
 _COUNT = select(func.count()).select_from(outbox)
 _FIRST_ID = select(func.min(outbox.c.id))
 _LAST_ID = select(func.max(outbox.c.id))
-_SMALL_BODY = case((byte_length(outbox.c.body) <= _number(_INLINE_BYTES), outbox.c.body))
+_SMALL_BODY = case(
+    (byte_length(outbox.c.body) <= literal_column(str(_INLINE_BYTES), Integer), outbox.c.body)
+)
 _OLDEST = (
     select(outbox.c.id, outbox.c.message_id, outbox.c.routing_key, _SMALL_BODY)
     .order_by(outbox.c.id)
@@ -79,21 +64,12 @@ def add(session: Session, messages: Iterable[tuple[str, str, str]]) -> None:
 
 
 def add_events(session: Session, events: Iterable[Event], now: float) -> None:
+    """Store one message per event."""
+    events = list(events)
     time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
-    for status, run in groupby(events, attrgetter("status")):
-        bodies = list(_bodies(run, time))
-        joined = json_list(map(str.__add__, new_ids(len(bodies)), bodies))
-        session.run(_ADD_JOINED, key=ROUTING_KEYS[status], messages=joined)
-
-
-def _bodies(events: Iterable[Event], time: str) -> Iterator[str]:
-    # The events of a batch mostly differ in their id alone, so the rest is encoded once.
-    tails: dict[tuple[object, ...], str] = {}
-    for event in events:
-        if (tail := tails.get(rest := event[1:])) is None:
-            fields = dict(zip(Event._fields[1:], rest, strict=True), time=time)
-            tail = tails[rest] = json.dumps(fields)[1:]
-        yield f'{{"id": {event.id}, {tail}'
+    keys = (ROUTING_KEYS[event.status] for event in events)
+    bodies = (json.dumps({**event._asdict(), "time": time}) for event in events)
+    add(session, zip(new_ids(len(events)), keys, bodies, strict=True))
 
 
 def count_unsent(session: Session) -> int:

@@ -125,7 +125,7 @@ class Session:
         """
         compiled = self._compiler.compile(statement)
         self.writes += compiled.is_write
-        self.watched(self._post or self._execute, compiled.sql, compiled.arguments(given))
+        self.timed_call(self._post or self._execute, compiled.sql, compiled.arguments(given))
 
     def postpone(self, statement: ClauseElement, /, **given: Any) -> None:
         """Keep a statement for `catch_up`, which must be called before anything depends on it."""
@@ -141,7 +141,7 @@ class Session:
         compiled = self._compiler.compile(statement)
         if arguments := [compiled.arguments(row) for row in rows]:
             self.writes += compiled.is_write
-            self.watched(self._execute_many, compiled.sql, arguments)
+            self.timed_call(self._execute_many, compiled.sql, arguments)
 
     def rows(self, statement: ClauseElement, /, **given: Any) -> list[Row]:
         rows: list[Row] = self.cursor(statement, **given).fetchall()
@@ -165,7 +165,7 @@ class Session:
 
     def script(self, sql: str) -> Any:
         """Run plain SQL that has no parameters."""
-        return self.watched(self._execute, sql, ())
+        return self.timed_call(self._execute, sql, ())
 
     def post_scripts(self, scripts: list[str]) -> None:
         """Send several pieces of plain SQL, in one round trip at most."""
@@ -173,7 +173,7 @@ class Session:
             self.script("; ".join(scripts))
         else:
             for sql in scripts:
-                self.watched(self._post, sql, ())
+                self.timed_call(self._post, sql, ())
 
     def now(self) -> float:
         """Read the database's clock, in seconds since 1970."""
@@ -181,13 +181,13 @@ class Session:
 
     def cursor(self, statement: ClauseElement, /, **given: Any) -> Any:
         compiled = self._compiler.compile(statement)
-        cursor = self.watched(self._execute, compiled.sql, compiled.arguments(given))
+        cursor = self.timed_call(self._execute, compiled.sql, compiled.arguments(given))
         # A driver may not know the count of a statement that returns rows until they are read.
         if compiled.is_write and (cursor.rowcount or compiled.returns_rows):
             self.writes += 1
         return cursor
 
-    def watched(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def timed_call(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Call the driver, with `busy_since` set for as long as that takes."""
         self.busy_since = time.monotonic()
         try:

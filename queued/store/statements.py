@@ -20,7 +20,6 @@ from sqlalchemy import (
     literal_column,
     null,
     select,
-    true,
     update,
 )
 
@@ -36,21 +35,14 @@ from queued.store.expressions import (
     unindexed,
 )
 from queued.store.session import Session
-from queued.store.tables import NOW, READY, RUN_ORDER, q, queue
+from queued.store.tables import READY, RUN_ORDER, q, queue
 
 # Larger documents are read only for tasks that are claimed, not for all that are looked at.
 INLINE_BYTES = 4096
 
 IDS = in_list(q.id, "ids")
-ME = bindparam("me", type_=BigInteger)
-HELD_BY_PROCESSOR = unindexed(q.holder == ME)
-COMPLETE: dict[str, Any] = {
-    "status": sql_literal("Complete"),
-    "executed": true(),
-    "finished": NOW,
-    "holder": null(),
-    "stopping": false(),
-}
+PROCESSOR = bindparam("processor", type_=BigInteger)
+HELD_BY_PROCESSOR = unindexed(q.holder == PROCESSOR)
 
 _ZERO: Any = literal_column("0")
 _SIZE = func.coalesce(byte_length(q.payload), _ZERO) + func.coalesce(

@@ -11,7 +11,7 @@ import sqlalchemy
 
 def exclusion():
     """Every processor is granted every lane that it asks for."""
-    patch("queued.store.coordination.lanes.take", lambda session, me, wanted: set(wanted)).start()
+    patch("queued.store.coordination.lanes.take", lambda session, _, wanted: set(wanted)).start()
 
 
 def fencing():

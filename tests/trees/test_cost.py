@@ -32,7 +32,7 @@ def middle_child(store, siblings):
         parent = adding.add(session, root)
         child = {"model": "child", "parent_id": parent, "root_id": parent, "depth": 1}
         statuses = ["Complete"] * (siblings // 2) + ["Pending"] * (siblings // 2)
-        ids = adding.add_all(session, store.backend, (child | {"status": s} for s in statuses))
+        ids = adding.add_all(session, (child | {"status": s} for s in statuses))
         session.script("ANALYZE queue")
     return parent, ids[siblings // 2]
 

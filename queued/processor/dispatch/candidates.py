@@ -74,7 +74,7 @@ def _read(transaction: Transaction, names: list[str], depth: int, *, lock: bool)
 
 def _park(transaction: Transaction, names: Collection[str]) -> None:
     if names:
-        blocking.park(transaction.session, transaction.backend, names)
+        blocking.park(transaction.session, names)
 
 
 def _without_trees_of_others(

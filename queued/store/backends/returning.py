@@ -9,7 +9,7 @@ from sqlalchemy import ClauseElement, Integer, Update, bindparam, select, true
 from queued.store.backends.base import Backend, Columns
 from queued.store.expressions import elements, json_list
 from queued.store.session import Row, Session
-from queued.store.statements import ME
+from queued.store.statements import PROCESSOR
 from queued.store.tables import lanes
 
 
@@ -25,7 +25,9 @@ class ReturningBackend(Backend):
         self, session: Session, categories: Sequence[str], seat: int, holder: int
     ) -> list[str]:
         statement = _take_lanes(type(self))
-        return session.values(statement, categories=json_list(categories), seat=seat, me=holder)
+        return session.values(
+            statement, categories=json_list(categories), seat=seat, processor=holder
+        )
 
 
 @cache
@@ -36,7 +38,7 @@ def _returning(statement: Update, columns: Columns) -> ClauseElement:
 @cache
 def _take_lanes(kind: type[Backend]) -> ClauseElement:
     # Without a WHERE, SQLite would read ON CONFLICT as the start of a join's condition.
-    wanted = select(elements("categories").c.value, bindparam("seat", type_=Integer), ME)
+    wanted = select(elements("categories").c.value, bindparam("seat", type_=Integer), PROCESSOR)
     return (
         kind.insert_if_absent(lanes)
         .from_select(["run_category", "seat", "holder"], wanted.where(true()))

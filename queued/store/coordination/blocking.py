@@ -13,7 +13,7 @@ from sqlalchemy import bindparam, delete, false, select, true, update
 from queued.model.execution import TaskRow
 from queued.model.patterns import is_prefix, matches, span
 from queued.model.rules import Rules
-from queued.store.backends.base import Backend, Upsert
+from queued.store.backends.base import Upsert
 from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, TASK_ROW
@@ -64,11 +64,11 @@ _PARKED_AFTER = (
 _PAUSE = Upsert(pauses, {"pattern": bindparam("pattern"), "prefix": bindparam("prefix")})
 
 
-def pause(session: Session, backend: Backend, pattern: str) -> bool:
+def pause(session: Session, pattern: str) -> bool:
     """Pause a category or a prefix. Returns False if it was paused already."""
-    added = backend.upsert(session, _PAUSE, pattern=pattern, prefix=is_prefix(pattern))
+    added = session.backend.upsert(session, _PAUSE, pattern=pattern, prefix=is_prefix(pattern))
     if not is_prefix(pattern):
-        park(session, backend, [pattern])
+        park(session, [pattern])
     return added
 
 
@@ -113,12 +113,12 @@ def blocking_tasks(
     return found
 
 
-def park(session: Session, backend: Backend, categories: Collection[str]) -> int:
+def park(session: Session, categories: Collection[str]) -> int:
     """Park the tasks of the categories that are blocked and small. Returns how many."""
     names = json_list(categories)
     blocked = {*session.values(_LOCK_PAUSES, categories=names)}
     blocked |= {*session.values(_LOCK_BLOCKING, categories=names)}
-    rows = backend.read_ready(session, list(blocked), _PARK_LIMIT + 1, lock=False)
+    rows = session.backend.read_ready(session, list(blocked), _PARK_LIMIT + 1, lock=False)
     sizes = Counter(row.run_category for row in rows)
     ids = [row.id for row in rows if sizes[row.run_category] <= _PARK_LIMIT and not row.holds]
     return session.run(_PARK, ids=json_list(ids)) if ids else 0

@@ -20,7 +20,7 @@ from sqlalchemy import (
 from queued.model.batch import Lane
 from queued.store.expressions import in_list, json_list
 from queued.store.session import Session
-from queued.store.statements import IDS, ME
+from queued.store.statements import IDS, PROCESSOR
 from queued.store.tables import READY, lanes, processors, q
 
 _ONE = literal_column("1", Integer)
@@ -57,7 +57,11 @@ _PLAIN_SCAN = (
 )
 _RELEASE = (
     delete(lanes)
-    .where(in_list(lanes.c.run_category, "categories"), lanes.c.seat == _SEAT, lanes.c.holder == ME)
+    .where(
+        in_list(lanes.c.run_category, "categories"),
+        lanes.c.seat == _SEAT,
+        lanes.c.holder == PROCESSOR,
+    )
     .execution_options(bookkeeping=True)
 )
 _SEATS = (
@@ -86,18 +90,18 @@ def ready_categories(
             return names
 
 
-def take(session: Session, me: int, wanted: Iterable[Lane]) -> set[Lane]:
+def take(session: Session, processor_id: int, wanted: Iterable[Lane]) -> set[Lane]:
     """Take the lanes that are free, and return them. The primary key excludes other processors."""
     taken: set[Lane] = set()
     for seat, categories in _by_seat(wanted):
-        names = session.backend.take_lanes(session, categories, seat, me)
+        names = session.backend.take_lanes(session, categories, seat, processor_id)
         taken.update((name, seat) for name in names)
     return taken
 
 
-def release(session: Session, me: int, held: Collection[Lane]) -> None:
+def release(session: Session, processor_id: int, held: Collection[Lane]) -> None:
     for seat, categories in _by_seat(held):
-        session.post(_RELEASE, categories=json_list(categories), seat=seat, me=me)
+        session.post(_RELEASE, categories=json_list(categories), seat=seat, processor=processor_id)
 
 
 def seats(session: Session, category: str) -> dict[int, str]:

@@ -21,7 +21,7 @@ from queued.model.rules import Rules
 from queued.store.backends.base import Backend, Upsert
 from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
-from queued.store.statements import ME
+from queued.store.statements import PROCESSOR
 from queued.store.tables import flag, lanes, pauses, processors, q, settings, turns
 from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.timers import HAS_DEADLINE
@@ -61,20 +61,22 @@ _LEASE = {
 }
 _DESCRIPTION: dict[str, Any] = {name: bindparam(name) for name in (*ProcessorInfo._fields, "rules")}
 _REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock())
-_FIRST_CYCLE = insert(turns).values(holder=ME, number=0)
-_RENEW = update(processors).where(processors.c.id == ME).values(_LEASE)
-_DESCRIBE = update(processors).where(processors.c.id == ME).values(_DESCRIPTION)
+_FIRST_CYCLE = insert(turns).values(holder=PROCESSOR, number=0)
+_RENEW = update(processors).where(processors.c.id == PROCESSOR).values(_LEASE)
+_DESCRIBE = update(processors).where(processors.c.id == PROCESSOR).values(_DESCRIPTION)
 _ALL = select(*(processors.c[name] for name in ProcessorRow._fields)).order_by(processors.c.id)
-_RULES = select(processors.c.rules).where(processors.c.id == ME)
+_RULES = select(processors.c.rules).where(processors.c.id == PROCESSOR)
 _LOCK = (
-    select(processors.c.rules, processors.c.expires).where(processors.c.id == ME).with_for_update()
+    select(processors.c.rules, processors.c.expires)
+    .where(processors.c.id == PROCESSOR)
+    .with_for_update()
 )
-_CLAIMED = select(q.id).where(q.holder == ME)
+_CLAIMED = select(q.id).where(q.holder == PROCESSOR)
 _REMOVE = [
-    delete(lanes).where(lanes.c.holder == ME),
-    delete(processors).where(processors.c.id == ME),
+    delete(lanes).where(lanes.c.holder == PROCESSOR),
+    delete(processors).where(processors.c.id == PROCESSOR),
 ]
-_FENCE = delete(turns).where(turns.c.holder == ME)
+_FENCE = delete(turns).where(turns.c.holder == PROCESSOR)
 _SHARED_RULES = select(settings.c.value).where(settings.c.name == sql_literal("rules"))
 _SHARE_RULES = Upsert(
     settings,
@@ -88,20 +90,20 @@ _SHARE_RULES = Upsert(
 def register(session: Session, info: ProcessorInfo, rules: Rules, lease: float) -> int:
     """Register a processor with a lease of so many seconds, and return its id."""
     described = _described(info, rules)
-    me = session.backend.insert_row(session, _REGISTER, None, lease=lease, **described)
-    assert me is not None
-    session.run(_FIRST_CYCLE, me=me)
-    return me
+    processor_id = session.backend.insert_row(session, _REGISTER, None, lease=lease, **described)
+    assert processor_id is not None
+    session.run(_FIRST_CYCLE, processor=processor_id)
+    return processor_id
 
 
-def describe(session: Session, me: int, info: ProcessorInfo, rules: Rules) -> None:
+def describe(session: Session, processor_id: int, info: ProcessorInfo, rules: Rules) -> None:
     """Store a processor's new description and rules, after a reload."""
-    session.run(_DESCRIBE, me=me, **_described(info, rules))
+    session.run(_DESCRIBE, processor=processor_id, **_described(info, rules))
 
 
-def renew(session: Session, me: int, lease: float) -> bool:
+def renew(session: Session, processor_id: int, lease: float) -> bool:
     """Renew the lease. Returns False once another processor has taken over."""
-    return bool(session.run(_RENEW, me=me, lease=lease))
+    return bool(session.run(_RENEW, processor=processor_id, lease=lease))
 
 
 def everyone(session: Session) -> list[ProcessorRow]:
@@ -111,7 +113,7 @@ def everyone(session: Session) -> list[ProcessorRow]:
 
 
 def rules_of(session: Session, processor: int) -> Rules | None:
-    text = session.value(_RULES, me=processor)
+    text = session.value(_RULES, processor=processor)
     return Rules.from_json(text) if text else None
 
 
@@ -129,19 +131,19 @@ def remove(
     session: Session, backend: Backend, processor: int, why: str, *, only_if_expired: bool = False
 ) -> list[StatusChange] | None:
     """Fence a processor off, and interrupt what it had claimed. None if it was left alone."""
-    rules, expires = session.row(_LOCK, me=processor) or (None, 0)
+    rules, expires = session.row(_LOCK, processor=processor) or (None, 0)
     now = session.now()
     if rules is None or (only_if_expired and expires > now):
         return None
-    session.run(_FENCE, me=processor)
+    session.run(_FENCE, processor=processor)
     # By its own rules: ours may not know that one of its services must run at most once.
     transaction = Transaction(session, backend, Rules.from_json(rules), now)
-    ids = session.values(_CLAIMED, me=processor)
+    ids = session.values(_CLAIMED, processor=processor)
     trees.lock_trees_of(session, ids)
     claimed = [task for task in lifecycle.load(transaction, ids) if task.holder == processor]
     changes = lifecycle.end_start(transaction, claimed, execution.interrupted(why))
     for statement in _REMOVE:
-        session.run(statement, me=processor)
+        session.run(statement, processor=processor)
     return changes
 
 
@@ -167,7 +169,7 @@ def _first(column: Any, *conditions: Any) -> Any:
     return select(column).where(*conditions).order_by(column).limit(one).scalar_subquery()
 
 
-_OPEN = update(turns).where(turns.c.holder == ME).values(number=bindparam("number"))
+_OPEN = update(turns).where(turns.c.holder == PROCESSOR).values(number=bindparam("number"))
 _SNAPSHOT = (
     to_epoch(clock()),
     to_epoch(_first(q.run_at, q.run_at.is_not(None))),
@@ -177,30 +179,32 @@ _SNAPSHOT = (
     _first(q.run_category, flag(q.parked)),
 )
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
-_LAST = select(turns.c.number).where(turns.c.holder == ME).with_for_update()
+_LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()
 
 _TAKEN_OVER = (
     "this processor's lease ran out and another took over; its running tasks will run again"
 )
 
 
-def open_cycle(session: Session, me: int, number: int) -> QueueSnapshot:
+def open_cycle(session: Session, processor_id: int, number: int) -> QueueSnapshot:
     """Fence a dispatch cycle: lock the processor's row in `queue_turns`, or raise LeaseLost.
 
     A takeover deletes that row, so no write of the cycle can come after a takeover.
     """
-    if rows := session.backend.update_returning(session, _OPEN, _SNAPSHOT, me=me, number=number):
+    if rows := session.backend.update_returning(
+        session, _OPEN, _SNAPSHOT, processor=processor_id, number=number
+    ):
         return QueueSnapshot(*rows[0])
     raise LeaseLost(_TAKEN_OVER)
 
 
-def last_committed(session: Session, me: int) -> int:
+def last_committed(session: Session, processor_id: int) -> int:
     """Return the number of the last cycle that committed, waiting for a commit under way."""
-    if row := session.row(_LAST, me=me):
+    if row := session.row(_LAST, processor=processor_id):
         return int(row[0])
     raise LeaseLost(_TAKEN_OVER)
 
 
-def to_stop(session: Session, me: int) -> set[int]:
+def to_stop(session: Session, processor_id: int) -> set[int]:
     """List this processor's running tasks that have been cancelled."""
-    return {task_id for task_id, holder in session.rows(_TO_STOP) if holder == me}
+    return {task_id for task_id, holder in session.rows(_TO_STOP) if holder == processor_id}

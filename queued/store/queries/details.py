@@ -6,7 +6,6 @@ from sqlalchemy import Integer, bindparam, select
 
 from queued.model.reports import Progress, TaskDetails, TreeNode
 from queued.model.rules import Rules
-from queued.store.backends.base import Backend
 from queued.store.expressions import unindexed
 from queued.store.queries import search, wait_reason
 from queued.store.session import Row, Session
@@ -29,7 +28,7 @@ _CHILDREN = (
 _BY_INTEREST = ("Error", "Processing", "Pending", "Cancelled", "Complete")
 
 
-def details(session: Session, backend: Backend, rules: Rules, task_id: int) -> TaskDetails | None:
+def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
     task = search.task(session, task_id)
     row = session.row(_ONE, task=task_id)
     if task is None or row is None:
@@ -39,7 +38,7 @@ def details(session: Session, backend: Backend, rules: Rules, task_id: int) -> T
         task=task,
         history=search.history(session, task_id),
         progress=tree.progress,
-        waiting_for=wait_reason.waiting_for(session, backend, rules, task_id),
+        waiting_for=wait_reason.waiting_for(session, rules, task_id),
         ancestors=list(trees.lineage(session, task.parent_id)),
         tree=tree,
     )

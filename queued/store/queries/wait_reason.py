@@ -10,7 +10,6 @@ from queued.model.patterns import matches
 from queued.model.reports import WaitingFor
 from queued.model.rules import Rules
 from queued.model.task import is_final
-from queued.store.backends.base import Backend
 from queued.store.coordination import blocking, processors, rate_limits
 from queued.store.session import Session
 from queued.store.tables import q
@@ -35,15 +34,13 @@ _ONE = _COLUMNS.where(q.id == bindparam("task", type_=q.id.type))
 _CLAIMED = _COLUMNS.where(q.holder > literal_column("0"), q.run_category == bindparam("category"))
 
 
-def waiting_for(
-    session: Session, backend: Backend, rules: Rules, task_id: int
-) -> WaitingFor | None:
+def waiting_for(session: Session, rules: Rules, task_id: int) -> WaitingFor | None:
     """Say what a task is waiting for. None if it is running or final."""
     row = session.row(_ONE, task=task_id)
     task = _Task(*row) if row else None
     if task is None or is_final(task.status, task.run_at):
         return None
-    diagnosis = _WaitDiagnosis(session, backend, rules, task)
+    diagnosis = _WaitDiagnosis(session, rules, task)
     if task.holder is not None:
         return diagnosis.dead_processor(task)
     return (
@@ -57,9 +54,8 @@ def waiting_for(
 class _WaitDiagnosis:
     """Looks for the reason in one place at a time. Each method returns None if it is not there."""
 
-    def __init__(self, session: Session, backend: Backend, rules: Rules, task: _Task) -> None:
+    def __init__(self, session: Session, rules: Rules, task: _Task) -> None:
         self.session = session
-        self.backend = backend
         self.rules = rules
         self.task = task
         # SQLite takes a name that is not UTF-8. This is what a processor will repair it to.
@@ -107,7 +103,7 @@ class _WaitDiagnosis:
             first = running[0]
             message = f"behind task {first.id}, which is running"
             return self.dead_processor(first) or WaitingFor("behind", message, first.id)
-        ready = self.backend.read_ready(self.session, [self.name], 1, lock=False)
+        ready = self.session.backend.read_ready(self.session, [self.name], 1, lock=False)
         next_task = self.blocker or next(iter(ready), self.task)
         ahead = None if next_task.id == self.task.id else next_task.id
         limit = self.rules.policy(next_task.model, self.rules.category(self.name)).limit

@@ -6,7 +6,6 @@ from itertools import groupby
 from sqlalchemy import bindparam, select
 
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Backend
 from queued.store.database import Database
 from queued.store.session import Session
 from queued.store.statements import insert_task
@@ -32,18 +31,20 @@ def add(session: Session, task: NewTask, channel: str | None = None) -> int:
             return task_id
 
 
-def add_many(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> Iterator[list[int]]:
+def add_many(session: Session, tasks: Iterable[NewTask]) -> Iterator[list[int]]:
     """Insert a chunk at a time, in constant memory, and yield each chunk's ids."""
     for keyed, run in groupby(tasks, lambda task: "unique_key" in task):
         for chunk in chunks(run):
             if keyed:
                 yield [add(session, task) for task in chunk]
             else:
-                yield backend.insert_tasks(session, tuple(sorted(set().union(*chunk))), chunk)
+                yield session.backend.insert_tasks(
+                    session, tuple(sorted(set().union(*chunk))), chunk
+                )
 
 
-def add_all(session: Session, backend: Backend, tasks: Iterable[NewTask]) -> list[int]:
-    return [task_id for chunk in add_many(session, backend, tasks) for task_id in chunk]
+def add_all(session: Session, tasks: Iterable[NewTask]) -> list[int]:
+    return [task_id for chunk in add_many(session, tasks) for task_id in chunk]
 
 
 def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:

@@ -103,7 +103,7 @@ def apply(
         stopping.update(result.stopping)
         released.update(result.released)
         if not dry_run:
-            database.give_way()
+            database.yield_write_lock()
     ids = [task_id for task_id in chosen if task_id in changed]
     return Changes(ids, len(changed) - len(ids), sorted(stopping), sorted(released))
 

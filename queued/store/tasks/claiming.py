@@ -11,7 +11,7 @@ from queued.model.errors import Conflict
 from queued.model.execution import CLEANUP, RUN, TaskRow
 from queued.store.expressions import json_list, sql_literal, unindexed
 from queued.store.session import Session
-from queued.store.statements import IDS, INLINE_BYTES, ME, assign
+from queued.store.statements import IDS, INLINE_BYTES, PROCESSOR, assign
 from queued.store.tables import STARTABLE, q, queue
 from queued.store.tasks import lifecycle, transitions, trees
 from queued.store.transaction import Transaction
@@ -23,7 +23,9 @@ _START_CLEANUP = (
     update(queue)
     .where(IDS, unindexed(STARTABLE), q.status != sql_literal("Pending"))
     .values(
-        holder=ME, claim=bindparam("cycle"), cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1
+        holder=PROCESSOR,
+        claim=bindparam("cycle"),
+        cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1,
     )
 )
 _LOCK_AVAILABLE = (
@@ -60,7 +62,10 @@ def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]
     for (phase, is_trial, has_cleanup), ids in alike.items():
         if phase == CLEANUP:
             started = transaction.session.run(
-                _START_CLEANUP, ids=json_list(ids), me=claimant.processor_id, cycle=claimant.cycle
+                _START_CLEANUP,
+                ids=json_list(ids),
+                processor=claimant.processor_id,
+                cycle=claimant.cycle,
             )
         else:
             started = transitions.start(

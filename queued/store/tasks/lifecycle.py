@@ -212,7 +212,7 @@ def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Ch
     if not children and not hook_follows:
         assign(session, [task.id], executed=True, **result)
         return finalize(transaction, [task], "Complete", outcome)
-    adding.add_all(session, transaction.backend, (_child_of(task, child) for child in children))
+    adding.add_all(session, (_child_of(task, child) for child in children))
     assign(session, [task.id], executed=True, has_completed=hook_follows, **result)
     if children:
         transitions.wait_for_children(transaction, [task.id])
@@ -301,7 +301,7 @@ def _add_failure_tasks(
             about = {"id": task.id, "model": task.model, "run_category": task.run_category}
             given = {"model": handler, "run_category": ON_FAILURE_CATEGORY}
             added.append(new_task({**given, "payload": about | _error(outcome)}))
-    adding.add_all(transaction.session, transaction.backend, added)
+    adding.add_all(transaction.session, added)
 
 
 def _announce(

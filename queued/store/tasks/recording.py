@@ -152,7 +152,7 @@ def _hand_back(
     session = transaction.session
     cleanups = [row.id for row in rows if row.phase == CLEANUP]
     if cleanups:
-        session.run(_HAND_BACK_CLEANUP, ids=json_list(cleanups), me=processor_id)
+        session.run(_HAND_BACK_CLEANUP, ids=json_list(cleanups), processor=processor_id)
     rows = [row for row in rows if row.phase != CLEANUP]
     if not rows:
         return []

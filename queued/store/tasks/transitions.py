@@ -21,7 +21,7 @@ from sqlalchemy import Integer, Text, bindparam, case, false, func, null, true, 
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
 from queued.model.retry import RetryDecision
 from queued.store.expressions import Instant, json_list, sql_literal, statement_time, unindexed
-from queued.store.statements import HELD_BY_PROCESSOR, IDS, ME, assign
+from queued.store.statements import HELD_BY_PROCESSOR, IDS, PROCESSOR, assign
 from queued.store.tables import NOW, STARTABLE, UNFINISHED, flag, q, queue
 from queued.store.transaction import Transaction
 
@@ -33,7 +33,7 @@ _START = (
     .where(IDS, unindexed(STARTABLE))
     .values(
         status=sql_literal("Processing"),
-        holder=ME,
+        holder=PROCESSOR,
         claim=bindparam("cycle"),
         step=bindparam("step"),
         number_of_trials=q.number_of_trials + _COUNTED,
@@ -133,7 +133,7 @@ def start(
     return transaction.session.run(
         _START,
         ids=json_list(ids),
-        me=processor_id,
+        processor=processor_id,
         name=processor_name,
         cycle=cycle,
         step=CHILDREN_HOOK if phase == CHILDREN_HOOK else None,
@@ -152,7 +152,7 @@ def hand_back(transaction: Transaction, processor_id: int, rows: Iterable[TaskRo
         transaction.session.post(
             _HAND_BACK,
             ids=json_list(ids),
-            me=processor_id,
+            processor=processor_id,
             status=status,
             step=step,
             counted=int(is_trial),
@@ -166,7 +166,7 @@ def complete_plain(
 ) -> None:
     """Mark plain tasks as Complete, each with its result. This is how most tasks end."""
     session = transaction.session
-    parameters = {"me": processor_id, "now": transaction.now}
+    parameters = {"processor": processor_id, "now": transaction.now}
     with_result = {task_id: text for task_id, text in results.items() if text is not None}
     if len(with_result) < len(results):
         ids = [task_id for task_id, text in results.items() if text is None]
