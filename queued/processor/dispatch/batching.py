@@ -169,17 +169,15 @@ class BatchBuilder:
         return len(taken)
 
     def _needs_own_batch(self, row: TaskRow, policy: Policy) -> bool:
-        """Tell whether a task must have a commit to itself.
+        """Tell whether a task must have a commit to itself. A crash counts a whole batch."""
+        return policy.transactional or not row.is_fresh or self._has_no_start_to_spare(row, policy)
 
-        A crash counts a start for every task of a batch, which a last trial or a hook cannot spare.
-        """
+    def _has_no_start_to_spare(self, row: TaskRow, policy: Policy) -> bool:
+        """Tell whether a task is on its last trial, or close to its deadline."""
         allowed = policy.max_executions if row.max_executions is None else row.max_executions
-        return (
-            is_last_trial(row.number_of_trials + 1 - (row.trials_before or 0), allowed)
-            or policy.transactional
-            or not row.is_fresh
-            or (row.deadline is not None and row.deadline < self.now + _NEAR_DEADLINE)
-        )
+        if is_last_trial(row.number_of_trials + 1 - (row.trials_before or 0), allowed):
+            return True
+        return row.deadline is not None and row.deadline < self.now + _NEAR_DEADLINE
 
     def _take_one(self, row: TaskRow, policy: Policy) -> list[TaskRow]:
         is_overdue = row.deadline is not None and row.deadline <= self.now
@@ -209,7 +207,7 @@ class BatchBuilder:
                 or row.size > batch.size
                 or row.parent_id != first.parent_id
                 or not row.is_plain(policy)
-                or self._needs_own_batch(row, policy)
+                or self._has_no_start_to_spare(row, policy)
             ):
                 break
             if policy.limit and not self.allow_start(policy.limit, row.run_category):

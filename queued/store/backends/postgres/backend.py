@@ -169,7 +169,7 @@ class Postgres(ReturningBackend):
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[TaskRow]:
         found = session.cursor(sql.ready_rows(lock), categories=json_list(categories), depth=depth)
-        session.catch_up()  # The server is kept busy while we decode these and pack them.
+        session.flush()  # The server is kept busy while we decode these and pack them.
         return as_named(TaskRow, found.fetchall())
 
     def update_each(

@@ -1,0 +1,155 @@
+"""The dispatch cycle's decisions, which need no database."""
+
+import random
+
+import pytest
+
+from queued.model.batch import LaneClaim, LaneResult, MetaUpdate, ProgressUpdate
+from queued.model.execution import Outcome, OutcomeKind, TaskRow
+from queued.model.rules import Rules
+from queued.processor.dispatch.batching import BatchBuilder, BatchSizer
+from queued.processor.dispatch.contention import LockContention
+from queued.processor.dispatch.rebalancer import surplus
+from queued.processor.results import ResultBuffer
+from queued.store.coordination.processors import ProcessorRow
+
+RULES = Rules(services={"quick": {}, "hooked": {"has_cleanup": True}, "slow": {}})
+
+
+def row(task_id, category="a", model="quick", **columns):
+    values = dict.fromkeys(TaskRow._fields) | {"size": 0, "number_of_trials": 0}
+    given = {"id": task_id, "run_category": category, "model": model, "status": "Pending"}
+    return TaskRow(**values | given | columns)
+
+
+def result(rows, seconds=0.0):
+    claim = LaneClaim((rows[0].run_category, 0), rows, 1, 0.0, [])
+    return LaneResult(claim, rows, [Outcome(OutcomeKind.RETURNED, seconds)] * len(rows), [])
+
+
+def trained_sizer():
+    sizer = BatchSizer()
+    for _ in range(10):
+        quick = result([row(1), row(2, model="hooked")])
+        sizer.learn_durations([quick, result([row(3, model="slow")], 1.0)], RULES.services)
+    return sizer
+
+
+def pack(rows, capacity=1, batch_size=100, allow_start=lambda limit, category: True, rules=RULES):
+    candidates = {}
+    for each in rows:
+        candidates.setdefault(each.run_category, []).append(each)
+    builder = BatchBuilder(
+        rules, 1000.0, trained_sizer(), capacity, batch_size, 10_000, allow_start, lambda row: row
+    )
+    return builder.pack({name: [(name, 0)] for name in candidates}, candidates, depth=100)
+
+
+def ids(packed):
+    return [[each.id for _, rows in batch for each in rows] for batch in packed.chosen]
+
+
+def test_quick_tasks_share_a_batch_across_lanes_once_every_worker_has_one():
+    rows = [row(1, "a"), row(2, "a"), row(3, "b"), row(4, "c")]
+
+    assert ids(pack(rows, capacity=2)) == [[1, 2, 4], [3]]
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        row(2, model="slow"),
+        row(2, model="hooked"),
+        row(2, max_executions=1),
+        row(2, deadline=1000.5),
+        row(2, executed=True),
+        row(2, parent_id=7),
+    ],
+)
+def test_a_claim_ends_before_a_task_that_must_not_join_it(second):
+    assert ids(pack([row(1), second, row(3)])) == [[1]]
+
+
+def test_a_last_trial_waits_for_a_batch_of_its_own():
+    packed = pack([row(1, "a"), row(2, "b", max_executions=1), row(3, "c")])
+
+    assert ids(packed) == [[1, 3]]
+    assert packed.unserved == ["b"]
+
+
+def test_a_category_that_its_limit_refuses_is_exhausted():
+    rules = Rules(categories={"a": {"limit": "api"}})
+
+    packed = pack([row(1, "a"), row(2, "b")], allow_start=lambda *_: False, rules=rules)
+
+    assert ids(packed) == [[2]]
+    assert packed.exhausted == {"a"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_batches_keep_each_category_in_order_and_within_the_limits(seed):
+    chance = random.Random(seed)
+    rows = [
+        row(n, chance.choice("abcdef"), chance.choices(list(RULES.services), [20, 1, 1])[0])
+        for n in range(60)
+    ]
+    capacity, batch_size = chance.randint(1, 4), chance.randint(1, 30)
+
+    packed = pack(rows, capacity, batch_size)
+
+    assert 0 < len(packed.chosen) <= capacity
+    assert max(map(len, ids(packed))) <= batch_size
+    for (name, _), taken in (claim for batch in packed.chosen for claim in batch):
+        assert taken == [each for each in rows if each.run_category == name][: len(taken)]
+
+
+def test_a_service_earns_its_batches_gradually_and_loses_them_at_once():
+    sizer, expected = BatchSizer(), []
+    for seconds in 0, 0, 1:
+        sizer.learn_durations([result([row(1)], seconds)], RULES.services)
+        expected.append(sizer.seconds("quick"))
+
+    assert expected == pytest.approx([0.0025, 0.000625, 0.01])
+
+
+def test_locked_rows_are_skipped_for_a_while_after_a_conflict():
+    now = [0.0]
+    contention = LockContention(has_row_locks=True, clock=lambda: now[0])
+    assert not contention.skip_locked
+
+    contention.note_conflict()
+    assert contention.skip_locked
+
+    now[0] = 6.0
+    assert not contention.skip_locked
+
+
+def test_lanes_are_given_only_to_a_peer_that_serves_them_until_both_are_as_busy():
+    held = {(name, 0) for name in ("mail", "order:1", "order:2", "order:3")}
+    peer = ProcessorRow(**dict.fromkeys(ProcessorRow._fields))
+    peer = peer._replace(id=2, workers=4, categories=["order:*"])
+
+    given = surplus(held, 4, [peer], {})
+
+    assert len(given) == 2
+    assert ("mail", 0) not in given
+    assert surplus(held, 4, [peer], {2: 3}) == set()
+
+
+def test_the_buffer_keeps_what_arrived_after_it_was_taken():
+    buffer = ResultBuffer()
+    buffer.add_results([result([row(1)])])
+    buffer.add_update(ProgressUpdate(2, 1, 10))
+    taken = buffer.take()
+    assert not buffer.has_results(beyond=taken)
+
+    later = result([row(3)])
+    buffer.add_results([later])
+    buffer.add_update(ProgressUpdate(2, 5, 10))
+    buffer.add_update(MetaUpdate(2, "rows", "5"))
+    assert buffer.has_results(beyond=taken)
+    buffer.ack(taken)
+
+    left = buffer.take()
+    assert list(left.results.values()) == [later]
+    assert list(left.updates.values()) == [ProgressUpdate(2, 5, 10), MetaUpdate(2, "rows", "5")]
