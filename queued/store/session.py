@@ -101,7 +101,6 @@ class Session:
         self._execute = execute
         self._execute_many = execute_many
         self._post = post
-        self._deferred: tuple[ClauseElement, dict[str, Any]] | None = None
 
     @classmethod
     def on_cursor(cls, backend: Backend, compiler: Compiler, cursor: Any) -> Session:
@@ -123,29 +122,12 @@ class Session:
 
         If it fails, the next statement that does wait raises the error.
         """
-        compiled = self._prepare(statement)
+        compiled = self._compiler.compile(statement)
         self.writes += compiled.is_write
         self.timed_call(self._post or self._execute, compiled.sql, compiled.arguments(given))
 
-    def defer(self, statement: ClauseElement, /, **given: Any) -> None:
-        """Hold a write back until `flush`, or else until the next write or the commit.
-
-        Reads until then do not see it. A backend flushes when it has rows for us to decode, so
-        that the server and this process work at the same time.
-        """
-        self.flush()
-        self.writes += 1
-        self._deferred = statement, given
-
-    def flush(self) -> None:
-        """Send the write that was deferred, if there is one."""
-        if self._deferred:
-            statement, given = self._deferred
-            self._deferred = None
-            self.post(statement, **given)
-
     def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
-        compiled = self._prepare(statement)
+        compiled = self._compiler.compile(statement)
         if arguments := [compiled.arguments(row) for row in rows]:
             self.writes += compiled.is_write
             self.timed_call(self._execute_many, compiled.sql, arguments)
@@ -172,7 +154,6 @@ class Session:
 
     def script(self, sql: str) -> Any:
         """Run plain SQL that has no parameters."""
-        self.flush()
         return self.timed_call(self._execute, sql, ())
 
     def post_scripts(self, scripts: list[str]) -> None:
@@ -188,18 +169,12 @@ class Session:
         return float(self.value(_CLOCK))
 
     def cursor(self, statement: ClauseElement, /, **given: Any) -> Any:
-        compiled = self._prepare(statement)
+        compiled = self._compiler.compile(statement)
         cursor = self.timed_call(self._execute, compiled.sql, compiled.arguments(given))
         # A driver may not know the count of a statement that returns rows until they are read.
         if compiled.is_write and (cursor.rowcount or compiled.returns_rows):
             self.writes += 1
         return cursor
-
-    def _prepare(self, statement: ClauseElement) -> _Compiled:
-        compiled = self._compiler.compile(statement)
-        if compiled.is_write:
-            self.flush()
-        return compiled
 
     def timed_call(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Call the driver, with `busy_since` set for as long as that takes."""

@@ -142,8 +142,6 @@ def _complete(
         (Event(r.id, r.model, r.run_category, "Complete", r.trial, True, None) for r, _ in plain),
     )
     child_by_parent = {row.parent_id: row.id for row, _ in plain if row.parent_id is not None}
-    if child_by_parent:
-        transaction.session.flush()  # Their parents must see that they are Complete.
     return lifecycle.update_parents(transaction, child_by_parent, failed=False)
 
 

@@ -170,7 +170,7 @@ def complete_plain(
     with_result = {task_id: text for task_id, text in results.items() if text is not None}
     if len(with_result) < len(results):
         ids = [task_id for task_id, text in results.items() if text is None]
-        session.defer(_COMPLETE, ids=json_list(ids), **parameters)
+        session.post(_COMPLETE, ids=json_list(ids), **parameters)
     if with_result:
         transaction.backend.update_each(
             session, _COMPLETE_EACH, q.result, with_result, **parameters

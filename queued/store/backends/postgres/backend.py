@@ -168,9 +168,8 @@ class Postgres(ReturningBackend):
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[TaskRow]:
-        found = session.cursor(sql.ready_rows(lock), categories=json_list(categories), depth=depth)
-        session.flush()  # The server is kept busy while we decode these and pack them.
-        return as_named(TaskRow, found.fetchall())
+        rows = session.rows(sql.ready_rows(lock), categories=json_list(categories), depth=depth)
+        return as_named(TaskRow, rows)
 
     def update_each(
         self,
