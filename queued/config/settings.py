@@ -27,7 +27,7 @@ from queued.config.urls import file_url
 from queued.model.errors import ConfigError, suggest
 from queued.model.rules import Options, Policy, Rules
 from queued.model.sources import ServiceSource, Sources
-from queued.model.values import is_schema_name
+from queued.model.values import MAX_INTEGER, is_schema_name
 
 _DEFAULT = Policy()
 
@@ -36,6 +36,10 @@ class ProcessorSettings(Section):
     """Holds `[processor]`: the daemon's own settings."""
 
     workers: Count = Field(4, description="Worker processes, started as needed.")
+    shared_workers: Count = Field(
+        2, description="Further processes, started as needed, for shared tasks only."
+    )
+    tasks_per_worker: Count = Field(100, description="The most tasks at once in each of those.")
     poll_interval: PositiveSeconds = Field(
         1, description="How often to check for new tasks when no notification arrives."
     )
@@ -74,6 +78,9 @@ class TaskSettings(Section):
     limit: Name | None = Field(
         None, description="The name of the rate limit in `[limits]` to apply."
     )
+    shared: bool = Field(
+        False, description="Run beside other tasks in a shared worker. For tasks that mostly wait."
+    )
 
 
 class CategorySettings(TaskSettings):
@@ -84,6 +91,9 @@ class CategorySettings(TaskSettings):
     )
     concurrency: Count = Field(
         1, description="Tasks at once, across all hosts. Above 1 gives up order."
+    )
+    rank: Integer = Field(
+        0, ge=-MAX_INTEGER, description="When workers are short, a higher rank goes first."
     )
     windows: Annotated[list[WindowText], ONE_OR_MORE] = Field(
         [], description="When tasks may start; always, if empty."

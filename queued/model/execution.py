@@ -15,6 +15,8 @@ WAITING: Final = "waiting"
 
 # A cleanup that is cut short by a crash is started at most this often.
 CLEANUP_STARTS: Final = 3
+# A task whose history has an interruption that begins so is no longer shared.
+SHARED_CRASH: Final = "its shared worker "
 
 # `new_tuple(Kind, values)` builds a NamedTuple from all of its values, in half the time that its
 # constructor takes. It checks nothing, so it is only for what is built once per task.
@@ -140,6 +142,13 @@ def worker_died(how: str, duration: float) -> Outcome:
 
 def interrupted(why: str, duration: float = 0.0) -> Outcome:
     return Outcome(OutcomeKind.INTERRUPTED, duration, error_type="Interrupted", error=why)
+
+
+def crashed_in_shared_worker(how: str, duration: float = 0.0) -> Outcome:
+    """Return the outcome of a task that may or may not have caused its shared worker's end."""
+    return interrupted(
+        f"{SHARED_CRASH}{how}; any further trials run in an ordinary worker", duration
+    )
 
 
 def cancelled(why: str = "cancelled on request", duration: float = 0.0) -> Outcome:

@@ -30,6 +30,11 @@ def span(pattern: str) -> Span:
     return pattern, after(pattern)
 
 
+def family_prefix(category: str) -> str:
+    """Return a name up to and including its first colon, or nothing if it has none."""
+    return category[: category.find(":") + 1]
+
+
 def after(category: str) -> str:
     """Return the first name that sorts after this one. Names hold no NUL."""
     return category + "\x01"

@@ -20,6 +20,7 @@ class Policy(NamedTuple):
     on_failure: str | None = None
     limit: str | None = None
     transactional: bool = False
+    shared: bool = False
     has_completed: bool = False
     has_cleanup: bool = False
 
@@ -32,6 +33,7 @@ class Category(NamedTuple):
     concurrency: int = 1
     windows: tuple[str, ...] = ()
     timezone: str = "UTC"
+    rank: int = 0
 
     def opens_at(self, now: float) -> float:
         return next_opening(self.windows, self.timezone, now) if self.windows else now
@@ -62,9 +64,16 @@ class Rules:
             for pattern, options in self.categories.items()
         }
         self._policies: dict[tuple[str | None, str | None], Policy] = {}
+        entries = self._categories.values()
+        sections = [self.defaults, *self.categories.values(), *self.services.values()]
+        self.ranks = sorted({0, *(entry.rank for entry in entries)}, reverse=True)
+        self.has_concurrency = any(entry.concurrency > 1 for entry in entries)
+        self.has_shared = any(section.get("shared") for section in sections)
 
     def category(self, name: str) -> Category:
-        pattern = best_match(self._categories, name) if self._categories else None
+        if not self._categories:
+            return _PLAIN_CATEGORY
+        pattern = best_match(self._categories, name)
         return _PLAIN_CATEGORY if pattern is None else self._categories[pattern]
 
     def policy(self, model: str, category: Category) -> Policy:
@@ -73,6 +82,8 @@ class Rules:
         if key not in self._policies:
             layers = self.defaults | self.categories.get(category.pattern or "", {})
             layers |= self.services.get(model, {})
+            if layers.get("transactional"):
+                layers["shared"] = False
             self._policies[key] = Policy(**_only(Policy._fields, layers))
         return self._policies[key]
 

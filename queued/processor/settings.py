@@ -36,6 +36,14 @@ class Settings:
     # Whether its rules are stored for clients to go by.
     shares_rules: bool = True
 
+    @property
+    def is_daemon(self) -> bool:
+        return self.processor.workers > 0
+
+    @property
+    def uses_shared_workers(self) -> bool:
+        return self.is_daemon and self.rules.has_shared
+
 
 def checked_categories(categories: Sequence[str] | str | None) -> list[str]:
     given = [categories] if isinstance(categories, str) else categories or ()

@@ -40,6 +40,7 @@ def service(
     on_failure: str | None = None,
     limit: str | None = None,
     transactional: bool = False,
+    shared: bool | None = None,
 ) -> Callable[[Target], Target]:
     """Register a class or function to run the tasks of `model`. It is returned unchanged."""
     if callable(model):
@@ -55,6 +56,7 @@ def service(
         "on_failure": None if on_failure is None else check_name(on_failure, "on_failure"),
         "limit": None if limit is None else check_name(limit, "limit"),
         "transactional": True if transactional else None,
+        "shared": None if shared is None else bool(shared),
     }
 
     def register(target: Target) -> Target:

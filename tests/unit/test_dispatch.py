@@ -35,18 +35,35 @@ def trained_sizer():
     return sizer
 
 
-def pack(rows, capacity=1, batch_size=100, allow_start=lambda limit, category: True, rules=RULES):
+def pack(
+    rows,
+    capacity=1,
+    batch_size=100,
+    allow_start=lambda limit, category: True,
+    rules=RULES,
+    slots=0,
+    shared=(),
+):
     candidates = {}
     for each in rows:
         candidates.setdefault(each.run_category, []).append(each)
     builder = BatchBuilder(
-        rules, 1000.0, trained_sizer(), capacity, batch_size, 10_000, allow_start, lambda row: row
+        rules,
+        1000.0,
+        trained_sizer(),
+        capacity,
+        slots,
+        batch_size,
+        10_000,
+        shared,
+        allow_start,
+        lambda row: row,
     )
     return builder.pack({name: [(name, 0)] for name in candidates}, candidates, depth=100)
 
 
 def ids(packed):
-    return [[each.id for _, rows in batch for each in rows] for batch in packed.chosen]
+    return [[each.id for _, rows in batch for each in rows] for batch in packed.batches]
 
 
 def test_quick_tasks_share_a_batch_across_lanes_once_every_worker_has_one():
@@ -74,7 +91,17 @@ def test_a_last_trial_waits_for_a_batch_of_its_own():
     packed = pack([row(1, "a"), row(2, "b", max_executions=1), row(3, "c")])
 
     assert ids(packed) == [[1, 3]]
-    assert packed.unserved == ["b"]
+    assert packed.unserved == {"b": False}
+
+
+def test_each_shared_task_takes_one_slot_and_ends_an_ordinary_claim():
+    rows = [row(1, "a"), row(2, "a"), row(3, "b"), row(4, "c"), row(5, "c"), row(6, "c")]
+
+    packed = pack(rows, slots=1, shared={1, 2, 3, 5})
+
+    assert packed.shared == [(("a", 0), rows[:1])]
+    assert packed.unserved == {"b": True}
+    assert ids(packed) == [[4]]
 
 
 def test_a_category_that_its_limit_refuses_is_exhausted():
@@ -97,9 +124,9 @@ def test_batches_keep_each_category_in_order_and_within_the_limits(seed):
 
     packed = pack(rows, capacity, batch_size)
 
-    assert 0 < len(packed.chosen) <= capacity
+    assert 0 < len(packed.batches) <= capacity
     assert max(map(len, ids(packed))) <= batch_size
-    for (name, _), taken in (claim for batch in packed.chosen for claim in batch):
+    for (name, _), taken in (claim for batch in packed.batches for claim in batch):
         assert taken == [each for each in rows if each.run_category == name][: len(taken)]
 
 

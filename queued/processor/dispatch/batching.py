@@ -1,7 +1,7 @@
 """Packs candidate tasks into batches of about 10 ms of work, so that quick tasks share a commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
@@ -21,15 +21,20 @@ _NEAR_DEADLINE = 1.0
 
 
 class Packed(NamedTuple):
-    """Holds the batches that were built, and says why other categories got nothing."""
+    """Holds the tasks that were chosen, and says why other categories got nothing."""
 
-    chosen: list[Chosen]
-    # These have tasks that could start, but no batch had room for them.
-    unserved: list[str]
+    batches: list[Chosen]
+    # The tasks for shared workers, one per lane.
+    shared: Chosen
+    # These have a task that could start but found no worker, and whether that task is shared.
+    unserved: dict[str, bool]
     # These have nothing that can start now.
     exhausted: set[str]
     # A first task needed something other than a start, so its category needs another look.
     needs_retry: bool
+    # What is left of the capacity.
+    free_workers: int
+    free_slots: int
     # A batch could have taken more lanes, or more tasks of a lane than were read.
     wants_more_lanes: bool
     wants_more_rows: bool
@@ -69,8 +74,8 @@ class BatchSizer:
 
     def learn_shape(self, packed: Packed, capacity: int, batch_size: int, *, more: bool) -> None:
         """Adjust how much is read to how much was used. `more` says if other categories wait."""
-        sizes = [len(rows) for batch in packed.chosen for _, rows in batch]
-        if packed.unserved:
+        sizes = [len(rows) for batch in packed.batches for _, rows in batch]
+        if not all(packed.unserved.values()):
             self.lanes_per_batch = max(1, ceil(len(sizes) / capacity))
         elif packed.wants_more_lanes and more:
             self.lanes_per_batch = min(self.lanes_per_batch * 2, batch_size)
@@ -98,9 +103,12 @@ class BatchBuilder:
     now: float
     sizer: BatchSizer
     capacity: int
+    slots: int
     batch_size: int
     # How many more tasks may start in all.
     budget: int
+    # The ids of the tasks that need a slot in a shared worker.
+    shared: Set[int]
     # Given a rate limit and a category, it uses up one start, or returns False.
     allow_start: Callable[[str, str], bool]
     # See `claiming.prepare`.
@@ -108,6 +116,7 @@ class BatchBuilder:
 
     def __post_init__(self) -> None:
         self._chosen: list[Chosen] = []
+        self._shared: Chosen = []
         self._open: list[_OpenBatch] = []
         self._needs_retry = False
         self._wants_more_rows = False
@@ -115,48 +124,54 @@ class BatchBuilder:
     def pack(
         self, seats: dict[str, list[Lane]], candidates: dict[str, list[TaskRow]], depth: int
     ) -> Packed:
-        """Fill the batches from each category in turn. `depth` tasks were read for each seat."""
-        unserved, exhausted = [], set()
+        """Give each category's tasks to workers in turn. `depth` tasks were read for each seat."""
+        unserved, exhausted = {}, set()
         for name, held in seats.items():
-            rows = candidates.get(name, [])
-            if rows and self._batch_for(rows[0]) is None:
-                unserved.append(name)
-            elif not self._share_out(held, rows, depth):
+            rows = candidates.get(name)
+            taken = self._share_out(held, rows, depth) if rows else 0
+            if rows and taken is None:
+                unserved[name] = rows[0].id in self.shared
+            elif not taken:
                 exhausted.add(name)
-        has_room = self.budget > 0 and (len(self._chosen) < self.capacity or bool(self._open))
+        free_workers = self.capacity - len(self._chosen) if self.budget > 0 else 0
         return Packed(
-            self._chosen, unserved, exhausted, self._needs_retry, has_room, self._wants_more_rows
+            batches=self._chosen,
+            shared=self._shared,
+            unserved=unserved,
+            exhausted=exhausted,
+            needs_retry=self._needs_retry,
+            free_workers=free_workers,
+            free_slots=self.slots - len(self._shared) if self.budget > 0 else 0,
+            wants_more_lanes=free_workers > 0 or (self.budget > 0 and bool(self._open)),
+            wants_more_rows=self._wants_more_rows,
         )
 
-    def _share_out(self, held: Sequence[Lane], rows: list[TaskRow], depth: int) -> int:
-        """Divide a category's tasks among its seats, and return how many were taken."""
+    def _share_out(self, held: Sequence[Lane], rows: list[TaskRow], depth: int) -> int | None:
+        """Divide a category's tasks among its seats. Returns what `_place` does, for them all."""
+        if len(held) == 1:
+            return self._place(held[0], rows, depth)
         count = 0
         for index, lane in enumerate(held):
             portion = rows[count : count + ceil((len(rows) - count) / (len(held) - index))]
-            batch = self._batch_for(portion[0]) if portion else None
-            taken = self._add(batch, lane, portion) if batch else 0
-            if not batch or not taken:
-                break
-            self._wants_more_rows |= taken >= depth and any(each is batch for each in self._open)
+            taken = self._place(lane, portion, depth) if portion else 0
+            if not taken:
+                return count or taken
             count += taken
         return count
 
-    def _batch_for(self, row: TaskRow) -> _OpenBatch | None:
-        """Return a new batch while a worker is free, else an open one with room for the task."""
+    def _place(self, lane: Lane, rows: list[TaskRow], depth: int) -> int | None:
+        """Give a lane's first tasks to a worker. Returns how many, or None if none has room."""
+        first = rows[0]
+        policy = self.rules.policy_for(first)
         if self.budget <= 0:
             return None
-        if len(self._chosen) < self.capacity:
-            return _OpenBatch(self.batch_size)
-        if not self._open or self._needs_own_batch(row, self.rules.policy_for(row)):
+        if first.id in self.shared:
+            return self._place_shared(lane, first, policy)
+        is_alone = self._needs_own_batch(first, policy)
+        batch = self._batch_for(first, is_alone)
+        if batch is None:
             return None
-        seconds = self.sizer.seconds(row.model)
-        return next((b for b in self._open if seconds <= b.seconds and row.size <= b.size), None)
-
-    def _add(self, batch: _OpenBatch, lane: Lane, rows: list[TaskRow]) -> int:
-        """Put a lane's first tasks in a batch, and return how many."""
-        policy = self.rules.policy_for(rows[0])
-        is_alone = self._needs_own_batch(rows[0], policy)
-        taken = self._take_one(rows[0], policy) if is_alone else self._fill(batch, rows, policy)
+        taken = self._take_one(first, policy) if is_alone else self._fill(batch, rows, policy)
         if not taken:
             return 0
         if not batch.chosen:
@@ -166,7 +181,28 @@ class BatchBuilder:
         self.budget -= len(taken)
         if is_alone or batch.tasks <= 0 or batch.seconds < self.sizer.seconds(taken[-1].model):
             self._open = [other for other in self._open if other is not batch]
+        elif len(taken) >= depth:
+            self._wants_more_rows = True
         return len(taken)
+
+    def _place_shared(self, lane: Lane, row: TaskRow, policy: Policy) -> int | None:
+        if len(self._shared) >= self.slots:
+            return None
+        taken = self._take_one(row, policy)
+        if taken:
+            self._shared.append((lane, taken))
+            self.budget -= 1
+        return len(taken)
+
+    def _batch_for(self, row: TaskRow, is_alone: bool) -> _OpenBatch | None:
+        """Return a new batch while a worker is free, else an open one with room for the task."""
+        if len(self._chosen) < self.capacity:
+            return _OpenBatch(self.batch_size)
+        seconds = self.sizer.seconds(row.model)
+        for batch in () if is_alone else self._open:
+            if seconds <= batch.seconds and row.size <= batch.size:
+                return batch
+        return None
 
     def _needs_own_batch(self, row: TaskRow, policy: Policy) -> bool:
         """Tell whether a task must have a commit to itself. A crash counts a whole batch."""
@@ -205,6 +241,7 @@ class BatchBuilder:
             if count and (
                 seconds > batch.seconds
                 or row.size > batch.size
+                or row.id in self.shared
                 or row.parent_id != first.parent_id
                 or not row.is_plain(policy)
                 or self._has_no_start_to_spare(row, policy)

@@ -1,6 +1,6 @@
 """Reads the tasks that could start next in the categories whose lanes we hold."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -32,9 +32,14 @@ def paused_by_name(transaction: Transaction, names: Collection[str]) -> set[str]
 
 
 def read_candidates(
-    transaction: Transaction, seats: Seats, depth: int, processor_name: str, *, any_parked: bool
+    transaction: Transaction,
+    seats: Seats,
+    depths: Mapping[str, int],
+    processor_name: str,
+    *,
+    any_parked: bool,
 ) -> Candidates:
-    """Read up to `depth` tasks for each seat. Of a held category, only its holder can start."""
+    """Read as many tasks per seat as `depths` says. In a held category, only the holder starts."""
     session, rules = transaction.session, transaction.rules
     holders = blocking.blocking_tasks(session, rules, seats) if rules.categories else {}
     _park(transaction, [name for name, (_, can_start) in holders.items() if not can_start])
@@ -42,12 +47,15 @@ def read_candidates(
     if any_parked:
         # A block that was lifted with SQL leaves tasks parked, and no later one may overtake them.
         blocking.unpark(session, unblocked)
-    concurrent = {name for name in unblocked if rules.category(name).concurrency > 1}
-    ordered = [name for name in unblocked if name not in concurrent]
-    candidates = _read(transaction, ordered, depth, lock=False)
+    may_be_concurrent = unblocked if rules.has_concurrency else []
+    concurrent = {name for name in may_be_concurrent if rules.category(name).concurrency > 1}
+    candidates: Candidates = {}
+    for depth in set(depths.values()):
+        names = [name for name in unblocked if depths[name] == depth and name not in concurrent]
+        candidates |= _read(transaction, names, depth, lock=False)
     if concurrent:
         # Other processors read these categories too, so each locks the rows that it reads.
-        most = depth * max(len(seats[name]) for name in concurrent)
+        most = max(depths[name] * len(seats[name]) for name in concurrent)
         for name, rows in _read(transaction, list(concurrent), most, lock=True).items():
             candidates[name] = _without_trees_of_others(transaction, processor_name, name, rows)
     return candidates | {name: [row] for name, (row, can_start) in holders.items() if can_start}
@@ -63,6 +71,14 @@ def up_to_first_locked(transaction: Transaction, candidates: Candidates) -> Unlo
     }
     locked = {name for name, rows in candidates.items() if rows and not unlocked[name]}
     return Unlocked(unlocked, len(available) < len(every_row), locked)
+
+
+def shared_tasks(transaction: Transaction, candidates: Candidates) -> set[int]:
+    """Return the ids of the candidates that must run in a shared worker."""
+    policy_for = transaction.rules.policy_for
+    shared = [row for rows in candidates.values() for row in rows if policy_for(row).shared]
+    tried = [row for row in shared if row.number_of_trials]
+    return {row.id for row in shared} - claiming.crashed_while_shared(transaction.session, tried)
 
 
 def _read(transaction: Transaction, names: list[str], depth: int, *, lock: bool) -> Candidates:

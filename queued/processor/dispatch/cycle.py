@@ -9,7 +9,7 @@ from queued.model.errors import Conflict, DatabaseError
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.dispatch.owned_lanes import OwnedLanes
-from queued.processor.dispatch.planner import Plan, Planner
+from queued.processor.dispatch.planner import Cycle, Plan, Planner
 from queued.processor.dispatch.scheduler import Scheduled, Scheduler
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.processor.results import Unstored
@@ -88,12 +88,12 @@ class Dispatcher:
             self._planner.search_again()
 
         # 4. Plan: take lanes and choose their next tasks. None may overtake a task that is due.
-        can_start = request if scheduled.caught_up else replace(request, capacity=0)
-        plan = self._planner.plan(transaction, snapshot, can_start, lanes)
+        can_start = request if scheduled.caught_up else replace(request, capacity=0, slots=0)
+        plan = self._planner.plan(Cycle(transaction, snapshot, can_start, lanes))
 
         # 5. Claim: mark the chosen tasks as Processing.
         claimant = Claimant(self._lease.id, request.settings.name, self._cycle)
-        batches = claiming.claim(transaction, claimant, plan.chosen)
+        shared, *batches = claiming.claim(transaction, claimant, [plan.shared, *plan.batches])
         if request.peers and (made_work or plan.released_work):
             self._database.notify(session, self._lease.token)
 
@@ -106,10 +106,13 @@ class Dispatcher:
             changes=[*recorded.changes, *scheduled.changes],
             ticks=scheduled.ticks,
             batches=batches,
+            shared=shared,
             cancelled=self._cancelled(session, snapshot, recorded, scheduled),
             promoted=scheduled.promoted,
             next_at=_next_cycle_at(snapshot.now, request, stored, scheduled, plan) - clock_offset,
             searching=plan.searching or (scheduled.unfinished and not lanes.busy),
+            starved=plan.starved,
+            wants_slots=plan.wants_slots,
             throttled=plan.throttled,
         )
         self._commit(transaction, result, lanes)

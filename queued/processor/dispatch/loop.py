@@ -57,9 +57,8 @@ class DispatchLoop:
         last = self._last
         if last is None or self._in_flight or self._woken or self._results:
             return False
-        return bool(last.request.capacity) and not (
-            last.batches or last.searching or last.throttled
-        )
+        has_work = last.batches or last.shared or last.starved or last.wants_slots
+        return bool(last.request.capacity) and not (has_work or last.searching or last.throttled)
 
     def use_lease(self, lease: Lease | None) -> None:
         """Change over to a new lease, or to none. The old one's results can no longer be stored."""
@@ -86,7 +85,7 @@ class DispatchLoop:
         if not now < self._next_poll <= now + poll_interval:
             self._next_poll = now + poll_interval
             self._woken = True
-        due = max(self._due_at(request.capacity, now), self._not_before)
+        due = max(self._due_at(request, now), self._not_before)
         if due > now:
             return min(due, self._next_poll)
         request = replace(request, unstored=self._results.take(), woken=self._woken)
@@ -94,7 +93,7 @@ class DispatchLoop:
         self._in_flight = True
         self._woken = False
         self._last_started = now
-        self.is_claiming |= bool(request.capacity)
+        self.is_claiming |= bool(request.capacity or request.slots)
         return inf
 
     def collect(self) -> CycleResult | None:
@@ -121,11 +120,14 @@ class DispatchLoop:
         self._last = reply
         return reply
 
-    def _due_at(self, capacity: int, now: float) -> float:
+    def _due_at(self, request: CycleRequest, now: float) -> float:
         last = self._last
         if last is None or self._results.has_results(beyond=last.request.unstored):
             return now
-        if capacity and (self._woken or last.searching or not last.request.capacity):
+        may_find_work = self._woken or last.searching
+        if request.capacity and (may_find_work or last.starved or not last.request.capacity):
+            return now
+        if request.slots and (may_find_work or last.wants_slots):
             return now
         if self._woken or self._results:
             return min(last.next_at, self._last_started + _UNHURRIED_INTERVAL)

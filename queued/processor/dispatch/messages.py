@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from queued.model.batch import Batch, StatusChange
+from queued.model.batch import Batch, LaneClaim, StatusChange
 from queued.model.execution import Outcome, TaskRow
 from queued.processor.results import Unstored
 from queued.processor.settings import Settings
@@ -19,8 +19,9 @@ class CycleRequest:
     # The other processors that are alive.
     peers: Sequence[ProcessorRow]
     unstored: Unstored = field(default_factory=lambda: Unstored({}, {}))
-    # How many batches can start now, and how many tasks in all (None: any number).
+    # How many batches can start now, how many shared tasks, and how many tasks in all.
     capacity: int = 0
+    slots: int = 0
     max_tasks: int | None = None
     # There may be work that the last search did not see.
     woken: bool = False
@@ -43,15 +44,20 @@ class CycleResult:
     changes: Sequence[StatusChange]
     ticks: Mapping[str, Tick]
     batches: Sequence[Batch]
+    # The claims for shared workers. Each has one task, and takes one slot.
+    shared: Sequence[LaneClaim]
     # The running tasks that have been cancelled.
     cancelled: Set[int]
     # Whether it made delayed tasks ready.
     promoted: bool
     # On the monotonic clock: when time alone calls for another cycle.
     next_at: float
-    # The search for work is not over, so free capacity calls for another cycle.
+    # The search for work is not over, and some capacity was left.
     searching: bool
-    # Tasks wait for a rate limit, or for a peer to take their category.
+    # Tasks were left waiting for an ordinary worker, or for a slot in a shared one.
+    starved: bool
+    wants_slots: bool
+    # Tasks wait for a rate limit, for a peer to take their category, or for a paused search.
     throttled: bool
     # Its commit was confirmed only later, so its batches may no longer be fit to start.
     recovered: bool = False

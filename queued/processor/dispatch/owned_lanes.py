@@ -17,46 +17,43 @@ class OwnedLanes:
     def __init__(self, processor_id: int) -> None:
         self.busy: set[Lane] = set()
         # Nothing runs in these. Between two cycles they are only those that are kept for a tree,
-        # whose children stay on their parent's processor.
-        self._idle: dict[Lane, None] = {}
+        # whose children stay on their parent's processor. Each has the model that last ran in it.
+        self.idle: dict[Lane, str | None] = {}
         self._kept_for_tree: set[Lane] = set()
         # In this cycle, a task of a tree has ended in each of these.
         self._ran_tree: set[Lane] = set()
         self._processor_id = processor_id
 
     def copy(self) -> "OwnedLanes":
-        twin = OwnedLanes(self._processor_id)
-        twin.busy = set(self.busy)
-        twin._idle = dict(self._idle)
-        twin._kept_for_tree = set(self._idle)
-        return twin
+        duplicate = OwnedLanes(self._processor_id)
+        duplicate.busy = set(self.busy)
+        duplicate.idle = dict(self.idle)
+        duplicate._kept_for_tree = set(self.idle)
+        return duplicate
 
     @property
     def held(self) -> set[Lane]:
-        return self.busy.union(self._idle)
-
-    @property
-    def idle(self) -> Iterable[Lane]:
-        return self._idle.keys()
+        return self.busy.union(self.idle)
 
     @property
     def releasable(self) -> list[Lane]:
         """Return the idle lanes that no tree needs."""
         in_trees = self._kept_for_tree | self._ran_tree
-        return [lane for lane in self._idle if lane not in in_trees]
+        return [lane for lane in self.idle if lane not in in_trees]
 
     def free(self, results: Iterable[LaneResult]) -> None:
         """Note that the tasks of these results have ended."""
         for claim, _, outcomes, _, frees_lane in results:
             if frees_lane:
                 self.busy.remove(claim.lane)
-                self._idle[claim.lane] = None
+                self.idle[claim.lane] = claim.rows[0].model
                 if claim.rows[0].place is not None or (outcomes and outcomes[-1].effects):
                     self._ran_tree.add(claim.lane)
 
-    def occupy(self, lane: Lane) -> None:
-        del self._idle[lane]
-        self.busy.add(lane)
+    def occupy(self, started: Iterable[Lane]) -> None:
+        for lane in started:
+            del self.idle[lane]
+            self.busy.add(lane)
 
     def acquire(self, transaction: Transaction, names: Sequence[str], capacity: int) -> Seats:
         """Take a lane in each of the categories, unless another processor has it."""
@@ -70,9 +67,9 @@ class OwnedLanes:
             else:
                 wanted[name] = self._usable_seats(transaction, name, concurrency, 1 + spare)
                 spare -= max(0, len(wanted[name]) - 1)
-        new = [lane for each in wanted.values() for lane in each if lane not in self._idle]
-        self._idle |= dict.fromkeys(lanes.take(transaction.session, self._processor_id, new))
-        seats = {name: [lane for lane in wanted[name] if lane in self._idle] for name in wanted}
+        new = [lane for each in wanted.values() for lane in each if lane not in self.idle]
+        self.idle |= dict.fromkeys(lanes.take(transaction.session, self._processor_id, new))
+        seats = {name: [lane for lane in wanted[name] if lane in self.idle] for name in wanted}
         return {name: held for name, held in seats.items() if held}
 
     def release_idle(self, transaction: Transaction, may_keep: Callable[[str], bool]) -> set[str]:
@@ -81,16 +78,16 @@ class OwnedLanes:
         Call it after all other work on lanes: whoever wants one of these waits for our commit.
         """
         session = transaction.session
-        ran_tree = [lane for lane in self._ran_tree if lane in self._idle and may_keep(lane[0])]
-        kept = {lane for lane in self._kept_for_tree if lane in self._idle and may_keep(lane[0])}
+        ran_tree = [lane for lane in self._ran_tree if lane in self.idle and may_keep(lane[0])]
+        kept = {lane for lane in self._kept_for_tree if lane in self.idle and may_keep(lane[0])}
         if ran_tree:
             names = [name for name, _ in ran_tree]
             firsts = transaction.backend.read_ready(session, names, 1, lock=False)
             going_on = {row.run_category for row in firsts if row.place or row.step}
             kept.update(lane for lane in ran_tree if lane[0] in going_on)
-        released = self._idle.keys() - kept
+        released = self.idle.keys() - kept
         lanes.release(session, self._processor_id, released)
-        self._idle = dict.fromkeys(kept)
+        self.idle = {lane: self.idle[lane] for lane in kept}
         return {name for name, _ in released}
 
     def _usable_seats(
@@ -98,6 +95,6 @@ class OwnedLanes:
     ) -> list[Lane]:
         """Return up to `count` lanes of a category: our idle ones, then those that nobody holds."""
         taken = lanes.seats(transaction.session, name)
-        ours = (seat for seat in taken if (name, seat) in self._idle and seat < concurrency)
+        ours = (seat for seat in taken if (name, seat) in self.idle and seat < concurrency)
         unheld = (seat for seat in range(concurrency) if seat not in taken)
         return [(name, seat) for seat in islice(chain(ours, unheld), count)]

@@ -1,9 +1,8 @@
 """Chooses the categories whose turn it is, and the tasks to start in them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence, Set
+from enum import Enum, auto
 from functools import partial
-from itertools import chain, islice
-from math import inf
 from typing import NamedTuple
 
 from queued.model.batch import LaneResult
@@ -11,12 +10,13 @@ from queued.model.rules import Rules
 from queued.processor.dispatch import candidates
 from queued.processor.dispatch.batching import BatchBuilder, BatchSizer, Packed
 from queued.processor.dispatch.candidates import Candidates
-from queued.processor.dispatch.categories import CategoryCursor, CategoryFilter
+from queued.processor.dispatch.categories import CategoryFilter
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes, Seats
 from queued.processor.dispatch.rate_limiter import RateLimiter
 from queued.processor.dispatch.rebalancer import Rebalancer
+from queued.processor.dispatch.search import CategorySearch, Scan
 from queued.store.coordination import blocking, lanes
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.tasks import claiming
@@ -25,28 +25,47 @@ from queued.store.transaction import Transaction
 
 _SEARCHES_PER_CYCLE = 4
 
-_NOTHING = Packed([], [], set(), False, False, False)
+
+class Kind(Enum):
+    """Lists the kinds of worker. Each has its own capacity, and so its own search."""
+
+    ORDINARY = auto()
+    SHARED = auto()
 
 
 class Plan(NamedTuple):
     """Holds the tasks to claim, and says what the search for work needs next."""
 
-    chosen: list[Chosen]
+    batches: list[Chosen]
+    shared: Chosen
     # A lane was released that may still have work, so other processors should look.
     released_work: bool
-    # See CycleResult for these two.
+    # See CycleResult for these four.
     searching: bool
+    starved: bool
+    wants_slots: bool
     throttled: bool
     # When to plan again without a wake-up, on the database's clock.
     next_at: float
+
+
+class Cycle(NamedTuple):
+    """Holds what the planner is given for one cycle."""
+
+    transaction: Transaction
+    snapshot: QueueSnapshot
+    request: CycleRequest
+    owned: OwnedLanes
 
 
 class _Acquired(NamedTuple):
     """Holds the lanes to read, in order of turn."""
 
     seats: Seats
+    # Those of the categories whose first task is expected to be shared.
+    shared: Set[str]
     # The categories that turned out to be paused, and the waiters for a limit that got no lane.
-    passed: set[str]
+    passed: Set[str]
 
 
 class Planner:
@@ -55,154 +74,162 @@ class Planner:
     def __init__(self, contention: LockContention) -> None:
         self._contention = contention
         self._filter = CategoryFilter()
-        self._cursor = CategoryCursor(self._filter)
+        self._rules = Rules()
+        self._searches: dict[Kind, CategorySearch] = {}
+        # Categories that wait in one search although their model belongs to the other.
+        self._moved: dict[str, Kind] = {}
         self._sizer = BatchSizer()
         self._limiter = RateLimiter()
         self._rebalancer = Rebalancer()
 
     def search_again(self) -> None:
         """Note that any category may have new work."""
-        self._cursor.wake()
+        for search in self._searches.values():
+            search.wake()
 
     def learn(self, results: Iterable[LaneResult], rules: Rules) -> None:
         self._sizer.learn_durations(results, rules.services)
 
-    def plan(
-        self,
-        transaction: Transaction,
-        snapshot: QueueSnapshot,
-        request: CycleRequest,
-        owned: OwnedLanes,
-    ) -> Plan:
+    def plan(self, cycle: Cycle) -> Plan:
         """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
-        self._refresh(transaction, snapshot, request, owned)
-        packed, passed = _NOTHING, set[str]()
-        if request.capacity:
-            seats, passed = self._acquire(transaction, snapshot, request, owned)
-            packed = self._choose(transaction, snapshot, request, seats, passed)
-        for batch in packed.chosen:
-            for lane, _ in batch:
-                owned.occupy(lane)
-        without_work = packed.exhausted | passed
+        self._refresh(cycle)
+        scans = {kind: self._scan(cycle, kind) for kind in self._searches}
+        acquired = self._acquire(cycle, scans)
+        packed = self._choose(cycle, acquired)
+        released_work = self._release(cycle, packed, packed.exhausted | acquired.passed)
+        return self._conclude(cycle, scans, packed, released_work)
 
-        def may_keep(name: str) -> bool:
-            return not request.closing and name not in without_work and self._filter.admits(name)
-
-        released_work = bool(owned.release_idle(transaction, may_keep) - without_work)
-        if released_work or owned.idle or packed.needs_retry:
-            self._cursor.wake()
-        return self._conclude(transaction.now, packed, released_work)
-
-    def _refresh(
-        self,
-        transaction: Transaction,
-        snapshot: QueueSnapshot,
-        request: CycleRequest,
-        owned: OwnedLanes,
-    ) -> None:
+    def _refresh(self, cycle: Cycle) -> None:
         """Bring up to date which categories may be served, and search again if more may."""
+        transaction, snapshot, request, owned = cycle
         settings, now = request.settings, transaction.now
         prefixes = blocking.paused_prefixes(transaction.session) if snapshot.paused else []
-        if self._filter.refresh(settings.categories, settings.rules, prefixes, now):
-            self._cursor.wake()
-        if self._rebalancer.rebalance(
-            transaction, owned, settings.processor.workers, request.peers
-        ):
-            self._cursor.wake()
+        has_changed = self._filter.refresh(settings.categories, settings.rules, prefixes, now)
+        if has_changed or settings.rules is not self._rules:
+            self._rules = settings.rules
+            kinds = list(Kind) if settings.uses_shared_workers else [Kind.ORDINARY]
+            self._searches = {k: CategorySearch(self._filter.by_rank, self._rules) for k in kinds}
+            self._moved = {}
+        workers = settings.processor.workers
+        if self._rebalancer.rebalance(transaction, owned, workers, request.peers):
+            self.search_again()
         if self._contention.retry_at <= now:
             self._contention.locked.clear()
-            self._cursor.wake()
+            self.search_again()
+        for kind, search in self._searches.items():
+            # A paused search would take a while to come to the categories of new tasks.
+            if search.seen_id < snapshot.newest_id and search.resumes_at(now) is not None:
+                added = lanes.recently_added(
+                    transaction.session, search.seen_id, snapshot.newest_id
+                )
+                search.seen_id = snapshot.newest_id
+                names = (name for name, model in added if self._kind_of(name, model) is kind)
+                search.note_work(filter(self._filter.open.__contains__, names), now)
 
-    def _acquire(
-        self,
-        transaction: Transaction,
-        snapshot: QueueSnapshot,
-        request: CycleRequest,
-        owned: OwnedLanes,
-    ) -> _Acquired:
-        """Take the lanes of the next categories.
-
-        First come those that waited for a rate limit, then those that the cursor finds, and then,
-        if there is still room, those whose tasks have just ended.
-        """
+    def _scan(self, cycle: Cycle, kind: Kind) -> Scan:
+        """Tell a search how to read names in this cycle, and which ones to pass."""
+        transaction, snapshot, request, owned = cycle
         rules, now = transaction.rules, transaction.now
-        read_names = partial(lanes.ready_categories, transaction.session)
 
-        def skip(name: str) -> bool:
+        def accepts(name: str, model: str | None) -> bool:
+            if (name, 0) in owned.busy and rules.category(name).concurrency == 1:
+                return False
             if name in self._contention.locked or self._limiter.was_just_refused(name, now):
-                return True
-            return (name, 0) in owned.busy and rules.category(name).concurrency == 1
+                return False
+            return model is None or self._kind_of(name, model) is kind
 
-        wanted = request.capacity * self._sizer.lanes_per_batch
-        waited = self._limiter.due(rules, now, wanted)
+        with_models = len(self._searches) > 1
+        read = partial(lanes.ready_categories, transaction.session, with_models=with_models)
+        return Scan(read, accepts, now, snapshot.newest_id, request.settings.is_daemon)
+
+    def _acquire(self, cycle: Cycle, scans: Mapping[Kind, Scan]) -> _Acquired:
+        """Take the lanes of the categories that waited for a limit, and of the next in turn."""
+        transaction, snapshot, request, owned = cycle
+        now = transaction.now
+        capacity = {Kind.ORDINARY: request.capacity, Kind.SHARED: request.slots}
+        wanted = {**capacity, Kind.ORDINARY: request.capacity * self._sizer.lanes_per_batch}
+        ours: dict[Kind, list[str]] = {kind: [] for kind in scans}
+        for (name, _), model in owned.idle.items():
+            ours[self._kind_of(name, model)].append(name)
+        waited = self._limiter.due(transaction.rules, now, sum(wanted[kind] for kind in scans))
         passed = set(waited)
         # Stop after the first attempt that acquires a lane. Lanes are locked in sorted order
         # within one statement only, so a second statement could deadlock with a peer.
         for _ in range(_SEARCHES_PER_CYCLE):
-            # At least one, so that many waiters for a limit do not stop the round.
-            found = self._cursor.take(read_names, max(1, wanted - len(waited)), skip)
-            ours = islice(
-                (name for name, _ in owned.idle), max(0, wanted - len(found) - len(waited))
-            )
-            names = [
-                name
-                for name in dict.fromkeys(chain(waited, found, ours))
-                if self._filter.admits(name) and name not in self._rebalancer.offered
-            ]
+            found = {
+                # At least one, so that many waiters for a limit do not stop the round.
+                kind: self._searches[kind].take(
+                    scan, max(1, wanted[kind] - len(waited)), ours[kind]
+                )
+                for kind, scan in scans.items()
+                if wanted[kind]
+            }
+            names = self._in_order([waited, *found.values()])
             if names and snapshot.paused:
                 paused = candidates.paused_by_name(transaction, names)
                 passed |= paused
                 names = [name for name in names if name not in paused]
-            seats = owned.acquire(transaction, names, request.capacity)
-            if seats or self._cursor.is_resting:
+            seats = owned.acquire(transaction, names, sum(capacity[kind] for kind in scans))
+            for kind, taken in found.items():
+                lost = (name for name in taken if name not in seats and name not in passed)
+                self._searches[kind].note_skips(lost, now)
+            if seats or not any(self._searches[kind].has_more(now) for kind in found):
                 break
-            wanted = min(wanted * 4, request.settings.processor.batch_size * request.capacity)
+            most = request.settings.processor.batch_size
+            wanted = {kind: min(count * 4, most * capacity[kind]) for kind, count in wanted.items()}
             waited = []
-        return _Acquired(seats, passed.difference(seats))
+        for name in self._moved.keys() & seats.keys():
+            del self._moved[name]
+        return _Acquired(seats, set(found.get(Kind.SHARED, ())), passed.difference(seats))
 
-    def _choose(
-        self,
-        transaction: Transaction,
-        snapshot: QueueSnapshot,
-        request: CycleRequest,
-        seats: Seats,
-        passed: set[str],
-    ) -> Packed:
+    def _in_order(self, groups: Iterable[Sequence[str]]) -> list[str]:
+        """Join lists of categories, the highest rank first, without those that must not start."""
+        names = [
+            name
+            for name in dict.fromkeys(name for group in groups for name in group)
+            if name in self._filter.open and name not in self._rebalancer.offered
+        ]
+        if len(self._filter.by_rank) > 1:
+            names.sort(key=lambda name: -self._rules.category(name).rank)
+        return names
+
+    def _choose(self, cycle: Cycle, acquired: _Acquired) -> Packed:
         """Read the first tasks of the lanes, and pack them into batches within the rate limits."""
+        transaction, _, request, _ = cycle
         rules, capacity = transaction.rules, request.capacity
         batch_size = request.settings.processor.batch_size
-        depth = self._sizer.rows_to_read(len(seats) or 1, capacity, batch_size)
-        ready = self._read(transaction, snapshot, request, seats, depth) if seats else {}
+        seats, shared, passed = acquired
+        depth = self._sizer.rows_to_read(max(1, len(seats) - len(shared)), capacity, batch_size)
+        ready = self._read(cycle, seats, {name: 1 if name in shared else depth for name in seats})
         allowances = self._limiter.lock(transaction, _limits_of(rules, ready))
+        most_tasks = capacity * batch_size + request.slots
         packed = BatchBuilder(
             rules=rules,
             now=transaction.now,
             sizer=self._sizer,
             capacity=capacity,
+            slots=request.slots,
             batch_size=batch_size,
-            budget=capacity * batch_size if request.max_tasks is None else request.max_tasks,
+            budget=most_tasks if request.max_tasks is None else request.max_tasks,
+            shared=candidates.shared_tasks(transaction, ready)
+            if len(self._searches) > 1
+            else set(),
             allow_start=allowances.take,
             prepare=partial(claiming.prepare, transaction),
         ).pack(seats, ready, depth)
-        self._limiter.settle(
-            transaction, allowances, passed.union(seats).difference(packed.unserved)
-        )
-        self._sizer.learn_shape(packed, capacity, batch_size, more=not self._cursor.is_resting)
-        self._cursor.put_back(packed.unserved)
-        if any(rules.category(lane[0]).concurrency > 1 for b in packed.chosen for lane, _ in b):
-            self._cursor.wake()  # That category may have work for more seats.
+        self._limiter.settle(transaction, allowances, {*passed, *seats}.difference(packed.unserved))
+        if capacity:
+            more = self._searches[Kind.ORDINARY].has_more(transaction.now)
+            self._sizer.learn_shape(packed, capacity, batch_size, more=more)
+        self._requeue(packed, ready, shared, transaction.now)
         return packed
 
-    def _read(
-        self,
-        transaction: Transaction,
-        snapshot: QueueSnapshot,
-        request: CycleRequest,
-        seats: Seats,
-        depth: int,
-    ) -> Candidates:
+    def _read(self, cycle: Cycle, seats: Seats, depths: Mapping[str, int]) -> Candidates:
+        transaction, snapshot, request, _ = cycle
+        if not seats:
+            return {}
         ready = candidates.read_candidates(
-            transaction, seats, depth, request.settings.name, any_parked=bool(snapshot.parked)
+            transaction, seats, depths, request.settings.name, any_parked=bool(snapshot.parked)
         )
         if not self._contention.skip_locked:
             return ready
@@ -211,27 +238,93 @@ class Planner:
             self._contention.note_locked(unlocked.locked, transaction.now)
         return unlocked.candidates
 
-    def _conclude(self, now: float, packed: Packed, released_work: bool) -> Plan:
+    def _requeue(self, packed: Packed, ready: Candidates, shared: Set[str], now: float) -> None:
+        """Return the categories that got no worker to the search for the kind that they need."""
+        for name in reversed(packed.unserved):
+            first = ready[name][0]
+            needed = Kind.SHARED if packed.unserved[name] else Kind.ORDINARY
+            search = self._searches[needed]
+            if first.holds or self._kind_of(name, first.model) is not needed:
+                self._moved[name] = needed
+                search.put_back([name])
+            elif (name in shared) == (needed is Kind.SHARED):
+                search.put_back([name])
+            else:  # It was not its turn in that search.
+                search.note_work([name], now)
+
+    def _release(self, cycle: Cycle, packed: Packed, without_work: Set[str]) -> bool:
+        """Release the lanes that got no task, and tell whether any of them may have work."""
+        transaction, _, request, owned = cycle
+        started = [lane for chosen in (*packed.batches, packed.shared) for lane, _ in chosen]
+        owned.occupy(started)
+
+        def may_keep(name: str) -> bool:
+            return not request.closing and name not in without_work and name in self._filter.open
+
+        with_work = {
+            name: model for (name, _), model in owned.idle.items() if name not in without_work
+        }
+        released = owned.release_idle(transaction, may_keep)
+        for name, model in with_work.items():
+            if name not in packed.unserved and name in self._filter.open:
+                # Its next task is probably for the same kind of worker as its last.
+                likely = self._kind_of(name, model)
+                for kind, search in self._searches.items():
+                    search.note_work([name], transaction.now, is_likely=kind is likely)
+        has_more_seats = transaction.rules.has_concurrency and any(
+            transaction.rules.category(name).concurrency > 1 for name, _ in started
+        )
+        if packed.needs_retry or has_more_seats:
+            self.search_again()
+        return not released.isdisjoint(with_work)
+
+    def _conclude(
+        self, cycle: Cycle, scans: Mapping[Kind, Scan], packed: Packed, released_work: bool
+    ) -> Plan:
+        """Say what calls for the next cycle: free capacity, more capacity, or time."""
+        request, now = cycle.request, cycle.transaction.now
         reopens = self._limiter.next_at
-        offer_ends = self._rebalancer.next_at
         has_reopened = reopens is not None and reopens <= now
-        # A task that needs a retry may be locked by someone else. Then hurrying would not help.
+        has_room = {Kind.ORDINARY: packed.free_workers > 0, Kind.SHARED: packed.free_slots > 0}
+        # Waiters that found no worker keep their place, so hurrying would not help them.
+        searching = has_reopened and not packed.unserved and any(map(has_room.get, scans))
+        is_short = dict.fromkeys(Kind, False)
+        for kind, search in self._searches.items():
+            if has_room[kind]:
+                searching |= search.has_more(now)
+            elif request.settings.is_daemon and not request.closing:
+                upcoming = search.take(scans[kind], 1)
+                search.put_back(upcoming)
+                is_short[kind] = has_reopened or search.has_more(now)
+        # A task that needs a retry may be locked by someone else, and then it is tried less often.
         is_stuck = packed.needs_retry and self._contention.skip_locked
-        instants = [
+        waits = [
             None if has_reopened else reopens,
-            offer_ends,
-            self._filter.opens_at,
-            self._contention.retry_at,
-            now + (LOCKED_RETRY if is_stuck else 0) if packed.needs_retry else inf,
+            self._rebalancer.next_at,
+            *(search.resumes_at(now) for search in self._searches.values()),
         ]
-        is_searching = has_reopened or not self._cursor.is_resting
+        instants = [*waits, self._filter.opens_at, self._contention.retry_at]
+        if packed.needs_retry:
+            instants.append(now + (LOCKED_RETRY if is_stuck else 0))
         return Plan(
-            chosen=packed.chosen,
+            batches=packed.batches,
+            shared=packed.shared,
             released_work=released_work,
-            searching=is_searching and not (is_stuck and not packed.chosen),
-            throttled=reopens is not None or offer_ends is not None,
+            searching=searching and not (is_stuck and not packed.batches),
+            starved=is_short[Kind.ORDINARY],
+            wants_slots=is_short[Kind.SHARED],
+            throttled=has_reopened or any(instant is not None for instant in waits),
             next_at=min(instant for instant in instants if instant is not None),
         )
+
+    def _kind_of(self, category: str, model: str | None) -> Kind:
+        """Return the kind of worker that a category's task of this model is expected to need."""
+        if len(self._searches) == 1 or model is None:
+            return Kind.ORDINARY
+        if category in self._moved:
+            return self._moved[category]
+        is_shared = self._rules.policy(model, self._rules.category(category)).shared
+        return Kind.SHARED if is_shared else Kind.ORDINARY
 
 
 def _limits_of(rules: Rules, ready: Candidates) -> set[str]:

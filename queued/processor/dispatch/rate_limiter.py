@@ -10,7 +10,7 @@ from queued.store.transaction import Transaction
 
 # When more categories than this wait for a limit, the search reads them again only at this rate.
 _MANY_WAITERS = 100
-_READS_PER_SECOND = 500
+_READS_PER_SECOND = 100
 
 
 class Allowances:

@@ -4,6 +4,7 @@ A lane is a category and a seat number. A category has as many seats as its conc
 """
 
 from collections.abc import Collection, Iterable
+from functools import cache
 from typing import Any
 
 from sqlalchemy import (
@@ -14,46 +15,49 @@ from sqlalchemy import (
     delete,
     func,
     literal_column,
+    null,
     select,
 )
 
 from queued.model.batch import Lane
-from queued.store.expressions import in_list, json_list
+from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
-from queued.store.statements import IDS, PROCESSOR
+from queued.store.statements import IDS, PROCESSOR, ready_rows_of
 from queued.store.tables import READY, lanes, processors, q
 
 _ONE = literal_column("1", Integer)
 _SEAT = bindparam("seat", type_=Integer)
+_NEWEST = bindparam("newest", type_=q.id.type)
+_LAST_POSSIBLE_ID = 2**63 - 1
+_RECENT_TASKS = 1000
 
 
 def _first_category(lower_bound: Any) -> Any:
     return (
         select(q.run_category)
         .where(READY, lower_bound, q.run_category < bindparam("high", type_=Text))
+        .where(unindexed(q.id <= _NEWEST))
         .order_by(q.run_category)
         .limit(_ONE)
         .scalar_subquery()
     )
 
 
-def _skip_scan() -> ClauseElement:
+@cache
+def _skip_scan(with_models: bool) -> ClauseElement:
     """Build a query that seeks the ready index once per category, however many tasks each has."""
     first = _first_category(q.run_category >= bindparam("low", type_=Text))
     found = select(first.label("name"), _ONE.label("count")).cte("found", recursive=True)
     more = found.c.name.is_not(None) & (found.c.count < bindparam("count", type_=Integer))
     following = _first_category(q.run_category > found.c.name)
     found = found.union_all(select(following, found.c.count + _ONE).where(more))
-    return select(found.c.name).where(found.c.name.is_not(None))
+    models = ready_rows_of(found.c.name).with_only_columns(q.model)
+    model = models.limit(_ONE).scalar_subquery() if with_models else null()
+    return select(found.c.name, model).where(found.c.name.is_not(None))
 
 
-_SCAN = _skip_scan()
-_PLAIN_SCAN = (
-    select(q.run_category)
-    .where(READY, q.run_category >= bindparam("low", type_=Text))
-    .where(q.run_category < bindparam("high", type_=Text))
-    .order_by(q.run_category)
-    .limit(bindparam("count", type_=Integer))
+_RECENTLY_ADDED = select(q.run_category, q.model).where(
+    q.id > bindparam("after"), q.id <= _NEWEST, unindexed(READY)
 )
 _RELEASE = (
     delete(lanes)
@@ -77,17 +81,24 @@ _COUNT_READY = select(func.count()).where(
 
 
 def ready_categories(
-    session: Session, low: str, high: str, count: int, *, skipping: bool = True
-) -> list[str]:
+    session: Session, low: str, high: str, count: int, newest_id: int | None, *, with_models: bool
+) -> list[tuple[str, str | None]]:
     """List categories that have ready tasks, by name, from `low` up to but not including `high`.
 
-    Without `skipping`, a name comes once per task: quicker, where most categories have one.
+    Tasks above `newest_id` are ignored. `with_models` adds the model of each one's first task.
     """
+    newest = _LAST_POSSIBLE_ID if newest_id is None else newest_id
     while True:
-        statement = _SCAN if skipping else _PLAIN_SCAN
-        names: list[str] = session.values(statement, low=low, high=high, count=count)
-        if not session.backend.repair_categories(session, names):
-            return names
+        rows = session.rows(_skip_scan(with_models), low=low, high=high, count=count, newest=newest)
+        if not session.backend.repair_categories(session, [name for name, _ in rows]):
+            return rows
+
+
+def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:
+    """Return the category and model of the ready tasks between two ids, or of the last thousand."""
+    after_id = max(after_id, newest_id - _RECENT_TASKS)
+    rows = set(session.rows(_RECENTLY_ADDED, after=after_id, newest=newest_id))
+    return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
 
 
 def take(session: Session, processor_id: int, wanted: Iterable[Lane]) -> set[Lane]:

@@ -8,6 +8,7 @@ from sqlalchemy import (
     Double,
     bindparam,
     delete,
+    func,
     insert,
     literal_column,
     select,
@@ -158,6 +159,7 @@ class QueueSnapshot(NamedTuple):
     now: float
     next_due: float | None
     next_deadline: float | None
+    newest_id: int
     # For these, only whether there is any counts.
     stopping: object
     paused: object
@@ -174,6 +176,7 @@ _SNAPSHOT = (
     to_epoch(clock()),
     to_epoch(_first(q.run_at, q.run_at.is_not(None))),
     to_epoch(_first(q.deadline, HAS_DEADLINE)),
+    select(func.coalesce(func.max(q.id), literal_column("0"))).scalar_subquery(),
     _first(q.holder, flag(q.stopping)),
     _first(pauses.c.pattern),
     _first(q.run_category, flag(q.parked)),

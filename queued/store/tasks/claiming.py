@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import bindparam, func, literal, select, update
 
 from queued.model.batch import Batch, Lane, LaneClaim
 from queued.model.errors import Conflict
-from queued.model.execution import CLEANUP, RUN, TaskRow
-from queued.store.expressions import json_list, sql_literal, unindexed
+from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow
+from queued.store.expressions import in_list, json_list, position, sql_literal, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, INLINE_BYTES, PROCESSOR, assign
-from queued.store.tables import STARTABLE, q, queue
+from queued.store.tables import STARTABLE, q, queue, trials
 from queued.store.tasks import lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
@@ -30,6 +30,11 @@ _START_CLEANUP = (
 )
 _LOCK_AVAILABLE = (
     select(q.id).where(IDS, unindexed(STARTABLE)).with_for_update(key_share=True, skip_locked=True)
+)
+_SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
+    in_list(trials.c.task_id, "ids"),
+    trials.c.error_type == "Interrupted",
+    position(trials.c.error, literal(SHARED_CRASH)) == 1,
 )
 _DOCUMENTS = select(q.payload, q.meta_data).where(IDS)
 
@@ -86,6 +91,16 @@ def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]
 def lock_available(session: Session, rows: Iterable[TaskRow]) -> set[int]:
     """Lock those of the tasks that nobody else has locked or changed, and return their ids."""
     return set(session.values(_LOCK_AVAILABLE, ids=json_list(row.id for row in rows)))
+
+
+def crashed_while_shared(session: Session, rows: Sequence[TaskRow]) -> set[int]:
+    """Return the ids of the tasks that were running in a shared worker when it died.
+
+    What happened before a replay does not count.
+    """
+    replayed_at = {row.id: row.trials_before or 0 for row in rows}
+    crashes = session.rows(_SHARED_CRASHES, ids=json_list(replayed_at)) if rows else []
+    return {task_id for task_id, trial in crashes if trial > replayed_at[task_id]}
 
 
 def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
