@@ -5,11 +5,13 @@ import selectors
 import shlex
 import signal
 import subprocess
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from queued.model.errors import InvalidInput
 from queued.model.values import MAX_JSON_BYTES, dump_json, load_json
+from queued.services.command_stopper import command_stopper
 from queued.services.task import Task
 
 _STDERR_BYTES = 32 * 1024
@@ -34,7 +36,9 @@ class Command:
         return f"command {shlex.quote(self._arguments[0])}"
 
     def execute(self, task: Task) -> Any:
+        marker = "QUEUED_EXECUTION", os.urandom(16).hex()
         environment = os.environ | {
+            marker[0]: marker[1],
             "QUEUED_TASK_ID": str(task.id),
             "QUEUED_TRIAL": str(task.number_of_trials),
             "QUEUED_MODEL": task.model,
@@ -42,21 +46,26 @@ class Command:
         }
         payload = dump_json(task.payload, "payload").encode() + b"\n"
         pipe = subprocess.PIPE
+        launch = partial(
+            subprocess.Popen,
+            self._arguments,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            cwd=self._folder,
+            env=environment,
+            bufsize=0,
+        )
+        stopper = command_stopper.get()
         try:
-            process = subprocess.Popen(
-                self._arguments,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
-                cwd=self._folder,
-                env=environment,
-                bufsize=0,
-            )
+            process = stopper.start(launch, marker) if stopper else launch()
         except OSError as error:
             raise CommandFailed(
                 f"cannot start the {self}: {error.strerror}; it must be an executable file on the "
                 "PATH, or have a slash in its path, and each argument is an item of its own"
             ) from None
+        if process is None:
+            raise CommandFailed(f"the {self} was stopped before it started")
         with process:
             output, errors = _communicate(process, payload)
         if code := process.returncode:

@@ -3,12 +3,14 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from queued import testing
 from queued.model.values import MAX_ERROR_LENGTH, MAX_JSON_BYTES
 from queued.services.command import Command, CommandFailed
+from queued.services.command_stopper import CommandStopper, command_stopper
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_until
 
@@ -90,6 +92,46 @@ def test_a_program_left_running_does_not_hold_the_task_up(shell):
 
     assert is_alive(left)
     os.kill(left, signal.SIGKILL)
+
+
+def stoppable(shell, stopper, script):
+    command_stopper.set(stopper)
+    return shell(script)
+
+
+def test_another_thread_kills_one_command_with_all_that_it_started(shell, tmp_path):
+    script = """
+        (sleep 300 & echo $! >> pids)
+        (setsid sleep 300 & echo $! >> pids)
+        env -i sleep 300 & echo $! >> pids
+        touch started; wait
+    """
+    stopper = CommandStopper()
+    with ThreadPoolExecutor() as threads:
+        waiting = "until [ -e go ]; do sleep 0.05; done; echo alive"
+        neighbour = threads.submit(stoppable, shell, CommandStopper(), waiting)
+        stopped = threads.submit(stoppable, shell, stopper, script)
+        wait_until((tmp_path / "started").exists, "the command to start")
+
+        stopper.stop()
+
+        (tmp_path / "go").touch()
+        assert "killed by signal 9" in str(stopped.exception())
+        assert neighbour.result() == "alive"
+    pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    assert len(pids) == 3
+    wait_until(lambda: not any(map(is_alive, pids)), "what the command started to end")
+
+
+def test_a_command_that_was_stopped_first_does_not_start(shell, tmp_path):
+    stopper = CommandStopper()
+    stopper.stop()
+
+    with ThreadPoolExecutor() as threads:
+        error = threads.submit(stoppable, shell, stopper, "touch started").exception()
+
+    assert "stopped before it started" in str(error)
+    assert not (tmp_path / "started").exists()
 
 
 @pytest.mark.any_database
