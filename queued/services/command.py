@@ -47,7 +47,7 @@ class Command:
         payload = dump_json(task.payload, "payload").encode() + b"\n"
         pipe = subprocess.PIPE
         launch = partial(
-            subprocess.Popen,
+            subprocess.Popen[bytes],
             self._arguments,
             stdin=pipe,
             stdout=pipe,
