@@ -6,12 +6,47 @@ This is the guard process. It runs as a script, and imports nothing from queued.
 
 import contextlib
 import os
+import resource
 import select
 import signal
+import sys
 import time
 
+# Linux does not enforce this limit, so it is free to carry a number. Every descendant inherits it,
+# even one that has left its session, lost its parent and cleared its environment.
+_RLIMIT_LOCKS = 10
+_PID_BITS = 22
 
-def end_group(leader: int) -> None:
+
+def mark_worker(leader: int) -> None:
+    """Mark a new worker on Linux, so that `kill_worker` can find all that it is going to start."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, ValueError):
+            hard = resource.prlimit(leader, _RLIMIT_LOCKS)[1]
+            resource.prlimit(leader, _RLIMIT_LOCKS, (_mark_of(leader), hard))
+
+
+def _mark_of(leader: int) -> int:
+    """Return a number that no other worker on this machine has, even in another container."""
+    return os.stat("/proc/self/ns/pid").st_ino << _PID_BITS | leader
+
+
+def _kill_marked(leader: int) -> None:
+    """Kill the processes that have a worker's mark, and any that they start meanwhile."""
+    if sys.platform == "linux":
+        mark = _mark_of(leader)
+        killed: set[int] = set()
+        count = -1
+        while count < len(killed):
+            count = len(killed)
+            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                with contextlib.suppress(OSError):
+                    if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
+                        os.kill(pid, signal.SIGKILL)
+                        killed.add(pid)
+
+
+def kill_worker(leader: int) -> None:
     """Kill a worker with all that it started, even what has left its process group."""
     with contextlib.suppress(OSError):
         os.killpg(leader, signal.SIGSTOP)
@@ -25,15 +60,17 @@ def end_group(leader: int) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.killpg(leader, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            _kill_marked(leader)
 
 
-def end_groups(leaders: set[int]) -> None:
+def kill_workers(leaders: set[int]) -> None:
     # Stop them all first, because finding each one's descendants takes a moment.
     for leader in leaders:
         with contextlib.suppress(OSError):
             os.killpg(leader, signal.SIGSTOP)
     while leaders:
-        end_group(leaders.pop())
+        kill_worker(leaders.pop())
 
 
 def main() -> None:
@@ -44,11 +81,11 @@ def main() -> None:
     unread = b""
     while True:
         if not select.select([0], [], [], until and max(0, until - time.monotonic()))[0]:
-            end_groups(leaders)
+            kill_workers(leaders)
             until = None
             continue
         if not (chunk := os.read(0, 4096)):
-            return end_groups(leaders)
+            return kill_workers(leaders)
         *commands, unread = (unread + chunk).split(b"\n")
         for command in commands:
             if command.startswith(b"="):

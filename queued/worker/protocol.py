@@ -4,8 +4,8 @@ The processor writes to a socket. The worker writes each message to a pipe at on
 byte to the socket only when it needs the processor's attention. So an outcome survives the
 worker's death, yet the processor is not woken for every task.
 
-A frame is a header (marker, type, length) and the message's fields in `marshal` format, which is
-fast and holds only built-in types.
+A frame is a header (marker, type, length, checksum) and the message's fields in `marshal` format,
+which is fast and holds only built-in types. It is not safe on damaged bytes, hence the checksum.
 """
 
 import marshal
@@ -14,6 +14,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
+from zlib import crc32
 
 from queued.model.batch import TaskUpdate
 from queued.model.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
@@ -95,7 +96,7 @@ Message = ToWorker | FromWorker
 
 _Codec = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
-_HEADER = struct.Struct("<2sBI")
+_HEADER = struct.Struct("<2sBII")
 _MARKER = b"\xc1\xf9"  # Neither byte occurs in UTF-8 text.
 _OUTCOME_KINDS = tuple(OutcomeKind)
 
@@ -103,7 +104,7 @@ _OUTCOME_KINDS = tuple(OutcomeKind)
 def encode(message: Message) -> bytes:
     tag, flatten = _ENCODERS[type(message)]
     body = marshal.dumps(flatten(message))
-    return _HEADER.pack(_MARKER, tag, len(body)) + body
+    return _HEADER.pack(_MARKER, tag, len(body), crc32(body)) + body
 
 
 def decode(buffer: bytearray) -> list[Message | BadFrame]:
@@ -113,19 +114,21 @@ def decode(buffer: bytearray) -> list[Message | BadFrame]:
     header_size = _HEADER.size
     start = 0
     while (body := start + header_size) <= size:
-        marker, tag, length = _HEADER.unpack_from(buffer, start)
-        if marker != _MARKER:
+        marker, tag, length, checksum = _HEADER.unpack_from(buffer, start)
+        if marker != _MARKER or tag >= len(_DECODERS):
             # Later frames are still read: they may report tasks that have run since.
             messages.append(BadFrame())
-            next_marker = buffer.find(_MARKER, start)
+            next_marker = buffer.find(_MARKER, start + 1)
             start = size - 1 if next_marker < 0 else next_marker
             continue
         if body + length > size:
             break
         start = body + length
+        data = buffer[body:start]
         try:
-            messages.append(_DECODERS[tag](marshal.loads(buffer[body:start])))
-        except (EOFError, IndexError, TypeError, ValueError):
+            is_whole = crc32(data) == checksum
+            messages.append(_DECODERS[tag](marshal.loads(data)) if is_whole else BadFrame())
+        except Exception:
             messages.append(BadFrame())
     del buffer[:start]
     return messages

@@ -23,6 +23,11 @@ class GuardProcess:
         self._until: float | None = None
         self._process = self._start()
 
+    @property
+    def pids(self) -> set[int]:
+        """Return the ids of the guard and of all workers, which are the processor's children."""
+        return {self._process.pid, *self._pids}
+
     def add(self, pid: int) -> None:
         self._pids.add(pid)
         self._send(f"+{pid}")

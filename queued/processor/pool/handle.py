@@ -22,11 +22,11 @@ from queued.model.batch import BATCH_EXPIRY, Batch, LaneClaim, LaneResult, TaskU
 from queued.model.execution import Outcome, TaskRow, new_tuple
 from queued.model.requests import Request
 from queued.processor.event_loop import EventLoop
+from queued.processor.pool.process import ProcessTree
 from queued.processor.pool.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
 from queued.processor.systemd import without_systemd
 from queued.worker import protocol
-from queued.worker.guard import end_group
 from queued.worker.protocol import TaskEnded
 
 # The time allowed for the worker_stop hook, and for threads that a service has left running.
@@ -169,7 +169,7 @@ class WorkerHandle:
                 self.state = WorkerState.IDLE
         elif isinstance(message, protocol.LoadFailed):
             self.problem = message.problem
-        elif isinstance(message, protocol.BadFrame):
+        elif isinstance(message, protocol.BadFrame | protocol.ToWorker):
             self._kill_for_invalid_message()
 
     def _kill_for_invalid_message(self) -> None:
@@ -269,7 +269,7 @@ class WorkerProcess:
         ends = theirs.fileno(), their_pipe, lifeline
         try:
             # -P: a queue.py or signal.py in the current folder must not hide the standard one.
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "queued.worker", *map(str, ends)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=ends,
@@ -283,7 +283,8 @@ class WorkerProcess:
         finally:
             theirs.close()
             os.close(their_pipe)
-        self.pid = self._process.pid
+        self._process = ProcessTree(process)
+        self.pid = process.pid
         self._socket.setblocking(False)
         os.set_blocking(self._pipe, False)
         loop.watch(self._socket.fileno(), self._on_socket)
@@ -318,12 +319,12 @@ class WorkerProcess:
 
     def end_input(self) -> None:
         """Close the socket for writing, which tells the worker to exit."""
+        self._process.is_exit_expected = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     def kill(self) -> None:
-        if self._process.returncode is None:
-            end_group(self.pid)
+        self._process.kill()
 
     def exit_reason(self) -> str | None:
         """Describe how the process ended. Return None while it is alive."""
@@ -344,9 +345,7 @@ class WorkerProcess:
             return 0
 
     def close(self) -> None:
-        """Kill what the dead worker has left running, and close its socket and pipe."""
-        with contextlib.suppress(OSError):
-            os.killpg(self.pid, signal.SIGKILL)
+        """Close the dead worker's socket and pipe."""
         self._hang_up()
         self._socket.close()
         os.close(self._pipe)

@@ -12,6 +12,7 @@ from queued.model.rules import Rules
 from queued.processor.event_loop import EventLoop
 from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.handle import WorkerHandle, WorkerState
+from queued.processor.pool.process import reap_orphans
 from queued.processor.pool.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
 from queued.worker.protocol import TransactionTicket, WorkerSettings
@@ -104,6 +105,7 @@ class Pool:
                 self._workers.remove(worker)
                 if worker.problem and worker.settings is self._settings:
                     self._start_failed(now, worker.problem)
+        reap_orphans(self._guard.pids)
 
     def interrupt(self, why: str, *, idle_too: bool = False) -> None:
         """Kill the workers that are running tasks."""
