@@ -52,6 +52,8 @@ class MetaUpdate(NamedTuple):
     task_id: int
     key: str
     value: str
+    # The running task that set it, if that is a descendant.
+    set_by: int | None = None
 
 
 class ProgressUpdate(NamedTuple):

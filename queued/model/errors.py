@@ -31,6 +31,13 @@ class Conflict(DatabaseError):
     """Another transaction was in the way. Trying again is safe."""
 
 
+class Refused(DatabaseError):
+    """A statement was refused for what it would store or read, so trying it again will not help.
+
+    A constraint, a trigger or a value out of range causes it. Any other DatabaseError is transient.
+    """
+
+
 class SchemaError(QueuedError):
     """The tables are missing, of another version, or not queued's."""
 

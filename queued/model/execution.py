@@ -155,6 +155,12 @@ def cancelled(why: str = "cancelled on request", duration: float = 0.0) -> Outco
     return Outcome(OutcomeKind.CANCELLED, duration, error_type="Cancelled", error=why)
 
 
+def refused(what: str, cause: Exception, *, final: bool) -> Outcome:
+    """Return the outcome of a task for which the database has refused to store `what`."""
+    kind = OutcomeKind.FAILED_PERMANENTLY if final else OutcomeKind.RAISED
+    return Outcome(kind, error_type="DatabaseError", error=f"{what} was refused by {cause}")
+
+
 def child_failed(child_id: int) -> Outcome:
     message = f"child task {child_id} did not succeed, and break_on_child_fail is set"
     return Outcome(OutcomeKind.FAILED_PERMANENTLY, error_type="ChildFailed", error=message)

@@ -22,6 +22,20 @@ class CategoryStatus:
 
 
 @dataclass(frozen=True)
+class Problem:
+    """Says what work a processor cannot start or store, and why.
+
+    `kind` is one of: worker, database, task, schedule. The first two affect all its categories.
+    """
+
+    kind: str
+    message: str
+    # The category that has stalled, and the task at which it has.
+    run_category: str | None = None
+    task_id: int | None = None
+
+
+@dataclass(frozen=True)
 class ProcessorStatus:
     """Describes a registered processor, which may be alive or silent."""
 
@@ -35,6 +49,7 @@ class ProcessorStatus:
     started: datetime
     last_seen: datetime
     alive: bool
+    problems: list[Problem] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,7 @@ class WaitingFor:
     """Says why a task is not running.
 
     `reason` is one of: behind, held, paused, window, rate_limit, retry, delayed, children,
-    no_processor, dead_processor, worker.
+    no_processor, dead_processor, stalled, no_worker, turn, worker.
     """
 
     reason: str

@@ -10,6 +10,7 @@ Moment = datetime | date | str
 
 MAX_DURATION = 100 * 365 * 86400
 YEARS = range(1970, 9999)
+_END_OF_YEARS = datetime(YEARS.stop, 1, 1, tzinfo=UTC).timestamp()
 
 
 def parse_duration(value: Duration) -> float:
@@ -41,6 +42,8 @@ def parse_instant(value: Moment, zone: tzinfo | None = None) -> datetime:
     if instant.year not in YEARS:
         raise InvalidInput(f"{instant} is outside the years {YEARS[0]} to {YEARS[-1]}")
     if instant.tzinfo is not None:
+        if not 0 <= instant.timestamp() < _END_OF_YEARS:
+            raise InvalidInput(f"{instant} is outside the years {YEARS[0]} to {YEARS[-1]} in UTC")
         return instant
     if zone is None:
         raise InvalidInput(f'{instant} has no time zone; add one, as in "{instant}+00:00"')

@@ -192,7 +192,7 @@ class Task:
         context = self._context
         row = context.row
         if root and row.root_id is not None:
-            context.channel.update(MetaUpdate(row.root_id, key, text))
+            context.channel.update(MetaUpdate(row.root_id, key, text, row.id))
             context.inherited = [_overlaid(context.inherited[0], update), *context.inherited[1:]]
             context.changed_root = True
         else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from queued.model.batch import MetaUpdate, TaskUpdate
-from queued.model.errors import LeaseLost, QueuedError
+from queued.model.errors import DatabaseError, LeaseLost, QueuedError, Refused
 from queued.model.execution import Outcome, OutcomeKind
 from queued.model.requests import Request
 from queued.model.rules import Rules
@@ -73,6 +73,8 @@ def run_in_transaction(
                 raise LeaseLost("another processor took the task over")
             session.script("COMMIT")
             return Outcome(OutcomeKind.RETURNED, duration, stored=True), None
+    except Refused as error:
+        return failure(DatabaseError(error), duration), error
     except QueuedError as error:
         # If only the commit's reply was lost, the success is stored and this failure is ignored.
         return failure(error, duration), error

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import ClauseElement, Dialect, UpdateBase, select
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from queued.model.errors import Refused
 from queued.store.expressions import clock
 
 if TYPE_CHECKING:
@@ -181,5 +182,7 @@ class Session:
         self.busy_since = time.monotonic()
         try:
             return call(*arguments)
+        except (UnicodeEncodeError, OverflowError) as error:
+            raise Refused(f"the database's driver: {error}") from None
         finally:
             self.busy_since = None

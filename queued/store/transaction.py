@@ -1,10 +1,22 @@
 """Bundles what the functions that change tasks need to know about their transaction."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from queued.model.execution import Outcome
 from queued.model.rules import Rules
 from queued.store.backends.base import Backend
 from queued.store.session import Session
+
+
+class Fallback(NamedTuple):
+    """Says what a transaction leaves out or does otherwise, after the database has refused it."""
+
+    skips_failure_tasks: bool = False
+    skips_events: bool = False
+    skips_history: bool = False
+    # An ancestor that fails where it would have moved on, and the outcome that it gets.
+    failing_parent: tuple[int, Outcome] | None = None
 
 
 @dataclass
@@ -16,6 +28,9 @@ class Transaction:
     rules: Rules
     # The database's clock when it began. All that it stores is dated so.
     now: float
+    fallback: Fallback = Fallback()  # noqa: RUF009
+    # False after a refusal. Parking only saves time, so it must not be what fails.
+    may_park: bool = True
     _writes_before: int = field(init=False)
 
     def __post_init__(self) -> None:

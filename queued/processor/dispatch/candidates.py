@@ -89,7 +89,7 @@ def _read(transaction: Transaction, names: list[str], depth: int, *, lock: bool)
 
 
 def _park(transaction: Transaction, names: Collection[str]) -> None:
-    if names:
+    if names and transaction.may_park:
         blocking.park(transaction.session, names)
 
 

@@ -27,6 +27,8 @@ class LockContention:
     def __init__(self, has_row_locks: bool, clock: Callable[[], float] = monotonic) -> None:
         # The categories whose first task is locked. The search passes them until `retry_at`.
         self.locked: set[str] = set()
+        # The categories with a task that the database refuses to change. None of theirs may start.
+        self.stalled: Set[str] = frozenset()
         self._has_row_locks = has_row_locks
         self._clock = clock
         self._skip_until = -inf
@@ -43,6 +45,9 @@ class LockContention:
             return inf
         delay = max(len(self.locked) / _LOCKED_PER_SECOND, LOCKED_RETRY)
         return self._locked_since + min(delay, _LONGEST_RETRY)
+
+    def blocks(self, category: str) -> bool:
+        return category in self.locked or category in self.stalled
 
     def note_conflict(self) -> None:
         self._skip_until = self._clock() + _SKIP_SECONDS

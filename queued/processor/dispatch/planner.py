@@ -134,7 +134,7 @@ class Planner:
         def accepts(name: str, model: str | None) -> bool:
             if (name, 0) in owned.busy and rules.category(name).concurrency == 1:
                 return False
-            if name in self._contention.locked or self._limiter.was_just_refused(name, now):
+            if self._contention.blocks(name) or self._limiter.was_just_refused(name, now):
                 return False
             return model is None or self._kind_of(name, model) is kind
 
@@ -188,6 +188,7 @@ class Planner:
             name
             for name in dict.fromkeys(name for group in groups for name in group)
             if name in self._filter.open and name not in self._rebalancer.offered
+            if name not in self._contention.stalled
         ]
         if len(self._filter.by_rank) > 1:
             names.sort(key=lambda name: -self._rules.category(name).rank)

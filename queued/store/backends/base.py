@@ -105,7 +105,11 @@ class Backend(ABC):
 
     @abstractmethod
     def translate(self, error: Exception, where: str) -> DatabaseError:
-        """Turn a driver's error into ours: a `Conflict` if trying again may succeed."""
+        """Turn a driver's error into ours.
+
+        It is a `Conflict` if another transaction was in the way, and `Refused` if the same
+        statement would fail again. An outage is a plain `DatabaseError`.
+        """
 
     # Transactions
 
@@ -117,6 +121,12 @@ class Backend(ABC):
         """End a transaction whose writes do not matter, without waiting for the disk."""
         # On SQLite, a commit would also wake the processor that made it.
         session.script("ROLLBACK")
+
+    def check_deferred(self, session: Session) -> None:  # noqa: B027
+        """Raise now what the constraints that wait for the commit would raise then."""
+
+    def enforce_foreign_keys(self, session: Session, enabled: bool) -> None:  # noqa: B027
+        """Turn foreign keys on or off, where a connection must ask for them."""
 
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:  # noqa: B027
         """End the transactions with these tokens, which a server keeps after their owner died."""

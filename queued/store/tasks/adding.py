@@ -5,6 +5,7 @@ from itertools import groupby
 
 from sqlalchemy import bindparam, select
 
+from queued.model.errors import Refused
 from queued.model.new_task import NewTask
 from queued.store.database import Database
 from queued.store.session import Session
@@ -25,6 +26,8 @@ def add(session: Session, task: NewTask, channel: str | None = None) -> int:
     statement = insert_task(tuple(task))
     while True:
         task_id = session.backend.insert_row(session, statement, channel, **task)
+        if not task_id and "unique_key" not in task:
+            raise Refused("the database: a trigger on queue discarded the new task")
         # The holder can be deleted between the two statements; then the key is free.
         task_id = task_id or session.value(_KEY_HOLDER, key=task["unique_key"])
         if task_id:

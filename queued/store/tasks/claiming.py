@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, func, literal, select, update
 
 from queued.model.batch import Batch, Lane, LaneClaim
-from queued.model.errors import Conflict
+from queued.model.errors import Conflict, Refused
 from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow
 from queued.store.expressions import in_list, json_list, position, sql_literal, unindexed
 from queued.store.session import Session
@@ -28,9 +28,8 @@ _START_CLEANUP = (
         cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1,
     )
 )
-_LOCK_AVAILABLE = (
-    select(q.id).where(IDS, unindexed(STARTABLE)).with_for_update(key_share=True, skip_locked=True)
-)
+_STILL_STARTABLE = select(q.id).where(IDS, unindexed(STARTABLE))
+_LOCK_AVAILABLE = _STILL_STARTABLE.with_for_update(key_share=True, skip_locked=True)
 _SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
     in_list(trials.c.task_id, "ids"),
     trials.c.error_type == "Interrupted",
@@ -84,6 +83,8 @@ def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]
                 has_cleanup=has_cleanup,
             )
         if started != len(ids):
+            if transaction.session.values(_STILL_STARTABLE, ids=json_list(ids)):
+                raise Refused("the database: a trigger on queue discarded the update")
             raise Conflict("a task changed while it was being claimed")
     return batches
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Text, bindparam, case, func, insert, null, select, true, update
+from sqlalchemy import select, true, update
 
 from queued.model import execution
 from queued.model.batch import StatusChange
@@ -22,10 +22,10 @@ from queued.model.task import is_final
 from queued.model.values import storable
 from queued.store import outbox
 from queued.store.coordination import blocking
-from queued.store.expressions import json_list, sql_literal, unindexed
+from queued.store.expressions import json_list, unindexed
 from queued.store.statements import IDS, assign
-from queued.store.tables import NOW, UNFINISHED, flag, processors, q, queue, trials
-from queued.store.tasks import adding, transitions, trees
+from queued.store.tables import UNFINISHED, flag, q, queue
+from queued.store.tasks import adding, history, transitions, trees
 from queued.store.transaction import Transaction
 
 ON_FAILURE_CATEGORY = "on_failure"
@@ -72,21 +72,6 @@ class LockedTask(NamedTuple):
 _READ = select(*(q[name] for name in LockedTask._fields)).where(IDS).order_by(q.id)
 _LOCK = _READ.with_for_update(key_share=True)
 _OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
-_HOLDER_NAME = select(processors.c.name).where(processors.c.id == q.holder).scalar_subquery()
-_INSERT_HISTORY = insert(trials).from_select(
-    ["task_id", "trial", "step", "processor_id", "started", "ended", "error_type", "error"],
-    select(
-        q.id,
-        q.number_of_trials,
-        func.coalesce(q.step, sql_literal(RUN)),
-        # A cleanup leaves `processor_id` and `last_processed` as the task's last start set them.
-        func.coalesce(_HOLDER_NAME, q.processor_id),
-        case((q.step == sql_literal(CLEANUP), null()), else_=q.last_processed),
-        NOW,
-        bindparam("error_type", type_=Text),
-        bindparam("error", type_=Text),
-    ).where(IDS),
-)
 _SET_CHILD_FAILED = update(queue).where(IDS, ~flag(q.child_failed)).values(child_failed=true())
 
 
@@ -113,8 +98,7 @@ def end_start(
         (task,) = tasks
         outcome = _refuse_late_snooze(task, outcome)
     if outcome.kind not in (OutcomeKind.RETURNED, OutcomeKind.SNOOZED):
-        ids = json_list(task.id for task in tasks)
-        transaction.session.run(_INSERT_HISTORY, ids=ids, now=transaction.now, **_error(outcome))
+        history.add(transaction, {t.id: t.number_of_trials for t in tasks}, **_error(outcome))
     changes: Changes = []
     postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
     ended: list[tuple[LockedTask, str]] = []
@@ -231,6 +215,9 @@ def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
     """Move a waiting parent on to its hook, or to Complete, if its last child is final."""
     if trees.unfinished_child(transaction.session, parent.id) is not None:
         return []
+    failing = transaction.fallback.failing_parent
+    if failing and failing[0] == parent.id:
+        return finalize(transaction, [parent], "Error", failing[1])
     if parent.has_completed:
         transitions.queue_hook(transaction, [parent.id])
         return []
@@ -294,6 +281,8 @@ def _add_failure_tasks(
     transaction: Transaction, tasks: Iterable[LockedTask], outcome: Outcome
 ) -> None:
     """Add the `on_failure` task of each. A handler that fails gets none, so there is no loop."""
+    if transaction.fallback.skips_failure_tasks:
+        return
     added = []
     for task in tasks:
         handler = policy_of(transaction, task).on_failure
@@ -329,7 +318,7 @@ def _announce(
 def store_events(transaction: Transaction, events: Iterable[outbox.Event]) -> None:
     """Put those of the events in the outbox that `[rabbitmq]` asks for."""
     wanted = transaction.rules.events
-    if wanted:
+    if wanted and not transaction.fallback.skips_events:
         chosen = (event for event in events if ROUTING_KEYS.get(event.status) in wanted)
         outbox.add_events(transaction.session, chosen, transaction.now)
 

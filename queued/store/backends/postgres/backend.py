@@ -20,7 +20,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-from queued.model.errors import Conflict, DatabaseError, SchemaError
+from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
@@ -43,6 +43,9 @@ _CONNECTION_DEFAULTS = {
 }
 # A deadlock, a lock timeout and a serialization failure.
 _CONFLICTS = ("40P01", "55P03", "40001")
+# The codes, or their classes, that are about the connection or the server. Any other is about the
+# statement, including those that a trigger makes up.
+_TRANSIENT = ("08", "25", "26", "28", "3D", "40", "42P05", "53", "55006", "57", "58", "72", "XX000")
 _REMEDIES = {
     "25006": "; it is a read-only standby, so point database_url at the primary",
     "42501": "; grant that to this role, or run `queue db upgrade` as the tables' owner",
@@ -101,6 +104,9 @@ class Postgres(ReturningBackend):
         session.post_scripts(["SET LOCAL synchronous_commit = off"])
         session.script("COMMIT")
 
+    def check_deferred(self, session: Session) -> None:
+        session.script("SET CONSTRAINTS ALL IMMEDIATE")
+
     def lock_name(self, session: Session, name: str) -> None:
         session.run(sql.LOCK_NAME, name=f"queued {name}")
 
@@ -127,6 +133,8 @@ class Postgres(ReturningBackend):
         cause = str(error).strip().partition("\n")[0]
         if state in _CONFLICTS:
             return Conflict(f"{where}: {cause}; another transaction holds rows of the queue")
+        if isinstance(error, psycopg.DataError) or (state and not state.startswith(_TRANSIENT)):
+            return Refused(f"{where}: {cause}{_REMEDIES.get(state or '', '')}")
         if state is None:
             # The server's refusal of a connection comes without a code.
             remedy = (

@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import URL, Insert, Table
 from sqlalchemy.dialects import sqlite
 
-from queued.model.errors import ConfigError, Conflict, DatabaseError
+from queued.model.errors import ConfigError, Conflict, DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
@@ -29,6 +29,13 @@ _OLDEST_VERSION = (3, 35)
 # SQLite's own wait backs off until a busy writer starves the rest, so we ask again and again.
 _BUSY_TIMEOUT = 0.01
 _READ_TIMEOUT = 60
+# The result codes that are about the statement, not the file. A broken trigger gives the first.
+_PERMANENT = (
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_CONSTRAINT,
+    sqlite3.SQLITE_TOOBIG,
+    sqlite3.SQLITE_MISMATCH,
+)
 
 
 class SQLite(ReturningBackend):
@@ -99,6 +106,9 @@ class SQLite(ReturningBackend):
         finally:
             session.script(f"PRAGMA busy_timeout = {_READ_TIMEOUT * 1000}")
 
+    def enforce_foreign_keys(self, session: Session, enabled: bool) -> None:
+        session.script(f"PRAGMA foreign_keys = {int(enabled)}")
+
     def lock_name(self, session: Session, name: str) -> None:
         """Do nothing, since the write lock excludes every other transaction."""
 
@@ -127,6 +137,8 @@ class SQLite(ReturningBackend):
     def translate(self, error: Exception, where: str) -> DatabaseError:
         if _is_busy(error):
             return Conflict(f"{where} stays locked; end the program that is writing to it")
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _PERMANENT:
+            return Refused(f"{where}: {error}")
         return DatabaseError(f"{where}: {error}; check the file, its permissions and the disk")
 
     def has_table(self, session: Session, name: str) -> bool:
