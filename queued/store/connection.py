@@ -25,6 +25,8 @@ class DedicatedConnection:
         backend = self.database.backend
         with self.database.errors():
             try:
+                if self._session is not None and backend.is_stale(self._connection):
+                    self.close()
                 if self._session is None:
                     self._connection = self.database.open_connection()
                     self._session = self.database.session_on(self._connection)

@@ -11,7 +11,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import QueuePool
 
-from queued.model.errors import ConfigError, Conflict
+from queued.model.errors import ConfigError, Conflict, DatabaseError
 from queued.model.values import is_schema_name
 from queued.store.backends import registry
 from queued.store.backends.base import TransactionOptions
@@ -65,6 +65,11 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def connect_ahead(self) -> None:
+        """Put a live connection in the pool, if possible. The next use reports any failure."""
+        with contextlib.suppress(DatabaseError), self.session():
+            pass
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:

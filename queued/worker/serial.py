@@ -80,6 +80,7 @@ class SerialExecutor:
         from queued.model.rules import Rules
         from queued.services.transactional import run_in_transaction
 
+        self._database.connect_ahead()
         return partial(
             run_in_transaction,
             self._runner,

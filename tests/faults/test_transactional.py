@@ -236,3 +236,26 @@ def test_a_host_thawed_after_its_lease_cannot_commit(project, queue):
 
     assert entries(project, task_id) == [(2, 1)]
     assert queue.get(task_id).result == 2
+
+
+def test_getting_ready_for_a_transaction_uses_none_of_the_timeout(project, queue):
+    prepare(project)
+    # Loading the store takes longer than the timeout, as it does on a slow machine.
+    project.add_services(
+        """
+        import sys, time
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "queued.store.database":
+                    time.sleep(2.5)
+
+        sys.meta_path.insert(0, Slow())
+        """,
+        module="slow",
+    )
+    task_id = queue.add("book", timeout="2s")
+
+    project.start()
+
+    assert project.wait_for(task_id, "Complete").number_of_trials == 1

@@ -44,8 +44,9 @@ class Lease(NamedTuple):
 
 
 def transaction_options(token: str, lease_seconds: float, lock_wait: float) -> TransactionOptions:
-    """Return the options with which a frozen processor's transaction ends well within its lease."""
-    return TransactionOptions(lock_wait, max(lease_seconds / 3, 5), token)
+    """Return the options with which a frozen processor's transaction ends within its lease."""
+    max_idle = max(lease_seconds / 3, min(lease_seconds, 5))
+    return TransactionOptions(lock_wait, max_idle, token)
 
 
 def new_token() -> str:

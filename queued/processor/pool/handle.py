@@ -31,6 +31,8 @@ from queued.worker.protocol import TaskEnded
 
 # The time allowed for the worker_stop hook, and for threads that a service has left running.
 _GRACEFUL_STOP_SECONDS = 5.0
+# The time allowed for getting ready for a batch, as by connecting. It uses no task's timeout.
+_PREPARATION_SECONDS = 60.0
 
 
 class WorkerState(Enum):
@@ -101,7 +103,8 @@ class WorkerHandle:
         if now <= batch.expires:  # It began later than it was sent.
             return batch.expires
         self._results.add_results(batch.trim())
-        stop = batch.current and conditions.first_stop(batch.current, batch.since)
+        started = batch.since if batch.has_begun else batch.since + _PREPARATION_SECONDS
+        stop = batch.current and conditions.first_stop(batch.current, started)
         if not stop:
             return inf
         if stop.at > now:
@@ -190,7 +193,7 @@ class RunningBatch:
         # The time at which the batch was sent, and later that at which the current task began.
         self.since = now
         self.expires = now + BATCH_EXPIRY
-        self._has_begun = False
+        self.has_begun = False
         self._is_trimmed = len(batch) == 1 and len(batch[0].rows) == 1
         self._claims: deque[LaneClaim] = deque(batch)
         # The outcomes so far of the first of those claims, and the results of earlier claims.
@@ -205,7 +208,7 @@ class RunningBatch:
         return self._claims[0].rows[len(self._outcomes)]
 
     def begin(self, instant: float) -> None:
-        self._has_begun = True
+        self.has_begun = True
         self.since = instant
         self.expires = instant + BATCH_EXPIRY
 
@@ -222,7 +225,7 @@ class RunningBatch:
 
     def trim(self) -> list[LaneResult]:
         """Give up all but the current task, once. Call it after expiry, with all messages read."""
-        if self._is_trimmed or not self._has_begun:
+        if self._is_trimmed or not self.has_begun:
             return []
         self._is_trimmed = True
         current = self.current
@@ -236,7 +239,7 @@ class RunningBatch:
 
     def finish(self, outcome: Outcome | None = None) -> list[LaneResult]:
         """Return all remaining results. The current task gets `outcome`, if it had begun."""
-        if outcome is not None and self._has_begun and self.current is not None:
+        if outcome is not None and self.has_begun and self.current is not None:
             self._outcomes.append(outcome)
         if self._outcomes:
             self._results.append(self._close_claim())

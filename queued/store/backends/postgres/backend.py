@@ -195,7 +195,12 @@ class Postgres(ReturningBackend):
         return PostgresNotifier(self) if notify else Notifier()
 
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
+        # After SET ROLE, either that role or the one that logged in may have the right.
+        self.begin(session, TransactionOptions())
         session.run(sql.END_TRANSACTIONS, tokens=json_list(tokens))
+        session.script("SET LOCAL ROLE NONE")
+        session.run(sql.END_TRANSACTIONS, tokens=json_list(tokens))
+        session.script("COMMIT")
 
     def version(self, session: Session) -> str:
         return f"PostgreSQL {session.value(text('SHOW server_version'))}"

@@ -2,6 +2,9 @@
 
 A statement whose result nobody needs is sent without waiting for it. That saves a round trip, and
 the server works on it while we do something else.
+
+Every statement is followed by a sync. Only a sync starts the server's idle timer, which ends the
+transaction of a frozen processor whose successor has no right to end it.
 """
 
 import re
@@ -14,6 +17,8 @@ from psycopg.adapt import Transformer
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _SYNC, _FAILED = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
+# A processor's usual statements are far fewer, but each mix of a child's options makes another.
+MAX_STATEMENTS = 256
 
 
 class _Statement(NamedTuple):
@@ -50,6 +55,7 @@ class Pipeline:
         self._connection = connection
         self._line = connection.pgconn
         self._statements: dict[str, _Statement] = {}
+        self._unread_syncs = 0
         self._readable, self._either = select.poll(), select.poll()
         self._readable.register(self._line.socket, select.POLLIN)
         self._either.register(self._line.socket, select.POLLIN | select.POLLOUT)
@@ -62,12 +68,15 @@ class Pipeline:
 
     def execute(self, sql: str, arguments: Any) -> Result:
         statement = self._queue(sql, arguments)
-        return Result(self._last_result(), statement.loader)
+        result = self._last_result()
+        self._limit_statements()
+        return Result(result, statement.loader)
 
     def execute_many(self, sql: str, each: list[Any]) -> None:
         for arguments in each:
             self._queue(sql, arguments)
         self._last_result()
+        self._limit_statements()
 
     def _queue(self, sql: str, arguments: Any) -> _Statement:
         statement = self._statements.get(sql) or self._prepare(sql)
@@ -76,7 +85,21 @@ class Pipeline:
             self._line.send_query_prepared(statement.name, values)
         else:
             self._line.send_query_params(statement.sql, values)
+        self._sync()
         return statement
+
+    def _sync(self) -> None:
+        self._line.pipeline_sync()
+        self._unread_syncs += 1
+
+    def _limit_statements(self) -> None:
+        """Forget all statements, here and on the server, once there are too many."""
+        if len(self._statements) > MAX_STATEMENTS:
+            self._statements.clear()
+            if self._connection.prepare_threshold is not None:
+                self._line.send_query_params(b"DEALLOCATE ALL", [])
+                self._sync()
+                self._last_result()
 
     def _prepare(self, sql: str) -> _Statement:
         numbers: dict[str, int] = {}
@@ -98,9 +121,8 @@ class Pipeline:
 
     def _last_result(self) -> Any:
         line, last = self._line, None
-        line.pipeline_sync()
         self._flush()
-        while True:
+        while self._unread_syncs:
             while line.is_busy():
                 self._readable.poll()
                 line.consume_input()
@@ -110,9 +132,10 @@ class Pipeline:
             elif result.status == _FAILED:
                 raise psycopg.errors.error_from_result(result)
             elif result.status == _SYNC:
-                return last
+                self._unread_syncs -= 1
             else:
                 last = result
+        return last
 
 
 def _as_text(value: object) -> bytes | None:

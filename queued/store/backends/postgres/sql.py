@@ -56,11 +56,14 @@ _PLAN_SETTINGS = {
     "plan_cache_mode": "force_generic_plan",
 }
 
+# Only those that the current role may end, since any other would fail the whole statement.
 END_TRANSACTIONS = text(
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_roles ON oid = usesysid"
     " WHERE application_name IN"
     " (SELECT 'queued ' || json_array_elements_text(CAST(:tokens AS json)))"
-    " AND usename = current_user AND pid <> pg_backend_pid()"
+    " AND pid <> pg_backend_pid()"
+    " AND (current_setting('is_superuser') = 'on' OR NOT rolsuper"
+    " AND (pg_has_role(usesysid, 'USAGE') OR pg_has_role('pg_signal_backend', 'USAGE')))"
 )
 OLD_TRANSACTIONS = text(
     "SELECT pid, date_part('epoch', now() - xact_start) FROM pg_stat_activity"
