@@ -1,4 +1,7 @@
-"""A throwaway RabbitMQ on loopback, with its own port mapper, ports and folder."""
+"""A throwaway RabbitMQ on loopback, with its own port mapper, ports and folder.
+
+TEST_RABBITMQ_BIN names the folder of the installation to use. The default is the system's.
+"""
 
 import contextlib
 import os
@@ -14,6 +17,7 @@ from tests.support.waiting import wait_until
 
 # Debian's /usr/sbin/rabbitmq-server is a wrapper that switches to the system's user and folders.
 _FOLDERS = ["/usr/lib/rabbitmq/bin", "/opt/homebrew/sbin", "/usr/local/sbin"]
+_CHOSEN = os.environ.get("TEST_RABBITMQ_BIN")
 _LOOPBACK = "-kernel inet_dist_use_interface {127,0,0,1} -start_epmd false"
 PASSWORD = "s3cret-word"
 
@@ -23,6 +27,10 @@ class RabbitMQMissing(Exception):
 
 
 def _program(name: str) -> str:
+    if _CHOSEN:
+        if found := shutil.which(name, path=_CHOSEN):
+            return found
+        raise FileNotFoundError(f"TEST_RABBITMQ_BIN is {_CHOSEN}, which has no {name}")
     if found := shutil.which(name, path=os.pathsep.join([*_FOLDERS, *os.get_exec_path()])):
         return found
     raise RabbitMQMissing(f"RabbitMQ is not installed: {name} is not on the PATH")
@@ -48,7 +56,7 @@ class RabbitMQ:
             f"default_user = shop\ndefault_pass = {PASSWORD}\n"
         )
         self._env = {
-            "PATH": os.environ["PATH"],
+            "PATH": os.pathsep.join(filter(None, [_CHOSEN, os.environ["PATH"]])),
             "HOME": str(self.folder),
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
