@@ -66,7 +66,7 @@ def processor(
       queue processor --action=run-queues
       queue processor --category 'order:*' --stop-when-empty --quiet
     """
-    from queued.config import load_config
+    from queued.processor.release import Release
     from queued.processor.settings import Options, checked_categories, checked_name
     from queued.processor.start import run_processor
 
@@ -81,8 +81,7 @@ def processor(
         wait_for_lock=wait_for_lock,
         quiet=quiet,
     )
-    config = app.config
     app.announce_database()
-    ran = run_processor(config, lambda: load_config(config.file, app.database_url), options)
+    ran = run_processor(Release.enter_first(app.config.file, app.database_url), options)
     if not ran and not quiet:
         click.echo("Command is already running.")

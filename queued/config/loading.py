@@ -32,6 +32,12 @@ def load_config(
             "the configuration is a file, not a URL; give a database's URL to --database-url, "
             "or in Python to Queue(url)"
         )
+    here = current_folder()
+    if not here and not (named and os.path.isabs(named)):
+        raise ConfigError(
+            "the current folder has been deleted; change to the application's folder again, "
+            "or give --config an absolute path"
+        )
     file = Path(named) if named else next(filter(Path.is_file, map(Path, _DEFAULT_FILES)), None)
     given = _read(file) if file else {}
     override = database_url or os.environ.get("QUEUED_DATABASE_URL")
@@ -41,7 +47,7 @@ def load_config(
         given = _expand(given, ())
         folder = file.absolute().parent if file else Path.cwd()
         if override:
-            given["database_url"] = anchor_url(override, Path.cwd())
+            given["database_url"] = anchor_url(override, here or folder)
         elif isinstance(given.get("database_url"), str):
             given["database_url"] = anchor_url(given["database_url"], folder)
         config = Config.model_validate(given)
@@ -59,6 +65,14 @@ def load_config(
     config._file = file and file.absolute()
     config._folder = folder
     return config
+
+
+def current_folder() -> Path | None:
+    """Return the working folder, or None if it has been deleted, as an old release's is."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
 
 
 def overlooked_file() -> Path | None:

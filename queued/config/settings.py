@@ -188,7 +188,7 @@ class Config(Section):
     rabbitmq: RabbitMQ | None = None
 
     _file: Path | None = PrivateAttr(None)
-    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _folder: Path = PrivateAttr(default=Path())
 
     @field_validator("schema_name")
     @classmethod
@@ -220,7 +220,7 @@ class Config(Section):
     @property
     def folder(self) -> Path:
         """Return the folder where relative paths start. Modules are also imported from it."""
-        return self._folder
+        return self._folder.absolute()
 
     @property
     def state_path(self) -> Path:

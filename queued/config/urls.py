@@ -23,6 +23,20 @@ def anchor_url(url: str, folder: Path) -> str:
     return url.strip()
 
 
+def resolve_url(url: str) -> str:
+    """Replace the symbolic links in the path of a file with what they lead to now."""
+    file = database_file(url)
+    return (
+        file_url(Path(os.path.realpath(file))) if file and os.path.realpath(file) != file else url
+    )
+
+
+def database_file(url: str) -> str | None:
+    """Return the absolute path in the URL of a file, or None for any other URL."""
+    _, rest, is_file = _split(url)
+    return rest.partition("?")[0][1:] if is_file and rest.startswith("//") else None
+
+
 def database_identity(url: str) -> tuple[object, ...]:
     """Identify a database in the same way for every spelling, user and password.
 

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import signal
 import sys
-from collections.abc import Callable
 from functools import partial
 from math import inf
 from threading import Event
@@ -31,6 +30,7 @@ from queued.processor.lock import ProcessorLock
 from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.pool import Pool, WorkerLimits
 from queued.processor.pool.requests import TaskRequestHandler
+from queued.processor.release import Release
 from queued.processor.reloader import ConfigReloader
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
@@ -54,7 +54,7 @@ class Daemon:
     def __init__(
         self,
         config: Config,
-        reread: Callable[[], Config],
+        release: Release,
         options: Options,
         loop: EventLoop,
         systemd: Systemd,
@@ -79,7 +79,7 @@ class Daemon:
             loop, self._results, self._guard, self._requests.handle, self._on_pool_error
         )
         self._reloader = ConfigReloader(
-            config, reread, options, self._pool, self._apply_config, log
+            config, release, options, self._pool, self._apply_config, lock, systemd, log
         )
 
         self._heartbeat = Heartbeat(database, self._settings)
@@ -135,6 +135,7 @@ class Daemon:
         self._give_up_at = self._interrupt_at + _FLUSH_TIMEOUT
         if is_first:
             self._log.info("processor stopping", running=self._pool.busy)
+            self._systemd.say_stopping(grace)
         self._close()
 
     # One pass of the event loop
@@ -236,7 +237,6 @@ class Daemon:
         self._pool.configure(WorkerLimits(limits.workers, settings.rules, limits.max_worker_memory))
         self._dispatch.wake()
         if not self._reloader.has_loaded:
-            self._systemd.say("READY=1")
             self._loop.call(lambda: self._threads.repeat("heartbeat", self._renewer.step))
 
     def _on_lease(self, lease: Lease | None) -> None:
@@ -314,7 +314,6 @@ class Daemon:
         """Start no more tasks."""
         if not self._closing:
             self._closing = True
-            self._systemd.say("STOPPING=1")
             self._dispatch.wake()
 
     def _is_over(self, now: float) -> bool:
@@ -324,6 +323,7 @@ class Daemon:
 
     def _shut_down(self) -> None:
         """Stop the workers, give up the lease, and send the last messages."""
+        self._systemd.say_stopping()
         pool, lease = self._pool, self._monitor.lease
         self._threads.stopped.set()
         if self._results:

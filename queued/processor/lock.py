@@ -8,6 +8,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -22,10 +23,9 @@ class ProcessorLock:
     """Locks two files: one for the processor, and one that its guard shares."""
 
     def __init__(self, config: Config, name: str) -> None:
-        key = repr((database_identity(config.url), config.schema_name, name))
-        digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:12]
-        stem = f"processor-{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:60]}-{digest}"
-        self.path = config.state_path / f"{stem}.lock"
+        self._name = name
+        self.path = _lock_path(config, name)
+        self._other_lock: FileLock | None = None
         self._lock = FileLock(self.path, fallback_to_soft=False)
         # A second lock, which the guard holds on to until the workers are dead.
         self.guard_fd = -1
@@ -40,6 +40,21 @@ class ProcessorLock:
                 return False
             self.guard_fd = os.open(self.path.with_suffix(".guard"), os.O_RDWR | os.O_CREAT, 0o666)
         return True
+
+    def also_hold(self, config: Config) -> None:
+        """Take, if it is free, the lock that a processor with this configuration would try.
+
+        It is another file if `state_dir` is inside a release folder, and there is a new release.
+        """
+        path = _lock_path(config, self._name)
+        if self._other_lock:
+            self._other_lock.release()
+        if path != self.path:
+            self._other_lock = FileLock(path, fallback_to_soft=False)
+            # Two processors of one name still run each category in order, so go on without it.
+            with contextlib.suppress(OSError, NotImplementedError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._other_lock.acquire(blocking=False)
 
     def workers_are_gone(self) -> bool:
         """Tell whether the previous holder's workers have ended. Call it until they have."""
@@ -94,3 +109,10 @@ class ProcessorLock:
                 f"cannot lock {self.path}: {getattr(error, 'strerror', None) or error}; state_dir "
                 "and the files in it must be on a local disk, and writable by this user"
             ) from None
+
+
+def _lock_path(config: Config, name: str) -> Path:
+    key = repr((database_identity(config.url), config.schema_name, name))
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:12]
+    stem = f"processor-{re.sub(r'[^A-Za-z0-9.]+', '-', name)[:60]}-{digest}"
+    return config.state_path / f"{stem}.lock"

@@ -5,10 +5,11 @@ import signal
 from collections.abc import Callable
 from time import monotonic
 
-from queued.config.settings import Config
 from queued.logs import make_logger
+from queued.model.errors import QueuedError
 from queued.processor.event_loop import EventLoop
 from queued.processor.lock import ProcessorLock
+from queued.processor.release import Release, worker_checksum
 from queued.processor.settings import Options
 from queued.processor.systemd import Systemd
 
@@ -17,16 +18,18 @@ _GUARD_INTERVAL = 0.01
 _GUARD_TIMEOUT = 5.0
 
 
-def run_processor(config: Config, reread: Callable[[], Config], options: Options) -> bool:
+def run_processor(release: Release, options: Options) -> bool:
     """Run the daemon until it stops. Returns False if another processor has the lock."""
     _fill_standard_descriptors()
     loop = EventLoop()
     systemd = Systemd()
+    config = release.load_config()
     lock = ProcessorLock(config, options.name)
     stops: list[bool] = []
+    is_standing_by = False
     for number in signal.SIGTERM, signal.SIGINT:
         loop.on_signal(number, lambda: stops.append(True))
-    loop.on_signal(signal.SIGHUP, lambda: None)
+    loop.on_signal(signal.SIGHUP, lambda: skip_reload() if is_standing_by else None)
 
     def wait_until(condition: Callable[[], bool], interval: float, until: float) -> bool:
         while not condition():
@@ -34,6 +37,11 @@ def run_processor(config: Config, reread: Callable[[], Config], options: Options
                 return False
             loop.wait(min(systemd.ping(now), now + interval))
         return True
+
+    def skip_reload() -> None:
+        """Answer systemd. A processor that stands by reads everything anew once it has the lock."""
+        systemd.say_reloading()
+        systemd.say("READY=1")
 
     def has_both_locks() -> bool:
         return (lock.guard_fd >= 0 or lock.acquire()) and lock.workers_are_gone()
@@ -43,14 +51,21 @@ def run_processor(config: Config, reread: Callable[[], Config], options: Options
         if not options.wait_for_lock:
             return bool(stops)
         make_logger(quiet=options.quiet).info("waiting for the lock", lock=str(lock.path))
+        checksum = worker_checksum()
+        is_standing_by = True
         systemd.say("READY=1")
         if not wait_until(has_both_locks, _STANDBY_INTERVAL, float("inf")):
             return True
-        config = reread()
+        left, release = release, release.latest()
+        release.enter(left)
+        config = release.load_config()
+        if worker_checksum() != checksum:
+            raise QueuedError("queued was upgraded while this processor stood by; start it again")
+        lock.also_hold(config)
 
     from queued.processor.daemon import Daemon
 
-    daemon = Daemon(config, reread, options, loop, systemd, lock)
+    daemon = Daemon(config, release, options, loop, systemd, lock)
     # Handle what was signalled before the daemon took the handlers over.
     loop.wait(0)
     if stops:

@@ -44,11 +44,11 @@ def receive(manager, state):
     wait_until(lambda: state in manager.recv(4096).decode().splitlines(), state)
 
 
-def start_unit(project, deployed, address):
+def start_unit(project, deployed, address, *flags):
     [command] = re.findall(r"^ExecStart=(.*)", deployed("queued.service"), re.MULTILINE)
     program, *args = shlex.split(command)
     env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "300000"}
-    return project.spawn(*args, program=program, env=env)
+    return project.spawn(*args, *flags, program=program, env=env)
 
 
 def test_systemd_finds_no_fault_in_the_unit(project, deployed):
@@ -79,6 +79,46 @@ def test_the_unit_reports_ready_alive_and_stopping(project, queue, deployed):
 
         assert processor.wait() == 0
     assert "NOTIFY_SOCKET" not in queue.get(probe).result
+
+
+def test_a_task_that_outlasts_max_time_does_not_start_the_stop_timeout(project, queue, deployed):
+    running = queue.add("block")
+    with notify_socket() as (manager, address):
+        processor = start_unit(project, deployed, address, "--max-time", "5s")
+        # Each ping is at least 0.1 s after the last, so these go on until after --max-time.
+        said = [manager.recv(4096).decode() for _ in range(65)]
+        assert set(said) == {"READY=1", "WATCHDOG=1"}
+
+        project.open_gate()
+        receive(manager, "STOPPING=1")
+
+        assert processor.wait() == 0
+    assert queue.get(running).status == "Complete"
+
+
+def test_a_stop_asks_for_the_time_that_shutdown_timeout_allows(project, deployed):
+    project.configure(processor={"shutdown_timeout": "10m"})
+    with notify_socket() as (manager, address):
+        processor = start_unit(project, deployed, address)
+        receive(manager, "READY=1")
+
+        processor.signal(signal.SIGTERM)
+
+        receive(manager, "EXTEND_TIMEOUT_USEC=615000000")
+
+
+def test_each_reload_is_reported_from_its_start_to_its_end(project, deployed):
+    with notify_socket() as (manager, address):
+        processor = start_unit(project, deployed, address)
+        receive(manager, "READY=1")
+        for source, answer in ("", "processor reloaded"), ("(", "reload failed"):
+            project.add_services(source)
+
+            processor.signal(signal.SIGHUP)
+
+            receive(manager, "RELOADING=1")
+            receive(manager, "READY=1")
+            assert answer in processor.stderr
 
 
 @pytest.mark.parametrize("obstacle", ["lock", "database"])

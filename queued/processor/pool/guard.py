@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
+from queued import worker
 from queued.processor.systemd import without_systemd
-from queued.worker import guard
 
 
 class GuardProcess:
@@ -57,7 +57,8 @@ class GuardProcess:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            [sys.executable, "-P", guard.__file__],
+            # The package's path follows a reload into a new release, unlike a module's file.
+            [sys.executable, "-P", os.path.join(worker.__path__[0], "guard.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
