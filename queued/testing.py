@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from threading import get_ident
 from time import time
 from typing import TYPE_CHECKING, Any
 
@@ -83,6 +84,7 @@ def run(
     channel = _Channel(row, [child | {"parent_id": row["id"]} for child in stored])
     context = ExecutionContext(_task_row(row, step), [], channel)
     context.connection = connection
+    context.caller = get_ident()
     outcome, raised = Runner({context.row.model: target}).run(Task(context))
     if raised is not None:
         raise raised

@@ -6,8 +6,8 @@ from typing import Any
 
 from queued.formatting import printable
 
-# The levels of `logging`, which only `queued.logs.handler` imports, to keep start-up quick.
-_INFO = 20
+# The levels of `logging`, which is imported late to keep start-up quick.
+_DEBUG = 10
 _WARNING = 30
 
 
@@ -22,6 +22,19 @@ class _Stderr:
             pass  # A full disk or a closed pipe must not stop the work.
 
     debug = info = warning = error = critical = exception = msg
+
+
+def _drop_unwanted_debug(_logger: object, level: str, event: MutableMapping[str, Any]) -> Any:
+    """Keep a debug line only if the application has asked `logging` for that level."""
+    # A line that names its logger comes from `logging`, which has checked the level already.
+    if level == "debug" and "logger" not in event:
+        import logging
+
+        import structlog
+
+        if not logging.root.isEnabledFor(_DEBUG):
+            raise structlog.DropEvent
+    return event
 
 
 def _escape(_logger: object, _level: str, event: MutableMapping[str, Any]) -> Any:
@@ -44,10 +57,11 @@ def make_logger(*, quiet: bool = False) -> Any:
     return structlog.wrap_logger(
         _Stderr(),
         processors=[
+            _drop_unwanted_debug,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("iso"),
             structlog.processors.format_exc_info,
             *rendering,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(_WARNING if quiet else _INFO),
+        wrapper_class=structlog.make_filtering_bound_logger(_WARNING if quiet else _DEBUG),
     ).bind()

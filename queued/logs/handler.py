@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 # What `extra=` cannot add to a line: a record's own attributes, and the keys of ours.
@@ -25,3 +26,35 @@ class StructlogHandler(logging.Handler):
             self._target().log(level, record.getMessage(), logger=record.name, **details)
         except Exception:
             self.handleError(record)
+
+
+def forward_by_default(target: Callable[[], Any]) -> None:
+    """Forward records from INFO up, and warnings, until the application sets logging up itself.
+
+    `logging.basicConfig` does nothing once the root logger has a handler, so it is wrapped to
+    overlook this one.
+    """
+    root = logging.root
+    ours = StructlogHandler(target)
+    basic_config = logging.basicConfig
+    basic_config(level=logging.INFO, handlers=[ours])
+    logging.captureWarnings(True)
+
+    @wraps(basic_config)
+    def configure(**options: Any) -> None:
+        given = {name for name, value in options.items() if value is not None}
+        if root.handlers != [ours] or options.get("force"):
+            basic_config(**options)
+        elif given <= {"level", "force"}:
+            root.setLevel(options["level"] if "level" in given else root.level)
+        else:
+            root.removeHandler(ours)
+            try:
+                basic_config(**options)
+            finally:
+                # A file does not replace the processor's log, but it alone gets the debug records.
+                if "filename" in given or not root.handlers:
+                    ours.setLevel(logging.INFO)
+                    root.addHandler(ours)
+
+    logging.basicConfig = configure

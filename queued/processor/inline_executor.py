@@ -3,6 +3,7 @@
 import contextlib
 from functools import partial
 from math import inf
+from threading import get_ident
 from time import monotonic, sleep
 from typing import Any
 
@@ -23,7 +24,7 @@ from queued.processor.settings import Settings
 from queued.services.context import ExecutionContext
 from queued.services.registry import Registry
 from queued.services.runner import Runner, RunResult
-from queued.services.task import Task
+from queued.services.task import Task, context_of
 from queued.services.transactional import run_in_transaction
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
@@ -78,6 +79,7 @@ class InlineExecutor:
         claim = self.claimed.pop(task)
         if self._heartbeat.lease is None:
             raise LeaseLost(f"another processor took task {task.id} over; call get_task again")
+        context_of(task).caller = get_ident()
         outcome, raised = self._run(task, claim)
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)

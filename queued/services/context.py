@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from mmap import mmap
+from threading import RLock, get_ident
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from queued.model.batch import TaskUpdate
+from queued.model.errors import QueuedError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.model.requests import Request
@@ -29,7 +35,20 @@ class Channel(Protocol):
 class ExecutionContext:
     """Holds a task's row, its channel, and what its service has asked for so far."""
 
-    __slots__ = "changed_root", "channel", "children", "connection", "inherited", "messages", "row"
+    __slots__ = (
+        "_end_flag",
+        "_has_ended",
+        "_lock",
+        "caller",
+        "changed_root",
+        "channel",
+        "children",
+        "connection",
+        "inherited",
+        "messages",
+        "pid",
+        "row",
+    )
 
     def __init__(self, row: TaskRow, inherited: list[str], channel: Channel) -> None:
         self.row = row
@@ -43,3 +62,48 @@ class ExecutionContext:
         self.messages: list[tuple[str, str, str]] = []
         # True once the service has changed the meta_data of the tree's root.
         self.changed_root = False
+        # The process that runs the task. The channel and the connection work only there.
+        self.pid = os.getpid()
+        # Outside a worker, the thread that ran the task. It may use the channel after the end.
+        self.caller: int | None = None
+        self._lock = RLock()
+        self._has_ended = False
+        self._end_flag: mmap | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise QueuedError("a Task cannot be sent to another process; send the values it needs")
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended or (self._end_flag is not None and self._end_flag[0] == 1)
+
+    def end(self) -> None:
+        """Refuse further calls, and wait for any that another thread is making.
+
+        An executor calls it before it builds the outcome, so that a call either counts or raises.
+        """
+        self._has_ended = True
+        with self._lock:
+            if self._end_flag is not None:
+                self._end_flag[0] = 1
+
+    def prepare_for_fork(self) -> None:
+        """Share a byte with the child process, from which it can tell that the task has ended."""
+        if self._end_flag is None:
+            self._end_flag = mmap(-1, 1)
+
+    @contextmanager
+    def access(self, member: str, *, needs_outcome: bool = False) -> Iterator[None]:
+        """Guard a use of `task.<member>`: raise if it cannot take effect, and delay the end."""
+        if self.pid != os.getpid():
+            raise QueuedError(
+                f"task.{member} cannot be used in a forked process; return the value to the "
+                f"process that runs task {self.row.id}, and use the task there"
+            )
+        with self._lock:
+            if self._has_ended and (needs_outcome or self.caller != get_ident()):
+                raise QueuedError(
+                    f"task.{member} cannot be used, because task {self.row.id} has ended; "
+                    "a service must wait for its threads and asyncio tasks before it returns"
+                )
+            yield

@@ -1,9 +1,17 @@
-"""Runs async services and hooks on one event loop per thread, which is made on first use."""
+"""Runs async services and hooks on one event loop per thread, which is made on first use.
+
+What a service leaves on the loop is not cancelled, because clients and connection pools keep
+asyncio tasks for good. It resumes during later tasks, but cannot stop the loop under them.
+"""
 
 import threading
+import traceback
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from queued.services.task import Task, context_of, running
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -29,6 +37,7 @@ def event_loop() -> "AbstractEventLoop":
     loop: AbstractEventLoop | None = getattr(_local, "loop", None)
     if loop is None or loop.is_closed():
         loop = _local.loop = asyncio.new_event_loop()
+        loop.stop = partial(_stop_unless_leftover, loop.stop)  # type: ignore[method-assign]
         weakref.finalize(threading.current_thread(), loop.close)
     return loop
 
@@ -37,15 +46,47 @@ def run_until(done: "Future[Any]") -> Any:
     """Run the future's loop until the future is done, and return its result."""
     import asyncio
 
-    loop = done.get_loop()
     try:
         if asyncio._get_running_loop() is None:
-            return loop.run_until_complete(done)
+            return _complete(done)
         # Called from a coroutine, such as an async test, and a thread can run only one loop.
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(1) as other_thread:
-            return other_thread.submit(loop.run_until_complete, done).result()
+            return other_thread.submit(_complete, done).result()
     finally:
         # If the loop was stopped first, the step must not carry on during the next task.
         done.cancel()
+
+
+def _complete(done: "Future[Any]") -> Any:
+    """Run the loop until the future is done, even if what an earlier task left calls sys.exit."""
+    while True:
+        try:
+            return done.get_loop().run_until_complete(done)
+        except (SystemExit, KeyboardInterrupt) as error:
+            task = _task_that_raised(error)
+            # Outside a worker, a KeyboardInterrupt is the user's, wherever it lands.
+            is_users = isinstance(error, KeyboardInterrupt) and task and context_of(task).caller
+            if is_users or not _has_ended(task):
+                raise
+
+
+def _task_that_raised(error: BaseException) -> Task | None:
+    """Return the task in whose context the loop was making a callback."""
+    import asyncio
+
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is asyncio.Handle._run.__code__:
+            task: Task | None = frame.f_locals["self"]._context.get(running)
+            return task
+    return None
+
+
+def _stop_unless_leftover(stop: Callable[[], None]) -> None:
+    if not _has_ended(running.get()):
+        stop()
+
+
+def _has_ended(task: Task | None) -> bool:
+    return task is not None and context_of(task).has_ended

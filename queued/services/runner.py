@@ -1,15 +1,18 @@
 """Runs one phase of a task, and turns its value or exception into an outcome."""
 
+import contextlib
 import os
+import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
 from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, TaskRow, new_tuple
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
+from queued.services.context import ExecutionContext
 from queued.services.loop import await_if_needed
 from queued.services.service import Service
 from queued.services.task import Task, context_of, running
@@ -43,12 +46,15 @@ class Runner:
     def run(self, task: Task) -> RunResult:
         """Run the task's current phase. Whatever the service raises is returned, not raised."""
         context = context_of(task)
+        context.pid = os.getpid()
         began = monotonic()
         try:
             value = self._call(task, context.row)
         except BaseException as error:
+            end_task(context, error)
             raised = _unwrapped(error)
             return failure(raised, monotonic() - began), raised
+        end_task(context, None)
         result = None if value is None else _result_json(value, task)
         has_effects = context.children or context.messages
         effects = Effects(context.children, context.messages) if has_effects else None
@@ -85,6 +91,23 @@ class Runner:
         if isinstance(value, Awaitable):
             return _refuse_false_later(value, step)
         return _refuse_false(value, step)
+
+
+def end_task(context: ExecutionContext, raised: BaseException | None) -> None:
+    """End a task whose service has returned or raised, before its outcome is built."""
+    if context.pid != os.getpid():
+        _exit_forked_child(raised)
+    context.end()
+
+
+def _exit_forked_child(raised: BaseException | None) -> NoReturn:
+    """End a service's forked child as Python would. It must neither report nor commit."""
+    code = raised.code if isinstance(raised, SystemExit) else raised
+    with contextlib.suppress(Exception):
+        if raised is not None and not isinstance(code, int | None):
+            traceback.print_exception(raised)
+        sys.stdout.flush()
+    os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
 def _refuse_false(value: Any, step: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
@@ -13,7 +14,7 @@ from queued.model.errors import Fail, InvalidInput, QueuedError
 from queued.model.execution import CLEANUP
 from queued.model.message import new_message
 from queued.model.new_task import new_task
-from queued.model.requests import CountChildren, ReadChildren, ReadTask
+from queued.model.requests import CountChildren, ReadChildren, ReadTask, Request
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import Duration, Moment, from_epoch
 from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class _WorkerCurrent:
-    """Holds the one task that a serial worker is running, for threads that its service starts."""
+    """Holds the one task that a serial worker is running, for threads that no task started."""
 
     task: Task | None = None
 
@@ -39,11 +40,30 @@ def context_of(task: Task) -> ExecutionContext:
     return task._context
 
 
+def task_here() -> Task | None:
+    """Return the task that the calling code belongs to, even if that task has ended."""
+    return running.get() or worker_current.task
+
+
 def current_task() -> Task:
     """Return the task whose service is running."""
-    if task := running.get() or worker_current.task:
-        return task
-    raise QueuedError("no task is running here; in a test, use queued.testing.run(service)")
+    task = task_here()
+    if task is None:
+        raise QueuedError("no task is running here; in a test, use queued.testing.run(service)")
+    if task._context.has_ended:
+        raise QueuedError(
+            f"task {task.id}, which started this thread, asyncio task or process, has ended; "
+            "wait for it before the service returns, or pass it what it needs with each job"
+        )
+    return task
+
+
+def _prepare_for_fork() -> None:
+    if task := task_here():
+        task._context.prepare_for_fork()
+
+
+os.register_at_fork(before=_prepare_for_fork)
 
 
 class Task:
@@ -62,6 +82,7 @@ class Task:
     result: Any
     error_type: str | None
     error: str | None
+    _record: TaskRecord | None = None
 
     def __init__(self, context: ExecutionContext) -> None:
         row = context.row
@@ -78,6 +99,9 @@ class Task:
         def __getattr__(self, name: str) -> Any:
             if name not in PUBLIC_COLUMNS:
                 raise AttributeError(f"a Task has no attribute {name!r}")
+            if self._record is None:
+                row = self._ask(name, ReadTask(self._context.row.id))
+                self._record = TaskRecord.from_row(row)
             return getattr(self._record, name)
 
     @cached_property
@@ -142,19 +166,20 @@ class Task:
         """Return a connection whose writes commit with the task's success, or not at all."""
         if self._context.connection is None:
             raise QueuedError(f'task.connection needs @service("{self.model}", transactional=True)')
-        return self._context.connection
+        with self._context.access("connection", needs_outcome=True):
+            return self._context.connection
 
     @property
     def child_counts(self) -> dict[str, int]:
         """Return how many stored children have each status."""
-        counts: dict[str, int] = self._context.channel.ask(CountChildren(self.id))
+        counts: dict[str, int] = self._ask("child_counts", CountChildren(self._context.row.id))
         return counts
 
     def children(self, status: str | None = None) -> Iterator[TaskRecord]:
         """Yield the stored children in order of id, fetched a page at a time."""
         wanted = None if status is None else Status.parse(status).value
         after = 0
-        while page := self._context.channel.ask(ReadChildren(self.id, wanted, after)):
+        while page := self._ask("children", ReadChildren(self._context.row.id, wanted, after)):
             yield from map(TaskRecord.from_row, page)
             after = page[-1]["id"]
 
@@ -180,7 +205,9 @@ class Task:
             raise InvalidInput("cleanup cannot add children: its task is final; use Queue.add")
         if self._context.row.depth + 1 >= MAX_TREE_DEPTH:
             raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
-        self._context.children.append(new_task(given))
+        child = new_task(given)
+        with self._context.access("add_child", needs_outcome=True):
+            self._context.children.append(child)
 
     def update_meta(self, key: str, value: object, *, root: bool = False) -> None:
         """Set one key of this task's meta_data, or its root's. It stays if the trial fails."""
@@ -188,17 +215,21 @@ class Task:
             raise InvalidInput(f"a key of meta_data must be text, not {key!r}")
         text = dump_json(value, "meta_data")
         update = {key: load_json(text, "meta_data")}
-        dump_object(self.meta_data | update, "meta_data")  # Raises if it would be too large.
-        context = self._context
-        row = context.row
-        if root and row.root_id is not None:
-            context.channel.update(MetaUpdate(row.root_id, key, text, row.id))
-            context.inherited = [_overlaid(context.inherited[0], update), *context.inherited[1:]]
-            context.changed_root = True
-        else:
-            context.channel.update(MetaUpdate(row.id, key, text))
-            context.row = row._replace(meta_data=_overlaid(row.meta_data, update))
-        vars(self).pop("meta_data", None)
+        with self._context.access("update_meta"):
+            dump_object(self.meta_data | update, "meta_data")  # Raises if it would be too large.
+            context = self._context
+            row = context.row
+            if root and row.root_id is not None:
+                context.channel.update(MetaUpdate(row.root_id, key, text, row.id))
+                context.inherited = [
+                    _overlaid(context.inherited[0], update),
+                    *context.inherited[1:],
+                ]
+                context.changed_root = True
+            else:
+                context.channel.update(MetaUpdate(row.id, key, text))
+                context.row = row._replace(meta_data=_overlaid(row.meta_data, update))
+            vars(self).pop("meta_data", None)
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Report progress, which `queue show` and the dashboard display."""
@@ -207,16 +238,18 @@ class Task:
             dump_json(numbers, "progress")
         except (TypeError, ValueError, OverflowError):
             raise InvalidInput(f"progress takes finite numbers, not {(done, total)!r}") from None
-        self._context.channel.update(ProgressUpdate(self.id, *numbers))
+        with self._context.access("progress"):
+            self._context.channel.update(ProgressUpdate(self._context.row.id, *numbers))
 
     def publish(self, routing_key: str, body: object) -> None:
         """Send a message through the broker, if this trial succeeds."""
         message_id, key, text = new_message(routing_key, body)
-        self._context.messages.append((message_id, key, text))
+        with self._context.access("publish", needs_outcome=True):
+            self._context.messages.append((message_id, key, text))
 
-    @cached_property
-    def _record(self) -> TaskRecord:
-        return TaskRecord.from_row(self._context.channel.ask(ReadTask(self.id)))
+    def _ask(self, member: str, request: Request) -> Any:
+        with self._context.access(member):
+            return self._context.channel.ask(request)
 
 
 def _overlaid(stored: str | None, update: dict[str, Any]) -> str:

@@ -2,19 +2,20 @@
 
 import contextlib
 import fcntl
-import logging
 import os
 import signal
 import sys
 from typing import Any
 
-from queued.logs.handler import StructlogHandler
+from queued.logs.handler import forward_by_default
 from queued.model.errors import ConfigError
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
 from queued.services.runner import Runner
-from queued.services.task import worker_current
+from queued.services.task import context_of, task_here
+from queued.services.threads import tie_threads_to_tasks
 from queued.worker.channel import ProcessorChannel
+from queued.worker.process_state import SettingsJournal
 from queued.worker.protocol import Loaded, LoadFailed, WorkerSettings
 from queued.worker.serial import SerialExecutor
 
@@ -28,12 +29,18 @@ def main() -> None:
         return
     channel.quiet = settings.quiet
     _forward_logging(channel)
+    tie_threads_to_tasks()
+    journal = SettingsJournal()
+    pid = os.getpid()
     try:
         registry = Registry(settings.sources)
     except ConfigError as error:
         channel.send_and_wake(LoadFailed(str(error)))
         return
-    executor = SerialExecutor(channel, Runner(registry.services, registry.around_task), settings)
+    if os.getpid() != pid:
+        os._exit(0)  # A module has forked, and its child must not go on as a worker.
+    runner = Runner(registry.services, registry.around_task)
+    executor = SerialExecutor(channel, runner, settings, journal)
     try:
         channel.send_and_wake(Loaded(registry.options()))
         executor.serve()
@@ -46,11 +53,10 @@ def _forward_logging(channel: ProcessorChannel) -> None:
     """Send the records of the standard `logging` module to the running task's log."""
 
     def logger() -> Any:
-        task = worker_current.task
-        return task.log if task else channel.logger()
+        task = task_here()
+        return task.log if task and not context_of(task).has_ended else channel.logger()
 
-    logging.basicConfig(level=logging.INFO, handlers=[StructlogHandler(logger)])
-    logging.captureWarnings(True)
+    forward_by_default(logger)
 
 
 def _call_stop_hook(registry: Registry, channel: ProcessorChannel) -> None:

@@ -60,3 +60,49 @@ def test_a_thread_belongs_to_the_task_and_an_import_to_none(processor):
 
 def test_debug_records_are_left_out(processor):
     assert not processor.logs("whisper")
+
+
+def drain_with(project, set_up):
+    project.add_services(f"""
+        import logging, sys
+
+        from queued import current_task, service
+
+        {set_up}
+
+        @service("talk")
+        def talk(payload):
+            logging.getLogger("shop").debug("whisper")
+            logging.info("speak")
+            current_task().log.debug("own whisper")
+    """)
+    project.queue.add("talk")
+    return project.drain()
+
+
+def test_a_log_file_gets_its_records_beside_the_processors_log(project):
+    processor = drain_with(project, "logging.basicConfig(filename='app.log', level=logging.DEBUG)")
+
+    assert (project.path / "app.log").read_text() == "DEBUG:shop:whisper\nINFO:root:speak\n"
+    assert processor.logs("speak", id=1)
+    assert not processor.logs("whisper")
+
+
+def test_a_level_alone_keeps_the_processors_format(project):
+    processor = drain_with(project, "logging.basicConfig(level='DEBUG')")
+
+    assert processor.logs("whisper", id=1, level="debug")
+    assert processor.logs("own whisper", id=1, level="debug")
+
+
+def test_one_logger_can_ask_for_debug_records(project):
+    processor = drain_with(project, "logging.getLogger('shop').setLevel(logging.DEBUG)")
+
+    assert processor.logs("whisper", id=1)
+    assert not processor.logs("own whisper")
+
+
+def test_a_format_of_the_applications_replaces_the_processors(project):
+    processor = drain_with(project, "logging.basicConfig(format='app: %(message)s')")
+
+    assert [line for line in processor.stderr.splitlines() if "speak" in line] == ["app: speak"]

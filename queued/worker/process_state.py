@@ -1,0 +1,220 @@
+"""Undoes what a task has changed in its process, so that the next task does not inherit it."""
+
+import contextlib
+import faulthandler
+import locale
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial, wraps
+from signal import ITIMER_REAL, setitimer
+from typing import Any
+
+from queued.services.threads import is_setting_up
+
+_STREAMS = {"stdin": 0, "stdout": 1, "stderr": 2}
+
+Undo = Callable[[], object]
+
+
+class ProcessState:
+    """Restores the state that a worker had once its services were loaded."""
+
+    def __init__(self, settings: "SettingsJournal") -> None:
+        self._settings = settings
+        self._copies = [(os.dup(fd), fd) for fd in _STREAMS.values()]
+        self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        self._streams: tuple[Any, ...] = ()
+        self._open_streams()
+        settings.is_recording = True
+
+    def restore(self) -> bool:
+        """Restore the state after a task. Return False if that is not possible."""
+        try:
+            setitimer(ITIMER_REAL, 0)  # This cancels signal.alarm too.
+            if self._settings.changes:
+                self._settings.undo()
+            os.fchdir(self._folder)
+            if not self._flush_streams():
+                self._restore_descriptors()
+                # This may close a descriptor, if it drops a file that the task has opened on it.
+                self._open_streams()
+            self._restore_descriptors()
+        except (OSError, ValueError):
+            return False
+        return True
+
+    def _flush_streams(self) -> bool:
+        """Flush the output. Return False if a stream was replaced, closed or reconfigured."""
+        stdin, stdout, stderr = self._streams
+        try:
+            stdout.flush()
+            return (
+                sys.stdin is stdin
+                and sys.stdout is stdout
+                and sys.stderr is stderr
+                and not (stdin.closed or stderr.closed)
+                and stdout.errors == stderr.errors == "backslashreplace"
+            )
+        except (OSError, ValueError, AttributeError):
+            return False
+
+    def _restore_descriptors(self) -> None:
+        """Restore descriptors 0 to 2, which is cheaper than any portable check of them."""
+        for copy, fd in self._copies:
+            os.dup2(copy, fd)
+        # The processor and all workers share this flag, and any program may leave it changed.
+        os.set_blocking(1, True)
+        os.set_blocking(2, True)
+
+    def _open_streams(self) -> None:
+        self._streams = tuple(
+            open(fd, "w" if fd else "r", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            for fd in _STREAMS.values()
+        )
+        for name, stream in zip(_STREAMS, self._streams, strict=True):
+            setattr(sys, name, stream)
+
+
+class SettingsJournal:
+    """Wraps the functions that change a setting of the process, and records how to undo each.
+
+    Reading every setting after every task would cost more than a quick task does. It would also
+    undo what a service's constructor or a late import has set up for good. Create it before the
+    services load, since they may import those functions by name.
+    """
+
+    def __init__(self) -> None:
+        self.is_recording = False
+        # How to undo the first change of each setting.
+        self.changes: dict[tuple[object, ...], Undo] = {}
+        self._watch(os, "putenv", _save_variable, key=os.fsencode)
+        self._watch(os, "unsetenv", _save_variable, key=os.fsencode)
+        self._watch(os, "umask", partial(_save_umask, os.umask))
+        self._watch(os, "nice", _save_priority)
+        self._watch(os, "setpriority", _save_priority)
+        # signal.signal calls into this module.
+        self._watch(sys.modules["_signal"], "signal", _save_handler, key=int)
+        self._watch(signal, "pthread_sigmask", partial(_save_mask, signal.pthread_sigmask))
+        self._watch(signal, "setitimer", _save_timer, key=int)
+        self._watch(faulthandler, "dump_traceback_later", _save_watchdog)
+        self._watch(resource, "setrlimit", _save_limit, key=int)
+        self._watch(socket, "setdefaulttimeout", _save_socket_timeout)
+        self._watch(sys, "setrecursionlimit", _save_recursion_limit)
+        self._watch(locale, "setlocale", _save_locale)
+
+    def undo(self) -> None:
+        """Undo the changes. Timers go first and handlers last, so that no signal goes unhandled."""
+        order: dict[object, int] = {_save_timer: 0, _save_handler: 2}
+        changes = sorted(self.changes.copy().items(), key=lambda item: order.get(item[0][0], 1))
+        self.is_recording = False
+        try:
+            for _, undo in changes:
+                undo()
+        finally:
+            self.changes.clear()
+            self.is_recording = True
+
+    def _watch(
+        self,
+        module: Any,
+        name: str,
+        save: Callable[..., Undo],
+        key: Callable[[Any], object] | None = None,
+    ) -> None:
+        """Wrap a function. With `key`, its first argument says which of many settings it sets."""
+        original = getattr(module, name)
+
+        @wraps(original)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self.is_recording:
+                # These mean that there is nothing to save. The original reports bad arguments.
+                with contextlib.suppress(TypeError, ValueError, IndexError, OSError):
+                    which = (key(args[0]),) if key else ()
+                    if is_setting_up():
+                        self.changes.pop((save, *which), None)
+                    elif (save, *which) not in self.changes:
+                        self.changes[save, *which] = save(*which)
+            return original(*args, **kwargs)
+
+        watched.__module__ = module.__name__  # pickle finds a function by this.
+        setattr(module, name, watched)
+
+
+def _save_variable(name: bytes) -> Undo:
+    value = os.environb.get(name)
+
+    def undo() -> None:
+        if value is not None:
+            os.environb[name] = value
+        elif os.environb.pop(name, None) is None and name and not {*name} & {*b"=\0"}:
+            os.unsetenv(name)  # It was set by os.putenv, which bypasses os.environ.
+        if name == b"TZ":
+            time.tzset()
+
+    return undo
+
+
+def _save_umask(umask: Callable[[int], int]) -> Undo:
+    previous = umask(0o077)
+    umask(previous)
+    return partial(umask, previous)
+
+
+def _save_priority() -> Undo:
+    return partial(os.setpriority, os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, 0))
+
+
+def _save_handler(number: int) -> Undo:
+    handler = signal.getsignal(number)
+
+    def undo() -> None:
+        # None stands for a handler that C code has installed, which Python cannot put back.
+        if signal.getsignal(number) != handler:
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    return undo
+
+
+def _save_mask(sigmask: Callable[[int, Any], Any]) -> Undo:
+    if threading.current_thread() is not threading.main_thread():
+        raise ValueError("each thread has a mask of its own")
+    blocked = sigmask(signal.SIG_BLOCK, ())
+
+    def undo() -> None:
+        # A signal that the task has blocked would be delivered as soon as the mask is lifted.
+        for number in signal.sigpending() - blocked:
+            signal.sigwait([number])
+        sigmask(signal.SIG_SETMASK, blocked)
+
+    return undo
+
+
+def _save_timer(which: int) -> Undo:
+    # The real-time timer is always cancelled, but a profiler may have set another for good.
+    return partial(setitimer, which, *((0,) if which == ITIMER_REAL else signal.getitimer(which)))
+
+
+def _save_watchdog() -> Undo:
+    return faulthandler.cancel_dump_traceback_later
+
+
+def _save_limit(which: int) -> Undo:
+    return partial(resource.setrlimit, which, resource.getrlimit(which))
+
+
+def _save_socket_timeout() -> Undo:
+    return partial(socket.setdefaulttimeout, socket.getdefaulttimeout())
+
+
+def _save_recursion_limit() -> Undo:
+    return partial(sys.setrecursionlimit, sys.getrecursionlimit())
+
+
+def _save_locale() -> Undo:
+    return partial(locale.setlocale, locale.LC_ALL, sys.modules["_locale"].setlocale(locale.LC_ALL))
