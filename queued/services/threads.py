@@ -63,7 +63,7 @@ def tie_threads_to_tasks() -> None:
         return submit_job(self, job, *args, **kwargs)
 
     threading.Thread.start = start  # type: ignore[method-assign]
-    _thread.start_new_thread = start_bare  # type: ignore[assignment]
+    _thread.start_new_thread = start_bare
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
 
 

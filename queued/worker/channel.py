@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from itertools import count
+from select import PIPE_BUF
 from typing import Any
 
 from queued.logs import make_logger
@@ -55,8 +56,15 @@ class ProcessorChannel:
             self._bytes_since_wakeup += len(data)
             if self._bytes_since_wakeup > _PIPE_ROOM:
                 self._wake_processor()
-            while data:
-                data = data[os.write(self._pipe, data) :]
+            is_atomic = len(data) <= PIPE_BUF
+            try:
+                while data:
+                    data = data[os.write(self._pipe, data) :]
+            except BaseException:
+                if is_atomic:
+                    raise
+                # A signal handler has raised, and the processor would wait for the frame's rest.
+                os._exit(1)
 
     def send_and_wake(self, message: protocol.FromWorker) -> None:
         self.send(message)
