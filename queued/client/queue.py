@@ -85,7 +85,7 @@ class Queue:
         """The configuration that it was made from, else the defaults."""
         from queued.config import Config
 
-        url = self._producer.database.backend.url.render_as_string(hide_password=False)
+        url = self._producer.database.url_text()
         return Config.model_validate({"database_url": url, **self._settings})
 
     def close(self) -> None:

@@ -7,19 +7,25 @@ import os
 from pathlib import Path
 from urllib.parse import parse_qs
 
+from queued.model.file_paths import escape_path, split_options
+
 _FILE_SCHEME = "sqlite"
 
 
 def file_url(path: Path) -> str:
     """Make the URL of a queue that is kept in this file."""
-    return f"{_FILE_SCHEME}:///{path}"
+    return f"{_FILE_SCHEME}:///{escape_path(path)}"
 
 
 def anchor_url(url: str, folder: Path) -> str:
     """Make the path of a file absolute, so that it means the same in every process."""
     scheme, rest, is_file = _split(url.strip())
     if is_file and rest.startswith("/") and rest[1:] and not rest.startswith(("//", "/:memory:")):
-        return f"{scheme}:///{folder / os.path.expanduser(rest[1:])}"
+        path = rest[1:]
+        if path.startswith("~") and "/" in path:
+            home, _, path = path.partition("/")
+            folder /= os.path.expanduser(home)
+        return f"{scheme}:///{Path(escape_path(folder), path)}"
     return url.strip()
 
 
@@ -43,9 +49,9 @@ def database_identity(url: str) -> tuple[object, ...]:
     A processor's lock file is named after the result, so it must not change between releases.
     """
     _, rest, is_file = _split(url)
-    rest, _, query = rest.partition("?")
     if is_file:
-        return (os.path.realpath(rest[1:]),)
+        return (os.path.realpath(split_options(rest[1:])[0]),)
+    rest, _, query = rest.partition("?")
     address, _, name = rest.rpartition("@")[2].partition("/")
     options = parse_qs(query)
     return address.lower().removesuffix(":5432"), name, options.get("host"), options.get("port")

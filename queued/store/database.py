@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import QueuePool
 
 from queued.model.errors import ConfigError, Conflict, DatabaseError
+from queued.model.file_paths import escape_path
 from queued.model.values import is_schema_name
 from queued.store.backends import registry
 from queued.store.backends.base import TransactionOptions
@@ -43,9 +44,9 @@ class Database:
         self.schema = schema
         self.notifier = self.backend.notifier(notify=notify)
         # Only an application's own Engine knows its connect_args and rotating passwords.
-        self._source = target if _can_connect_through(target, url) else None
+        self._source = target if isinstance(target, Engine) else None
         self.engine = create_engine(
-            self.backend.url,
+            URL.create(self.backend.url.drivername),
             creator=self._connect,
             poolclass=QueuePool,
             max_overflow=-1,
@@ -59,9 +60,18 @@ class Database:
     def __str__(self) -> str:
         """Name the database, without its password."""
         url = self.backend.url
+        if self.backend.capabilities.is_file:
+            return self.url_text()
         harmless = {key: url.query[key] for key in ("host", "port") if key in url.query}
         shown = url.set(drivername=url.get_backend_name(), query=harmless)
-        return shown.render_as_string(hide_password=True)
+        return shown.render_as_string(hide_password=True).replace("%2C", ",")
+
+    def url_text(self) -> str:
+        """Spell the URL, with its password, as `database_url` takes it."""
+        url = self.backend.url
+        if self.backend.capabilities.is_file:
+            return f"{url.drivername}:///{escape_path(url.database or '')}"
+        return url.render_as_string(hide_password=False)
 
     def close(self) -> None:
         self.engine.dispose()
@@ -168,9 +178,12 @@ class Database:
 
     def open_connection(self) -> Any:
         """Open a driver connection outside the pool. It still needs `Backend.prepare`."""
-        if not isinstance(self._source, Engine):
+        if self._source is None:
             return self.backend.connect()
-        borrowed = self._source.raw_connection()
+        if not _can_connect_through(self._source, self.backend.url):
+            return self.backend.connect_like(self._source)
+        # From a copy of its pool, whose own connections may be stale, or all in use.
+        borrowed = self._source.pool.recreate().connect()
         connection = borrowed.dbapi_connection
         borrowed.detach()
         return connection
@@ -181,9 +194,9 @@ class Database:
         return connection
 
 
-def _can_connect_through(target: object, url: URL) -> bool:
+def _can_connect_through(engine: Engine, url: URL) -> bool:
     driver = registry.BACKENDS[url.get_backend_name()].engine_driver
-    return isinstance(target, Engine) and target.driver == driver and not target.dialect.is_async
+    return engine.driver == driver and not engine.dialect.is_async
 
 
 def _before_fork() -> None:

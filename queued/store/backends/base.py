@@ -10,7 +10,18 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import URL, ColumnElement, Insert, Select, Table, Update, bindparam, select, update
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Engine,
+    Insert,
+    Select,
+    Table,
+    Update,
+    bindparam,
+    select,
+    update,
+)
 
 from queued.model.errors import DatabaseError
 from queued.model.execution import TaskRow
@@ -75,6 +86,10 @@ class Backend(ABC):
     @abstractmethod
     def connect(self) -> Any:
         """Open a driver connection."""
+
+    def connect_like(self, engine: Engine) -> Any:
+        """Open a driver connection like those of an application's Engine on another driver."""
+        return self.connect()
 
     @abstractmethod
     def prepare(self, connection: Any) -> None:

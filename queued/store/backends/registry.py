@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from sqlalchemy import URL, make_url
+from sqlalchemy import URL
 from sqlalchemy.exc import ArgumentError
 
 from queued.model.errors import ConfigError
@@ -20,6 +20,8 @@ class Entry(NamedTuple):
     packages: tuple[str, ...]
     # Set if the backend can connect through an application's Engine that uses this driver.
     engine_driver: str | None = None
+    # The function that reads the text of a URL.
+    url_reader: str = "sqlalchemy:make_url"
 
 
 # By SQLAlchemy's name for the dialect, which is also the scheme of a URL.
@@ -29,8 +31,14 @@ BACKENDS = {
         "postgresql+psycopg",
         ("psycopg", "psycopg2"),
         engine_driver="psycopg",
+        url_reader="queued.store.backends.postgres.urls:read_url",
     ),
-    "sqlite": Entry("queued.store.backends.sqlite.backend:SQLite", "sqlite", ("sqlite3",)),
+    "sqlite": Entry(
+        "queued.store.backends.sqlite.backend:SQLite",
+        "sqlite",
+        ("sqlite3",),
+        url_reader="queued.store.backends.sqlite.urls:read_url",
+    ),
 }
 _SCHEME_ALIASES = {"postgres": "postgresql"}
 
@@ -38,18 +46,25 @@ _SCHEME_ALIASES = {"postgres": "postgresql"}
 def parse_url(given: str | URL, setting: str = "database_url") -> URL:
     """Check a URL, and make it name our own driver. An error names `setting`."""
     try:
-        url = make_url(given)
-        scheme = url.get_backend_name()
-        url = url.set(drivername=BACKENDS[_SCHEME_ALIASES.get(scheme, scheme)].drivername)
+        drivername = given.drivername if isinstance(given, URL) else given.partition("://")[0]
+        scheme = drivername.partition("+")[0]
+        entry = BACKENDS[_SCHEME_ALIASES.get(scheme, scheme)]
+        url = given if isinstance(given, URL) else resolve_name(entry.url_reader)(given)
+        url = url.set(drivername=entry.drivername)
     except (ArgumentError, KeyError, ValueError):
         url = None
     # The URL is not repeated: a password in it may not be recognised as one.
-    if url is None or "@" in f"{url.host}" or (url.port and "@" in f"{url.database}"):
+    if url is None or "@" in f"{url.host}" or (url.port and _has_raw_at(given, url)):
         raise ConfigError(
             f"{setting} should look like postgresql://user:password@host/name or "
             "sqlite:///queue.db, with any @, / or : in the password percent-encoded"
         )
     return url
+
+
+def _has_raw_at(given: str | URL, url: URL) -> bool:
+    """Tell whether the database's name has an "@" that may be the end of a password."""
+    return "@" in f"{url.database}" and "%40" not in f"{given}".rpartition("/")[2]
 
 
 def backend_for(url: URL, schema: str | None) -> Backend:

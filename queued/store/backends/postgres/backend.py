@@ -12,20 +12,20 @@ import psycopg
 from sqlalchemy import (
     URL,
     ColumnElement,
+    Engine,
     Insert,
     Table,
     Update,
     text,
 )
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
-from queued.store.backends.postgres import sql
+from queued.store.backends.postgres import sql, urls
 from queued.store.backends.postgres.notifier import PostgresNotifier
 from queued.store.backends.postgres.pipeline import Pipeline
 from queued.store.backends.returning import ReturningBackend
@@ -64,9 +64,14 @@ class Postgres(ReturningBackend):
     driver_error = psycopg.Error
 
     def connect(self, url: URL | None = None) -> psycopg.Connection[Any]:
-        _, given = PGDialect_psycopg().create_connect_args(url or self.url)  # type: ignore[no-untyped-call]
-        options: dict[str, Any] = {**_CONNECTION_DEFAULTS, **given, "client_encoding": "utf8"}
-        return psycopg.connect(**options)
+        return _connect(urls.connection_options(url or self.url))
+
+    def connect_like(self, engine: Engine) -> psycopg.Connection[Any]:
+        from queued.store.backends.postgres import engines
+
+        if engine.driver not in engines.DRIVERS:
+            return self.connect()
+        return engines.connect_like(engine, _connect)
 
     def prepare(self, connection: psycopg.Connection[Any]) -> None:
         connection.autocommit = True
@@ -208,6 +213,13 @@ class Postgres(ReturningBackend):
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
         rows = session.rows(sql.OLD_TRANSACTIONS, seconds=float(seconds))
         return [(f"SELECT pg_terminate_backend({pid})", age) for pid, age in rows]
+
+
+def _connect(given: dict[str, Any]) -> psycopg.Connection[Any]:
+    options: dict[str, Any] = {**_CONNECTION_DEFAULTS, **given, "client_encoding": "utf8"}
+    if "connect_timeout" not in given and "PGCONNECT_TIMEOUT" in os.environ:
+        del options["connect_timeout"]
+    return psycopg.connect(**options)
 
 
 def _is_in_transaction(connection: Any) -> bool:

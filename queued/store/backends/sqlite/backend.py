@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL, Insert, Table
 from sqlalchemy.dialects import sqlite
@@ -46,7 +47,9 @@ class SQLite(ReturningBackend):
     paramstyle = "named"
 
     def __init__(self, url: URL, schema: str | None) -> None:
-        if url.database in (None, "", ":memory:") or "uri" in url.query:
+        if "uri" in url.query:
+            url = url.set(database=unquote(urlsplit(url.database or "").path))
+        if url.database in (None, "", ":memory:") or url.query.get("mode") == "memory":
             raise ConfigError(
                 "processes share a SQLite queue through a file: use sqlite:///queue.db"
             )
@@ -55,7 +58,7 @@ class SQLite(ReturningBackend):
         if sqlite3.sqlite_version_info < _OLDEST_VERSION:
             raise ConfigError(f"SQLite {sqlite3.sqlite_version} is too old; queued needs 3.35")
         self.path = Path(url.database or "").absolute()
-        super().__init__(url.set(database=str(self.path)), schema)
+        super().__init__(url.set(database=str(self.path), query={}), schema)
 
     def connect(self) -> sqlite3.Connection:
         try:
