@@ -24,7 +24,10 @@ _PERSISTENT = 2
 _REMEDIES = {
     "Login was refused": "check the user and the password in [rabbitmq] url",
     "NOT_ALLOWED": "check the virtual host in [rabbitmq] url, and the user's access to it",
-    "ACCESS_REFUSED": "grant the user that permission",
+    "ACCESS_REFUSED": (
+        "the user needs configure, write and read permission for queued's exchange and queues, "
+        "even if they exist; grant them with rabbitmqctl set_permissions"
+    ),
     "NOT_FOUND": "create it, or correct its name in [rabbitmq]",
     "max size": "raise the broker's max_message_size",
     "CERTIFICATE": "check the host name, or name the authority's certificate in SSL_CERT_FILE",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from queued.config.rabbitmq import Consume
 from queued.config.settings import Config
-from queued.model.errors import DatabaseError, InvalidInput
+from queued.model.errors import DatabaseError, InvalidInput, Refused
 from queued.model.message import ROUTING_KEYS, deduplication_key, read_payload
 from queued.model.new_task import NewTask, new_task
 from queued.rabbitmq.connection import Broker, Connection
@@ -23,6 +23,8 @@ _STANDBY = 0.5
 _WHILE_ANOTHER_SUBSCRIBES = 0.05
 _IDLE = 60
 _TRANSACTION = TransactionOptions(lock_wait=10, max_idle=10)
+# Short enough for a run from cron to log the cause before it gives up on the broker.
+_CHECK = TransactionOptions(lock_wait=2, max_idle=10)
 
 
 class Delivery(NamedTuple):
@@ -73,13 +75,16 @@ class Consumer(ReconnectingThread):
             if arrived:
                 batch = arrived.copy()
                 arrived.clear()
-                self._accept(connection, batch)
+                if not self._accept(connection, batch):
+                    return
             elif self.caught_up.is_set():
                 connection.wait(
                     lambda: arrived or self.stopping or not self.caught_up.is_set(), _IDLE
                 )
             elif self._is_empty(connection) and not arrived:
                 self.caught_up.set()
+        # Each return to a quorum queue counts towards its delivery limit, so store what has come.
+        self._accept(connection, arrived.copy())
 
     def after_failure(self) -> None:
         self.caught_up.set()
@@ -131,6 +136,7 @@ class Consumer(ReconnectingThread):
             about = how.delivery_tag, how.exchange, how.routing_key, properties.message_id
             arrived.append(Delivery(*about, body))
 
+        self._check_can_store()
         # Subscribe under a database lock, because quorum queues have no exclusive consumers.
         lock_name = f"subscribe:{self._settings.queue}"
         with self._db_connection.transaction(_TRANSACTION) as session:
@@ -142,23 +148,46 @@ class Consumer(ReconnectingThread):
             named_locks.release(session, lock_name, self.token)
         return is_free
 
-    def _accept(self, connection: Connection, batch: list[Delivery]) -> None:
+    def _check_can_store(self) -> None:
+        """Raise if the database would not take the task of an empty message.
+
+        A quorum queue drops a message that was fetched and returned too often.
+        """
+        task = self._task_for(Delivery(0, "", "", self.token, b"{}"))
+        assert task
+        with self._db_connection.session() as session:
+            self._database.backend.begin(session, _CHECK)
+            adding.check_can_add(session, self._database, task)
+            session.script("ROLLBACK")
+
+    def _accept(self, connection: Connection, batch: list[Delivery]) -> bool:
+        """Store or reject each message. Return False if asked to stop before that was done."""
         tasks = []
-        last_accepted = None
+        valid = []
         for delivery in batch:
             try:
                 if task := self._task_for(delivery):
                     tasks.append(task)
-                last_accepted = delivery.tag
+                valid.append(delivery)
             except InvalidInput as error:
-                self.log.warning("message rejected", **_origin(delivery), error=str(error))
-                connection.channel.basic_reject(delivery.tag, requeue=False)
+                self._reject(connection, delivery, error)
         if tasks:
-            if not self._store(connection, tasks):
-                return
+            try:
+                if not self._store(connection, tasks):
+                    return False
+            except Refused as error:
+                if len(valid) > 1:
+                    return all(self._accept(connection, [delivery]) for delivery in valid)
+                self._reject(connection, valid[0], error)
+                return True
             self._added()
-        if last_accepted:
-            connection.channel.basic_ack(last_accepted, multiple=True)
+        if valid:
+            connection.channel.basic_ack(valid[-1].tag, multiple=True)
+        return True
+
+    def _reject(self, connection: Connection, delivery: Delivery, error: Exception) -> None:
+        self.log.warning("message rejected", **_origin(delivery), error=str(error))
+        connection.channel.basic_reject(delivery.tag, requeue=False)
 
     def _task_for(self, delivery: Delivery) -> NewTask | None:
         settings = self._settings
@@ -184,7 +213,7 @@ class Consumer(ReconnectingThread):
         """Add the tasks, retrying until that works. Return False if asked to stop first.
 
         The messages are kept meanwhile, because a quorum queue drops one that is requeued too
-        often.
+        often. Raises Refused if the database refuses these tasks, but would take another.
         """
         lease_ends = time.monotonic() + self._lease
         while True:
@@ -194,6 +223,8 @@ class Consumer(ReconnectingThread):
                 self.on_success()
                 return True
             except DatabaseError as error:
+                if isinstance(error, Refused) and self._is_refused_again(tasks):
+                    raise
                 self.log_error_once(str(error))
             if connection.wait(lambda: self.stopping, self.retry_delay()):
                 return False
@@ -201,6 +232,24 @@ class Consumer(ReconnectingThread):
                 # This raises if the database is unreachable, which frees the queue for a peer.
                 with self._db_connection.session() as session:
                     session.now()
+
+    def _is_refused_again(self, tasks: list[NewTask]) -> bool:
+        """Tell whether the database takes an empty task, and yet refuses these right after it.
+
+        The order matters: a refusal of every task may have ended a moment ago.
+        """
+        try:
+            self._check_can_store()
+        except DatabaseError:
+            return False
+        try:
+            with self._db_connection.session() as session:
+                self._database.backend.begin(session, _CHECK)
+                adding.add_from_broker(session, self._database, tasks)
+                session.script("ROLLBACK")
+        except DatabaseError as error:
+            return isinstance(error, Refused)
+        return False
 
 
 def _origin(delivery: Delivery) -> dict[str, str | None]:

@@ -189,6 +189,7 @@ def test_messages_that_the_database_refused_go_back_in_order(project, peer, star
     consume(project, peer)
     peer.declare()
     first = start_bridge()
+    wait_until(lambda: first.logs(READING))
     project.sql("ALTER TABLE queue RENAME TO away")
 
     peer.send_numbered(range(300))

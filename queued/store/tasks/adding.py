@@ -14,6 +14,7 @@ from queued.store.tables import keys
 
 _CHUNK_TASKS = 2000
 _CHUNK_BYTES = 8 * 1024 * 1024
+_UNUSED_ID = -(2**31)
 
 _KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
 
@@ -69,6 +70,15 @@ def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:
             size = 0
     if chunk:
         yield chunk
+
+
+def check_can_add(session: Session, database: Database, task: NewTask) -> None:
+    """Raise what inserting such a task would raise. The caller must roll back.
+
+    The row has an id of its own, so that it leaves no gap among those of the tasks.
+    """
+    row = task | {"id": _UNUSED_ID}
+    database.backend.insert_tasks(session, tuple(row), [row])
 
 
 def add_from_broker(session: Session, database: Database, tasks: Iterable[NewTask]) -> None:
