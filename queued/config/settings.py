@@ -117,6 +117,9 @@ class ServiceSettings(TaskSettings):
     command: list[str] | None = Field(
         None, min_length=1, repr=False, description="A program and its arguments, with no shell."
     )
+    steps: Annotated[list[Literal["run", "child_tasks_completed", "cleanup"]], ONE_OR_MORE] = Field(
+        [], description="The hooks for which `command` is started too, besides `run`."
+    )
     transactional: bool = Field(
         False, description="Commit what it writes through `task.connection` with its success."
     )
@@ -125,6 +128,8 @@ class ServiceSettings(TaskSettings):
     def _refuse_mixed_kinds(self) -> Self:
         if self.command and (self.target or self.args or self.transactional):
             raise ValueError("command cannot be combined with target, args or transactional")
+        if self.steps and not self.command:
+            raise ValueError("steps is for a command; a class has a method for each of its hooks")
         return self
 
 
@@ -253,7 +258,9 @@ class Config(Section):
     def service_sources(self) -> Sources:
         """Return where the services come from, as plain data for a worker."""
         services = {
-            name: ServiceSource(settings.target, settings.command, settings.args)
+            name: ServiceSource(
+                settings.target, settings.command, settings.args, tuple(settings.steps)
+            )
             for name, settings in self.services.items()
         }
         return Sources(str(self.folder), self.imports, self.hooks.model_dump(), services)

@@ -11,6 +11,7 @@ class ServiceSource:
     target: str | None
     command: list[str] | None
     args: dict[str, Any]
+    steps: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

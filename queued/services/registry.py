@@ -133,7 +133,7 @@ def _load_services(sources: Sources) -> dict[str, Service]:
         if settings.command:
             from queued.services.command import Command
 
-            targets[model] = Command(settings.command, sources.folder)
+            targets[model] = Command(settings.command, sources.folder, settings.steps)
         elif settings.target:
             with _loading(f'the target "{settings.target}" of service "{model}"'):
                 targets[model] = resolve_name(settings.target)

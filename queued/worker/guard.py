@@ -1,7 +1,8 @@
 """Kills a processor's workers if it dies, or is suspended until its lease runs out.
 
-This is the guard process. It runs as a script, and imports nothing from queued. On stdin it is told
-"+PID" and "-PID" for each worker, and "=INSTANT" for how long they may live.
+This is the guard process. It runs as a script, and imports nothing from queued until the workers
+are dead. On stdin it is told "+PID" and "-PID" for each worker, and "=INSTANT" for how long they
+may live.
 """
 
 import contextlib
@@ -73,6 +74,15 @@ def kill_workers(leaders: set[int]) -> None:
         kill_worker(leaders.pop())
 
 
+def kill_orphans(leaders: set[int]) -> None:
+    """Kill the workers of a processor that has died, and delete their commands' files."""
+    if leaders:
+        kill_workers(set(leaders))
+        from queued.services.command_folder import delete_abandoned_folders
+
+        delete_abandoned_folders(just_killed=leaders)
+
+
 def main() -> None:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
@@ -85,7 +95,7 @@ def main() -> None:
             until = None
             continue
         if not (chunk := os.read(0, 4096)):
-            return kill_workers(leaders)
+            return kill_orphans(leaders)
         *commands, unread = (unread + chunk).split(b"\n")
         for command in commands:
             if command.startswith(b"="):

@@ -26,6 +26,7 @@ from queued.processor.pool.process import ProcessTree
 from queued.processor.pool.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
 from queued.processor.systemd import without_systemd
+from queued.services.command_folder import delete_abandoned_folders
 from queued.worker import protocol
 from queued.worker.protocol import TaskEnded
 
@@ -348,7 +349,8 @@ class WorkerProcess:
             return 0
 
     def close(self) -> None:
-        """Close the dead worker's socket and pipe."""
+        """Close the dead worker's socket and pipe, and delete its commands' files."""
+        delete_abandoned_folders()
         self._hang_up()
         self._socket.close()
         os.close(self._pipe)
