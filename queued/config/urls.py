@@ -5,7 +5,7 @@ It only tells a file from a server. The store checks the URL when it opens the d
 
 import os
 from pathlib import Path
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, unquote
 
 from queued.model.file_paths import escape_path, split_options
 
@@ -32,15 +32,16 @@ def anchor_url(url: str, folder: Path) -> str:
 def resolve_url(url: str) -> str:
     """Replace the symbolic links in the path of a file with what they lead to now."""
     file = database_file(url)
-    return (
-        file_url(Path(os.path.realpath(file))) if file and os.path.realpath(file) != file else url
-    )
+    if file is None:
+        return url
+    options = split_options(url)[1]
+    return file_url(Path(os.path.realpath(file))) + (f"?{options}" if options else "")
 
 
 def database_file(url: str) -> str | None:
     """Return the absolute path in the URL of a file, or None for any other URL."""
     _, rest, is_file = _split(url)
-    return rest.partition("?")[0][1:] if is_file and rest.startswith("//") else None
+    return unquote(split_options(rest[1:])[0]) if is_file and rest.startswith("//") else None
 
 
 def database_identity(url: str) -> tuple[object, ...]:

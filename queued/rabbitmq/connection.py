@@ -25,8 +25,8 @@ _REMEDIES = {
     "Login was refused": "check the user and the password in [rabbitmq] url",
     "NOT_ALLOWED": "check the virtual host in [rabbitmq] url, and the user's access to it",
     "ACCESS_REFUSED": (
-        "the user needs configure, write and read permission for queued's exchange and queues, "
-        "even if they exist; grant them with rabbitmqctl set_permissions"
+        "give the user configure, write and read permission for that name, with rabbitmqctl "
+        "set_permissions; some brokers ask for configure even if it exists"
     ),
     "NOT_FOUND": "create it, or correct its name in [rabbitmq]",
     "max size": "raise the broker's max_message_size",

@@ -197,9 +197,9 @@ def test_each_release_may_have_its_own_virtual_environment(shop):
 
 def test_shared_folders_may_be_linked_into_each_release(shop, project):
     shop.settings = ""
-    shared = project.path / "shared"
+    shared = project.path / "shared 100%41?#"
     shared.mkdir()
-    project.configure(database_url=f"sqlite:///{shared}/queue.db")
+    project.configure(database_url=None, state_dir=str(shared))
     for name in "one", "two":
         (shop.build(name) / ".queued").symlink_to(shared)
         (shop.releases / name / ".venv").symlink_to(sys.prefix)
