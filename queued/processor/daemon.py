@@ -27,8 +27,9 @@ from queued.processor.lease.monitor import LeaseMonitor
 from queued.processor.lease.renewer import LeaseRenewer, StartupConnectionError
 from queued.processor.lease.rescuer import Rescuer
 from queued.processor.lock import ProcessorLock
+from queued.processor.pool.growth import Demand
 from queued.processor.pool.guard import GuardProcess
-from queued.processor.pool.pool import Pool, WorkerLimits
+from queued.processor.pool.pool import Pool
 from queued.processor.pool.requests import TaskRequestHandler
 from queued.processor.release import Release
 from queued.processor.reloader import ConfigReloader
@@ -146,11 +147,14 @@ class Daemon:
         result = self._collect_cycle()
         if result:
             self._start_batches(result, now)
+            self._pool.read_shared()
         self._check_stop_conditions(now)
         may_start = not self._closing and self._monitor.allows_tasks(now)
         pool_at = self._pool.check(now, may_grow=may_start)
         is_over = self._is_over(now)
         cycle_at = inf if is_over else self._dispatch.start_if_due(self._request(may_start), now)
+        # Outcomes cannot be stored during a cycle, so they are left to gather until it ends.
+        self._pool.watch_shared(not self._dispatch.is_in_flight)
         if result:  # Only now, so that the next cycle need not wait for the log.
             self._report(result)
         if is_over:
@@ -186,6 +190,10 @@ class Daemon:
                 self._pool.submit(batch, self._ticket(result.request.settings.rules, batch))
             else:
                 self._results.add_results(unstarted(batch))
+        self._tasks_started += len(result.shared)
+        left_over = self._pool.submit_shared(result.shared) if may_start else result.shared
+        self._results.add_results(unstarted(list(left_over)))
+        self._pool.demand = Demand(ordinary=result.starved, shared=result.wants_slots)
 
     def _ticket(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
         """Return what the worker of a transactional task needs to store its own success."""
@@ -196,10 +204,12 @@ class Daemon:
 
     def _request(self, may_start: bool) -> CycleRequest:
         tasks_left = self._tasks_left()
+        may_claim = may_start and tasks_left != 0
         return CycleRequest(
             self._settings(),
             self._rescuer.peers,
-            capacity=self._pool.capacity() if may_start and tasks_left != 0 else 0,
+            capacity=self._pool.capacity() if may_claim else 0,
+            slots=self._pool.free_slots() if may_claim else 0,
             max_tasks=tasks_left,
             closing=self._closing,
         )
@@ -233,8 +243,7 @@ class Daemon:
     def _apply_config(self, config: Config, settings: Settings) -> None:
         """Apply a configuration whose services have loaded. A ConfigError refuses it."""
         self._broker.configure(config)
-        limits = settings.processor
-        self._pool.configure(WorkerLimits(limits.workers, settings.rules, limits.max_worker_memory))
+        self._pool.configure(settings.processor, settings.rules)
         self._dispatch.wake()
         if not self._reloader.has_loaded:
             self._loop.call(lambda: self._threads.repeat("heartbeat", self._renewer.step))

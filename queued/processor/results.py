@@ -33,7 +33,10 @@ class ResultBuffer:
 
     def add_results(self, results: Iterable[LaneResult]) -> None:
         for result in results:
-            self._results[next(self._serials)] = result
+            self.add_result(result)
+
+    def add_result(self, result: LaneResult) -> None:
+        self._results[next(self._serials)] = result
 
     def add_update(self, update: TaskUpdate) -> None:
         """Add an update, in place of an earlier one of the same value."""

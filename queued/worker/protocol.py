@@ -30,6 +30,8 @@ class WorkerSettings:
     quiet: bool
     url: str
     schema: str | None
+    # The most tasks at once in a shared worker, and 0 for an ordinary one.
+    slots: int = 0
 
 
 class TransactionTicket(NamedTuple):
@@ -46,6 +48,18 @@ class RunBatch(NamedTuple):
 
     claims: list[tuple[list[TaskRow], list[str]]]
     transaction: TransactionTicket | None
+
+
+class RunShared(NamedTuple):
+    """Tells a shared worker to start tasks. Each is its row and its ancestors' meta_data."""
+
+    tasks: list[tuple[TaskRow, list[str]]]
+
+
+class StopTask(NamedTuple):
+    """Tells a shared worker to cancel an async task, or to kill a command."""
+
+    task_id: int
 
 
 class Reply(NamedTuple):
@@ -68,7 +82,7 @@ class LoadFailed(NamedTuple):
 
 
 class BatchBegan(NamedTuple):
-    """Gives the time, on the monotonic clock, at which the batch's first task started."""
+    """Gives the time, on the monotonic clock, at which the worker began on what it was sent."""
 
     instant: float
 
@@ -86,12 +100,34 @@ class BatchEnded(NamedTuple):
     """Says that the worker will start no more tasks of its batch."""
 
 
+class CannotStop(NamedTuple):
+    """Answers StopTask for a task that runs on a thread."""
+
+    task_id: int
+
+
+class LoopBlocked(NamedTuple):
+    """Says that a shared worker's event loop has stopped turning, or that it turns again."""
+
+    is_blocked: bool
+
+
 class BadFrame(NamedTuple):
     """Stands for bytes that are not a message."""
 
 
-ToWorker = WorkerSettings | RunBatch | Reply
-FromWorker = Loaded | LoadFailed | BatchBegan | TaskEnded | BatchEnded | TaskUpdate | Request
+ToWorker = WorkerSettings | RunBatch | RunShared | StopTask | Reply
+FromWorker = (
+    Loaded
+    | LoadFailed
+    | BatchBegan
+    | TaskEnded
+    | BatchEnded
+    | CannotStop
+    | LoopBlocked
+    | TaskUpdate
+    | Request
+)
 Message = ToWorker | FromWorker
 
 _Codec = tuple[Callable[[Any], Any], Callable[[Any], Any]]
@@ -147,6 +183,14 @@ def _build_batch(fields: tuple[Any, ...]) -> RunBatch:
     return RunBatch(claims, transaction and TransactionTicket(*transaction))
 
 
+def _flatten_shared(message: RunShared) -> list[Any]:
+    return [(tuple(row), inherited) for row, inherited in message.tasks]
+
+
+def _build_shared(tasks: list[Any]) -> RunShared:
+    return RunShared([(new_tuple(TaskRow, row), inherited) for row, inherited in tasks])
+
+
 def _flatten_ended(message: TaskEnded) -> tuple[Any, ...]:
     task_id, instant, ends_claim, outcome = message
     kind, duration, result, error_type, error, snooze, effects, stored = outcome
@@ -167,6 +211,7 @@ def _build_ended(fields: tuple[Any, ...]) -> TaskEnded:
 _CONVERSIONS: dict[type, _Codec] = {
     WorkerSettings: (pickle.dumps, pickle.loads),  # A service's args may hold dates.
     RunBatch: (_flatten_batch, _build_batch),
+    RunShared: (_flatten_shared, _build_shared),
     TaskEnded: (_flatten_ended, _build_ended),
 }
 _CODECS: dict[type, _Codec] = {

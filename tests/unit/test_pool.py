@@ -8,8 +8,9 @@ from queued.model import execution
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.execution import CLEANUP, Outcome, OutcomeKind
 from queued.model.rules import Rules
-from queued.processor.pool.handle import RunningBatch, UnexpectedMessage
-from queued.processor.pool.pool import GrowthRule
+from queued.processor.pool.growth import GrowthRule, shared_workers_to_start
+from queued.processor.pool.handle import UnexpectedMessage
+from queued.processor.pool.serial import RunningBatch
 from queued.processor.pool.timeouts import StopConditions
 from queued.worker.protocol import TaskEnded
 from tests.support.rows import lane_claim, task_row
@@ -109,34 +110,42 @@ def test_a_task_without_limits_is_never_stopped():
 
 @pytest.mark.parametrize(("workers", "busy", "to_start"), [(0, 0, 1), (1, 1, 1), (1, 0, 0)])
 def test_the_first_two_workers_start_as_soon_as_none_is_free(workers, busy, to_start):
-    assert GrowthRule().decide(1.0, workers, busy, size=8) == (to_start, inf)
+    assert GrowthRule().decide(1.0, workers, busy == workers, size=8) == (to_start, inf)
 
 
 @pytest.mark.parametrize(("size", "to_start"), [(100, 6), (3, 1)])
 def test_more_workers_start_once_all_have_been_busy_for_a_while(size, to_start):
     rule = GrowthRule()
 
-    at_first, next_at = rule.decide(1.0, 2, 2, size)
+    at_first, next_at = rule.decide(1.0, 2, True, size)
 
     assert (at_first, next_at) == (0, pytest.approx(1.03))
-    assert rule.decide(1.031, 2, 2, size) == (to_start, inf)
+    assert rule.decide(1.031, 2, True, size) == (to_start, inf)
 
 
 def test_workers_that_are_free_half_the_time_are_enough():
     rule = GrowthRule()
 
-    started = [rule.decide(1 + step / 100, 2, 1 + step % 2, size=8)[0] for step in range(100)]
+    started = [rule.decide(1 + step / 100, 2, step % 2 == 1, size=8)[0] for step in range(100)]
 
     assert not any(started)
 
 
 def test_a_full_pool_does_not_grow():
-    assert GrowthRule().decide(1.0, 1, 1, size=1) == (0, inf)
+    assert GrowthRule().decide(1.0, 1, True, size=1) == (0, inf)
 
 
 def test_growth_waits_after_a_failed_start():
     rule = GrowthRule()
     rule.not_before = 6.0
 
-    assert rule.decide(1.0, 0, 0, size=8) == (0, 6.0)
-    assert rule.decide(6.0, 0, 0, size=8) == (1, inf)
+    assert rule.decide(1.0, 0, True, size=8) == (0, 6.0)
+    assert rule.decide(6.0, 0, True, size=8) == (1, inf)
+
+
+@pytest.mark.parametrize(
+    ("active", "retired", "size", "to_start"),
+    [(0, 0, 2, 1), (1, 0, 2, 1), (2, 0, 2, 0), (2, 0, 8, 2), (0, 2, 1, 1), (0, 3, 1, 0)],
+)
+def test_shared_workers_double_and_retired_ones_are_bounded(active, retired, size, to_start):
+    assert shared_workers_to_start(active, retired, size) == to_start

@@ -52,6 +52,10 @@ class DispatchLoop:
         self._last_started = self._not_before = self._next_poll = 0.0
 
     @property
+    def is_in_flight(self) -> bool:
+        return self._in_flight
+
+    @property
     def found_nothing(self) -> bool:
         """Tell whether the latest cycle looked everywhere in vain, with nothing new since."""
         last = self._last

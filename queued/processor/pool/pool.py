@@ -1,34 +1,27 @@
 """Gives batches to worker processes, and starts and replaces those processes as needed."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from math import inf
+from operator import attrgetter
 
+from queued.config.settings import ProcessorSettings
 from queued.model import execution
-from queued.model.batch import Batch
+from queued.model.batch import Batch, LaneClaim
 from queued.model.requests import Request
 from queued.model.rules import Rules
 from queued.processor.event_loop import EventLoop
+from queued.processor.pool.growth import Demand, GrowthRule, shared_workers_to_start
 from queued.processor.pool.guard import GuardProcess
-from queued.processor.pool.handle import WorkerHandle, WorkerState
-from queued.processor.pool.process import reap_orphans
+from queued.processor.pool.handle import PoolServices, WorkerHandle, WorkerState
+from queued.processor.pool.process import WorkerProcess, reap_orphans
+from queued.processor.pool.serial import SerialWorker
+from queued.processor.pool.shared import SharedWorker
 from queued.processor.pool.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
 from queued.worker.protocol import TransactionTicket, WorkerSettings
 
 _RETRY_SECONDS = 5.0
-_SATURATION_SECONDS = 0.03
-_GROWTH_FACTOR = 4
-
-
-@dataclass(frozen=True)
-class WorkerLimits:
-    """Holds the settings that the pool enforces."""
-
-    size: int
-    rules: Rules
-    max_memory: int | None
 
 
 class Pool:
@@ -46,43 +39,74 @@ class Pool:
         on_request: Callable[[WorkerHandle, Request], None],
         on_error: Callable[[str], None],
     ) -> None:
-        self._loop = loop
-        self._results = results
+        self.demand = Demand()
+        self._services = PoolServices(loop, guard.lifeline, results, on_request, self._is_too_large)
         self._guard = guard
-        self._on_request = on_request
         self._on_error = on_error
-        self._limits = WorkerLimits(0, Rules(), None)
-        self._stop_conditions = StopConditions(self._limits.rules)
+        self._limits = ProcessorSettings()
+        self._stop_conditions = StopConditions(Rules())
         self._settings: WorkerSettings | None = None
-        self._workers: list[WorkerHandle] = []
+        self._serial: list[SerialWorker] = []
+        self._shared: list[SharedWorker] = []
         self._candidate: WorkerHandle | None = None
         self._growth = GrowthRule()
 
     @property
     def busy(self) -> int:
-        """Return the number of batches that are running."""
-        return sum(worker.batch is not None for worker in self._workers)
+        """Return the number of tasks that are running."""
+        return sum(worker.running for worker in self._workers)
+
+    @property
+    def slots_in_use(self) -> int:
+        return sum(worker.running for worker in self._shared)
 
     @property
     def is_empty(self) -> bool:
         return not self._workers
 
-    def configure(self, limits: WorkerLimits) -> None:
+    def configure(self, limits: ProcessorSettings, rules: Rules) -> None:
         self._limits = limits
-        self._stop_conditions = self._stop_conditions._replace(rules=limits.rules)
+        self._stop_conditions = self._stop_conditions._replace(rules=rules)
 
     def set_cancelled(self, task_ids: set[int], clock_offset: float) -> None:
         """Say which running tasks are to be stopped, and how far the database's clock is ahead."""
-        self._stop_conditions = StopConditions(self._limits.rules, task_ids, clock_offset)
+        self._stop_conditions = StopConditions(self._stop_conditions.rules, task_ids, clock_offset)
 
     def capacity(self) -> int:
         """Return the number of batches that can start now."""
-        available = sum(map(self._is_available, self._workers))
-        return max(0, min(available, self._limits.size - self.busy))
+        available = sum(map(self._is_available, self._serial))
+        busy = sum(worker.running for worker in self._serial)
+        return max(0, min(available, self._limits.workers - busy))
 
     def submit(self, batch: Batch, transaction: TransactionTicket | None) -> None:
         """Give a batch to an idle worker. The capacity must be above 0."""
-        next(filter(self._is_available, self._workers)).run(batch, transaction)
+        next(filter(self._is_available, self._serial)).run(batch, transaction)
+
+    def free_slots(self) -> int:
+        """Return the number of shared tasks that can start now."""
+        return sum(worker.free_slots for worker in self._active_shared())
+
+    def submit_shared(self, claims: Sequence[LaneClaim]) -> Sequence[LaneClaim]:
+        """Spread tasks evenly over the shared workers, and return those that find no slot."""
+        workers = sorted(self._active_shared(), key=attrgetter("free_slots"))
+        for index, worker in enumerate(workers):
+            others = workers[index + 1 :]
+            free_after = sum(each.free_slots for each in workers[index:]) - len(claims)
+            count = worker.free_slots - max(0, free_after) // (1 + len(others))
+            if count > 0 and claims:
+                worker.run(claims[:count], self._stop_conditions)
+                claims = claims[count:]
+        return claims
+
+    def read_shared(self) -> None:
+        """Collect the outcomes that shared workers have written."""
+        for worker in self._shared:
+            worker.read_messages()
+
+    def watch_shared(self, enabled: bool) -> None:
+        """Choose whether an outcome from a shared worker wakes the processor."""
+        for worker in self._shared:
+            worker.process.watch_pipe(enabled)
 
     def check(self, now: float, *, may_grow: bool) -> float:
         """Stop overdue tasks and outdated workers, and start workers. Return when to call again."""
@@ -98,11 +122,12 @@ class Pool:
     def reap(self, now: float) -> None:
         """Remove the workers that have exited, and report their tasks."""
         self._guard.restart_if_dead()
-        for worker in list(self._workers):
+        for worker in self._workers:
             if how := worker.process.exit_reason():
                 worker.on_exit(how)
                 self._guard.remove(worker.process.pid)
-                self._workers.remove(worker)
+                self._serial = [each for each in self._serial if each is not worker]
+                self._shared = [each for each in self._shared if each is not worker]
                 if worker.problem and worker.settings is self._settings:
                     self._start_failed(now, worker.problem)
         reap_orphans(self._guard.pids)
@@ -110,13 +135,13 @@ class Pool:
     def interrupt(self, why: str, *, idle_too: bool = False) -> None:
         """Kill the workers that are running tasks."""
         for worker in self._workers:
-            if idle_too or worker.batch is not None:
+            if idle_too or worker.running:
                 worker.kill(execution.interrupted(why))
 
     def disown(self) -> None:
         """Forget the running tasks, because another processor has taken them over."""
         for worker in self._workers:
-            worker.batch = None
+            worker.disown()
 
     def stop_gracefully(self) -> None:
         """Let the idle workers exit by themselves, and kill the others."""
@@ -149,73 +174,67 @@ class Pool:
     def reject_candidate(self) -> None:
         self._candidate = None
 
-    def _is_available(self, worker: WorkerHandle) -> bool:
+    @property
+    def _workers(self) -> list[WorkerHandle]:
+        return [*self._serial, *self._shared]
+
+    def _is_available(self, worker: SerialWorker) -> bool:
         return worker.state == WorkerState.IDLE and worker.settings is self._settings
 
+    def _active_shared(self) -> list[SharedWorker]:
+        return [
+            worker
+            for worker in self._shared
+            if worker.settings is self._settings and not (worker.is_retired or worker.is_ending)
+        ]
+
     def _grow(self, now: float) -> float:
-        states = [worker.state for worker in self._workers if not worker.is_ending]
         if self._settings is None:
             return inf
-        busy = states.count(WorkerState.BUSY)
-        to_start, next_at = self._growth.decide(now, len(states), busy, self._limits.size)
         try:
-            for _ in range(to_start):
-                self._start(self._settings)
+            return min(
+                self._grow_serial(now, self._settings), self._grow_shared(now, self._settings)
+            )
         except OSError as error:
             self._start_failed(now, f"cannot start a worker: {error.strerror}")
             return self._growth.not_before
+
+    def _grow_serial(self, now: float, settings: WorkerSettings) -> float:
+        states = [worker.state for worker in self._serial if not worker.is_ending]
+        # Workers that wait for a distant database are idle, although tasks wait for them.
+        is_wanted = self.demand.ordinary or WorkerState.IDLE not in states
+        is_short = is_wanted and WorkerState.LOADING not in states
+        to_start, next_at = self._growth.decide(now, len(states), is_short, self._limits.workers)
+        for _ in range(to_start):
+            self._start(settings)
         return next_at
 
-    def _start(self, settings: WorkerSettings) -> WorkerHandle:
-        worker = WorkerHandle(
-            self._loop,
-            settings,
-            self._guard.lifeline,
-            self._results,
-            on_request=self._on_request,
-            on_idle=self._enforce_memory_limit,
-        )
+    def _grow_shared(self, now: float, settings: WorkerSettings) -> float:
+        if not self.demand.shared:
+            return inf
+        active, limits = self._active_shared(), self._limits
+        if any(worker.state == WorkerState.LOADING for worker in active):
+            return inf
+        if now < self._growth.not_before:
+            return self._growth.not_before
+        retired = sum(worker.is_retired for worker in self._shared)
+        for _ in range(shared_workers_to_start(len(active), retired, limits.shared_workers)):
+            slots, grace = limits.tasks_per_worker, limits.shutdown_timeout
+            worker = SharedWorker(self._services, settings, slots, grace)
+            self._guard.add(worker.process.pid)
+            self._shared.append(worker)
+        return inf
+
+    def _start(self, settings: WorkerSettings) -> SerialWorker:
+        worker = SerialWorker(self._services, settings)
         self._guard.add(worker.process.pid)
-        self._workers.append(worker)
+        self._serial.append(worker)
         return worker
 
     def _start_failed(self, now: float, problem: str) -> None:
         self._growth.not_before = now + _RETRY_SECONDS
         self._on_error(problem)
 
-    def _enforce_memory_limit(self, worker: WorkerHandle) -> None:
-        if self._limits.max_memory and worker.process.memory() > self._limits.max_memory:
-            worker.stop_gracefully()
-
-
-class GrowthRule:
-    """Decides when to start more workers: when all are busy, and have been so most of the time.
-
-    The first two start without delay, so that one runs while the other waits for the database.
-    Quick tasks gain nothing from more.
-    """
-
-    def __init__(self) -> None:
-        self.not_before = 0.0
-        self._decided_at = 0.0
-        self._is_saturated = False
-        # It rises while all workers are busy, and falls towards 0 while they are not.
-        self._saturated_seconds = 0.0
-
-    def decide(self, now: float, workers: int, busy: int, size: int) -> tuple[int, float]:
-        """Return how many workers to start now, and when to decide again."""
-        elapsed = now - self._decided_at
-        self._decided_at = now
-        change = elapsed if self._is_saturated else -elapsed
-        self._saturated_seconds = max(0, self._saturated_seconds + change)
-        self._is_saturated = busy == workers < size
-        if not self._is_saturated:
-            return 0, inf
-        wait = _SATURATION_SECONDS - self._saturated_seconds if workers >= 2 else 0
-        start_at = max(now + wait, self.not_before)
-        if start_at > now:
-            return 0, start_at
-        self._saturated_seconds = 0
-        self._is_saturated = False
-        wanted = workers * _GROWTH_FACTOR if workers >= 2 else workers + 1
-        return min(size, wanted) - workers, inf
+    def _is_too_large(self, process: WorkerProcess) -> bool:
+        most = self._limits.max_worker_memory
+        return bool(most and process.memory() > most)

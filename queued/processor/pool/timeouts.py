@@ -1,6 +1,7 @@
 """Decides when a running task must be stopped, and which outcome it then gets."""
 
 from collections.abc import Set
+from math import inf
 from typing import NamedTuple
 
 from queued.model import execution
@@ -22,6 +23,12 @@ class StopConditions(NamedTuple):
     cancelled: Set[int] = frozenset()
     # The database's clock minus the monotonic clock.
     clock_offset: float = 0.0
+
+    def time_limit(self, row: TaskRow, started: float) -> float:
+        """Return when the timeout or the deadline passes. It is cheaper than `first_stop`."""
+        timeout = self.rules.timeout_for(row)
+        limit = inf if timeout is None else started + timeout
+        return limit if row.deadline is None else min(limit, row.deadline - self.clock_offset)
 
     def first_stop(self, row: TaskRow, started: float) -> Stop | None:
         """Return the earliest of timeout, deadline and cancel. Only a timeout stops a cleanup."""
