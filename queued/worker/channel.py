@@ -1,6 +1,7 @@
 """Connects a worker to its processor."""
 
 import os
+import select
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,9 +14,6 @@ from queued.model.batch import TaskUpdate
 from queued.model.errors import QueuedError
 from queued.model.requests import Request
 from queued.worker import protocol
-
-# This is less than a pipe holds. Beyond it, the processor has to be woken to read.
-_PIPE_ROOM = 48 * 1024
 
 
 class ProcessorChannel:
@@ -32,7 +30,8 @@ class ProcessorChannel:
         self._logger: Any = None
         self._request_ids = count(1)
         self._sending = threading.Lock()
-        self._bytes_since_wakeup = 0
+        self._room = select.poll()
+        self._room.register(pipe_fd, select.POLLOUT)
         # The condition protects the attributes below it.
         self._arrival = threading.Condition()
         self._buffer = bytearray()
@@ -42,6 +41,7 @@ class ProcessorChannel:
         self._is_closed = False
         os.set_inheritable(socket_fd, False)
         os.set_inheritable(pipe_fd, False)
+        os.set_blocking(pipe_fd, False)
 
     def receive(self) -> object:
         """Wait for the next message that is not a reply. Return None once the socket is closed."""
@@ -53,13 +53,14 @@ class ProcessorChannel:
         """Write a message, which the processor reads when it is next awake."""
         data = protocol.encode(message)
         with self._sending:
-            self._bytes_since_wakeup += len(data)
-            if self._bytes_since_wakeup > _PIPE_ROOM:
-                self._wake_processor()
             is_atomic = len(data) <= PIPE_BUF
             try:
                 while data:
-                    data = data[os.write(self._pipe, data) :]
+                    try:
+                        data = data[os.write(self._pipe, data) :]
+                    except BlockingIOError:  # The pipe is full.
+                        self._wake_processor()
+                        self._room.poll()
             except BaseException:
                 if is_atomic:
                     raise
@@ -86,7 +87,6 @@ class ProcessorChannel:
         return self._logger
 
     def _wake_processor(self) -> None:
-        self._bytes_since_wakeup = 0
         os.write(self._socket, b".")
 
     def _wait_until(self, has_arrived: Callable[[], bool]) -> bool:

@@ -43,7 +43,7 @@ class Pool:
         self._services = PoolServices(loop, guard.lifeline, results, on_request, self._is_too_large)
         self._guard = guard
         self._on_error = on_error
-        self._limits = ProcessorSettings()
+        self._limits = ProcessorSettings.model_construct()
         self._stop_conditions = StopConditions(Rules())
         self._settings: WorkerSettings | None = None
         self._serial: list[SerialWorker] = []

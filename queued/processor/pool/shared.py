@@ -103,10 +103,11 @@ class SharedWorker(WorkerHandle):
             for slot in [slot for slot in self._tasks.values() if slot.due <= now]:
                 self._stop(slot, now, conditions)
             self._next_due = min((slot.due for slot in self._tasks.values()), default=inf)
-        if self._give_up_at < inf and self.state == WorkerState.BUSY:
-            if self._give_up_at <= now or all(slot.is_stuck for slot in self._tasks.values()):
-                self.kill(self._outcome_of_crash("was killed to stop another task"))
-                return inf
+        if self.state != WorkerState.BUSY:
+            return inf
+        if self._give_up_at <= now or all(slot.is_stuck for slot in self._tasks.values()):
+            self.kill(self._outcome_of_crash("was killed to stop another task"))
+            return inf
         return min(self._next_due, self._give_up_at)
 
     def _stop(self, slot: _Slot, now: float, conditions: StopConditions) -> None:
