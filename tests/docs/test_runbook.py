@@ -53,7 +53,9 @@ def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
     project.open_gate("carrier")
     follow(project, "Replay a group", "Find out why a task is not moving", "Give up on a task")
     wait_until(lambda: queue.count(status="Complete") == 3100, timeout=90, interval=0.2)
-    follow(project, "Stop the damage", "When nothing runs", "Get alerted sooner", "Delete old tasks")
+    follow(
+        project, "Stop the damage", "When nothing runs", "Get alerted sooner", "Delete old tasks"
+    )
 
     assert queue.get(4001).status == "Complete"
     assert [(group.model, group.count) for group in queue.errors()] == [("shop.notify", 900)]
