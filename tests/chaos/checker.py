@@ -143,6 +143,12 @@ def trees_whole(timeline):
             yield f"{task} ran after its cleanup"
 
 
+def leftovers_refused(timeline):
+    for task_id, kind, answer in timeline.strays:
+        if answer != "refused":
+            yield f"a {kind} of task {task_id} was allowed to write to a task"
+
+
 def producers_undisturbed(timeline):
     """On SQLite no fault takes the database away, so no add may fail."""
     if timeline.evidence.options.database == "sqlite":
@@ -164,6 +170,7 @@ CHECKS = [
     repeats_allowed,
     ledger_exact,
     trees_whole,
+    leftovers_refused,
     producers_undisturbed,
     processes_sound,
 ]

@@ -125,6 +125,8 @@ class Timeline:
         self.starts = []
         # Ids that ran, and have no row.
         self.vanished = set()
+        # What forked children and leftover threads tried: (task id, kind, answer).
+        self.strays = []
         for task in self.tasks.values():
             self.named[task.plan["name"]].append(task)
             if parent := self.tasks.get(task.row.parent_id):
@@ -140,6 +142,8 @@ class Timeline:
         for position, (event, *fields) in enumerate(self.evidence.journal):
             if event in ("adding", "added", "refused"):
                 self._read_call(position, event, *fields)
+            elif event == "stray":
+                self.strays.append(tuple(fields))
             elif (task := self.tasks.get(fields[0])) is None:
                 self.vanished.add(fields[0])
             elif event == "start":

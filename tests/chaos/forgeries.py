@@ -70,6 +70,11 @@ def double_a_child(evidence, timeline):
     evidence.rows[duplicate] = child._replace(id=duplicate)
 
 
+@caught_by(checker.leftovers_refused)
+def let_a_leftover_thread_write(evidence, timeline):
+    evidence.journal.append(["stray", next(iter(timeline.tasks)), "thread", "accepted"])
+
+
 @caught_by(checker.producers_undisturbed)
 def refuse_an_add(evidence, timeline):
     evidence.options = dataclasses.replace(evidence.options, database="sqlite")

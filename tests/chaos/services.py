@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import threading
 import time
 
-from queued import current_task, service
+from queued import QueuedError, current_task, service
 from tests.chaos import journal
 
 _WORKER, _PROCESSOR = os.getpid(), os.getppid()
 _BEAT = 0.02
+_waiting_threads = []
 
 
 @contextlib.contextmanager
@@ -23,8 +25,44 @@ def _witnessed(task):
     journal.write("return", *start)
 
 
+def _meddle(kind, task):
+    """Write to the current task from where that must be refused, and record what happened."""
+    try:
+        current_task().update_meta("stray", "x" * 150_000)
+    except QueuedError:
+        journal.write("stray", task.id, kind, "refused")
+    else:
+        journal.write("stray", task.id, kind, "accepted")
+
+
+def _fork(task):
+    """Fork a child that meddles and exits, and one that falls out of the service."""
+    if not (meddler := os.fork()):
+        _meddle("fork", task)
+        os._exit(0)
+    if not (escaper := os.fork()):
+        raise SystemExit
+    os.waitpid(meddler, 0)
+    os.waitpid(escaper, 0)
+
+
+def _leave_thread(task):
+    """Leave a thread that meddles once the worker has started another task."""
+    next_start = threading.Event()
+    _waiting_threads.append(next_start)
+    threading.Thread(
+        target=lambda: next_start.wait() and _meddle("thread", task), daemon=True
+    ).start()
+
+
 def _act(task, start):
     plan, trial = task.payload, task.number_of_trials
+    while _waiting_threads:
+        _waiting_threads.pop().set()
+    if plan.get("forks"):
+        _fork(task)
+    if plan.get("leaves_thread"):
+        _leave_thread(task)
     seconds = 3600 if trial <= plan.get("hangs", 0) else plan.get("seconds", 0)
     until = time.monotonic() + seconds
     while time.monotonic() < until:

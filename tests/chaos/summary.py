@@ -21,6 +21,7 @@ def summary(timeline, violations):
         "Tasks": _counted(Counter(task.row.status for task in tasks)),
         "In trees": f"{sum(bool(task.parent or task.children) for task in tasks):,}",
         "Ledger entries": f"{len(evidence.ledger):,}",
+        "Stray writes": _counted(Counter(kind for _, kind, _ in timeline.strays)),
         "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",
         "Starts": f"{len(timeline.starts):,}",
         "Failed trials": _counted(Counter(failure.error_type for failure in evidence.history)),

@@ -33,6 +33,7 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     kinds = FAULTS if evidence.options.database == "postgresql" else PROCESS_FAULTS
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
+    assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}
 
 
 def test_each_check_notices_forged_evidence(evidence):

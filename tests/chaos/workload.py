@@ -76,6 +76,10 @@ def _task(random, name, lease, depth, endless):
         payload["hangs"], task["timeout"] = 1, 0.5
     elif trouble < 0.0203 and task["model"] == "plain":
         payload["seconds"] = 1.5 * lease
+    elif trouble > 0.99:
+        payload["forks"] = True
+    elif trouble > 0.98:
+        payload["leaves_thread"] = True
     return task
 
 
