@@ -46,7 +46,6 @@ class Runner:
     def run(self, task: Task) -> RunResult:
         """Run the task's current phase. Whatever the service raises is returned, not raised."""
         context = context_of(task)
-        context.pid = os.getpid()
         began = monotonic()
         try:
             value = self._call(task, context.row)

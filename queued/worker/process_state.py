@@ -18,6 +18,8 @@ from typing import Any
 from queued.services.threads import is_setting_up
 
 _STREAMS = {"stdin": 0, "stdout": 1, "stderr": 2}
+# A task as quick as this has run no program, and would be slowed by further system calls.
+_QUICK_SECONDS = 0.0001
 
 Undo = Callable[[], object]
 
@@ -33,10 +35,11 @@ class ProcessState:
         self._open_streams()
         settings.is_recording = True
 
-    def restore(self) -> bool:
-        """Restore the state after a task. Return False if that is not possible."""
+    def restore(self, duration: float) -> bool:
+        """Restore the state after a task of this duration. Return False if that is not possible."""
         try:
-            setitimer(ITIMER_REAL, 0)  # This cancels signal.alarm too.
+            if duration > _QUICK_SECONDS:
+                self.restore_untracked()
             if self._settings.changes:
                 self._settings.undo()
             os.fchdir(self._folder)
@@ -48,6 +51,14 @@ class ProcessState:
         except (OSError, ValueError):
             return False
         return True
+
+    def restore_untracked(self) -> None:
+        """Undo what C code or another program may have changed. Call it after each batch."""
+        setitimer(ITIMER_REAL, 0)
+        # The processor and all workers share this flag.
+        with contextlib.suppress(OSError):
+            for copy, _ in self._copies[1:]:
+                os.set_blocking(copy, True)
 
     def _flush_streams(self) -> bool:
         """Flush the output. Return False if a stream was replaced, closed or reconfigured."""
@@ -68,9 +79,6 @@ class ProcessState:
         """Restore descriptors 0 to 2, which is cheaper than any portable check of them."""
         for copy, fd in self._copies:
             os.dup2(copy, fd)
-        # The processor and all workers share this flag, and any program may leave it changed.
-        os.set_blocking(1, True)
-        os.set_blocking(2, True)
 
     def _open_streams(self) -> None:
         self._streams = tuple(
@@ -102,6 +110,7 @@ class SettingsJournal:
         self._watch(sys.modules["_signal"], "signal", _save_handler, key=int)
         self._watch(signal, "pthread_sigmask", partial(_save_mask, signal.pthread_sigmask))
         self._watch(signal, "setitimer", _save_timer, key=int)
+        self._watch(signal, "alarm", _save_alarm)
         self._watch(faulthandler, "dump_traceback_later", _save_watchdog)
         self._watch(resource, "setrlimit", _save_limit, key=int)
         self._watch(socket, "setdefaulttimeout", _save_socket_timeout)
@@ -110,7 +119,7 @@ class SettingsJournal:
 
     def undo(self) -> None:
         """Undo the changes. Timers go first and handlers last, so that no signal goes unhandled."""
-        order: dict[object, int] = {_save_timer: 0, _save_handler: 2}
+        order: dict[object, int] = {_save_alarm: 0, _save_timer: 0, _save_handler: 2}
         changes = sorted(self.changes.copy().items(), key=lambda item: order.get(item[0][0], 1))
         self.is_recording = False
         try:
@@ -198,6 +207,10 @@ def _save_mask(sigmask: Callable[[int, Any], Any]) -> Undo:
 def _save_timer(which: int) -> Undo:
     # The real-time timer is always cancelled, but a profiler may have set another for good.
     return partial(setitimer, which, *((0,) if which == ITIMER_REAL else signal.getitimer(which)))
+
+
+def _save_alarm() -> Undo:
+    return _save_timer(ITIMER_REAL)
 
 
 def _save_watchdog() -> Undo:

@@ -51,6 +51,7 @@ class SerialExecutor:
             self._channel.send_and_wake(BatchEnded())
             if not self._is_reusable:
                 os._exit(0)  # At once, since the processor may be sending another batch.
+            self._process_state.restore_untracked()
 
     def _run_batch(self, batch: RunBatch, run: Callable[[Task], RunResult]) -> None:
         channel = self._channel
@@ -62,7 +63,7 @@ class SerialExecutor:
                 worker_current.task = task = Task(context)
                 outcome = run(task)[0]
                 worker_current.task = None
-                self._is_reusable = self._process_state.restore()
+                self._is_reusable = self._process_state.restore(outcome.duration)
                 # A retry, a child or new meta_data may change what comes next in the lane.
                 # Messages do not, so this is not quite `outcome.is_plain_success`.
                 ends_claim = (
