@@ -1,6 +1,7 @@
 """Claims, runs and records tasks in the caller's own process, under one lease."""
 
 import contextlib
+import os
 from functools import partial
 from math import inf
 from threading import get_ident
@@ -79,7 +80,9 @@ class InlineExecutor:
         claim = self.claimed.pop(task)
         if self._heartbeat.lease is None:
             raise LeaseLost(f"another processor took task {task.id} over; call get_task again")
-        context_of(task).caller = get_ident()
+        context = context_of(task)
+        context.pid = os.getpid()
+        context.caller = get_ident()
         outcome, raised = self._run(task, claim)
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from queued import Processor, current_task, service
+from queued import Processor, QueuedError, current_task, service
 from queued.testing import drain
 from tests.support.waiting import wait_until
 from tests.trees.forest import hooked, plain
@@ -186,3 +186,16 @@ def test_an_interrupted_cleanup_starts_again_three_times_in_all(local_queue):
 
     assert (drain(local_queue), starts) == ([], ["Complete"] * 3)
     assert local_queue.get(task_id).status == "Complete"
+
+
+def test_an_executed_task_can_still_be_read_but_refuses_what_would_be_lost(local_queue):
+    service("brief")(lambda: None)
+    local_queue.add("brief")
+
+    with Processor(local_queue) as processor:
+        task = processor.get_task()
+        processor.execute(task)
+
+        assert task.finished is not None
+        with pytest.raises(QueuedError, match="has ended"):
+            task.add_child("brief")
