@@ -17,6 +17,13 @@ groups:
         annotations:
           summary: "Tasks are due, and no processor is running."
 
+      - alert: QueuedWorkStalled
+        expr: queued_problems > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "A processor cannot start or store work ({{ $labels.kind }}). `queue health` says why."
+
       - alert: QueuedCategoryHeld
         expr: queued_blocked{reason="held"} > 0
         for: 15m

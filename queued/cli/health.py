@@ -1,5 +1,7 @@
 """Defines the commands that check a queue: `health` for probes, and `doctor` for people."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from queued.cli import options
@@ -7,6 +9,9 @@ from queued.cli.app import App
 from queued.cli.output import duration, say, say_json
 from queued.formatting import counted
 from queued.model.errors import DatabaseError
+
+if TYPE_CHECKING:
+    from queued.model.reports import ProcessorStatus
 
 
 @click.command()
@@ -30,7 +35,8 @@ def health(
 ) -> None:
     """Exit 0 if the queue is moving, else 1, for a probe.
 
-    The database must answer, and a processor must be alive.
+    The database must answer, a processor must be alive, and none may have work that it cannot
+    start or store.
 
     \b
     Example:
@@ -38,34 +44,36 @@ def health(
     """
     try:
         alive = _live_processors(app, category, name)
-        problems = [] if max_wait is None else _long_waits(app, category, max_wait)
+        problems = [complaint for each in alive for complaint in each.complaints(category)]
+        problems += [] if max_wait is None else _long_waits(app, category, max_wait)
         if not alive and not no_processor:
             named = f' named "{name}"' if name else ""
             serving = f' serves "{category}"' if category else ""
             problems.insert(0, f"no live processor{named}{serving}")
     except DatabaseError as error:
-        alive = 0
+        alive = []
         problems = [str(error)]
     if as_json:
-        say_json({"healthy": not problems, "problems": problems, "processors": alive})
+        say_json({"healthy": not problems, "problems": problems, "processors": len(alive)})
     elif problems:
         say(f"Unhealthy: {'; '.join(problems)}")
     else:
-        say(f"Healthy: {counted(alive, 'live processor')}")
+        say(f"Healthy: {counted(len(alive), 'live processor')}")
     if problems:
         raise SystemExit(1)
 
 
-def _live_processors(app: App, category: str | None, name: str | None) -> int:
+def _live_processors(app: App, category: str | None, name: str | None) -> list["ProcessorStatus"]:
     from queued.model.patterns import matches
 
     def serves(pattern: str) -> bool:
         return category is None or matches(pattern, category) or matches(category, pattern)
 
-    return sum(
-        each.alive and name in (None, each.name) and any(map(serves, each.categories or ["*"]))
+    return [
+        each
         for each in app.queue.processors()
-    )
+        if each.alive and name in (None, each.name) and any(map(serves, each.categories or ["*"]))
+    ]
 
 
 def _long_waits(app: App, category: str | None, max_wait: float) -> list[str]:

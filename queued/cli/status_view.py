@@ -73,6 +73,14 @@ def _state(line: CategoryStatus) -> Cell:
     return text(", ".join(states), "yellow")
 
 
+def _processor_state(processor: ProcessorStatus) -> Cell:
+    if not processor.alive:
+        return text(f"silent since {relative(processor.last_seen)}", "red")
+    if processor.problems:
+        return text(f"alive, {counted(len(processor.problems), 'problem')}", "red")
+    return text("alive", "green")
+
+
 def _processors(processors: list[ProcessorStatus]) -> RenderableType:
     columns: list[Column | str] = [
         "Processor",
@@ -91,9 +99,7 @@ def _processors(processors: list[ProcessorStatus]) -> RenderableType:
             each.workers,
             ", ".join(each.categories) or "all",
             relative(each.started),
-            text("alive", "green")
-            if each.alive
-            else text(f"silent since {relative(each.last_seen)}", "red"),
+            _processor_state(each),
         )
         for each in processors
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import logging
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from queued.client.producer import Producer
 from queued.client.waiting import pauses_until
-from queued.model.errors import InvalidInput, TaskFailed, TaskNotFound
+from queued.formatting import counted, printable
+from queued.model.errors import InvalidInput, Refused, TaskFailed, TaskNotFound
 from queued.model.message import new_message
 from queued.model.new_task import TaskOptions, new_task
 from queued.model.overview import Grouping
@@ -288,10 +290,19 @@ class Queue:
             now = datetime.fromtimestamp(session.now(), UTC)
         cutoff = parse_past(older_than, now).timestamp()
         deleted = 0
-        for count in pruning.delete_finished(database, cutoff, dry_run=dry_run):
+        refused: dict[int, Refused] = {}
+        for count in pruning.delete_finished(database, cutoff, dry_run=dry_run, refused=refused):
             deleted += count
-            if count and not dry_run:
+            if not dry_run:
                 database.yield_write_lock()
+        if refused:
+            root, error = next(iter(refused.items()))
+            logging.getLogger("queued").warning(
+                "Kept %s that cannot be deleted, such as that of task %d: %s",
+                counted(len(refused), "tree"),
+                root,
+                printable(str(error)),
+            )
         return deleted
 
     @property

@@ -49,6 +49,11 @@ class ProcessorSettings(Section):
     shutdown_timeout: Seconds = Field(
         30, description="How long running tasks may go on after SIGTERM."
     )
+    import_timeout: PositiveSeconds = Field(
+        600,
+        description="How long a worker may take to load the services. After 30 seconds, or at this "
+        "limit, an error says where it is stuck.",
+    )
     batch_size: Count = Field(
         500,
         description="The most tasks that share a commit. Set it to 1 to commit each separately.",

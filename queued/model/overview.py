@@ -82,6 +82,9 @@ class Overview:
             for processor in processors
             if not processor.alive
         ]
+        notes += [
+            each[0].upper() + each[1:] for processor in alive for each in processor.complaints()
+        ]
         if self.held:
             notes.append(
                 f"Held by a task that failed or snoozed: {_some(self.held)}. "
@@ -94,7 +97,8 @@ class Overview:
             unserved = {name for name in unserved if not matches(pattern, name)}
         if unserved:
             notes.append(f"No live processor serves {_some(unserved)}; start `queue processor`.")
-        workers = sum(processor.workers for processor in alive) if complete else 0
+        can_advise = complete and not any(processor.problems for processor in alive)
+        workers = sum(processor.workers for processor in alive) if can_advise else 0
         return notes + self._idle_workers([c for c in active if c.name not in unserved], workers)
 
     def _idle_workers(self, active: Sequence[CategoryCounts], workers: int) -> list[str]:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from queued.model.patterns import matches
 from queued.model.task import TaskRecord, Trial
+
+_COMPLAINTS = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Problem:
     """
 
     kind: str
+    # It follows the processor's name, as in "cannot start a worker: ...".
     message: str
     # The category that has stalled, and the task at which it has.
     run_category: str | None = None
@@ -50,6 +54,20 @@ class ProcessorStatus:
     last_seen: datetime
     alive: bool
     problems: list[Problem] = field(default_factory=list)
+
+    def complaints(self, category: str | None = None) -> list[str]:
+        """Describe the first few problems that bear on a category or a prefix, or on any."""
+        found = [
+            f'processor "{self.name}" {problem.message}'
+            for problem in self.problems
+            if category is None
+            or problem.run_category is None
+            or matches(category, problem.run_category)
+        ]
+        if len(found) > _COMPLAINTS + 1:
+            more = len(found) - _COMPLAINTS
+            found[_COMPLAINTS:] = [f'processor "{self.name}" lists {more} more problems']
+        return found
 
 
 @dataclass(frozen=True)

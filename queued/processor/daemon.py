@@ -83,7 +83,7 @@ class Daemon:
             config, release, options, self._pool, self._apply_config, lock, systemd, log
         )
 
-        self._heartbeat = Heartbeat(database, self._settings)
+        self._heartbeat = Heartbeat(database, self._settings, self._threads.problems)
         self._rescuer = Rescuer(self._heartbeat, self._settings, log, self._on_rescue)
         self._monitor = LeaseMonitor(self._pool, self._guard, self._dispatch, log)
         self._renewer = LeaseRenewer(
@@ -148,6 +148,7 @@ class Daemon:
         if result:
             self._start_batches(result, now)
             self._pool.read_shared()
+        self._threads.problems.report("pool", self._pool.problems())
         self._check_stop_conditions(now)
         may_start = not self._closing and self._monitor.allows_tasks(now)
         pool_at = self._pool.check(now, may_grow=may_start)
@@ -267,7 +268,7 @@ class Daemon:
         )
         threads.repeat("rescuer", partial(self._rescuer.check_peers, threads.health))
         threads.repeat("maintenance", maintenance.step, first_after=0.5)
-        threads.repeat("pruner", Pruner(database, self._settings).step)
+        threads.repeat("pruner", Pruner(database, self._settings, self._log).step)
         if database.notifier.can_listen:
             listener = Listener(database, self._heartbeat, self._on_write, self._log)
             threads.start(

@@ -51,7 +51,8 @@ class InlineExecutor:
         self._last: CycleResult | None = None
         self._next_update_at = 0.0
         self._connection = DedicatedConnection(database)
-        self._heartbeat = Heartbeat(database, lambda: settings)
+        self._threads = BackgroundThreads(log, lambda e: log.error("upkeep failed", exc_info=e))
+        self._heartbeat = Heartbeat(database, lambda: settings, self._threads.problems)
         self._rescuer = Rescuer(
             self._heartbeat, lambda: settings, log, partial(outcome_log.log_changes, log)
         )
@@ -59,8 +60,7 @@ class InlineExecutor:
         self._rescuer.clear_predecessors([], token, _LOCK_WAIT)
         self._lease = self._heartbeat.register(token, _LOCK_WAIT)
         self._dispatcher = Dispatcher(self._connection, self._lease)
-        self._threads = BackgroundThreads(log, lambda e: log.error("upkeep failed", exc_info=e))
-        self._threads.repeat("heartbeat", self._renew, self._heartbeat.interval)
+        self._threads.repeat("heartbeat", self._renew, self._heartbeat.until_next_step())
         self._threads.repeat("rescuer", partial(self._rescuer.check_peers, self._threads.health), 1)
 
     def claim(self) -> Task | None:
@@ -192,5 +192,7 @@ class InlineExecutor:
                 return result
 
     def _renew(self) -> float:
-        self._heartbeat.renew()
-        return self._heartbeat.interval
+        if self._heartbeat.is_due:
+            self._heartbeat.renew()
+        self._heartbeat.publish_problems()
+        return self._heartbeat.until_next_step()

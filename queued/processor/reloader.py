@@ -71,8 +71,8 @@ class ConfigReloader:
     def load(self, config: Config, release: Release | None = None) -> None:
         """Start a worker that loads the configuration's services. `check` sees how it went."""
         sources = with_entry_points(config.service_sources())
-        url = self.config.url
-        settings = WorkerSettings(sources, self._options.quiet, url, config.schema_name)
+        url, timeout = self.config.url, config.processor.import_timeout
+        settings = WorkerSettings(sources, self._options.quiet, url, config.schema_name, timeout)
         try:
             worker = self._pool.start_candidate(settings)
         except OSError as error:

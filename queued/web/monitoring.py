@@ -55,9 +55,19 @@ class _Collector:
         workers = sum(processor.workers for processor in alive)
         yield GaugeMetricFamily("queued_processors", "Live processors.", len(alive))
         yield GaugeMetricFamily("queued_workers", "Workers that they may start.", workers)
+        yield self._problems(alive)
         yield GaugeMetricFamily(
             "queued_unsent_events", "Messages that wait to go to RabbitMQ.", self.unsent_events
         )
+
+    def _problems(self, alive: list[ProcessorStatus]) -> Metric:
+        problems = GaugeMetricFamily(
+            "queued_problems", "Work that live processors cannot start or store.", labels=["kind"]
+        )
+        kinds = [problem.kind for processor in alive for problem in processor.problems]
+        for kind in "worker", "database", "task", "schedule":
+            problems.add_metric([kind], kinds.count(kind))
+        return problems
 
     def _backlog(self) -> list[Metric]:
         tasks = GaugeMetricFamily(

@@ -15,6 +15,7 @@ from queued.services.runner import Runner
 from queued.services.task import context_of, task_here
 from queued.services.threads import tie_threads_to_tasks
 from queued.worker.channel import ProcessorChannel
+from queued.worker.load_watch import watch_loading
 from queued.worker.process_state import SettingsJournal
 from queued.worker.protocol import Loaded, LoadFailed, WorkerSettings
 from queued.worker.serial import SerialExecutor
@@ -33,7 +34,8 @@ def main() -> None:
     journal = SettingsJournal()
     pid = os.getpid()
     try:
-        registry = Registry(settings.sources)
+        with watch_loading(channel, settings.import_timeout):
+            registry = Registry(settings.sources)
     except ConfigError as error:
         channel.send_and_wake(LoadFailed(str(error)))
         return

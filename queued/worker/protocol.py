@@ -30,6 +30,7 @@ class WorkerSettings:
     quiet: bool
     url: str
     schema: str | None
+    import_timeout: float = 600.0
     # The most tasks at once in a shared worker, and 0 for an ordinary one.
     slots: int = 0
 
@@ -81,6 +82,12 @@ class LoadFailed(NamedTuple):
     problem: str
 
 
+class LoadStuck(NamedTuple):
+    """Says where a worker is that has been loading the services for long. It goes on trying."""
+
+    problem: str
+
+
 class BatchBegan(NamedTuple):
     """Gives the time, on the monotonic clock, at which the worker began on what it was sent."""
 
@@ -120,6 +127,7 @@ ToWorker = WorkerSettings | RunBatch | RunShared | StopTask | Reply
 FromWorker = (
     Loaded
     | LoadFailed
+    | LoadStuck
     | BatchBegan
     | TaskEnded
     | BatchEnded

@@ -31,6 +31,7 @@ MESSAGES = [
     Reply(7, [{"id": 1}]),
     protocol.Loaded({"a": {"timeout": 1.5}}),
     protocol.LoadFailed("no such module"),
+    protocol.LoadStuck("at shop.py:3"),
     protocol.BatchBegan(1.5),
     protocol.TaskEnded(1, 2.5, True, Outcome(OutcomeKind.RETURNED, 0.1, "1", effects=EFFECTS)),
     protocol.TaskEnded(2, 2.5, True, Outcome(OutcomeKind.RAISED, 0.1, None, "KeyError", "'a'")),

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from time import monotonic
+from typing import Any
 
-from queued.model.errors import QueuedError
+from queued.model.errors import DatabaseError, QueuedError, Refused
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.settings import Settings
@@ -13,6 +14,7 @@ from queued.store.tasks import pruning
 
 _INTERVAL = 2.0
 _LONGEST_PRUNING_INTERVAL = 60.0
+_LONGEST_REFUSAL_MEMORY = 3600.0
 
 
 class Maintenance:
@@ -47,8 +49,13 @@ class Maintenance:
 class Pruner:
     """Deletes the finished trees that are older than `keep_finished`, a few at a time."""
 
-    def __init__(self, database: Database, settings: Callable[[], Settings]) -> None:
+    def __init__(self, database: Database, settings: Callable[[], Settings], log: Any) -> None:
         self._database = database
+        self._log = log
+        # The roots of the trees that the database has refused to delete, and when to try again.
+        self._refused: dict[int, Refused] = {}
+        self._retry_refused_at = 0.0
+        self._warned_of = 0
         self._settings = settings
         self._steps: Iterator[int] | None = None
 
@@ -56,14 +63,35 @@ class Pruner:
         age = self._settings().processor.keep_finished
         if age is None:
             return _INTERVAL
+        try:
+            return self._prune(age)
+        except DatabaseError:
+            raise
+        except Exception:  # Housekeeping is never a reason for the daemon to stop.
+            self._log.exception("cannot delete finished tasks")
+            return _LONGEST_PRUNING_INTERVAL
+
+    def _prune(self, age: float) -> float:
         began = monotonic()
         steps = self._steps or self._begin_pass(age)
         self._steps = None  # After an error, the pass begins again.
         if next(steps, None) is None:
+            self._warn_of_refused()
             return min(max(age / 4, 1), _LONGEST_PRUNING_INTERVAL)
         self._steps = steps
         return monotonic() - began  # Half of the time is left to others.
 
     def _begin_pass(self, age: float) -> Iterator[int]:
+        if self._retry_refused_at <= monotonic():
+            self._retry_refused_at = monotonic() + min(max(age, 5), _LONGEST_REFUSAL_MEMORY)
+            self._refused.clear()
         with self._database.session() as session:
-            return pruning.delete_finished(self._database, session.now() - age)
+            cutoff = session.now() - age
+        return pruning.delete_finished(self._database, cutoff, refused=self._refused)
+
+    def _warn_of_refused(self) -> None:
+        if len(self._refused) > self._warned_of:
+            root, error = next(reversed(self._refused.items()))
+            trees = len(self._refused)
+            self._log.warning("finished tasks kept", trees=trees, id=root, reason=str(error))
+        self._warned_of = len(self._refused)

@@ -8,19 +8,25 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-from queued.model.errors import Conflict, DatabaseError
+from queued.model.errors import Conflict, DatabaseError, Refused
 from queued.model.outage import Backoff, LogThrottle
+from queued.processor.problems import Problems
 
 _REMINDER_INTERVAL = 60.0
 # A wait for a lock is ordinary until it has gone on for this long.
 _CONFLICT_SECONDS = 5.0
 _LONGEST_CONFLICT_DELAY = 0.1
+_REFUSAL_DELAY = 1.0
+# When these threads fail, other processors may be unable to renew their leases too. The failures
+# of any other say nothing about that, and so must not put off a takeover.
+_LEASE_THREADS = ("heartbeat", "rescuer")
 
 
 class DatabaseHealth:
     """Paces the retries of all threads during an outage, and logs it in a few lines."""
 
     def __init__(self, log: Any) -> None:
+        # When the database last seemed to be out of reach.
         self.last_failure = -inf
         self._log = log
         self._lock = threading.Lock()
@@ -28,11 +34,18 @@ class DatabaseHealth:
         self._backoffs: dict[str, Backoff] = defaultdict(lambda: Backoff(0.02, 1.0))
         # The first error is often a mere disconnect, and the lasting cause comes later.
         self._throttle = LogThrottle(_REMINDER_INTERVAL, monotonic, spacing=2)
+        self._refusals = LogThrottle(_REMINDER_INTERVAL, monotonic, spacing=2)
 
     def failed(self, source: str, error: DatabaseError) -> float:
         """Note that a thread's work has failed, and return how long it should wait."""
         with self._lock:
-            now = self.last_failure = monotonic()
+            if isinstance(error, Refused):
+                if self._refusals.allows(str(error)):
+                    self._log.error("database refused a statement", work=source, reason=str(error))
+                return _REFUSAL_DELAY
+            now = monotonic()
+            if source in _LEASE_THREADS:
+                self.last_failure = now
             since = self._failing_since.setdefault(source, now)
             is_conflict = isinstance(error, Conflict)
             is_ordinary = is_conflict and now < since + _CONFLICT_SECONDS
@@ -56,6 +69,7 @@ class BackgroundThreads:
     def __init__(self, log: Any, on_crash: Callable[[BaseException], None]) -> None:
         self.stopped = threading.Event()
         self.health = DatabaseHealth(log)
+        self.problems = Problems(log)
         self._on_crash = on_crash
         self._started: list[threading.Thread] = []
 

@@ -1,5 +1,6 @@
 """Registers a processor in the database, and renews its lease."""
 
+import contextlib
 import os
 import secrets
 import socket
@@ -8,10 +9,13 @@ from time import monotonic
 from typing import NamedTuple
 
 from queued.model.batch import StatusChange
+from queued.model.errors import DatabaseError
+from queued.model.reports import Problem
+from queued.processor.problems import Problems
 from queued.processor.settings import Settings
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import processors
+from queued.store.coordination import problems, processors
 from queued.store.coordination.processors import ProcessorInfo
 from queued.store.database import Database
 
@@ -21,6 +25,8 @@ DISPATCH = " turns"
 LOCK_WAIT = 1.0
 
 _RENEWALS_PER_LEASE = 5
+# How soon a change of the processor's problems is published.
+_PUBLISH_INTERVAL = 1.0
 
 
 class Lease(NamedTuple):
@@ -56,15 +62,33 @@ def new_token() -> str:
 class Heartbeat:
     """Owns the lease. Only the heartbeat thread replaces `lease`, and any thread may read it."""
 
-    def __init__(self, database: Database, settings: Callable[[], Settings]) -> None:
+    def __init__(
+        self, database: Database, settings: Callable[[], Settings], problems: Problems
+    ) -> None:
         self.lease: Lease | None = None
         self.connection = DedicatedConnection(database)
         self._settings = settings
         self._stored_settings: Settings | None = None
+        self._problems = problems
+        self._published: list[Problem] = []
 
     @property
     def interval(self) -> float:
         return self._settings().processor.lease / _RENEWALS_PER_LEASE
+
+    @property
+    def is_due(self) -> bool:
+        """Tell whether it is time to renew the lease, or there is none."""
+        return self.lease is None or self._due_at(self.lease) <= monotonic()
+
+    def until_next_step(self) -> float:
+        """Return the time until the lease is due, or problems may need publishing."""
+        due_in = self._due_at(self.lease) - monotonic() if self.lease else _PUBLISH_INTERVAL
+        return min(max(0, due_in), _PUBLISH_INTERVAL)
+
+    def _due_at(self, lease: Lease) -> float:
+        # A reload may have changed the length of a lease since this one began.
+        return lease.since + min(self.interval, lease.seconds / _RENEWALS_PER_LEASE)
 
     def register(self, token: str, lock_wait: float = LOCK_WAIT) -> Lease:
         settings = self._settings()
@@ -77,6 +101,7 @@ class Heartbeat:
             if settings.shares_rules:
                 processors.share_rules(session, settings.rules)
         self._stored_settings = settings
+        self._published = []
         self.lease = Lease(processor_id, token, since, seconds)
         return self.lease
 
@@ -95,6 +120,15 @@ class Heartbeat:
         self._stored_settings = settings
         self.lease = renewed if is_ours else None
         return self.lease
+
+    def publish_problems(self) -> None:
+        """Store the processor's problems if they have changed. A later call makes up a failure."""
+        lease, current = self.lease, self._problems.current
+        if lease and current != self._published:
+            with contextlib.suppress(DatabaseError):
+                with self.connection.transaction(lease.transaction_options()) as session:
+                    problems.publish(session, lease.id, current)
+                self._published = current
 
 
 def leave(

@@ -40,10 +40,13 @@ class LeaseRenewer:
         self._has_registered = False
 
     def step(self) -> float:
-        """Renew or register, and return the time until the next step."""
+        """Register, renew or publish problems, and return the time until the next step."""
         # A main thread that is stuck, say on a log that nobody reads, must not keep its lanes.
         if not self.acknowledged.wait(1):
             return 0
+        if not self._heartbeat.is_due:
+            self._heartbeat.publish_problems()
+            return self._heartbeat.until_next_step()
         try:
             lease = self._heartbeat.renew() if self._heartbeat.lease else self._register()
         except DatabaseError as error:
@@ -52,7 +55,8 @@ class LeaseRenewer:
             raise
         self.acknowledged.clear()
         self._on_lease(lease)
-        return self._heartbeat.interval if lease else 0
+        self._heartbeat.publish_problems()
+        return self._heartbeat.until_next_step() if lease else 0
 
     def _register(self) -> Lease:
         if not self._has_registered:

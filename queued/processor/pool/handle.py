@@ -61,6 +61,8 @@ class WorkerHandle(ABC):
         # The options that its services declare, once it has loaded them; or why it cannot.
         self.declared: dict[str, Any] | None = None
         self.problem: str | None = None
+        # Where it is, if loading them is taking long.
+        self.stuck_at: str | None = None
         self._pool = pool
         self._kill_outcome: Outcome | None = None
         self._kill_at = inf
@@ -151,6 +153,8 @@ class WorkerHandle(ABC):
             self.declared = message.declared
             if self.state == WorkerState.LOADING:
                 self.state = WorkerState.IDLE
+        elif isinstance(message, protocol.LoadStuck):
+            self.stuck_at = message.problem
         elif isinstance(message, protocol.LoadFailed):
             self.problem = message.problem
         elif isinstance(message, protocol.BadFrame | protocol.ToWorker):

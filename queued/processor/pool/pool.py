@@ -8,6 +8,7 @@ from operator import attrgetter
 from queued.config.settings import ProcessorSettings
 from queued.model import execution
 from queued.model.batch import Batch, LaneClaim
+from queued.model.reports import Problem
 from queued.model.requests import Request
 from queued.model.rules import Rules
 from queued.processor.event_loop import EventLoop
@@ -17,6 +18,7 @@ from queued.processor.pool.handle import PoolServices, WorkerHandle, WorkerState
 from queued.processor.pool.process import WorkerProcess, reap_orphans
 from queued.processor.pool.serial import SerialWorker
 from queued.processor.pool.shared import SharedWorker
+from queued.processor.pool.start_failure import StartFailure
 from queued.processor.pool.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
 from queued.worker.protocol import TransactionTicket, WorkerSettings
@@ -50,6 +52,7 @@ class Pool:
         self._shared: list[SharedWorker] = []
         self._candidate: WorkerHandle | None = None
         self._growth = GrowthRule()
+        self._start_failure = StartFailure()
 
     @property
     def busy(self) -> int:
@@ -63,6 +66,9 @@ class Pool:
     @property
     def is_empty(self) -> bool:
         return not self._workers
+
+    def problems(self) -> list[Problem]:
+        return self._start_failure.problems(self._workers, self._settings)
 
     def configure(self, limits: ProcessorSettings, rules: Rules) -> None:
         self._limits = limits
@@ -205,6 +211,8 @@ class Pool:
         is_wanted = self.demand.ordinary or WorkerState.IDLE not in states
         is_short = is_wanted and WorkerState.LOADING not in states
         to_start, next_at = self._growth.decide(now, len(states), is_short, self._limits.workers)
+        if self._start_failure.needs_try and self._growth.not_before <= now:
+            to_start = max(to_start, 1)
         for _ in range(to_start):
             self._start(settings)
         return next_at
@@ -229,10 +237,12 @@ class Pool:
         worker = SerialWorker(self._services, settings)
         self._guard.add(worker.process.pid)
         self._serial.append(worker)
+        self._start_failure.note_start(worker)
         return worker
 
     def _start_failed(self, now: float, problem: str) -> None:
         self._growth.not_before = now + _RETRY_SECONDS
+        self._start_failure.note_failure(problem)
         self._on_error(problem)
 
     def _is_too_large(self, process: WorkerProcess) -> bool:

@@ -4,9 +4,13 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
+from time import monotonic
 
+from queued.logs import make_logger
 from queued.model.batch import StatusChange
+from queued.model.errors import Refused
 from queued.model.execution import CLEANUP
+from queued.model.outage import LogThrottle
 from queued.model.rules import Rules
 from queued.processor.dispatch.messages import CycleResult
 from queued.store import activity
@@ -25,6 +29,7 @@ class MetricsBuffer:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._warnings = LogThrottle(60, monotonic)
         self._figures: dict[str, list[float]] = defaultdict(lambda: [0] * len(activity.FIGURES))
 
     def add_cycle(self, result: CycleResult) -> None:
@@ -49,13 +54,17 @@ class MetricsBuffer:
                     self._of(rules, change.category)[figure] += 1
 
     def store(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
-        """Commit the figures, and then take them off, so that an error loses none."""
+        """Commit the figures, and then take them off, so that an outage loses none."""
         with self._lock:
             stored = {label: list(figures) for label, figures in self._figures.items()}
         if not stored:
             return
-        with connection.transaction(options) as session:
-            activity.add(session, stored)
+        try:
+            with connection.transaction(options) as session:
+                activity.add(session, stored)
+        except Refused as error:
+            if self._warnings.allows("refused"):
+                make_logger().warning("metrics dropped", reason=str(error))
         with self._lock:
             for label, figures in stored.items():
                 left = [now - then for now, then in zip(self._figures[label], figures, strict=True)]

@@ -94,6 +94,12 @@ def ready_categories(
             return rows
 
 
+def count_ready_categories(session: Session, low: str, high: str, most: int) -> int:
+    """Count the categories in a range of names that have ready tasks, up to `most`."""
+    scan = _skip_scan(False)
+    return len(session.rows(scan, low=low, high=high, count=most, newest=_LAST_POSSIBLE_ID))
+
+
 def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:
     """Return the category and model of the ready tasks between two ids, or of the last thousand."""
     after_id = max(after_id, newest_id - _RECENT_TASKS)

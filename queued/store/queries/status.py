@@ -9,7 +9,7 @@ from queued.model.reports import ProcessorStatus, QueueStatus
 from queued.model.rules import Rules
 from queued.model.task import Status
 from queued.store import outbox
-from queued.store.coordination import blocking, lanes, processors
+from queued.store.coordination import blocking, lanes, problems, processors
 from queued.store.expressions import sql_literal
 from queued.store.queries.search import in_category
 from queued.store.session import Session, as_named
@@ -49,6 +49,8 @@ def status(session: Session, rules: Rules, category: str | None, *, fold: Groupi
 def processor_statuses(session: Session) -> list[ProcessorStatus]:
     now = session.now()
     lanes_held = lanes.counts(session)
+    everyone = processors.everyone(session)
+    published = problems.read(session, (each.id for each in everyone if each.expires > now))
     return [
         ProcessorStatus(
             name=each.name,
@@ -60,6 +62,7 @@ def processor_statuses(session: Session) -> list[ProcessorStatus]:
             started=datetime.fromtimestamp(each.started, UTC),
             last_seen=datetime.fromtimestamp(each.renewed, UTC),
             alive=each.expires > now,
+            problems=published.get(each.id, []),
         )
-        for each in processors.everyone(session)
+        for each in everyone
     ]

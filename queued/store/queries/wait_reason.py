@@ -6,14 +6,17 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, literal_column, select
 
 from queued.model.execution import WAITING
-from queued.model.patterns import matches
-from queued.model.reports import WaitingFor
+from queued.model.patterns import matches, open_spans
+from queued.model.reports import Problem, WaitingFor
 from queued.model.rules import Rules
 from queued.model.task import is_final
-from queued.store.coordination import blocking, processors, rate_limits
+from queued.store.coordination import blocking, lanes, problems, processors, rate_limits
+from queued.store.coordination.processors import ProcessorRow
 from queued.store.session import Session
 from queued.store.tables import q
 from queued.store.tasks import trees
+
+_MOST_COUNTED = 10_000
 
 
 class _Task(NamedTuple):
@@ -42,10 +45,11 @@ def waiting_for(session: Session, rules: Rules, task_id: int) -> WaitingFor | No
         return None
     diagnosis = _WaitDiagnosis(session, rules, task)
     if task.holder is not None:
-        return diagnosis.dead_processor(task)
+        return diagnosis.stalled() or diagnosis.dead_processor(task)
     return (
         diagnosis.own_state()
         or diagnosis.category()
+        or diagnosis.stalled()
         or diagnosis.processor()
         or diagnosis.backlog()
     )
@@ -64,6 +68,12 @@ class _WaitDiagnosis:
         self.alive = {
             each.id: each for each in processors.everyone(session) if each.expires > self.now
         }
+        self.serving = [
+            each
+            for each in self.alive.values()
+            if any(matches(pattern, self.name) for pattern in each.categories or ["*"])
+        ]
+        self.problems = problems.read(session, self.alive)
         blockers = blocking.blocking_tasks(session, rules, [self.name])
         self.blocker = blockers[self.name][0] if blockers else None
 
@@ -90,10 +100,21 @@ class _WaitDiagnosis:
             return _until("window", "the window opens at", opens)
         return None
 
-    def processor(self) -> WaitingFor | None:
+    def stalled(self) -> WaitingFor | None:
+        """Look for a refused task in the category, or a processor that can store nothing."""
+        task = self.task
         for processor in self.alive.values():
-            if any(matches(pattern, self.name) for pattern in processor.categories or ["*"]):
-                return None
+            for problem in self.problems[processor.id]:
+                is_in_the_way = task.holder is None and problem.run_category == self.name
+                if problem.kind == "task" and (problem.task_id == task.id or is_in_the_way):
+                    other = None if problem.task_id == task.id else problem.task_id
+                    return WaitingFor("stalled", _complaint(processor, problem), other)
+        needed = self.serving if task.holder is None else [self.alive.get(task.holder)]
+        return self._all_have("database", "stalled", list(filter(None, needed)))
+
+    def processor(self) -> WaitingFor | None:
+        if self.serving:
+            return None
         message = "no live processor serves this category; start `queue processor`"
         return WaitingFor("no_processor", message)
 
@@ -114,9 +135,46 @@ class _WaitDiagnosis:
             if free > self.now:
                 what = f'the rate limit "{limit}" ({self.rules.limits[limit]})'
                 return _until("rate_limit", f"{what} allows the next start at", free, ahead)
+        if no_worker := self._all_have("worker", "no_worker", self.serving):
+            return no_worker
         if ahead is not None:
             return WaitingFor("behind", f"behind task {ahead}, which is next in line", ahead)
-        return WaitingFor("worker", "next in line, and waiting for a free worker")
+        return self.capacity()
+
+    def capacity(self) -> WaitingFor:
+        """Say what the first task of a category waits for: its turn among others, or a worker."""
+        rivals = self._waiting_categories()
+        if rivals <= max(1, sum(processor.workers for processor in self.serving)):
+            return WaitingFor("worker", "next in line, and waiting for a free worker")
+        count = f"at least {rivals:,}" if rivals >= _MOST_COUNTED else f"{rivals:,}"
+        message = f"first in its category, which takes turns with {count} others that have tasks"
+        return WaitingFor("turn", f"{message} ready")
+
+    def _waiting_categories(self) -> int:
+        """Count the other categories with ready tasks that compete for the same processors."""
+        patterns = {pattern for each in self.serving for pattern in each.categories or ["*"]}
+        paused = blocking.paused_prefixes(self.session)
+
+        def is_open(name: str) -> bool:
+            is_served = any(matches(pattern, name) for pattern in patterns)
+            is_paused = any(matches(pattern, name) for pattern in paused)
+            return (
+                is_served
+                and not is_paused
+                and self.rules.category(name).opens_at(self.now) <= self.now
+            )
+
+        count = 0
+        for low, high in open_spans([*patterns, *paused, *self.rules.categories], is_open):
+            count += lanes.count_ready_categories(self.session, low, high, _MOST_COUNTED + 1)
+        return min(count - 1, _MOST_COUNTED)
+
+    def _all_have(self, kind: str, reason: str, among: list[ProcessorRow]) -> WaitingFor | None:
+        """Give the first processor's problem of this kind, if each of them has one."""
+        found = [next((p for p in self.problems[e.id] if p.kind == kind), None) for e in among]
+        if not found or found[0] is None or None in found:
+            return None
+        return WaitingFor(reason, _complaint(among[0], found[0]))
 
     def dead_processor(self, claimed: _Task) -> WaitingFor | None:
         if claimed.holder in self.alive:
@@ -127,6 +185,10 @@ class _WaitDiagnosis:
         )
         other = None if claimed.id == self.task.id else claimed.id
         return WaitingFor("dead_processor", message, other)
+
+
+def _complaint(processor: ProcessorRow, problem: Problem) -> str:
+    return f'processor "{processor.name}" {problem.message}'
 
 
 def _until(reason: str, words: str, instant: float, task_id: int | None = None) -> WaitingFor:

@@ -1,13 +1,17 @@
 """Deletes finished trees, in steps that are short enough not to hold up the processors."""
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Generator, Iterator
-from itertools import islice
 from time import monotonic
 
 from sqlalchemy import bindparam, case, delete, exists, false, or_, select
 
+from queued.model.errors import Refused
+from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database
 from queued.store.expressions import Instant, clock, in_list, json_list, unindexed
+from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
 from queued.store.tasks import trees
@@ -19,6 +23,8 @@ _SEARCH_SECONDS = 0.02
 
 # The root of each task that is to go. Children come before their parents.
 Deletable = dict[int, int]
+# The ids of one tree, children before their parents, and so the root last.
+Tree = list[int]
 
 _CUTOFF = bindparam("cutoff", type_=Instant)
 _DELETABLE = unindexed(
@@ -57,13 +63,32 @@ _DELETE_KEYS = delete(keys).where(
 )
 
 
-def delete_finished(database: Database, cutoff: float, *, dry_run: bool = False) -> Iterator[int]:
-    """Delete the trees that finished before `cutoff`, yielding the count after each short step."""
+def delete_finished(
+    database: Database,
+    cutoff: float,
+    *,
+    dry_run: bool = False,
+    refused: dict[int, Refused] | None = None,
+) -> Iterator[int]:
+    """Delete the trees that finished before `cutoff`, yielding the count after each short step.
+
+    A tree that the database refuses to delete stays whole, and its root is added to `refused`.
+    Those that are in there already are not tried.
+    """
+    refused = {} if refused is None else refused
     search = _whole_trees(database, cutoff)
     while (deletable := _gather(search)) is not None:
-        yield from (
-            [len(deletable)] if dry_run or not deletable else _delete(database, deletable, cutoff)
-        )
+        if dry_run or not deletable:
+            yield len(deletable)
+            continue
+        members: dict[int, list[int]] = defaultdict(list)
+        for id_, root in deletable.items():
+            members[root].append(id_)
+        wanted = [tree for root, tree in members.items() if root not in refused]
+        yield from _delete_small([t for t in wanted if len(t) <= _CHUNK], database, cutoff, refused)
+        for tree in wanted:
+            if len(tree) > _CHUNK:
+                yield from _delete_large(tree, database, cutoff, refused)
     if not dry_run:
         yield from _delete_free_keys(database)
 
@@ -114,20 +139,77 @@ def _members(database: Database, root: int, cutoff: float) -> Generator[Deletabl
     return members
 
 
-def _delete(database: Database, deletable: Deletable, cutoff: float) -> Iterator[int]:
-    """Delete in steps. A tree's root goes last, so a run that is cut short can be resumed."""
-    kept: set[int] = set()
-    remaining = (id_ for id_, root in deletable.items() if root not in kept)
-    while chunk := list(islice(remaining, _CHUNK)):
-        with database.transaction() as session:
-            # Once any of a tree is replayed or locked, the rest stays: no task loses its parent.
-            wanted = {*chunk, *(deletable[id_] for id_ in chunk)}
-            unchanged = session.values(_LOCK_DELETABLE, ids=json_list(wanted), cutoff=cutoff)
-            kept.update(deletable[id_] for id_ in wanted.difference(unchanged))
-            ids = json_list(id_ for id_ in chunk if deletable[id_] not in kept)
-            deleted = session.run(_DELETE, ids=ids)
-            session.run(_DELETE_HISTORY, ids=ids)
-        yield deleted
+def _delete_small(
+    group: list[Tree], database: Database, cutoff: float, refused: dict[int, Refused]
+) -> Iterator[int]:
+    """Delete trees together. If they are too many for one step, or are refused, halve them."""
+    chunk = {id_: tree[-1] for tree in group for id_ in tree}
+    if len(chunk) <= _CHUNK:
+        result = _delete(database, chunk, cutoff) if chunk else 0
+        if not isinstance(result, Refused):
+            yield result
+            return
+        yield 0
+        if len(group) == 1:
+            refused[group[0][-1]] = result
+            return
+    half = len(group) // 2
+    yield from _delete_small(group[:half], database, cutoff, refused)
+    yield from _delete_small(group[half:], database, cutoff, refused)
+
+
+def _delete_large(
+    tree: Tree, database: Database, cutoff: float, refused: dict[int, Refused]
+) -> Iterator[int]:
+    """Delete a tree in steps. Its root goes last, so a run that is cut short can be resumed.
+
+    Each step is first tried and rolled back, so that a refusal does not leave half a tree.
+    """
+    root = tree[-1]
+    chunks = [dict.fromkeys(tree[at : at + _CHUNK], root) for at in range(0, len(tree), _CHUNK)]
+    for commit in False, True:
+        for chunk in chunks:
+            result = _delete(database, chunk, cutoff, commit=commit)
+            if isinstance(result, Refused):
+                refused[root] = result
+                return
+            yield result if commit else 0
+            if not result:
+                return
+
+
+def _delete(
+    database: Database, chunk: Deletable, cutoff: float, *, commit: bool = True
+) -> int | Refused:
+    """Delete tasks in one transaction. Return how many, or the database's refusal."""
+    backend = database.backend
+    result: int | Refused
+    with database.session() as session:
+        backend.enforce_foreign_keys(session, True)
+        try:
+            with database.errors():
+                backend.begin(session, TransactionOptions())
+                result = _delete_unchanged(session, chunk, cutoff)
+                backend.check_deferred(session)
+                session.script("COMMIT" if commit else "ROLLBACK")
+        except Refused as error:
+            result = error
+            # Some refusals have ended the transaction already.
+            with contextlib.suppress(Refused), database.errors():
+                session.script("ROLLBACK")
+        backend.enforce_foreign_keys(session, False)
+    return result
+
+
+def _delete_unchanged(session: Session, chunk: Deletable, cutoff: float) -> int:
+    # Once any of a tree is replayed or locked, the rest stays: no task loses its parent.
+    wanted = {*chunk, *chunk.values()}
+    unchanged = session.values(_LOCK_DELETABLE, ids=json_list(wanted), cutoff=cutoff)
+    kept = {chunk.get(id_, id_) for id_ in wanted.difference(unchanged)}
+    ids = json_list(id_ for id_, root in chunk.items() if root not in kept)
+    deleted = session.run(_DELETE, ids=ids)
+    session.run(_DELETE_HISTORY, ids=ids)
+    return deleted
 
 
 def _delete_free_keys(database: Database) -> Iterator[int]:
