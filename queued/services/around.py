@@ -14,18 +14,23 @@ from queued.services.loop import await_if_needed, event_loop, run_until
 
 
 def around(manager: Any, call: Callable[[], Any]) -> Any:
-    manager = await_if_needed(manager)
+    manager = checked_manager(await_if_needed(manager))
     if isinstance(manager, AbstractContextManager):
-        return _around_sync(manager, call)
-    if isinstance(manager, AbstractAsyncContextManager):
-        return _around_async(manager, call)
+        return around_sync(manager, call)
+    return _around_async(manager, call)
+
+
+def checked_manager(manager: Any) -> Any:
+    """Return what the hook returned, if that is a context manager of either kind."""
+    if isinstance(manager, AbstractContextManager | AbstractAsyncContextManager):
+        return manager
     raise ConfigError(
         f"the around_task hook returned {type(manager).__name__}, not a context manager; "
         "make it a generator under @contextlib.contextmanager"
     )
 
 
-def _around_sync(manager: AbstractContextManager[Any], call: Callable[[], Any]) -> Any:
+def around_sync(manager: AbstractContextManager[Any], call: Callable[[], Any]) -> Any:
     with manager:
         try:
             return await_if_needed(call())

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
-from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, TaskRow, new_tuple
+from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, new_tuple
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
 from queued.services.context import ExecutionContext
@@ -45,24 +45,19 @@ class Runner:
 
     def run(self, task: Task) -> RunResult:
         """Run the task's current phase. Whatever the service raises is returned, not raised."""
-        context = context_of(task)
         began = monotonic()
+        token = running.set(task)
         try:
-            value = self._call(task, context.row)
+            value = self._call_with_hook(self._read_documents(task), task)
         except BaseException as error:
-            end_task(context, error)
-            raised = _unwrapped(error)
-            return failure(raised, monotonic() - began), raised
-        end_task(context, None)
-        result = None if value is None else _result_json(value, task)
-        has_effects = context.children or context.messages
-        effects = Effects(context.children, context.messages) if has_effects else None
-        duration = monotonic() - began
-        values = OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects, False
-        return new_tuple(Outcome, values), None
+            return self._failed(task, error, began)
+        finally:
+            running.reset(token)
+        return self._succeeded(task, value, began), None
 
-    def _call(self, task: Task, row: TaskRow) -> Any:
-        """Check the task's JSON, make it the current task, and return its service's value."""
+    def _read_documents(self, task: Task) -> str:
+        """Check the task's JSON, and return the phase to run."""
+        row = context_of(task).row
         step = row.phase
         try:
             task.payload = load_object(row.payload, "payload")
@@ -71,13 +66,27 @@ class Runner:
         except InvalidInput as error:
             if step != CLEANUP:
                 raise InvalidPayload(error) from None
-        token = running.set(task)
-        try:
-            if self._around_task is None:
-                return await_if_needed(self._call_service(step, task))
-            return around(self._around_task(task), lambda: self._call_service(step, task))
-        finally:
-            running.reset(token)
+        return step
+
+    def _call_with_hook(self, step: str, task: Task) -> Any:
+        if self._around_task is None:
+            return await_if_needed(self._call_service(step, task))
+        return around(self._around_task(task), lambda: self._call_service(step, task))
+
+    def _succeeded(self, task: Task, value: Any, began: float) -> Outcome:
+        context = context_of(task)
+        end_task(context, None)
+        result = None if value is None else _result_json(value, task)
+        has_effects = context.children or context.messages
+        effects = Effects(context.children, context.messages) if has_effects else None
+        duration = monotonic() - began
+        values = OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects, False
+        return new_tuple(Outcome, values)
+
+    def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
+        end_task(context_of(task), error)
+        raised = _unwrapped(error)
+        return failure(raised, monotonic() - began), raised
 
     def _call_service(self, step: str, task: Task) -> Any:
         """Call the service, and return its value, which is an awaitable if it is async."""

@@ -1,8 +1,9 @@
 """Checks a service's class or function, and calls it for each phase of a task."""
 
 import inspect
+import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from inspect import Parameter
 from types import MethodType
 from typing import Any
@@ -37,6 +38,7 @@ class Service:
         self.declared = declared or {}
         self._args = args or {}
         self._steps: dict[str, Step] | None = None
+        self._building = threading.Lock()
         self._entry = next((name for name in ("execute", RUN) if hasattr(target, name)), None)
         if self._entry is None and (inspect.isclass(target) or not callable(target)):
             raise self._config_error(
@@ -96,13 +98,23 @@ class Service:
     def _config_error(self, problem: str) -> ConfigError:
         return ConfigError(f'service "{self.model}": {describe(self.target)} {problem}')
 
+    @cached_property
+    def async_steps(self) -> set[str]:
+        """Return the phases that are written with `async def`."""
+        names = {RUN: self._entry or "__call__", CHILDREN_HOOK: CHILDREN_HOOK, CLEANUP: CLEANUP}
+        functions = {step: getattr(self.target, name, None) for step, name in names.items()}
+        if self._entry is None and inspect.iscoroutinefunction(self.target):
+            return {RUN}
+        return {step for step, each in functions.items() if inspect.iscoroutinefunction(each)}
+
     def false_is_failure(self, step: str) -> bool:
         return step == CHILDREN_HOOK or (step == RUN and self._entry == RUN)
 
     def call(self, step: str, task: Task) -> Any:
         """Call one phase, building the service on first use. An async one returns an awaitable."""
         if self._steps is None:
-            self._steps = self._build()
+            with self._building:
+                self._steps = self._steps or self._build()
         return self._steps[step](task) if step in self._steps else None
 
     def _build(self) -> dict[str, Step]:

@@ -5,6 +5,7 @@ import fcntl
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from queued.logs.handler import forward_by_default
@@ -16,7 +17,7 @@ from queued.services.task import context_of, task_here
 from queued.services.threads import tie_threads_to_tasks
 from queued.worker.channel import ProcessorChannel
 from queued.worker.load_watch import watch_loading
-from queued.worker.process_state import SettingsJournal
+from queued.worker.process_state import SettingsJournal, open_standard_streams
 from queued.worker.protocol import Loaded, LoadFailed, WorkerSettings
 from queued.worker.serial import SerialExecutor
 
@@ -41,14 +42,29 @@ def main() -> None:
         return
     if os.getpid() != pid:
         os._exit(0)  # A module has forked, and its child must not go on as a worker.
-    runner = Runner(registry.services, registry.around_task)
-    executor = SerialExecutor(channel, runner, settings, journal)
+    serve = _choose_executor(channel, registry, settings, journal)
     try:
         channel.send_and_wake(Loaded(registry.options()))
-        executor.serve()
+        serve()
         _call_stop_hook(registry, channel)
     except OSError:
         os._exit(1)  # The processor has died, or a service has closed the channel.
+
+
+def _choose_executor(
+    channel: ProcessorChannel,
+    registry: Registry,
+    settings: WorkerSettings,
+    journal: SettingsJournal,
+) -> Callable[[], None]:
+    """Return the function that runs tasks until the worker is told to stop."""
+    if settings.slots:
+        from queued.worker.shared import SharedExecutor  # Importing asyncio takes a while.
+
+        open_standard_streams()
+        return SharedExecutor(channel, registry, settings.slots).serve
+    runner = Runner(registry.services, registry.around_task)
+    return SerialExecutor(channel, runner, settings, journal).serve
 
 
 def _forward_logging(channel: ProcessorChannel) -> None:

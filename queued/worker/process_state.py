@@ -31,8 +31,7 @@ class ProcessState:
         self._settings = settings
         self._copies = [(os.dup(fd), fd) for fd in _STREAMS.values()]
         self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
-        self._streams: tuple[Any, ...] = ()
-        self._open_streams()
+        self._streams = open_standard_streams()
         settings.is_recording = True
 
     def restore(self, duration: float) -> bool:
@@ -46,7 +45,7 @@ class ProcessState:
             if not self._flush_streams():
                 self._restore_descriptors()
                 # This may close a descriptor, if it drops a file that the task has opened on it.
-                self._open_streams()
+                self._streams = open_standard_streams()
             self._restore_descriptors()
         except (OSError, ValueError):
             return False
@@ -80,13 +79,16 @@ class ProcessState:
         for copy, fd in self._copies:
             os.dup2(copy, fd)
 
-    def _open_streams(self) -> None:
-        self._streams = tuple(
-            open(fd, "w" if fd else "r", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-            for fd in _STREAMS.values()
-        )
-        for name, stream in zip(_STREAMS, self._streams, strict=True):
-            setattr(sys, name, stream)
+
+def open_standard_streams() -> tuple[Any, ...]:
+    """Set stdin, stdout and stderr to new streams that are line-buffered and take any text."""
+    streams = tuple(
+        open(fd, "w" if fd else "r", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in _STREAMS.values()
+    )
+    for name, stream in zip(_STREAMS, streams, strict=True):
+        setattr(sys, name, stream)
+    return streams
 
 
 class SettingsJournal:

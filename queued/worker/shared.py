@@ -1,0 +1,114 @@
+"""Runs a shared worker's tasks, many at once."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
+from time import monotonic
+
+from queued.model.execution import Outcome, new_tuple
+from queued.services.command_stopper import CommandStopper, command_stopper
+from queued.services.context import ExecutionContext
+from queued.services.loop import event_loop
+from queued.services.registry import Registry
+from queued.services.runner import failure
+from queued.services.shared_runner import SharedRunner
+from queued.services.task import Task
+from queued.worker.channel import ProcessorChannel
+from queued.worker.loop_monitor import LoopMonitor
+from queued.worker.protocol import BatchBegan, CannotStop, RunShared, StopTask, TaskEnded
+
+
+class SharedExecutor:
+    """Runs async services on the main thread's event loop, and other services on threads.
+
+    One more thread reads the processor's messages, so a blocked loop holds up only async tasks.
+    """
+
+    def __init__(self, channel: ProcessorChannel, registry: Registry, slots: int) -> None:
+        self._channel = channel
+        self._loop = event_loop()
+        # asyncio's own pool has too few threads for so many tasks' `to_thread` and DNS calls.
+        self._loop.set_default_executor(ThreadPoolExecutor(slots + 4, "asyncio"))
+        self._runner = SharedRunner(registry.services, registry.around_task, self._loop)
+        self._threads = ThreadPoolExecutor(slots, "task")
+        # Each task starts from the context that loading the services has left.
+        self._context = copy_context()
+        # The tasks that are on threads. A command has its stopper.
+        self._on_threads: dict[int, CommandStopper | None] = {}
+        self._is_closed = threading.Event()
+
+    def serve(self) -> None:
+        """Run tasks until the processor closes the socket."""
+        monitor = LoopMonitor(self._loop, self._channel, self._runner.cancellable)
+        threading.Thread(target=monitor.run, args=[self._is_closed], daemon=True).start()
+        threading.Thread(target=self._read_instructions, daemon=True).start()
+        while not self._is_closed.is_set():
+            # An asyncio task that calls sys.exit ends the loop's run, and also fails its awaiter.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+
+    def _read_instructions(self) -> None:
+        try:
+            while (message := self._channel.receive()) is not None:
+                if isinstance(message, RunShared):
+                    self._start(message)
+                elif isinstance(message, StopTask):
+                    self._stop(message.task_id)
+        finally:
+            self._is_closed.set()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _start(self, message: RunShared) -> None:
+        self._channel.send(BatchBegan(monotonic()))
+        for_loop = []
+        for row, inherited in message.tasks:
+            task = Task(ExecutionContext(row, inherited, self._channel))
+            if self._runner.is_async(row):
+                for_loop.append(task)
+                continue
+            self._on_threads[row.id] = CommandStopper() if self._runner.is_command(row) else None
+            self._threads.submit(self._context.copy().run, self._run_on_thread, row.id, task)
+        if for_loop:
+            self._loop.call_soon_threadsafe(self._start_on_loop, for_loop)
+
+    def _run_on_thread(self, task_id: int, task: Task) -> None:
+        command_stopper.set(self._on_threads[task_id])
+        outcome = self._runner.run(task)[0]
+        del self._on_threads[task_id]
+        self._report(task_id, outcome)
+
+    def _start_on_loop(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            coroutine = self._run_on_loop(task.id, task)
+            future = self._loop.create_task(coroutine, context=self._context.copy())
+            future.add_done_callback(partial(self._report_if_never_run, task.id))
+            self._runner.cancellable[task.id] = future
+
+    async def _run_on_loop(self, task_id: int, task: Task) -> None:
+        outcome = await self._runner.run_async(task)
+        del self._runner.cancellable[task_id]
+        self._report(task_id, outcome)
+
+    def _report_if_never_run(self, task_id: int, future: "asyncio.Task[None]") -> None:
+        """Report an asyncio task that was cancelled before its first step."""
+        if self._runner.cancellable.get(task_id) is future:
+            del self._runner.cancellable[task_id]
+            self._report(task_id, failure(asyncio.CancelledError(), 0))
+
+    def _report(self, task_id: int, outcome: Outcome) -> None:
+        self._channel.send(new_tuple(TaskEnded, (task_id, 0.0, True, outcome)))
+
+    def _stop(self, task_id: int) -> None:
+        if stopper := self._on_threads.get(task_id):
+            threading.Thread(target=stopper.stop, daemon=True).start()
+        elif task_id in self._on_threads and task_id not in self._runner.cancellable:
+            self._channel.send_and_wake(CannotStop(task_id))
+        else:
+            self._loop.call_soon_threadsafe(self._cancel, task_id)
+
+    def _cancel(self, task_id: int) -> None:
+        if future := self._runner.cancellable.get(task_id):
+            future.cancel()
