@@ -50,7 +50,9 @@ def parse_rate(text: str) -> Rate:
     count, _, period = (part.strip() for part in text.partition("/"))
     try:
         rate = Rate(int(count), parse_duration(period if period[:1].isdigit() else f"1 {period}"))
-    except ValueError:
+    except ValueError as error:
+        if "two ways" in str(error):
+            raise InvalidInput(f'"{text}" is not a rate: its period {error}') from None
         rate = Rate(0, 0)
     if not period or rate.starts_allowed < 1 or not rate.period:
         raise InvalidInput(f'"{text}" is not a rate; write one like "5/s", "100/h" or "20/10m"')
