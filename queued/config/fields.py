@@ -15,21 +15,12 @@ from pydantic import (
 )
 
 from queued.model.cron import ticks
+from queued.model.cron_spelling import standard_cron
 from queued.model.errors import InvalidInput, suggest
 from queued.model.rate import parse_rate
 from queued.model.times import parse_duration
 from queued.model.values import MAX_INTEGER, check_name, dump_object
-from queued.model.windows import parse_window
-
-_CRON_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
+from queued.model.window_spelling import standard_window
 
 
 def parse_zone(name: str) -> ZoneInfo:
@@ -38,10 +29,6 @@ def parse_zone(name: str) -> ZoneInfo:
     except (KeyError, ValueError, OSError):
         remedy = suggest(name.title(), available_timezones()) or '; write one like "Europe/Paris"'
         raise InvalidInput(f'"{name}" is not a time zone{remedy}') from None
-
-
-def _expand_cron_nickname(line: str) -> str:
-    return _CRON_NICKNAMES.get(line.strip().lower(), line)
 
 
 def _check_cron(line: str) -> None:
@@ -92,9 +79,9 @@ PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, _checked_by(lambda name: check_name(name, "the name"))]
 Zone = Annotated[str, _checked_by(parse_zone)]
-WindowText = Annotated[str, _checked_by(parse_window)]
+WindowText = Annotated[str, AfterValidator(standard_window)]
 RateText = Annotated[str, BeforeValidator(lambda rate: f"{rate}"), _checked_by(parse_rate)]
-CronLine = Annotated[str, AfterValidator(_expand_cron_nickname), _checked_by(_check_cron)]
+CronLine = Annotated[str, AfterValidator(standard_cron), _checked_by(_check_cron)]
 Target = Annotated[str, _checked_by(_check_target)]
 Payload = Annotated[dict[str, Any], _checked_by(lambda payload: dump_object(payload, "payload"))]
 

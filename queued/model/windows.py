@@ -23,9 +23,15 @@ class Window(NamedTuple):
     closes: int
 
 
+def not_a_window(text: str) -> InvalidInput:
+    return InvalidInput(
+        f'"{text}" is not a window; write one like "Mon-Fri 22:00-06:00" or "Sat,Sun 00:00-24:00"'
+    )
+
+
 @cache
 def parse_window(text: str) -> Window:
-    wrong = InvalidInput(f'"{text}" is not a window; write one like "Mon-Fri 22:00-06:00"')
+    wrong = not_a_window(text)
     match = _WINDOW.fullmatch(text.strip())
     if not match:
         raise wrong

@@ -109,3 +109,47 @@ def test_a_processor_started_from_cron_fires_what_is_due(project):
     year = datetime.now(UTC).year
     assert schedule.upcoming == [datetime(year + n, 1, 1, tzinfo=UTC) for n in (1, 2)]
     assert schedule.last_status == "Complete"
+
+
+def test_a_missed_tick_of_the_old_line_does_not_fire_for_the_new_one(fired):
+    fired("0 * * * *", [at("2026-01-05T09:30+01:00")])
+
+    assert fired("0 12 * * *", half_hours("2026-01-05T11:00+01:00", 2)) == ["05 12:00+0100"]
+
+
+def test_a_line_that_is_only_spelt_differently_keeps_its_missed_tick(fired):
+    fired("0 10 * * MON", [at("2026-01-05T09:30+01:00")])
+
+    assert fired("0 0 10 * * 1", [at("2026-01-05T11:00+01:00")]) == ["05 11:00+0100"]
+
+
+def test_processors_that_disagree_on_a_line_fire_a_common_tick_once(queue):
+    lines = [ScheduleSettings(cron=cron, model="echo") for cron in ("0 * * * *", "0,30 * * * *")]
+    with queue._database.transaction() as session:
+        now = session.now()
+        for line in lines:
+            schedules.fire_if_due(session, "job", line, now - 1)
+
+        first, second = (
+            schedules.fire_if_due(session, "job", line, now, now - 1) for line in lines
+        )
+
+    assert first.added
+    assert (second.added, second.skipped_for) == (None, None)
+    queue.cancel(first.added)
+
+
+@pytest.mark.parametrize(("categories", "fires"), [([], False), (["mail"], True)])
+def test_a_removed_schedule_misses_no_ticks_unless_it_was_another_processors(
+    fired, queue, categories, fires
+):
+    def configure(names, categories):
+        with queue._database.transaction() as session:
+            schedules.retire_removed(session, names, categories)
+
+    configure(["job"], [])
+    fired("0 * * * *", [at("2026-01-05T09:30+01:00")])
+    configure([], categories)
+    configure(["job"], [])
+
+    assert bool(fired("0 * * * *", [at("2026-01-09T09:40+01:00")])) == fires

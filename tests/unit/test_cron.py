@@ -1,9 +1,10 @@
 from datetime import datetime
-from itertools import islice
+from itertools import combinations, islice
 
 import pytest
 
-from queued.model.cron import ticks
+from queued.model.cron import meaning, ticks
+from queued.model.cron_spelling import standard_cron
 from queued.model.errors import InvalidInput
 
 
@@ -33,3 +34,79 @@ def test_during_the_repeated_hour_its_first_pass_does_not_fire_again():
 def test_a_wrong_line_is_refused_with_an_example():
     with pytest.raises(InvalidInput, match="is not a cron line"):
         ticks("61 * * * *", "UTC", 0)
+
+
+@pytest.mark.parametrize("night", ["2026-03-29 00:00+01:00", "2026-10-25 00:00+02:00"])
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["30 2 * * *", "0 30 2 * * *", "0 30 2 ? * *", "30 2 1-31 * 0-6"],
+        ["0,30 2 * * *", "*/30 2 * * *", "0 0/30 2 * * ?"],
+        ["0 * * * *", "0 0-23 * * *", "0 0 */1 * * *", "@hourly"],
+        ["0 */2 * * *", "0 0-22/2 * * *"],
+    ],
+    ids=lambda spellings: spellings[0],
+)
+def test_every_spelling_of_a_line_has_the_same_ticks(spellings, night):
+    def ticks_one_by_one(line):
+        found = [datetime.fromisoformat(night).timestamp()]
+        while len(found) < 7:
+            found.append(next(ticks(line, "Europe/Paris", found[-1])).timestamp())
+        at_once = islice(ticks(line, "Europe/Paris", found[0]), 6)
+        assert [tick.timestamp() for tick in at_once] == found[1:]
+        return found
+
+    first, *others = map(standard_cron, spellings)
+
+    for other in others:
+        assert ticks_one_by_one(other) == ticks_one_by_one(first)
+        assert meaning(other) == meaning(first)
+
+
+def test_lines_for_different_days_differ_in_meaning():
+    lines = ["0 0 * * *", "0 0 1 * *", "0 0 * * 1", "0 0 1 * 1", "0 0 */31 * 1"]
+
+    assert all(meaning(a) != meaning(b) for a, b in combinations(lines, 2))
+
+
+@pytest.mark.parametrize(
+    ("written", "standard"),
+    [
+        ("0  3 * * mon-fri", "0  3 * * mon-fri"),
+        ("0 9 * * Monday, Friday", "0 9 * * Mon,Fri"),
+        ("0 9 * * SAT-SUN", "0 9 * * 6,0"),
+        ("0 22-2 * November-February *", "0 22,23,0,1,2 * 11,12,1,2 *"),
+        ("0 15 10 ? * MON-FRI *", "0 15 10 * * MON-FRI"),
+        ("0 0 12 ? * FRIL", "0 0 12 * * 5L"),
+        ("0 3 ? * 1", "0 3 * * 1"),
+        ("cron(0 12 * * ? *)", "0 12 * * *"),
+        ("0 18 ? * MON-FRI *", "0 18 * * MON-FRI"),
+        ("/5 * * * *", "*/5 * * * *"),
+        ("daily", "0 0 * * *"),
+    ],
+)
+def test_another_schedulers_line_is_read(written, standard):
+    assert standard_cron(written) == standard
+
+
+@pytest.mark.parametrize(
+    ("written", "remedies"),
+    [
+        ("0 0 9 ? * 2-6", ["0 0 9 * * MON-FRI", "0 0 9 * * TUE-SAT"]),
+        ("cron(0 9 ? * 6#3 *)", ["0 9 * * FRI#3"]),
+        ("0 0 9 * * ? 2030", ["0 0 9 * * *"]),
+        ("@every 15m", ["*/15 * * * *"]),
+        ("rate(2 hours)", ["0 */2 * * *"]),
+        ("*/120 * * * *", ["0 */2 * * *"]),
+        ("CRON_TZ=Europe/Paris 0 3 * * *", ["0 3 * * *"]),
+        ("0 3 * * * /usr/bin/report", ["0 3 * * *"]),
+        ("H/15 H(2-4) * * *", ["*/15 2 * * *"]),
+        ("Mon..Fri *-*-* 09:30:00", ["30 9 * * Mon-Fri"]),
+    ],
+)
+def test_a_line_that_cannot_be_read_is_refused_with_a_spelling_that_can(written, remedies):
+    with pytest.raises(InvalidInput) as refusal:
+        standard_cron(written)
+
+    for remedy in remedies:
+        assert f'"{standard_cron(remedy)}"' in str(refusal.value)

@@ -3,6 +3,7 @@ from datetime import datetime
 import pytest
 
 from queued.model.errors import InvalidInput
+from queued.model.window_spelling import standard_window
 from queued.model.windows import next_opening, parse_window
 
 
@@ -58,3 +59,37 @@ def test_a_window_keeps_its_local_hours_when_summer_time_begins():
     opening = next_opening(["09:00-17:00"], "Europe/Paris", evening_before)
 
     assert opening == epoch("2026-03-29 09:00+02:00")
+
+
+@pytest.mark.parametrize(
+    ("written", "standard"),
+    [
+        ("Mon\u2013Fri 09:00\u201317:00", "Mon-Fri 09:00-17:00"),
+        ("Mon..Fri 09:00:00 to 17:00:00", "Mon-Fri 09:00-17:00"),
+        ("Mo-Fr 0900-1700", "Mon-Fri 09:00-17:00"),
+        ("weekdays 9am - 5:30 PM", "Mon-Fri 09:00-17:30"),
+        ("22:00-06:00 Sat Sun", "Sat,Sun 22:00-06:00"),
+        ("Mondays and Thurs: 9h-17h30", "Monday,Thur 09:00-17:30"),
+        ("daily 10pm-midnight", "22:00-24:00"),
+        ("weekends", "Sat,Sun 00:00-24:00"),
+        ("Sun 00:00-00:00", "Sun 00:00-24:00"),
+    ],
+)
+def test_another_spelling_is_stored_as_the_standard_one(written, standard):
+    assert standard_window(written) == standard
+
+
+@pytest.mark.parametrize(
+    ("written", "remedy"),
+    [
+        ("Mon-Fri 9-5", '"Mon-Fri 09:00-17:00"'),
+        ("Mon 09:00-12:00, 13:00-17:00", '"Mon 09:00-12:00", "Mon 13:00-17:00"'),
+        ("09:00-17:00 Europe/Paris", 'timezone = "Europe/Paris"'),
+        ("09:00-09:00", "00:00-24:00"),
+        ("not Mon 09:00-17:00", "write one like"),
+        ("", "write one like"),
+    ],
+)
+def test_a_doubtful_window_is_refused_with_the_spelling_that_works(written, remedy):
+    with pytest.raises(InvalidInput, match=remedy):
+        standard_window(written)

@@ -47,13 +47,15 @@ class Scheduler:
         self._contention = contention
         self._settings: Settings | None = None
         self._next_ticks: dict[str, float] = {}
+        # Whether the stored schedules are known to agree with the settings and the next ticks.
+        self._is_in_step = False
         self._review_at = 0.0
         self._review_cursor = ""
         self._has_reviewed_all = False
 
     def forget_ticks(self) -> None:
         """Read the schedules again after a failed cycle, whose ticks may not have been stored."""
-        self._next_ticks = {}
+        self._is_in_step = False
 
     def run(
         self,
@@ -104,14 +106,25 @@ class Scheduler:
         return timers.promote_due(transaction, until, skip_locked=self._contention.skip_locked)
 
     def _fire_schedules(self, transaction: Transaction, settings: Settings) -> dict[str, Tick]:
+        session, now = transaction.session, transaction.now
         if settings is not self._settings:
+            before = self._settings.schedules if self._settings else {}
+            self._next_ticks = {
+                name: at
+                for name, at in self._next_ticks.items()
+                if settings.schedules.get(name) == before[name]
+            }
             self._settings = settings
-            self.forget_ticks()
+            self._is_in_step = False
+        # A Processor in an application has no schedules, whatever the configuration says.
+        if not self._is_in_step and settings.is_daemon:
+            schedules.retire_removed(session, settings.schedules, settings.categories)
         ticks = {
-            name: schedules.fire_if_due(transaction.session, name, schedule, transaction.now)
+            name: schedules.fire_if_due(session, name, schedule, now, self._next_ticks.get(name))
             for name, schedule in sorted(settings.schedules.items())
-            if self._next_ticks.get(name, 0) <= transaction.now
+            if not self._is_in_step or self._next_ticks[name] <= now
         }
+        self._is_in_step = True
         self._next_ticks |= {name: tick.next_at for name, tick in ticks.items()}
         return ticks
 
