@@ -154,6 +154,34 @@ def test_what_only_looks_odd_can_be_confirmed(read, text, word, flag, last):
     assert read(text, flag)[-1] == last
 
 
+@pytest.mark.parametrize(
+    ("footer", "line"),
+    [
+        (",,\nSource: export of 3 May,,\n", 5),
+        ("\nPrices are without tax,,\nAsk Ana,,\n\n", 5),
+        ("\nExported on 3 May, by Ana,\n", 5),
+        ("* estimated,,\n", 4),
+        ("Total,,3\n\nSource: ERP,,\n", 4),
+        (",Total (2 orders),3\n", 4),
+        ("TOTAL,2,3\n", 4),
+        ("Subtotal,,3\nz,c,1\n", 4),
+    ],
+)
+def test_a_footer_is_refused_by_its_line(read, footer, line):
+    text = "sku,note,n\nx,a,1\ny,b,2\n" + footer
+
+    assert_clear_message(read(text, exit_code=2), f"line {line}:", "--as-is")
+    assert len(read(text, "--as-is")) > 2
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["x,a,1\nAna Ruiz,,", "x,a,1\n\nAna Ruiz,,\ny,b,2", "\nx,a,1\n\nAna Ruiz,,", "Total Oil,,1"],
+)
+def test_a_row_with_few_values_is_data(read, rows):
+    assert len(read("sku,note,n\n" + rows)) == rows.count(",") // 2
+
+
 def test_skipping_a_title_does_not_let_a_row_of_totals_in(read):
     report = "Orders\n\nsku,note,n\nx,,1\ny,,2\nTotal,,3\n"
 

@@ -15,7 +15,19 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 # A number, a date or an e-mail address.
 _LOOKS_LIKE_DATA = re.compile(r"[-+]?\d[\d.,:/ TZ+-]*|[^\s@]+@[\w-]+\.[\w.-]+")
 _UNIT = re.compile(r"\(.{1,12}\)|\[[^\d\"]{1,12}\]|[-%$€£]")
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_AMOUNT = re.compile(r"\W{0,3}\d[\d.,' \xa0]*\W{0,3}")
+_TOTAL = re.compile(
+    r"((grand |sub-?)?totals?|totale|totaal|sum|summe|gesamt|average)"
+    r"( ?\(.*\)| général| result)? ?:?",
+    re.IGNORECASE,
+)
+_NOTE = re.compile(
+    r"(data )?(sources?|notes?|quelle|totals?|count)( \w+)? ?:|[*#†]+ |©|copyright "
+    r"|(report )?(generated|exported|printed|downloaded|last updated)(:| (on|at|by|from|\d))"
+    r"|page \d+ of |end of (report|file|data)|\(?\d+ (rows?|records?)\b",
+    re.IGNORECASE,
+)
+_FOOTER_START = re.compile(f"{_TOTAL.pattern}|{_NOTE.pattern}", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
@@ -32,6 +44,8 @@ class Row(NamedTuple):
 
     line: int
     cells: list[str]
+    # Whether an empty row is above it.
+    follows_gap: bool = False
 
 
 def is_empty(cells: list[str]) -> bool:
@@ -94,13 +108,52 @@ def check_header(source: Source, header: Row, following: list[Row], layout: Layo
         )
 
 
-def check_last_row(source: Source, row: Row, layout: Layout) -> None:
-    cells = names_in(row)
-    label = next(filter(None, cells))
-    if not layout.as_is and "" in cells and _TOTAL.fullmatch(label):
-        raise source.error_at(
-            row.line, f'"{label}" looks like a row of totals; remove it, or {_TAKE_AS_IS}'
+class FooterCheck:
+    """Refuses totals and footnotes, which spreadsheets and reports put below their data."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._previous: Row | None = None
+        # The first of the rows, since the last ordinary one, that do not look like data.
+        self._suspect: tuple[Row, str] | None = None
+
+    def see(self, row: Row) -> None:
+        previous, self._previous = self._previous, row
+        # In a file with an empty row after every row, an empty row sets nothing apart.
+        is_set_apart = bool(previous and row.follows_gap and not previous.follows_gap)
+        first = row.cells[0].strip(BLANKS)
+        if first and not (is_set_apart or self._suspect or _FOOTER_START.match(first)):
+            return
+        filled = list(filter(None, names_in(row)))
+        label = filled[0]
+        is_sparse = len(filled) < len(row.cells)
+        if _TOTAL.fullmatch(label) and (is_sparse or any(map(_AMOUNT.fullmatch, filled))):
+            if label.lower().startswith("sub") and is_sparse:
+                self._refuse(row, "a row of totals")
+            self._suspect = self._suspect or (row, "a row of totals")
+        elif _is_note(filled, len(row.cells), is_set_apart or bool(self._suspect)):
+            self._suspect = self._suspect or (row, "a footnote")
+        else:
+            self._suspect = None
+
+    def end(self) -> None:
+        if self._suspect:
+            self._refuse(*self._suspect)
+
+    def _refuse(self, row: Row, what: str) -> None:
+        label = next(filter(None, names_in(row)))
+        raise self._source.error_at(
+            row.line, f'"{label:.40}" looks like {what}; remove it, or {_TAKE_AS_IS}'
         )
+
+
+def _is_note(filled: list[str], width: int, is_set_apart: bool) -> bool:
+    """Tell whether a row with these values, among so many cells, reads like a remark."""
+    is_sparse = len(filled) < width
+    if _NOTE.match(filled[0]):
+        return is_set_apart or is_sparse or width == 1
+    is_prose = " " in filled[0] or filled[0].endswith(":")
+    return is_set_apart and is_sparse and (is_prose or (width > 2 and len(filled) == 1))
 
 
 def _sample(source: Source, delimiter: str, *, spaced: bool) -> list[Row]:

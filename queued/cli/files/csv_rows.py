@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from queued.cli.files.csv_layout import (
+    FooterCheck,
     Layout,
     Row,
     check_header,
-    check_last_row,
     find_dialect,
     is_empty,
     names_in,
@@ -34,24 +34,27 @@ def read_csv(source: Source, layout: Layout) -> Iterator[tuple[int, Any]]:
     widths = {len(names), named[-1][0] + 1}
     if sample and all(row.cells[len(names) :] == [""] for row in sample):
         widths = {len(names) + 1}
-    row = None
+    footer = FooterCheck(source)
     for row in rows:
         if len(row.cells) not in widths:
             raise source.error_at(row.line, _wrong_width(row, names, delimiter))
         if not layout.columns:
             _check_against_header(source, row, names, layout)
+        if not layout.as_is:
+            footer.see(row)
         yield row.line, {name: row.cells[place] for place, name in named}
-    if row:
-        check_last_row(source, row, layout)
+    footer.end()
 
 
 def _rows(source: Source, delimiter: str, spaced: bool) -> Iterator[Row]:
     reader = csv.reader(_lines(source), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = source.line
+    follows_gap = False
     try:
         for cells in reader:
-            if not is_empty(cells):
-                yield Row(line, cells)
+            if not (is_gap := is_empty(cells)):
+                yield Row(line, cells, follows_gap)
+            follows_gap = is_gap
             line = source.line
     except csv.Error as error:
         problem = 'a quote is not closed, or text follows it; write a quote in a cell as ""'
