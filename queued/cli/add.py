@@ -17,12 +17,12 @@ _LONG_WAITS = ("no_processor", "paused", "held", "window")
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    from queued.model.values import load_object
+    from queued.model.values import USER_INPUT, load_object
 
     try:
-        return load_object(text, "it")
+        return load_object(text, "it", USER_INPUT)
     except InvalidInput as error:
-        if "not valid JSON" not in str(error):
+        if "not valid JSON" not in str(error) or "range" in str(error):
             raise
         if os.path.isfile(text):
             raise InvalidInput(
@@ -106,7 +106,7 @@ _JSON = Parsed("json", _json_object)
     help="Names for the columns of a CSV file without a header. An empty name drops a column.",
 )
 @click.option(
-    "--as-is", is_flag=True, help="Accept CSV rows that look like a title, units or totals."
+    "--as-is", is_flag=True, help="Accept CSV rows that look like a title, units or a footer."
 )
 @click.option("--dry-run", is_flag=True, help="Print the payloads as read, and add nothing.")
 @options.as_json

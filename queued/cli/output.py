@@ -1,6 +1,5 @@
 """Prints results on stdout and remarks on stderr, with control characters escaped."""
 
-import json
 import shlex
 import sys
 from datetime import datetime
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 from queued.formatting import printable
+from queued.model.exact_numbers import dumps
 
 
 def say(text: str = "") -> None:
@@ -30,10 +30,10 @@ def say_json_line(value: object) -> None:
 def _json(value: object, indent: int | None = None) -> str:
     """Encode as JSON: in ASCII for programs, and in Unicode on a terminal if all is printable."""
     if sys.stdout.isatty():
-        readable = json.dumps(value, indent=indent, default=fields_of, ensure_ascii=False)
+        readable = dumps(value, indent=indent, default=fields_of, ensure_ascii=False)
         if readable.replace("\n", "").isprintable():
             return readable
-    return json.dumps(value, indent=indent, default=fields_of)
+    return dumps(value, indent=indent, default=fields_of)
 
 
 def fields_of(value: Any) -> Any:

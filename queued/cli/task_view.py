@@ -1,6 +1,5 @@
 """Lays out one task for `queue show`."""
 
-import json
 from datetime import datetime
 from textwrap import indent
 
@@ -10,6 +9,7 @@ from rich.tree import Tree
 
 from queued.cli.tables import Column, status_text, table, text
 from queued.formatting import counted, first_line, relative, utc
+from queued.model.exact_numbers import dumps
 from queued.model.reports import Progress, TaskDetails, TreeNode
 from queued.model.task import TaskRecord, Trial
 
@@ -78,11 +78,11 @@ def _when(instant: datetime | None) -> str:
 
 
 def _document(value: object) -> Text:
-    shown = json.dumps(value, ensure_ascii=False)
+    shown = dumps(value, ensure_ascii=False)
     if len(shown) > _LONGEST_VALUE:
         shown = f"{shown[:_LONGEST_VALUE]}… (cut short; --json has it all)"
     elif len(shown) > _ONE_LINE:
-        shown = indent(json.dumps(value, ensure_ascii=False, indent=2), " " * 14).lstrip()
+        shown = indent(dumps(value, ensure_ascii=False, indent=2), " " * 14).lstrip()
     return text(shown, lines=True)
 
 

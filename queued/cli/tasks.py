@@ -10,6 +10,7 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import command_line, fields_of, remark, say, say_json
 from queued.formatting import first_line, relative
+from queued.model.exact_numbers import dumps
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -82,13 +83,12 @@ def _draw_tasks(tasks: list[TaskRecord]) -> None:
 
 
 def _detail(task: TaskRecord) -> str:
-    import json
 
     if task.status == "Error":
         retry = f"(retry {relative(task.run_at)}) " if task.run_at else ""
         return f"{retry}{task.error_type or 'Error'}: {first_line(task.error)}"
     payload, result = (
-        first_line(json.dumps(value, ensure_ascii=False)) for value in (task.payload, task.result)
+        first_line(dumps(value, ensure_ascii=False)) for value in (task.payload, task.result)
     )
     if task.result is not None:
         return f"{payload} -> {result}"

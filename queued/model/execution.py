@@ -69,8 +69,16 @@ class TaskRow(NamedTuple):
         return self.number_of_trials + self.is_trial
 
     @property
+    def needs_adopting(self) -> bool:
+        """Tell whether a plain INSERT gave it a parent, and it has not started yet."""
+        is_new = self.status == "Pending" and not self.number_of_trials
+        return self.root_id is None and self.parent_id is not None and is_new
+
+    @property
     def is_fresh(self) -> bool:
-        """Tell whether its main code is next, and it has not just been replayed with SQL."""
+        """Tell whether its main code is next, and SQL has not replayed it or given it a parent."""
+        if self.parent_id is not None and self.needs_adopting:
+            return False
         return not self.step and not self.executed and self.finished is None
 
     def is_plain(self, policy: "Policy") -> bool:

@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from queued.model.errors import InvalidInput
-from queued.model.values import MAX_NAME_LENGTH, check_name, dump_json, load_object
+from queued.model.values import MAX_NAME_LENGTH, VERBATIM, check_name, dump_json, load_object
 
 ROUTING_KEYS = {"Complete": "task.complete", "Error": "task.error", "Cancelled": "task.cancelled"}
 ID_LENGTH = 32
@@ -21,7 +21,7 @@ class Message(NamedTuple):
 
 def new_message(routing_key: str, body: object) -> Message:
     routing_key = check_broker_name(routing_key, "routing_key")
-    return Message(new_ids(1)[0], routing_key, dump_json(body, "body"))
+    return Message(new_ids(1)[0], routing_key, dump_json(body, "body", "message"))
 
 
 def new_ids(count: int) -> list[str]:
@@ -38,7 +38,7 @@ def check_broker_name(name: str, what: str) -> str:
 
 
 def read_payload(body: bytes) -> dict[str, Any]:
-    return load_object(body.decode("utf-8-sig", "surrogateescape"), "the body")
+    return load_object(body.decode("utf-8-sig", "surrogateescape"), "the body", VERBATIM)
 
 
 def deduplication_key(queue: str, message_id: str | bytes) -> str:

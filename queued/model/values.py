@@ -2,10 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from queued.model.errors import InvalidInput
+from queued.model.exact_numbers import marked, read_keeping_spelling, read_keeping_value, unmarked
+
+if TYPE_CHECKING:
+    from queued.model.json_forms import Purpose
 
 MAX_JSON_BYTES = 8 * 1024 * 1024
 MAX_JSON_DEPTH = 100
@@ -15,39 +18,56 @@ MAX_ERROR_LENGTH = 64 * 1024
 MAX_INTEGER = 2**31 - 1
 
 
-def _simplify(value: object) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Iterator):
-        # pydantic would read a file or a generator to its end, which may never come.
-        raise TypeError(f"a value of type {type(value).__name__} is an iterator; make it a list")
-    # Loaded only for values that need it: pydantic covers dataclasses, dates, Decimal and UUID.
-    from pydantic_core import to_jsonable_python
-
-    # In the form that the same model validates from.
-    return to_jsonable_python(value, by_alias=True, round_trip=True, fallback=_refuse_value)
-
-
-def _refuse_value(value: object) -> None:
-    raise TypeError(
-        f"a value of type {type(value).__name__} has no JSON form; use its id or its fields"
-    )
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_TEXT = frozenset({str})
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not allowed in JSON")
 
 
-_encode = json.JSONEncoder(
-    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_simplify
-).encode
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise InvalidInput(f'the key "{key:.60}" is given twice; keep one')
+            seen.add(key)
+    return found
 
 
-def dump_json(value: object, what: str) -> str:
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=read_keeping_value).decode
+# For JSON that is only passed on: `dump_json` writes its numbers as they were spelt.
+VERBATIM = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=read_keeping_spelling)
+# For JSON that a person gives us, who can still be asked which of two values is meant.
+USER_INPUT = json.JSONDecoder(
+    parse_float=read_keeping_spelling, object_pairs_hook=_refuse_duplicate_keys
+)
+
+
+def _is_plain(value: Any) -> bool:
+    """Tell whether a value consists of JSON's own types, so that it needs no converting."""
+    kind = type(value)
+    if kind is dict:
+        if not _TEXT.issuperset(map(type, value)):
+            return False
+        value = value.values()
+    elif kind is not list:
+        return kind in _SCALARS
+    return _SCALARS.issuperset(map(type, value)) or all(map(_is_plain, value))
+
+
+def dump_json(value: object, what: str, purpose: "Purpose" = "input") -> str:
     """Return JSON text that every database can store."""
     try:
-        text = _encode(value)
+        if _is_plain(value):
+            text = _encode(value)
+        else:
+            from queued.model.json_forms import json_form
+
+            text = unmarked(_encode(marked(json_form(value, purpose))))
     except RecursionError:
         raise _too_deep(what) from None
     except (TypeError, ValueError) as error:
@@ -65,20 +85,15 @@ def dump_object(value: object, what: str) -> str:
         return "{}"
     if text[0] != "{":
         raise InvalidInput(f'{what} must be a JSON object such as {{"order": 7}}, not {text[:40]}')
-    if '"**********"' in text and _holds_secret(value):
-        raise InvalidInput(
-            f"{what} holds a pydantic secret, which would be stored as asterisks; "
-            "give the service its secrets through its args"
-        )
     return text
 
 
-def load_json(text: str, what: str) -> Any:
+def load_json(text: str, what: str, decoder: json.JSONDecoder | None = None) -> Any:
     if not _is_unicode(text):
         raise InvalidInput(f"{what} is not valid UTF-8; convert it before you store it")
     try:
         _check_limits(text, what)
-        return _decode(text)
+        return decoder.decode(text) if decoder else _decode(text)
     except InvalidInput:
         raise
     except RecursionError:
@@ -87,11 +102,13 @@ def load_json(text: str, what: str) -> Any:
         raise InvalidInput(f"{what} is not valid JSON: {error}") from None
 
 
-def load_object(text: str | None, what: str) -> dict[str, Any]:
+def load_object(
+    text: str | None, what: str, decoder: json.JSONDecoder | None = None
+) -> dict[str, Any]:
     """Decode a stored payload or meta_data. NULL and PHP's empty array read as an empty object."""
     if text is None or text == "{}":
         return {}
-    value = load_json(text, what)
+    value = load_json(text, what, decoder)
     if isinstance(value, dict):
         return value
     if value == []:
@@ -124,18 +141,6 @@ def storable(text: str) -> str:
         half = MAX_ERROR_LENGTH // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters cut]\n{text[-half:]}"
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-
-
-def _holds_secret(value: object) -> bool:
-    from pydantic import TypeAdapter
-
-    unseen = [TypeAdapter(object).dump_python(value)]
-    while unseen:
-        if hasattr(item := unseen.pop(), "get_secret_value"):
-            return True
-        if isinstance(item, dict | list | tuple | set):
-            unseen.extend(item.values() if isinstance(item, dict) else item)
-    return False
 
 
 def _is_unicode(text: str) -> bool:

@@ -1,7 +1,6 @@
 """Runs another program as a service."""
 
 import contextlib
-import json
 import os
 import selectors
 import shlex
@@ -14,13 +13,14 @@ from time import monotonic
 from typing import Any
 
 from queued.model.errors import Fail, InvalidInput
+from queued.model.exact_numbers import dumps
 from queued.model.execution import RUN
 from queued.model.task import PUBLIC_COLUMNS
-from queued.model.values import MAX_JSON_BYTES, dump_json, load_json
+from queued.model.values import MAX_JSON_BYTES, VERBATIM, dump_json, load_json, load_object
 from queued.services.command_folder import delete_abandoned_folders, private_folder
 from queued.services.command_output import CommandOutput
 from queued.services.command_stopper import command_stopper
-from queued.services.task import Task
+from queued.services.task import Task, context_of
 
 _STDERR_BYTES = 32 * 1024
 # A program that the command left running may keep its pipes open for ever.
@@ -53,6 +53,8 @@ class Command:
 
     def execute(self, task: Task) -> Any:
         columns = _describe(task)
+        if columns["payload"]:
+            columns["payload"] = load_object(context_of(task).row.payload, "payload", VERBATIM)
         payload = dump_json(columns["payload"], "payload").encode() + b"\n"
         with self._files(columns) as (task_file, output_file):
             output = CommandOutput(output_file, task)
@@ -71,7 +73,7 @@ class Command:
                 task_file, output_file = folder / "task.json", folder / "output.jsonl"
                 task_file.touch(0o600)
                 output_file.touch(0o600)
-                text = json.dumps(columns, ensure_ascii=False, default=datetime.isoformat)
+                text = dumps(columns, ensure_ascii=False, default=datetime.isoformat)
                 # JSON spells the escape of a lone surrogate as Python does.
                 task_file.write_text(f"{text}\n", "utf-8", "backslashreplace")
             except OSError as error:
@@ -158,7 +160,7 @@ def _result(task: Task, stdout: bytearray) -> Any:
         return None
     text = _text(stdout).rstrip("\r\n")
     try:
-        return load_json(text, "stdout")
+        return load_json(text, "stdout", VERBATIM)
     except InvalidInput:
         return text or None
 

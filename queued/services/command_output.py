@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from queued.model.errors import Fail, InvalidInput, Snooze, suggest
+from queued.model.exact_numbers import read_keeping_spelling
 from queued.model.values import MAX_JSON_BYTES
 from queued.services.task import Task
 
@@ -96,7 +97,7 @@ def _decode(line: bytearray) -> str:
 def _parse(text: str) -> tuple[str, Any]:
     """Return the name of a line's call, and its value."""
     try:
-        line = json.loads(text)
+        line = json.loads(text, parse_float=read_keeping_spelling)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "it is too deep or has too long a number")
         raise InvalidInput(

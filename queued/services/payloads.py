@@ -1,16 +1,21 @@
 """Converts a task's payload to the type with which its service is annotated."""
 
 import inspect
+import json
+import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
+from queued.model.aliases import Aliases, nodes
 from queued.model.errors import ConfigError, InvalidPayload
+from queued.model.exact_numbers import ExactFloat, dumps, read_keeping_spelling
+from queued.model.typed_dicts import accepting_typeddict
+from queued.model.values import VERBATIM
 from queued.services.task import Task, context_of
 
 _ANYTHING = (inspect.Parameter.empty, Any, object)
@@ -19,6 +24,9 @@ _NEVER_OBJECTS = (str, bytes, int, float, bool, list, tuple, set)
 # Linters move these imports under TYPE_CHECKING, and they mean the same everywhere.
 _WELL_KNOWN = {"Any": Any, "Mapping": Mapping, "MutableMapping": MutableMapping, "Task": Task}
 _PROBLEMS_SHOWN = 10
+# Finds each JSON number that has a fraction or an exponent, and some text that only looks like one.
+_FRACTION = re.compile(r"[:,\[]\s*-?\d+[.eE]")
+_LARGEST_EXACT_INTEGER = 2**53
 
 
 def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
@@ -94,11 +102,11 @@ def _validator(wanted: Any) -> Callable[[Task], Any]:
     from pydantic import ValidationError
 
     adapter = _adapter(wanted)
+    read = _json_reader(adapter)
 
     def validate(task: Task) -> Any:
         try:
-            # From JSON, so that a strict model takes a date or a Decimal as its text.
-            return adapter.validate_json(context_of(task).row.payload if task.payload else "{}")
+            return read((task.payload and context_of(task).row.payload) or "{}")
         except ValidationError as error:
             problems = [
                 f"{'.'.join(map(str, problem['loc'])) or 'payload'}: {problem['msg']}"
@@ -112,11 +120,55 @@ def _validator(wanted: Any) -> Callable[[Task], Any]:
     return validate
 
 
+def _json_reader(adapter: Any) -> Callable[[str], Any]:
+    """Return the function that validates a payload's text, and loses no field and no digit."""
+    schema = dict(adapter.core_schema)
+    aliases = Aliases(schema)
+    has_decimals = any(node["type"] == "decimal" for node in nodes(schema))
+    is_strict = any(node.get("config", node).get("strict") for node in nodes(schema))
+
+    def read(text: str) -> Any:
+        if aliases.need_adapting:
+            text = dumps(aliases.adapted(VERBATIM.decode(text)))
+        exact = _with_exact_numbers(text, has_decimals) if _FRACTION.search(text) else None
+        if exact is None:
+            # From JSON, so that a strict model takes a date or a Decimal as its text.
+            return adapter.validate_json(text)
+        # pydantic's JSON parser rounds to a float, but it makes a Decimal from a float's `str`.
+        if is_strict:
+            adapter.validate_json(text)
+        return adapter.validate_python(exact, strict=False)
+
+    return read
+
+
+def _with_exact_numbers(text: str, has_decimals: bool) -> Any:
+    """Decode a payload if a float would change a number for a Decimal or an int. Else None."""
+    matters = False
+
+    def read_number(written: str) -> float:
+        nonlocal matters
+        number = read_keeping_spelling(written)
+        if abs(number) >= _LARGEST_EXACT_INTEGER:
+            from decimal import Decimal
+
+            if (whole := int(Decimal(written))) == Decimal(written):
+                matters = True
+                return whole
+        elif not has_decimals:
+            return float(number)
+        matters |= isinstance(number, ExactFloat)
+        return number
+
+    decoded = json.loads(text, parse_float=read_number)
+    return decoded if matters else None
+
+
 def _adapter(wanted: Any) -> Any:
     from pydantic import PydanticSchemaGenerationError, TypeAdapter
 
     try:
-        with nullcontext() if sys.version_info >= (3, 12) else _accepting_typeddict():
+        with accepting_typeddict():
             adapter = TypeAdapter(wanted)
             # Newer pydantic puts an unknown name off until first use, and then does not name it.
             if not getattr(adapter, "pydantic_complete", True):
@@ -129,19 +181,3 @@ def _adapter(wanted: Any) -> Any:
             f"a payload cannot be read as {wanted!r}; annotate it as dict, or as a dataclass, "
             "TypedDict or pydantic model whose fields have a JSON form"
         ) from None
-
-
-@contextmanager
-def _accepting_typeddict() -> Iterator[None]:
-    """Make pydantic accept typing.TypedDict before Python 3.12. It has no public switch for this.
-
-    It refuses because it cannot see the base classes there, but only their settings are lost.
-    """
-    from pydantic._internal import _generate_schema as schemas
-
-    before = getattr(schemas, "_SUPPORTS_TYPEDDICT", True)
-    schemas._SUPPORTS_TYPEDDICT = True
-    try:
-        yield
-    finally:
-        schemas._SUPPORTS_TYPEDDICT = before

@@ -163,7 +163,7 @@ def _is_internal(file: str) -> bool:
 def _result_json(value: object, task: Task) -> str | None:
     """Return a result as JSON. One that has no JSON form is logged and dropped."""
     try:
-        return dump_json(value, "the result")
+        return dump_json(value, "the result", "result")
     except Exception as error:
         task.log.warning("result dropped", reason=str(error))
         return None

@@ -213,6 +213,7 @@ class Task:
         """Set one key of this task's meta_data, or its root's. It stays if the trial fails."""
         if not isinstance(key, str):
             raise InvalidInput(f"a key of meta_data must be text, not {key!r}")
+        key = str.__str__(key)  # Plain text even from an enum, which the worker's pipe refuses.
         text = dump_json(value, "meta_data")
         update = {key: load_json(text, "meta_data")}
         with self._context.access("update_meta"):

@@ -247,13 +247,14 @@ def test_a_waiting_parent_forgets_a_failure_that_was_replayed(project, queue, ca
 
 
 def test_on_failure_adds_one_task_when_the_error_is_final(project, queue):
-    task_id = queue.add("fail", run_category="alerting", max_executions=2)
+    task_id = queue.add("fail", run_category="alerting", max_executions=2, meta_data={"tenant": 7})
     task = project.wait_for(task_id, "Error", number_of_trials=2)
 
     [alert] = queue.list(category="on_failure", after=task_id)
 
     names = ("id", "model", "run_category", "error_type", "error")
     assert queue.wait(alert.id, timeout=30) == {name: getattr(task, name) for name in names}
+    assert alert.meta_data == {"tenant": 7}
 
 
 def test_a_failing_on_failure_task_adds_no_other(project, queue):

@@ -7,7 +7,7 @@ from typing import Any
 
 from queued.cli.files.source import BLANKS, Source
 from queued.model.errors import InvalidInput
-from queued.model.values import MAX_JSON_BYTES, MAX_JSON_DEPTH
+from queued.model.values import MAX_JSON_BYTES, MAX_JSON_DEPTH, USER_INPUT
 
 _BLANKS = re.compile(f"[{BLANKS}]*")
 _CHUNK = 64 * 1024
@@ -34,20 +34,6 @@ def _array_items(reader: "_Reader") -> Iterator[tuple[int, Any]]:
         yield reader.item()
         if not reader.take(",") and reader.peek() not in ("]", ""):
             raise reader.source.error_at(reader.line, "a comma is missing before this item")
-
-
-def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise InvalidInput(f'the key "{key:.60}" is given twice; keep one')
-            seen.add(key)
-    return found
-
-
-_decode = json.JSONDecoder(object_pairs_hook=_refuse_duplicate_keys).raw_decode
 
 
 class _Reader:
@@ -85,7 +71,7 @@ class _Reader:
     def _value(self) -> tuple[Any, int]:
         while True:
             try:
-                return _decode(self._text, self._at)
+                return USER_INPUT.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 # The window may end in the middle of a string, or of a short token.
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16

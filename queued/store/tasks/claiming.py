@@ -13,7 +13,7 @@ from queued.store.expressions import in_list, json_list, position, sql_literal, 
 from queued.store.session import Session
 from queued.store.statements import IDS, INLINE_BYTES, PROCESSOR, assign
 from queued.store.tables import STARTABLE, q, queue, trials
-from queued.store.tasks import lifecycle, transitions, trees
+from queued.store.tasks import adoption, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 # The tasks chosen for one batch: each lane, with the rows to run in it.
@@ -105,10 +105,12 @@ def crashed_while_shared(session: Session, rows: Sequence[TaskRow]) -> set[int]:
 
 
 def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
-    """Prepare a task that was replayed with SQL, or whose main code has already succeeded.
+    """Prepare a task that SQL has replayed or given a parent, or whose main code has succeeded.
 
     Returns None if it cannot start: it has changed, or has gone back to waiting for its children.
     """
+    if row.needs_adopting:
+        return adoption.adopt_or_fail(transaction, row)
     if row.phase == CLEANUP or (row.phase == RUN and row.finished is None):
         return row
     trees.lock_roots(transaction.session, [row.root_id or row.id])

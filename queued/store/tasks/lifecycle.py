@@ -289,7 +289,9 @@ def _add_failure_tasks(
         if handler not in (None, task.model) and task.run_category != ON_FAILURE_CATEGORY:
             about = {"id": task.id, "model": task.model, "run_category": task.run_category}
             given = {"model": handler, "run_category": ON_FAILURE_CATEGORY}
-            added.append(new_task({**given, "payload": about | _error(outcome)}))
+            report = new_task({**given, "payload": about | _error(outcome)})
+            meta_data = trees.merged_meta_data(transaction.session, task.id)
+            added.append(report | {"meta_data": meta_data} if meta_data else report)
     adding.add_all(transaction.session, added)
 
 

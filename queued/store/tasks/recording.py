@@ -1,6 +1,5 @@
 """Stores what workers report: outcomes, tasks that were not started, and updates."""
 
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +11,7 @@ from queued.model import execution
 from queued.model.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
 from queued.model.errors import InvalidInput
 from queued.model.execution import CLEANUP, Outcome, OutcomeKind, TaskRow
-from queued.model.values import dump_object, load_object
+from queued.model.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import json_list, unindexed
 from queued.store.outbox import Event
 from queued.store.session import Session
@@ -88,12 +87,13 @@ def write_updates(session: Session, updates: Iterable[TaskUpdate]) -> None:
     new_keys: dict[int, dict[str, object]] = defaultdict(dict)
     for each in updates:
         if isinstance(each, MetaUpdate):
-            new_keys[each.task_id][each.key] = json.loads(each.value)
+            new_keys[each.task_id][each.key] = VERBATIM.decode(each.value)
         else:
             assign(session, [each.task_id], progress_done=each.done, progress_total=each.total)
     for task_id, keys in sorted(new_keys.items()):
         try:
-            stored = load_object(session.value(_META, ids=json_list([task_id])), "meta_data")
+            text = session.value(_META, ids=json_list([task_id]))
+            stored = load_object(text, "meta_data", VERBATIM)
             assign(session, [task_id], meta_data=dump_object(stored | keys, "meta_data"))
         except InvalidInput as error:
             logging.getLogger("queued").warning(

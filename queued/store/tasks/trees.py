@@ -1,11 +1,14 @@
 """Reads and locks trees of tasks."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import BigInteger, Select, bindparam, func, select
 
+from queued.model.errors import InvalidInput
 from queued.model.task import Status
+from queued.model.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import equals_in_order, in_list, json_list
 from queued.store.session import Session
 from queued.store.statements import IDS
@@ -86,3 +89,14 @@ def lineage(session: Session, task_id: int | None) -> dict[int, str | None]:
         parent_id, found[task_id] = session.row(_PARENT, task=task_id) or (None, None)
         task_id = parent_id
     return dict(reversed(found.items()))
+
+
+def merged_meta_data(session: Session, task_id: int) -> str | None:
+    """Return the meta_data that a task's service sees, without what is invalid or does not fit."""
+    merged = None
+    for text in reversed(lineage(session, task_id).values()):
+        with suppress(InvalidInput):
+            if inherited := load_object(text, "meta_data", VERBATIM):
+                nearer = load_object(merged, "meta_data", VERBATIM)
+                merged = dump_object(inherited | nearer, "meta_data")
+    return merged

@@ -1,0 +1,173 @@
+"""Converts the values that JSON has no type for, and refuses those that would arrive changed."""
+
+import dataclasses
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from typing import Any, Literal
+
+from queued.model.aliases import Aliases
+
+# What a value is stored as. A result is not checked, because its task has already succeeded. A
+# message is for other programs, so it also keeps its serialization aliases.
+Purpose = Literal["input", "result", "message"]
+
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_AS_IT_IS = 'to store what it dumps, pass its model_dump(mode="json")'
+
+
+def json_form(value: Any, purpose: Purpose) -> Any:
+    """Return the value as dicts, lists, text and numbers. Raises TypeError or ValueError."""
+    if isinstance(value, Enum):
+        return json_form(value.value, purpose)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return _object_form(value, purpose)
+    if isinstance(value, _SEQUENCES):
+        return [json_form(item, purpose) for item in value]
+    if isinstance(value, Iterator):
+        # pydantic would read a file or a generator to its end, which may never come.
+        raise TypeError(f"a value of type {type(value).__name__} is an iterator; make it a list")
+    if isinstance(value, Decimal) and not value.is_finite():
+        raise ValueError("NaN and Infinity are not JSON")
+    if isinstance(value, datetime) and (offset := value.utcoffset()) and offset.seconds % 60:
+        value = value.astimezone(UTC)  # ISO 8601 has no seconds in an offset.
+    if _field_names(value) is None:
+        return _dumped(value, by_alias=True)
+    return _record_form(value, purpose)
+
+
+def _object_form(value: Mapping[Any, Any], purpose: Purpose) -> dict[str, Any]:
+    result = {}
+    for key, item in value.items():
+        form = json_form(key, purpose)
+        if isinstance(form, dict | list):
+            raise TypeError(f"a key of type {type(key).__name__} has no JSON form; make it text")
+        text = str.__str__(form) if isinstance(form, str) else json.dumps(form, allow_nan=False)
+        if text in result:
+            raise ValueError(f'two keys would both become "{text:.60}"; keep one')
+        result[text] = json_form(item, purpose)
+    return result
+
+
+def _field_names(value: object) -> list[str] | None:
+    """Return the fields of a pydantic model or a dataclass, and None for any other value."""
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    fields = getattr(type(value), "model_fields", None)
+    return None if fields is None else list(fields)
+
+
+def _dumped(value: object, *, by_alias: bool) -> Any:
+    # Loaded only for values that need it: pydantic covers dataclasses, dates, Decimal and UUID.
+    from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+    try:
+        form = to_jsonable_python(value, by_alias=by_alias, round_trip=True, fallback=_refuse)
+    except PydanticSerializationError as error:
+        raise TypeError(str(error)) from None
+    if "**********" in repr(form) and _holds_secret(value):
+        raise ValueError(
+            "it holds a pydantic secret, which would be stored as asterisks; "
+            "give the service its secrets through its args"
+        )
+    return form
+
+
+def _refuse(value: object) -> None:
+    raise TypeError(
+        f"a value of type {type(value).__name__} has no JSON form; use its id or its fields"
+    )
+
+
+def _holds_secret(value: object) -> bool:
+    from pydantic import TypeAdapter
+
+    unseen = [TypeAdapter(object).dump_python(value)]
+    while unseen:
+        if hasattr(item := unseen.pop(), "get_secret_value"):
+            return True
+        if isinstance(item, (dict, *_SEQUENCES)):
+            unseen.extend(item.values() if isinstance(item, dict) else item)
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _reader_of(kind: type) -> tuple[Any, Aliases] | None:
+    """Return a class's pydantic adapter and aliases, or None if no payload can have that type."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    from queued.model.typed_dicts import accepting_typeddict
+
+    try:
+        with accepting_typeddict():
+            adapter: Any = TypeAdapter(kind)
+            return adapter, Aliases(dict(adapter.core_schema))
+    except (PydanticUserError, NameError):
+        return None
+
+
+def _record_form(value: Any, purpose: Purpose) -> Any:
+    """Return a model or a dataclass in the form from which its own class reads it."""
+    kind: type = type(value)
+    reader = None if purpose == "message" else _reader_of(kind)
+    if reader is None:
+        return _dumped(value, by_alias=True)
+    adapter, aliases = reader
+    # pydantic dumps a standard dataclass by field names, whatever its aliases are.
+    is_pydantic = hasattr(value, "__pydantic_validator__")
+    if is_pydantic and not aliases.differ:
+        form = _dumped(value, by_alias=True)
+    else:
+        form = aliases.rekeyed(value, _dumped(value, by_alias=False))
+    # Nothing has validated a standard dataclass, so its values may still need converting.
+    can_lose_fields = is_pydantic or not all(field.init for field in dataclasses.fields(value))
+    if purpose == "input" and can_lose_fields:
+        _check_round_trip(value, aliases.adapted(form) if aliases.need_adapting else form, adapter)
+    return form
+
+
+def _check_round_trip(value: object, form: Any, adapter: Any) -> None:
+    from pydantic import ValidationError
+
+    name = type(value).__name__
+    try:
+        received = adapter.validate_json(json.dumps(form, allow_nan=False))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, (name, *problem["loc"])))
+        raise ValueError(
+            f"{where} could not be read back ({problem['msg']}); {_AS_IT_IS}"
+        ) from None
+    if changed := _first_change(value, received, name):
+        raise ValueError(
+            f"{changed} would arrive changed, as happens to an excluded field, a subclass's field, "
+            f"or one that a validator or serializer alters; {_AS_IT_IS}"
+        )
+
+
+def _first_change(sent: Any, received: Any, path: str) -> str | None:
+    """Return the path of the first value that differs. An untyped one may arrive as its JSON."""
+    names = _field_names(sent)
+    pairs: Any
+    if names is not None and _field_names(received) is not None:
+        pairs = ((name, getattr(sent, name, None), getattr(received, name, None)) for name in names)
+    elif isinstance(sent, Mapping) and isinstance(received, Mapping) and len(sent) == len(received):
+        pairs = zip(sent, sent.values(), received.values(), strict=True)
+    elif isinstance(sent, list | tuple) and isinstance(received, list | tuple):
+        if len(sent) != len(received):
+            return path
+        pairs = zip(range(len(sent)), sent, received, strict=True)
+    elif sent == received or json_form(sent, "message") == json_form(received, "message"):
+        return None
+    else:
+        return None if names is not None and json_form(sent, "result") == received else path
+    changes = (_first_change(before, after, f"{path}.{key}") for key, before, after in pairs)
+    return next(filter(None, changes), None)
