@@ -1,12 +1,28 @@
 """The services that queued's workers load."""
 
-from benchmarks.handler import handle
+from benchmarks.handler import handle, handle_async
 from queued import Fail, Task, service
 
 
 @service("bench.task")
 def task(payload: dict) -> None:
     handle(payload["n"])
+
+
+@service("bench.result")
+def with_result(payload: dict) -> str:
+    handle(payload["n"])
+    return "x" * 2048
+
+
+@service("bench.thread", shared=True)
+def on_thread(payload: dict) -> None:
+    handle(payload["n"])
+
+
+@service("bench.async", shared=True)
+async def on_loop(payload: dict) -> None:
+    await handle_async(payload["n"])
 
 
 @service("bench.fail")

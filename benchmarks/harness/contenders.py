@@ -32,7 +32,7 @@ def at_its_best(
 def drain_copy(system: System, fixture: Database, workload: Workload) -> Metrics:
     with fixture.copy() as database:
         result = drain(system, database, workload)
-    return {"rate": result.rate, "MB": result.megabytes}
+    return {"rate": result.rate, "MB": result.megabytes, "total MB": result.total_megabytes}
 
 
 def draining(

@@ -21,6 +21,7 @@ class Drain:
     finished: int
     end: float
     megabytes: float  # of the first daemon, at the end
+    total_megabytes: float  # with its workers and its guard
 
     @property
     def seconds(self) -> float:
@@ -61,8 +62,9 @@ def drain(system: System, database: Database, workload: Workload) -> Drain:
             # A query sees the table as it was when it began, so its own duration does not count.
             end = time.monotonic()
             finished = workload.tasks - _count_unfinished(connection, system, workload)
-        megabytes = psutil.Process(daemons[0].process.pid).memory_info().rss / 1e6
-    return Drain(trace.records(), finished, end, megabytes)
+        first = psutil.Process(daemons[0].process.pid)
+        sizes = [each.memory_info().rss / 1e6 for each in (first, *first.children(recursive=True))]
+    return Drain(trace.records(), finished, end, sizes[0], sum(sizes))
 
 
 def _last_commit(connection: Connection, system: System, workload: Workload) -> float:

@@ -51,5 +51,6 @@ def insert_finished(database: Database, count: int, run_category: str) -> None:
 def insert_workload(database: Database, workload: Workload) -> Workload:
     """Add it behind the rows that are there, and return it with those marked as its backdrop."""
     after_id = database.scalar("SELECT coalesce(max(id), 0) FROM queue")
-    insert(database, workload.tasks, run_category=f"'k' || (n % {workload.categories})")
+    category = f"'{workload.prefix}' || (n % {workload.categories})"
+    insert(database, workload.tasks, model=f"'{workload.model}'", run_category=category)
     return replace(workload, after_id=after_id)

@@ -14,4 +14,6 @@ class Workload:
     concurrency: int | None = None  # a peer's batch size or limit, if not its best for no-ops
     seconds: float = 60  # stop here, and take the rate so far
     stop_after: int | None = None  # likewise, in tasks
+    model: str = "bench.task"  # for queued, when the tasks are inserted with SQL
+    prefix: str = "k"  # likewise; one that ends in a colon makes the categories one family
     after_id: int = 0  # rows up to this id are only the backdrop
