@@ -69,11 +69,11 @@ class Release:
 
     def has_been_replaced(self) -> bool:
         """Tell whether this release, which was entered, is deleted and there is another to run."""
-        file = self.config_file
-        if current_folder() and (not file or os.path.isdir(file.parent)):
+        if current_folder() and all(map(os.path.exists, self.targets.values())):
             return False
         latest = self.latest()
-        return os.path.exists(latest.config_file or latest.working_folder)
+        needed = latest.config_file or latest.working_folder, *latest.targets.values()
+        return all(map(os.path.exists, needed))
 
     def load_config(self) -> Config:
         """Read the configuration. Its state's paths are real, so they outlive the release."""
@@ -124,6 +124,7 @@ def worker_checksum() -> int:
 def _links(working_folder: Path, config_file: Path | None) -> set[Path]:
     """Return the links to folders that this process was, or may have been, started through."""
     paths = [Path(sys.argv[0]).parent, Path(sys.prefix)]
+    paths += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     if config_file:
         paths.append(config_file.parent)
     # The system knows only the real working folder. A shell passes on the name that was typed.

@@ -26,10 +26,13 @@ def run_processor(release: Release, options: Options) -> bool:
     config = release.load_config()
     lock = ProcessorLock(config, options.name)
     stops: list[bool] = []
+    early_reloads: list[bool] = []
     is_standing_by = False
     for number in signal.SIGTERM, signal.SIGINT:
         loop.on_signal(number, lambda: stops.append(True))
-    loop.on_signal(signal.SIGHUP, lambda: skip_reload() if is_standing_by else None)
+    loop.on_signal(
+        signal.SIGHUP, lambda: skip_reload() if is_standing_by else early_reloads.append(True)
+    )
 
     def wait_until(condition: Callable[[], bool], interval: float, until: float) -> bool:
         while not condition():
@@ -56,6 +59,7 @@ def run_processor(release: Release, options: Options) -> bool:
         systemd.say("READY=1")
         if not wait_until(has_both_locks, _STANDBY_INTERVAL, float("inf")):
             return True
+        is_standing_by = False
         left, release = release, release.latest()
         release.enter(left)
         config = release.load_config()
@@ -70,6 +74,8 @@ def run_processor(release: Release, options: Options) -> bool:
     loop.wait(0)
     if stops:
         daemon.stop()
+    elif early_reloads:  # The link may have been switched since it was read.
+        signal.raise_signal(signal.SIGHUP)
     daemon.run()
     return True
 

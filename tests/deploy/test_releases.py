@@ -1,5 +1,6 @@
 """Release folders behind a link named `current`, which a deployment switches."""
 
+import fcntl
 import shutil
 import signal
 import site
@@ -257,6 +258,56 @@ def test_a_processor_that_stood_by_starts_in_the_latest_release(shop, project):
     first.stop()
 
     shop.assert_runs("two")
+
+
+def test_a_reload_that_comes_while_the_processor_starts_is_not_lost(shop, project):
+    old, _ = shop.build("one"), shop.build("two")
+    shop.switch("one")
+    project.drain(cwd=old)
+    (guard,) = old.glob(".queued/*.guard")
+
+    with guard.open() as held:  # As if its predecessor's workers were still ending.
+        fcntl.flock(held, fcntl.LOCK_EX)
+        processor = project.spawn("processor", cwd=shop.link)
+        files = psutil.Process(processor.pid).open_files
+        wait_until(lambda: str(guard) in [file.path for file in files()])
+        shop.switch("two")
+        processor.signal(signal.SIGHUP)
+
+    shop.assert_runs("two")
+
+
+def test_code_may_come_from_a_link_in_pythonpath_alone(shop, project):
+    old, _ = shop.build("one"), shop.build("two")
+    shop.switch("one")
+    project.add_services(
+        """
+        import late
+        from queued import service
+
+        service("release")(lambda payload: late.RELEASE)
+        """,
+        module="outside",
+    )
+    processor = project.start(env={"PYTHONPATH": str(shop.link)})
+    assert shop.result("release") == "one"
+
+    shop.switch("two")
+    shutil.rmtree(old)
+
+    processor.wait_for_log("processor reloaded")
+    assert shop.result("release") == "two"
+
+
+def test_a_client_keeps_its_linked_database_when_its_release_is_deleted(shop, project):
+    shop.settings = ""
+    old = shop.build("one")
+    (old / ".queued").symlink_to(project.path.parent)  # The folder of its queue.db.
+    with queued.Queue.from_config(old / "queued.toml") as client:
+        shutil.rmtree(old)
+        task = client.add("echo")
+
+    assert project.queue.get(task).model == "echo" and not old.exists()
 
 
 def test_a_command_in_a_deleted_folder_needs_an_absolute_configuration(project):

@@ -57,7 +57,8 @@ class SQLite(ReturningBackend):
             raise ConfigError("schema is for PostgreSQL; remove it, or change database_url")
         if sqlite3.sqlite_version_info < _OLDEST_VERSION:
             raise ConfigError(f"SQLite {sqlite3.sqlite_version} is too old; queued needs 3.35")
-        self.path = Path(url.database or "").absolute()
+        # The real path outlives a release folder that has a link to the file.
+        self.path = Path(os.path.realpath(url.database or ""))
         super().__init__(url.set(database=str(self.path), query={}), schema)
 
     def connect(self) -> sqlite3.Connection:
