@@ -131,6 +131,8 @@ def _database(app: App) -> Results:
         return
     with database.session() as session:
         yield OK, f"{database} ({database.backend.version(session)})"
+    for bug in database.backend.known_bugs():
+        yield WARNING, bug
 
 
 def _schema(app: App) -> Results:

@@ -12,6 +12,8 @@ from queued.client.queue import Queue
 from queued.client.waiting import pauses_until
 from queued.model.errors import InvalidInput
 from queued.model.new_task import TaskOptions
+from queued.model.reports import Changes
+from queued.model.selection import Filters
 from queued.model.times import Duration
 
 if TYPE_CHECKING:
@@ -91,6 +93,32 @@ class AsyncQueue:
         publish = self._queue.publish
         return await self._write(lambda c: publish(routing_key, body, connection=c), connection)
 
+    async def retry(
+        self,
+        ids: int | Iterable[int] | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        connection: Any = None,
+        **filters: Unpack[Filters],
+    ) -> Changes:
+        """Run tasks again with a fresh set of trials. Without ids or a status: those in Error."""
+        retry = functools.partial(self._queue.retry, ids, all=all, dry_run=dry_run, **filters)
+        return await self._write(lambda c: retry(connection=c), connection)
+
+    async def cancel(
+        self,
+        ids: int | Iterable[int] | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        connection: Any = None,
+        **filters: Unpack[Filters],
+    ) -> Changes:
+        """Cancel tasks that are unfinished or in Error, with their descendants."""
+        cancel = functools.partial(self._queue.cancel, ids, all=all, dry_run=dry_run, **filters)
+        return await self._write(lambda c: cancel(connection=c), connection)
+
     async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. It holds no thread while it waits."""
         pauses = pauses_until(timeout, task_id)
@@ -111,8 +139,6 @@ class AsyncQueue:
     schedules = _in_thread(Queue.schedules)
     activity = _in_thread(Queue.activity)
     totals = _in_thread(Queue.totals)
-    retry = _in_thread(Queue.retry)
-    cancel = _in_thread(Queue.cancel)
     pause = _in_thread(Queue.pause)
     resume = _in_thread(Queue.resume)
     cleanup = _in_thread(Queue.cleanup)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
 from queued.client.notifier import ClientNotifier
-from queued.model.errors import InvalidInput
+from queued.model.errors import InvalidInput, SerializationFailure
 from queued.model.message import Message
 from queued.model.new_task import NewTask, new_task
 from queued.store import outbox, schema
@@ -54,14 +54,18 @@ class Producer:
 
     def add(self, task: NewTask, connection: Any) -> int:
         if connection is not None:
-            with self._borrow(connection) as session:
+            with self.borrow(connection) as session:
                 return adding.add(session, task, self.database.notifier.channel)
         database = self.ready()
         # A lone statement commits by itself, but only `begin` waits well for a file's write lock.
         row_locks = database.backend.capabilities.row_locks
         scope = database.session if row_locks else database.transaction
-        with self.notifier.adding_one() as channel, scope() as session:
-            return adding.add(session, task, channel)
+        try:
+            with self.notifier.adding_one() as channel, scope() as session:
+                return adding.add(session, task, channel)
+        except SerializationFailure:
+            # A lone statement runs at the database's default level, which may be a strict one.
+            return self.write(lambda session: adding.add(session, task))
 
     def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
         # All checked first: nothing is half stored in a caller's transaction, and no lock is held
@@ -102,12 +106,12 @@ class Producer:
     def _write_on(self, connection: Any, work: Callable[[Session], T]) -> T:
         if connection is None:
             return self.write(work)
-        with self._borrow(connection) as session:
+        with self.borrow(connection) as session:
             self.database.notify(session)
             return work(session)
 
     @contextlib.contextmanager
-    def _borrow(self, connection: Any) -> Iterator[Session]:
+    def borrow(self, connection: Any) -> Iterator[Session]:
         """Make a session in the caller's transaction, with the tables in place."""
         if self.database.backend.capabilities.row_locks:
             self.ready()

@@ -37,6 +37,7 @@ from queued.store import activity
 from queued.store.coordination import blocking, processors
 from queued.store.database import Database
 from queued.store.queries import details, search, status
+from queued.store.session import Session
 from queued.store.tasks import bulk, pruning
 
 if TYPE_CHECKING:
@@ -253,13 +254,14 @@ class Queue:
         *,
         all: bool = False,
         dry_run: bool = False,
+        connection: Any = None,
         **filters: Unpack[Filters],
     ) -> Changes:
         """Run tasks again with a fresh set of trials. Without ids or a status: those in Error."""
         selection = Selection.of(ids, **filters).required("retry", unless=all)
         if selection.ids is None and selection.statuses is None:
             selection = replace(selection, statuses=("Error",))
-        return self._apply(bulk.REPLAY, selection, dry_run)
+        return self._apply(bulk.REPLAY, selection, dry_run, connection)
 
     def cancel(
         self,
@@ -267,11 +269,12 @@ class Queue:
         *,
         all: bool = False,
         dry_run: bool = False,
+        connection: Any = None,
         **filters: Unpack[Filters],
     ) -> Changes:
         """Cancel tasks that are unfinished or in Error, with their descendants."""
         selection = Selection.of(ids, **filters).required("cancel", unless=all)
-        return self._apply(bulk.CANCEL, selection, dry_run)
+        return self._apply(bulk.CANCEL, selection, dry_run, connection)
 
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""
@@ -312,10 +315,22 @@ class Queue:
     def _rules(self) -> Rules:
         """Return the rules that processors go by or, before any has run, the configuration's."""
         with self._database.session() as session:
-            shared = processors.shared_rules(session)
+            return self._rules_on(session)
+
+    def _rules_on(self, session: Session) -> Rules:
+        shared = processors.shared_rules(session)
         return self.config.rules() if shared == Rules() and "config" in vars(self) else shared
 
-    def _apply(self, action: bulk.BulkOperation, selection: Selection, dry_run: bool) -> Changes:
+    def _apply(
+        self, action: bulk.BulkOperation, selection: Selection, dry_run: bool, connection: Any
+    ) -> Changes:
+        if connection is not None:
+            database = self._producer.database
+            with self._producer.borrow(connection) as session:
+                rules = self._rules_on(session)
+                return bulk.apply(
+                    database, rules, action, selection, dry_run=dry_run, within=session
+                )
         changes = bulk.apply(self._database, self._rules(), action, selection, dry_run=dry_run)
         if not dry_run:
             self._producer.notifier.committed()

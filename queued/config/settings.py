@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
 from queued.config.fields import (
     ANY_CASE,
@@ -27,7 +27,7 @@ from queued.config.urls import file_url
 from queued.model.errors import ConfigError, suggest
 from queued.model.rules import Options, Policy, Rules
 from queued.model.sources import ServiceSource, Sources
-from queued.model.values import MAX_INTEGER, is_schema_name
+from queued.model.values import MAX_INTEGER, check_isolation_level, is_schema_name
 
 _DEFAULT = Policy()
 
@@ -127,6 +127,11 @@ class ServiceSettings(TaskSettings):
     )
     transactional: bool = Field(
         False, description="Commit what it writes through `task.connection` with its success."
+    )
+    isolation_level: Annotated[str, AfterValidator(check_isolation_level)] | None = Field(
+        None,
+        description="Of that transaction: `read committed`, `repeatable read` or `serializable`. "
+        "If unset, the database's default.",
     )
 
     @model_validator(mode="after")

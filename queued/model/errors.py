@@ -31,6 +31,10 @@ class Conflict(DatabaseError):
     """Another transaction was in the way. Trying again is safe."""
 
 
+class SerializationFailure(Conflict):
+    """A transaction that reads from one snapshot needed rows that have changed since."""
+
+
 class Refused(DatabaseError):
     """A statement was refused for what it would store or read, so trying it again will not help.
 

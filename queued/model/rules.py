@@ -23,6 +23,7 @@ class Policy(NamedTuple):
     shared: bool = False
     has_completed: bool = False
     has_cleanup: bool = False
+    isolation_level: str | None = None
 
 
 class Category(NamedTuple):

@@ -180,6 +180,17 @@ def _too_deep(what: str) -> InvalidInput:
     return InvalidInput(f"{what} is nested deeper than the limit of {MAX_JSON_DEPTH}; flatten it")
 
 
+def check_isolation_level(given: object) -> str:
+    """Return the name of an isolation level in lower case, with a space between its words."""
+    level = " ".join(str(given).lower().replace("_", " ").replace("-", " ").split())
+    if level not in ("read committed", "repeatable read", "serializable"):
+        raise InvalidInput(
+            'isolation_level is "read committed", "repeatable read" or "serializable", '
+            f"not {given!r}"
+        )
+    return level
+
+
 def is_schema_name(name: str) -> bool:
     """Tell whether a schema may have this name, which is also part of a channel's name."""
     return bool(re.fullmatch(r"[A-Za-z_][\w-]{0,55}", name, re.ASCII))

@@ -16,7 +16,7 @@ from queued.model.errors import ConfigError, InvalidInput, suggest
 from queued.model.new_task import check_timeout
 from queued.model.sources import Sources
 from queued.model.times import Duration, parse_duration
-from queued.model.values import check_integer, check_name
+from queued.model.values import check_integer, check_isolation_level, check_name
 from queued.services.loop import await_if_needed
 from queued.services.service import Service, check_arguments, describe
 
@@ -40,6 +40,7 @@ def service(
     on_failure: str | None = None,
     limit: str | None = None,
     transactional: bool = False,
+    isolation_level: str | None = None,
     shared: bool | None = None,
 ) -> Callable[[Target], Target]:
     """Register a class or function to run the tasks of `model`. It is returned unchanged."""
@@ -56,6 +57,9 @@ def service(
         "on_failure": None if on_failure is None else check_name(on_failure, "on_failure"),
         "limit": None if limit is None else check_name(limit, "limit"),
         "transactional": True if transactional else None,
+        "isolation_level": (
+            None if isolation_level is None else check_isolation_level(isolation_level)
+        ),
         "shared": None if shared is None else bool(shared),
     }
 

@@ -1,15 +1,17 @@
 """Runs a transactional service in the transaction that stores its success."""
 
+import random
+import time
 from typing import Any
 
 from queued.model.batch import MetaUpdate, TaskUpdate
-from queued.model.errors import DatabaseError, LeaseLost, QueuedError, Refused
+from queued.model.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
 from queued.model.execution import Outcome, OutcomeKind
 from queued.model.requests import Request
 from queued.model.rules import Rules
-from queued.services.context import Channel
+from queued.services.context import Channel, ExecutionContext
 from queued.services.runner import Runner, RunResult, failure
-from queued.services.task import Task, context_of
+from queued.services.task import Task, context_of, worker_current
 from queued.store.database import Database
 from queued.store.external.service_transaction import service_transaction
 from queued.store.queries import task_requests
@@ -17,14 +19,20 @@ from queued.store.session import Session
 from queued.store.tasks import recording, trees
 from queued.store.transaction import Transaction
 
+# How often a trial's transaction is tried, and the longest pause in between, in seconds.
+_ATTEMPTS = 10
+_LONGEST_PAUSE = 0.5
+
 
 class _TransactionChannel:
     """Answers requests on the service's own connection, whose locks could block any other."""
 
-    def __init__(self, outer: Channel, session: Session) -> None:
+    def __init__(self, outer: Channel, session: Session, *, reads_snapshot: bool) -> None:
         self.updates: list[TaskUpdate] = []
         self._outer = outer
         self._session = session
+        self._reads_snapshot = reads_snapshot
+        self._latest_progress: list[TaskUpdate] = []
 
     def ask(self, request: Request) -> Any:
         return task_requests.answer(self._session, request)
@@ -34,9 +42,17 @@ class _TransactionChannel:
 
         Also keep it for this transaction, so that a parent that runs right after it sees it.
         """
-        self._outer.update(update)
         if isinstance(update, MetaUpdate):
             self.updates.append(update)
+        else:
+            self._latest_progress = [update]
+        # A transaction with a snapshot could not write to a row that the processor has changed.
+        if not self._reads_snapshot:
+            self._outer.update(update)
+
+    def held_back(self) -> list[TaskUpdate]:
+        """Return the updates that have not been sent to the processor."""
+        return [*self.updates, *self._latest_progress] if self._reads_snapshot else []
 
     def logger(self) -> Any:
         return self._outer.logger()
@@ -51,23 +67,66 @@ def run_in_transaction(
     cycle: int,
     token: str,
 ) -> RunResult:
-    """Run the task and commit its success. Any other outcome rolls back; the caller stores it."""
+    """Run the task and commit its success. Any other outcome rolls back; the caller stores it.
+
+    A serialization failure is no fault of the task's, so the trial starts over, unless the task
+    may start only once.
+    """
+    context = context_of(task)
+    row, inherited, outer = context.row, context.inherited, context.channel
+    limit = row.max_executions
+    runs_once = (rules.policy_for(row).max_executions if limit is None else limit) == 1
+    for attempt in range(1 if runs_once else _ATTEMPTS):
+        if attempt:
+            time.sleep(random.uniform(0, min(0.01 * 2**attempt, _LONGEST_PAUSE)))
+            task = _started_over(task, ExecutionContext(row, inherited, outer))
+        outcome, raised = _attempt(runner, task, database, rules, processor_id, cycle, token)
+        if not database.is_serialization_failure(raised):
+            break
+    channel = context_of(task).channel
+    if not outcome.stored and isinstance(channel, _TransactionChannel):
+        for update in channel.held_back():
+            outer.update(update)
+    return outcome, raised
+
+
+def _started_over(old: Task, context: ExecutionContext) -> Task:
+    """Make the Task that takes the place of one whose transaction was rolled back."""
+    task = Task(context)
+    context.caller = context_of(old).caller
+    if worker_current.task is old:
+        worker_current.task = task
+    return task
+
+
+def _attempt(
+    runner: Runner,
+    task: Task,
+    database: Database,
+    rules: Rules,
+    processor_id: int,
+    cycle: int,
+    token: str,
+) -> RunResult:
     context = context_of(task)
     row = context.row
-    timeout = rules.timeout_for(row)
+    timeout, level = rules.timeout_for(row), rules.policy_for(row).isolation_level
     duration = 0.0
     try:
-        with service_transaction(database, token, timeout) as loan:
+        with service_transaction(database, token, timeout, level) as loan:
             session = loan.session
-            context.connection = loan.connection
-            context.channel = channel = _TransactionChannel(context.channel, session)
+            reads_snapshot = database.backend.reads_snapshot(session)
+            channel = _TransactionChannel(context.channel, session, reads_snapshot=reads_snapshot)
+            context.connection, context.channel = loan.connection, channel
             outcome, raised = runner.run(task)
             if outcome.kind != OutcomeKind.RETURNED:
                 return outcome, raised
             duration = outcome.duration
             loan.finish()
             trees.lock_roots(session, [row.root_id or row.id])
-            recording.write_updates(session, channel.updates)
+            if reads_snapshot and row.parent_id is not None:
+                _require_current_tree(database, session, row.id)
+            recording.write_updates(session, channel.held_back() or channel.updates)
             changes = Transaction(session, database.backend, rules, session.now())
             if not recording.end_start(changes, processor_id, cycle, row, outcome):
                 raise LeaseLost("another processor took the task over")
@@ -78,3 +137,13 @@ def run_in_transaction(
     except QueuedError as error:
         # If only the commit's reply was lost, the success is stored and this failure is ignored.
         return failure(error, duration), error
+
+
+def _require_current_tree(database: Database, session: Session, task_id: int) -> None:
+    """Fail if the snapshot is wrong about whether this is its parent's last child.
+
+    The root is locked, so what another connection sees of the tree stays true until the commit.
+    """
+    current = database.read(lambda latest: trees.ancestors_ended_by(latest, task_id))
+    if trees.ancestors_ended_by(session, task_id) != current:
+        raise SerializationFailure("other tasks of its tree ended while its transaction was open")

@@ -11,7 +11,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import QueuePool
 
-from queued.model.errors import ConfigError, Conflict, DatabaseError
+from queued.model.errors import ConfigError, Conflict, DatabaseError, SerializationFailure
 from queued.model.file_paths import escape_path
 from queued.model.values import is_schema_name
 from queued.store.backends import registry
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _CONFLICT_ATTEMPTS = 5
 _YIELD_SECONDS = 0.006
+_SHARED = TransactionOptions(shared=True)
 
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
@@ -87,8 +88,17 @@ class Database:
         try:
             yield
         except (DBAPIError, self.backend.driver_error) as error:
-            cause: Any = getattr(error, "orig", error)
-            raise self.backend.translate(cause, f"the database {self}") from None
+            raise self._translated(error) from None
+
+    def is_serialization_failure(self, error: BaseException | None) -> bool:
+        """Tell whether an error, ours or the driver's, asks for a transaction to be repeated."""
+        if isinstance(error, DBAPIError | self.backend.driver_error):
+            error = self._translated(error)
+        return isinstance(error, SerializationFailure)
+
+    def _translated(self, error: BaseException) -> DatabaseError:
+        cause: Any = getattr(error, "orig", error)
+        return self.backend.translate(cause, f"the database {self}")
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
@@ -144,7 +154,7 @@ class Database:
 
     @contextlib.contextmanager
     def shared_transaction(
-        self, token: str | None = None, timeout: float | None = None
+        self, options: TransactionOptions = _SHARED
     ) -> Iterator[tuple[Connection, Session]]:
         """Begin a transaction that Alembic or a service can also use, through SQLAlchemy.
 
@@ -160,9 +170,7 @@ class Database:
             try:
                 with self.errors():
                     connection.begin()
-                    self.backend.begin(
-                        session, TransactionOptions(token=token, shared=True, timeout=timeout)
-                    )
+                    self.backend.begin(session, options)
             except BaseException:
                 # Or closing it would roll back, and on a broken connection that raises.
                 connection.invalidate()

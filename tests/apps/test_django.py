@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from queued import Queue
 from tests.support.manual import blocks, run_console
 from tests.support.waiting import wait_until
 
@@ -54,3 +55,22 @@ def test_the_examples_own_tests_pass_without_touching_the_queue(example):
     run_console(project, blocks("django.md", "Test", "console")[0])
 
     assert not (project.path / "db.sqlite3").exists()
+
+
+@pytest.mark.postgresql_only
+def test_an_async_service_reconnects_after_the_database_has_dropped_it(example):
+    project = example("django")
+    run_console(project, blocks("django.md", "Run the example", "console")[0])
+    with (project.path / "orders" / "services.py").open("a") as services:
+        services.write('\n@service("count", max_executions=1)\nasync def count():\n')
+        services.write("    return await Order.objects.acount()\n")
+    project.start("--workers", 1)
+
+    for _ in range(2):
+        with Queue(project.database_url) as queue:
+            assert queue.wait(queue.add("count"), 20) == 0
+        project.sql(
+            "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity"
+            " WHERE datname = current_database() AND application_name = ''"
+            " AND pid <> pg_backend_pid()"
+        )

@@ -68,6 +68,26 @@ def test_the_script_can_be_written_without_the_database(project):
     assert "without the tables" in done.stderr
 
 
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize(
+    ("version", "warns"),
+    {
+        "3.40.1": 1,
+        "3.44.5": 1,
+        "3.44.6": 0,
+        "3.45.9": 1,
+        "3.50.7": 0,
+        "3.51.2": 1,
+        "3.51.3": 0,
+    }.items(),
+)
+def test_doctor_warns_of_the_wal_reset_bug(project, queue, monkeypatch, version, warns):
+    queue.count()
+    monkeypatch.setattr("sqlite3.sqlite_version_info", tuple(map(int, version.split("."))))
+
+    assert faults(project, 0).get("database", "").count("WAL reset bug") == warns
+
+
 def test_doctor_creates_nothing(project, tmp_path):
     assert "queue db upgrade" in "".join(faults(project, 0).values())
 
@@ -99,7 +119,8 @@ def test_doctor_names_a_fault_and_its_remedy(project, settings, exit_code, check
 
 
 @pytest.mark.any_database
-def test_doctor_goes_on_after_a_problem(project, queue):
+def test_doctor_goes_on_after_a_problem(project, queue, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 51, 3))
     queue.add("echo")
     queue.publish("order.shipped", {})
     (project.path / ".queued" / "processor-a.lock").mkdir(parents=True)

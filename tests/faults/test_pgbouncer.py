@@ -1,4 +1,4 @@
-"""PgBouncer in transaction mode, which keeps no session and passes on no notification."""
+"""PgBouncer, which in transaction mode keeps no session and passes on no notification."""
 
 import contextlib
 from types import SimpleNamespace
@@ -25,8 +25,8 @@ SETTINGS = """
     listen_port = {port}
     unix_socket_dir =
     auth_type = any
-    pool_mode = transaction
-    default_pool_size = 3
+    pool_mode = {mode}
+    default_pool_size = {size}
     server_round_robin = 1
 """
 SERVICES = """
@@ -41,11 +41,13 @@ SERVICES = """
 
 
 @pytest.fixture
-def pooler(project, postgres):
+def pooler(project, postgres, request):
+    mode, size = getattr(request, "param", ("transaction", 3))
     program, port = require_program("pgbouncer"), free_port()
     # Beside the server, where the account that runs both can read.
     settings = postgres.folder / "pgbouncer.ini"
-    settings.write_text(SETTINGS.format(server=postgres.port, port=port).replace("    ", ""))
+    text = SETTINGS.format(server=postgres.port, port=port, mode=mode, size=size)
+    settings.write_text(text.replace("    ", ""))
     process = project.spawn(settings, program=program, cwd=postgres.folder, **unprivileged())
     url = sqlalchemy.make_url(project.database_url).set(port=port).render_as_string()
 
@@ -78,6 +80,17 @@ def test_everything_works_through_the_pooler_alone(project, pooler):
         processor.wait_for_log("no wake-ups, so polling only")
         assert processor.stderr.count("listen_url") == 1
     assert any(processor.logs("task executed") for processor in processors)
+
+
+@pytest.mark.parametrize("pooler", [("session", 20)], indirect=True)
+def test_wake_ups_arrive_in_session_mode(project, pooler):
+    project.configure(processor={"poll_interval": "1h"})
+    processor = start(project, "a", through=pooler)
+
+    for _ in range(5):
+        processor.wait_for_log("task complete", id=pooler.queue.add("echo"))
+
+    assert not processor.logs(level="warning")
 
 
 def test_listen_url_brings_the_wake_ups_back(project, pooler):

@@ -7,32 +7,51 @@ import psutil
 import pytest
 
 from queued.model.errors import DatabaseError
+from queued.model.rules import Rules
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
+from queued.store.coordination import processors
 from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
 
 pytestmark = pytest.mark.sqlite_only
 
 
-def test_a_file_locked_past_the_lease_costs_no_outcome_and_no_add(project, queue):
+def test_a_file_locked_past_the_lease_costs_no_outcome_no_add_and_no_trial(project, queue):
     finished, behind = queue.add("block"), queue.add("echo")
     running = queue.add("gated", run_category="other")
     processor = start(project, "steady", lease=SHORT_LEASE)
     project.wait_for_start(finished)
-    worker = project.wait_for_start(running)["pid"]
+    project.wait_for_start(running)
 
     with ThreadPoolExecutor() as producer, write_lock(project):
         adding = producer.submit(queue.add, "echo")
         project.open_gate()
         assert "locked" in str(processor.wait_for_log("database unavailable"))
-        wait_for_end(worker)
+        # That is logged only after more than two leases.
+        assert [each.alive for each in queue.processors()] == [True]
         assert not adding.done()
-    project.open_gate("trial-2")
+    project.open_gate("trial-1")
 
     project.wait_for(adding.result(), "Complete")
     assert project.starts(category="default") == [finished, behind, adding.result()]
-    assert project.wait_for(running, "Complete").result == 2
+    assert project.wait_for(running, "Complete").result == 1
     assert_quiet(processor)
+    assert processor.stop() == 0
+    assert not list(project.path.parent.glob("*-lease-*"))
+
+
+def test_a_lease_that_was_extended_is_not_taken_over_until_that_ends(queue):
+    database = queue._database
+    info = processors.ProcessorInfo("token", "waiting", "here", 1, 1, [])
+    number = database.write(lambda session: processors.register(session, info, Rules(), -1))
+
+    def take_over(session):
+        return processors.remove(session, database.backend, number, "", only_if_expired=True)
+
+    assert database.backend.extend_lease(number, 3600)
+    assert database.write(take_over) is None
+    assert database.backend.extend_lease(number, -1)
+    assert database.write(take_over) == []
 
 
 def test_timeouts_and_signals_work_while_the_file_is_locked(project, queue):

@@ -206,7 +206,7 @@ def test_a_connection_lost_as_the_transaction_begins_spares_the_worker(project, 
     start(project, "steady", through=proxy)
 
     # Of all transactions, only a service's begins with no setting but its name.
-    proxy.when(b"READ COMMITTED; SELECT set_config('application_name'", proxy.cut)
+    proxy.when(b"BEGIN; SELECT set_config('application_name'", proxy.cut)
     task = project.wait_for(queue.add("book"), "Complete")
 
     assert failed_starts(project, task.id) == [(1, "DatabaseError")]

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from queued.model.batch import StatusChange
-from queued.model.errors import DatabaseError
+from queued.model.errors import Conflict, DatabaseError
 from queued.model.reports import Problem
 from queued.processor.problems import Problems
 from queued.processor.settings import Settings
@@ -112,23 +112,38 @@ class Heartbeat:
             return None
         settings = self._settings()
         renewed = lease._replace(since=monotonic(), seconds=settings.processor.lease)
-        with self.connection.transaction(lease.transaction_options()) as session:
-            is_ours = processors.renew(session, lease.id, renewed.seconds)
+        try:
+            is_ours = self._store_renewal(renewed, settings)
+        except Conflict:
+            # An extension counts only if the lease outlasted it. Else a takeover may have begun.
+            backend = self.connection.database.backend
+            if not backend.extend_lease(lease.id, renewed.seconds) or monotonic() > lease.until(1):
+                raise
+            is_ours = True
+        self.lease = renewed if is_ours else None
+        return self.lease
+
+    def _store_renewal(self, lease: Lease, settings: Settings) -> bool:
+        with self.connection.transaction(self._options(lease)) as session:
+            is_ours = processors.renew(session, lease.id, lease.seconds)
             if is_ours and settings is not self._stored_settings:
                 processors.describe(session, lease.id, _info(settings, lease.token), settings.rules)
                 processors.share_rules(session, settings.rules)
         self._stored_settings = settings
-        self.lease = renewed if is_ours else None
-        return self.lease
+        return is_ours
 
     def publish_problems(self) -> None:
         """Store the processor's problems if they have changed. A later call makes up a failure."""
         lease, current = self.lease, self._problems.current
         if lease and current != self._published:
             with contextlib.suppress(DatabaseError):
-                with self.connection.transaction(lease.transaction_options()) as session:
+                with self.connection.transaction(self._options(lease)) as session:
                     problems.publish(session, lease.id, current)
                 self._published = current
+
+    def _options(self, lease: Lease) -> TransactionOptions:
+        """Return options that wait so briefly for a lock that the next renewal is still in time."""
+        return lease.transaction_options(lock_wait=min(LOCK_WAIT, self.interval / 2))
 
 
 def leave(

@@ -58,6 +58,8 @@ class TransactionOptions(NamedTuple):
     shared: bool = False
     # A server ends any statement or silence that is longer, unless it has a limit of its own.
     timeout: float | None = None
+    # In SQL's words, or None for the database's default. Only a service's transaction has another.
+    isolation_level: str | None = "read committed"
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +134,10 @@ class Backend(ABC):
     def begin(self, session: Session, options: TransactionOptions) -> None:
         """Begin a transaction that may write, in which each statement sees the latest commits."""
 
+    def reads_snapshot(self, session: Session) -> bool:
+        """Tell whether a shared transaction misses what others have committed since it began."""
+        return False
+
     def end_idle(self, session: Session) -> None:
         """End a transaction whose writes do not matter, without waiting for the disk."""
         # On SQLite, a commit would also wake the processor that made it.
@@ -149,6 +155,19 @@ class Backend(ABC):
     def lock_name(self, session: Session, name: str) -> None:
         """Make other transactions that lock this name wait until this one ends."""
         self.upsert(session, _LOCK_NAME, lock=f"lock:{name}")
+
+    # Leases, where one writer can keep all processors from renewing them
+
+    def extend_lease(self, processor_id: int, seconds: float) -> bool:
+        """Make a lease last so long from now, without a write. False if that cannot be done."""
+        return False
+
+    def lease_extended_until(self, processor_id: int) -> float:
+        """Return the end of a lease's latest extension, on the database's clock, or 0."""
+        return 0
+
+    def forget_lease_extension(self, processor_id: int) -> None:  # noqa: B027
+        """Drop what `extend_lease` has kept for a processor that is being removed."""
 
     # Transactions that are shared with an application or a service
 
@@ -267,6 +286,10 @@ class Backend(ABC):
     @abstractmethod
     def version(self, session: Session) -> str:
         """Name the database's product and its version."""
+
+    def known_bugs(self) -> list[str]:
+        """Describe the bugs of this version that can harm a queue, each with its remedy."""
+        return []
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
         """List the transactions that hold up vacuum: the SQL that ends each one, and its age."""

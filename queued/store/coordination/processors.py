@@ -110,7 +110,13 @@ def renew(session: Session, processor_id: int, lease: float) -> bool:
 def everyone(session: Session) -> list[ProcessorRow]:
     """List the registered processors, including those whose lease has expired."""
     found = (ProcessorRow(*row) for row in session.rows(_ALL))
-    return [row._replace(categories=json.loads(str(row.categories))) for row in found]
+    return [
+        row._replace(
+            categories=json.loads(str(row.categories)),
+            expires=max(row.expires, session.backend.lease_extended_until(row.id)),
+        )
+        for row in found
+    ]
 
 
 def rules_of(session: Session, processor: int) -> Rules | None:
@@ -134,8 +140,11 @@ def remove(
     """Fence a processor off, and interrupt what it had claimed. None if it was left alone."""
     rules, expires = session.row(_LOCK, processor=processor) or (None, 0)
     now = session.now()
+    # An extension is read after the clock: one that was made in time is then certain to be seen.
+    expires = max(expires, backend.lease_extended_until(processor))
     if rules is None or (only_if_expired and expires > now):
         return None
+    backend.forget_lease_extension(processor)
     session.run(_FENCE, processor=processor)
     # By its own rules: ours may not know that one of its services must run at most once.
     transaction = Transaction(session, backend, Rules.from_json(rules), now)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection, event
 
 from queued.model.errors import QueuedError
+from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database
 from queued.store.session import Session
 
@@ -57,11 +58,14 @@ class ServiceTransaction:
 
 @contextlib.contextmanager
 def service_transaction(
-    database: Database, token: str, timeout: float | None
+    database: Database, token: str, timeout: float | None, isolation_level: str | None
 ) -> Iterator[ServiceTransaction]:
     """Begin a service's transaction. It is rolled back unless its session has committed."""
     limit = timeout + _TIMEOUT_SLACK if timeout else None
-    with database.shared_transaction(token, limit) as (connection, session):
+    options = TransactionOptions(
+        token=token, shared=True, timeout=limit, isolation_level=isolation_level
+    )
+    with database.shared_transaction(options) as (connection, session):
         driver: Any = connection.connection.dbapi_connection
         try:
             with database.errors():

@@ -1,6 +1,7 @@
 """Retries or cancels the tasks that an operator has selected, a few hundred at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -69,10 +70,14 @@ def apply(
     selection: Selection,
     *,
     dry_run: bool,
+    within: Session | None = None,
 ) -> Changes:
-    """Carry out an operation on the selected tasks, and return what it changed."""
+    """Carry out an operation on the selected tasks, and return what it changed.
+
+    `within` is a session in the caller's transaction, which then takes all of the changes.
+    """
     # The tasks are chosen once: one that is added or fails again meanwhile is left alone.
-    with database.session() as session:
+    with nullcontext(within) if within else database.session() as session:
         unknown = search.missing(session, selection.ids) if selection.ids else []
         if unknown:
             raise TaskNotFound(unknown[0])
@@ -85,6 +90,8 @@ def apply(
         transaction = Transaction(session, database.backend, rules, session.now())
         if not dry_run:
             trees.lock_trees_of(session, ids)
+            if within and database.backend.reads_snapshot(session):
+                trees.lock_unfinished(session, ids)
             database.notify(session)
         tasks = lifecycle.load(transaction, ids, lock=not dry_run)
         unchanged = set(session.values(still_matching, ids=json_list(ids)))
@@ -98,11 +105,14 @@ def apply(
     # A parent has a lower id than its children, so it goes first and takes them along.
     remaining = (task_id for task_id in chosen if task_id not in changed)
     while ids := list(islice(remaining, _CHUNK)):
-        result = (database.read if dry_run else database.write)(partial(change, ids))
+        if within:
+            result = change(ids, within)
+        else:
+            result = (database.read if dry_run else database.write)(partial(change, ids))
         changed.update(result.ids)
         stopping.update(result.stopping)
         released.update(result.released)
-        if not dry_run:
+        if not dry_run and not within:
             database.yield_write_lock()
     ids = [task_id for task_id in chosen if task_id in changed]
     return Changes(ids, len(changed) - len(ids), sorted(stopping), sorted(released))

@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Select, bindparam, func, select
 from queued.model.errors import InvalidInput
 from queued.model.task import Status
 from queued.model.values import VERBATIM, dump_object, load_object
-from queued.store.expressions import equals_in_order, in_list, json_list
+from queued.store.expressions import equals_in_order, in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import UNFINISHED, q, queue
@@ -25,6 +25,7 @@ _ROOTS = select(func.coalesce(q.root_id, q.id)).where(IDS)
 _OPEN_CHILD = (
     select(q.id).where(_IS_CHILD, UNFINISHED).order_by(q.parent_id.desc(), q.id.desc()).limit(1)
 )
+_OTHER_OPEN_CHILD = _OPEN_CHILD.where(q.id != bindparam("child", type_=BigInteger))
 _child = queue.alias("child")
 # A column for any query of tasks: one of the task's children, or NULL.
 FIRST_CHILD = (
@@ -66,6 +67,28 @@ def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
     """Lock the roots of the trees that these tasks are in."""
     if session.backend.capabilities.row_locks:
         lock_roots(session, session.values(_ROOTS, ids=json_list(ids)))
+
+
+def lock_unfinished(session: Session, ids: Iterable[int]) -> None:
+    """Lock every unfinished task in the trees of these tasks.
+
+    In a transaction that reads from a snapshot, this fails if any of them has changed since.
+    Locking the roots is not enough there, since it would not see a sibling's end.
+    """
+    roots = session.values(_ROOTS, ids=json_list(ids))
+    unfinished = descendants(q.id).where(unindexed(UNFINISHED))
+    session.run(_LOCK, ids=json_list(session.values(unfinished, ids=json_list(set(roots)))))
+
+
+def ancestors_ended_by(session: Session, task_id: int) -> list[int]:
+    """List the ancestors that wait for nothing but this task, from its parent up."""
+    found = []
+    for parent_id in reversed(list(lineage(session, task_id))[:-1]):
+        if session.value(_OTHER_OPEN_CHILD, task=parent_id, child=task_id) is not None:
+            break
+        found.append(parent_id)
+        task_id = parent_id
+    return found
 
 
 def unfinished_child(session: Session, task_id: int) -> int | None:

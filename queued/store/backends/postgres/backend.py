@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql
 
-from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError
+from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError, SerializationFailure
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
@@ -41,8 +41,9 @@ _CONNECTION_DEFAULTS = {
     "tcp_user_timeout": 30_000,
     "fallback_application_name": "queued",
 }
-# A deadlock, a lock timeout and a serialization failure.
-_CONFLICTS = ("40P01", "55P03", "40001")
+# A deadlock and a lock timeout.
+_CONFLICTS = ("40P01", "55P03")
+_SERIALIZATION_FAILURE = "40001"
 # The codes, or their classes, that are about the connection or the server. Any other is about the
 # statement, including those that a trigger makes up.
 _TRANSIENT = ("08", "25", "26", "28", "3D", "40", "42P05", "53", "55006", "57", "58", "72", "XX000")
@@ -105,6 +106,9 @@ class Postgres(ReturningBackend):
             milliseconds = min(options.timeout * 1000, _LONGEST_TIMEOUT_MS)
             session.run(sql.SET_TIMEOUT, milliseconds=f"{milliseconds:.0f}")
 
+    def reads_snapshot(self, session: Session) -> bool:
+        return bool(session.value(sql.READS_SNAPSHOT))
+
     def end_idle(self, session: Session) -> None:
         session.post_scripts(["SET LOCAL synchronous_commit = off"])
         session.script("COMMIT")
@@ -124,7 +128,7 @@ class Postgres(ReturningBackend):
         # Outside autocommit, the driver begins a transaction by itself.
         if not connection.autocommit or _is_in_transaction(connection):
             return False, False
-        session.script("BEGIN")
+        session.script("BEGIN ISOLATION LEVEL READ COMMITTED")
         return True, True
 
     def transaction_state(self, connection: psycopg.Connection[Any]) -> TransactionState:
@@ -136,6 +140,8 @@ class Postgres(ReturningBackend):
     def translate(self, error: Exception, where: str) -> DatabaseError:
         state = getattr(error, "sqlstate", None)
         cause = str(error).strip().partition("\n")[0]
+        if state == _SERIALIZATION_FAILURE:
+            return SerializationFailure(f"{where}: {cause}")
         if state in _CONFLICTS:
             return Conflict(f"{where}: {cause}; another transaction holds rows of the queue")
         if isinstance(error, psycopg.DataError) or (state and not state.startswith(_TRANSIENT)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable
 from threading import Event, Timer
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from queued.store.backends.postgres.backend import Postgres
 
 _CHECK_INTERVAL = 10.0
+_PROBE_SECONDS = 2.0
 _NOTIFY = text("SELECT pg_notify(:channel, :sender)")
 
 
@@ -26,6 +28,7 @@ class PostgresNotifier(Notifier):
 
     def __init__(self, backend: Postgres) -> None:
         self._backend = backend
+        self._pooler_keeps_sessions: bool | None = None
         self.channel = f"queued_{backend.schema}" if backend.schema else "queued"
 
     def notify(self, session: Session, sender: str = "") -> None:
@@ -34,8 +37,13 @@ class PostgresNotifier(Notifier):
     def listen(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
         with self._backend.connect(direct_url) as connection:
             self._backend.prepare(connection)
-            if connection.prepare_threshold is None:
-                raise ListenUnsupported("a pooler passes on no notifications; set listen_url")
+            if connection.prepare_threshold is None and not self._pooler_keeps_sessions:
+                if self._pooler_keeps_sessions is None:
+                    self._pooler_keeps_sessions = self._can_hear(connection, direct_url)
+                if not self._pooler_keeps_sessions:
+                    raise ListenUnsupported(
+                        "a pooler in transaction mode passes on no notifications; set listen_url"
+                    )
             connection.execute(f'LISTEN "{self.channel}"')
             while not stop.is_set():
                 # Whatever was sent before now, or on a connection that has gone silent, is lost.
@@ -43,6 +51,20 @@ class PostgresNotifier(Notifier):
                 for notification in connection.notifies(timeout=_CHECK_INTERVAL):
                     wake(notification.payload)
                 self._check_connection(connection)
+
+    def _can_hear(self, connection: psycopg.Connection[Any], direct_url: URL | None) -> bool:
+        """Tell whether a notification from another connection arrives while this one is idle.
+
+        In transaction mode the LISTEN stays behind on a connection that others share. So it is
+        tried only once, on a channel that nobody else notifies.
+        """
+        channel = f"queued_probe_{secrets.token_hex(8)}"
+        connection.execute(f"LISTEN {channel}")
+        with self._backend.connect(direct_url) as other:
+            other.execute(f"NOTIFY {channel}")
+        heard = list(connection.notifies(timeout=_PROBE_SECONDS, stop_after=1))
+        connection.execute(f"UNLISTEN {channel}")
+        return bool(heard)
 
     def _check_connection(self, connection: psycopg.Connection[Any]) -> None:
         """Raise the driver's error unless the server answers soon."""

@@ -74,6 +74,9 @@ OLD_TRANSACTIONS = text(
 HAS_TABLE = text(
     "SELECT to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name))) IS NOT NULL"
 )
+READS_SNAPSHOT = text(
+    "SELECT current_setting('transaction_isolation') IN ('repeatable read', 'serializable')"
+)
 LOCK_NAME = text("SELECT pg_advisory_xact_lock(hashtext(:name))")
 # A server can miss the end of its client, and would then keep that client's locks for hours.
 SET_TIMEOUT = text(
@@ -98,7 +101,8 @@ def begin(options: TransactionOptions) -> list[str]:
         settings["synchronous_commit"] = "off"
     # For the transaction only, because a pooler in transaction mode keeps no session settings.
     calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-    return ["BEGIN ISOLATION LEVEL READ COMMITTED", *([f"SELECT {calls}"] if calls else [])]
+    level = f" ISOLATION LEVEL {options.isolation_level.upper()}" if options.isolation_level else ""
+    return [f"BEGIN{level}", *([f"SELECT {calls}"] if calls else [])]
 
 
 @cache

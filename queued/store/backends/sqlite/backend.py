@@ -20,6 +20,7 @@ from queued.store.backends.base import Capabilities, TransactionOptions, Transac
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.returning import ReturningBackend
 from queued.store.backends.sqlite import sql
+from queued.store.backends.sqlite.lease_files import LeaseFiles
 from queued.store.backends.sqlite.notifier import SQLiteNotifier
 from queued.store.session import Compiler, Session, as_named
 from queued.store.statements import (
@@ -27,6 +28,9 @@ from queued.store.statements import (
 )
 
 _OLDEST_VERSION = (3, 35)
+# The release that fixed the WAL reset bug, and its backports by series.
+_WAL_RESET_FIX = (3, 51, 3)
+_WAL_RESET_BACKPORTS = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
 # SQLite's own wait backs off until a busy writer starves the rest, so we ask again and again.
 _BUSY_TIMEOUT = 0.01
 _READ_TIMEOUT = 60
@@ -59,6 +63,7 @@ class SQLite(ReturningBackend):
             raise ConfigError(f"SQLite {sqlite3.sqlite_version} is too old; queued needs 3.35")
         # The real path outlives a release folder that has a link to the file.
         self.path = Path(os.path.realpath(url.database or ""))
+        self._lease_files = LeaseFiles(self.path)
         super().__init__(url.set(database=str(self.path), query={}), schema)
 
     def connect(self) -> sqlite3.Connection:
@@ -115,6 +120,15 @@ class SQLite(ReturningBackend):
 
     def lock_name(self, session: Session, name: str) -> None:
         """Do nothing, since the write lock excludes every other transaction."""
+
+    def extend_lease(self, processor_id: int, seconds: float) -> bool:
+        return self._lease_files.extend(processor_id, time.time() + seconds)
+
+    def lease_extended_until(self, processor_id: int) -> float:
+        return self._lease_files.extended_until(processor_id)
+
+    def forget_lease_extension(self, processor_id: int) -> None:
+        self._lease_files.remove(processor_id)
 
     def caller_cursor(self, connection: sqlite3.Connection) -> Any:
         cursor = connection.cursor()
@@ -183,6 +197,16 @@ class SQLite(ReturningBackend):
 
     def version(self, session: Session) -> str:
         return f"SQLite {sqlite3.sqlite_version}"
+
+    def known_bugs(self) -> list[str]:
+        version = sqlite3.sqlite_version_info
+        if version >= _WAL_RESET_BACKPORTS.get(version[:2], _WAL_RESET_FIX):
+            return []
+        return [
+            f"SQLite {sqlite3.sqlite_version} has the WAL reset bug, which in rare cases corrupts "
+            "a file that several processes write to; unless your system has patched it, use a "
+            "Python with SQLite 3.51.3 or later (or 3.50.7 or 3.44.6), and keep backups"
+        ]
 
 
 def _is_busy(error: Exception) -> bool:
