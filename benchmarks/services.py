@@ -1,7 +1,12 @@
 """The services that queued's workers load."""
 
+import random
+
 from benchmarks.handler import handle, handle_async
 from queued import Fail, Task, service
+
+# It does not compress, as little real text does at this size.
+RESULT = random.Random(0).randbytes(1024).hex()
 
 
 @service("bench.task")
@@ -12,7 +17,7 @@ def task(payload: dict) -> None:
 @service("bench.result")
 def with_result(payload: dict) -> str:
     handle(payload["n"])
-    return "x" * 2048
+    return RESULT
 
 
 @service("bench.thread", shared=True)

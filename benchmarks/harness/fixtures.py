@@ -48,6 +48,14 @@ def insert_finished(database: Database, count: int, run_category: str) -> None:
     )
 
 
+def inserted(new: NewDatabase, workload: Workload) -> Database:
+    """queued's tables, with only this workload in them, added with SQL."""
+    database = empty_queue(new)
+    insert_workload(database, workload)
+    database.settle()
+    return database
+
+
 def insert_workload(database: Database, workload: Workload) -> Workload:
     """Add it behind the rows that are there, and return it with those marked as its backdrop."""
     after_id = database.scalar("SELECT coalesce(max(id), 0) FROM queue")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.contenders import draining, peer_draining
 from benchmarks.harness.figures import Figure
-from benchmarks.harness.fixtures import backlog
+from benchmarks.harness.fixtures import backlog, inserted
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import HUEY, OBAN, PGQUEUER, PROCRASTINATE
 from benchmarks.harness.workload import Workload
@@ -88,6 +88,19 @@ def on_sqlite(bench: Bench) -> Iterator[Figure]:
         at_least=10,
         chart="SQLite: 8 ordered categories, against no order",
     )
+
+
+@scenario("drain-results")
+def with_results(bench: Bench) -> Iterator[Figure]:
+    """No-op tasks that return 2 KB, against those that return nothing."""
+    plain = Workload(bench.size(2 * TASKS), categories=8)
+    large = Workload(plain.tasks, categories=8, model="bench.result")
+    standings = bench.compare(
+        draining("queued", inserted(bench.postgres, large), large),
+        draining("no result", inserted(bench.postgres, plain), plain),
+    )
+    rates = standings.best("queued"), standings.best("no result")
+    yield Figure("No-op tasks that return 2 KB", "tasks/s", *rates, at_least=0.5)
 
 
 def _against_pgqueuer(bench: Bench, name: str, categories: int, target: float) -> Figure:
