@@ -5,6 +5,7 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
+from queued.cli.php import import_
 from queued.formatting import relative
 from queued.model.errors import DatabaseError
 
@@ -91,12 +92,15 @@ def schedules(app: App, count: int, as_json: bool) -> None:
 
 @click.group()
 def db() -> None:
-    """Create or upgrade the tables.
+    """Create or upgrade the tables, or import a PHP queue.
 
     \b
     Example:
       queue db upgrade
     """
+
+
+db.add_command(import_)
 
 
 @db.command()

@@ -15,7 +15,7 @@ from tests.support.programs import SCRIPTS
 pytestmark = pytest.mark.any_database
 
 COMMANDS = dict(references.commands())
-WITHOUT_A_REPORT = {"queue", "queue processor", "queue web", "queue lock", "queue db"}
+WITHOUT_A_REPORT = {"queue", "queue processor", "queue web", "queue lock", "queue db", "queue php"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

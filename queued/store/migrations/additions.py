@@ -11,7 +11,7 @@ VERSION = "0002"
 
 def steps(target: Target) -> list[Step]:
     """Return the steps in the order in which they run."""
-    return [_create_migrations_table(target)]
+    return [_create_migrations_table(target), _create_imports_table(target)]
 
 
 def _create_migrations_table(target: Target) -> Step:
@@ -24,3 +24,12 @@ def _create_migrations_table(target: Target) -> Step:
         # Roles that were granted the released tables alone must be able to see what has run.
         statements.append(f"GRANT SELECT ON {table} TO PUBLIC")
     return Step(VERSION, "create queue_migrations", statements)
+
+
+def _create_imports_table(target: Target) -> Step:
+    statement = (
+        f"CREATE TABLE IF NOT EXISTS {target.qualified('queue_imports')}"
+        " (source VARCHAR(700) NOT NULL, old_id BIGINT NOT NULL, task_id BIGINT NOT NULL,"
+        " PRIMARY KEY (source, old_id))"
+    )
+    return Step(VERSION, "create queue_imports", [statement])

@@ -1,0 +1,1 @@
+"""Copies the unfinished tasks of another queue's table, for `queue db import`."""
