@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from queued.model.exact_numbers import ExactFloat
+
 Schema = Mapping[str, Any]
 Path = tuple[str | int, ...]
 
@@ -85,6 +87,8 @@ class Aliases:
 
     def rekeyed(self, value: Any, dumped: Any) -> Any:
         """Return `dumped`, which is `value` by field names, under the keys that are read."""
+        if isinstance(value, ExactFloat) and dumped == value:
+            return value
         if getattr(value, "__pydantic_root_model__", False):
             return self.rekeyed(value.root, dumped)
         known = (self._by_class[kind] for kind in type(value).__mro__ if kind in self._by_class)

@@ -17,7 +17,7 @@ from queued.model.aliases import Aliases
 Purpose = Literal["input", "result", "message"]
 
 _SEQUENCES = (list, tuple, set, frozenset, deque)
-_AS_IT_IS = 'to store what it dumps, pass its model_dump(mode="json")'
+_AS_IT_IS = 'to store it all the same, pass a dict, such as its model_dump(mode="json")'
 
 
 def json_form(value: Any, purpose: Purpose) -> Any:
@@ -46,7 +46,9 @@ def _object_form(value: Mapping[Any, Any], purpose: Purpose) -> dict[str, Any]:
     result = {}
     for key, item in value.items():
         form = json_form(key, purpose)
-        if isinstance(form, dict | list):
+        # pydantic finds no member for the key "1" in an enum whose value is 1, unless it is an int.
+        is_unreadable = isinstance(key, Enum) and not isinstance(key, int | float)
+        if isinstance(form, dict | list) or (is_unreadable and not isinstance(form, str)):
             raise TypeError(f"a key of type {type(key).__name__} has no JSON form; make it text")
         text = str.__str__(form) if isinstance(form, str) else json.dumps(form, allow_nan=False)
         if text in result:
@@ -127,47 +129,69 @@ def _record_form(value: Any, purpose: Purpose) -> Any:
         form = _dumped(value, by_alias=True)
     else:
         form = aliases.rekeyed(value, _dumped(value, by_alias=False))
-    # Nothing has validated a standard dataclass, so its values may still need converting.
-    can_lose_fields = is_pydantic or not all(field.init for field in dataclasses.fields(value))
-    if purpose == "input" and can_lose_fields:
-        _check_round_trip(value, aliases.adapted(form) if aliases.need_adapting else form, adapter)
+    if purpose == "input":
+        readable = aliases.adapted(form) if aliases.need_adapting else form
+        _check_round_trip(value, readable, adapter, is_validated=is_pydantic)
     return form
 
 
-def _check_round_trip(value: object, form: Any, adapter: Any) -> None:
+def _check_round_trip(value: object, form: Any, adapter: Any, *, is_validated: bool) -> None:
+    """Raise ValueError if the value's own class would read its form as another value.
+
+    Nothing has validated a standard dataclass, so whether it fits is left to its service.
+    """
     from pydantic import ValidationError
 
     name = type(value).__name__
     try:
         received = adapter.validate_json(json.dumps(form, allow_nan=False))
     except ValidationError as error:
+        if not is_validated:
+            return
         problem = error.errors()[0]
         where = ".".join(map(str, (name, *problem["loc"])))
-        raise ValueError(
-            f"{where} could not be read back ({problem['msg']}); {_AS_IT_IS}"
-        ) from None
-    if changed := _first_change(value, received, name):
+        cause = f"{where} could not be read back ({problem['msg']})"
+        raise ValueError(f"{cause}; {_AS_IT_IS}") from None
+    if changed := _first_change(value, received, name, may_convert=not is_validated):
         raise ValueError(
             f"{changed} would arrive changed, as happens to an excluded field, a subclass's field, "
             f"or one that a validator or serializer alters; {_AS_IT_IS}"
         )
 
 
-def _first_change(sent: Any, received: Any, path: str) -> str | None:
+def _first_change(sent: Any, received: Any, path: str, *, may_convert: bool) -> str | None:
     """Return the path of the first value that differs. An untyped one may arrive as its JSON."""
     names = _field_names(sent)
     pairs: Any
     if names is not None and _field_names(received) is not None:
+        if not (isinstance(sent, type(received)) or isinstance(received, type(sent))):
+            return path
         pairs = ((name, getattr(sent, name, None), getattr(received, name, None)) for name in names)
-    elif isinstance(sent, Mapping) and isinstance(received, Mapping) and len(sent) == len(received):
-        pairs = zip(sent, sent.values(), received.values(), strict=True)
+    elif isinstance(sent, Mapping) and isinstance(received, Mapping):
+        if len(sent) != len(received):
+            return path
+        # A TypedDict comes back in its own order, and other keys may come back as text.
+        same_keys = sent.keys() == received.keys()
+        values = [received[key] for key in sent] if same_keys else received.values()
+        pairs = zip(sent, sent.values(), values, strict=True)
     elif isinstance(sent, list | tuple) and isinstance(received, list | tuple):
         if len(sent) != len(received):
             return path
         pairs = zip(range(len(sent)), sent, received, strict=True)
-    elif sent == received or json_form(sent, "message") == json_form(received, "message"):
-        return None
     else:
-        return None if names is not None and json_form(sent, "result") == received else path
-    changes = (_first_change(before, after, f"{path}.{key}") for key, before, after in pairs)
-    return next(filter(None, changes), None)
+        is_converted = may_convert and received is not None and type(sent) is not type(received)
+        return None if is_converted or _is_equivalent(sent, received) else path
+    for key, before, after in pairs:
+        if changed := _first_change(before, after, f"{path}.{key}", may_convert=may_convert):
+            return changed
+    return None
+
+
+def _is_equivalent(sent: object, received: object) -> bool:
+    try:
+        if sent == received or json_form(sent, "message") == json_form(received, "message"):
+            return True
+        return bool(json_form(sent, "result") == received)
+    except (TypeError, ValueError):
+        # A class with a serializer of its own need not be comparable. NaN, though, was lost.
+        return type(sent) is type(received)

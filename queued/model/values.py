@@ -19,7 +19,6 @@ MAX_INTEGER = 2**31 - 1
 
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_TEXT = frozenset({str})
 
 
 def _refuse_constant(name: str) -> None:
@@ -51,12 +50,13 @@ def _is_plain(value: Any) -> bool:
     """Tell whether a value consists of JSON's own types, so that it needs no converting."""
     kind = type(value)
     if kind is dict:
-        if not _TEXT.issuperset(map(type, value)):
-            return False
-        value = value.values()
-    elif kind is not list:
-        return kind in _SCALARS
-    return _SCALARS.issuperset(map(type, value)) or all(map(_is_plain, value))
+        for key, item in value.items():
+            if type(key) is not str or not (type(item) in _SCALARS or _is_plain(item)):
+                return False
+        return True
+    if kind is list:
+        return _SCALARS.issuperset(map(type, value)) or all(map(_is_plain, value))
+    return kind in _SCALARS
 
 
 def dump_json(value: object, what: str, purpose: "Purpose" = "input") -> str:

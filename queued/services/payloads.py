@@ -149,7 +149,7 @@ def _with_exact_numbers(text: str, has_decimals: bool) -> Any:
     def read_number(written: str) -> float:
         nonlocal matters
         number = read_keeping_spelling(written)
-        if abs(number) >= _LARGEST_EXACT_INTEGER:
+        if isinstance(number, ExactFloat) and abs(number) >= _LARGEST_EXACT_INTEGER:
             from decimal import Decimal
 
             if (whole := int(Decimal(written))) == Decimal(written):

@@ -219,6 +219,28 @@ class Stamped:
     stamp: int = field(init=False, default=0)
 
 
+@dataclass
+class Box:
+    content: Any
+    total: Decimal = Decimal(0)
+
+
+@dataclass
+class Doubled:
+    count: int
+
+    def __post_init__(self):
+        self.count *= 2
+
+
+class Cat(BaseModel):
+    name: str = ""
+
+
+class Twins(BaseModel):
+    pet: Animal | Cat
+
+
 def stamped():
     made = Stamped()
     made.stamp = 5
@@ -233,6 +255,10 @@ def stamped():
         (Kennel(guest=Dog(tricks=2)), "Kennel.guest.tricks"),
         (Kennel(guest=Animal(), weight=float("inf")), "Infinity|Kennel.weight"),
         (stamped(), "Stamped.stamp"),
+        (Box({1: "a", "1": "b"}), "Box.content would"),
+        (Doubled(1), "Doubled.count would"),
+        (Twins(pet=Cat()), "Twins.pet would"),
+        ({Enum("Level", "LOW").LOW: 1}, "key of type Level"),
         ({1: "a", "1": "b"}, 'two keys would both become "1"'),
         ({Carrier.POST: 1, "post": 2}, "two keys"),
         ({(1, 2): 3}, "key of type tuple"),
@@ -240,11 +266,29 @@ def stamped():
         (pydantic.SecretStr("hunter2"), "secret"),
         (b"\xff", "utf-8"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_what_would_arrive_changed_is_refused(value, cause):
     with pytest.raises(InvalidInput, match=cause):
         dump_json({"it": value}, "payload")
+
+
+def test_a_standard_dataclass_may_hold_values_that_still_need_converting():
+    total = VERBATIM.decode("12345678901234567.89")
+
+    assert received(Box, Box(1e23, total)) == Box(1e23, Decimal("12345678901234567.89"))
+    assert received(Box, Box(None, "1.5")).total == Decimal("1.5")
+
+
+def test_a_class_with_a_serializer_of_its_own_needs_no_equality():
+    class Money:
+        def __init__(self, cents):
+            self.cents = cents
+
+    read, write = pydantic.PlainValidator(Money), pydantic.PlainSerializer(lambda it: it.cents)
+    kind = pydantic.create_model("Order", total=(Annotated[Any, read, write], ...))
+
+    assert received(kind, kind(total=12)).total.cents == 12
 
 
 def test_an_untyped_field_of_a_model_arrives_in_its_json_form():

@@ -153,3 +153,17 @@ def test_a_removed_schedule_misses_no_ticks_unless_it_was_another_processors(
     configure(["job"], [])
 
     assert bool(fired("0 * * * *", [at("2026-01-09T09:40+01:00")])) == fires
+
+
+def test_a_schedule_that_was_removed_for_a_run_does_not_fire_when_it_is_back(project):
+    entry = {"job": {"cron": "0 0 1 1 *", "model": "echo", "run_category": "back"}}
+    project.configure(schedules=entry)
+    project.drain()
+    project.configure(schedules=None)
+    project.drain()
+    project.sql("UPDATE queue_schedules SET next_at = '2020-01-01'")
+    project.configure(schedules=entry)
+
+    project.drain()
+
+    assert project.queue.count(category="back") == 0
