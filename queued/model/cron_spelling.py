@@ -78,7 +78,8 @@ def _fields_of(line: str) -> list[str]:
     year = fields.pop() if is_aws or len(fields) == 7 else None
     is_quartz = len(fields) == 6 and fields[3] == "?"
     fields = ["*" if field == "?" else field for field in fields]
-    if (year or is_quartz) and _DAY_NUMBER.search(fields[-1]):
+    numbers = _DAY_NUMBER.findall(fields[-1])
+    if (year or is_quartz) and numbers and "0" not in numbers:
         sunday_first, monday_first = (_with_named_days(fields, first) for first in (1, 0))
         raise InvalidInput(
             f'schedulers number the days differently; write "{sunday_first}" if 1 is Sunday '
@@ -135,7 +136,7 @@ def _term(term: str, name: str, values: range) -> str:
     span, _, step = term.partition("/")
     if step.isdecimal() and int(step) > len(values):
         unit = {"seconds": "s", "minutes": "m", "hours": "h"}.get(name)
-        remedy = _interval_remedy(f"{step}{unit}" if unit else "")
+        remedy = _interval_remedy(f"{step}{unit}" if unit else "0")
         raise InvalidInput(f"a step starts again after {len(values)} {name}; {remedy}")
     if name == "days" and re.fullmatch(r"(?i)\d+W|L-\d+", term):
         raise InvalidInput(f"{term} is not supported; write a day's number, L (the last) or LW")

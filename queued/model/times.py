@@ -51,10 +51,12 @@ def _read_duration(text: str, *, as_timedelta: bool = False) -> object:
         )
     for unit in () if _UNIT_OF_A_CLOCK.search(text) else _UNIT_M.finditer(text):
         before, after = text[: unit.start()], text[unit.end() :]
-        if unit[2] == "M" or _YEARS_LAST.search(before):
+        if (unit[2] == "M" or _YEARS_LAST.search(before)) and pytimeparse2.parse(text) is not None:
             minutes, months = (f"{before}{unit[1]}{name}{after}" for name in ("min", "mo"))
             if not before:
                 minutes = f"{unit[1]}m{after}"
+            elif not _YEARS_LAST.search(before):
+                months = f"{unit[1]}mo {before}{after}"  # The larger unit goes first.
             raise InvalidInput(
                 f'"{text}" can be read in two ways; write "{minutes}" for {unit[1]} minutes '
                 f'or "{months}" for {unit[1]} months'

@@ -14,10 +14,14 @@ _WORDS = {
     r"weekends?": "sat,sun",
     r"daily|every\s*day|from|between|on|at": "",
     r"all\s*day|24/7": "00:00-24:00",
+    r"23:59:59": "24:00",
     r"noon": "12:00pm",
     r"midnight": "12:00am",
 }
 _DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+_NUMBERED_DAYS = re.compile(r"\s*[0-7]([-,][0-7])*(?=\s+\d\d?:)")
+_DAY_AND_TIME = rf"({'|'.join(_DAYS)})[a-z]*[\s:]+(\d\d?:\d\d)"
+_SPAN = re.compile(rf"\s*{_DAY_AND_TIME}-{_DAY_AND_TIME}\s*")
 
 
 def standard_window(text: str) -> str:
@@ -35,7 +39,11 @@ def standard_window(text: str) -> str:
     if zone := re.search(r"\s(UTC|[A-Z]\w+/[A-Z]\w{3}[\w/]*)\s*$", text):
         rest = standard_window(text[: zone.start()])
         raise InvalidInput(f'"{text}" is not a window; write "{rest}" and timezone = "{zone[1]}"')
-    windows = _windows_in(loose)
+    if numbered := _NUMBERED_DAYS.match(loose):
+        days = re.sub(r"\d", lambda day: _DAYS[int(day[0]) - 1], numbered[0])
+        named = standard_window(days + loose[numbered.end() :])
+        raise InvalidInput(f'"{text}" is not a window; name the days. If 1 is Monday: "{named}"')
+    windows = _spanning_days(loose) or _windows_in(loose)
     try:
         for window in windows or [text]:
             parse_window(window)
@@ -48,6 +56,20 @@ def standard_window(text: str) -> str:
     if hours and _is_a_guess(hours):
         raise InvalidInput(f'"{text}" is not a window; if you mean "{windows[0]}", write that')
     return windows[0]
+
+
+def _spanning_days(loose: str) -> list[str]:
+    """Return the windows that cover a span such as "fri 22:00-mon 06:00", if the text is one."""
+    if not (span := _SPAN.fullmatch(loose)):
+        return []
+    first, opens, closes = _DAYS.index(span[1]), span[2].zfill(5), span[4].zfill(5)
+    nights = (_DAYS.index(span[3]) - first) % 7 or (7 if closes <= opens else 0)
+    days = [_DAYS[(first + night) % 7].title() for night in range(nights + 1)]
+    if nights == 0 or (nights == 1 and closes < opens):
+        return [f"{days[0]} {opens}-{closes}"]
+    whole = [f"{','.join(days[1:-1])} 00:00-24:00"] if nights > 1 else []
+    last = [f"{days[-1]} 00:00-{closes}"] if closes != "00:00" else []
+    return [f"{days[0]} {opens}-24:00", *whole, *last]
 
 
 def _windows_in(loose: str) -> list[str]:

@@ -263,7 +263,7 @@ def stamped():
         ({Carrier.POST: 1, "post": 2}, "two keys"),
         ({(1, 2): 3}, "key of type tuple"),
         (Decimal("NaN"), "NaN"),
-        (pydantic.SecretStr("hunter2"), "secret"),
+        (pydantic.SecretStr("hunter2"), "[Ss]ecret"),
         (b"\xff", "utf-8"),
     ],
     ids=range(15),

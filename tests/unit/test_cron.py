@@ -98,6 +98,7 @@ def test_another_schedulers_line_is_read(written, standard):
         ("@every 15m", ["*/15 * * * *"]),
         ("rate(2 hours)", ["0 */2 * * *"]),
         ("*/120 * * * *", ["0 */2 * * *"]),
+        ("0 0 */45 * *", ["*/10 * * * *"]),
         ("CRON_TZ=Europe/Paris 0 3 * * *", ["0 3 * * *"]),
         ("0 3 * * * /usr/bin/report", ["0 3 * * *"]),
         ("H/15 H(2-4) * * *", ["*/15 2 * * *"]),

@@ -44,6 +44,7 @@ def test_a_duration_with_one_meaning_is_read(text, seconds):
         ("6M", '"6m".*"6mo"'),
         ("6 M", '"6m".*"6mo"'),
         ("1y6m", '"1y6min".*"1y6mo"'),
+        ("1d6M", '"1d6min".*"6mo 1d"'),
         ("12:00", '"12h".*"12m"'),
         ("1:30", '"1h30m".*"1m30s"'),
     ],
@@ -53,7 +54,7 @@ def test_a_duration_with_two_meanings_is_refused_with_both_spellings(read, text,
         read(text)
 
 
-@pytest.mark.parametrize("text", ["1.2.3s", ".s", "1,5h", "1h30", "|5m", "nan", "-1s"])
+@pytest.mark.parametrize("text", ["1.2.3s", ".s", "1,5h", "1h30", "PT5M", "|5m", "nan", "-1s"])
 def test_a_malformed_duration_is_refused(text):
     with pytest.raises(InvalidInput, match="not a duration"):
         parse_duration(text)
