@@ -40,7 +40,7 @@ def standard_window(text: str) -> str:
         rest = standard_window(text[: zone.start()])
         raise InvalidInput(f'"{text}" is not a window; write "{rest}" and timezone = "{zone[1]}"')
     if numbered := _NUMBERED_DAYS.match(loose):
-        days = re.sub(r"\d", lambda day: _DAYS[int(day[0]) - 1], numbered[0])
+        days = re.sub(r"\d", lambda day: _DAYS[int(day[0]) - 1].title(), numbered[0])
         named = standard_window(days + loose[numbered.end() :])
         raise InvalidInput(f'"{text}" is not a window; name the days. If 1 is Monday: "{named}"')
     windows = _spanning_days(loose) or _windows_in(loose)
