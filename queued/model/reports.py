@@ -28,7 +28,8 @@ class CategoryStatus:
 class Problem:
     """Says what work a processor cannot start or store, and why.
 
-    `kind` is one of: worker, database, task, schedule. The first two affect all its categories.
+    `kind` is one of: worker, database, task, schedule, takeover. The first two affect all of the
+    processor's categories.
     """
 
     kind: str

@@ -11,7 +11,7 @@ from typing import Any
 from queued.logs import make_logger
 from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
-from queued.model.errors import Conflict, DatabaseError, LeaseLost
+from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused
 from queued.model.requests import Request
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
@@ -90,6 +90,8 @@ class InlineExecutor:
         self._run_cycle()
         if isinstance(raised, KeyboardInterrupt):
             raise raised
+        if problem := self._dispatcher.stall_of(task.id):
+            raise Refused(f"this processor {problem.message}")
         return raised
 
     def skip_delay(self) -> bool:
@@ -180,6 +182,7 @@ class InlineExecutor:
                     raise
                 continue
             self._results.ack(result.stored)
+            self._threads.problems.report("dispatch", self._dispatcher.problems())
             outcome_log.log_cycle(self._log, result, quiet=True)
             self._metrics.add_cycle(result)
             if result.recovered:

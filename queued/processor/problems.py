@@ -6,6 +6,9 @@ from typing import Any
 
 from queued.model.reports import Problem
 
+# A transient error becomes a problem once it has gone on for this long.
+LASTING_SECONDS = 5.0
+
 
 class Problems:
     """Holds the present problems of each part of a processor. Any thread may use it."""

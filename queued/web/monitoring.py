@@ -65,7 +65,7 @@ class _Collector:
             "queued_problems", "Work that live processors cannot start or store.", labels=["kind"]
         )
         kinds = [problem.kind for processor in alive for problem in processor.problems]
-        for kind in "worker", "database", "task", "schedule":
+        for kind in "worker", "database", "task", "schedule", "takeover":
             problems.add_metric([kind], kinds.count(kind))
         return problems
 

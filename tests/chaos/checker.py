@@ -149,6 +149,16 @@ def leftovers_refused(timeline):
             yield f"a {kind} of task {task_id} was allowed to write to a task"
 
 
+def refusals_contained(timeline):
+    """Only a trial whose own outcome cannot be stored fails for that."""
+    for task in timeline.tasks.values():
+        # An outage also gives a transactional task this error.
+        for failure in task.history if task.row.model != "ledger" else ():
+            is_own = failure.step == RUN and failure.trial <= task.plan.get("unstorable", 0)
+            if failure.error_type == "DatabaseError" and not is_own:
+                yield f"{task} failed trial {failure.trial} for another task's outcome"
+
+
 def producers_undisturbed(timeline):
     """On SQLite no fault takes the database away, so no add may fail."""
     if timeline.evidence.options.database == "sqlite":
@@ -171,6 +181,7 @@ CHECKS = [
     ledger_exact,
     trees_whole,
     leftovers_refused,
+    refusals_contained,
     producers_undisturbed,
     processes_sound,
 ]

@@ -4,6 +4,7 @@ import dataclasses
 from itertools import pairwise
 
 from tests.chaos import checker
+from tests.chaos.evidence import FailedStart
 from tests.chaos.levels import Level
 
 FORGERIES = []
@@ -73,6 +74,11 @@ def double_a_child(evidence, timeline):
 @caught_by(checker.leftovers_refused)
 def let_a_leftover_thread_write(evidence, timeline):
     evidence.journal.append(["stray", next(iter(timeline.tasks)), "thread", "accepted"])
+
+
+@caught_by(checker.refusals_contained)
+def fail_a_neighbour_of_a_refused_outcome(evidence, timeline):
+    evidence.history.append(FailedStart(_uneventful(timeline)[0].row.id, "run", 1, "DatabaseError"))
 
 
 @caught_by(checker.producers_undisturbed)

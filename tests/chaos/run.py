@@ -19,6 +19,7 @@ from tests.support.postgres import Postgres
 from tests.support.processes import is_alive
 from tests.support.project import REPOSITORY, Project
 from tests.support.proxy import Proxy
+from tests.support.triggers import refuse
 from tests.support.waiting import wait_until
 
 _UNSETTLED = (
@@ -121,6 +122,7 @@ class _Run:
         project.queue.list()  # creates the tables
         project.queue.close()
         project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
+        refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
 
     def _start_producer(self, name):
         options = self.options

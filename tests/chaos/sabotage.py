@@ -21,7 +21,7 @@ def fencing():
     from queued.store.coordination import processors
 
     patch.object(processors, "_FENCE", sqlalchemy.select(1)).start()
-    patch.object(processors, "_REMOVE", processors._REMOVE[:1]).start()
+    patch.object(processors, "_UNREGISTER", sqlalchemy.select(1)).start()
 
 
 SABOTAGES = {"exclusion": exclusion, "fencing": fencing}

@@ -22,7 +22,12 @@ def _witnessed(task):
     except Exception:
         journal.write("raise", *start)
         raise
-    journal.write("return", *start)
+    journal.write("unstorable" if _is_unstorable(task) else "return", *start)
+
+
+def _is_unstorable(task):
+    """Whether this start returns a result that the run's trigger refuses."""
+    return task.step == "run" and task.number_of_trials <= task.payload.get("unstorable", 0)
 
 
 def _meddle(kind, task):
@@ -73,7 +78,7 @@ def _act(task, start):
         os._exit(1)
     if trial <= plan.get("raises", 0):
         raise ValueError(f"{plan['name']} fails".ljust(plan.get("error_size", 0), "."))
-    return trial
+    return "unstorable" if _is_unstorable(task) else trial
 
 
 @service("plain")

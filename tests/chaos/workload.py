@@ -80,6 +80,9 @@ def _task(random, name, lease, depth, endless):
         payload["forks"] = True
     elif trouble > 0.98:
         payload["leaves_thread"] = True
+    elif trouble > 0.97 and not endless:
+        # Not in a held category: the rest of a batch has run by the time of the refusal.
+        payload["unstorable"] = 1 if trouble > 0.973 else 3
     return task
 
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Set
 from math import inf
 from time import monotonic
 
+from queued.model.batch import Lane
+from queued.model.reports import Problem
+from queued.processor.problems import LASTING_SECONDS
 from queued.processor.results import Unstored
 from queued.store.session import Session
 from queued.store.tasks import recording
@@ -33,6 +36,8 @@ class LockContention:
         self._clock = clock
         self._skip_until = -inf
         self._locked_since = 0.0
+        # The locked task that keeps each lane's results from being stored, and since when.
+        self._unstorable: dict[Lane, tuple[int, float]] = {}
 
     @property
     def skip_locked(self) -> bool:
@@ -45,6 +50,20 @@ class LockContention:
             return inf
         delay = max(len(self.locked) / _LOCKED_PER_SECOND, LOCKED_RETRY)
         return self._locked_since + min(delay, _LONGEST_RETRY)
+
+    def problems(self) -> list[Problem]:
+        """Describe the results that a lock has kept from being stored for long."""
+        return [
+            Problem(
+                "task",
+                f'cannot go on with "{category}": another transaction keeps task {task_id} locked; '
+                "commit it or roll it back",
+                category,
+                task_id,
+            )
+            for (category, _), (task_id, since) in self._unstorable.items()
+            if since + LASTING_SECONDS <= self._clock()
+        ]
 
     def blocks(self, category: str) -> bool:
         return category in self.locked or category in self.stalled
@@ -60,6 +79,7 @@ class LockContention:
 
     def storable(self, session: Session, unstored: Unstored) -> Unstored:
         """Leave out what touches a locked row, with the other results of its lane."""
+        before, self._unstorable = self._unstorable, {}
         if not self.skip_locked:
             return unstored
         results, updates = unstored
@@ -69,7 +89,14 @@ class LockContention:
         if not locked:
             return unstored
         self.note_conflict()
-        stuck = {results[key].claim.lane for key in results if needed[key] & locked}
+        stuck = {
+            results[key].claim.lane: min(needed[key] & locked)
+            for key in results
+            if needed[key] & locked
+        }
+        self._unstorable = {
+            lane: before.get(lane, (task_id, self._clock())) for lane, task_id in stuck.items()
+        }
         return Unstored(
             {key: result for key, result in results.items() if result.claim.lane not in stuck},
             {key: update for key, update in updates.items() if update.task_id not in locked},

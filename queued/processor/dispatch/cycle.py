@@ -2,25 +2,35 @@
 
 from collections.abc import Set
 from dataclasses import replace
+from functools import partial
 from math import inf
 from time import monotonic
 
-from queued.model.errors import Conflict, DatabaseError
+from queued.model.errors import Conflict, DatabaseError, Refused
+from queued.model.reports import Problem
+from queued.model.rules import Rules
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
+from queued.processor.dispatch.isolator import Isolator, Suspects
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.planner import Cycle, Plan, Planner
 from queued.processor.dispatch.scheduler import Scheduled, Scheduler
+from queued.processor.dispatch.stalls import Stalls
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.processor.results import Unstored
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import processors
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.session import Session
-from queued.store.tasks import claiming, recording
+from queued.store.tasks import claiming
 from queued.store.tasks.claiming import Claimant
 from queued.store.tasks.recording import Recorded
+from queued.store.tasks.refusals import Attempts
 from queued.store.transaction import Transaction
+
+# A refusal that is about a row which the cycle itself made has no culprit until that row is stored.
+_MOST_UNEXPLAINED = 3
+_NO_PARKING_SECONDS = 60.0
 
 
 class Dispatcher:
@@ -32,7 +42,14 @@ class Dispatcher:
         self._lease = lease
         self._options = lease.transaction_options(DISPATCH)
         self._contention = LockContention(self._database.backend.capabilities.row_locks)
-        self._scheduler = Scheduler(self._contention)
+        self._stalls = Stalls()
+        self._contention.stalled = self._stalls.categories
+        self._scheduler = Scheduler(self._contention, self._stalls)
+        self._isolator = Isolator(lease.id, self._attempts, self._scheduler, self._stalls)
+        self._rules = Rules()
+        # How many cycles in a row were refused with no task or schedule to blame.
+        self._unexplained = 0
+        self._no_parking_until = 0.0
         self._planner = Planner(self._contention)
         # The lanes as of the last commit, and the number of the latest cycle.
         self._lanes = OwnedLanes(lease.id)
@@ -45,6 +62,13 @@ class Dispatcher:
     def is_in_doubt(self) -> bool:
         return self._in_doubt is not None
 
+    def problems(self) -> list[Problem]:
+        """Describe the work that has stalled."""
+        return self._stalls.problems() + self._contention.problems()
+
+    def stall_of(self, task_id: int) -> Problem | None:
+        return self._stalls.problem_of(task_id)
+
     def run_cycle(self, request: CycleRequest) -> CycleResult:
         """Store the request's results and claim new work.
 
@@ -55,8 +79,10 @@ class Dispatcher:
             recovered = self._recover()
             if recovered:
                 return recovered
-            with self._connection.session() as session:
-                return self._run(session, request)
+            self._rules = request.settings.rules
+            if self._stalls.retry_if_due():
+                self._planner.search_again()
+            return self._run_past_refusals(request)
         except DatabaseError as error:
             self._planner.search_again()
             self._scheduler.forget_ticks()
@@ -66,18 +92,42 @@ class Dispatcher:
                 self._connection_lost = True
             raise
 
-    def _run(self, session: Session, request: CycleRequest) -> CycleResult:
-        """Run the phases of one cycle, in one transaction."""
+    def _run_past_refusals(self, request: CycleRequest) -> CycleResult:
+        """Run a cycle. If the database refuses it, deal with the cause, and run it again.
+
+        That second run claims nothing, so a run of refused claims does not hold up any outcomes.
+        """
+        suspects = Suspects(request, self._lanes.copy())
+        while True:
+            try:
+                with self._connection.session() as session:
+                    result = self._run(session, suspects)
+                break
+            except Refused:
+                self._in_doubt = None  # A refused commit has certainly not happened.
+                self._no_parking_until = monotonic() + _NO_PARKING_SECONDS
+                self._planner.search_again()
+                self._scheduler.forget_ticks()
+                self._unexplained = 0 if self._isolator.isolate(suspects) else self._unexplained + 1
+                if self._unexplained > _MOST_UNEXPLAINED:
+                    raise
+                suspects = Suspects(replace(request, capacity=0, slots=0), self._lanes.copy())
+        if suspects.request is request:
+            self._unexplained = 0
+            return result
+        return replace(result, request=request, searching=True)
+
+    def _run(self, session: Session, suspects: Suspects) -> CycleResult:
+        """Run the phases of one cycle, in one transaction, and note in `suspects` what it tries."""
         # 1. Fence: from here on, no other processor can take over until the transaction ends.
+        request, lanes = suspects.request, suspects.lanes
         transaction, snapshot = self._begin(session, request)
         clock_offset = snapshot.now - monotonic()
-        lanes = self._lanes.copy()
 
         # 2. Record: store the outcomes, which frees their lanes.
-        stored = self._contention.storable(session, request.unstored)
+        stored = suspects.stored = self._contention.storable(session, request.unstored)
         results = stored.results.values()
-        recorded = recording.record(transaction, self._lease.id, results, stored.updates.values())
-        lanes.free(results)
+        recorded = self._isolator.record(transaction, stored, lanes)
         self._planner.learn(results, transaction.rules)
 
         # 3. Schedule: promote due tasks, expire deadlines, fire schedules.
@@ -89,7 +139,7 @@ class Dispatcher:
 
         # 4. Plan: take lanes and choose their next tasks. None may overtake a task that is due.
         can_start = request if scheduled.caught_up else replace(request, capacity=0, slots=0)
-        plan = self._planner.plan(Cycle(transaction, snapshot, can_start, lanes))
+        plan = suspects.plan = self._planner.plan(Cycle(transaction, snapshot, can_start, lanes))
 
         # 5. Claim: mark the chosen tasks as Processing.
         claimant = Claimant(self._lease.id, request.settings.name, self._cycle)
@@ -98,18 +148,19 @@ class Dispatcher:
             self._database.notify(session, self._lease.token)
 
         # 6. Commit.
+        next_at = _next_cycle_at(snapshot.now, request, stored, scheduled, plan)
         result = CycleResult(
             request=request,
             clock_offset=clock_offset,
             stored=stored,
             completed=recorded.completed,
             changes=[*recorded.changes, *scheduled.changes],
-            ticks=scheduled.ticks,
+            ticks={**scheduled.ticks, **self._isolator.ticks},
             batches=batches,
             shared=shared,
             cancelled=self._cancelled(session, snapshot, recorded, scheduled),
             promoted=scheduled.promoted,
-            next_at=_next_cycle_at(snapshot.now, request, stored, scheduled, plan) - clock_offset,
+            next_at=min(next_at - clock_offset, self._stalls.retry_at),
             searching=plan.searching or (scheduled.unfinished and not lanes.busy),
             starved=plan.starved,
             wants_slots=plan.wants_slots,
@@ -124,7 +175,13 @@ class Dispatcher:
         self._cycle += 1
         backend.begin(session, self._options)
         snapshot = processors.open_cycle(session, self._lease.id, self._cycle)
-        return Transaction(session, backend, request.settings.rules, snapshot.now), snapshot
+        may_park = self._no_parking_until <= monotonic()
+        return Transaction(session, backend, self._rules, snapshot.now, may_park=may_park), snapshot
+
+    def _attempts(self) -> Attempts:
+        """Return how to run work outside a cycle, with the same fence against a takeover."""
+        fence = partial(processors.last_committed, processor_id=self._lease.id)
+        return Attempts(self._connection, self._options, self._rules, fence)
 
     def _cancelled(
         self, session: Session, snapshot: QueueSnapshot, recorded: Recorded, scheduled: Scheduled
@@ -144,6 +201,7 @@ class Dispatcher:
         else:
             transaction.backend.end_idle(transaction.session)
         self._lanes = lanes
+        self._isolator.note_commit(result.request, result.stored)
 
     def _recover(self) -> CycleResult | None:
         """Return the result of the last cycle if its commit went through, unknown to us."""
@@ -161,6 +219,7 @@ class Dispatcher:
         if not committed:
             return None
         self._lanes = lanes
+        self._isolator.note_commit(result.request, result.stored)
         return replace(result, recovered=True, searching=True)
 
 

@@ -7,11 +7,13 @@ from math import inf
 from time import monotonic
 
 from queued.model.errors import DatabaseError, LeaseLost
+from queued.model.reports import Problem
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
 from queued.processor.lease.heartbeat import Lease
+from queued.processor.problems import LASTING_SECONDS
 from queued.processor.results import ResultBuffer
 from queued.store.connection import DedicatedConnection
 
@@ -41,6 +43,8 @@ class DispatchLoop:
         self.is_claiming = False
         self._loop = loop
         self._health = threads.health
+        self._problems = threads.problems
+        self._failing_since = inf
         self._submit = threads.serial_executor("dispatch")
         self._connection = connection
         self._results = results
@@ -139,8 +143,21 @@ class DispatchLoop:
 
     def _run_cycle(self, dispatcher: Dispatcher, request: CycleRequest) -> None:
         """Run a cycle, on the dispatch thread, and leave its reply for `collect`."""
+        reply: _Reply
         try:
-            self._reply = dispatcher, dispatcher.run_cycle(request)
+            reply = dispatcher.run_cycle(request)
         except (DatabaseError, LeaseLost) as error:
-            self._reply = dispatcher, error
+            reply = error
+        self._report_problems(dispatcher, reply)
+        self._reply = dispatcher, reply
         self._loop.wake()
+
+    def _report_problems(self, dispatcher: Dispatcher, reply: _Reply) -> None:
+        problems = [] if isinstance(reply, LeaseLost) else dispatcher.problems()
+        if isinstance(reply, DatabaseError):
+            self._failing_since = min(self._failing_since, monotonic())
+            if self._failing_since + LASTING_SECONDS <= monotonic():
+                problems.append(Problem("database", f"cannot start or store any task: {reply}"))
+        else:
+            self._failing_since = inf
+        self._problems.report("dispatch", problems)

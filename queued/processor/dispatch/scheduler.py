@@ -1,6 +1,6 @@
 """Does the part of a cycle that time alone calls for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from queued.model.batch import StatusChange
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
+from queued.processor.dispatch.stalls import Stalls
 from queued.processor.settings import Settings
 from queued.store.coordination import blocking, schedules
 from queued.store.coordination.processors import QueueSnapshot
@@ -43,7 +44,11 @@ class Scheduled(NamedTuple):
 class Scheduler:
     """Promotes due tasks, expires deadlines, fires schedules and reviews parked tasks."""
 
-    def __init__(self, contention: LockContention) -> None:
+    def __init__(self, contention: LockContention, stalls: Stalls) -> None:
+        # What it last tried, in case the database refuses that: schedules, and categories.
+        self.firing: set[str] = set()
+        self.unparking: set[str] = set()
+        self._stalls = stalls
         self._contention = contention
         self._settings: Settings | None = None
         self._next_ticks: dict[str, float] = {}
@@ -57,6 +62,14 @@ class Scheduler:
         """Read the schedules again after a failed cycle, whose ticks may not have been stored."""
         self._is_in_step = False
 
+    def fire(self, transaction: Transaction, names: Iterable[str]) -> dict[str, Tick]:
+        """Fire those of these schedules that are due."""
+        known = self._settings.schedules if self._settings else {}
+        return {
+            name: schedules.fire_if_due(transaction.session, name, known[name], transaction.now, self._next_ticks.get(name))
+            for name in sorted(known.keys() & names)
+        }
+
     def run(
         self,
         transaction: Transaction,
@@ -65,15 +78,16 @@ class Scheduler:
         recorded: Recorded,
         lanes: OwnedLanes,
     ) -> Scheduled:
-        session = transaction.session
+        session, stalled = transaction.session, self._stalls.task_ids
         upcoming = Timers(snapshot.next_due, snapshot.next_deadline)
-        if recorded.changes:  # A retry or a delayed child may be due before any other task.
-            upcoming = timers.next_timers(session)
+        # A retry or a delayed child may be due before any other task.
+        if recorded.changes or stalled:
+            upcoming = timers.next_timers(session, stalled)
         expired = self._expire(transaction, upcoming.next_deadline)
         promoted = self._promote(transaction, upcoming.next_due, request.skip_delay)
         moved = expired.found_any or promoted.found_any
         if moved:
-            upcoming = timers.next_timers(session)
+            upcoming = timers.next_timers(session, stalled)
         timer_at = min((at for at in upcoming if at is not None), default=inf)
         if timer_at <= transaction.now and not moved:  # Someone else has those tasks locked.
             self._contention.note_conflict()
@@ -95,7 +109,9 @@ class Scheduler:
     def _expire(self, transaction: Transaction, next_deadline: float | None) -> SweepResult:
         if next_deadline is None or next_deadline > transaction.now:
             return _NOTHING_DUE
-        return timers.expire_overdue(transaction, skip_locked=self._contention.skip_locked)
+        return timers.expire_overdue(
+            transaction, skip_locked=self._contention.skip_locked, skipped=self._stalls.task_ids
+        )
 
     def _promote(
         self, transaction: Transaction, next_due: float | None, skip_delay: bool
@@ -103,10 +119,14 @@ class Scheduler:
         if next_due is None or (next_due > transaction.now and not skip_delay):
             return _NOTHING_DUE
         until = max(next_due, transaction.now)
-        return timers.promote_due(transaction, until, skip_locked=self._contention.skip_locked)
+        return timers.promote_due(
+            transaction,
+            until,
+            skip_locked=self._contention.skip_locked,
+            skipped=self._stalls.task_ids,
+        )
 
     def _fire_schedules(self, transaction: Transaction, settings: Settings) -> dict[str, Tick]:
-        session, now = transaction.session, transaction.now
         if settings is not self._settings:
             before = self._settings.schedules if self._settings else {}
             self._next_ticks = {
@@ -118,12 +138,15 @@ class Scheduler:
             self._is_in_step = False
         # A Processor in an application has no schedules, whatever the configuration says.
         if not self._is_in_step and settings.is_daemon:
-            schedules.retire_removed(session, settings.schedules, settings.categories)
-        ticks = {
-            name: schedules.fire_if_due(session, name, schedule, now, self._next_ticks.get(name))
-            for name, schedule in sorted(settings.schedules.items())
-            if not self._is_in_step or self._next_ticks[name] <= now
+            schedules.retire_removed(transaction.session, settings.schedules, settings.categories)
+        for name in self._stalls.schedules:
+            self._next_ticks.pop(name, None)
+        self.firing = {
+            name
+            for name in settings.schedules.keys() - self._stalls.schedules
+            if not self._is_in_step or self._next_ticks.get(name, 0) <= transaction.now
         }
+        ticks = self.fire(transaction, self.firing)
         self._is_in_step = True
         self._next_ticks |= {name: tick.next_at for name, tick in ticks.items()}
         return ticks
@@ -143,8 +166,9 @@ class Scheduler:
         if not is_urgent and now < self._review_at <= now + _REVIEW_INTERVAL:
             return False
         freed, cursor = blocking.parked_without_cause(session, settings.rules, self._review_cursor)
-        blocking.unpark(session, freed)
+        self.unparking = freed - self._stalls.categories
+        blocking.unpark(session, self.unparking)
         self._review_cursor = cursor
         self._review_at = now + (_PAGE_INTERVAL if cursor else interval)
         self._has_reviewed_all |= not cursor
-        return bool(freed)
+        return bool(self.unparking)

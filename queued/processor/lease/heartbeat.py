@@ -11,6 +11,7 @@ from typing import NamedTuple
 from queued.model.batch import StatusChange
 from queued.model.errors import Conflict, DatabaseError
 from queued.model.reports import Problem
+from queued.processor.lease.removal import remove_processor
 from queued.processor.problems import Problems
 from queued.processor.settings import Settings
 from queued.store.backends.base import TransactionOptions
@@ -69,7 +70,7 @@ class Heartbeat:
         self.connection = DedicatedConnection(database)
         self._settings = settings
         self._stored_settings: Settings | None = None
-        self._problems = problems
+        self.problems = problems
         self._published: list[Problem] = []
 
     @property
@@ -134,7 +135,7 @@ class Heartbeat:
 
     def publish_problems(self) -> None:
         """Store the processor's problems if they have changed. A later call makes up a failure."""
-        lease, current = self.lease, self._problems.current
+        lease, current = self.lease, self.problems.current
         if lease and current != self._published:
             with contextlib.suppress(DatabaseError):
                 with self.connection.transaction(self._options(lease)) as session:
@@ -150,11 +151,9 @@ def leave(
     connection: DedicatedConnection, lease: Lease, lock_wait: float = LOCK_WAIT
 ) -> list[StatusChange]:
     """Give up a lease and its lanes, and interrupt any task that is still claimed under it."""
-    database = connection.database
-    with connection.transaction(lease.transaction_options(DISPATCH, lock_wait)) as session:
-        changes = processors.remove(session, database.backend, lease.id, "its processor stopped")
-        database.notify(session, lease.token)
-    return changes or []
+    options = lease.transaction_options(DISPATCH, lock_wait)
+    why = "its processor stopped"
+    return remove_processor(connection, options, lease.id, why, sender=lease.token) or []
 
 
 def _info(settings: Settings, token: str) -> ProcessorInfo:

@@ -1,22 +1,28 @@
 """Watches the other processors, and takes over from those that are dead."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from time import monotonic
 from typing import Any
 
 from queued.model.batch import StatusChange
+from queued.model.errors import Conflict, DatabaseError
+from queued.model.reports import Problem
 from queued.model.rules import Rules
 from queued.processor.background.threads import DatabaseHealth
 from queued.processor.lease.heartbeat import DISPATCH, LOCK_WAIT, Heartbeat, transaction_options
+from queued.processor.lease.removal import remove_processor, rescue_orphans
+from queued.processor.problems import LASTING_SECONDS
 from queued.processor.settings import Settings
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import processors
+from queued.store.coordination import orphans, processors
 from queued.store.coordination.processors import ProcessorRow
 from queued.store.session import Session
 
 _LONGEST_INTERVAL = 1.0
 _SHORTEST_INTERVAL = 0.05
+_ORPHANS_INTERVAL = 2.0
 
 
 class Rescuer:
@@ -37,6 +43,9 @@ class Rescuer:
         self._on_takeover = on_takeover
         # For each peer, the rules of ours that its own were last compared with.
         self._compared: dict[int, Rules] = {}
+        # For each dead peer whose takeover fails, since when it has.
+        self._failing_since: dict[int, float] = {}
+        self._orphans_at = 0.0
 
     def clear_predecessors(
         self, dead_tokens: Collection[str], token: str, lock_wait: float = LOCK_WAIT
@@ -57,6 +66,8 @@ class Rescuer:
             if other not in alive:
                 self._take_over(connection, options, other, is_dead=other.token in dead_tokens)
         self.peers = alive
+        with contextlib.suppress(Conflict):
+            self._rescue_orphans(connection, options)
 
     def check_peers(self, health: DatabaseHealth) -> float:
         """Take over from peers whose lease has run out, and return the time to the next check."""
@@ -71,12 +82,45 @@ class Rescuer:
         self.peers = [other for other in others if other.expires > now]
         # After an outage the others could not renew either, and they still have their outcomes.
         if monotonic() > health.last_failure + lease.seconds / 3:
-            for other in others:
-                if other.expires <= now:
-                    self._take_over(
-                        self.connection, lease.transaction_options(), other, is_dead=False
-                    )
+            expired = [other for other in others if other.expires <= now]
+            self._take_over_each(expired, lease.transaction_options(), health)
+        if self._orphans_at <= monotonic():
+            with contextlib.suppress(Conflict):
+                self._rescue_orphans(self.connection, lease.transaction_options())
         return max(_SHORTEST_INTERVAL, min([interval, *(p.expires - now for p in self.peers)]))
+
+    def _take_over_each(
+        self, expired: list[ProcessorRow], options: TransactionOptions, health: DatabaseHealth
+    ) -> None:
+        """Take over from several processors. A failure with one does not hold up the others."""
+        problems = []
+        failing_since = {}
+        for other in expired:
+            try:
+                self._take_over(self.connection, options, other, is_dead=False)
+            except DatabaseError as error:
+                health.failed("takeover", error)
+                failing_since[other.id] = self._failing_since.get(other.id, monotonic())
+                if failing_since[other.id] + LASTING_SECONDS <= monotonic():
+                    message = f'cannot take over from "{other.name}": {error}'
+                    problems.append(Problem("takeover", message))
+        self._failing_since = failing_since
+        if not failing_since:
+            health.succeeded("takeover")
+        self._heartbeat.problems.report("takeover", problems)
+
+    def _rescue_orphans(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
+        """Try again to interrupt the tasks that the database refused to at a takeover."""
+        self._orphans_at = monotonic() + _ORPHANS_INTERVAL
+        with connection.session() as session:
+            found = orphans.everyone(session)
+        problems = []
+        for left in found:
+            changes, stalled = rescue_orphans(connection, options, left)
+            problems += stalled
+            if changes:
+                self._on_takeover(changes)
+        self._heartbeat.problems.report("orphans", problems)
 
     def _take_over(
         self,
@@ -92,11 +136,7 @@ class Rescuer:
             # A stopped processor's open transaction would be in the way.
             database.backend.end_transactions(session, [other.token, other.token + DISPATCH])
         why = f'its processor "{other.name}" {"died" if is_dead else "lost its lease"}'
-        with connection.transaction(options) as session:
-            changes = processors.remove(
-                session, database.backend, other.id, why, only_if_expired=not is_dead
-            )
-            database.notify(session)
+        changes = remove_processor(connection, options, other.id, why, only_if_expired=not is_dead)
         if changes is not None:
             self._log.warning(
                 "took over", processor=other.name, host=other.host, tasks=len(changes)

@@ -55,6 +55,7 @@ _PARK = (
     .values(parked=true())
 )
 _UNPARK = update(queue).where(flag(q.parked), _CATEGORIES).values(parked=false())
+_PARKED_IN = select(q.id).where(flag(q.parked), _CATEGORIES)
 _PARKED_AFTER = (
     select(q.run_category)
     .where(flag(q.parked), q.run_category > bindparam("cursor"))
@@ -127,6 +128,10 @@ def park(session: Session, categories: Collection[str]) -> int:
 def unpark(session: Session, categories: Collection[str]) -> int:
     """Put the categories' parked tasks back in the ready index. Returns how many."""
     return session.run(_UNPARK, categories=json_list(categories)) if categories else 0
+
+
+def parked_in(session: Session, categories: Collection[str]) -> list[int]:
+    return session.values(_PARKED_IN, categories=json_list(categories))
 
 
 def parked_without_cause(session: Session, rules: Rules, cursor: str) -> tuple[set[str], str]:

@@ -18,8 +18,10 @@ from sqlalchemy import (
 from queued.model import execution
 from queued.model.batch import StatusChange
 from queued.model.errors import LeaseLost
+from queued.model.execution import Outcome
 from queued.model.rules import Rules
 from queued.store.backends.base import Backend, Upsert
+from queued.store.coordination import problems
 from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
@@ -73,10 +75,8 @@ _LOCK = (
     .with_for_update()
 )
 _CLAIMED = select(q.id).where(q.holder == PROCESSOR)
-_REMOVE = [
-    delete(lanes).where(lanes.c.holder == PROCESSOR),
-    delete(processors).where(processors.c.id == PROCESSOR),
-]
+_FREE_LANES = delete(lanes).where(lanes.c.holder == PROCESSOR)
+_UNREGISTER = delete(processors).where(processors.c.id == PROCESSOR)
 _FENCE = delete(turns).where(turns.c.holder == PROCESSOR)
 _SHARED_RULES = select(settings.c.value).where(settings.c.name == sql_literal("rules"))
 _SHARE_RULES = Upsert(
@@ -138,23 +138,43 @@ def remove(
     session: Session, backend: Backend, processor: int, why: str, *, only_if_expired: bool = False
 ) -> list[StatusChange] | None:
     """Fence a processor off, and interrupt what it had claimed. None if it was left alone."""
+    rules = unregister(session, processor, only_if_expired=only_if_expired)
+    if rules is None:
+        return None
+    # By its own rules: ours may not know that one of its services must run at most once.
+    transaction = Transaction(session, backend, rules, session.now())
+    ids = claimed_by(session, processor)
+    changes = interrupt(transaction, processor, ids, execution.interrupted(why))
+    session.run(_FREE_LANES, processor=processor)
+    return changes
+
+
+def unregister(session: Session, processor: int, *, only_if_expired: bool) -> Rules | None:
+    """Fence a processor off, and return its rules. None if it was left alone."""
     rules, expires = session.row(_LOCK, processor=processor) or (None, 0)
     now = session.now()
     # An extension is read after the clock: one that was made in time is then certain to be seen.
-    expires = max(expires, backend.lease_extended_until(processor))
+    expires = max(expires, session.backend.lease_extended_until(processor))
     if rules is None or (only_if_expired and expires > now):
         return None
-    backend.forget_lease_extension(processor)
+    session.backend.forget_lease_extension(processor)
     session.run(_FENCE, processor=processor)
-    # By its own rules: ours may not know that one of its services must run at most once.
-    transaction = Transaction(session, backend, Rules.from_json(rules), now)
-    ids = session.values(_CLAIMED, processor=processor)
-    trees.lock_trees_of(session, ids)
+    session.run(_UNREGISTER, processor=processor)
+    problems.publish(session, processor, [])
+    return Rules.from_json(rules)
+
+
+def claimed_by(session: Session, processor: int) -> list[int]:
+    return session.values(_CLAIMED, processor=processor)
+
+
+def interrupt(
+    transaction: Transaction, processor: int, ids: Sequence[int], outcome: Outcome
+) -> list[StatusChange]:
+    """End the starts of those of the tasks that a removed processor still holds."""
+    trees.lock_trees_of(transaction.session, ids)
     claimed = [task for task in lifecycle.load(transaction, ids) if task.holder == processor]
-    changes = lifecycle.end_start(transaction, claimed, execution.interrupted(why))
-    for statement in _REMOVE:
-        session.run(statement, processor=processor)
-    return changes
+    return lifecycle.end_start(transaction, claimed, outcome)
 
 
 def _described(info: ProcessorInfo, rules: Rules) -> dict[str, object]:

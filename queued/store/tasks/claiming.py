@@ -10,8 +10,8 @@ from queued.model.batch import Batch, Lane, LaneClaim
 from queued.model.errors import Conflict, Refused
 from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow
 from queued.store.expressions import in_list, json_list, position, sql_literal, unindexed
-from queued.store.session import Session
-from queued.store.statements import IDS, INLINE_BYTES, PROCESSOR, assign
+from queued.store.session import Session, as_named
+from queued.store.statements import IDS, INLINE_BYTES, PROCESSOR, READY_ROWS, TASK_ROW, assign
 from queued.store.tables import STARTABLE, q, queue, trials
 from queued.store.tasks import adoption, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
@@ -35,6 +35,8 @@ _SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
     trials.c.error_type == "Interrupted",
     position(trials.c.error, literal(SHARED_CRASH)) == 1,
 )
+_STARTABLE_ROWS = TASK_ROW.where(IDS, unindexed(STARTABLE)).order_by(q.id)
+_READY_IDS = READY_ROWS.with_only_columns(q.id)
 _DOCUMENTS = select(q.payload, q.meta_data).where(IDS)
 
 
@@ -87,6 +89,24 @@ def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]
                 raise Refused("the database: a trigger on queue discarded the update")
             raise Conflict("a task changed while it was being claimed")
     return batches
+
+
+def claim_by_id(transaction: Transaction, ids: Sequence[int], claimant: Claimant | None) -> None:
+    """Read, prepare and claim tasks as a cycle would, to see whether the database refuses that.
+
+    Without a claimant, it stops before the claim.
+    """
+    rows = as_named(TaskRow, transaction.session.rows(_STARTABLE_ROWS, ids=json_list(ids)))
+    prepared = filter(None, (prepare(transaction, row) for row in rows))
+    chosen: Chosen = [((row.run_category, 0), [row]) for row in prepared]
+    if claimant:
+        claim(transaction, claimant, [chosen])
+
+
+def first_ready(session: Session, categories: Iterable[str], depth: int) -> list[int]:
+    """Return the ids of the first ready tasks of each category."""
+    found = (session.values(_READY_IDS, category=name, depth=depth) for name in categories)
+    return [task_id for ids in found for task_id in ids]
 
 
 def lock_available(session: Session, rows: Iterable[TaskRow]) -> set[int]:

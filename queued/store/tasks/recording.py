@@ -26,6 +26,7 @@ _HAND_BACK_CLEANUP = (
     .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
 _EXISTING = select(q.id).where(IDS)
+_OPEN_STARTS = select(q.id, q.claim).where(IDS, HELD_BY_PROCESSOR)
 _STOPPING = _EXISTING.where(unindexed(flag(q.stopping) & q.holder.is_(None)))
 _LOCK_AVAILABLE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
 _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
@@ -99,6 +100,17 @@ def write_updates(session: Session, updates: Iterable[TaskUpdate]) -> None:
             logging.getLogger("queued").warning(
                 "update_meta of task %d dropped: %s", task_id, error
             )
+
+
+def open_starts(session: Session, processor_id: int, ids: Iterable[int]) -> set[tuple[int, int]]:
+    """Return those of the tasks that the processor still holds, each with its claim's cycle."""
+    return set(session.rows(_OPEN_STARTS, ids=json_list(ids), processor=processor_id))
+
+
+def completion(row: TaskRow, outcome: Outcome) -> StatusChange:
+    """Describe an entry of `Recorded.completed` as any other change."""
+    about = row.id, row.model, row.run_category, row.trial, row.phase
+    return StatusChange(*about, "Complete", outcome)
 
 
 def rows_to_lock(result: LaneResult) -> set[int]:

@@ -1,13 +1,16 @@
 """Promotes the tasks that have become due, and fails those whose deadline has passed."""
 
+from collections.abc import Sequence, Set
+from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import literal_column, select
+from sqlalchemy import Select, literal_column, not_, select
 
 from queued.model import execution
 from queued.model.batch import StatusChange
-from queued.store.expressions import to_epoch
+from queued.store.expressions import in_list, json_list, to_epoch, unindexed
 from queued.store.session import Session
+from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q
 from queued.store.tasks import lifecycle, transitions, trees
 from queued.store.transaction import Transaction
@@ -16,27 +19,34 @@ _PROMOTE_CHUNK = 5000
 _EXPIRE_CHUNK = 500
 
 HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
+# It leaves out the tasks that the database refuses to change.
+_NOT_SKIPPED = unindexed(not_(in_list(q.id, "skipped")))
 _DUE = (
     select(q.id)
     .where(q.run_at.is_not(None), q.run_at <= NOW)
     .order_by(q.run_at, q.id)
     .limit(_PROMOTE_CHUNK)
 )
-_DUE_AND_AVAILABLE = _DUE.with_for_update(key_share=True, skip_locked=True)
 _OVERDUE = (
     select(q.id).where(HAS_DEADLINE, q.deadline <= NOW).order_by(q.deadline).limit(_EXPIRE_CHUNK)
 )
-_OVERDUE_AND_AVAILABLE = _OVERDUE.with_for_update(key_share=True, skip_locked=True)
+_STILL_OVERDUE = select(q.id).where(IDS, unindexed(HAS_DEADLINE & (q.deadline <= NOW)))
 
 
-def _earliest(column: Any, condition: Any) -> Any:
-    first = select(column).where(condition).order_by(column).limit(literal_column("1"))
-    return to_epoch(first.scalar_subquery())
+@cache
+def _narrowed(query: Select[Any], skip_locked: bool, has_skipped: bool) -> Select[Any]:
+    if has_skipped:
+        query = query.where(_NOT_SKIPPED)
+    return query.with_for_update(key_share=True, skip_locked=True) if skip_locked else query
 
 
-_NEXT_TIMERS = select(
-    _earliest(q.run_at, q.run_at.is_not(None)), _earliest(q.deadline, HAS_DEADLINE)
-)
+@cache
+def _next_timers(has_skipped: bool) -> Select[Any]:
+    def earliest(column: Any, condition: Any) -> Any:
+        first = select(column).where(condition).order_by(column).limit(literal_column("1"))
+        return to_epoch((first.where(_NOT_SKIPPED) if has_skipped else first).scalar_subquery())
+
+    return select(earliest(q.run_at, q.run_at.is_not(None)), earliest(q.deadline, HAS_DEADLINE))
 
 
 class Timers(NamedTuple):
@@ -55,22 +65,46 @@ class SweepResult(NamedTuple):
     changes: list[StatusChange]
 
 
-def next_timers(session: Session) -> Timers:
-    return Timers(*session.rows(_NEXT_TIMERS)[0])
+def next_timers(session: Session, skipped: Set[int]) -> Timers:
+    return Timers(*session.rows(_next_timers(bool(skipped)), skipped=json_list(skipped))[0])
 
 
-def promote_due(transaction: Transaction, until: float, *, skip_locked: bool) -> SweepResult:
+def promote_due(
+    transaction: Transaction, until: float, *, skip_locked: bool, skipped: Set[int]
+) -> SweepResult:
     """Make the tasks ready that are due by `until`."""
-    ids = transaction.session.values(_DUE_AND_AVAILABLE if skip_locked else _DUE, now=until)
+    ids = due(transaction, until, skip_locked=skip_locked, skipped=skipped)
     transitions.promote(transaction, ids, until)
     return SweepResult(bool(ids), len(ids) < _PROMOTE_CHUNK, [])
 
 
-def expire_overdue(transaction: Transaction, *, skip_locked: bool) -> SweepResult:
+def expire_overdue(
+    transaction: Transaction, *, skip_locked: bool, skipped: Set[int]
+) -> SweepResult:
     """Fail the waiting tasks whose deadline has passed."""
+    ids = overdue(transaction, skip_locked=skip_locked, skipped=skipped)
+    return SweepResult(bool(ids), len(ids) < _EXPIRE_CHUNK, expire(transaction, ids))
+
+
+def due(
+    transaction: Transaction, until: float, *, skip_locked: bool, skipped: Set[int]
+) -> list[int]:
+    """Return the ids of the first tasks that are due by `until`."""
+    query = _narrowed(_DUE, skip_locked, bool(skipped))
+    return transaction.session.values(query, now=until, skipped=json_list(skipped))
+
+
+def overdue(transaction: Transaction, *, skip_locked: bool, skipped: Set[int]) -> list[int]:
+    """Return the ids of the first waiting tasks whose deadline has passed."""
+    query = _narrowed(_OVERDUE, skip_locked, bool(skipped))
+    return transaction.session.values(query, now=transaction.now, skipped=json_list(skipped))
+
+
+def expire(transaction: Transaction, ids: Sequence[int]) -> list[StatusChange]:
+    """Fail those of the tasks that are still waiting, and past their deadline."""
     session = transaction.session
-    ids = session.values(_OVERDUE_AND_AVAILABLE if skip_locked else _OVERDUE, now=transaction.now)
     trees.lock_trees_of(session, ids)
-    tasks = [t for t in lifecycle.load(transaction, ids) if not t.final and t.holder is None]
-    changes = lifecycle.finalize(transaction, tasks, "Error", execution.deadline_passed())
-    return SweepResult(bool(ids), len(ids) < _EXPIRE_CHUNK, changes)
+    locked = lifecycle.load(transaction, ids)
+    still_overdue = set(session.values(_STILL_OVERDUE, ids=json_list(ids), now=transaction.now))
+    tasks = [task for task in locked if task.id in still_overdue]
+    return lifecycle.finalize(transaction, tasks, "Error", execution.deadline_passed())

@@ -1,0 +1,197 @@
+"""Finds the task that a refused transaction was about, and fails that task alone.
+
+Each try is a transaction of its own. Savepoints would not do: a constraint can wait for the commit,
+and a trigger can roll the whole transaction back. None of this runs until something is refused.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from sqlalchemy import select
+
+from queued.model import execution
+from queued.model.batch import StatusChange
+from queued.model.errors import Refused
+from queued.model.execution import CLEANUP, Outcome, OutcomeKind
+from queued.model.reports import Problem
+from queued.model.rules import Rules
+from queued.store.backends.base import TransactionOptions
+from queued.store.connection import DedicatedConnection
+from queued.store.expressions import json_list
+from queued.store.session import Session
+from queued.store.statements import IDS, assign
+from queued.store.tables import q
+from queued.store.tasks import history, lifecycle, trees
+from queued.store.transaction import Fallback, Transaction
+
+T = TypeVar("T")
+Changes = list[StatusChange]
+Work = Callable[[Transaction], Changes]
+
+_PLACE = select(q.run_category, q.parent_id).where(IDS)
+
+
+def isolate(
+    items: Sequence[T], attempt: Callable[[Sequence[T]], object]
+) -> list[tuple[T, Refused]]:
+    """Call `attempt` on ever smaller parts of `items`, in order, and return those it refuses."""
+    if not items:
+        return []
+    try:
+        attempt(items)
+    except Refused as error:
+        if len(items) == 1:
+            return [(items[0], error)]
+    else:
+        return []
+    half = len(items) // 2
+    return isolate(items[:half], attempt) + isolate(items[half:], attempt)
+
+
+@dataclass(frozen=True)
+class Attempts:
+    """Runs pieces of work, each in its own transaction, which begins with `fence`."""
+
+    connection: DedicatedConnection
+    options: TransactionOptions
+    rules: Rules
+    fence: Callable[[Session], object] = lambda session: None
+
+    def commit(self, work: Callable[[Transaction], T]) -> T:
+        return self._run(work, "COMMIT")
+
+    def rehearse(self, work: Callable[[Transaction], T]) -> T:
+        """Do the work and roll it back, which raises whatever committing it would."""
+        return self._run(work, "ROLLBACK")
+
+    def _run(self, work: Callable[[Transaction], T], ending: str) -> T:
+        backend = self.connection.database.backend
+        with self.connection.session() as session:
+            backend.begin(session, self.options)
+            self.fence(session)
+            result = work(Transaction(session, backend, self.rules, session.now()))
+            backend.check_deferred(session)
+            session.script(ending)
+        return result
+
+
+class Culprit(NamedTuple):
+    """Describes a change of one task that the database has refused."""
+
+    task_id: int
+    # It names the change in messages, as in "its outcome".
+    what: str
+    error: Refused
+    # The processor that holds the task, if it is claimed.
+    holder: int | None = None
+    # The outcome that was to be stored, if any, and the work that stores it.
+    outcome: Outcome | None = None
+    store: Work | None = None
+
+
+def fail(attempts: Attempts, culprit: Culprit) -> Changes | None:
+    """Fail the task with the database's message. Return None if that is refused too."""
+    for work in _ways_to_fail(attempts, culprit):
+        with contextlib.suppress(Refused):
+            return attempts.commit(work)
+    return None
+
+
+def can_fail(attempts: Attempts, culprit: Culprit) -> bool:
+    """Tell whether the barest failure of the task could be stored, and store nothing."""
+    outcome = execution.refused(culprit.what, culprit.error, final=True)
+    try:
+        attempts.rehearse(partial(_with, _fallbacks(attempts.rules)[-1], _ending(culprit, outcome)))
+    except Refused:
+        return False
+    return True
+
+
+def describe_stall(attempts: Attempts, culprit: Culprit) -> Problem:
+    """Describe the stall that a task causes when not even its failure can be stored."""
+    category, _ = attempts.rehearse(partial(_place_of, culprit.task_id))
+    message = (
+        f'cannot go on with "{category}": for task {culprit.task_id}, {culprit.what} and then its '
+        f"failure were refused by {culprit.error}; correct the constraint or trigger"
+    )
+    return Problem("task", message, category, culprit.task_id)
+
+
+def _ways_to_fail(attempts: Attempts, culprit: Culprit) -> Iterator[Work]:
+    """Yield the ways to get past the culprit, from the one that gives up least."""
+    _, parent_id = attempts.rehearse(partial(_place_of, culprit.task_id))
+    lineage = attempts.rehearse(lambda t: trees.lineage(t.session, parent_id)) if parent_id else {}
+    for_parent = execution.refused("moving on after its children", culprit.error, final=True)
+    parents = [(ancestor, for_parent) for ancestor in reversed(lineage)]
+    # A last child's end also moves its parent on, and that may be all that was refused.
+    if culprit.store:
+        for parent in parents:
+            yield partial(_with, Fallback(failing_parent=parent), culprit.store)
+    endings = [_ending(culprit, outcome) for outcome in _failures(culprit)]
+    fallbacks = _fallbacks(attempts.rules)
+    for fallback in fallbacks:
+        for ending in endings:
+            yield partial(_with, fallback, ending)
+    for parent in parents:
+        yield partial(_with, fallbacks[-1]._replace(failing_parent=parent), endings[-1])
+
+
+def _failures(culprit: Culprit) -> list[Outcome]:
+    """List the failures to try: with the task's own error, without it, and with no retry."""
+    original = culprit.outcome or Outcome(OutcomeKind.RETURNED)
+    is_final = culprit.holder is None or original.kind == OutcomeKind.FAILED_PERMANENTLY
+    failure = execution.refused(culprit.what, culprit.error, final=is_final)
+    failure = failure._replace(duration=original.duration)
+    failures = [failure, failure._replace(kind=OutcomeKind.FAILED_PERMANENTLY)]
+    if original.error_type:
+        both = f"{failure.error}\n\nIt had ended with {original.error_type}: {original.error}"
+        failures.insert(0, failure._replace(error=both))
+    return list(dict.fromkeys(failures))
+
+
+def _fallbacks(rules: Rules) -> list[Fallback]:
+    """List what to leave out of a failure, from nothing to all that is not the task's own row."""
+    without_events = [Fallback(skips_events=True), Fallback(True, True)] if rules.events else []
+    return [
+        Fallback(),
+        Fallback(skips_failure_tasks=True),
+        *without_events,
+        Fallback(True, True, True),
+    ]
+
+
+def _with(fallback: Fallback, work: Work, transaction: Transaction) -> Changes:
+    return work(replace(transaction, fallback=fallback))
+
+
+def _ending(culprit: Culprit, outcome: Outcome) -> Work:
+    """Return the work that gives the culprit this outcome, unless it has moved on meanwhile."""
+
+    def end(transaction: Transaction) -> Changes:
+        trees.lock_trees_of(transaction.session, [culprit.task_id])
+        tasks = lifecycle.load(transaction, [culprit.task_id])
+        if not tasks or tasks[0].holder != culprit.holder:
+            return []
+        (task,) = tasks
+        if task.holder is None and task.final:
+            # All that was left to run is its cleanup, which never changes the status.
+            history.add(transaction, {task.id: 0}, outcome.error_type, outcome.error)
+            assign(transaction.session, [task.id], step=None, run_at=None, parked=False)
+            return []
+        if task.holder is not None:
+            if outcome.kind == OutcomeKind.RAISED or task.step == CLEANUP:
+                return lifecycle.end_start(transaction, tasks, outcome)
+            trials = {task.id: task.number_of_trials}
+            history.add(transaction, trials, outcome.error_type, outcome.error)
+        return lifecycle.finalize(transaction, tasks, "Error", outcome)
+
+    return end
+
+
+def _place_of(task_id: int, transaction: Transaction) -> tuple[str, int | None]:
+    """Return a task's category and parent."""
+    category, parent_id = transaction.session.row(_PLACE, ids=json_list([task_id])) or ("", None)
+    return category, parent_id
