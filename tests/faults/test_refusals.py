@@ -307,7 +307,9 @@ def finish_long_ago(project, queue, parents):
     project.sql(f"UPDATE queue SET status = 'Complete', created = {old}, finished = {old}")
     for parent in set(parents) - {None}:
         ids = ", ".join(str(n) for n, each in enumerate(parents, 1) if each == parent)
-        project.sql(f"UPDATE queue SET parent_id = {parent}, root_id = {parent} WHERE id IN ({ids})")
+        project.sql(
+            f"UPDATE queue SET parent_id = {parent}, root_id = {parent} WHERE id IN ({ids})"
+        )
 
 
 def refer_to(project, task_id, deferred=""):
