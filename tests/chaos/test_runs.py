@@ -34,7 +34,9 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}
-    assert any(s.ending == "unstorable" and s.error_type == "DatabaseError" for s in timeline.starts)
+    assert any(
+        s.ending == "unstorable" and s.error_type == "DatabaseError" for s in timeline.starts
+    )
 
 
 def test_each_check_notices_forged_evidence(evidence):

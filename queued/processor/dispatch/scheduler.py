@@ -66,7 +66,9 @@ class Scheduler:
         """Fire those of these schedules that are due."""
         known = self._settings.schedules if self._settings else {}
         return {
-            name: schedules.fire_if_due(transaction.session, name, known[name], transaction.now, self._next_ticks.get(name))
+            name: schedules.fire_if_due(
+                transaction.session, name, known[name], transaction.now, self._next_ticks.get(name)
+            )
             for name in sorted(known.keys() & names)
         }
 
