@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from sqlalchemy import URL, Connection, Engine, create_engine
 from sqlalchemy.exc import DBAPIError
@@ -72,7 +73,10 @@ class Database:
         url = self.backend.url
         if self.backend.capabilities.is_file:
             return f"{url.drivername}:///{escape_path(url.database or '')}"
-        return url.render_as_string(hide_password=False)
+        # SQLAlchemy 2.0 would not percent-encode the database's name.
+        nameless = url._replace(database=None).render_as_string(hide_password=False)
+        address, mark, options = nameless.partition("?")
+        return f"{address}/{quote(url.database or '', safe='')}{mark}{options}"
 
     def close(self) -> None:
         self.engine.dispose()
