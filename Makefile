@@ -36,6 +36,10 @@ test-lowest: .venv/lowest/installed
 test-rabbitmq4: .venv/installed-test .venv/rabbitmq4/bin/rabbitmq-server
 	TEST_RABBITMQ_BIN="$(CURDIR)/.venv/rabbitmq4/bin" .venv/bin/python -m pytest tests/rabbitmq $(ARGS)
 
+# Debian has only MariaDB. With this, which needs micromamba, `make test` also runs MySQL.
+.venv/mysql/bin/mysqld: | .venv/bin/pip
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/mysql" -c conda-forge 'mysql-server=8.4'
+
 lint: .venv/installed-lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check

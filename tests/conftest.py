@@ -2,7 +2,9 @@
 
 A test that uses `database_url`, `project` or `queue` runs once per database. To run it once in
 all, mark the test or its module: `any_database` if the database does not matter, or `sqlite_only`
-or `postgresql_only` if it needs that one.
+or `postgresql_only` or `mariadb_only` if it needs that one. `servers_only` leaves SQLite out.
+`without_mariadb` is for what the release or another program cannot do there.
+`also_on_mysql` adds MySQL 8, as the database "mysql8", wherever a test runs on MariaDB.
 """
 
 import contextlib
@@ -10,10 +12,12 @@ import os
 
 import pytest
 
+from tests.support.mysql import MariaDB, MySQL, ServerMissing
 from tests.support.postgres import Postgres, PostgresMissing, find_binaries
 from tests.support.project import Project
 
-DATABASES = ["sqlite", "postgresql"]
+DATABASES = ["sqlite", "postgresql", "mariadb"]
+SERVERS = {"postgresql": "postgres", "mariadb": "mariadb", "mysql8": "mysql8"}  # their fixtures
 QUICK = {"fsync": "off", "full_page_writes": "off", "shared_buffers": "32MB"}
 
 
@@ -21,15 +25,25 @@ def pytest_configure(config):
     for database in DATABASES:
         config.addinivalue_line("markers", f"{database}_only: needs this database")
     config.addinivalue_line("markers", "any_database: one will do, so it runs on SQLite")
+    config.addinivalue_line("markers", "servers_only: needs a database server")
+    config.addinivalue_line("markers", "without_mariadb: cannot apply to MariaDB")
+    config.addinivalue_line("markers", "also_on_mysql: runs on MySQL as well as on MariaDB")
 
 
 def pytest_generate_tests(metafunc):
     only = [name for name in DATABASES if metafunc.definition.get_closest_marker(f"{name}_only")]
     if not only and metafunc.definition.get_closest_marker("any_database"):
         only = ["sqlite"]
+    if not only and metafunc.definition.get_closest_marker("servers_only"):
+        only = [name for name in DATABASES if name in SERVERS]
+    chosen = only or DATABASES
+    if metafunc.definition.get_closest_marker("without_mariadb"):
+        chosen = [name for name in chosen if name != "mariadb"]
+    if "mariadb" in chosen and metafunc.definition.get_closest_marker("also_on_mysql"):
+        chosen = [*chosen, "mysql8"]
     for name, scope in [("database", "function"), ("module_database", "module")]:
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, only or DATABASES, scope=scope)
+            metafunc.parametrize(name, chosen, scope=scope)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -91,12 +105,39 @@ def own_postgres():
         yield server
 
 
+def _quick_mysql(kind):
+    try:
+        return kind()
+    except ServerMissing as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    """The MariaDB that this process's tests share. Never stop it."""
+    with _quick_mysql(MariaDB) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql8():
+    """The MySQL that this process's tests share. Never stop it."""
+    with _quick_mysql(MySQL) as server:
+        yield server
+
+
+@pytest.fixture
+def database_server(database, request):
+    """The shared server of `database`, in a test that is marked `servers_only`."""
+    return request.getfixturevalue(SERVERS[database])
+
+
 @contextlib.contextmanager
 def _empty_database(database, request, folder):
     if database == "sqlite":
         yield f"sqlite:///{folder / 'queue.db'}"
     else:
-        server = request.getfixturevalue("postgres")
+        server = request.getfixturevalue(SERVERS[database])
         url = server.create_database()
         yield url
         server.drop_database(url)
@@ -104,7 +145,7 @@ def _empty_database(database, request, folder):
 
 @pytest.fixture
 def database_url(database, request, tmp_path):
-    """An empty database. `database` is "sqlite" or "postgresql"."""
+    """An empty database. `database` is one of DATABASES, or "mysql8"."""
     with _empty_database(database, request, tmp_path) as url:
         yield url
 

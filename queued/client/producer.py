@@ -78,6 +78,7 @@ class Producer:
                 raise InvalidInput(f"the task at index {len(tasks)}: {error}") from None
 
         def insert(session: Session) -> list[int]:
+            session.backend.check_sizes(tasks)
             if connection is None:
                 adding.lock_unique_keys(session, tasks)
             return adding.add_all(session, tasks)

@@ -93,7 +93,11 @@ def creation_sql(database: Database) -> str:
     """Return the script that creates the tables, without connecting to the database."""
     target = _target(database, in_use=False)
     added = _recorded(additions.steps(target), target)
-    return _script(["BEGIN"]) + initial.script(target) + _script([*added, "COMMIT"])
+    return (
+        _script(["BEGIN"])
+        + initial.script(target)
+        + _script([*added, *initial.closing(target), "COMMIT"])
+    )
 
 
 def upgrade_sql(database: Database, session: Session) -> str:
@@ -120,7 +124,8 @@ def _has_tables(database: Database, session: Session) -> bool:
             f"the tables in {database} are of version {version}, which this release of queued "
             "cannot use; upgrade queued"
         )
-    if has_queue and not version:
+    # An empty version table means that ours are half made, where creating them is not atomic.
+    if has_queue and not has_version:
         is_file = database.backend.capabilities.is_file
         remedy = "use another file" if is_file else 'set schema = "queued"'
         raise SchemaError(
@@ -144,6 +149,7 @@ def _create_tables(database: Database) -> None:
         if not _has_tables(database, session):
             initial.run(target, connection)
         _run(session, _recorded(_pending_steps(database, session, in_use=False), target))
+        _run(session, initial.closing(target))
         session.script("COMMIT")
 
 

@@ -25,6 +25,8 @@ from queued.model.execution import CHILDREN_HOOK, CLEANUP
 from queued.store.expressions import Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
+# Only where the database has no notifications.
+WAKEUPS_TABLE = "queue_wakeups"
 
 metadata = MetaData()
 
@@ -167,4 +169,4 @@ def include_name(name: str | None, type_: str, parent_names: Mapping[Any, Any]) 
 
     In `env.py`: `context.configure(..., include_name=queued.include_name)`.
     """
-    return type_ != "table" or (name not in metadata.tables and name != VERSION_TABLE)
+    return type_ != "table" or name not in (*metadata.tables, VERSION_TABLE, WAKEUPS_TABLE)

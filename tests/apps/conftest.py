@@ -21,7 +21,7 @@ def example(project):
             config.write('[processor]\npoll_interval = "1h"\n')
         # SQLite is left to the example's default, as in the docs.
         project.env.pop("DATABASE_URL", None)
-        if project.database_url.startswith("postgresql"):
+        if not project.database_url.startswith("sqlite"):
             project.env["DATABASE_URL"] = project.database_url
         return project
 

@@ -85,7 +85,7 @@ def test_a_file_that_is_not_a_database_is_named_and_left_alone(project):
     assert notes.read_text() == "not a database\n" * 100
 
 
-@pytest.mark.parametrize("url", ["mysql://127.0.0.1/shop", "not a url"])
+@pytest.mark.parametrize("url", ["oracle://127.0.0.1/shop", "not a url"])
 def test_an_unusable_url_exits_78_and_says_what_is_supported(project, url):
     done = project.invoke("--database-url", url, "status", exit_code=78)
 

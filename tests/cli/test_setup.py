@@ -100,7 +100,7 @@ def test_doctor_creates_nothing(project, tmp_path):
     ("settings", "exit_code", "check", "words"),
     [
         ({"procesor": {}}, 78, "configuration", 'did you mean "processor"'),
-        ({"database_url": "mysql://db/shop"}, 78, "configuration", "postgresql://"),
+        ({"database_url": "oracle://db/shop"}, 78, "configuration", "postgresql://"),
         ({"categories": {"*:eu": {}}}, 0, "configuration", "trailing *"),
         ({"imports": ["absent"]}, 78, "services", "absent"),
         ({"schedules": {"a": NIGHTLY | {"model": "ecko"}}}, 0, "services", 'mean "echo"'),

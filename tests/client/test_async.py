@@ -7,7 +7,11 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from queued import AsyncQueue, InvalidInput, Queue, TaskFailed, WaitTimeout
 
-DRIVERS = {"sqlite": ["aiosqlite"], "postgresql": ["asyncpg", "psycopg"]}
+DRIVERS = {
+    "sqlite": ["aiosqlite"],
+    "postgresql": ["asyncpg", "psycopg"],
+    "mysql": ["asyncmy", "aiomysql"],
+}
 
 
 def engines(project, **options):

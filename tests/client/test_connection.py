@@ -17,6 +17,9 @@ def driver_connection(project, autocommit=False):
     if project.database_url.startswith("sqlite"):
         level = None if autocommit else ""
         return sqlite3.connect(project.engine.url.database, isolation_level=level)
+    if project.database_url.startswith("mysql"):
+        arguments = project.engine.url.translate_connect_args(username="user")
+        return pytest.importorskip("pymysql").connect(**arguments, autocommit=autocommit)
     return psycopg.connect(project.database_url, autocommit=autocommit)
 
 
@@ -30,7 +33,9 @@ def connect(project, kind):
     if kind == "sqlalchemy_autocommit":
         return project.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
     connection = driver_connection(project, autocommit=kind == "driver_autocommit")
-    if kind == "driver_with_dict_rows":
+    if kind == "driver_with_dict_rows" and project.engine.name == "mysql":
+        connection.cursorclass = pytest.importorskip("pymysql.cursors").DictCursor
+    elif kind == "driver_with_dict_rows":
         is_sqlite = isinstance(connection, sqlite3.Connection)
         connection.row_factory = (
             (lambda _, row: {"row": row}) if is_sqlite else psycopg.rows.dict_row
@@ -49,7 +54,7 @@ def test_tasks_share_the_fate_of_the_callers_transaction(project, queue, kind, e
     order = "INSERT INTO orders VALUES (7)"
     with contextlib.closing(connect(project, kind)) as mine:
         first = queue.add("echo", {"text": "100% :x ?"}, unique_key="k", connection=mine)
-        mine.execute(order if "driver" in kind else sqlalchemy.text(order))
+        mine.cursor().execute(order) if "driver" in kind else mine.execute(sqlalchemy.text(order))
         tasks = [
             {"model": "echo", "delay": 5},
             {"model": "echo"},
@@ -75,9 +80,9 @@ def test_in_autocommit_the_tasks_are_committed_at_once(project, queue, kind):
 
 def test_a_transaction_begun_by_hand_in_autocommit_is_left_open(project, queue):
     with contextlib.closing(connect(project, "driver_autocommit")) as mine:
-        mine.execute("BEGIN")
+        mine.cursor().execute("BEGIN")
         queue.add("echo", connection=mine)
-        mine.execute("ROLLBACK")
+        mine.cursor().execute("ROLLBACK")
 
     assert queue.count() == 0
 

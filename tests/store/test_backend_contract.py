@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import Double, Text, bindparam, insert, select, text, update
 
 from queued.model.errors import Conflict, DatabaseError
+from queued.model.patterns import END
 from queued.store import expressions, schema
 from queued.store.backends import registry
 from queued.store.backends.base import Backend, TransactionOptions, Upsert
@@ -20,6 +21,8 @@ from queued.store.statements import IDS, insert_task
 from queued.store.tables import lanes, q, queue, settings
 from tests.conftest import DATABASES
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.also_on_mysql
 
 PORTABLE = [
     "end_idle",
@@ -56,6 +59,9 @@ def backend(request, store, database):
         defaults = {name: getattr(Backend, name) for name in PORTABLE}
         if database == "postgresql":
             del defaults["insert_row"]  # The default needs lastrowid, which psycopg lacks.
+        if database in ("mariadb", "mysql8"):
+            del defaults["insert_row"]  # The default needs a trigger that discards duplicates.
+            del defaults["read_ready"]  # The default would sort, and so lock, a whole category.
         store.backend.__class__ = type("Portable", (type(store.backend),), defaults)
     return store.backend
 
@@ -98,7 +104,7 @@ def waits_for_the_commit(store, first, second):
 
 
 def test_the_suite_runs_on_every_backend():
-    assert set(DATABASES) == set(registry.BACKENDS)
+    assert set(map(registry.dialect_named, DATABASES)) == set(registry.BACKENDS)
 
 
 def test_functions_mean_the_same(store):
@@ -164,13 +170,58 @@ def test_read_ready_gives_the_first_tasks_of_each_category(backend, store, trans
     assert rows[0].due == pytest.approx(time.time(), abs=5)
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_read_ready_with_a_lock_skips_locked_tasks(backend, store):
     ids = add(store, {}, {})
     with store.transaction() as first, store.transaction() as second:
         found = [backend.read_ready(each, ["default"], 1, lock=True) for each in (first, second)]
 
     assert [rows[0].id for rows in found] == ids
+
+
+@pytest.mark.parametrize("others", [0, 40])
+def test_read_ready_merges_trees_with_other_tasks(backend, store, others):
+    names = [f"c{n:02}" for n in range(others)]
+    first, second, third = add(store, {}, {}, {})
+    child, grandchild, late, elsewhere, urgent = add(
+        store,
+        {"place": first, "depth": 1},
+        {"place": first, "depth": 2},
+        {"place": second, "depth": 1, "priority": -1},
+        {"depth": 5},
+        {"place": third, "depth": 1, "priority": 1},
+    )
+    rest = add(store, {"run_category": "z"}, *({"run_category": n} for n in names for _ in "abc"))
+    with store.transaction() as session:
+        rows = backend.read_ready(session, ["default", "z", *names], 8, lock=False)
+
+    merged = [urgent, grandchild, child, first, second, third, elsewhere, late]
+    assert [row.id for row in rows] == merged + rest
+
+
+def test_ready_categories_lists_each_name_once_in_order(store):
+    sizes = {f"c{n:03}": 70 if n % 50 == 0 else 1 for n in range(160)} | {"a ": 1, "a": 40, "é": 1}
+    ids = add(store, *({"run_category": name} for name in sizes for _ in range(sizes[name])))
+    add(store, {"run_category": "b"}, {"run_category": "a", "model": "first", "priority": 1})
+
+    def listed(low, high, count, with_models=False):
+        with store.session() as session:
+            return store.backend.ready_categories(session, low, high, count, ids[-1], with_models)
+
+    assert [name for name, _ in listed("", END, 1000)] == sorted(sizes)
+    assert [name for name, _ in listed("a ", "c120", 100)] == sorted(sizes)[1:101]
+    assert listed("a", "c000", 5, with_models=True) == [("a", "first"), ("a ", "echo")]
+
+
+def test_update_selected_changes_the_tasks_that_a_query_chooses(store, transaction):
+    ids = add(store, {"priority": 4}, {}, {"priority": 4})
+    chosen = select(q.id).where(IDS, q.priority == 4).with_for_update()
+    change = update(queue).values(error=bindparam("note"))
+    with transaction() as session:
+        given = {"ids": json_list(ids[:2]), "note": "seen"}
+        assert store.backend.update_selected(session, change, chosen, **given) == 1
+
+    assert read(store, select(q.error).order_by(q.id)) == ["seen", None, None]
 
 
 def test_upsert_inserts_or_updates_or_leaves_alone(store, transaction):
@@ -294,13 +345,13 @@ def test_joining_begins_a_transaction_only_where_there_is_none(store):
         cursor = backend.caller_cursor(connection)
         cursor.execute("SELECT 1, 2")
 
-        assert cursor.fetchall() == [(1, 2)]
+        assert list(cursor.fetchall()) == [(1, 2)]
         assert backend.other_database(session) is None
         assert backend.join_transaction(session, connection) == (True, True)
         assert backend.join_transaction(session, connection) == (False, False)
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 @pytest.mark.parametrize("limit", ["max_idle", "timeout", "token"])
 def test_a_server_ends_a_transaction_whose_owner_is_silent(store, limit):
     backend = store.backend
@@ -313,12 +364,13 @@ def test_a_server_ends_a_transaction_whose_owner_is_silent(store, limit):
         wait_until(lambda: backend.is_stale(connection))
 
 
-@pytest.mark.postgresql_only
-def test_abort_fails_a_statement_that_waits(store):
+@pytest.mark.servers_only
+def test_abort_fails_a_statement_that_waits(store, database):
+    sleep = "pg_sleep" if database == "postgresql" else "sleep"
     with contextlib.closing(store.backend.connect()) as connection:
         threading.Timer(0.05, store.backend.abort, [connection]).start()
         with pytest.raises(store.backend.driver_error):
-            connection.execute("SELECT pg_sleep(10)")
+            connection.execute(f"SELECT {sleep}(10)")
 
 
 def test_the_database_describes_itself(store, database):
@@ -328,9 +380,10 @@ def test_the_database_describes_itself(store, database):
 
         assert backend.has_table(session, "queue")
         assert not backend.has_table(session, "missing")
-        assert backend.version(session).lower().startswith(database)
+        assert backend.version(session).lower().startswith(database.removesuffix("8"))
         assert backend.old_transactions(session, 3600) == []
-        assert bool(backend.old_transactions(session, 0)) != backend.capabilities.is_file
+        # On MySQL, only a user with the PROCESS privilege sees them.
+        assert bool(backend.old_transactions(session, 0)) == (database == "postgresql")
         assert bool(backend.file_identity()) == backend.capabilities.is_file
         assert not backend.repair_categories(session, ["plain", "é"])
 

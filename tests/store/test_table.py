@@ -5,6 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import sqlalchemy
 
+pytestmark = pytest.mark.also_on_mysql
+
 COLUMNS = """
     id model status run_category payload meta_data number_of_trials priority run_at max_executions
     timeout deadline unique_key parent_id executed child_failed break_on_child_fail processor_id
@@ -18,9 +20,16 @@ def project(module_project):
     return module_project
 
 
-def insert(project, column="priority", value="0"):
-    statement = f"INSERT INTO queue (model, {column}) VALUES ('echo', {value}) RETURNING id"
-    return project.sql(statement)[0][0]
+def refusals(project):
+    """PyMySQL has no class of its own for a failed CHECK or a bad date."""
+    others = (sqlalchemy.exc.OperationalError,) if project.engine.name == "mysql" else ()
+    return (sqlalchemy.exc.IntegrityError, sqlalchemy.exc.DataError, *others)
+
+
+def insert(project, column="priority", value="0", **parameters):
+    statement = f"INSERT INTO queue (model, {column}) VALUES ('echo', {value})"
+    project.sql(statement, **parameters)
+    return project.sql("SELECT max(id) FROM queue")[0][0]
 
 
 def test_it_has_the_documented_columns_and_other_tables_are_prefixed(project):
@@ -33,13 +42,14 @@ def test_it_has_the_documented_columns_and_other_tables_are_prefixed(project):
 
 
 def test_only_the_model_is_required(project, queue):
-    [(task_id,)] = project.sql("INSERT INTO queue (model) VALUES ('echo') RETURNING id")
+    project.sql("INSERT INTO queue (model) VALUES ('echo')")
+    [(task_id,)] = project.sql("SELECT max(id) FROM queue")
 
     task = queue.get(task_id)
     assert (task.status, task.run_category, task.payload) == ("Pending", "default", {})
     assert (task.priority, task.number_of_trials, task.executed) == (0, 0, False)
     assert abs(task.created - datetime.now(UTC)) < timedelta(minutes=5)
-    with pytest.raises(sqlalchemy.exc.IntegrityError):
+    with pytest.raises(refusals(project)):
         project.sql("INSERT INTO queue (run_category) VALUES ('mail')")
 
 
@@ -63,13 +73,13 @@ def test_only_the_model_is_required(project, queue):
     ],
 )
 def test_a_wrong_status_number_or_timestamp_is_refused(project, column, value):
-    with pytest.raises((sqlalchemy.exc.IntegrityError, sqlalchemy.exc.DataError)):
+    with pytest.raises(refusals(project)):
         insert(project, column, value)
 
 
 def test_json_is_kept_as_the_text_that_was_written(project):
     text = '{"b": 1.10,  "a": "\\u0000"}'
-    task_id = insert(project, "payload", f"'{text}'")
+    task_id = insert(project, "payload", ":text", text=text)
 
     assert project.sql("SELECT payload FROM queue WHERE id = :id", id=task_id) == [(text,)]
 

@@ -135,7 +135,8 @@ class Project:
         """An application's own SQLAlchemy engine on the same database."""
         if self.database_url.startswith("sqlite"):
             return sqlalchemy.create_engine(self.database_url, connect_args={"timeout": 30})
-        url = sqlalchemy.make_url(self.database_url).set(drivername="postgresql+psycopg")
+        driver = "mysql+pymysql" if self.database_url.startswith("mysql") else "postgresql+psycopg"
+        url = sqlalchemy.make_url(self.database_url).set(drivername=driver)
         return sqlalchemy.create_engine(url, pool_pre_ping=True)
 
     def sql(self, statement, **parameters):

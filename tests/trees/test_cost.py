@@ -11,6 +11,7 @@ from queued.store.database import Database
 from queued.store.queries import task_requests
 from queued.store.tasks import adding, lifecycle
 from queued.store.transaction import Transaction
+from tests.support.mysql import rows_read
 
 ROWS_READ = (
     "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
@@ -33,17 +34,21 @@ def middle_child(store, siblings):
         child = {"model": "child", "parent_id": parent, "root_id": parent, "depth": 1}
         statuses = ["Complete"] * (siblings // 2) + ["Pending"] * (siblings // 2)
         ids = adding.add_all(session, (child | {"status": s} for s in statuses))
-        session.script("ANALYZE queue")
+        session.script("ANALYZE TABLE queue" if store.engine.name == "mysql" else "ANALYZE queue")
     return parent, ids[siblings // 2]
 
 
 def work_of(store, action, *arguments):
-    """Rows read on PostgreSQL; steps of the virtual machine on SQLite."""
+    """Rows read on a server; steps of the virtual machine on SQLite."""
     with store.transaction() as session:
         if store.engine.dialect.name == "postgresql":
             (before,) = session.script(ROWS_READ).fetchone()
             action(store, session, *arguments)
             return session.script(ROWS_READ).fetchone()[0] - before
+        if store.engine.dialect.name == "mysql":
+            before = rows_read(session)
+            action(store, session, *arguments)
+            return rows_read(session) - before
         steps, connection = [], session.script("SELECT 1").connection
         connection.set_progress_handler(lambda: steps.append(1), 1)
         action(store, session, *arguments)

@@ -19,6 +19,8 @@ from tests.support.released import released
 from tests.support.waiting import wait_until
 from tests.upgrade.contents import definitions, table_names
 
+pytestmark = pytest.mark.without_mariadb  # The release does not run on it.
+
 # Dies without a word once the upgrade has sent a statement that starts with the given words.
 INTERRUPTED_UPGRADE = """
     import os, signal, sys

@@ -12,6 +12,8 @@ from queued.model.rules import Rules
 from tests.support.project import QUEUE, REPOSITORY
 from tests.upgrade.contents import columns, rows, table_names
 
+pytestmark = pytest.mark.without_mariadb  # The release does not run on it.
+
 SERVICES = """
     import queued
     from probes import note

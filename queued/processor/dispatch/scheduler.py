@@ -13,7 +13,7 @@ from queued.processor.settings import Settings
 from queued.store.coordination import blocking, schedules
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.coordination.schedules import Tick
-from queued.store.tasks import timers
+from queued.store.tasks import duplicates, timers
 from queued.store.tasks.recording import Recorded
 from queued.store.tasks.timers import SweepResult, Timers
 from queued.store.transaction import Transaction
@@ -35,7 +35,8 @@ class Scheduled(NamedTuple):
     made_work: bool
     # False while there are more due or overdue tasks than one cycle takes.
     caught_up: bool
-    # The first review of the parked tasks is not over, so the queue may only seem empty.
+    # The first review of the parked tasks, or the check of unique keys, is not over. So the queue
+    # may only seem empty.
     unfinished: bool
     # When it next has something to do, on the database's clock.
     next_at: float
@@ -85,6 +86,7 @@ class Scheduler:
         # A retry or a delayed child may be due before any other task.
         if recorded.changes or stalled:
             upcoming = timers.next_timers(session, stalled)
+        checked = duplicates.cancel_duplicates(transaction)
         expired = self._expire(transaction, upcoming.next_deadline)
         promoted = self._promote(transaction, upcoming.next_due, request.skip_delay)
         moved = expired.found_any or promoted.found_any
@@ -94,17 +96,19 @@ class Scheduler:
         if timer_at <= transaction.now and not moved:  # Someone else has those tasks locked.
             self._contention.note_conflict()
             timer_at = transaction.now + LOCKED_RETRY
+        if checked.found_any:  # There may be more to check.
+            timer_at = transaction.now
         ticks = {} if request.closing else self._fire_schedules(transaction, request.settings)
         tick_at = inf if request.closing else min(self._next_ticks.values(), default=inf)
         can_review = bool(snapshot.parked) and not self._contention.skip_locked
         unparked = can_review and self._review_parked(transaction, request.settings, lanes)
         return Scheduled(
-            changes=expired.changes,
+            changes=[*checked.changes, *expired.changes],
             ticks=ticks,
             promoted=promoted.found_any,
-            made_work=moved or unparked or bool(ticks),
+            made_work=checked.found_any or moved or unparked or bool(ticks),
             caught_up=expired.caught_up and promoted.caught_up,
-            unfinished=can_review and not self._has_reviewed_all,
+            unfinished=checked.found_any or (can_review and not self._has_reviewed_all),
             next_at=min(timer_at, tick_at, self._review_at if can_review else inf),
         )
 

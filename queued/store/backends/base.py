@@ -5,7 +5,8 @@ only to be quicker. `tests/store/test_backend_contract.py` states what each one 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -23,15 +24,17 @@ from sqlalchemy import (
     update,
 )
 
-from queued.model.errors import DatabaseError
+from queued.model.errors import DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.notifier import Notifier
+from queued.store.backends.skip_scan import skip_scan
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import READY_ROWS, insert_task
-from queued.store.tables import lanes, q, settings
+from queued.store.tables import keys, lanes, q, settings
 
 Columns = tuple[ColumnElement[Any], ...]
+OpenSession = Callable[[], AbstractContextManager[Session]]
 TransactionState = Literal["idle", "open", "aborted"]
 
 
@@ -69,6 +72,13 @@ class Upsert:
     table: Table
     values: Mapping[str, Any]
     otherwise: Update | None = None
+
+
+class KeyCheck(NamedTuple):
+    """Says how many tasks had their unique_key checked, and the holder's id for each duplicate."""
+
+    checked: int
+    duplicates: Mapping[int, int]
 
 
 class Backend(ABC):
@@ -175,6 +185,10 @@ class Backend(ABC):
     def caller_cursor(self, connection: Any) -> Any:
         """Open a cursor with plain rows and placeholders on an application's own connection."""
 
+    def caller_session(self, session: Session, outside: OpenSession) -> Session:
+        """Adapt a plain session on an application's connection. `outside` opens one of our own."""
+        return session
+
     def other_database(self, session: Session) -> str | None:
         """Name the database that an application's session is on, if that is surely not ours."""
         return None
@@ -190,10 +204,23 @@ class Backend(ABC):
     def transaction_state(self, connection: Any) -> TransactionState:
         """Tell whether one of our connections is in a transaction, and whether that can commit."""
 
+    def commits(self, sql: str) -> bool:
+        """Tell whether a service's statement, though it is no COMMIT, would commit."""
+        return False
+
     def end_sharing(self, session: Session) -> None:  # noqa: B027
         """Prepare a shared transaction for our own statements, once the service has returned."""
 
     # Reading and writing
+
+    def ready_categories(
+        self, session: Session, low: str, high: str, count: int, newest: int, with_models: bool
+    ) -> list[tuple[str, str | None]]:
+        """List the first `count` names from `low` up to `high` that have a ready task.
+
+        Ids above `newest` are ignored. `with_models` adds the model of each one's first task.
+        """
+        return session.rows(skip_scan(with_models), low=low, high=high, count=count, newest=newest)
 
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
@@ -219,6 +246,25 @@ class Backend(ABC):
         """
         cursor = session.cursor(statement, **parameters)
         return cursor.lastrowid if cursor.rowcount else None
+
+    def add_task(self, session: Session, task: NewTask, channel: str | None) -> int:
+        """Insert a task, and return its id or that of the task that holds its unique_key."""
+        statement = insert_task(tuple(task))
+        while True:
+            task_id = self.insert_row(session, statement, channel, **task)
+            if not task_id and "unique_key" not in task:
+                raise Refused("the database: a trigger on queue discarded the new task")
+            # The holder can be deleted between the two statements; then the key is free.
+            task_id = task_id or session.value(_KEY_HOLDER, key=task["unique_key"])
+            if task_id:
+                return task_id
+
+    def check_sizes(self, tasks: Iterable[NewTask]) -> None:  # noqa: B027
+        """Raise `Refused` if a task is too large for this server, before any of them is stored."""
+
+    def check_unique_keys(self, session: Session) -> KeyCheck:
+        """Find duplicates among the tasks of plain INSERTs, where no trigger has discarded them."""
+        return _NOTHING_TO_CHECK
 
     def insert_tasks(
         self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
@@ -254,6 +300,15 @@ class Backend(ABC):
         """
         rows = ({"task": id_, "own": value, **parameters} for id_, value in values_by_id.items())
         session.run_many(_update_one(statement, column), rows)
+
+    def update_selected(
+        self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
+    ) -> int:
+        """Run an UPDATE of `queue` on the ids that a query of `queue` selects, and count them.
+
+        The query must lock its rows, or the caller must have. Define both once, in a module.
+        """
+        return session.run(_update_selected(statement, chosen), **parameters)
 
     def update_returning(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
@@ -304,6 +359,8 @@ class Backend(ABC):
         return []
 
 
+_NOTHING_TO_CHECK = KeyCheck(0, {})
+_KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
 _LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
 _TAKE_LANE = Upsert(lanes, {column.name: bindparam(column.name) for column in lanes.c})
 _LOCK_NAME = Upsert(
@@ -322,6 +379,11 @@ def _insert_row_if_absent(kind: type[Backend], upsert: Upsert, **options: Any) -
 def _update_one(statement: Update, column: ColumnElement[Any]) -> Update:
     own = bindparam("own", type_=column.type)
     return statement.where(q.id == bindparam("task")).values({column: own})
+
+
+@cache
+def _update_selected(statement: Update, chosen: Select[Any]) -> Update:
+    return statement.where(q.id.in_(chosen.correlate(None)))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Finds the backend for a URL. A new database needs one entry here."""
 
+from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Entry(NamedTuple):
     engine_driver: str | None = None
     # The function that reads the text of a URL.
     url_reader: str = "sqlalchemy:make_url"
+    # The drivers that a URL may choose instead: SQLAlchemy's name, by the name after the "+".
+    other_drivers: Mapping[str, str] = {}
 
 
 # By SQLAlchemy's name for the dialect, which is also the scheme of a URL.
@@ -39,25 +42,37 @@ BACKENDS = {
         ("sqlite3",),
         url_reader="queued.store.backends.sqlite.urls:read_url",
     ),
+    "mysql": Entry(
+        "queued.store.backends.mysql.backend:MySQL",
+        "mysql+pymysql",
+        ("pymysql", "MySQLdb"),
+        other_drivers=dict.fromkeys(("mysqldb", "mysqlclient"), "mysql+mysqldb"),
+    ),
 }
-_SCHEME_ALIASES = {"postgres": "postgresql"}
+_SCHEME_ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
+
+
+def dialect_named(scheme: str) -> str:
+    """Return the key in BACKENDS for a URL's scheme, or for SQLAlchemy's name of a dialect."""
+    return _SCHEME_ALIASES.get(scheme, scheme)
 
 
 def parse_url(given: str | URL, setting: str = "database_url") -> URL:
     """Check a URL, and make it name our own driver. An error names `setting`."""
     try:
         drivername = given.drivername if isinstance(given, URL) else given.partition("://")[0]
-        scheme = drivername.partition("+")[0]
-        entry = BACKENDS[_SCHEME_ALIASES.get(scheme, scheme)]
+        scheme, _, driver = drivername.partition("+")
+        entry = BACKENDS[dialect_named(scheme)]
         url = given if isinstance(given, URL) else resolve_name(entry.url_reader)(given)
-        url = url.set(drivername=entry.drivername)
+        url = url.set(drivername=entry.other_drivers.get(driver, entry.drivername))
     except (ArgumentError, KeyError, ValueError):
         url = None
     # The URL is not repeated: a password in it may not be recognised as one.
     if url is None or "@" in f"{url.host}" or (url.port and _has_raw_at(given, url)):
         raise ConfigError(
-            f"{setting} should look like postgresql://user:password@host/name or "
-            "sqlite:///queue.db, with any @, / or : in the password percent-encoded"
+            f"{setting} should look like postgresql://user:password@host/name, "
+            "mysql://user:password@host/name or sqlite:///queue.db, "
+            "with any @, / or : in the password percent-encoded"
         )
     return url
 

@@ -42,18 +42,12 @@ _LOCK_PAUSES = _PAUSED.with_for_update(read=True, skip_locked=True)
 _LOCK_BLOCKING = (
     select(q.run_category).where(_CATEGORIES, HOLDING).with_for_update(read=True, skip_locked=True)
 )
-_PARK = (
-    update(queue)
-    .where(
-        q.id.in_(
-            select(q.id)
-            .where(IDS, unindexed(STARTABLE & ~flag(q.holds)))
-            .with_for_update(key_share=True, skip_locked=True)
-            .correlate(None)
-        )
-    )
-    .values(parked=true())
+_PARKABLE = (
+    select(q.id)
+    .where(IDS, unindexed(STARTABLE & ~flag(q.holds)))
+    .with_for_update(key_share=True, skip_locked=True)
 )
+_PARK = update(queue).values(parked=true())
 _UNPARK = update(queue).where(flag(q.parked), _CATEGORIES).values(parked=false())
 _PARKED_IN = select(q.id).where(flag(q.parked), _CATEGORIES)
 _PARKED_AFTER = (
@@ -122,7 +116,9 @@ def park(session: Session, categories: Collection[str]) -> int:
     rows = session.backend.read_ready(session, list(blocked), _PARK_LIMIT + 1, lock=False)
     sizes = Counter(row.run_category for row in rows)
     ids = [row.id for row in rows if sizes[row.run_category] <= _PARK_LIMIT and not row.holds]
-    return session.run(_PARK, ids=json_list(ids)) if ids else 0
+    if not ids:
+        return 0
+    return session.backend.update_selected(session, _PARK, _PARKABLE, ids=json_list(ids))
 
 
 def unpark(session: Session, categories: Collection[str]) -> int:

@@ -4,56 +4,25 @@ A lane is a category and a seat number. A category has as many seats as its conc
 """
 
 from collections.abc import Collection, Iterable
-from functools import cache
-from typing import Any
 
 from sqlalchemy import (
-    ClauseElement,
     Integer,
-    Text,
     bindparam,
     delete,
     func,
-    literal_column,
-    null,
     select,
 )
 
 from queued.model.batch import Lane
 from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
-from queued.store.statements import IDS, PROCESSOR, ready_rows_of
+from queued.store.statements import IDS, PROCESSOR
 from queued.store.tables import READY, lanes, processors, q
 
-_ONE = literal_column("1", Integer)
 _SEAT = bindparam("seat", type_=Integer)
 _NEWEST = bindparam("newest", type_=q.id.type)
 _LAST_POSSIBLE_ID = 2**63 - 1
 _RECENT_TASKS = 1000
-
-
-def _first_category(lower_bound: Any) -> Any:
-    return (
-        select(q.run_category)
-        .where(READY, lower_bound, q.run_category < bindparam("high", type_=Text))
-        .where(unindexed(q.id <= _NEWEST))
-        .order_by(q.run_category)
-        .limit(_ONE)
-        .scalar_subquery()
-    )
-
-
-@cache
-def _skip_scan(with_models: bool) -> ClauseElement:
-    """Build a query that seeks the ready index once per category, however many tasks each has."""
-    first = _first_category(q.run_category >= bindparam("low", type_=Text))
-    found = select(first.label("name"), _ONE.label("count")).cte("found", recursive=True)
-    more = found.c.name.is_not(None) & (found.c.count < bindparam("count", type_=Integer))
-    following = _first_category(q.run_category > found.c.name)
-    found = found.union_all(select(following, found.c.count + _ONE).where(more))
-    models = ready_rows_of(found.c.name).with_only_columns(q.model)
-    model = models.limit(_ONE).scalar_subquery() if with_models else null()
-    return select(found.c.name, model).where(found.c.name.is_not(None))
 
 
 _RECENTLY_ADDED = select(q.run_category, q.model).where(
@@ -89,15 +58,14 @@ def ready_categories(
     """
     newest = _LAST_POSSIBLE_ID if newest_id is None else newest_id
     while True:
-        rows = session.rows(_skip_scan(with_models), low=low, high=high, count=count, newest=newest)
+        rows = session.backend.ready_categories(session, low, high, count, newest, with_models)
         if not session.backend.repair_categories(session, [name for name, _ in rows]):
             return rows
 
 
 def count_ready_categories(session: Session, low: str, high: str, most: int) -> int:
     """Count the categories in a range of names that have ready tasks, up to `most`."""
-    scan = _skip_scan(False)
-    return len(session.rows(scan, low=low, high=high, count=most, newest=_LAST_POSSIBLE_ID))
+    return len(session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, False))
 
 
 def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:

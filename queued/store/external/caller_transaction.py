@@ -11,7 +11,10 @@ from queued.store.backends import registry
 from queued.store.database import Database
 from queued.store.session import Compiler, Session
 
-_KINDS = "a SQLAlchemy Session or Connection, or a Django, psycopg or sqlite3 connection"
+_KINDS = (
+    "a SQLAlchemy Session or Connection, "
+    "or a Django, psycopg, PyMySQL, mysqlclient or sqlite3 connection"
+)
 
 _compilers: dict[object, Compiler] = {}
 
@@ -28,6 +31,7 @@ def session(database: Database, given: Any) -> Iterator[Session]:
         joined, driver = _through_sqlalchemy(database, connection)
     else:
         joined, driver = _through_driver(database, connection), connection
+    joined = database.backend.caller_session(joined, database.session)
     if other := database.backend.other_database(joined):
         raise _elsewhere(database, other)
     began, must_commit = database.backend.join_transaction(joined, driver)
@@ -59,7 +63,7 @@ def _unwrapped(given: Any) -> Any:
 def _through_sqlalchemy(database: Database, connection: Connection) -> tuple[Session, Any]:
     """Return a session on a SQLAlchemy connection, and the driver's connection beneath it."""
     dialect = connection.dialect
-    _check_kind(database, dialect.name)
+    _check_kind(database, registry.dialect_named(dialect.name))
     key = (type(dialect), dialect.paramstyle, database.schema)
     if key not in _compilers:
         _compilers[key] = Compiler(dialect, database.schema)

@@ -47,6 +47,11 @@ class ServiceTransaction:
         self._require_open()
         if _COMMIT.match(sql):
             _refuse()
+        if self.session.backend.commits(sql):
+            raise QueuedError(
+                "this statement would commit a transactional service's transaction, as every "
+                "change of a table does on this database; run it on a connection of its own"
+            )
 
     def _require_open(self) -> None:
         if self.connection.invalidated:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
+from queued.store.migrations import mysql
 from queued.store.migrations.steps import Target
+from queued.store.tables import VERSION_TABLE
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -15,6 +17,10 @@ if TYPE_CHECKING:
 
 def run(target: Target, connection: Connection) -> None:
     """Create the released tables in the connection's transaction, unless they exist."""
+    if target.is_mysql:
+        for sql in mysql.create_tables(target.schema):
+            connection.exec_driver_sql(sql)
+        return
     from alembic import command
 
     command.upgrade(_config(target, connection), "head")
@@ -22,6 +28,8 @@ def run(target: Target, connection: Connection) -> None:
 
 def script(target: Target) -> str:
     """Return the statements that create the released tables, without BEGIN and COMMIT."""
+    if target.is_mysql:
+        return "".join(f"{sql};\n\n" for sql in mysql.create_tables(target.schema))
     from alembic import command
 
     output = io.StringIO()
@@ -29,6 +37,11 @@ def script(target: Target) -> str:
     config.output_buffer = output
     command.upgrade(config, "head", sql=True)
     return output.getvalue()
+
+
+def closing(target: Target) -> list[str]:
+    """Return what makes new tables count, after all steps, where creating them is not atomic."""
+    return [target.insert_once(VERSION_TABLE, version_num="0001")] if target.is_mysql else []
 
 
 def statements(target: Target) -> list[str]:

@@ -20,14 +20,34 @@ class Target(NamedTuple):
     def is_postgres(self) -> bool:
         return self.dialect == "postgresql"
 
+    @property
+    def is_mysql(self) -> bool:
+        return self.dialect == "mysql"
+
+    @property
+    def indexes_in_transaction(self) -> bool:
+        """Tell whether a step that creates an index can run in a transaction."""
+        return not (self.is_postgres and self.in_use)
+
+    def quoted(self, name: str) -> str:
+        return f"`{name}`" if self.is_mysql else f'"{name}"'
+
     def qualified(self, name: str) -> str:
-        return f'"{self.schema}".{name}' if self.schema else name
+        return f"{self.quoted(self.schema)}.{name}" if self.schema else name
+
+    def insert_once(self, table: str, **values: str) -> str:
+        """Return the statement that inserts a row of our own constants, unless it exists."""
+        listed = ", ".join(f"'{value}'" for value in values.values())
+        row = f"INTO {self.qualified(table)} ({', '.join(values)}) VALUES ({listed})"
+        return f"INSERT IGNORE {row}" if self.is_mysql else f"INSERT {row} ON CONFLICT DO NOTHING"
 
     def limit_lock_waits(self) -> list[str]:
         """Return what makes a transaction give up soon on a lock that another one holds.
 
-        On PostgreSQL, producers line up behind a statement that is waiting to alter their table.
+        On a server, producers line up behind a statement that is waiting to alter their table.
         """
+        if self.is_mysql:
+            return ["SET SESSION lock_wait_timeout = /*!80000 1 */ /*M! 0 */"]
         return ["SET LOCAL lock_timeout = '200ms'"] if self.is_postgres else []
 
     def stand_by(self) -> list[str]:
@@ -50,7 +70,4 @@ class Step(NamedTuple):
 
     def record(self, target: Target) -> str:
         """Return the statement that records the step as done."""
-        return (
-            f"INSERT INTO {target.qualified('queue_migrations')} (version, step)"
-            f" VALUES ('{self.version}', '{self.name}') ON CONFLICT DO NOTHING"
-        )
+        return target.insert_once("queue_migrations", version=self.version, step=self.name)

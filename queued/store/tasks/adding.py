@@ -3,20 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from sqlalchemy import bindparam, select
-
-from queued.model.errors import Refused
 from queued.model.new_task import NewTask
 from queued.store.database import Database
 from queued.store.session import Session
-from queued.store.statements import insert_task
-from queued.store.tables import keys
 
 _CHUNK_TASKS = 2000
 _CHUNK_BYTES = 8 * 1024 * 1024
 _UNUSED_ID = -(2**31)
-
-_KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
 
 
 def add(session: Session, task: NewTask, channel: str | None = None) -> int:
@@ -24,15 +17,7 @@ def add(session: Session, task: NewTask, channel: str | None = None) -> int:
 
     The same statement notifies `channel`, if one is given.
     """
-    statement = insert_task(tuple(task))
-    while True:
-        task_id = session.backend.insert_row(session, statement, channel, **task)
-        if not task_id and "unique_key" not in task:
-            raise Refused("the database: a trigger on queue discarded the new task")
-        # The holder can be deleted between the two statements; then the key is free.
-        task_id = task_id or session.value(_KEY_HOLDER, key=task["unique_key"])
-        if task_id:
-            return task_id
+    return session.backend.add_task(session, task, channel)
 
 
 def add_many(session: Session, tasks: Iterable[NewTask]) -> Iterator[list[int]]:

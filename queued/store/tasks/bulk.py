@@ -39,11 +39,10 @@ _HAS_FAILED_CHILD = exists().where(
         | ((_child.c.status == sql_literal("Error")) & _child.c.run_at.is_(None))
     ),
 )
-_CLEAR_CHILD_FAILED = (
-    update(queue)
-    .where(IDS, unindexed(flag(q.child_failed) & UNFINISHED), ~_HAS_FAILED_CHILD)
-    .values(child_failed=false())
+_WITHOUT_FAILED_CHILD = select(q.id).where(
+    IDS, unindexed(flag(q.child_failed) & UNFINISHED), ~_HAS_FAILED_CHILD
 )
+_CLEAR_CHILD_FAILED = update(queue).values(child_failed=false())
 
 
 class BulkResult(NamedTuple):
@@ -145,7 +144,9 @@ def _replay(transaction: Transaction, selected: Sequence[LockedTask], write: boo
     if write and tasks:
         transitions.replay(transaction, tasks)
         parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
-        session.run(_CLEAR_CHILD_FAILED, ids=json_list(parents))
+        session.backend.update_selected(
+            session, _CLEAR_CHILD_FAILED, _WITHOUT_FAILED_CHILD, ids=json_list(parents)
+        )
         _resume_executed(transaction, tasks.values(), set(parent_of.values()))
     return BulkResult(list(tasks), [], {task.run_category for task in tasks.values() if task.holds})
 

@@ -1,0 +1,1 @@
+"""Keeps the queue in MySQL or MariaDB."""

@@ -1,0 +1,397 @@
+"""Implements the store's operations on MySQL and MariaDB."""
+
+import contextlib
+import re
+import select as polling
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Engine,
+    Insert,
+    Select,
+    Table,
+    Update,
+    bindparam,
+    insert,
+    select,
+)
+
+from queued.model.errors import ConfigError, Conflict, DatabaseError, QueuedError, Refused
+from queued.model.execution import TaskRow
+from queued.model.new_task import NewTask
+from queued.store.backends.base import (
+    Backend,
+    Capabilities,
+    KeyCheck,
+    OpenSession,
+    TransactionOptions,
+    TransactionState,
+    Upsert,
+)
+from queued.store.backends.mysql import drivers, errors, ready, unique_keys
+from queued.store.backends.mysql.compiler import compiler_for
+from queued.store.backends.mysql.connection import (
+    SHARED_SAVEPOINT,
+    OwnConnection,
+    holders_of,
+    lock_name,
+)
+from queued.store.backends.mysql.literals import Sql, literal
+from queued.store.backends.mysql.notifier import MySQLNotifier
+from queued.store.backends.mysql.session import MySQLSession
+from queued.store.backends.notifier import Notifier
+from queued.store.expressions import in_list, json_list
+from queued.store.session import Compiler, Session
+from queued.store.statements import IDS, insert_task
+from queued.store.tables import lanes
+
+# The smallest max_allowed_packet that either server has by default, until a connection has told.
+_USUAL_PACKET = 16 * 1024 * 1024
+# Room for the SQL around a task's values.
+_STATEMENT_SLACK = 1024
+_SCHEMA_LOCK_SECONDS = 120
+_DEADLOCK_ATTEMPTS = 5
+# The server tries the branches of a CASE one after another.
+_CASE_BRANCHES = 250
+# An upsert reports this as its id if the key was taken. Its row count could mean either.
+_KEY_TAKEN = 2**62
+# The statements that commit whatever came before them.
+_COMMITS = re.compile(
+    r"(\s|/\*.*?\*/|(--|#).*?\n)*"
+    r"(COMMIT|BEGIN(?!\s+NOT)|START|ALTER|RENAME|TRUNCATE|LOCK|GRANT|REVOKE|FLUSH|OPTIMIZE|REPAIR"
+    r"|ANALYZE\s+TABLE|CHECK\s+TABLE|(CREATE|DROP)(?!\s+(OR\s+REPLACE\s+)?TEMPORARY)"
+    r"|SET\s+(SESSION\s+|@@(SESSION\.)?)?AUTOCOMMIT)\b",
+    re.IGNORECASE | re.DOTALL,
+)
+_LANE_HOLDERS = select(lanes.c.run_category, lanes.c.holder).where(
+    in_list(lanes.c.run_category, "categories"), lanes.c.seat == bindparam("seat")
+)
+_TAKE_LANE = (
+    insert(lanes)
+    .prefix_with("IGNORE")
+    .values({column.name: bindparam(column.name) for column in lanes.c})
+    .execution_options(bookkeeping=True)
+)
+_HAS_TABLE = (
+    "SELECT count(*) FROM information_schema.TABLES"
+    " WHERE TABLE_SCHEMA = %(database)s AND TABLE_NAME = %(name)s"
+)
+_OLD_TRANSACTIONS = (
+    "SELECT trx_mysql_thread_id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) AS age"
+    " FROM information_schema.INNODB_TRX WHERE trx_mysql_thread_id NOT IN (0, CONNECTION_ID())"
+    " HAVING age >= %(seconds)s ORDER BY age DESC"
+)
+
+
+class MySQL(Backend):
+    """Keeps the queue on a MySQL or MariaDB server, in InnoDB tables."""
+
+    capabilities = Capabilities(row_locks=True, is_file=False)
+
+    def __init__(self, url: URL, schema: str | None) -> None:
+        if not url.database:
+            raise ConfigError("database_url must name a database, as in mysql://user@host/shop")
+        super().__init__(url, schema)
+        self.driver_error = drivers.load(url).Error
+        # Every session uses this one, whatever its driver: see `literals`.
+        self.compiler = compiler_for(schema)
+        # What the latest connection has told of the server.
+        self.largest_statement = _USUAL_PACKET
+        self.id_step = 1
+
+    def connect(self, url: URL | None = None, **defaults: Any) -> OwnConnection:
+        return OwnConnection(drivers.connect(url or self.url, **defaults), self.driver_error)
+
+    def connect_like(self, engine: Engine) -> OwnConnection:
+        if engine.driver != self.url.get_driver_name():
+            return self.connect()
+        borrowed = engine.pool.recreate().connect()
+        connection = borrowed.dbapi_connection
+        borrowed.detach()
+        return OwnConnection(connection, self.driver_error)
+
+    def prepare(self, connection: OwnConnection) -> None:
+        connection.prepare()
+        # A packet also has a byte for the command, and MySQL adds a few more.
+        self.largest_statement = connection.max_allowed_packet - 16
+        self.id_step = connection.id_step
+
+    def session(self, compiler: Compiler, connection: OwnConnection) -> MySQLSession:
+        return MySQLSession(self, connection.execute, connection=connection)
+
+    def is_stale(self, connection: OwnConnection) -> bool:
+        if (number := drivers.file_number(connection.raw)) is None:
+            return True
+        poll = polling.poll()
+        poll.register(number, polling.POLLIN)
+        return bool(poll.poll(0))
+
+    def abort(self, connection: OwnConnection) -> None:
+        with contextlib.suppress(self.driver_error):
+            drivers.shut_down(connection.raw)
+
+    def notifier(self, *, notify: bool) -> Notifier:
+        return MySQLNotifier(self) if notify else Notifier()
+
+    def translate(self, error: Exception, where: str) -> DatabaseError:
+        return errors.translate(error, where)
+
+    def check_statement_size(self, size: int) -> None:
+        """Refuse a statement that is too large. The server would end the connection for it."""
+        if size > self.largest_statement:
+            raise Refused(
+                f"storing this takes a statement of {size:,} bytes, which is more than the "
+                f"server's max_allowed_packet ({self.largest_statement + 16:,}); raise that "
+                "setting, or keep large data elsewhere and pass a reference to it"
+            )
+
+    def check_sizes(self, tasks: Iterable[NewTask]) -> None:
+        for task in tasks:
+            # No character takes more than 8 bytes of SQL, so most tasks need no exact count.
+            characters = sum(len(value) for value in task.values() if isinstance(value, str))
+            if characters * 8 + _STATEMENT_SLACK > self.largest_statement:
+                size = sum(len(literal(value)) for value in task.values())
+                self.check_statement_size(size + _STATEMENT_SLACK)
+
+    # Transactions
+
+    def begin(self, session: Session, options: TransactionOptions) -> None:
+        session.timed_call(_connection_of(session).begin_with, options)
+
+    def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
+        # A user may see and end its own connections without any privilege.
+        for (connection_id,) in session.script(holders_of([*tokens])).fetchall() if tokens else ():
+            try:
+                session.script(f"KILL CONNECTION {connection_id:d}")
+            except self.driver_error as error:
+                if errors.code_of(error) not in (errors.NO_SUCH_CONNECTION, errors.NOT_OWNER):
+                    raise
+
+    def caller_cursor(self, connection: Any) -> Any:
+        return drivers.plain_cursor(connection)
+
+    def caller_session(self, session: Session, outside: OpenSession) -> Session:
+        # The driver would take a percent sign for a placeholder.
+        return MySQLSession(
+            self, lambda sql: session.script(sql.replace("%", "%%")), outside=outside
+        )
+
+    def other_database(self, session: Session) -> str | None:
+        if self.schema:
+            return None
+        (name,) = session.script("SELECT DATABASE()").fetchone()
+        if name is None:
+            return "no database"
+        return None if name.lower() == f"{self.url.database}".lower() else f'the database "{name}"'
+
+    def join_transaction(self, session: Session, connection: Any) -> tuple[bool, bool]:
+        # Outside autocommit, the server begins a transaction by itself.
+        if not connection.get_autocommit():
+            return False, False
+        # Not every driver knows whether one is open, and a second BEGIN would commit it.
+        session.script("SAVEPOINT queued_probe")
+        if _release(session, "queued_probe"):
+            return False, False
+        session.script("BEGIN")
+        return True, True
+
+    def transaction_state(self, connection: OwnConnection) -> TransactionState:
+        return "open" if connection.in_transaction else "idle"
+
+    def commits(self, sql: str) -> bool:
+        return bool(_COMMITS.match(sql))
+
+    def end_sharing(self, session: Session) -> None:
+        if _connection_of(session).is_shared and not _release(session, SHARED_SAVEPOINT):
+            raise QueuedError(
+                "the service's transaction ended before the service did, through a rollback or a "
+                "deadlock that it caught; re-raise such an error, so that the task is retried"
+            )
+        _connection_of(session).limit_silence()
+
+    # Reading and writing
+
+    def ready_categories(
+        self, session: Session, low: str, high: str, count: int, newest: int, with_models: bool
+    ) -> list[tuple[str, str | None]]:
+        names = ready.categories(_own(session), low, high, count, newest)
+        if not with_models:
+            return [(name, None) for name in names]
+        # A category may have emptied meanwhile, but a shorter list would say that there is no more.
+        models = dict(ready.ReadyTasks(_own(session), names, 1, lock=False).first())
+        return [(name, models.get(name)) for name in names]
+
+    def read_ready(
+        self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
+    ) -> list[TaskRow]:
+        return ready.ReadyTasks(_own(session), categories, depth, lock=lock).in_order()
+
+    def insert_row(
+        self, session: Session, statement: Insert, channel: str | None, /, **parameters: Any
+    ) -> int | None:
+        row_id, is_new = self._insert(_own(session), statement, parameters)
+        return row_id if is_new else None
+
+    def add_task(self, session: Session, task: NewTask, channel: str | None) -> int:
+        return self._insert(_own(session), insert_task(tuple(task)), task)[0]
+
+    def insert_tasks(
+        self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
+    ) -> list[int]:
+        ids: list[int] = []
+        for has_key, run in groupby(tasks, lambda task: task.get("unique_key") is not None):
+            if has_key:
+                ids += (self.add_task(session, task, None) for task in run)
+            else:
+                ids += _own(session).insert_rows(insert_task(columns), run)
+        return ids
+
+    def check_unique_keys(self, session: Session) -> KeyCheck:
+        return unique_keys.check(_own(session))
+
+    @staticmethod
+    def insert_if_absent(table: Table) -> Insert:
+        return insert(table).prefix_with("IGNORE")
+
+    def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
+        # INSERT IGNORE would share its lock on the row, and two that then update it would deadlock.
+        key = f"`{upsert.table.c[0].name}`"
+        sql = _own(session).render(_insert_values(upsert), **parameters)
+        sql += f" ON DUPLICATE KEY UPDATE {key} = IF(LAST_INSERT_ID({_KEY_TAKEN}), {key}, NULL)"
+        if session.script(sql).lastrowid != _KEY_TAKEN:
+            session.writes += 1
+            return True
+        return upsert.otherwise is not None and bool(session.run(upsert.otherwise, **parameters))
+
+    def update_each(
+        self,
+        session: Session,
+        statement: Update,
+        column: ColumnElement[Any],
+        values_by_id: Mapping[int, Any],
+        /,
+        **parameters: Any,
+    ) -> None:
+        ids = list(values_by_id)
+        branches = session.timed_call(
+            lambda: [f"WHEN {id_:d} THEN {literal(value)}" for id_, value in values_by_id.items()]
+        )
+        for group in _own(session).in_groups(branches, _CASE_BRANCHES):
+            own = Sql(f"CASE id {' '.join(group)} END")
+            chosen, ids = json_list(ids[: len(group)]), ids[len(group) :]
+            session.run(_update_listed(statement, column), ids=chosen, own=own, **parameters)
+
+    def update_selected(
+        self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
+    ) -> int:
+        ids = json_list(session.values(chosen, **parameters))
+        return session.run(_update_listed(statement, None), **parameters | {"ids": ids})
+
+    def take_lanes(
+        self, session: Session, categories: Sequence[str], seat: int, holder: int
+    ) -> list[str]:
+        # An INSERT that loses keeps a lock on the row, which would delay its owner's release.
+        taken = set(session.values(_LANE_HOLDERS, categories=json_list(categories), seat=seat))
+        free = [name for name in categories if name not in taken]
+        rows = ({"run_category": name, "seat": seat, "holder": holder} for name in free)
+        if _own(session).count_inserted(_TAKE_LANE, rows) == len(free):
+            return free
+        owners = set(session.rows(_LANE_HOLDERS, categories=json_list(free), seat=seat))
+        return [name for name in free if (name, holder) in owners]
+
+    def _insert(
+        self, session: MySQLSession, statement: Insert, parameters: Mapping[str, Any]
+    ) -> tuple[int, bool]:
+        """Insert a row. Returns its id, or that of its unique_key's holder, and which it is."""
+
+        def insert_row() -> int:
+            return int(session.cursor(statement, **parameters).lastrowid)
+
+        key = parameters.get("unique_key") if statement.table.name == "queue" else None
+        if key is None:
+            return insert_row(), True
+        self.check_sizes([dict(parameters)])
+        arguments = session, key, parameters.get("unique_for"), insert_row
+        if session.connection is None or session.connection.in_transaction:
+            return unique_keys.insert_once(*arguments)
+        attempts_left = _DEADLOCK_ATTEMPTS
+        while True:
+            attempts_left -= 1
+            self.begin(session, TransactionOptions())
+            try:
+                result = unique_keys.insert_once(*arguments)
+            except self.driver_error as error:
+                # Adds that wait for one key deadlock if its taker rolls back.
+                if errors.code_of(error) != errors.DEADLOCK or not attempts_left:
+                    raise
+            else:
+                session.script("COMMIT")
+                return result
+
+    # The schema, and `queue doctor`
+
+    def has_table(self, session: Session, name: str) -> bool:
+        database = self.schema or self.url.database
+        return bool(_own(session).execute(_HAS_TABLE, database=database, name=name).fetchone()[0])
+
+    def lock_schema(self, session: Session) -> None:
+        # A lock on a row would not do, because every change of a table commits.
+        name = literal(lock_name(f"migrations {self.schema or self.url.database}"))
+        if not session.script(f"SELECT GET_LOCK({name}, {_SCHEMA_LOCK_SECONDS})").fetchone()[0]:
+            raise Conflict("another process is still creating or upgrading the tables")
+        _connection_of(session).at_end(f"DO RELEASE_LOCK({name})")
+        _connection_of(session).forget_settings()
+
+    def version(self, session: Session) -> str:
+        connection = _connection_of(session)
+        return f"{connection.product} {connection.version}"
+
+    def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
+        try:
+            rows = _own(session).execute(_OLD_TRANSACTIONS, seconds=seconds).fetchall()
+        except self.driver_error as error:
+            if errors.code_of(error) != errors.NO_PRIVILEGE:
+                raise
+            return []
+        return [(f"KILL {connection_id}", float(age)) for connection_id, age in rows]
+
+
+def _own(session: Session) -> MySQLSession:
+    assert isinstance(session, MySQLSession)
+    return session
+
+
+def _connection_of(session: Session) -> OwnConnection:
+    connection = _own(session).connection
+    assert connection is not None
+    return connection
+
+
+def _release(session: Session, savepoint: str) -> bool:
+    """Release a savepoint. Returns False if it has gone with its transaction."""
+    try:
+        session.script(f"RELEASE SAVEPOINT {savepoint}")
+    except Exception as error:  # An application's connection may be of any driver.
+        if errors.code_of(error) != errors.NO_SUCH_SAVEPOINT:
+            raise
+        return False
+    return True
+
+
+@cache
+def _insert_values(upsert: Upsert) -> Insert:
+    return insert(upsert.table).values(upsert.values)
+
+
+@cache
+def _update_listed(statement: Update, column: ColumnElement[Any] | None) -> Update:
+    """Limit an UPDATE to the list `ids`, and make it set `column` to the parameter `own`."""
+    listed = statement.where(IDS)
+    return (
+        listed if column is None else listed.values({column: bindparam("own", type_=column.type)})
+    )
