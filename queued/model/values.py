@@ -185,8 +185,8 @@ def check_isolation_level(given: object) -> str:
     level = " ".join(str(given).lower().replace("_", " ").replace("-", " ").split())
     if level not in ("read committed", "repeatable read", "serializable"):
         raise InvalidInput(
-            'isolation_level is "read committed", "repeatable read" or "serializable", '
-            f"not {given!r}"
+            f"{given!r} is not an isolation level; "
+            'use "read committed", "repeatable read" or "serializable"'
         )
     return level
 
