@@ -90,6 +90,9 @@ final class Queue
         $errorMode = $this->pdo->getAttribute(\PDO::ATTR_ERRMODE);
         $this->pdo->setAttribute(\PDO::ATTR_ERRMODE, \PDO::ERRMODE_EXCEPTION);
         try {
+            if ($unique_key !== null && $this->driver === 'mysql') {
+                return $this->holderOnMysql($values['unique_key']) ?: $this->insert($values);
+            }
             do {
                 // The holder can be deleted between the two statements; then the key is free.
                 $id = $this->insert($values) ?: $this->holderOf($values['unique_key']);
@@ -194,6 +197,37 @@ final class Queue
             "SELECT task_id FROM {$this->prefix}queue_keys WHERE unique_key = $expression"
         );
         $select->execute([$parameter]);
+        return (int) $select->fetchColumn();
+    }
+
+    /**
+     * Return the task that surely holds a key, or 0. A processor cancels any duplicate that passes.
+     *
+     * A transaction may see an old snapshot, in which a finished task still holds its key. A locking
+     * read would see the truth, but would hold up the processors until that transaction ends.
+     */
+    private function holderOnMysql(array $key): int
+    {
+        if ($this->pdo->inTransaction()) {
+            return 0;
+        }
+        [$expression, $parameter] = $key;
+        [$tasks, $keys] = ["{$this->prefix}queue", "{$this->prefix}queue_keys"];
+        // The second half finds a task whose key no processor has checked yet, and that will get it.
+        $select = $this->pdo->prepare(<<<SQL
+            SELECT k.task_id AS id FROM $keys AS k LEFT JOIN $tasks AS holder ON holder.id = k.task_id
+            WHERE k.unique_key = $expression
+            AND (k.held_until > UTC_TIMESTAMP(6) OR (holder.finished IS NULL AND holder.replayed = 0))
+            UNION ALL
+            SELECT added.id FROM $tasks AS added
+            LEFT JOIN $keys AS k ON k.unique_key = added.unchecked_key
+            LEFT JOIN $tasks AS holder ON holder.id = k.task_id
+            WHERE added.unchecked_key = $expression AND added.finished IS NULL AND added.replayed = 0
+            AND (holder.id IS NULL OR holder.finished <= added.created OR holder.replayed = 1)
+            AND (k.held_until IS NULL OR k.held_until <= added.created)
+            ORDER BY id LIMIT 1
+            SQL);
+        $select->execute([$parameter, $parameter]);
         return (int) $select->fetchColumn();
     }
 }

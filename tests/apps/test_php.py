@@ -170,11 +170,9 @@ def test_add_stores_every_option(produce, queue):
 def test_a_unique_key_is_shared_with_python_and_is_free_once_its_task_is_final(produce, queue):
     holder = queue.add("echo", unique_key="clé")
     add = """
-        $pdo->beginTransaction();
         foreach (['clé', 'Cle', 'Cle'] as $key) {
             $said[] = $queue->add('echo', unique_key: $key);
         }
-        $pdo->commit();
     """
 
     held, other, again = produce(add)
@@ -185,6 +183,21 @@ def test_a_unique_key_is_shared_with_python_and_is_free_once_its_task_is_final(p
     later = produce(add)
     assert [task.id for task in testing.drain(queue)] == later[:2]
     assert min(later) > other
+
+
+def test_a_duplicate_in_a_transaction_never_runs(produce, queue):
+    holder = queue.add("echo", unique_key="held")
+
+    _, first, _ = produce("""
+        $pdo->beginTransaction();
+        foreach (['held', 'new', 'new'] as $key) {
+            $said[] = $queue->add('echo', unique_key: $key);
+        }
+        $pdo->commit();
+    """)
+
+    assert [task.id for task in testing.drain(queue)] == [holder, first]
+    assert all(task.final for task in queue.list())
 
 
 def test_add_refuses_what_cannot_be_stored(produce, queue):

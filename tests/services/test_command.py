@@ -348,19 +348,19 @@ def test_wrong_steps_are_refused(project, service, message):
         load_config(project.config_file)
 
 
-@pytest.mark.parametrize("in_process", [False, True])
-def test_commands_make_a_tree(project, in_process):
+@pytest.mark.parametrize("where", ["worker", "shared worker", "this process"])
+def test_commands_make_a_tree(project, where):
     command = ["sh", "-c", TREE]
     steps = ["child_tasks_completed", "cleanup"]
     project.configure(
         imports=[],
-        defaults={"backoff": 0},
+        defaults={"backoff": 0, "shared": where == "shared worker"},
         services={"parent": {"command": command, "steps": steps}, "child": {"command": command}},
     )
     queue = project.queue
     parent = queue.add("parent", {"n": 1}, unique_key="feed")
 
-    if in_process:
+    if where == "this process":
         testing.drain(queue, raise_errors=False)
     else:
         project.drain()
@@ -385,7 +385,9 @@ def test_commands_make_a_tree(project, in_process):
 
 @pytest.mark.any_database
 @pytest.mark.parametrize("ending", ["timeout", "cancel", "worker killed", "processor killed"])
-def test_progress_shows_and_the_files_go_however_it_is_stopped(project, temporary, ending):
+@pytest.mark.parametrize("shared", [False, True])
+def test_progress_shows_and_the_files_go_however_it_is_stopped(project, temporary, ending, shared):
+    project.configure(defaults={"shared": shared})
     project.configure(services={"job": {"command": ["sh", "-c", WAITS], "max_executions": 1}})
     queue = project.queue
     job = queue.add("job", timeout=3 if ending == "timeout" else None)
