@@ -93,10 +93,10 @@ def read_status(value: object) -> Status:
 class RowReader:
     """Converts the values of an old row to those of a new task."""
 
-    def __init__(self, columns: Mapping[str, str], zones: Mapping[str, tzinfo | None]) -> None:
-        """`zones` gives, for each of our columns, the zone of instants that state none."""
+    def __init__(self, columns: Mapping[str, str], zone: tzinfo | None) -> None:
+        """`zone` is that of the instants that state none."""
         self._columns = columns
-        self._zones = zones
+        self._zone = zone
         self._readers: dict[str, Callable[[Any, str], Any]] = {
             "model": _name,
             "run_category": _name,
@@ -130,7 +130,7 @@ class RowReader:
             instant = _as_datetime(value)
             if instant.tzinfo is not None:
                 return parse_instant(instant).timestamp()
-            if zone := self._zones[ours]:
+            if zone := self._zone:
                 # Where the clocks change, a time has two readings. The later is the safer.
                 readings = (parse_instant(instant.replace(fold=fold), zone) for fold in (0, 1))
                 return max(reading.timestamp() for reading in readings)

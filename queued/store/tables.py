@@ -118,7 +118,7 @@ schedules = _table("queue_schedules", name=Text, spec=Text, next_at=Instant, tas
 settings = _table("queue_settings", name=Text, value=Text)
 migrations = _table("queue_migrations", version=Text, step=Text)
 # The rows of other queues' tables that `queue db import` has copied.
-imports = _table("queue_imports", source=Text, old_id=BigInteger, task_id=BigInteger)
+imports = _table("queue_imports", old_id=BigInteger, source=Text, task_id=BigInteger)
 outbox = _table("queue_outbox", id=BigInteger, message_id=Text, routing_key=Text, body=Text)
 activity = _table(
     "queue_activity",

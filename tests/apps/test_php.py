@@ -141,6 +141,7 @@ def test_an_existing_class_finishes_an_imported_tree(project):
     assert cleaned == {f"cleaned-{child.id}", f"cleaned-{root.id}"}
 
 
+@pytest.mark.also_on_mysql
 def test_add_stores_every_option(produce, queue):
     began = time.time()
 
@@ -167,6 +168,7 @@ def test_add_stores_every_option(produce, queue):
     assert began <= queue.get(delayed).run_at.timestamp() - 3600 <= time.time() + 1
 
 
+@pytest.mark.also_on_mysql
 def test_a_unique_key_is_shared_with_python_and_is_free_once_its_task_is_final(produce, queue):
     holder = queue.add("echo", unique_key="clé")
     add = """
@@ -198,6 +200,19 @@ def test_a_duplicate_in_a_transaction_never_runs(produce, queue):
 
     assert [task.id for task in testing.drain(queue)] == [holder, first]
     assert all(task.final for task in queue.list())
+
+
+@pytest.mark.servers_only
+def test_add_finds_the_tables_in_their_schema(produce, project):
+    schema = f"{make_url(project.database_url).database}_php"
+    project.configure(schema=schema)
+
+    task_id, again = produce(
+        "$said = [$queue->add('echo', unique_key: 'k'), $queue->add('echo', unique_key: 'k')];",
+        f"schema: '{schema}'",
+    )
+
+    assert [task.id for task in testing.drain(project.queue)] == [task_id] == [again]
 
 
 def test_add_refuses_what_cannot_be_stored(produce, queue):

@@ -123,6 +123,7 @@ def test_a_failure_half_way_leaves_nothing(project, monkeypatch):
     assert project.report("db", "import", "tasks")["copied"] == 7
 
 
+@pytest.mark.also_on_mysql
 def test_trees_go_on_where_they_were(project):
     project.write("old_jobs.py", JOB)
     project.configure(services={"job": {"target": "old_jobs:Job"}})
@@ -212,6 +213,7 @@ def test_a_deadline_is_read_in_the_given_zone(project):
     assert second.deadline == datetime(2041, 10, 27, 1, 30, tzinfo=UTC)
 
 
+@pytest.mark.also_on_mysql
 def test_columns_can_have_any_names_and_types(project):
     columns = {
         "Job Class": sa.String(64),
@@ -233,6 +235,26 @@ def test_columns_can_have_any_names_and_types(project):
     assert (task.model, task.payload, task.meta_data) == ("echo", {"n": 1}, {"m": 2})
     assert (task.run_at.timestamp(), task.priority, task.timeout) == (4e9, 0, None)
     assert "not read: priority, timeout" in done.stderr
+
+
+@pytest.mark.mariadb_only
+@pytest.mark.also_on_mysql
+def test_the_types_of_an_old_mysql_table_are_read(project):
+    project.sql("""
+        CREATE TABLE jobs (
+            id BIGINT UNSIGNED PRIMARY KEY, class VARCHAR(64), status ENUM('pending', 'done'),
+            payload MEDIUMTEXT, break_on_child_fail BIT(1), run_at DATETIME NOT NULL
+        ) ENGINE = MyISAM CHARSET = latin1
+    """)
+    project.sql("""
+        INSERT IGNORE INTO jobs VALUES (1, 'Étiquette', 'pending', '{"é": 1}', 1, '0000-00-00')
+    """)
+
+    project.invoke("db", "import", "jobs", "--column", "model=class")
+
+    [task] = tasks_of(project)
+    assert (task.model, task.payload) == ("Étiquette", {"é": 1})
+    assert (task.break_on_child_fail, task.run_at) == (True, None)
 
 
 def test_each_bad_row_is_named_with_its_remedy_and_nothing_is_copied(project):
@@ -290,7 +312,7 @@ def test_the_old_table_may_be_called_queue(project, database):
         project.sql("ALTER TABLE queue RENAME TO old_queue")
         project.invoke("db", "import", "old_queue")
     else:
-        project.configure(schema="queued")
+        project.configure(schema=f"{project.engine.url.database}_ours")
         project.invoke("db", "import", "queue")
         assert project.sql("SELECT status FROM queue") == [("Pending",)]
 

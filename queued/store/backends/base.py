@@ -346,14 +346,6 @@ class Backend(ABC):
         """Describe the bugs of this version that can harm a queue, each with its remedy."""
         return []
 
-    def default_schema(self) -> str | None:
-        """Name the schema of the application's own tables, if a connection may be in another."""
-        return None
-
-    def reads_in_utc(self, column_type: Any) -> bool:
-        """Tell whether a reflected type holds instants that the driver gives in UTC, unmarked."""
-        return False
-
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
         """List the transactions that hold up vacuum: the SQL that ends each one, and its age."""
         return []

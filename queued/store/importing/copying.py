@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from urllib.parse import quote
 
 from sqlalchemy import bindparam, func, insert, select
 
@@ -41,7 +40,7 @@ _REQUIRED = {
 }
 
 _COPIES = select(imports.c.old_id, imports.c.task_id).where(
-    imports.c.source == bindparam("source"), in_list(imports.c.old_id, "ids")
+    in_list(imports.c.old_id, "ids"), unindexed(imports.c.source == bindparam("source"))
 )
 _RECORD = insert(imports).values({column: bindparam(column.name) for column in imports.c})
 _PARENTS = select(q.id, q.run_category, q.root_id, q.place, q.depth).where(IDS)
@@ -117,8 +116,7 @@ class _Scan:
 
     def __init__(self, session: Session, source: SourceTable, *, has_record: bool) -> None:
         self.report = ImportReport()
-        # In ASCII, which any column can hold.
-        self.source_key = quote(source.name)
+        self.source_name = source.name
         # The task ids of the present page's rows, and of their parents, by old id.
         self.task_ids: dict[int, int] = {}
         self._session = session
@@ -163,7 +161,7 @@ class _Scan:
         ids = {*rows, *(row.parent_id for row in rows.values() if row.parent_id)}
         if not (ids and self._has_record):
             return {}
-        return dict(self._session.rows(_COPIES, source=self.source_key, ids=json_list(ids)))
+        return dict(self._session.rows(_COPIES, source=self.source_name, ids=json_list(ids)))
 
     def _count(self, row: OldRow, task: NewTask) -> None:
         report = self.report
@@ -221,7 +219,7 @@ class _Writer:
                 )
             tasks[row.id] = unsent[row.id] = self._new_task(row, given, parent)
         self._insert(unsent)
-        source = self._scan.source_key
+        source = self._scan.source_name
         self._session.run_many(
             _RECORD,
             ({"source": source, "old_id": r.id, "task_id": task_ids[r.id]} for r, _ in group),

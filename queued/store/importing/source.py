@@ -1,7 +1,7 @@
 """Reads another queue's table, a page at a time. It never writes to that table."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from datetime import UTC, tzinfo
+from datetime import tzinfo
 from typing import Any
 
 from sqlalchemy import (
@@ -38,7 +38,7 @@ class SourceTable:
     ) -> None:
         with database.errors(), database.engine.connect() as connection:
             inspector = inspect(connection)
-            default_schema = database.backend.default_schema() or inspector.default_schema_name
+            default_schema = inspector.default_schema_name
             schema, _, name = name.rpartition(".")
             schema = _find(schema, inspector.get_schema_names(), "schema") if schema else ""
             schema = schema or default_schema or ""
@@ -58,11 +58,7 @@ class SourceTable:
                     f"{self.columns[ours]} in {self.name} is not an integer column; import from a "
                     "view that numbers the rows in the order in which they must run"
                 )
-        is_utc = database.backend.reads_in_utc
-        self.reader = RowReader(
-            self.columns,
-            {ours: UTC if is_utc(types[theirs]) else zone for ours, theirs in self.columns.items()},
-        )
+        self.reader = RowReader(self.columns, zone)
         self._build_queries(schema, name, types)
 
     def _build_queries(self, schema: str, name: str, types: Mapping[str, Any]) -> None:

@@ -32,9 +32,6 @@ def _create_migrations_table(target: Target) -> Step:
 
 
 def _create_imports_table(target: Target) -> Step:
-    statement = (
-        f"CREATE TABLE IF NOT EXISTS {target.qualified('queue_imports')}"
-        " (source VARCHAR(700) NOT NULL, old_id BIGINT NOT NULL, task_id BIGINT NOT NULL,"
-        " PRIMARY KEY (source, old_id))"
-    )
-    return Step(VERSION, "create queue_imports", [statement])
+    key = {"old_id": Kind.INTEGER, "source": Kind.NAME}
+    statements = create_table(target, "queue_imports", key=key, columns={"task_id": Kind.INTEGER})
+    return Step(VERSION, "create queue_imports", statements)
