@@ -14,7 +14,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ClauseElement, Dialect, UpdateBase, select
+from sqlalchemy import ClauseElement, Dialect, Executable, UpdateBase, select
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from queued.model.errors import Refused
@@ -50,9 +50,9 @@ class _Compiled(NamedTuple):
 
 def _is_write(statement: ClauseElement) -> bool:
     """Tell whether a statement changes rows. One that is marked `bookkeeping` does not count."""
-    return isinstance(statement, UpdateBase) and not statement.get_execution_options().get(
-        "bookkeeping"
-    )
+    options = statement.get_execution_options() if isinstance(statement, Executable) else {}
+    is_dml = isinstance(statement, UpdateBase) or options.get("writes")
+    return bool(is_dml and not options.get("bookkeeping"))
 
 
 class Compiler:
@@ -92,6 +92,7 @@ class Session:
         execute: Callable[[str, Any], Any],
         execute_many: Callable[[str, Any], Any],
         post: Callable[[str, Any], Any] | None = None,
+        follow: Callable[[str, Any], Callable[[], Any]] | None = None,
     ) -> None:
         self.backend = backend
         # When the statement that is under way began, for whoever watches for a hang.
@@ -102,6 +103,12 @@ class Session:
         self._execute = execute
         self._execute_many = execute_many
         self._post = post
+        self._follow = follow
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Tell whether statements can be sent without waiting for the earlier ones."""
+        return self._follow is not None
 
     @classmethod
     def on_cursor(cls, backend: Backend, compiler: Compiler, cursor: Any) -> Session:
@@ -126,6 +133,16 @@ class Session:
         compiled = self._compiler.compile(statement)
         self.writes += compiled.is_write
         self.timed_call(self._post or self._execute, compiled.sql, compiled.arguments(given))
+
+    def rows_after_next(self, statement: ClauseElement, /, **given: Any) -> Callable[[], list[Row]]:
+        """Send a query right behind the next statement that waits, in the same round trip.
+
+        It returns how to get the rows. The session must be pipelined.
+        """
+        assert self._follow
+        compiled = self._compiler.compile(statement)
+        wait = self._follow(compiled.sql, compiled.arguments(given))
+        return lambda: list(self.timed_call(wait).fetchall())
 
     def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
         compiled = self._compiler.compile(statement)

@@ -1,6 +1,6 @@
 """Builds the conditions and statements on `queue` that several modules share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from sqlalchemy import (
     Integer,
     Select,
     Text,
+    Update,
     bindparam,
     case,
     false,
@@ -105,3 +106,16 @@ def _assignment(columns: tuple[str, ...]) -> ClauseElement:
 def assign(session: Session, ids: Iterable[int], /, **values: Any) -> None:
     """Set columns of tasks that this transaction has locked."""
     session.run(_assignment(tuple(values)), ids=json_list(ids), **values)
+
+
+def update_all(
+    session: Session, statement: Update, ids: Collection[int], *, check_now: bool, **given: Any
+) -> bool:
+    """Run an UPDATE of these tasks, and return False if it has missed any.
+
+    Without `check_now`, a miss makes this or a later statement raise Conflict instead.
+    """
+    if check_now:
+        return session.run(statement, ids=json_list(ids), **given) == len(ids)
+    session.backend.post_update(session, statement, len(ids), ids=json_list(ids), **given)
+    return True

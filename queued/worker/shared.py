@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -42,6 +43,7 @@ class SharedExecutor:
 
     def serve(self) -> None:
         """Run tasks until the processor closes the socket."""
+        gc.freeze()  # So many live tasks set off full collections, which would stall the loop.
         monitor = LoopMonitor(self._loop, self._channel, self._runner.cancellable)
         threading.Thread(target=monitor.run, args=[self._is_closed], daemon=True).start()
         threading.Thread(target=self._read_instructions, daemon=True).start()

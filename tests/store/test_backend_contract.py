@@ -31,6 +31,7 @@ PORTABLE = [
     "insert_row",
     "insert_tasks",
     "update_each",
+    "post_update",
     "update_returning",
     "take_lanes",
 ]
@@ -211,6 +212,32 @@ def test_ready_categories_lists_each_name_once_in_order(store):
     assert [name for name, _ in listed("", END, 1000)] == sorted(sizes)
     assert [name for name, _ in listed("a ", "c120", 100)] == sorted(sizes)[1:101]
     assert listed("a", "c000", 5, with_models=True) == [("a", "first"), ("a ", "echo")]
+
+
+def test_a_read_ahead_sees_the_next_statement_but_not_later_ones(store, transaction):
+    first, second = add(store, {"run_category": "a"}, {"run_category": "a"})
+    finish = update(queue).where(IDS).values(status=expressions.sql_literal("Complete"))
+
+    with transaction() as session:
+        rows = store.backend.read_ready_ahead(session, ["a"], 5)
+        session.run(finish, ids=json_list([first]))
+        session.run(finish, ids=json_list([second]))
+
+        assert (rows is not None) == session.is_pipelined
+        assert rows is None or [row.id for row in rows()] == [second]
+
+
+def test_post_update_commits_only_if_it_changes_every_row(backend, store, transaction):
+    [task_id] = add(store, {})
+    raise_priority = update(queue).where(IDS).values(priority=q.priority + 1)
+
+    with pytest.raises(Conflict), transaction() as session:
+        backend.post_update(session, raise_priority, 2, ids=json_list([task_id, task_id + 1]))
+    with transaction() as session:
+        backend.post_update(session, raise_priority, 1, ids=json_list([task_id]))
+        assert session.writes
+
+    assert read(store, select(q.priority)) == [1]
 
 
 def test_update_selected_changes_the_tasks_that_a_query_chooses(store, transaction):

@@ -35,11 +35,15 @@ def read_candidates(
     transaction: Transaction,
     seats: Seats,
     depths: Mapping[str, int],
+    known: Candidates,
     processor_name: str,
     *,
     any_parked: bool,
 ) -> Candidates:
-    """Read as many tasks per seat as `depths` says. In a held category, only the holder starts."""
+    """Read as many tasks per seat as `depths` says. In a held category, only the holder starts.
+
+    The categories in `known` have been read already.
+    """
     session, rules = transaction.session, transaction.rules
     holders = blocking.blocking_tasks(session, rules, seats) if rules.categories else {}
     _park(transaction, [name for name, (_, can_start) in holders.items() if not can_start])
@@ -49,11 +53,13 @@ def read_candidates(
         blocking.unpark(session, unblocked)
     may_be_concurrent = unblocked if rules.has_concurrency else []
     concurrent = {name for name in may_be_concurrent if rules.category(name).concurrency > 1}
-    candidates: Candidates = {}
+    candidates = {name: known[name] for name in unblocked if known.get(name)}
+    unread = [name for name in unblocked if name not in known and name not in concurrent]
     for depth in set(depths.values()):
-        names = [name for name in unblocked if depths[name] == depth and name not in concurrent]
+        names = [name for name in unread if depths[name] == depth]
         candidates |= _read(transaction, names, depth, lock=False)
     if concurrent:
+        candidates = {name: rows for name, rows in candidates.items() if name not in concurrent}
         # Other processors read these categories too, so each locks the rows that it reads.
         most = max(depths[name] * len(seats[name]) for name in concurrent)
         for name, rows in _read(transaction, list(concurrent), most, lock=True).items():

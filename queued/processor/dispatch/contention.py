@@ -40,8 +40,13 @@ class LockContention:
         self._unstorable: dict[Lane, tuple[int, float]] = {}
 
     @property
+    def is_recent(self) -> bool:
+        """Tell whether there has just been a conflict."""
+        return self._clock() < self._skip_until
+
+    @property
     def skip_locked(self) -> bool:
-        return self._has_row_locks and self._clock() < self._skip_until
+        return self._has_row_locks and self.is_recent
 
     @property
     def retry_at(self) -> float:

@@ -14,6 +14,7 @@ from queued.processor.dispatch.isolator import Isolator, Suspects
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.planner import Cycle, Plan, Planner
+from queued.processor.dispatch.read_ahead import ReadAhead
 from queued.processor.dispatch.scheduler import Scheduled, Scheduler
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.lease.heartbeat import DISPATCH, Lease
@@ -121,7 +122,7 @@ class Dispatcher:
         """Run the phases of one cycle, in one transaction, and note in `suspects` what it tries."""
         # 1. Fence: from here on, no other processor can take over until the transaction ends.
         request, lanes = suspects.request, suspects.lanes
-        transaction, snapshot = self._begin(session, request)
+        transaction, snapshot, read_ahead = self._begin(session, request)
         clock_offset = snapshot.now - monotonic()
 
         # 2. Record: store the outcomes, which frees their lanes.
@@ -133,17 +134,20 @@ class Dispatcher:
         # 3. Schedule: promote due tasks, expire deadlines, fire schedules.
         scheduled = self._scheduler.run(transaction, snapshot, request, recorded, lanes)
         made_work = scheduled.made_work or _may_have_made_work(recorded)
+        known = {} if made_work or snapshot.parked else read_ahead.result()
         # When the last task ends, look once more: it may have added tasks without a wake-up.
-        if request.woken or made_work or (results and not lanes.busy):
+        if request.woken or made_work or (results and not lanes.busy and not any(known.values())):
             self._planner.search_again()
 
         # 4. Plan: take lanes and choose their next tasks. None may overtake a task that is due.
         can_start = request if scheduled.caught_up else replace(request, capacity=0, slots=0)
-        plan = suspects.plan = self._planner.plan(Cycle(transaction, snapshot, can_start, lanes))
+        cycle = Cycle(transaction, snapshot, can_start, lanes, known)
+        plan = suspects.plan = self._planner.plan(cycle)
 
         # 5. Claim: mark the chosen tasks as Processing.
         claimant = Claimant(self._lease.id, request.settings.name, self._cycle)
-        shared, *batches = claiming.claim(transaction, claimant, [plan.shared, *plan.batches])
+        chosen, is_careful = [plan.shared, *plan.batches], self._contention.is_recent
+        shared, *batches = claiming.claim(transaction, claimant, chosen, check_now=is_careful)
         if request.peers and (made_work or plan.released_work):
             self._database.notify(session, self._lease.token)
 
@@ -169,14 +173,18 @@ class Dispatcher:
         self._commit(transaction, result, lanes)
         return result
 
-    def _begin(self, session: Session, request: CycleRequest) -> tuple[Transaction, QueueSnapshot]:
+    def _begin(
+        self, session: Session, request: CycleRequest
+    ) -> tuple[Transaction, QueueSnapshot, ReadAhead]:
         """Begin the transaction, and write the cycle's number. A takeover raises LeaseLost."""
         backend = self._database.backend
         self._cycle += 1
         backend.begin(session, self._options)
+        read_ahead = self._planner.read_ahead(session, request)
         snapshot = processors.open_cycle(session, self._lease.id, self._cycle)
         may_park = self._no_parking_until <= monotonic()
-        return Transaction(session, backend, self._rules, snapshot.now, may_park=may_park), snapshot
+        transaction = Transaction(session, backend, self._rules, snapshot.now, may_park=may_park)
+        return transaction, snapshot, read_ahead
 
     def _attempts(self) -> Attempts:
         """Return how to run work outside a cycle, with the same fence against a takeover."""

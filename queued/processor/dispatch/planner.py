@@ -15,10 +15,12 @@ from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes, Seats
 from queued.processor.dispatch.rate_limiter import RateLimiter
+from queued.processor.dispatch.read_ahead import ReadAhead, categories_going_on
 from queued.processor.dispatch.rebalancer import Rebalancer
 from queued.processor.dispatch.search import CategorySearch, Scan
 from queued.store.coordination import blocking, lanes
 from queued.store.coordination.processors import QueueSnapshot
+from queued.store.session import Session
 from queued.store.tasks import claiming
 from queued.store.tasks.claiming import Chosen
 from queued.store.transaction import Transaction
@@ -56,6 +58,8 @@ class Cycle(NamedTuple):
     snapshot: QueueSnapshot
     request: CycleRequest
     owned: OwnedLanes
+    # The ready tasks of the categories that were read ahead.
+    known: Candidates
 
 
 class _Acquired(NamedTuple):
@@ -81,6 +85,8 @@ class Planner:
         self._sizer = BatchSizer()
         self._limiter = RateLimiter()
         self._rebalancer = Rebalancer()
+        # Whether a lane that is freed will probably go on, because no other category waits.
+        self._may_read_ahead = False
 
     def search_again(self) -> None:
         """Note that any category may have new work."""
@@ -90,6 +96,19 @@ class Planner:
     def learn(self, results: Iterable[LaneResult], rules: Rules) -> None:
         self._sizer.learn_durations(results, rules.services)
 
+    def read_ahead(self, session: Session, request: CycleRequest) -> ReadAhead:
+        """Ask for the next tasks of the lanes that the request's results will free."""
+        names: dict[Kind, list[str]] = {kind: [] for kind in Kind}
+        if self._may_read_ahead and session.is_pipelined and not request.closing:
+            for name, model in categories_going_on(request.unstored).items():
+                names[self._kind_of(name, model)].append(name)
+        by_depth = {1: names[Kind.SHARED]} if names[Kind.SHARED] else {}
+        if (ordinary := names[Kind.ORDINARY]) and request.capacity:
+            batch_size = request.settings.processor.batch_size
+            depth = self._sizer.rows_to_read(len(ordinary), request.capacity, batch_size)
+            by_depth.setdefault(depth, []).extend(ordinary)
+        return ReadAhead(session, by_depth)
+
     def plan(self, cycle: Cycle) -> Plan:
         """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
         self._refresh(cycle)
@@ -97,11 +116,13 @@ class Planner:
         acquired = self._acquire(cycle, scans)
         packed = self._choose(cycle, acquired)
         released_work = self._release(cycle, packed, packed.exhausted | acquired.passed)
-        return self._conclude(cycle, scans, packed, released_work)
+        plan = self._conclude(cycle, scans, packed, released_work)
+        self._may_read_ahead = not (plan.starved or plan.wants_slots or cycle.snapshot.parked)
+        return plan
 
     def _refresh(self, cycle: Cycle) -> None:
         """Bring up to date which categories may be served, and search again if more may."""
-        transaction, snapshot, request, owned = cycle
+        transaction, snapshot, request, owned, _ = cycle
         settings, now = request.settings, transaction.now
         prefixes = blocking.paused_prefixes(transaction.session) if snapshot.paused else []
         has_changed = self._filter.refresh(settings.categories, settings.rules, prefixes, now)
@@ -128,7 +149,7 @@ class Planner:
 
     def _scan(self, cycle: Cycle, kind: Kind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""
-        transaction, snapshot, request, owned = cycle
+        transaction, snapshot, request, owned, _ = cycle
         rules, now = transaction.rules, transaction.now
 
         def accepts(name: str, model: str | None) -> bool:
@@ -144,7 +165,7 @@ class Planner:
 
     def _acquire(self, cycle: Cycle, scans: Mapping[Kind, Scan]) -> _Acquired:
         """Take the lanes of the categories that waited for a limit, and of the next in turn."""
-        transaction, snapshot, request, owned = cycle
+        transaction, snapshot, request, owned, _ = cycle
         now = transaction.now
         capacity = {Kind.ORDINARY: request.capacity, Kind.SHARED: request.slots}
         wanted = {**capacity, Kind.ORDINARY: request.capacity * self._sizer.lanes_per_batch}
@@ -196,7 +217,7 @@ class Planner:
 
     def _choose(self, cycle: Cycle, acquired: _Acquired) -> Packed:
         """Read the first tasks of the lanes, and pack them into batches within the rate limits."""
-        transaction, _, request, _ = cycle
+        transaction, request = cycle.transaction, cycle.request
         rules, capacity = transaction.rules, request.capacity
         batch_size = request.settings.processor.batch_size
         seats, shared, passed = acquired
@@ -226,11 +247,16 @@ class Planner:
         return packed
 
     def _read(self, cycle: Cycle, seats: Seats, depths: Mapping[str, int]) -> Candidates:
-        transaction, snapshot, request, _ = cycle
+        transaction, snapshot, request, _, known = cycle
         if not seats:
             return {}
         ready = candidates.read_candidates(
-            transaction, seats, depths, request.settings.name, any_parked=bool(snapshot.parked)
+            transaction,
+            seats,
+            depths,
+            known,
+            request.settings.name,
+            any_parked=bool(snapshot.parked),
         )
         if not self._contention.skip_locked:
             return ready
@@ -255,7 +281,7 @@ class Planner:
 
     def _release(self, cycle: Cycle, packed: Packed, without_work: Set[str]) -> bool:
         """Release the lanes that got no task, and tell whether any of them may have work."""
-        transaction, _, request, owned = cycle
+        transaction, _, request, owned, _ = cycle
         started = [lane for chosen in (*packed.batches, packed.shared) for lane, _ in chosen]
         owned.occupy(started)
 

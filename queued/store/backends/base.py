@@ -24,7 +24,7 @@ from sqlalchemy import (
     update,
 )
 
-from queued.model.errors import DatabaseError, Refused
+from queued.model.errors import Conflict, DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
 from queued.store.backends.notifier import Notifier
@@ -35,6 +35,8 @@ from queued.store.tables import keys, lanes, q, settings
 
 Columns = tuple[ColumnElement[Any], ...]
 OpenSession = Callable[[], AbstractContextManager[Session]]
+ROWS_CHANGED = "a task changed while it was being claimed"
+
 TransactionState = Literal["idle", "open", "aborted"]
 
 
@@ -232,6 +234,23 @@ class Backend(ABC):
         statement = _LOCK_READY_ROWS if lock else READY_ROWS
         found = (session.rows(statement, category=name, depth=depth) for name in categories)
         return as_named(TaskRow, (row for rows in found for row in rows))
+
+    def read_ready_ahead(
+        self, session: Session, categories: Sequence[str], depth: int
+    ) -> Callable[[], list[TaskRow]] | None:
+        """Have `read_ready` share the next statement's round trip, and return how to get its rows.
+
+        It returns None where that would save nothing.
+        """
+        return None
+
+    def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:
+        """Run an UPDATE that must change so many rows, perhaps without waiting for it.
+
+        If it changes another number, this or a later statement of the transaction raises Conflict.
+        """
+        if session.run(statement, **given) != rows:
+            raise Conflict(ROWS_CHANGED)
 
     def repair_categories(self, session: Session, names: Sequence[str]) -> bool:
         """Rewrite stored names that cannot be sent back as parameters. True if there were any."""

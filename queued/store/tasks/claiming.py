@@ -9,9 +9,18 @@ from sqlalchemy import bindparam, func, literal, select, update
 from queued.model.batch import Batch, Lane, LaneClaim
 from queued.model.errors import Conflict, Refused
 from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow
+from queued.store.backends.base import ROWS_CHANGED
 from queued.store.expressions import in_list, json_list, position, sql_literal, unindexed
 from queued.store.session import Session, as_named
-from queued.store.statements import IDS, INLINE_BYTES, PROCESSOR, READY_ROWS, TASK_ROW, assign
+from queued.store.statements import (
+    IDS,
+    INLINE_BYTES,
+    PROCESSOR,
+    READY_ROWS,
+    TASK_ROW,
+    assign,
+    update_all,
+)
 from queued.store.tables import STARTABLE, q, queue, trials
 from queued.store.tasks import adoption, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
@@ -48,15 +57,18 @@ class Claimant(NamedTuple):
     cycle: int
 
 
-def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]) -> list[Batch]:
+def claim(
+    transaction: Transaction,
+    claimant: Claimant,
+    chosen: Sequence[Chosen],
+    *,
+    check_now: bool = True,
+) -> list[Batch]:
     """Mark the chosen tasks as started, and return them with all that a worker needs.
 
-    Raises Conflict if a task has changed since it was read.
+    Raises Conflict if a task has changed since it was read. Without `check_now` that may come from
+    a later statement, which saves a round trip, and a trigger's veto is taken for a conflict too.
     """
-    batches = [
-        [_lane_claim(transaction, claimant.cycle, lane, rows) for lane, rows in batch]
-        for batch in chosen
-    ]
     rules = transaction.rules
     alike: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
     for batch in chosen:
@@ -67,14 +79,12 @@ def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]
             alike[first.phase, first.is_trial, has_cleanup] += [row.id for row in rows]
     for (phase, is_trial, has_cleanup), ids in alike.items():
         if phase == CLEANUP:
-            started = transaction.session.run(
-                _START_CLEANUP,
-                ids=json_list(ids),
-                processor=claimant.processor_id,
-                cycle=claimant.cycle,
+            holder = {"processor": claimant.processor_id, "cycle": claimant.cycle}
+            is_whole = update_all(
+                transaction.session, _START_CLEANUP, ids, check_now=check_now, **holder
             )
         else:
-            started = transitions.start(
+            is_whole = transitions.start(
                 transaction,
                 ids,
                 processor_id=claimant.processor_id,
@@ -83,12 +93,16 @@ def claim(transaction: Transaction, claimant: Claimant, chosen: Sequence[Chosen]
                 phase=phase,
                 is_trial=is_trial,
                 has_cleanup=has_cleanup,
+                check_now=check_now,
             )
-        if started != len(ids):
+        if not is_whole:
             if transaction.session.values(_STILL_STARTABLE, ids=json_list(ids)):
                 raise Refused("the database: a trigger on queue discarded the update")
-            raise Conflict("a task changed while it was being claimed")
-    return batches
+            raise Conflict(ROWS_CHANGED)
+    return [
+        [_lane_claim(transaction, claimant.cycle, lane, rows) for lane, rows in batch]
+        for batch in chosen
+    ]
 
 
 def claim_by_id(transaction: Transaction, ids: Sequence[int], claimant: Claimant | None) -> None:

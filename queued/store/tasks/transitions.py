@@ -21,7 +21,7 @@ from sqlalchemy import Integer, Text, bindparam, case, false, func, null, true, 
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
 from queued.model.retry import RetryDecision
 from queued.store.expressions import Instant, json_list, sql_literal, statement_time, unindexed
-from queued.store.statements import HELD_BY_PROCESSOR, IDS, PROCESSOR, assign
+from queued.store.statements import HELD_BY_PROCESSOR, IDS, PROCESSOR, assign, update_all
 from queued.store.tables import NOW, STARTABLE, UNFINISHED, flag, q, queue
 from queued.store.transaction import Transaction
 
@@ -128,11 +128,14 @@ def start(
     phase: str,
     is_trial: bool,
     has_cleanup: bool,
-) -> int:
-    """Mark ready tasks as Processing, and return how many of them were still ready."""
-    return transaction.session.run(
+    check_now: bool,
+) -> bool:
+    """Mark ready tasks as Processing. See `update_all` for what follows if one is not ready."""
+    return update_all(
+        transaction.session,
         _START,
-        ids=json_list(ids),
+        ids,
+        check_now=check_now,
         processor=processor_id,
         name=processor_name,
         cycle=cycle,

@@ -4,7 +4,7 @@ import contextlib
 import os
 import select as polling
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -23,7 +23,12 @@ from sqlalchemy.dialects import postgresql
 from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError, SerializationFailure
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
+from queued.store.backends.base import (
+    ROWS_CHANGED,
+    Capabilities,
+    TransactionOptions,
+    TransactionState,
+)
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.postgres import sql, urls
 from queued.store.backends.postgres.notifier import PostgresNotifier
@@ -44,6 +49,7 @@ _CONNECTION_DEFAULTS = {
 # A deadlock and a lock timeout.
 _CONFLICTS = ("40P01", "55P03")
 _SERIALIZATION_FAILURE = "40001"
+_INVALID_TEXT = "22P02"
 # The codes, or their classes, that are about the connection or the server. Any other is about the
 # statement, including those that a trigger makes up.
 _TRANSIENT = ("08", "25", "26", "28", "3D", "40", "42P05", "53", "55006", "57", "58", "72", "XX000")
@@ -84,7 +90,9 @@ class Postgres(ReturningBackend):
 
     def dedicated_session(self, compiler: Compiler, connection: psycopg.Connection[Any]) -> Session:
         pipeline = Pipeline(connection)
-        return Session(self, compiler, pipeline.execute, pipeline.execute_many, pipeline.post)
+        return Session(
+            self, compiler, pipeline.execute, pipeline.execute_many, pipeline.post, pipeline.follow
+        )
 
     def is_stale(self, connection: psycopg.Connection[Any]) -> bool:
         if connection.closed:
@@ -142,6 +150,8 @@ class Postgres(ReturningBackend):
         cause = str(error).strip().partition("\n")[0]
         if state == _SERIALIZATION_FAILURE:
             return SerializationFailure(f"{where}: {cause}")
+        if state == _INVALID_TEXT and ROWS_CHANGED in cause:
+            return Conflict(ROWS_CHANGED)
         if state in _CONFLICTS:
             return Conflict(f"{where}: {cause}; another transaction holds rows of the queue")
         if isinstance(error, psycopg.DataError) or (state and not state.startswith(_TRANSIENT)):
@@ -189,6 +199,18 @@ class Postgres(ReturningBackend):
     ) -> list[TaskRow]:
         rows = session.rows(sql.ready_rows(lock), categories=json_list(categories), depth=depth)
         return as_named(TaskRow, rows)
+
+    def read_ready_ahead(
+        self, session: Session, categories: Sequence[str], depth: int
+    ) -> Callable[[], list[TaskRow]] | None:
+        if not session.is_pipelined:
+            return None
+        given = {"categories": json_list(categories), "depth": depth}
+        rows = session.rows_after_next(sql.ready_rows(False), **given)
+        return lambda: as_named(TaskRow, rows())
+
+    def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:
+        session.post(sql.counted(statement), expected_rows=rows, **given)
 
     def update_each(
         self,

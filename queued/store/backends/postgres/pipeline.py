@@ -9,6 +9,7 @@ transaction of a frozen processor whose successor has no right to end it.
 
 import re
 import select
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psycopg
@@ -55,7 +56,11 @@ class Pipeline:
         self._connection = connection
         self._line = connection.pgconn
         self._statements: dict[str, _Statement] = {}
-        self._unread_syncs = 0
+        # Syncs are numbered, and a statement goes by the number of the sync that follows it.
+        self._syncs_sent = self._syncs_read = 0
+        # The results that someone will ask for, each to be put in its list once it is read.
+        self._wanted: dict[int, list[Any]] = {}
+        self._followers: list[Callable[[], None]] = []
         self._readable, self._either = select.poll(), select.poll()
         self._readable.register(self._line.socket, select.POLLIN)
         self._either.register(self._line.socket, select.POLLIN | select.POLLOUT)
@@ -67,16 +72,36 @@ class Pipeline:
         self._flush()
 
     def execute(self, sql: str, arguments: Any) -> Result:
-        statement = self._queue(sql, arguments)
-        result = self._last_result()
+        wait = self._send(sql, arguments)
+        while self._followers:
+            self._followers.pop(0)()
+        result = wait()
         self._limit_statements()
-        return Result(result, statement.loader)
+        return result
+
+    def follow(self, sql: str, arguments: Any) -> Callable[[], Result]:
+        """Send a statement right behind the next `execute`. Return how to wait for its result."""
+        waits: list[Callable[[], Result]] = []
+        self._followers.append(lambda: waits.append(self._send(sql, arguments)))
+        return lambda: waits[0]()
 
     def execute_many(self, sql: str, each: list[Any]) -> None:
         for arguments in each:
             self._queue(sql, arguments)
-        self._last_result()
+        self._read_up_to(self._syncs_sent)
         self._limit_statements()
+
+    def _send(self, sql: str, arguments: Any) -> Callable[[], Result]:
+        loader = self._queue(sql, arguments).loader
+        number = self._syncs_sent
+        results: list[Any] = []
+        self._wanted[number] = results
+
+        def wait() -> Result:
+            self._read_up_to(number)
+            return Result(results[-1], loader)
+
+        return wait
 
     def _queue(self, sql: str, arguments: Any) -> _Statement:
         statement = self._statements.get(sql) or self._prepare(sql)
@@ -90,7 +115,7 @@ class Pipeline:
 
     def _sync(self) -> None:
         self._line.pipeline_sync()
-        self._unread_syncs += 1
+        self._syncs_sent += 1
 
     def _limit_statements(self) -> None:
         """Forget all statements, here and on the server, once there are too many."""
@@ -99,7 +124,7 @@ class Pipeline:
             if self._connection.prepare_threshold is not None:
                 self._line.send_query_params(b"DEALLOCATE ALL", [])
                 self._sync()
-                self._last_result()
+                self._read_up_to(self._syncs_sent)
 
     def _prepare(self, sql: str) -> _Statement:
         numbers: dict[str, int] = {}
@@ -119,10 +144,10 @@ class Pipeline:
             self._either.poll()
             self._line.consume_input()
 
-    def _last_result(self) -> Any:
-        line, last = self._line, None
+    def _read_up_to(self, sync: int) -> None:
+        line = self._line
         self._flush()
-        while self._unread_syncs:
+        while self._syncs_read < sync:
             while line.is_busy():
                 self._readable.poll()
                 line.consume_input()
@@ -132,10 +157,10 @@ class Pipeline:
             elif result.status == _FAILED:
                 raise psycopg.errors.error_from_result(result)
             elif result.status == _SYNC:
-                self._unread_syncs -= 1
-            else:
-                last = result
-        return last
+                self._syncs_read += 1
+                self._wanted.pop(self._syncs_read, None)
+            elif self._syncs_read + 1 in self._wanted:
+                self._wanted[self._syncs_read + 1].append(result)
 
 
 def _as_text(value: object) -> bytes | None:

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Text,
     Update,
     bindparam,
+    case,
     cast,
     func,
     insert,
@@ -22,8 +23,8 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSON
 
 from queued.store import expressions
-from queued.store.backends.base import TransactionOptions
-from queued.store.expressions import Instant, to_instant
+from queued.store.backends.base import ROWS_CHANGED, TransactionOptions
+from queued.store.expressions import Instant, sql_literal, to_instant
 from queued.store.statements import ready_rows_of, stored_values
 from queued.store.tables import q, queue
 
@@ -142,6 +143,18 @@ def ready_rows(lock: bool) -> ClauseElement:
         first = first.with_for_update(key_share=True, skip_locked=True)
     ready = first.lateral("ready")
     return select(ready).select_from(wanted).join(ready, true())
+
+
+@cache
+def counted(statement: Update) -> ClauseElement:
+    """Make an UPDATE fail unless it changes `expected_rows` rows, so that COMMIT can follow it.
+
+    Plain SQL can raise an error only by making one, here by reading the message as a number.
+    """
+    changed = statement.returning(true()).cte("changed")
+    is_right = func.count() == bindparam("expected_rows", type_=Integer)
+    verdict = case((is_right, cast(func.count(), Text)), else_=sql_literal(ROWS_CHANGED))
+    return select(cast(verdict, Integer)).select_from(changed).execution_options(writes=True)
 
 
 @cache
