@@ -105,9 +105,9 @@ def own_postgres():
         yield server
 
 
-def _quick_mysql(kind):
+def start_or_skip(kind, **settings):
     try:
-        return kind()
+        return kind(**settings)
     except ServerMissing as missing:
         pytest.skip(str(missing))
 
@@ -115,14 +115,14 @@ def _quick_mysql(kind):
 @pytest.fixture(scope="session")
 def mariadb():
     """The MariaDB that this process's tests share. Never stop it."""
-    with _quick_mysql(MariaDB) as server:
+    with start_or_skip(MariaDB) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def mysql8():
     """The MySQL that this process's tests share. Never stop it."""
-    with _quick_mysql(MySQL) as server:
+    with start_or_skip(MySQL) as server:
         yield server
 
 

@@ -13,8 +13,8 @@ import click
 
 from tests.chaos.checker import violations
 from tests.chaos.evidence import Timeline
-from tests.chaos.faults import FAULTS, POSTGRES_FAULTS
-from tests.chaos.run import Options, run
+from tests.chaos.faults import FAULTS, SERVER_FAULTS
+from tests.chaos.run import SERVERS, Options, run
 from tests.chaos.sabotage import SABOTAGES
 from tests.chaos.summary import summary
 from tests.chaos.workload import WORKLOADS
@@ -32,7 +32,7 @@ def option(name, kind, text):
 
 @click.command()
 @click.option("--seed", type=int, help="Fixes the tasks and the draw of faults, not the timing.")
-@option("database", click.Choice(["postgresql", "sqlite"]), "A throwaway one is made.")
+@option("database", click.Choice([*SERVERS, "sqlite"]), "A throwaway one is made.")
 @option("faults", click.IntRange(0), "How many faults strike.")
 @option("tasks", _SOME, "How many tasks are added, children included.")
 @option("interval", click.FloatRange(0.05), "Seconds between faults.")
@@ -48,14 +48,14 @@ def option(name, kind, text):
 def main(seed, long, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
-    if options.database == "sqlite" and POSTGRES_FAULTS.keys() & options.kinds:
-        raise click.UsageError("network and server faults need --database postgresql")
-    if long and options != Options(options.seed):
-        raise click.UsageError("--long sets everything but --seed")
+    if options.database == "sqlite" and SERVER_FAULTS.keys() & options.kinds:
+        raise click.UsageError("network and server faults need a database server")
+    if long and options != Options(options.seed, options.database):
+        raise click.UsageError("--long sets everything but --seed and --database")
     # As for Ctrl-C: end the server and the processors on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if long:
-        options = Options(options.seed, **_LONG)
+        options = Options(options.seed, options.database, **_LONG)
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))
     click.echo(f"Seed {options.seed}; the journal and the logs are in {folder}", err=True)
     timeline = Timeline(run(options, folder, _show_progress))

@@ -8,6 +8,8 @@ from collections import Counter
 
 import psutil
 
+from tests.support.mysql import is_mysql
+
 # How often each is drawn: less if healing takes long.
 PROCESS_FAULTS = {
     "kill_worker": 28,
@@ -18,7 +20,7 @@ PROCESS_FAULTS = {
     "terminate": 3,
     "reload": 2,
 }
-POSTGRES_FAULTS = {
+SERVER_FAULTS = {
     "crash_database": 4,
     "restart_database": 1,
     "kill_connections": 18,
@@ -28,13 +30,8 @@ POSTGRES_FAULTS = {
     "silence": 2,
     "lose_commit_reply": 40,
 }
-FAULTS = PROCESS_FAULTS | POSTGRES_FAULTS
+FAULTS = PROCESS_FAULTS | SERVER_FAULTS
 _LOOK_AHEAD = 5
-
-_KILL_CONNECTIONS = (
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-    " WHERE backend_type = 'client backend' AND datname <> current_database()"
-)
 
 
 class Faults:
@@ -102,7 +99,7 @@ class Faults:
         return self._break(self._server, self._server.stop, self._server.start, 0)
 
     def kill_connections(self, host, chance):
-        return not self._is_broken(self._server) and bool(self._server.sql(_KILL_CONNECTIONS))
+        return not self._is_broken(self._server) and self._server.kill_connections()
 
     def cut(self, host, chance):
         return self._on_network(host, host.proxy.cut)
@@ -113,8 +110,9 @@ class Faults:
     def lose_commit_reply(self, host, chance):
         if host.proxy.has_trap:
             return False
-        # Only a transaction that changes tasks has this in it: the tag of a row that it updated.
-        return self._on_network(host, lambda: host.proxy.lose_commit_reply(after=b"UPDATE 1"))
+        # Only a transaction that changes tasks has this in it. On PostgreSQL it is a reply's tag.
+        marker = b"UPDATE queue " if is_mysql(host.proxy.url) else b"UPDATE 1"
+        return self._on_network(host, lambda: host.proxy.lose_commit_reply(after=marker))
 
     def partition(self, host, chance):
         proxy = host.proxy

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from tests.chaos import journal, workload
@@ -15,6 +16,7 @@ from tests.chaos.evidence import Evidence, read_rows
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
 from tests.chaos.host import Host
 from tests.chaos.levels import Levels
+from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 from tests.support.processes import is_alive
 from tests.support.project import REPOSITORY, Project
@@ -26,6 +28,12 @@ _UNSETTLED = (
     "SELECT count(*) FROM queue WHERE status IN ('Pending', 'Processing')"
     " OR run_at IS NOT NULL OR step = 'cleanup'"
 )
+# Only a server's processes crash, not the machine, so syncing would just slow each recovery.
+SERVERS = {
+    "postgresql": partial(Postgres, fsync="off", checkpoint_timeout="30s"),
+    "mariadb": MariaDB,
+    "mysql8": MySQL,
+}
 _TICK = 0.05
 _SAMPLES = 100
 # In a shorter run, memory is still rising to its level.
@@ -58,10 +66,8 @@ class Options:
 
 def run(options, folder, report_progress=lambda text: None):
     with contextlib.ExitStack() as stack:
-        server = None
-        if options.database == "postgresql":
-            # Only its processes crash, not the machine, so syncing would just slow each recovery.
-            server = stack.enter_context(Postgres(fsync="off", checkpoint_timeout="30s"))
+        make = SERVERS.get(options.database)
+        server = make and stack.enter_context(make())
         project = stack.enter_context(Project(folder, server and server.create_database()))
         return _Run(options, project, server, stack, report_progress).play()
 

@@ -10,8 +10,9 @@ from tests.chaos.faults import FAULTS, PROCESS_FAULTS
 from tests.chaos.forgeries import FORGERIES
 from tests.chaos.run import Options, run
 from tests.chaos.summary import summary
+from tests.support.mysql import ServerMissing
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.also_on_mysql]
 
 SHORT = {"seed": 1, "tasks": 2000, "interval": 0.4, "lease": 2.0}
 SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "lease": 1.0}
@@ -19,9 +20,12 @@ SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "lease"
 
 @pytest.fixture(scope="module")
 def evidence(module_database, tmp_path_factory):
-    faults = len(FAULTS) if module_database == "postgresql" else 10
+    faults = 10 if module_database == "sqlite" else len(FAULTS)
     options = Options(database=module_database, faults=faults, **SHORT)
-    return run(options, tmp_path_factory.mktemp("chaos"))
+    try:
+        return run(options, tmp_path_factory.mktemp("chaos"))
+    except ServerMissing as missing:
+        pytest.skip(str(missing))
 
 
 def test_every_promise_holds_under_every_kind_of_fault(evidence):
@@ -30,7 +34,7 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     found = violations(timeline)
 
     assert not found, summary(timeline, found)
-    kinds = FAULTS if evidence.options.database == "postgresql" else PROCESS_FAULTS
+    kinds = PROCESS_FAULTS if evidence.options.database == "sqlite" else FAULTS
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}

@@ -30,7 +30,7 @@ def follow(project, *headings):
             manual.run_console(project, block)
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
     project.configure(imports=[], defaults={"backoff": 0})
     project.configure(categories={"order:*": {"on_error": "hold"}})

@@ -9,6 +9,8 @@ from queued.web import create_app
 from tests.support.triggers import MESSAGE, allow, refuse
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.also_on_mysql
+
 
 def unhealthy(project):
     def report():
@@ -78,7 +80,7 @@ def test_a_refusal_that_is_about_no_task_is_reported_and_fails_none(project, que
     wait_until_healthy(project)
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_an_outcome_that_a_lock_keeps_out_is_reported(project, queue):
     task_id = queue.add("block")
     project.start()

@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL that hang, or break at the worst moment."""
+"""Connections to a database server that hang, or break at the worst moment."""
 
 import psutil
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from tests.faults.hosts import assert_quiet, failed_starts, start, wait_for_end
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.postgresql_only
+pytestmark = [pytest.mark.servers_only, pytest.mark.also_on_mysql]
 
 SERVICES = """
     from probes import note, pass_gate
@@ -69,7 +69,7 @@ def test_broken_connections_leave_no_memory_behind(project, queue, proxy):
 def test_a_claim_whose_reply_is_lost_runs_once_and_counts_once(project, queue, proxy):
     processor = start(project, "steady", through=proxy)
 
-    lost = proxy.lose_commit_reply(after=b"UPDATE queue SET")
+    lost = proxy.lose_commit_reply(after=b"UPDATE queue ")
     task_id = queue.add("echo", max_executions=1)
 
     assert project.wait_for(task_id, "Complete").number_of_trials == 1

@@ -1,18 +1,17 @@
-"""PostgreSQL goes away and comes back, within the lease."""
+"""The database server goes away and comes back, within the lease."""
 
 import pytest
 
+from tests.conftest import start_or_skip
 from tests.faults.hosts import assert_quiet, start
+from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.postgresql_only
+pytestmark = [pytest.mark.servers_only, pytest.mark.also_on_mysql]
 
-_KILL_CONNECTIONS = """
-    SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
-    WHERE backend_type = 'client backend' AND datname <> current_database()
-"""
-# What the server answers when a table's file cannot grow. If its log cannot, it crashes.
+_WRITABLE = "SET GLOBAL read_only = OFF"
+# What PostgreSQL answers when a table's file cannot grow. If its log cannot, it crashes.
 _FILL_DISK = """
     CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         RAISE disk_full USING MESSAGE = 'could not extend file: No space left on device';
@@ -28,8 +27,20 @@ def postgres(postgres):
         yield server
 
 
+@pytest.fixture(scope="module")
+def mariadb():
+    with start_or_skip(MariaDB) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def mysql8():
+    with start_or_skip(MySQL) as server:
+        yield server
+
+
 @pytest.fixture
-def outage(project, postgres):
+def outage(project, database_server):
     """Runs a task across a fault, and checks that nothing but time was lost."""
 
     def ride_out(harm, repair, cause=""):
@@ -57,22 +68,34 @@ def outage(project, postgres):
         assert_quiet(processor)
 
     yield ride_out
-    postgres.start()
-    postgres.sql("SELECT pg_promote() WHERE pg_is_in_recovery()")
+    database_server.start()
+    is_postgres = isinstance(database_server, Postgres)
+    promote = "SELECT pg_promote() WHERE pg_is_in_recovery()" if is_postgres else _WRITABLE
+    database_server.sql(promote)
 
 
-def test_a_restart(outage, postgres):
-    outage(postgres.stop, postgres.start)
+def test_a_restart(outage, database_server):
+    outage(database_server.stop, database_server.start)
 
 
-def test_a_crash(outage, postgres):
-    outage(postgres.crash, postgres.start)
+def test_a_crash(outage, database_server):
+    outage(database_server.crash, database_server.start)
 
 
-def test_killed_connections(outage, postgres):
-    outage(lambda: postgres.sql(_KILL_CONNECTIONS), None)
+def test_killed_connections(outage, database_server):
+    outage(database_server.kill_connections, None)
 
 
+@pytest.mark.mariadb_only
+def test_a_server_that_is_read_only_for_a_while(outage, database_server):
+    outage(
+        lambda: database_server.sql("SET GLOBAL read_only = ON"),
+        lambda: database_server.sql(_WRITABLE),
+        cause="standby",
+    )
+
+
+@pytest.mark.postgresql_only
 def test_a_read_only_standby_that_is_promoted(outage, postgres):
     def demote():
         postgres.stop()
@@ -82,6 +105,7 @@ def test_a_read_only_standby_that_is_promoted(outage, postgres):
     outage(demote, lambda: postgres.sql("SELECT pg_promote()"), cause="standby")
 
 
+@pytest.mark.postgresql_only
 def test_a_full_disk(outage, project):
     outage(
         lambda: project.sql(_FILL_DISK),

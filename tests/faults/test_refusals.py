@@ -8,8 +8,11 @@ import pytest
 
 from queued import DatabaseError, InvalidInput, Processor
 from queued.services import registry
+from tests.support.mysql import is_mysql
 from tests.support.triggers import MESSAGE, allow, refuse
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.also_on_mysql
 
 SERVICES = """
     from queued import current_task, service
@@ -168,6 +171,7 @@ def test_a_refused_event_fails_its_task(project):
     assert project.queue.status().unsent_messages == 1
 
 
+@pytest.mark.without_mariadb
 def test_a_claim_that_a_trigger_discards_fails_its_task(project, queue):
     bad, good = queue.add("act"), queue.add("act")
     refuse(project, "UPDATE", f"NEW.id = {bad} AND NEW.status = 'Processing'", action="discard")
@@ -180,7 +184,8 @@ def test_a_claim_that_a_trigger_discards_fails_its_task(project, queue):
 
 def test_a_unique_index_fails_the_second_of_two_outcomes(project, queue):
     ids = queue.add_many([{"model": "act", "payload": {"result": n}} for n in (1, 2, 2, 3)])
-    project.sql("CREATE UNIQUE INDEX one_each ON queue (result)")
+    column = "result(100)" if is_mysql(project.database_url) else "result"
+    project.sql(f"CREATE UNIQUE INDEX one_each ON queue ({column})")
 
     project.drain()
 
@@ -313,6 +318,7 @@ def finish_long_ago(project, queue, parents):
 
 
 def refer_to(project, task_id, deferred=""):
+    deferred = "" if is_mysql(project.database_url) else deferred
     project.sql(
         "CREATE TABLE invoices (task_id BIGINT,"
         f" FOREIGN KEY (task_id) REFERENCES queue (id) {deferred})"

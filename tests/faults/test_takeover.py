@@ -13,8 +13,11 @@ from tests.faults.hosts import (
     start,
     wait_for_end,
 )
+from tests.support.mysql import is_mysql
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.also_on_mysql
 
 
 def test_another_processor_takes_over_once_the_lease_has_run_out(project, queue):
@@ -42,7 +45,7 @@ def test_another_processor_takes_over_once_the_lease_has_run_out(project, queue)
     assert live_processors(project) == ["new"]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_task_may_outlast_the_lease_and_a_namesake_takes_nothing(project, queue):
     task_id = queue.add("gated")
     start(project, "web", lease=SHORT_LEASE)
@@ -83,7 +86,7 @@ def test_a_frozen_processor_loses_its_workers_and_its_late_success_is_refused(pr
     assert project.wait_for(queue.add("echo"), "Complete").processor_id == "old"
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_processor_frozen_inside_its_transaction_does_not_block_the_takeover(
     project, queue, proxy
 ):
@@ -93,7 +96,8 @@ def test_a_processor_frozen_inside_its_transaction_does_not_block_the_takeover(
     start(project, "new")
 
     # The statement that stores the result arrives, and locks the row. No commit follows.
-    frozen = proxy.when(b'["1"]', lambda: freeze(project, old))
+    result = b"THEN '1'" if is_mysql(project.database_url) else b'["1"]'
+    frozen = proxy.when(result, lambda: freeze(project, old))
     project.open_gate("trial-1")
     project.open_gate("trial-2")
 
@@ -101,7 +105,7 @@ def test_a_processor_frozen_inside_its_transaction_does_not_block_the_takeover(
     assert project.wait_for(task_id, "Complete", processor_id="new").result == 2
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_processor_that_is_cut_off_stops_its_tasks_before_another_starts_them(
     project, queue, proxy
 ):
@@ -121,7 +125,7 @@ def test_a_processor_that_is_cut_off_stops_its_tasks_before_another_starts_them(
     assert failed_starts(project, task_id) == [(1, "Interrupted")]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_lone_processor_resumes_after_an_outage_longer_than_its_lease(project, queue, proxy):
     running = queue.add("gated")
     finished = queue.add("block", run_category="other")

@@ -5,7 +5,10 @@ import signal
 import pytest
 
 from tests.faults.hosts import SHORT_LEASE, failed_starts, start
+from tests.support.mysql import is_mysql
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.also_on_mysql
 
 SERVICES = '''
     import contextlib, os, time
@@ -32,13 +35,13 @@ SERVICES = '''
                 exec(task.payload.get("then", ""), globals(), {"task": task, "c": task.connection})
             return task.number_of_trials
 '''
-# A CHECK refuses this amount.
-BAD_STATEMENT = "book(-1)"
+# The table refuses this amount.
+BAD_STATEMENT = "book(None)"
 
 
 def prepare(project):
     project.add_services(SERVICES)
-    project.sql("CREATE TABLE ledger (task_id bigint, trial int, amount int CHECK (amount > 0))")
+    project.sql("CREATE TABLE ledger (task_id bigint, trial int, amount int NOT NULL)")
 
 
 def entries(project, task_id):
@@ -154,23 +157,70 @@ def test_ignoring_a_failed_statement_fails_the_trial_with_the_remedy(shop):
     assert "begin_nested" in shop.queue.history(task.id)[0].error
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 @pytest.mark.parametrize("then", ["book(2)", "pass", "1 / 0"])
 def test_a_lost_connection_fails_the_trial_and_spares_the_worker(shop, then):
     kill = "c.execute(text('SELECT pg_terminate_backend(pg_backend_pid())'))"
+    if is_mysql(shop.database_url):
+        kill = "c.execute(text('KILL CONNECTION_ID()'))"
     task = run(shop, f"with contextlib.suppress(Exception): {kill}\n{then}")
 
     assert entries(shop, task.id) == [(2, 1)]
     assert shop.queue.history(task.id)[0].error_type != "WorkerDied"
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_timeout_also_ends_the_statement_and_frees_its_locks(shop):
     code = "c.execute(text('LOCK ledger')); c.execute(text('SELECT pg_sleep(600)'))"
+    if is_mysql(shop.database_url):
+        code = "c.execute(text('SELECT sleep(600)'))"
     task = run(shop, code, timeout=1, max_executions=0)
 
     assert entries(shop, task.id) == [(task.number_of_trials, 1)]
     assert {error_type for _, error_type in failed_starts(shop, task.id)} == {"Timeout"}
+
+
+@pytest.mark.mariadb_only
+@pytest.mark.parametrize(
+    "statement",
+    ["CREATE TABLE other (n int)", "/* first */ truncate ledger", "BEGIN", "SET autocommit = 1"],
+)
+def test_a_statement_that_would_commit_silently_is_refused(shop, statement):
+    task = run(shop, f"c.exec_driver_sql({statement!r})")
+
+    assert entries(shop, task.id) == [(2, 1)]
+    assert "would commit" in shop.queue.history(task.id)[0].error
+
+
+@pytest.mark.mariadb_only
+def test_a_service_has_the_servers_time_zone_and_may_make_temporary_tables(shop):
+    zone = "c.exec_driver_sql('SELECT @@time_zone').scalar()"
+    temporary = "c.exec_driver_sql('CREATE TEMPORARY TABLE notes (n int)')"
+    task = run(shop, f"{temporary}; assert {zone} == '+05:30'")
+
+    assert entries(shop, task.id) == [(1, 1)]
+
+
+@pytest.mark.mariadb_only
+def test_nothing_commits_after_a_deadlock_that_the_service_caught(shop):
+    shop.sql("CREATE TABLE locks (id int PRIMARY KEY)")
+    shop.sql("INSERT INTO locks VALUES (1), (2)")
+    lock = "SELECT id FROM locks WHERE id = {} FOR UPDATE".format
+    code = f"c.exec_driver_sql({lock(1)!r}); note('locked'); pass_gate('deadlock')\n"
+    code += f"with contextlib.suppress(Exception): c.exec_driver_sql({lock(2)!r})\nbook(2)"
+    task_id = shop.queue.add("book", {"then": code})
+    wait_until(lambda: shop.journal("locked", id=task_id))
+
+    with shop.engine.begin() as rival:
+        # The transaction that has written less is the one that is undone.
+        rival.exec_driver_sql("INSERT INTO locks VALUES (%s)", [(n,) for n in range(3, 100)])
+        rival.exec_driver_sql(lock(2))
+        shop.open_gate("deadlock")
+        rival.exec_driver_sql(lock(1))
+
+    shop.wait_for(task_id, "Complete")
+    assert entries(shop, task_id) == [(2, 1)]
+    assert "deadlock" in shop.queue.history(task_id)[0].error
 
 
 def test_a_processor_killed_in_the_transaction_leaves_no_write(project, queue):
@@ -186,7 +236,7 @@ def test_a_processor_killed_in_the_transaction_leaves_no_write(project, queue):
     assert entries(project, task_id) == [(2, 1)]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_commit_whose_reply_is_lost_is_not_repeated(project, queue, proxy):
     prepare(project)
     start(project, "steady", through=proxy)
@@ -200,20 +250,21 @@ def test_a_commit_whose_reply_is_lost_is_not_repeated(project, queue, proxy):
     assert entries(project, task_id) == [(1, 1)]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_connection_lost_as_the_transaction_begins_spares_the_worker(project, queue, proxy):
     prepare(project)
     start(project, "steady", through=proxy)
 
     # Of all transactions, only a service's begins with no setting but its name.
-    proxy.when(b"BEGIN; SELECT set_config('application_name'", proxy.cut)
+    begin = b"BEGIN; SELECT set_config('application_name'"
+    proxy.when(b"SAVEPOINT" if is_mysql(project.database_url) else begin, proxy.cut)
     task = project.wait_for(queue.add("book"), "Complete")
 
     assert failed_starts(project, task.id) == [(1, "DatabaseError")]
     assert entries(project, task.id) == [(2, 1)]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_host_thawed_after_its_lease_cannot_commit(project, queue):
     prepare(project)
     task_id = queue.add("book", {"then": "pass_gate()"})
@@ -232,7 +283,17 @@ def test_a_host_thawed_after_its_lease_cannot_commit(project, queue):
         "SELECT 1 FROM pg_locks WHERE relation = 'ledger'::regclass"
         " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
     )
-    wait_until(lambda: not project.sql(open_transactions), "the late transaction to end")
+    ask = project.sql
+    if is_mysql(project.database_url):
+        # This sees the rows that are not committed yet.
+        dirty = project.engine.execution_options(isolation_level="READ UNCOMMITTED")
+        open_transactions = "SELECT 1 FROM ledger WHERE trial = 1"
+
+        def ask(query):
+            with dirty.connect() as connection:
+                return connection.exec_driver_sql(query).all()
+
+    wait_until(lambda: not ask(open_transactions), "the late transaction to end")
 
     assert entries(project, task_id) == [(2, 1)]
     assert queue.get(task_id).result == 2

@@ -24,7 +24,7 @@ def test_a_short_run_finds_the_tasks_behind_a_holder_that_was_deleted(project):
     assert project.starts() == [holder, behind]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_an_open_transaction_on_many_rows_keeps_no_other_task_from_a_drain(project, queue):
     queue.add_many({"model": "echo", "run_category": f"locked:{n}"} for n in range(600))
     overdue = {"model": "echo", "run_category": "overdue", "delay": 60}

@@ -65,7 +65,7 @@ def test_tasks_that_wait_for_a_retry_or_a_delay_are_overtaken(project, queue):
     assert [queue.get(n).status for n in (failing, delayed)] == ["Error", "Pending"]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_lower_id_that_commits_late_still_runs(project, queue):
     with project.engine.begin() as connection:
         late = queue.add("echo", run_category="late", connection=connection)

@@ -15,7 +15,7 @@ def test_an_add_wakes_an_idle_processor_long_before_its_next_poll(project, queue
     assert project.wait_for(task_id, "Complete").number_of_trials == 1
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_polling_is_enough_with_notify_off(project):
     project.configure(notify=False)
     processor = project.start()

@@ -202,7 +202,7 @@ def test_messages_that_the_database_refused_go_back_in_order(project, peer, star
     assert payloads(project) == numbered(range(300))
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_processor_cut_off_from_the_database_leaves_the_queue_to_another(
     project, peer, start_bridge
 ):

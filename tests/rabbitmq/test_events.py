@@ -77,7 +77,7 @@ def test_a_tasks_messages_are_sent_only_if_its_trial_succeeds(project, peer):
     assert [m.routing_key for m in received].count("task.complete") == 2
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_stop_when_empty_runs_the_messages_that_wait_and_sends_their_events(project, peer):
     consume(project, peer)
     peer.declare()

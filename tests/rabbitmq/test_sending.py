@@ -43,7 +43,7 @@ def test_a_message_goes_with_the_callers_transaction(project, peer, start_bridge
     assert wait_until(lambda: received)[0].body == {"fate": "commit"}
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_message_that_commits_after_a_later_one_is_still_sent(project, peer, start_bridge):
     received = peer.subscribe()
     start_bridge()
@@ -132,7 +132,7 @@ def test_what_a_full_queue_refuses_is_kept_and_sent_later(project, peer, start_b
     assert sorted(message.body["n"] for message in first_copies(received)) == list(range(10))
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_stop_ends_although_others_keep_adding(project, peer, start_bridge):
     received = peer.subscribe()
     bridge = start_bridge().bridge

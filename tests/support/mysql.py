@@ -12,10 +12,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
+import sqlalchemy
+
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
-USER, PASSWORD = "queue", "sesame"
+USER, ADMINISTRATOR, PASSWORD = "queue", "administrator", "sesame"
 # Unfriendly but common: not UTC, not UTF-8, and with the binary log on.
 _ALWAYS = {
     "default-time-zone": "+05:30",
@@ -38,6 +40,18 @@ _QUICK = {
     "sync-binlog": 0,
 }
 _DURABLE = {"innodb-flush-log-at-trx-commit": 1, "sync-binlog": 1}
+
+
+def is_mysql(url) -> bool:
+    return url.startswith("mysql")
+
+
+def as_administrator(url, statement):
+    """Run what an ordinary user may not, such as CREATE TRIGGER while the binary log is on."""
+    url = sqlalchemy.make_url(url).set(drivername="mysql+pymysql", username=ADMINISTRATOR)
+    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
+        result = connection.execute(sqlalchemy.text(statement))
+        return list(result) if result.returns_rows else []
 
 
 def rows_read(session) -> int:
@@ -112,6 +126,8 @@ class _Server:
         wait_until(self._accepts_connections, f"{type(self).__name__} to start", timeout=120)
         if is_new:
             self.create_user(USER)
+            self.create_user(ADMINISTRATOR)
+            self.sql(f"GRANT ALL ON *.* TO {ADMINISTRATOR}")
             self.sql(f"GRANT ALL ON `queued\\_%`.* TO {USER}")
 
     def stop(self) -> None:
@@ -145,11 +161,15 @@ class _Server:
         self.kill_connections(name)
         self.sql(f"DROP DATABASE IF EXISTS `{name}`")
 
-    def kill_connections(self, database: str = "%") -> None:
-        query = "SELECT id FROM information_schema.processlist WHERE db LIKE %s"
-        for (connection_id,) in self.sql(query, [database]):
+    def kill_connections(self, database: str = "%") -> bool:
+        """End the connections to a database, or to all. Returns whether there were any."""
+        found = self.sql(
+            "SELECT id FROM information_schema.processlist WHERE db LIKE %s", [database]
+        )
+        for (connection_id,) in found:
             with contextlib.suppress(self.driver.OperationalError):  # It has ended meanwhile.
                 self.sql(f"KILL {connection_id}")
+        return bool(found)
 
     def sql(self, statement: str, parameters: Any = None) -> list[tuple[Any, ...]]:
         """Run one statement as root."""

@@ -148,6 +148,14 @@ class Postgres:
     def drop_database(self, url: str) -> None:
         self.sql(f'DROP DATABASE IF EXISTS "{url.rpartition("/")[2]}" WITH (FORCE)')
 
+    def kill_connections(self, database: str = "%") -> bool:
+        """End the connections to a database, or to all. Returns whether there were any."""
+        kill = (
+            "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity"
+            " WHERE backend_type = 'client backend' AND datname <> 'postgres' AND datname LIKE %s"
+        )
+        return bool(self.sql(kill, [database]))
+
     def sql(self, statement: str, parameters: Any = None) -> list[tuple[Any, ...]]:
         """Run one statement as the superuser, in the maintenance database."""
         with psycopg.connect(self.url(), autocommit=True, connect_timeout=10) as connection:

@@ -1,4 +1,4 @@
-"""A loopback proxy in front of a test's own PostgreSQL, to break the network between them."""
+"""A loopback proxy in front of a test's own database server, to break the network between them."""
 
 import contextlib
 import socket
@@ -6,8 +6,10 @@ import threading
 
 import sqlalchemy
 
-# The server's CommandComplete message. The request may be a prepared statement, with no text.
+# PostgreSQL's CommandComplete message. The request may be a prepared statement, with no text.
 _COMMITTED = b"C\x00\x00\x00\x0bCOMMIT\x00"
+# MySQL's request. Its reply looks like any other.
+_COMMIT = b"\x03COMMIT"
 
 
 class _Line:
@@ -17,6 +19,7 @@ class _Line:
         self.client, self.server = client, server
         self.silent = False
         self.on_commit = None
+        self.is_committing = False
 
     def cut(self):
         for end in self.client, self.server:
@@ -32,6 +35,8 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._server_port = target.port
         self.port = self._listener.getsockname()[1]
+        if target.get_backend_name() == "mysql":  # The traps must be able to read the traffic.
+            target = target.update_query_dict({"ssl_disabled": "true"})
         self.url = target.set(port=self.port).render_as_string(hide_password=False)
         self.refused = 0
         self.lost_replies = 0
@@ -127,7 +132,9 @@ class Proxy:
                 self._flowing.wait()
                 if self._traps and not line.silent:
                     self._spring(line, data)
-                if line.on_commit and _COMMITTED in data:
+                if source is line.client:
+                    line.is_committing = data.endswith(_COMMIT)
+                elif line.on_commit and (_COMMITTED in data or line.is_committing):
                     self.lost_replies += 1
                     line.on_commit()
                     break

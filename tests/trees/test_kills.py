@@ -31,7 +31,7 @@ def test_a_kill_in_each_step_doubles_no_child_and_loses_no_hook(own_forest):
     ]
 
 
-@pytest.mark.postgresql_only
+@pytest.mark.servers_only
 def test_a_tree_stays_on_its_processor_while_another_is_idle(own_forest):
     forest = own_forest
     for name in "one", "two":

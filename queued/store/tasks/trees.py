@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Select, bindparam, func, select
 
-from queued.model.errors import InvalidInput
+from queued.model.errors import InvalidInput, SerializationFailure
 from queued.model.task import Status
 from queued.model.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import equals_in_order, in_list, json_list, unindexed
@@ -20,6 +20,8 @@ _IS_CHILD = equals_in_order(q.parent_id, _TASK).as_comparison(1, 2)
 
 # FOR NO KEY UPDATE, in id order.
 _LOCK = select(q.id).where(IDS).order_by(q.id).with_for_update(key_share=True)
+_PROGRESS = select(q.id, q.executed, q.step, q.finished).where(IDS).order_by(q.id)
+_LOCK_PROGRESS = _PROGRESS.with_for_update(key_share=True)
 _ROOTS = select(func.coalesce(q.root_id, q.id)).where(IDS)
 # From the last child back: they finish from the front, where dead index entries pile up.
 _OPEN_CHILD = (
@@ -77,7 +79,13 @@ def lock_unfinished(session: Session, ids: Iterable[int]) -> None:
     """
     roots = session.values(_ROOTS, ids=json_list(ids))
     unfinished = descendants(q.id).where(unindexed(UNFINISHED))
-    session.run(_LOCK, ids=json_list(session.values(unfinished, ids=json_list(set(roots)))))
+    wanted = json_list({*roots, *session.values(unfinished, ids=json_list(set(roots)))})
+    seen = session.rows(_PROGRESS, ids=wanted)
+    # Some databases fail here by themselves. Others return the latest version of what they lock.
+    if session.rows(_LOCK_PROGRESS, ids=wanted) != seen:
+        raise SerializationFailure(
+            "a task or its tree has changed since this transaction began; roll back, and try again"
+        )
 
 
 def ancestors_ended_by(session: Session, task_id: int) -> list[int]:

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from sqlalchemy import (
+    TIMESTAMP,
     URL,
     ColumnElement,
     Engine,
@@ -36,6 +37,7 @@ from queued.store.backends.base import (
 from queued.store.backends.mysql import drivers, errors, ready, unique_keys
 from queued.store.backends.mysql.compiler import compiler_for
 from queued.store.backends.mysql.connection import (
+    READ_COMMITTED,
     SHARED_SAVEPOINT,
     OwnConnection,
     holders_of,
@@ -55,7 +57,6 @@ _USUAL_PACKET = 16 * 1024 * 1024
 # Room for the SQL around a task's values.
 _STATEMENT_SLACK = 1024
 _SCHEMA_LOCK_SECONDS = 120
-_DEADLOCK_ATTEMPTS = 5
 # The server tries the branches of a CASE one after another.
 _CASE_BRANCHES = 250
 # An upsert reports this as its id if the key was taken. Its row count could mean either.
@@ -162,6 +163,11 @@ class MySQL(Backend):
 
     def begin(self, session: Session, options: TransactionOptions) -> None:
         session.timed_call(_connection_of(session).begin_with, options)
+
+    def reads_snapshot(self, session: Session) -> bool:
+        connection = _own(session).connection
+        # REPEATABLE READ is the default, and nothing tells the level of a transaction under way.
+        return connection is None or connection.isolation_level != READ_COMMITTED
 
     def end_transactions(self, session: Session, tokens: Sequence[str]) -> None:
         # A user may see and end its own connections without any privilege.
@@ -319,19 +325,10 @@ class MySQL(Backend):
         arguments = session, key, parameters.get("unique_for"), insert_row
         if session.connection is None or session.connection.in_transaction:
             return unique_keys.insert_once(*arguments)
-        attempts_left = _DEADLOCK_ATTEMPTS
-        while True:
-            attempts_left -= 1
-            self.begin(session, TransactionOptions())
-            try:
-                result = unique_keys.insert_once(*arguments)
-            except self.driver_error as error:
-                # Adds that wait for one key deadlock if its taker rolls back.
-                if errors.code_of(error) != errors.DEADLOCK or not attempts_left:
-                    raise
-            else:
-                session.script("COMMIT")
-                return result
+        self.begin(session, TransactionOptions())
+        result = unique_keys.insert_once(*arguments)
+        session.script("COMMIT")
+        return result
 
     # The schema, and `queue doctor`
 
@@ -350,6 +347,9 @@ class MySQL(Backend):
     def version(self, session: Session) -> str:
         connection = _connection_of(session)
         return f"{connection.product} {connection.version}"
+
+    def reads_in_utc(self, column_type: Any) -> bool:
+        return isinstance(column_type, TIMESTAMP)
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
         try:

@@ -14,10 +14,18 @@ from queued.store.backends.mysql import drivers
 
 # A service's transaction has this savepoint for as long as nothing has ended the transaction.
 SHARED_SAVEPOINT = "queued_shared"
+READ_COMMITTED = "read committed"
 
 _OLDEST_VERSIONS = {"MySQL": (8, 0, 17), "MariaDB": (10, 11)}
 _LONGEST_TIMEOUT = 24 * 86400
 _SILENCE_SECONDS = 5
+# What our own statements run with. A service gets the server's time zone.
+_USUAL: dict[str, object] = {
+    "autocommit": 1,
+    "completion_type": 0,
+    "sql_safe_updates": 0,
+    "time_zone": "'+00:00'",
+}
 _MANY = 2**32 - 1
 _SETTINGS: dict[str, dict[str, object]] = {
     # By default, a walk through a tree stops at 1,000 levels, and a long list causes a scan.
@@ -36,6 +44,7 @@ class OwnConnection:
         self.raw = raw
         self.in_transaction = False
         self.is_shared = False
+        self.isolation_level = READ_COMMITTED
         self.product = ""
         self.version = ""
         self.max_allowed_packet = 0
@@ -64,7 +73,7 @@ class OwnConnection:
         self.product, self.version = supported_version(version)
         # At REPEATABLE READ, a processor's locks would also block producers.
         self.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        self.execute(_set({**_SETTINGS[self.product], "completion_type": 0, "sql_safe_updates": 0}))
+        self.execute(_set(_SETTINGS[self.product] | _USUAL))
 
     def execute(self, sql: str) -> Any:
         """Run a finished statement, and return the cursor."""
@@ -84,13 +93,16 @@ class OwnConnection:
             self.execute(_set(lasting | temporary))
             self._settings = lasting
         if temporary:
-            usual = {name: 1 if name == "autocommit" else "DEFAULT" for name in temporary}
-            self.at_end(_set(usual))
+            self.at_end(_set({name: _USUAL.get(name, "DEFAULT") for name in temporary}))
         if options.token != self._token:
             release = [f"RELEASE_LOCK({_token_lock(self._token)})"] if self._token else []
             take = [f"GET_LOCK({_token_lock(options.token)}, 0)"] if options.token else []
             self.execute(f"DO {', '.join(release + take)}")
             self._token = options.token
+        # Not the server's default: its REPEATABLE READ prevents no lost update, and locks more.
+        self.isolation_level = options.isolation_level or READ_COMMITTED
+        if self.isolation_level != READ_COMMITTED:
+            self.execute(f"SET TRANSACTION ISOLATION LEVEL {self.isolation_level.upper()}")
         self.execute("BEGIN")
         self.is_shared = options.shared
         if options.shared:
@@ -139,8 +151,10 @@ class OwnConnection:
             "innodb_lock_wait_timeout": lock_wait,
             "lock_wait_timeout": lock_wait,
         }
-        # After a deadlock that a service has caught, its later statements must not commit.
-        temporary: dict[str, object] = {"autocommit": 0} if options.shared else {}
+        temporary: dict[str, object] = {}
+        if options.shared:
+            # After a deadlock that a service has caught, its later statements must not commit.
+            temporary = {"autocommit": 0, "time_zone": "DEFAULT"}
         silence = options.max_idle or options.timeout
         if self.product == "MariaDB":
             lasting["idle_transaction_timeout"] = _whole_seconds(silence) if silence else "DEFAULT"

@@ -1,17 +1,16 @@
 """Turns the errors of MySQL, MariaDB and their drivers into ours."""
 
-from queued.model.errors import Conflict, DatabaseError, Refused
+from queued.model.errors import Conflict, DatabaseError, Refused, SerializationFailure
 
 DUPLICATE_COLUMN, DUPLICATE_INDEX = 1060, 1061
 NO_SUCH_CONNECTION, NOT_OWNER = 1094, 1095
-DEADLOCK = 1213
 NO_PRIVILEGE = 1227
 NO_SUCH_SAVEPOINT = 1305
 # What NOWAIT raises on MariaDB, and on MySQL.
 LOCKED = (1205, 3572)
 
-# Those, a deadlock, and a row that has changed since MariaDB's snapshot.
-_CONFLICTS = (*LOCKED, DEADLOCK, 1020)
+# A deadlock, and a row that has changed since MariaDB's snapshot. Both undo the transaction.
+_SERIALIZATION_FAILURES = (1213, 1020)
 _CLIENT_ERRORS = range(2000, 3000)
 _READ_ONLY = "it is a read-only standby, so point database_url at the primary"
 _DISK_FULL = "free some disk space"
@@ -43,7 +42,9 @@ def translate(error: Exception, where: str) -> DatabaseError:
     """Turn a driver's error into ours. `where` names the database."""
     code = code_of(error)
     cause = str(error.args[-1] if error.args else "").strip() or "the connection is closed"
-    if code in _CONFLICTS:
+    if code in _SERIALIZATION_FAILURES:
+        return SerializationFailure(f"{where}: {cause}")
+    if code in LOCKED:
         return Conflict(f"{where}: {cause}; another transaction holds rows of the queue")
     remedy = _RUNNING if not code or code in _CLIENT_ERRORS else _TRANSIENT.get(code)
     if remedy == _RUNNING:
