@@ -183,7 +183,8 @@ def test_the_oldest_wait_runs_from_when_a_task_became_due(project, queue):
     queue.add("echo", run_category="overdue", run_at=ago[1])
     queue.add("echo", run_category="later", delay="1h")
     queue.cancel(queue.add("echo", run_category="done"))
-    project.sql("UPDATE queue SET created = :then", then=f"{ago[5]:%Y-%m-%d %H:%M:%S}+00:00")
+    zone = "" if project.engine.name == "mysql" else "+00:00"
+    project.sql("UPDATE queue SET created = :then", then=f"{ago[5]:%Y-%m-%d %H:%M:%S}{zone}")
 
     waits = {line.run_category: line.oldest_wait for line in queue.status().categories}
 

@@ -14,6 +14,7 @@ def test_a_twin_is_discarded_whatever_its_model(queue):
     assert [(task.id, task.payload) for task in queue.list()] == [(holder, {"n": 1})]
 
 
+@pytest.mark.without_mariadb  # See tests/mysql/test_unique_keys.py.
 def test_a_plain_insert_takes_and_respects_a_key(project, queue):
     for _ in range(2):
         project.sql("INSERT INTO queue (model, unique_key) VALUES ('echo', 'k')")

@@ -18,7 +18,7 @@ SEEDS = range(int(os.environ.get("QUEUED_TREE_SEEDS", 3)))
 CATEGORIES = ["default", "red", "blue"]
 MOVES = 250
 ERRORS = {"raise": ValueError, "fail": Fail, "snooze": lambda: Snooze("1h")}
-LONG_AGO = "'2020-01-01 00:00:00Z'"
+LONG_AGO = "'2020-01-01 00:00:00'"
 ROWS = (
     "SELECT id, parent_id, run_category, priority, status, run_at IS NOT NULL, number_of_trials,"
     " executed, child_failed FROM queue ORDER BY id"
