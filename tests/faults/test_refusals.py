@@ -208,6 +208,37 @@ def test_constraints_indexes_and_casts_are_refusals_too(project, queue):
     assert queue.get(ids["fine"]).status == "Complete"
 
 
+@pytest.mark.postgresql_only
+def test_a_payload_that_cannot_be_read_fails_its_task(project, queue):
+    """The tables cannot be created in a SQL_ASCII database, but they can be restored into one."""
+    bad, good = queue.add("act"), queue.add("act")
+    project.sql(
+        "UPDATE pg_database SET encoding = pg_char_to_encoding('SQL_ASCII'), datlocprovider = 'c'"
+        " WHERE datname = current_database()"
+    )
+    queue.close()
+    with queue._database.session() as session:
+        session.script(
+            f"UPDATE queue SET payload = convert_from('\\xe9', 'SQL_ASCII') WHERE id = {bad}"
+        )
+
+    run_in_process(project)
+
+    (failed,) = queue.list(status="Error", brief=True)
+    assert (failed.id, "invalid byte sequence" in failed.error) == (bad, True)
+    assert queue.get(good).status == "Complete"
+
+
+def test_a_task_that_cannot_be_parked_stops_nothing(project, queue):
+    queue.pause("paused")
+    waiting, other = queue.add("act", run_category="paused"), queue.add("act", run_category="z")
+    refuse(project, "UPDATE", "NEW.parked")
+
+    run_in_process(project)
+
+    assert (queue.get(waiting).status, queue.get(other).status) == ("Pending", "Complete")
+
+
 @pytest.mark.any_database
 def test_a_time_that_is_before_1970_in_utc_is_refused_at_once(queue):
     with pytest.raises(InvalidInput, match="1970"):
