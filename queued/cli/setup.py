@@ -31,6 +31,9 @@ def services(app: App, as_json: bool) -> None:
         model: {key: value for key, value in given.items() if not key.startswith("has_")}
         for model, given in merged.items()
     }
+    for given in settings.values():
+        if given.get("transactional"):
+            given.pop("shared", None)  # A transactional service ignores it.
     if as_json:
         say_json(
             [{"model": m, "target": target, "settings": settings[m]} for m, target, _ in found]

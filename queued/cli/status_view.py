@@ -81,12 +81,18 @@ def _processor_state(processor: ProcessorStatus) -> Cell:
     return text("alive", "green")
 
 
+def _slots(processor: ProcessorStatus) -> str:
+    return f"{processor.slots_in_use:,} of {processor.slots:,}" if processor.slots else ""
+
+
 def _processors(processors: list[ProcessorStatus]) -> RenderableType:
+    has_slots = any(each.slots for each in processors)
     columns: list[Column | str] = [
         "Processor",
         "Host",
         Column("Pid", is_number=True),
         Column("Workers", is_number=True),
+        *([Column("Slots in use", is_number=True)] if has_slots else []),
         Column("Serves", shrinks=True),
         Column("Started", is_optional=True),
         "State",
@@ -97,6 +103,7 @@ def _processors(processors: list[ProcessorStatus]) -> RenderableType:
             each.host,
             each.pid,
             each.workers,
+            *([_slots(each)] if has_slots else []),
             ", ".join(each.categories) or "all",
             relative(each.started),
             _processor_state(each),

@@ -53,6 +53,7 @@ def _facts(details: TaskDetails) -> dict[str, Text | None]:
         "Priority": task.priority,
         "Trials": f"{task.number_of_trials}{limit}{spent}",
         "Timeout": task.timeout and f"{task.timeout:g}s",
+        "Shared": details.sharing(),
         "Unique key": task.unique_key,
         "Ancestors": " > ".join(map(str, details.ancestors)),
         "Flags": ", ".join(flags),

@@ -55,6 +55,9 @@ class ProcessorStatus:
     last_seen: datetime
     alive: bool
     problems: list[Problem] = field(default_factory=list)
+    # How many shared tasks it may run at once, and was running about a second ago.
+    slots: int = 0
+    slots_in_use: int = 0
 
     def complaints(self, category: str | None = None) -> list[str]:
         """Describe the first few problems that bear on a category or a prefix, or on any."""
@@ -103,7 +106,7 @@ class WaitingFor:
     """Says why a task is not running.
 
     `reason` is one of: behind, held, paused, window, rate_limit, retry, delayed, children,
-    no_processor, dead_processor, stalled, no_worker, turn, worker.
+    no_processor, dead_processor, stalled, no_worker, rank, slot, turn, worker.
     """
 
     reason: str
@@ -144,6 +147,16 @@ class TaskDetails:
     # From the root down to the parent.
     ancestors: list[int]
     tree: TreeNode
+    # Whether its next or present start is in a shared worker.
+    shared: bool = False
+    # True if it is not shared only because a shared worker ended while running it.
+    crashed_while_shared: bool = False
+
+    def sharing(self) -> str | None:
+        """Say in words whether the task is shared. None if it was never meant to be."""
+        if self.crashed_while_shared:
+            return "no longer, because its shared worker died or was killed"
+        return "yes" if self.shared else None
 
 
 @dataclass

@@ -77,7 +77,7 @@ class Daemon:
         self._requests = TaskRequestHandler(loop, self._threads, DedicatedConnection(database))
         self._guard = GuardProcess(lock.guard_fd)
         self._pool = Pool(
-            loop, self._results, self._guard, self._requests.handle, self._on_pool_error
+            loop, self._results, self._guard, self._requests.handle, self._on_pool_error, log
         )
         self._reloader = ConfigReloader(
             config, release, options, self._pool, self._apply_config, lock, systemd, log
@@ -149,6 +149,7 @@ class Daemon:
             self._start_batches(result, now)
             self._pool.read_shared()
         self._threads.problems.report("pool", self._pool.problems())
+        self._heartbeat.slots_in_use = self._pool.slots_in_use
         self._check_stop_conditions(now)
         may_start = not self._closing and self._monitor.allows_tasks(now)
         pool_at = self._pool.check(now, may_grow=may_start)
@@ -276,7 +277,9 @@ class Daemon:
             )
 
     def _on_pool_error(self, problem: str) -> None:
-        if self._options.stop_when_empty and self._pool.is_empty:
+        has_work = self._pool.busy or self._results or self._pool.demand.ordinary
+        is_blocked = self._pool.is_empty or (self._pool.lacks_shared_worker and not has_work)
+        if self._options.stop_when_empty and is_blocked:
             raise ConfigError(problem)
         self._log.error("cannot start a worker", reason=problem)
 

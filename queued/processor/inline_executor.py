@@ -197,5 +197,5 @@ class InlineExecutor:
     def _renew(self) -> float:
         if self._heartbeat.is_due:
             self._heartbeat.renew()
-        self._heartbeat.publish_problems()
+        self._heartbeat.publish_state()
         return self._heartbeat.until_next_step()

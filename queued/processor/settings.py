@@ -44,6 +44,12 @@ class Settings:
     def uses_shared_workers(self) -> bool:
         return self.is_daemon and self.rules.has_shared
 
+    @property
+    def slots(self) -> int:
+        """Return how many shared tasks may run at once. It is 0 if no service is shared."""
+        limits = self.processor
+        return limits.shared_workers * limits.tasks_per_worker if self.uses_shared_workers else 0
+
 
 def checked_categories(categories: Sequence[str] | str | None) -> list[str]:
     given = [categories] if isinstance(categories, str) else categories or ()

@@ -55,6 +55,10 @@ class _Collector:
         workers = sum(processor.workers for processor in alive)
         yield GaugeMetricFamily("queued_processors", "Live processors.", len(alive))
         yield GaugeMetricFamily("queued_workers", "Workers that they may start.", workers)
+        slots = sum(processor.slots for processor in alive)
+        in_use = sum(processor.slots_in_use for processor in alive)
+        yield GaugeMetricFamily("queued_slots", "Shared tasks that they may run at once.", slots)
+        yield GaugeMetricFamily("queued_slots_in_use", "Shared tasks that they run.", in_use)
         yield self._problems(alive)
         yield GaugeMetricFamily(
             "queued_unsent_events", "Messages that wait to go to RabbitMQ.", self.unsent_events

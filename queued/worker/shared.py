@@ -60,8 +60,12 @@ class SharedExecutor:
                 elif isinstance(message, StopTask):
                     self._stop(message.task_id)
         finally:
-            self._is_closed.set()
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.call_soon_threadsafe(self._close)
+
+    def _close(self) -> None:
+        """End `serve`. It runs on the loop, so that no stop is left over for the stop hook."""
+        self._is_closed.set()
+        self._loop.stop()
 
     def _start(self, message: RunShared) -> None:
         self._channel.send(BatchBegan(monotonic()))

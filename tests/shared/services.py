@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ import time
 
 from probes import FOLDER, note, pass_gate
 
-from queued import current_task, service
+from queued import Snooze, current_task, service
 
 request_id = contextvars.ContextVar("request_id", default=None)
 
@@ -145,3 +146,33 @@ async def async_hook(task):
 
 def stop_hook():
     (FOLDER / f"stopped.{os.getpid()}").touch()
+
+
+@service("snoozer", shared=True, max_executions=1)
+async def snooze_once(payload):
+    note("start")
+    task = current_task()
+    if not task.meta_data:
+        task.update_meta("snoozed", True)
+        raise Snooze(0.05)
+
+
+@service("booking", shared=True, transactional=True)
+def book(payload):
+    note("start")
+    return current_task().connection.exec_driver_sql("SELECT 7").scalar()
+
+
+@service("forker", shared=True, max_executions=1)
+def fork(payload):
+    child = multiprocessing.get_context("fork").Process(target=current_task)
+    child.start()
+    child.join()
+    if not (escaper := os.fork()):
+        return None
+    return [child.exitcode, os.waitpid(escaper, 0)[1]]
+
+
+@service("forker.async", shared=True, max_executions=1)
+async def fork_async(payload):
+    return fork(payload)

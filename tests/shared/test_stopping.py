@@ -69,6 +69,8 @@ def test_a_task_that_cannot_be_stopped_retires_its_worker(project, queue, neighb
     wait_until(lambda: project.wait_for_start(queue.add("async"))["pid"] != pid, interval=0.3)
     assert [queue.get(stuck).status, queue.get(behind).status] == ["Processing", "Pending"]
 
+    assert project.processes[0].logs("shared worker retired", id=stuck, model=model, pid=pid)
+
     project.open_gate("neighbour")
     project.wait_for(other, "Complete", number_of_trials=1)
     project.wait_for(stuck, "Error", error_type="Timeout")

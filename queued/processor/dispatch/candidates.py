@@ -83,7 +83,7 @@ def shared_tasks(transaction: Transaction, candidates: Candidates) -> set[int]:
     """Return the ids of the candidates that must run in a shared worker."""
     policy_for = transaction.rules.policy_for
     shared = [row for rows in candidates.values() for row in rows if policy_for(row).shared]
-    tried = [row for row in shared if row.number_of_trials]
+    tried = {row.id: row.trials_before or 0 for row in shared if row.number_of_trials}
     return {row.id for row in shared} - claiming.crashed_while_shared(transaction.session, tried)
 
 

@@ -17,6 +17,7 @@ from queued.processor.settings import Settings
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import problems, processors
+from queued.store.coordination.problems import Slots
 from queued.store.coordination.processors import ProcessorInfo
 from queued.store.database import Database
 
@@ -26,7 +27,7 @@ DISPATCH = " turns"
 LOCK_WAIT = 1.0
 
 _RENEWALS_PER_LEASE = 5
-# How soon a change of the processor's problems is published.
+# How soon a change of the processor's problems or slots is published.
 _PUBLISH_INTERVAL = 1.0
 
 
@@ -68,10 +69,12 @@ class Heartbeat:
     ) -> None:
         self.lease: Lease | None = None
         self.connection = DedicatedConnection(database)
+        # The daemon's main thread keeps it up to date.
+        self.slots_in_use = 0
         self._settings = settings
         self._stored_settings: Settings | None = None
         self.problems = problems
-        self._published: list[Problem] = []
+        self._published: tuple[list[Problem], Slots] = [], Slots()
 
     @property
     def interval(self) -> float:
@@ -102,7 +105,7 @@ class Heartbeat:
             if settings.shares_rules:
                 processors.share_rules(session, settings.rules)
         self._stored_settings = settings
-        self._published = []
+        self._published = [], Slots()
         self.lease = Lease(processor_id, token, since, seconds)
         return self.lease
 
@@ -133,13 +136,14 @@ class Heartbeat:
         self._stored_settings = settings
         return is_ours
 
-    def publish_problems(self) -> None:
-        """Store the processor's problems if they have changed. A later call makes up a failure."""
-        lease, current = self.lease, self.problems.current
+    def publish_state(self) -> None:
+        """Store the problems and slots if they have changed. A later call makes up a failure."""
+        lease = self.lease
+        current = self.problems.current, Slots(self.slots_in_use, self._settings().slots)
         if lease and current != self._published:
             with contextlib.suppress(DatabaseError):
                 with self.connection.transaction(self._options(lease)) as session:
-                    problems.publish(session, lease.id, current)
+                    problems.publish(session, lease.id, *current)
                 self._published = current
 
     def _options(self, lease: Lease) -> TransactionOptions:

@@ -45,7 +45,7 @@ class LeaseRenewer:
         if not self.acknowledged.wait(1):
             return 0
         if not self._heartbeat.is_due:
-            self._heartbeat.publish_problems()
+            self._heartbeat.publish_state()
             return self._heartbeat.until_next_step()
         try:
             lease = self._heartbeat.renew() if self._heartbeat.lease else self._register()
@@ -55,7 +55,7 @@ class LeaseRenewer:
             raise
         self.acknowledged.clear()
         self._on_lease(lease)
-        self._heartbeat.publish_problems()
+        self._heartbeat.publish_state()
         return self._heartbeat.until_next_step() if lease else 0
 
     def _register(self) -> Lease:

@@ -48,6 +48,7 @@ class PoolServices(NamedTuple):
     on_request: Callable[["WorkerHandle", Request], None]
     # Tells whether a worker uses more than `max_worker_memory`.
     is_too_large: Callable[[WorkerProcess], bool]
+    log: Any
 
 
 class WorkerHandle(ABC):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from math import inf
 from operator import attrgetter
+from typing import Any
 
 from queued.config.settings import ProcessorSettings
 from queued.model import execution
@@ -40,9 +41,12 @@ class Pool:
         guard: GuardProcess,
         on_request: Callable[[WorkerHandle, Request], None],
         on_error: Callable[[str], None],
+        log: Any,
     ) -> None:
         self.demand = Demand()
-        self._services = PoolServices(loop, guard.lifeline, results, on_request, self._is_too_large)
+        self._services = PoolServices(
+            loop, guard.lifeline, results, on_request, self._is_too_large, log
+        )
         self._guard = guard
         self._on_error = on_error
         self._limits = ProcessorSettings.model_construct()
@@ -62,6 +66,11 @@ class Pool:
     @property
     def slots_in_use(self) -> int:
         return sum(worker.running for worker in self._shared)
+
+    @property
+    def lacks_shared_worker(self) -> bool:
+        """Tell whether shared tasks wait, and no worker for them is running or loading."""
+        return self.demand.shared and not self._shared
 
     @property
     def is_empty(self) -> bool:

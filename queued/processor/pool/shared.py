@@ -87,7 +87,8 @@ class SharedWorker(WorkerHandle):
         before = self.running
         super().read_messages()
         if self.running < before and self.state == WorkerState.BUSY:
-            self.is_retired = self.is_retired or self._pool.is_too_large(self.process)
+            if not self.is_retired and self._pool.is_too_large(self.process):
+                self._retire("it uses more than max_worker_memory")
             if not self._tasks:
                 self.state = WorkerState.IDLE
                 if self.is_retired:
@@ -126,8 +127,15 @@ class SharedWorker(WorkerHandle):
     def _mark_stuck(self, slot: _Slot, now: float) -> None:
         slot.is_stuck = True
         slot.due = inf
-        self.is_retired = True
         self._give_up_at = min(self._give_up_at, now + self._grace)
+        row = slot.claim.rows[0]
+        cause = slot.stop_outcome and slot.stop_outcome.error
+        reason = f"a task cannot be stopped: {cause}"
+        self._retire(reason, id=row.id, model=row.model, category=row.run_category)
+
+    def _retire(self, reason: str, **task: object) -> None:
+        self.is_retired = True
+        self._pool.log.warning("shared worker retired", **task, pid=self.process.pid, reason=reason)
 
     def _end_task(self, message: TaskEnded) -> None:
         slot = self._tasks.pop(message.task_id, None)
@@ -160,7 +168,9 @@ class SharedWorker(WorkerHandle):
         if isinstance(message, protocol.BatchBegan) and self._unread:
             self._unread.popleft()
         elif isinstance(message, protocol.CannotStop) and message.task_id in self._tasks:
-            self._mark_stuck(self._tasks[message.task_id], monotonic())
+            slot = self._tasks[message.task_id]
+            if slot.stop_outcome is not None:  # Otherwise it is about an earlier trial.
+                self._mark_stuck(slot, monotonic())
         elif isinstance(message, protocol.LoopBlocked):
             self._is_loop_blocked = message.is_blocked
         else:

@@ -68,6 +68,12 @@ def count_ready_categories(session: Session, low: str, high: str, most: int) -> 
     return len(session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, False))
 
 
+def first_models(session: Session, low: str, high: str, most: int) -> dict[str, str]:
+    """Return the model of the first ready task of up to `most` categories in a range of names."""
+    scan = _skip_scan(True)
+    return dict(session.rows(scan, low=low, high=high, count=most, newest=_LAST_POSSIBLE_ID))
+
+
 def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:
     """Return the category and model of the ready tasks between two ids, or of the last thousand."""
     after_id = max(after_id, newest_id - _RECENT_TASKS)

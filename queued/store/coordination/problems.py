@@ -1,4 +1,4 @@
-"""Stores the problems that processors publish, for `queue health` and the other reports.
+"""Stores what processors publish for the reports: their problems, and their use of slots.
 
 Each processor's are one row of `queue_settings`, so they need no upgrade of the tables, and older
 releases pass them by.
@@ -7,6 +7,7 @@ releases pass them by.
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, delete, select, update
 
@@ -28,10 +29,23 @@ _WRITE = Upsert(
 )
 
 
-def publish(session: Session, processor_id: int, problems: Sequence[Problem]) -> None:
-    """Replace a processor's problems."""
-    if problems:
-        text = json.dumps([asdict(problem) for problem in problems[:MOST_PUBLISHED]])
+class Slots(NamedTuple):
+    """Says how many shared tasks a processor is running, and how many it may run."""
+
+    in_use: int = 0
+    total: int = 0
+
+
+_NO_SLOTS = Slots()
+
+
+def publish(
+    session: Session, processor_id: int, problems: Sequence[Problem], slots: Slots = _NO_SLOTS
+) -> None:
+    """Replace all that a processor has published."""
+    if problems or any(slots):
+        listed = [asdict(problem) for problem in problems[:MOST_PUBLISHED]]
+        text = json.dumps({"problems": listed, "slots": slots})
         session.backend.upsert(session, _WRITE, key=_key(processor_id), problems=text)
     else:
         session.run(_DELETE, key=_key(processor_id))
@@ -39,15 +53,26 @@ def publish(session: Session, processor_id: int, problems: Sequence[Problem]) ->
 
 def read(session: Session, processor_ids: Iterable[int]) -> dict[int, list[Problem]]:
     """Return the problems of each of these processors."""
+    published = _read(session, processor_ids)
+    return {id_: _decode(each.get("problems", [])) for id_, each in published.items()}
+
+
+def read_slots(session: Session, processor_ids: Iterable[int]) -> dict[int, Slots]:
+    """Return the slots of each of these processors."""
+    published = _read(session, processor_ids)
+    return {id_: Slots(*each.get("slots", ())) for id_, each in published.items()}
+
+
+def _read(session: Session, processor_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
     keys = {processor_id: _key(processor_id) for processor_id in processor_ids}
     stored: dict[str, str] = dict(session.rows(_READ, keys=json_list(keys.values())))
-    return {processor_id: _decode(stored.get(key, "[]")) for processor_id, key in keys.items()}
+    return {processor_id: json.loads(stored.get(key, "{}")) for processor_id, key in keys.items()}
 
 
 def _key(processor_id: int) -> str:
     return f"problems:{processor_id}"
 
 
-def _decode(text: str) -> list[Problem]:
+def _decode(listed: list[Any]) -> list[Problem]:
     names = [field.name for field in fields(Problem)]
-    return [Problem(*map(each.get, names)) for each in json.loads(text)]
+    return [Problem(*map(each.get, names)) for each in listed]

@@ -8,6 +8,7 @@ from queued.model.reports import Progress, TaskDetails, TreeNode
 from queued.model.rules import Rules
 from queued.store.expressions import unindexed
 from queued.store.queries import search, wait_reason
+from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Row, Session
 from queued.store.tables import q
 from queued.store.tasks import trees
@@ -34,6 +35,7 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
     if task is None or row is None:
         return None
     tree = _tree(session, row)
+    sharing = sharing_of(session, rules, task_id)
     return TaskDetails(
         task=task,
         history=search.history(session, task_id),
@@ -41,6 +43,8 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         waiting_for=wait_reason.waiting_for(session, rules, task_id),
         ancestors=list(trees.lineage(session, task.parent_id)),
         tree=tree,
+        shared=sharing is Sharing.YES,
+        crashed_while_shared=sharing is Sharing.NO_LONGER,
     )
 
 

@@ -1,5 +1,6 @@
 """Counts the tasks for `queue status`, in one pass over the table."""
 
+from collections import defaultdict
 from datetime import UTC, datetime
 
 from sqlalchemy import case, func, select
@@ -50,7 +51,9 @@ def processor_statuses(session: Session) -> list[ProcessorStatus]:
     now = session.now()
     lanes_held = lanes.counts(session)
     everyone = processors.everyone(session)
-    published = problems.read(session, (each.id for each in everyone if each.expires > now))
+    alive = [each.id for each in everyone if each.expires > now]
+    published = problems.read(session, alive)
+    slots = defaultdict(problems.Slots, problems.read_slots(session, alive))
     return [
         ProcessorStatus(
             name=each.name,
@@ -63,6 +66,8 @@ def processor_statuses(session: Session) -> list[ProcessorStatus]:
             last_seen=datetime.fromtimestamp(each.renewed, UTC),
             alive=each.expires > now,
             problems=published.get(each.id, []),
+            slots=slots[each.id].total,
+            slots_in_use=slots[each.id].in_use,
         )
         for each in everyone
     ]

@@ -1,5 +1,6 @@
 """Explains why a task is not running."""
 
+from collections import Counter
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ from queued.model.rules import Rules
 from queued.model.task import is_final
 from queued.store.coordination import blocking, lanes, problems, processors, rate_limits
 from queued.store.coordination.processors import ProcessorRow
+from queued.store.expressions import in_list, json_list
+from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Session
 from queued.store.tables import q
 from queued.store.tasks import trees
 
 _MOST_COUNTED = 10_000
+_MOST_OUTRANKING = 1000
 
 
 class _Task(NamedTuple):
@@ -35,6 +39,9 @@ class _Task(NamedTuple):
 _COLUMNS = select(*(q[name] for name in _Task._fields))
 _ONE = _COLUMNS.where(q.id == bindparam("task", type_=q.id.type))
 _CLAIMED = _COLUMNS.where(q.holder > literal_column("0"), q.run_category == bindparam("category"))
+_RUNNING_IN = select(q.run_category).where(
+    q.holder > literal_column("0"), in_list(q.run_category, "categories")
+)
 
 
 def waiting_for(session: Session, rules: Rules, task_id: int) -> WaitingFor | None:
@@ -142,32 +149,76 @@ class _WaitDiagnosis:
         return self.capacity()
 
     def capacity(self) -> WaitingFor:
-        """Say what the first task of a category waits for: its turn among others, or a worker."""
+        """Say what the first task of a category waits for: a higher rank, its turn, or room."""
+        slots = problems.read_slots(self.session, (each.id for each in self.serving)).values()
+        total = sum(each.total for each in slots)
+        is_shared = total > 0 and sharing_of(self.session, self.rules, self.task.id) is Sharing.YES
+        room = total if is_shared else max(1, sum(each.workers for each in self.serving))
+        if outranked := self._outranked(is_shared, room):
+            return outranked
         rivals = self._waiting_categories()
-        if rivals <= max(1, sum(processor.workers for processor in self.serving)):
-            return WaitingFor("worker", "next in line, and waiting for a free worker")
         count = f"at least {rivals:,}" if rivals >= _MOST_COUNTED else f"{rivals:,}"
-        message = f"first in its category, which takes turns with {count} others that have tasks"
-        return WaitingFor("turn", f"{message} ready")
+        turns = (
+            f"first in its category, which takes turns with {count} others that have tasks ready"
+        )
+        if is_shared:
+            in_use = f"{sum(each.in_use for each in slots):,} of {total:,} are in use"
+            place = turns if rivals > room else "next in line"
+            message = f"{place}, and waiting for a slot in a shared worker; {in_use}"
+            return WaitingFor("slot", message)
+        if rivals > room:
+            return WaitingFor("turn", turns)
+        return WaitingFor("worker", "next in line, and waiting for a free worker")
+
+    def _outranked(self, is_shared: bool, room: int) -> WaitingFor | None:
+        """Look for higher ranks that wait for the same kind of worker, or keep them all busy."""
+        rules = self.rules
+        rank = rules.category(self.name).rank
+        ready: dict[str, str] = {}
+        for low, high in self._open_spans(above_rank=rank):
+            ready |= lanes.first_models(self.session, low, high, _MOST_OUTRANKING)
+        policies = {name: rules.policy(ready[name], rules.category(name)) for name in ready}
+        names = [name for name, policy in policies.items() if policy.shared == is_shared]
+        if not names:
+            return None
+        holders = blocking.blocking_tasks(self.session, rules, names)
+        blocked = {name for name, (_, can_start) in holders.items() if not can_start}
+        blocked |= blocking.paused_by_name(self.session, names)
+        limits = {policies[name].limit for name in names}
+        used_up = {limit for limit in rules.limits if limit in limits and self._is_used_up(limit)}
+        names = [n for n in names if n not in blocked and policies[n].limit not in used_up]
+        running = Counter(self.session.values(_RUNNING_IN, categories=json_list(names)))
+        waiting = [name for name in names if running[name] < rules.category(name).concurrency]
+        if not waiting and running.total() < room:
+            return None
+        first = max(waiting or names, key=lambda name: rules.category(name).rank)
+        theirs = f'such as "{first}" (rank {rules.category(first).rank})'
+        return WaitingFor("rank", f"categories of a higher rank than {rank} go first, {theirs}")
+
+    def _is_used_up(self, limit: str) -> bool:
+        starts = rate_limits.read(self.session, limit)
+        return self.rules.rate(limit).next_start(starts, self.now) > self.now
 
     def _waiting_categories(self) -> int:
         """Count the other categories with ready tasks that compete for the same processors."""
+        count = 0
+        for low, high in self._open_spans(above_rank=self.rules.category(self.name).rank - 1):
+            count += lanes.count_ready_categories(self.session, low, high, _MOST_COUNTED + 1)
+        return min(count - 1, _MOST_COUNTED)
+
+    def _open_spans(self, above_rank: int) -> list[tuple[str, str]]:
+        """Return the ranges of names that the task's processors may serve now, above a rank."""
         patterns = {pattern for each in self.serving for pattern in each.categories or ["*"]}
         paused = blocking.paused_prefixes(self.session)
 
         def is_open(name: str) -> bool:
+            category = self.rules.category(name)
             is_served = any(matches(pattern, name) for pattern in patterns)
             is_paused = any(matches(pattern, name) for pattern in paused)
-            return (
-                is_served
-                and not is_paused
-                and self.rules.category(name).opens_at(self.now) <= self.now
-            )
+            is_in_window = category.opens_at(self.now) <= self.now
+            return is_served and not is_paused and is_in_window and category.rank > above_rank
 
-        count = 0
-        for low, high in open_spans([*patterns, *paused, *self.rules.categories], is_open):
-            count += lanes.count_ready_categories(self.session, low, high, _MOST_COUNTED + 1)
-        return min(count - 1, _MOST_COUNTED)
+        return list(open_spans([*patterns, *paused, *self.rules.categories], is_open))
 
     def _all_have(self, kind: str, reason: str, among: list[ProcessorRow]) -> WaitingFor | None:
         """Give the first processor's problem of this kind, if each of them has one."""

@@ -1,7 +1,7 @@
 """Claims ready tasks for a processor, which is what counts their start."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, literal, select, update
@@ -128,13 +128,12 @@ def lock_available(session: Session, rows: Iterable[TaskRow]) -> set[int]:
     return set(session.values(_LOCK_AVAILABLE, ids=json_list(row.id for row in rows)))
 
 
-def crashed_while_shared(session: Session, rows: Sequence[TaskRow]) -> set[int]:
+def crashed_while_shared(session: Session, replayed_at: Mapping[int, int]) -> set[int]:
     """Return the ids of the tasks that were running in a shared worker when it died.
 
-    What happened before a replay does not count.
+    `replayed_at` has each task's `trials_before`: what happened before a replay does not count.
     """
-    replayed_at = {row.id: row.trials_before or 0 for row in rows}
-    crashes = session.rows(_SHARED_CRASHES, ids=json_list(replayed_at)) if rows else []
+    crashes = session.rows(_SHARED_CRASHES, ids=json_list(replayed_at)) if replayed_at else []
     return {task_id for task_id, trial in crashes if trial > replayed_at[task_id]}
 
 
