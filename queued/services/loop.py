@@ -4,6 +4,7 @@ What a service leaves on the loop is not cancelled, because clients and connecti
 asyncio tasks for good. It resumes during later tasks, but cannot stop the loop under them.
 """
 
+import os
 import threading
 import traceback
 import weakref
@@ -38,8 +39,14 @@ def event_loop() -> "AbstractEventLoop":
     if loop is None or loop.is_closed():
         loop = _local.loop = asyncio.new_event_loop()
         loop.stop = partial(_stop_unless_leftover, loop.stop)  # type: ignore[method-assign]
-        weakref.finalize(threading.current_thread(), loop.close)
+        weakref.finalize(threading.current_thread(), _close, loop, os.getpid())
     return loop
+
+
+def _close(loop: "AbstractEventLoop", pid: int) -> None:
+    """Close the loop of a thread that has ended, but not in a fork, which shares its selector."""
+    if os.getpid() == pid:
+        loop.close()
 
 
 def run_until(done: "Future[Any]") -> Any:

@@ -5,10 +5,12 @@ not be told from a thread of the next one.
 """
 
 import _thread
+import os
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures.thread import _threads_queues
 from functools import wraps
 from types import FrameType
 from typing import Any
@@ -65,6 +67,9 @@ def tie_threads_to_tasks() -> None:
     threading.Thread.start = start  # type: ignore[method-assign]
     _thread.start_new_thread = start_bare
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+    # Before Python 3.12.8, a multiprocessing child that a pool's thread has forked tries to join
+    # that thread as it exits, and so exits with status 1.
+    os.register_at_fork(after_in_child=_threads_queues.clear)  # type: ignore[attr-defined]
 
 
 def _owner_of_new_thread() -> Task | None:

@@ -42,6 +42,8 @@ SETTINGS = {
     "categories": {"held": {"on_error": "hold"}, "partner": {"limit": "partner"}},
     "schedules": {"yearly": {"cron": "0 0 1 1 *", "model": "echo"}},
 }
+# The release refuses these keys in its own file, so it meets them only in the stored rules.
+NEWER_SETTINGS = {"categories": {"partner": {"shared": True, "rank": 5}}}
 
 # Uses all that the release offers: the client, an in-process processor, the command line and the
 # dashboard. Either version runs it.
@@ -144,7 +146,11 @@ def test_what_the_release_stored_opens_whole(project, release):
 
 
 def test_the_release_works_on_tables_and_rules_that_this_code_stored(project, release):
+    released_file = project.config_file.read_text()
+    project.configure(**NEWER_SETTINGS)
     project.drain()
+    project.config_file.write_text(released_file)
+    assert '"rank": 5' in project.sql("SELECT value FROM queue_settings WHERE name = 'rules'")[0][0]
     assert "queue_migrations" in table_names(project)
 
     release.python(TOUR)
