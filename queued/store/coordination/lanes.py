@@ -70,8 +70,8 @@ def count_ready_categories(session: Session, low: str, high: str, most: int) -> 
 
 def first_models(session: Session, low: str, high: str, most: int) -> dict[str, str]:
     """Return the model of the first ready task of up to `most` categories in a range of names."""
-    scan = _skip_scan(True)
-    return dict(session.rows(scan, low=low, high=high, count=most, newest=_LAST_POSSIBLE_ID))
+    found = session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, True)
+    return {name: model or "" for name, model in found}
 
 
 def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:
