@@ -64,6 +64,8 @@ def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
 def test_the_page_covers_every_reason_to_wait():
     reasons = re.findall(r"\w+", WaitingFor.__doc__.partition("one of:")[2])
 
-    listed = re.findall(r"^\| `(\w+)` \|", (DOCS / "runbook.md").read_text(), re.MULTILINE)
+    table = (DOCS / "runbook.md").read_text().partition("| Reason |")[2].partition("\n\n")[0]
+
+    listed = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
 
     assert sorted(listed) == sorted(reasons)

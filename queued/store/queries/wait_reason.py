@@ -117,7 +117,8 @@ class _WaitDiagnosis:
                     other = None if problem.task_id == task.id else problem.task_id
                     return WaitingFor("stalled", _complaint(processor, problem), other)
         needed = self.serving if task.holder is None else [self.alive.get(task.holder)]
-        return self._all_have("database", "stalled", list(filter(None, needed)))
+        complaint = self._common_complaint("database", list(filter(None, needed)))
+        return WaitingFor("stalled", complaint) if complaint else None
 
     def processor(self) -> WaitingFor | None:
         if self.serving:
@@ -142,8 +143,8 @@ class _WaitDiagnosis:
             if free > self.now:
                 what = f'the rate limit "{limit}" ({self.rules.limits[limit]})'
                 return _until("rate_limit", f"{what} allows the next start at", free, ahead)
-        if no_worker := self._all_have("worker", "no_worker", self.serving):
-            return no_worker
+        if complaint := self._common_complaint("worker", self.serving):
+            return WaitingFor("no_worker", complaint)
         if ahead is not None:
             return WaitingFor("behind", f"behind task {ahead}, which is next in line", ahead)
         return self.capacity()
@@ -220,12 +221,12 @@ class _WaitDiagnosis:
 
         return list(open_spans([*patterns, *paused, *self.rules.categories], is_open))
 
-    def _all_have(self, kind: str, reason: str, among: list[ProcessorRow]) -> WaitingFor | None:
-        """Give the first processor's problem of this kind, if each of them has one."""
+    def _common_complaint(self, kind: str, among: list[ProcessorRow]) -> str | None:
+        """Describe the first processor's problem of this kind, if each of them has one."""
         found = [next((p for p in self.problems[e.id] if p.kind == kind), None) for e in among]
         if not found or found[0] is None or None in found:
             return None
-        return WaitingFor(reason, _complaint(among[0], found[0]))
+        return _complaint(among[0], found[0])
 
     def dead_processor(self, claimed: _Task) -> WaitingFor | None:
         if claimed.holder in self.alive:
