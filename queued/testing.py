@@ -157,6 +157,9 @@ class _Channel:
         if isinstance(update, ProgressUpdate):
             self.progress.append((update.done, update.total))
 
+    def flush(self) -> None:
+        """Do nothing: each update has been noted."""
+
     def logger(self) -> Any:
         return structlog.get_logger()
 

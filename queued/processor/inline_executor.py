@@ -133,7 +133,10 @@ class InlineExecutor:
 
     def update(self, update: TaskUpdate) -> None:
         self._results.add_update(update)
-        if self._next_update_at <= monotonic():
+        self.flush()
+
+    def flush(self) -> None:
+        if self._results and self._next_update_at <= monotonic():
             self._next_update_at = inf
             with contextlib.suppress(DatabaseError, LeaseLost):
                 self._run_cycle()

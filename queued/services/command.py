@@ -58,8 +58,13 @@ class Command:
         payload = dump_json(columns["payload"], "payload").encode() + b"\n"
         with self._files(columns) as (task_file, output_file):
             output = CommandOutput(output_file, task)
+
+            def follow_output() -> None:
+                output.read_new_lines()
+                context_of(task).channel.flush()
+
             with self._start(task, task_file, output_file) as process:
-                stdout, stderr = _communicate(process, payload, output.read_new_lines)
+                stdout, stderr = _communicate(process, payload, follow_output)
             output.read_new_lines(command_ended=True)
         self._raise_unless_succeeded(task, output, process.returncode, stdout, stderr)
         return _result(task, stdout)

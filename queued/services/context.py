@@ -28,6 +28,9 @@ class Channel(Protocol):
     def update(self, update: TaskUpdate) -> None:
         """Have an update stored soon, without waiting for that."""
 
+    def flush(self) -> None:
+        """Store the updates that would otherwise wait for the task's next call."""
+
     def logger(self) -> Any:
         """Return the structlog logger from which the task's own is made."""
 

@@ -54,6 +54,9 @@ class _TransactionChannel:
         """Return the updates that have not been sent to the processor."""
         return [*self.updates, *self._latest_progress] if self._reads_snapshot else []
 
+    def flush(self) -> None:
+        """Do nothing: updates wait for the transaction's end."""
+
     def logger(self) -> Any:
         return self._outer.logger()
 

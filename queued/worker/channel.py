@@ -81,6 +81,9 @@ class ProcessorChannel:
     def update(self, update: TaskUpdate) -> None:
         self.send(update)
 
+    def flush(self) -> None:
+        """Do nothing: each update has been sent."""
+
     def logger(self) -> Any:
         if self._logger is None:
             self._logger = make_logger(quiet=self.quiet)

@@ -142,11 +142,14 @@ def test_an_existing_class_finishes_an_imported_tree(project):
 
 
 @pytest.mark.also_on_mysql
-def test_add_stores_every_option(produce, queue):
+@pytest.mark.parametrize("emulate", ["true", "false"])
+def test_add_stores_every_option(produce, queue, emulate):
     began = time.time()
 
-    full, delayed = produce(r"""
+    full, delayed = produce(
+        r"""
         date_default_timezone_set('Asia/Tokyo');
+        $pdo->setAttribute(PDO::ATTR_EMULATE_PREPARES, EMULATE);
         $said = [
             $queue->add(
                 'App\Étiquette🙂', ['text' => "'é' \\ 🙂", 'price' => 1.0], run_category: 'é ',
@@ -156,7 +159,8 @@ def test_add_stores_every_option(produce, queue):
             ),
             $queue->add('echo', delay: 3600.5, break_on_child_fail: false),
         ];
-    """)
+    """.replace("EMULATE)", f"{emulate})")
+    )
 
     task = queue.get(full)
     assert (task.model, task.run_category, task.unique_key) == (r"App\Étiquette🙂", "é ", "clé")

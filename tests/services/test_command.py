@@ -405,3 +405,20 @@ def test_progress_shows_and_the_files_go_however_it_is_stopped(project, temporar
     wait_until(lambda: not list(temporary.iterdir()), "the files to be deleted")
     wait_until(lambda: not is_alive(command), "the command to end")
     assert queue.get(job).meta_data == {"seen": 1}
+
+
+@pytest.mark.any_database
+def test_the_last_progress_of_a_burst_shows_in_the_in_process_processor(project):
+    burst = """printf '{"progress": {"done": %s}}\\n' 1 2 3 >> "$QUEUED_OUTPUT"
+        until [ -e go ]; do sleep 0.05; done"""
+    project.configure(imports=[], services={"job": {"command": ["sh", "-c", burst]}})
+    job = project.queue.add("job")
+
+    with ThreadPoolExecutor() as threads:
+        drained = threads.submit(testing.drain, project.queue)
+        try:
+            wait_until(lambda: project.sql("SELECT progress_done FROM queue") == [(3,)], "progress")
+        finally:
+            (project.path / "go").touch()
+
+    assert [task.id for task in drained.result()] == [job]

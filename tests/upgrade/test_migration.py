@@ -14,6 +14,7 @@ from queued.store.database import Database
 from queued.store.migrations import additions
 from queued.store.migrations.steps import Step
 from tests.support.assertions import assert_clear_message
+from tests.support.old_tables import create_flat_table
 from tests.support.project import Project
 from tests.support.released import released
 from tests.support.waiting import wait_until
@@ -223,6 +224,13 @@ def test_a_later_releases_tables_are_refused_only_if_it_says_so(project):
 
     for command in ["status"], ["db", "upgrade"]:
         assert_clear_message(project.invoke(*command, exit_code=78), "upgrade queued")
+
+
+@pytest.mark.any_database
+def test_an_import_asks_for_the_upgrade(project, release):
+    create_flat_table(project, [{}])
+
+    assert_clear_message(project.invoke("db", "import", "tasks", exit_code=78), "queue db upgrade")
 
 
 def test_a_daemon_upgrades_only_if_auto_migrate_allows(project, release, queue):

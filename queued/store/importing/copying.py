@@ -88,7 +88,7 @@ def import_table(
             pass
     if dry_run:
         return check.report
-    schema.ensure_tables(database, create=create, upgrade=create)
+    schema.ensure_tables(database, create=create, upgrade=False)
     with database.transaction() as session:
         database.backend.lock_name(session, "import")
         scan = _Scan(session, source, has_record=True)
