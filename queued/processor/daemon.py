@@ -154,7 +154,7 @@ class Daemon:
         may_start = not self._closing and self._monitor.allows_tasks(now)
         pool_at = self._pool.check(now, may_grow=may_start)
         is_over = self._is_over(now)
-        cycle_at = inf if is_over else self._dispatch.start_if_due(self._request(may_start), now)
+        cycle_at = inf if is_over else self._start_cycle_if_due(may_start, now)
         # Outcomes cannot be stored during a cycle, so they are left to gather until it ends.
         self._pool.watch_shared(not self._dispatch.is_in_flight)
         if result:  # Only now, so that the next cycle need not wait for the log.
@@ -204,10 +204,10 @@ class Daemon:
             return TransactionTicket(rules.to_json(), lease.id, claim.cycle, lease.token)
         return None
 
-    def _request(self, may_start: bool) -> CycleRequest:
+    def _start_cycle_if_due(self, may_start: bool, now: float) -> float:
         tasks_left = self._tasks_left()
         may_claim = may_start and tasks_left != 0
-        return CycleRequest(
+        request = CycleRequest(
             self._settings(),
             self._rescuer.peers,
             capacity=self._pool.capacity() if may_claim else 0,
@@ -215,6 +215,7 @@ class Daemon:
             max_tasks=tasks_left,
             closing=self._closing,
         )
+        return self._dispatch.start_if_due(request, now, running=self._pool.busy)
 
     def _report(self, result: CycleResult) -> None:
         if result.completed or result.changes or result.ticks:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import count
+from time import monotonic
 from typing import NamedTuple
 
 from queued.model.batch import LaneResult, MetaUpdate, TaskUpdate
@@ -22,6 +23,9 @@ class ResultBuffer:
     """
 
     def __init__(self) -> None:
+        # When the first result since the last `take` arrived, on the monotonic clock.
+        self.waiting_since = 0.0
+        self._has_untaken = False
         self._serials = count()
         self._results: dict[int, LaneResult] = {}
         self._updates: dict[int, TaskUpdate] = {}
@@ -36,6 +40,9 @@ class ResultBuffer:
             self.add_result(result)
 
     def add_result(self, result: LaneResult) -> None:
+        if not self._has_untaken:
+            self._has_untaken = True
+            self.waiting_since = monotonic()
         self._results[next(self._serials)] = result
 
     def add_update(self, update: TaskUpdate) -> None:
@@ -52,6 +59,7 @@ class ResultBuffer:
         return not self._results.keys() <= (beyond.results.keys() if beyond else set())
 
     def take(self) -> Unstored:
+        self._has_untaken = False
         return Unstored(dict(self._results), dict(self._updates))
 
     def ack(self, stored: Unstored) -> None:

@@ -122,8 +122,10 @@ class Dispatcher:
         """Run the phases of one cycle, in one transaction, and note in `suspects` what it tries."""
         # 1. Fence: from here on, no other processor can take over until the transaction ends.
         request, lanes = suspects.request, suspects.lanes
+        began = monotonic()
         transaction, snapshot, read_ahead = self._begin(session, request)
-        clock_offset = snapshot.now - monotonic()
+        answered = monotonic()
+        clock_offset = snapshot.now - answered
 
         # 2. Record: store the outcomes, which frees their lanes.
         stored = suspects.stored = self._contention.storable(session, request.unstored)
@@ -169,6 +171,7 @@ class Dispatcher:
             starved=plan.starved,
             wants_slots=plan.wants_slots,
             throttled=plan.throttled,
+            round_trip=answered - began,
         )
         self._commit(transaction, result, lanes)
         return result

@@ -1,5 +1,6 @@
 """Decides when a dispatch cycle is due, and runs it off the main thread."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,8 @@ from queued.store.connection import DedicatedConnection
 
 # With no capacity, a wake-up can only be about a cancel. Progress is in no hurry either.
 _UNHURRIED_INTERVAL = 0.1
+_FAR_AWAY = 0.002
+_GATHERING_SHARE = 0.3
 
 _Reply = CycleResult | DatabaseError | LeaseLost
 
@@ -52,6 +55,7 @@ class DispatchLoop:
         self._in_flight = False
         self._reply: tuple[Dispatcher, _Reply] | None = None
         self._last: CycleResult | None = None
+        self._round_trips: deque[float] = deque(maxlen=8)
         self._woken = True
         self._last_started = self._not_before = self._next_poll = 0.0
 
@@ -84,8 +88,11 @@ class DispatchLoop:
         self.use_lease(None)
         self._submit(work)
 
-    def start_if_due(self, request: CycleRequest, now: float) -> float:
-        """Start a cycle, with the unstored results added, or return when one will be due."""
+    def start_if_due(self, request: CycleRequest, now: float, *, running: int) -> float:
+        """Start a cycle, with the unstored results added, or return when one will be due.
+
+        `running` is the number of tasks whose outcomes are yet to come.
+        """
         if self._in_flight or self._dispatcher is None:
             return inf
         # Poll if the poll is due, or if a reload has shortened poll_interval.
@@ -94,6 +101,8 @@ class DispatchLoop:
             self._next_poll = now + poll_interval
             self._woken = True
         due = max(self._due_at(request, now), self._not_before)
+        if due <= now and running and self._results.has_results():
+            due = self._results.waiting_since + self._gathering_time
         if due > now:
             return min(due, self._next_poll)
         request = replace(request, unstored=self._results.take(), woken=self._woken)
@@ -126,7 +135,17 @@ class DispatchLoop:
             raise reply
         self._results.ack(reply.stored)
         self._last = reply
+        self._round_trips.append(reply.round_trip)
         return reply
+
+    @property
+    def _gathering_time(self) -> float:
+        """Return how long an outcome waits for others, when the database is far away.
+
+        Tasks that began together often end together, and all but the first would wait for two cycles.
+        """
+        round_trip = min(self._round_trips, default=0)
+        return round_trip * _GATHERING_SHARE if round_trip > _FAR_AWAY else 0
 
     def _due_at(self, request: CycleRequest, now: float) -> float:
         last = self._last

@@ -59,5 +59,7 @@ class CycleResult:
     wants_slots: bool
     # Tasks wait for a rate limit, for a peer to take their category, or for a paused search.
     throttled: bool
+    # How long its first exchange with the database took.
+    round_trip: float = 0.0
     # Its commit was confirmed only later, so its batches may no longer be fit to start.
     recovered: bool = False
