@@ -142,7 +142,7 @@ class DispatchLoop:
     def _gathering_time(self) -> float:
         """Return how long an outcome waits for others, when the database is far away.
 
-        Tasks that began together often end together, and all but the first would wait for two cycles.
+        Tasks that began together often end together. All but the first would wait for two cycles.
         """
         round_trip = min(self._round_trips, default=0)
         return round_trip * _GATHERING_SHARE if round_trip > _FAR_AWAY else 0
