@@ -2,7 +2,7 @@
 
 import random
 
-from benchmarks.handler import handle, handle_async
+from benchmarks.handler import handle
 from queued import Fail, Task, service
 
 # It does not compress, as little real text does at this size.
@@ -18,16 +18,6 @@ def task(payload: dict) -> None:
 def with_result(payload: dict) -> str:
     handle(payload["n"])
     return RESULT
-
-
-@service("bench.thread", shared=True)
-def on_thread(payload: dict) -> None:
-    handle(payload["n"])
-
-
-@service("bench.async", shared=True)
-async def on_loop(payload: dict) -> None:
-    await handle_async(payload["n"])
 
 
 @service("bench.fail")

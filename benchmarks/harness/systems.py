@@ -86,6 +86,7 @@ class Queued(System):
 
     settings: str = ""  # TOML tables
     flags: tuple[str, ...] = ("--quiet",)
+    imports: tuple[str, ...] = ("benchmarks.services",)
     installation: Installation | None = None  # of another version than this one
     port: int | None = None  # of a proxy through which its commands reach the database
 
@@ -105,7 +106,7 @@ class Queued(System):
         config = database.folder / "queued.toml"
         config.write_text(
             f"database_url = {json.dumps(url)}\n"
-            f'imports = ["benchmarks.services"]\n{self.settings}\n'
+            f"imports = {json.dumps(list(self.imports))}\n{self.settings}\n"
         )
         return [self.program("queue"), "--config", config, *arguments]
 
@@ -128,6 +129,7 @@ class Queued(System):
 
 
 QUEUED = Queued("queued", "queue", "status <> 'Complete'")
+SHARED = replace(QUEUED, imports=("benchmarks.shared_services",))
 PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"))
 PROCRASTINATE = Peer(
     "Procrastinate",

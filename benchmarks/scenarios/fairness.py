@@ -13,7 +13,7 @@ from benchmarks.harness.figures import Figure, Reading
 from benchmarks.harness.fixtures import inserted
 from benchmarks.harness.processes import daemon
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import QUEUED
+from benchmarks.harness.systems import QUEUED, SHARED
 from benchmarks.harness.trace import Trace
 from benchmarks.harness.workload import Workload
 
@@ -32,7 +32,7 @@ def behind_a_busy_family(bench: Bench) -> Iterator[Figure]:
     def overtaken() -> Metrics:
         with fixture.copy() as database, contextlib.closing(Queue(database.url)) as queue:
             trace = Trace(database.folder, workload.sleep)
-            command = QUEUED.workers(database, workload)[0]
+            command = SHARED.workers(database, workload)[0]
             with daemon(command, database.folder / "log", trace.env) as processor:
                 trace.wait_for(5 * SLOTS, 60, [processor])
                 task_id = queue.add("bench.async", {"n": -1}, run_category="mail")

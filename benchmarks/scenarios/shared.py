@@ -8,7 +8,7 @@ from benchmarks.harness.contenders import draining, peer_draining
 from benchmarks.harness.figures import Figure, Reading
 from benchmarks.harness.fixtures import inserted
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import PGQUEUER, QUEUED, Queued
+from benchmarks.harness.systems import PGQUEUER, SHARED, Queued
 from benchmarks.harness.workload import Workload
 
 ORDER = 22
@@ -16,7 +16,7 @@ WAIT = 0.1
 
 
 def with_slots(tasks_per_worker: int, more: str = "") -> Queued:
-    return replace(QUEUED, settings=f"[processor]\ntasks_per_worker = {tasks_per_worker}\n{more}")
+    return replace(SHARED, settings=f"[processor]\ntasks_per_worker = {tasks_per_worker}\n{more}")
 
 
 def hooks(tasks: int, categories: int, model: str, sleep: float = WAIT) -> Workload:
@@ -46,8 +46,8 @@ def waiting_sync(bench: Bench) -> Iterator[Figure]:
     """Sync tasks that wait 100 ms, in 200 categories, against the ideal rate."""
     workload = hooks(bench.size(12_000), 200, "bench.thread")
     standings = bench.compare(
-        draining("PostgreSQL", inserted(bench.postgres, workload), workload),
-        draining("SQLite", inserted(bench.sqlite, workload), workload),
+        draining("PostgreSQL", inserted(bench.postgres, workload), workload, SHARED),
+        draining("SQLite", inserted(bench.sqlite, workload), workload, SHARED),
     )
     name, ideal = "Sync tasks that wait 100 ms, 200 categories", Reading("ideal", 200 / WAIT)
     yield Figure(name, "tasks/s", standings.best("PostgreSQL"), ideal, at_least=0.85)
