@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tests.chaos.evidence import CLEANUP, COMPLETED, RUN
 from tests.chaos.order import order_kept
-from tests.chaos.workload import SEATS
+from tests.chaos.workload import SEATS, SLOTS
 
 _CLEANUP_STARTS = 3
 
@@ -89,6 +89,9 @@ def repeats_allowed(timeline):
             by_worker[start.processor, start.worker].append(start)
     for (processor, worker), starts in by_worker.items():
         for lost in filter(is_repeated, starts):
+            if lost.is_shared:
+                yield from _shared_repeat(lost, starts)
+                continue
             after = starts[bisect_right(starts, lost.first, key=lambda start: start.first) :]
             category, allowed = lost.task.row.run_category, 1
             if processor in evidence.lost_outcomes:
@@ -99,6 +102,18 @@ def repeats_allowed(timeline):
                 yield f"{lost.task} repeated, though worker {worker} went on for {len(after)} more"
             elif kept and _seats(category) == 1:
                 yield f"{lost.task} repeated, though the later {kept[0].task} was stored"
+
+
+def _shared_repeat(lost, starts):
+    """A shared task's success is lost only to a timeout or a kill, and its category waits."""
+    category = lost.task.row.run_category
+    again = next(start for start in lost.task.starts if start.first > lost.first)
+    between = (start for start in starts if lost.first < start.first < again.first)
+    later = [start for start in between if start.task.row.run_category == category]
+    if lost.error_type not in ("Interrupted", "Timeout"):
+        yield f"{lost.task} repeated, though nothing had stopped it"
+    elif lost.error_type == "Interrupted" and _seats(category) == 1 and later:
+        yield f"{lost.task} repeated, though its worker went on to {later[0].task}"
 
 
 def is_repeated(start):
@@ -159,6 +174,30 @@ def refusals_contained(timeline):
                 yield f"{task} failed trial {failure.trial} for another task's outcome"
 
 
+def slots_kept(timeline):
+    """An ordinary worker runs one task at a time, and a shared one no more than its slots."""
+    running = defaultdict(list)
+    for start in timeline.starts:
+        ends = running[start.processor, start.worker]
+        ends[:] = [last for last in ends if last > start.first]
+        ends.append(start.last)
+        if len(ends) > (SLOTS if start.is_shared else 1):
+            yield f"{start.task} was one of {len(ends)} at once in worker {start.worker}"
+        if start.is_shared and start.task.row.model == "ledger":
+            yield f"{start.task} is transactional, and ran in a shared worker"
+
+
+def crashes_contained(timeline):
+    """The end of a shared worker costs a task one trial at most, because it leaves them."""
+    for task in timeline.tasks.values():
+        crashes = [failure.trial for failure in task.history if failure.is_shared_crash]
+        later = [start for start in task.starts if crashes and start.trial > crashes[0]]
+        if len(crashes) > 1 or any(start.is_shared for start in later):
+            yield f"{task} was still shared after the crash in its trial {crashes[0]}"
+        if any(start.is_shared and start.error_type == "WorkerDied" for start in task.starts):
+            yield f"{task} was blamed for the death of a shared worker"
+
+
 def producers_undisturbed(timeline):
     """On SQLite no fault takes the database away, so no add may fail."""
     if timeline.evidence.options.database == "sqlite":
@@ -182,6 +221,8 @@ CHECKS = [
     trees_whole,
     leftovers_refused,
     refusals_contained,
+    slots_kept,
+    crashes_contained,
     producers_undisturbed,
     processes_sound,
 ]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 RUN, COMPLETED, CLEANUP = "run", "child_tasks_completed", "cleanup"
 _COUNTED_EVENTS = ("took over", "lease lost", "database unavailable")
+_COUNTED_EVENTS += ("shared worker retired", "event loop blocked")
 
 
 class Row(NamedTuple):
@@ -33,6 +34,11 @@ class FailedStart(NamedTuple):
     step: str
     trial: int
     error_type: str
+    error: str = ""
+
+    @property
+    def is_shared_crash(self):
+        return self.error_type == "Interrupted" and self.error.startswith("its shared worker")
 
 
 def read_rows(project):
@@ -78,6 +84,7 @@ class Start:
     trial: int
     worker: int
     processor: int
+    is_shared: bool
     first: int
     last: int
     ending: str | None = None

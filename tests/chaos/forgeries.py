@@ -6,6 +6,7 @@ from itertools import pairwise
 from tests.chaos import checker
 from tests.chaos.evidence import FailedStart
 from tests.chaos.levels import Level
+from tests.chaos.workload import SLOTS
 
 FORGERIES = []
 
@@ -51,7 +52,32 @@ def store_the_result_of_another_trial(evidence, timeline):
 @caught_by(checker.repeats_allowed)
 def repeat_a_success_although_its_worker_went_on(evidence, timeline):
     first, _ = _neighbours(timeline)
-    evidence.journal.append(["start", first.task.row.id, "run", 2, first.worker, first.processor])
+    _start_again(evidence, first)
+
+
+@caught_by(checker.repeats_allowed)
+def repeat_a_shared_success_for_no_reason(evidence, timeline):
+    _start_again(evidence, _uneventful(timeline, shared=True)[0].starts[0])
+
+
+@caught_by(checker.slots_kept)
+def overfill_a_shared_worker(evidence, timeline):
+    starts = [task.starts[0] for task in _uneventful(timeline, shared=True)[: SLOTS + 1]]
+    keys = [[start.task.row.id, "run", 2, 1] for start in starts]
+    evidence.journal += [["start", *key, 1, True] for key in keys]
+    evidence.journal += [["return", *key] for key in keys]
+
+
+@caught_by(checker.slots_kept)
+def share_a_transactional_task(evidence, timeline):
+    start = next(start for start in timeline.starts if start.task.row.model == "ledger")
+    evidence.journal[start.first][-1] = True
+
+
+@caught_by(checker.crashes_contained)
+def blame_a_task_for_its_shared_worker(evidence, timeline):
+    task = _uneventful(timeline, shared=True)[0]
+    evidence.history.append(FailedStart(task.row.id, "run", 1, "WorkerDied"))
 
 
 @caught_by(checker.ledger_exact)
@@ -96,13 +122,19 @@ def _change(evidence, task, **columns):
     evidence.rows[task.row.id] = task.row._replace(**columns)
 
 
-def _uneventful(timeline):
+def _start_again(evidence, start):
+    where = start.worker, start.processor, start.is_shared
+    evidence.journal.append(["start", start.task.row.id, "run", 2, *where])
+
+
+def _uneventful(timeline, *, shared=False):
     """Instant tasks in a line, which succeeded at their only start."""
     return [
         task
         for task in timeline.tasks.values()
         if (task.row.model, task.row.status, task.row.number_of_trials) == ("plain", "Complete", 1)
         and task.row.run_category.startswith("line:")
+        and task.starts[0].is_shared == shared
         and task.plan.keys() == {"name"}
         and not (task.parent or task.row.priority)
     ]

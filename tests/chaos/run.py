@@ -117,6 +117,7 @@ class _Run:
             imports=["tests.chaos.services"],
             processor={
                 "workers": options.workers,
+                "tasks_per_worker": workload.SLOTS,
                 "lease": options.lease,
                 "batch_size": options.batch_size,
                 "poll_interval": "250ms",

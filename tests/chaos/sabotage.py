@@ -24,7 +24,19 @@ def fencing():
     patch.object(processors, "_UNREGISTER", sqlalchemy.select(1)).start()
 
 
-SABOTAGES = {"exclusion": exclusion, "fencing": fencing}
+def containment():
+    """Tasks stay shared after a crash, and a hung thread's category goes on without it."""
+    from queued.processor.pool.shared import SharedWorker
+
+    def give_up(worker, slot, now):
+        worker._report(slot.claim, slot.stop_outcome)
+        del worker._tasks[slot.claim.rows[0].id]
+
+    patch("queued.store.tasks.claiming.crashed_while_shared", lambda *_: set()).start()
+    patch.object(SharedWorker, "_mark_stuck", give_up).start()
+
+
+SABOTAGES = {"exclusion": exclusion, "fencing": fencing, "containment": containment}
 
 if __name__ == "__main__":
     SABOTAGES[sys.argv.pop(1)]()

@@ -1,25 +1,37 @@
 """Services that do what their payload says, and write each start and end to the journal."""
 
+import asyncio
 import contextlib
 import os
+import sys
 import threading
 import time
+from collections import defaultdict
 
 from queued import QueuedError, current_task, service
 from tests.chaos import journal
 
 _WORKER, _PROCESSOR = os.getpid(), os.getppid()
 _BEAT = 0.02
-_waiting_threads = []
+_waiting_threads = defaultdict(list)
+
+
+def _is_shared_worker():
+    return "queued.worker.shared" in sys.modules
+
+
+def _threads_before(task):
+    """The leftover threads whose task has certainly ended by the time that this one starts."""
+    return _waiting_threads[task.run_category if _is_shared_worker() else None]
 
 
 @contextlib.contextmanager
 def _witnessed(task):
     start = task.id, task.step, task.number_of_trials, _WORKER
-    journal.write("start", *start, _PROCESSOR)
+    journal.write("start", *start, _PROCESSOR, _is_shared_worker())
     try:
         yield start
-    except Exception:
+    except (Exception, asyncio.CancelledError):
         journal.write("raise", *start)
         raise
     journal.write("unstorable" if _is_unstorable(task) else "return", *start)
@@ -54,26 +66,28 @@ def _fork(task):
 def _leave_thread(task):
     """Leave a thread that meddles once the worker has started another task."""
     next_start = threading.Event()
-    _waiting_threads.append(next_start)
+    _threads_before(task).append(next_start)
     threading.Thread(
         target=lambda: next_start.wait() and _meddle("thread", task), daemon=True
     ).start()
 
 
-def _act(task, start):
-    plan, trial = task.payload, task.number_of_trials
-    while _waiting_threads:
-        _waiting_threads.pop().set()
+def _begin(task):
+    """Do what the payload asks for first, and return until when the task is to wait."""
+    plan = task.payload
+    if not (_is_shared_worker() and task.run_category == "wide"):
+        while waiting := _threads_before(task):
+            waiting.pop().set()
+        if plan.get("leaves_thread"):
+            _leave_thread(task)
     if plan.get("forks"):
         _fork(task)
-    if plan.get("leaves_thread"):
-        _leave_thread(task)
-    seconds = 3600 if trial <= plan.get("hangs", 0) else plan.get("seconds", 0)
-    until = time.monotonic() + seconds
-    while time.monotonic() < until:
-        time.sleep(_BEAT)
-        # A start that is killed has no end, so it shows that it is still alive.
-        journal.write("beat", *start)
+    hangs = task.number_of_trials <= plan.get("hangs", 0)
+    return time.monotonic() + (3600 if hangs else plan.get("seconds", 0))
+
+
+def _finish(task):
+    plan, trial = task.payload, task.number_of_trials
     if trial <= plan.get("exits", 0):
         os._exit(1)
     if trial <= plan.get("raises", 0):
@@ -81,11 +95,33 @@ def _act(task, start):
     return "unstorable" if _is_unstorable(task) else trial
 
 
+def _act(task, start):
+    until = _begin(task)
+    while time.monotonic() < until:
+        time.sleep(_BEAT)
+        # A start that is killed has no end, so it shows that it is still alive.
+        journal.write("beat", *start)
+    return _finish(task)
+
+
 @service("plain")
 def plain(payload):
     task = current_task()
     with _witnessed(task) as start:
         return _act(task, start)
+
+
+@service("awaiting", shared=True)
+async def awaiting(payload):
+    task = current_task()
+    with _witnessed(task) as start:
+        if payload.get("blocks_loop"):
+            return _act(task, start)
+        until = _begin(task)
+        while time.monotonic() < until:
+            await asyncio.sleep(_BEAT)
+            journal.write("beat", *start)
+        return _finish(task)
 
 
 @service("ledger", transactional=True)

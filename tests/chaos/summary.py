@@ -24,6 +24,7 @@ def summary(timeline, violations):
         "Stray writes": _counted(Counter(kind for _, kind, _ in timeline.strays)),
         "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",
         "Starts": f"{len(timeline.starts):,}",
+        "In shared workers": f"{sum(start.is_shared for start in timeline.starts):,}",
         "Failed trials": _counted(Counter(failure.error_type for failure in evidence.history)),
         "Repeated successes": f"{repeats.total():,}, at most {max(repeats.values(), default=0)}"
         " at a time",

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.timeout(300), pytest.mark.also_on_mysql]
 
 SHORT = {"seed": 1, "tasks": 2000, "interval": 0.4, "lease": 2.0}
 SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "lease": 1.0}
+SHARED = {"seed": 1, "workload": "shared", "tasks": 300, "producers": 1, "processors": 2}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,32 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     assert any(
         s.ending == "unstorable" and s.error_type == "DatabaseError" for s in timeline.starts
     )
+
+
+def test_every_promise_holds_among_shared_tasks_that_hang_block_and_crash(
+    module_database, tmp_path
+):
+    options = Options(database=module_database, faults=8, interval=1.0, **SHARED)
+    try:
+        timeline = Timeline(run(options, tmp_path))
+    except ServerMissing as missing:
+        pytest.skip(str(missing))
+
+    found = violations(timeline)
+
+    assert not found, summary(timeline, found)
+    evidence = timeline.evidence
+    assert evidence.events["shared worker retired"] and evidence.events["event loop blocked"]
+    assert any(failure.is_shared_crash for failure in evidence.history)
+
+
+def test_the_checker_catches_hung_threads_and_crashes_that_are_not_contained(tmp_path):
+    # A loop that is blocked stays so in this run, and its tasks are not worth waiting for.
+    options = Options(database="sqlite", sabotage="containment", faults=0, patience=8, **SHARED)
+
+    assert {"no_overlap", "crashes_contained"} <= violations(
+        Timeline(run(options, tmp_path))
+    ).keys()
 
 
 def test_each_check_notices_forged_evidence(evidence):

@@ -1,7 +1,13 @@
 """The tasks of a run, drawn from its seed. Each has a unique name in its payload."""
 
 SEATS = 3
-CATEGORIES = {"held:*": {"on_error": "hold"}, "wide": {"concurrency": SEATS}}
+SLOTS = 4
+CATEGORIES = {
+    "held:*": {"on_error": "hold"},
+    "wide": {"concurrency": SEATS},
+    # Their sync services run on threads, with their hooks. Transactional ones must not.
+    "line:1*": {"shared": True},
+}
 
 
 def mixed(random, name, lease):
@@ -38,7 +44,28 @@ def failing(random, name, lease):
     ]
 
 
-WORKLOADS = {"mixed": mixed, "slow": slow, "failing": failing}
+def shared(random, name, lease):
+    """Waiting tasks in shared workers, among neighbours that hang, block the loop and crash."""
+    payload = {"name": name, "seconds": round(random.uniform(0, 0.1), 2)}
+    task = {"model": random.choice(["plain", "awaiting"]), "payload": payload}
+    task["run_category"] = f"line:1{random.randrange(20)}"
+    task["max_executions"] = random.choice([1, 3, 3, 0])
+    trouble = random.random()
+    if trouble < 0.02:
+        payload["hangs"], task["timeout"] = 1, 0.5
+    elif trouble < 0.03:
+        task["model"], payload["blocks_loop"] = "awaiting", True
+        payload["hangs"], task["timeout"] = 1, 0.5
+    elif trouble < 0.04:
+        task["model"], payload["blocks_loop"], payload["seconds"] = "awaiting", True, 1
+    elif trouble < 0.05:
+        payload["exits"] = random.choice([1, 2])
+    elif trouble < 0.06:  # It ends by itself, soon after its worker has been retired.
+        payload["seconds"], task["timeout"], task["max_executions"] = 0.6, 0.3, 1
+    return [task]
+
+
+WORKLOADS = {"mixed": mixed, "shared": shared, "slow": slow, "failing": failing}
 
 
 def family(task):
@@ -64,6 +91,8 @@ def _task(random, name, lease, depth, endless):
     elif shape > 0.985:
         # Only a timeout frees a worker whose own connection has gone silent.
         task["model"], task["timeout"] = "ledger", 2 * lease
+    elif shape > 0.85:
+        task["model"] = "awaiting"
     trouble = random.random()
     if trouble < 0.01:
         # On SQLite a transactional task keeps everyone else waiting.
