@@ -195,7 +195,9 @@ class Daemon:
         self._tasks_started += len(result.shared)
         left_over = self._pool.submit_shared(result.shared) if may_start else result.shared
         self._results.add_results(unstarted(list(left_over)))
-        self._pool.demand = Demand(ordinary=result.starved, shared=result.wants_slots)
+        # With a near database, workers that are often idle show that more would not help.
+        wants_workers = result.starved and self._dispatch.is_database_far
+        self._pool.demand = Demand(ordinary=wants_workers, shared=result.wants_slots)
 
     def _ticket(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
         """Return what the worker of a transactional task needs to store its own success."""

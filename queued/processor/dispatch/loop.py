@@ -55,13 +55,17 @@ class DispatchLoop:
         self._in_flight = False
         self._reply: tuple[Dispatcher, _Reply] | None = None
         self._last: CycleResult | None = None
-        self._round_trips: deque[float] = deque(maxlen=8)
+        self._round_trips: deque[float] = deque([0], maxlen=4)
         self._woken = True
         self._last_started = self._not_before = self._next_poll = 0.0
 
     @property
     def is_in_flight(self) -> bool:
         return self._in_flight
+
+    @property
+    def is_database_far(self) -> bool:
+        return min(self._round_trips) > _FAR_AWAY
 
     @property
     def found_nothing(self) -> bool:
@@ -144,8 +148,7 @@ class DispatchLoop:
 
         Tasks that began together often end together. All but the first would wait for two cycles.
         """
-        round_trip = min(self._round_trips, default=0)
-        return round_trip * _GATHERING_SHARE if round_trip > _FAR_AWAY else 0
+        return min(self._round_trips) * _GATHERING_SHARE if self.is_database_far else 0
 
     def _due_at(self, request: CycleRequest, now: float) -> float:
         last = self._last
