@@ -19,6 +19,10 @@ class NameRanges:
     def _highs(self) -> list[str]:
         return [high for _, high in self.spans]
 
+    @cached_property
+    def _is_everything(self) -> bool:
+        return self.spans == [("", END)]
+
     @property
     def end(self) -> str:
         """Return the name that follows the last range."""
@@ -30,7 +34,7 @@ class NameRanges:
         return max(name, self.spans[index][0]) if index < len(self.spans) else END
 
     def __contains__(self, name: str) -> bool:
-        return self.first_from(name) == name
+        return self._is_everything or self.first_from(name) == name
 
 
 class CategoryFilter:
