@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from queued.client.async_queue import AsyncQueue
     from queued.client.queue import Queue
     from queued.model.errors import (
+        CheckpointError,
         ConfigError,
         DatabaseError,
         Fail,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncQueue",
+    "CheckpointError",
     "ConfigError",
     "DatabaseError",
     "Fail",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import get_ident
 from time import time
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,18 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from queued.model.batch import ProgressUpdate, TaskUpdate
-from queued.model.errors import InvalidInput, QueuedError, Snooze, suggest
+from queued.model.checkpoints import CHECKPOINT, SIGNAL, Record, Verdict
+from queued.model.errors import InvalidInput, QueuedError, Snooze, Stopped, Suspended, suggest
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
 from queued.model.new_task import NewTask
-from queued.model.requests import CountChildren, ReadChildren, Request
+from queued.model.requests import (
+    CountChildren,
+    ReadCheckpoints,
+    ReadChildren,
+    Request,
+    SaveCheckpoint,
+    Wait,
+)
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import from_epoch, parse_instant
 from queued.model.values import dump_json, dump_object, load_json, load_object
@@ -33,6 +41,7 @@ if TYPE_CHECKING:
 __all__ = ["Run", "drain", "run"]
 
 _MAX_STARTS = 100
+_MAX_SUSPENSIONS = 1000
 # A task that keeps coming back may be waiting for one with a longer delay.
 _STARTS_BEFORE_SKIPPING_ALL = 10
 
@@ -52,6 +61,8 @@ class Run:
     # One (done, total) for each call of `progress`, one (routing_key, body) for each `publish`.
     progress: list[tuple[float, float | None]]
     messages: list[tuple[str, Any]]
+    # The result of each checkpoint whose function was called, by name.
+    checkpoints: dict[str, Any] = field(default_factory=dict)
 
 
 def run(
@@ -62,12 +73,15 @@ def run(
     args: Mapping[str, Any] | None = None,
     children: Iterable[Mapping[str, Any]] = (),
     connection: Connection | None = None,
+    checkpoints: Mapping[str, Any] | None = None,
+    signals: Mapping[str, Any] | None = None,
     **columns: Any,
 ) -> Run:
     """Run one step of a class, instance or function, and raise whatever it raises.
 
     `args` go to its constructor. `columns` describe its task, and `children` that task's stored
-    children. `connection` is for a transactional service.
+    children. `connection` is for a transactional service. `checkpoints` are results that are
+    already recorded, and `signals` have been sent. Sleeps are skipped, and other waits time out.
     """
     target = _service(service, step, dict(args or {}))
     stored = [
@@ -82,10 +96,17 @@ def run(
     }
     row = _row({**defaults, **columns, "payload": payload})
     channel = _Channel(row, [child | {"parent_id": row["id"]} for child in stored])
+    channel.recorded = [
+        (step, name, 0, *Record(CHECKPOINT, True, dump_json(value, f'checkpoint "{name}"')))
+        for name, value in (checkpoints or {}).items()
+    ]
+    channel.signals = signals or {}
     context = ExecutionContext(_task_row(row, step), [], channel)
     context.connection = connection
     context.caller = get_ident()
     outcome, raised = Runner({context.row.model: target}).run(Task(context))
+    if isinstance(raised, Suspended):
+        raise QueuedError(f"the service waits for {raised} without a timeout; give that in signals")
     if raised is not None:
         raise raised
     return Run(
@@ -94,23 +115,32 @@ def run(
         meta_data=load_object(context.row.meta_data, "meta_data"),
         progress=channel.progress,
         messages=[(key, load_json(body, "body")) for _, key, body in context.messages],
+        checkpoints=channel.checkpoints,
     )
 
 
 def drain(queue: Queue, skip_delays: bool = True, raise_errors: bool = True) -> list[TaskRecord]:
     """Run tasks in this process until none can start. Returns them in order of first start.
 
-    `skip_delays` makes delayed, snoozed and retrying tasks due, earliest first. `raise_errors`
-    raises the first error of a service, once it is stored.
+    `skip_delays` makes delayed, snoozed and retrying tasks due, earliest first. It also skips
+    sleeps, and lets waits time out. `raise_errors` raises the first error of a service, once it is
+    stored.
     """
     from queued.processor.inline import Processor
 
     starts: Counter[int] = Counter()
+    suspensions: Counter[int] = Counter()
     skip_all = False
     with Processor(queue) as processor:
         while True:
             if task := processor.get_task():
                 error = processor.executor().execute(task)
+                if isinstance(error, Suspended | Stopped):
+                    starts[task.id] += 0
+                    suspensions[task.id] += 1
+                    if suspensions[task.id] > _MAX_SUSPENSIONS:
+                        raise _endlessly_suspended(task)
+                    continue
                 record = queue.get(task.id)
                 is_snooze = isinstance(error, Snooze) and task.step != CLEANUP
                 if raise_errors and error is not None and not is_snooze:
@@ -136,11 +166,21 @@ def _endless(task: TaskRecord, is_snooze: bool) -> QueuedError:
     )
 
 
+def _endlessly_suspended(task: Task) -> QueuedError:
+    return QueuedError(
+        f'task {task.id} ("{task.model}") still sleeps or waits after {_MAX_SUSPENSIONS} '
+        "suspensions; let it finish, or pass skip_delays=False"
+    )
+
+
 class _Channel:
     """Answers a task's requests from the given rows, in place of a database."""
 
     def __init__(self, row: Row, children: list[Row]) -> None:
         self.progress: list[tuple[float, float | None]] = []
+        self.recorded: list[tuple[Any, ...]] = []
+        self.signals: Mapping[str, Any] = {}
+        self.checkpoints: dict[str, Any] = {}
         self._row = row
         self._children = sorted(children, key=lambda child: child["id"])
 
@@ -151,7 +191,19 @@ class _Channel:
         if isinstance(request, CountChildren):
             counts = Counter(child["status"] for child in self._children)
             return {status.value: counts[status] for status in Status}
+        if isinstance(request, ReadCheckpoints):
+            return Verdict.GO_ON, self.recorded
+        if isinstance(request, SaveCheckpoint):
+            self.checkpoints[request.name] = load_json(request.value, "the result")
+            return Verdict.GO_ON, None
+        if isinstance(request, Wait):
+            return Verdict.GO_ON, self._wait(request)
         return self._row
+
+    def _wait(self, request: Wait) -> Record:
+        if request.kind == SIGNAL and request.name in self.signals:
+            return Record(SIGNAL, True, dump_json(self.signals[request.name], "a signal's value"))
+        return Record(request.kind, (request.seconds, request.instant) != (None, None), None)
 
     def update(self, update: TaskUpdate) -> None:
         if isinstance(update, ProgressUpdate):

@@ -1,7 +1,8 @@
-"""Defines the commands that change the queue: retry, cancel, pause, resume and cleanup."""
+"""Defines the commands that change the queue: retry, cancel, signal, pause, resume and cleanup."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,12 +36,15 @@ def _selection_options(command: Command) -> Command:
 
 
 @click.command()
+@click.option(
+    "--from-start", is_flag=True, help="Drop their checkpoints, so that all is done again."
+)
 @_selection_options
 def retry(app: App, **given: Any) -> None:
     """Run failed tasks again, with a fresh set of trials.
 
     Choose them by id, by filters or with --all. Filters choose among the tasks in Error, unless
-    --status says otherwise. The history and the count of trials are kept.
+    --status says otherwise. The history, the count of trials and the checkpoints are kept.
 
     \b
     Example:
@@ -71,6 +75,7 @@ def _change(
     everything: bool,
     dry_run: bool,
     as_json: bool,
+    from_start: bool = False,
     **filters: Any,
 ) -> None:
     if not (ids or everything or any(value is not None for value in filters.values())):
@@ -79,7 +84,8 @@ def _change(
         )
     if ids and everything:
         raise InvalidInput("give ids or --all, not both")
-    changes = getattr(app.queue, verb)(ids or None, all=everything, dry_run=dry_run, **filters)
+    change = partial(app.queue.retry, from_start=True) if from_start else getattr(app.queue, verb)
+    changes = change(ids or None, all=everything, dry_run=dry_run, **filters)
     if as_json:
         say_json({**fields_of(changes), "dry_run": dry_run})
     else:
@@ -102,6 +108,40 @@ def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
     if changes.released:
         held = counted(len(changes.released), "held category", "held categories")
         say(f"That {'would release' if dry_run else 'releases'} {held}: {some(changes.released)}.")
+
+
+def _json_value(text: str) -> object:
+    from queued.model.values import USER_INPUT, load_json
+
+    try:
+        return load_json(text, "it", USER_INPUT)
+    except InvalidInput as error:
+        if "not valid JSON" not in str(error):
+            raise
+        examples = """'{"reference": "A1"}' or '"text"'"""
+        raise InvalidInput(f"{error}; quote it for the shell, as in {examples}") from None
+
+
+@click.command()
+@click.argument("name")
+@click.argument("value", type=options.Parsed("json", _json_value), required=False, metavar="[JSON]")
+@options.as_json
+@click.pass_obj
+def signal(app: App, name: str, value: object, as_json: bool) -> None:
+    """Send a signal to the tasks that wait for it.
+
+    It also reaches tasks that begin to wait later. The first value wins: sending a signal again
+    changes nothing.
+
+    \b
+    Example:
+      queue signal paid:7 '{"reference": "A1"}'
+    """
+    sent = app.queue.signal(name, value)
+    if as_json:
+        say_json({"signal": name, "sent": sent})
+    else:
+        say(f"Sent {name}." if sent else f"{name} was sent already, and keeps its first value.")
 
 
 @click.command()
@@ -169,9 +209,10 @@ def resume(app: App, category: str, as_json: bool) -> None:
 @options.as_json
 @click.pass_obj
 def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
-    """Delete old finished tasks, with their history.
+    """Delete old finished tasks, and old signals.
 
-    Only whole trees are deleted, and never a task that holds its category.
+    A task's history and checkpoints go with it. Only whole trees are deleted, and never a task that
+    holds its category.
 
     \b
     Example:

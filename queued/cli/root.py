@@ -32,6 +32,7 @@ SECTIONS = {
     "Act": {
         "retry": "control:retry",
         "cancel": "control:cancel",
+        "signal": "control:signal",
         "pause": "control:pause",
         "resume": "control:resume",
         "cleanup": "control:cleanup",

@@ -10,12 +10,14 @@ from rich.tree import Tree
 from queued.cli.tables import Column, status_text, table, text
 from queued.formatting import counted, first_line, relative, utc
 from queued.model.exact_numbers import dumps
-from queued.model.reports import Progress, TaskDetails, TreeNode
+from queued.model.reports import Checkpoint, Progress, TaskDetails, TreeNode
 from queued.model.task import TaskRecord, Trial
+from queued.timeline import outcome, took
 
 _ONE_LINE = 60
 _LONGEST_VALUE = 10_000
 _TRIALS_SHOWN = 20
+_CHECKPOINTS_SHOWN = 50
 
 
 def describe(details: TaskDetails) -> list[RenderableType]:
@@ -31,6 +33,7 @@ def describe(details: TaskDetails) -> list[RenderableType]:
         ),
     ]
     sections = {
+        "Checkpoints": _timeline(details.checkpoints, is_final=task.final),
         "History": _history(details.history),
         "Error": _error(task) if task.status != "Complete" else None,
         "Tree": _tree(details.tree) if details.tree.children else None,
@@ -59,7 +62,7 @@ def _facts(details: TaskDetails) -> dict[str, Text | None]:
         "Flags": ", ".join(flags),
         "Processor": task.processor_id,
         "Added": _when(task.created),
-        "Not before": _when(task.run_at),
+        "Not before": not (waiting and waiting.signal) and _when(task.run_at),
         "Deadline": _when(task.deadline),
         "First start": task.first_processed != task.last_processed and _when(task.first_processed),
         "Started": _when(task.last_processed),
@@ -90,6 +93,25 @@ def _document(value: object) -> Text:
 def _progress(progress: Progress) -> str:
     done, total = (f"{number or 0:,.12g}" for number in (progress.done, progress.total))
     return f"{done} of {total} ({progress.done / progress.total:.0%})" if progress.total else done
+
+
+def _timeline(checkpoints: list[Checkpoint], *, is_final: bool) -> RenderableType | None:
+    if not checkpoints:
+        return None
+    columns: list[Column | str] = [
+        Column("Started", is_exact=True),
+        Column("Took", is_number=True),
+        "Kind",
+        "Name",
+        Column("Outcome", shrinks=True),
+    ]
+    rows = [
+        (utc(each.started), took(each), each.kind, each.name, outcome(each, is_final))
+        for each in checkpoints[-_CHECKPOINTS_SHOWN:]
+    ]
+    if earlier := len(checkpoints) - len(rows):
+        rows.insert(0, ("…", "", "", "", f"{earlier:,} earlier, which --json shows"))
+    return table(columns, rows)
 
 
 def _history(trials: list[Trial]) -> RenderableType | None:

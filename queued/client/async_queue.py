@@ -93,18 +93,24 @@ class AsyncQueue:
         publish = self._queue.publish
         return await self._write(lambda c: publish(routing_key, body, connection=c), connection)
 
+    async def signal(self, name: str, value: object = None, *, connection: Any = None) -> bool:
+        """Send a signal to every task that waits for it, now or later. False if it was sent."""
+        signal = self._queue.signal
+        return await self._write(lambda c: signal(name, value, connection=c), connection)
+
     async def retry(
         self,
         ids: int | Iterable[int] | None = None,
         *,
         all: bool = False,
         dry_run: bool = False,
+        from_start: bool = False,
         connection: Any = None,
         **filters: Unpack[Filters],
     ) -> Changes:
         """Run tasks again with a fresh set of trials. Without ids or a status: those in Error."""
         retry = functools.partial(self._queue.retry, ids, all=all, dry_run=dry_run, **filters)
-        return await self._write(lambda c: retry(connection=c), connection)
+        return await self._write(lambda c: retry(from_start=from_start, connection=c), connection)
 
     async def cancel(
         self,

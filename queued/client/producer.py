@@ -12,7 +12,7 @@ from queued.client.notifier import ClientNotifier
 from queued.model.errors import InvalidInput, SerializationFailure
 from queued.model.message import Message
 from queued.model.new_task import NewTask, new_task
-from queued.store import outbox, schema
+from queued.store import outbox, schema, signals
 from queued.store.database import Database
 from queued.store.external import caller_transaction
 from queued.store.session import Session
@@ -103,6 +103,21 @@ class Producer:
 
     def publish(self, message: Message, connection: Any) -> None:
         self._write_on(connection, lambda session: outbox.add(session, [message]))
+
+    def signal(self, name: str, value: str, connection: Any) -> bool:
+        def insert(session: Session, channel: str | None = None) -> bool:
+            schema.require_upgraded(self.database, session, "a signal")
+            return signals.add(session, name, value, channel)
+
+        if connection is None and self.database.notifier.channel:
+            # As in `add`, one statement stores it, wakes the processors, and commits.
+            with (
+                contextlib.suppress(SerializationFailure),
+                self.notifier.adding_one() as channel,
+                self.ready().session() as session,
+            ):
+                return insert(session, channel)
+        return self._write_on(connection, insert)
 
     def _write_on(self, connection: Any, work: Callable[[Session], T]) -> T:
         if connection is None:

@@ -32,7 +32,7 @@ from queued.model.rules import Rules
 from queued.model.selection import Filters, Selection, check_id
 from queued.model.task import TaskRecord, Trial, is_final
 from queued.model.times import Duration, Moment, parse_past
-from queued.model.values import check_integer, check_name
+from queued.model.values import check_integer, check_name, dump_json
 from queued.store import activity
 from queued.store.coordination import blocking, processors
 from queued.store.database import Database
@@ -133,6 +133,11 @@ class Queue:
         message = new_message(routing_key, body)
         self._producer.publish(message, connection)
         return message.message_id
+
+    def signal(self, name: str, value: object = None, *, connection: Any = None) -> bool:
+        """Send a signal to every task that waits for it, now or later. False if it was sent."""
+        name = check_name(name, "the name of a signal")
+        return self._producer.signal(name, dump_json(value, "the signal's value"), connection)
 
     # Inspecting
 
@@ -254,14 +259,19 @@ class Queue:
         *,
         all: bool = False,
         dry_run: bool = False,
+        from_start: bool = False,
         connection: Any = None,
         **filters: Unpack[Filters],
     ) -> Changes:
-        """Run tasks again with a fresh set of trials. Without ids or a status: those in Error."""
+        """Run tasks again with a fresh set of trials. Without ids or a status: those in Error.
+
+        They keep their checkpoints, unless they are Complete or `from_start` is set.
+        """
         selection = Selection.of(ids, **filters).required("retry", unless=all)
         if selection.ids is None and selection.statuses is None:
             selection = replace(selection, statuses=("Error",))
-        return self._apply(bulk.REPLAY, selection, dry_run, connection)
+        replay = bulk.REPLAY_FROM_START if from_start else bulk.REPLAY
+        return self._apply(replay, selection, dry_run, connection)
 
     def cancel(
         self,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from queued.model.execution import Outcome
     from queued.model.task import TaskRecord
 
 
@@ -70,7 +71,7 @@ class TaskFailed(QueuedError):
 
 
 class WaitTimeout(QueuedError, TimeoutError):
-    """The task that was waited for is not final yet. It stays in the queue."""
+    """A wait has run out of time: for a task, which stays in the queue, or for a signal."""
 
 
 class Fail(Exception):
@@ -79,6 +80,28 @@ class Fail(Exception):
 
 class InvalidPayload(Fail):
     """The payload is not a JSON object, or does not fit the service's type."""
+
+
+class CheckpointError(QueuedError, Fail):
+    """A checkpoint, a sleep or a wait was misused, which fails the task for good."""
+
+
+class Suspended(BaseException):
+    """Ends a run that sleeps or waits for a signal. `except Exception` lets it pass."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        # When the task is to run again at the latest, and the signals that wake it sooner.
+        self.until = float("inf")
+        self.signals: set[str] = set()
+
+
+class Stopped(BaseException):
+    """Ends a run at a checkpoint, because its task was cancelled or lost. It holds the outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome
 
 
 class Snooze(Exception):

@@ -101,6 +101,13 @@ class OutcomeKind(IntEnum):
     DIED = 4
     INTERRUPTED = 5
     CANCELLED = 6
+    # It sleeps, or waits for signals. `Outcome.snooze` is then the instant at which it runs again
+    # at the latest, and `Outcome.result` is a JSON list of those signals.
+    SUSPENDED = 7
+
+
+# These give their trial back, and leave no row in the history.
+POSTPONING: Final = (OutcomeKind.SNOOZED, OutcomeKind.SUSPENDED)
 
 
 class Effects(NamedTuple):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from queued.model.patterns import matches
 from queued.model.task import TaskRecord, Trial
@@ -106,13 +107,33 @@ class WaitingFor:
     """Says why a task is not running.
 
     `reason` is one of: behind, held, paused, window, rate_limit, retry, delayed, children,
-    no_processor, dead_processor, stalled, no_worker, rank, slot, turn, worker.
+    sleep, signal, no_processor, dead_processor, stalled, no_worker, rank, slot, turn, worker.
     """
 
     reason: str
     message: str
     task_id: int | None = None
     until: datetime | None = None
+    # The name of the signal that it waits for.
+    signal: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Describes a checkpoint, a sleep or a wait. `kind` is checkpoint, sleep or signal."""
+
+    name: str
+    kind: str
+    step: str
+    started: datetime
+    # None while a sleep or a wait is under way.
+    finished: datetime | None
+    # When a sleep ends, or a wait times out.
+    until: datetime | None
+    # A checkpoint's result or a signal's value. One above 64 KiB is left out.
+    value: Any
+    value_left_out: bool
+    timed_out: bool
 
 
 @dataclass(frozen=True)
@@ -151,6 +172,7 @@ class TaskDetails:
     shared: bool = False
     # True if it is not shared only because a shared worker ended while running it.
     crashed_while_shared: bool = False
+    checkpoints: list[Checkpoint] = field(default_factory=list)
 
     def sharing(self) -> str | None:
         """Say in words whether the task is shared. None if it was never meant to be."""

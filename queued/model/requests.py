@@ -1,4 +1,4 @@
-"""Defines what a running task can ask the database about itself.
+"""Defines what a running task can ask of the database.
 
 A worker's channel sets `request_id`, and the processor's reply carries the same number.
 """
@@ -29,4 +29,40 @@ class CountChildren(NamedTuple):
     request_id: int = 0
 
 
-Request = ReadTask | ReadChildren | CountChildren
+class ReadCheckpoints(NamedTuple):
+    """Asks for all that the task has recorded."""
+
+    task_id: int
+    request_id: int = 0
+
+
+class SaveCheckpoint(NamedTuple):
+    """Asks for a checkpoint's result, which is JSON text, to be committed."""
+
+    task_id: int
+    step: str
+    name: str
+    # Its place among the task's records.
+    number: int
+    value: str
+    duration: float
+    request_id: int = 0
+
+
+class Wait(NamedTuple):
+    """Asks how a sleep or a wait for a signal stands, and begins it if it is new."""
+
+    task_id: int
+    step: str
+    name: str
+    occurrence: int
+    number: int
+    kind: str
+    # How long it lasts at most, or until when. A wait without a timeout has neither.
+    seconds: float | None
+    instant: float | None
+    request_id: int = 0
+
+
+CheckpointRequest = ReadCheckpoints | SaveCheckpoint | Wait
+Request = ReadTask | ReadChildren | CountChildren | CheckpointRequest

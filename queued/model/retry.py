@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from queued.model.execution import Outcome, OutcomeKind
+from queued.model.execution import POSTPONING, Outcome, OutcomeKind
 from queued.model.rules import Policy
 
 
@@ -20,7 +20,7 @@ def decide_retry(
     """Decide whether the task is retried, and when. `jitter` is a random number from 0 to 1."""
     if outcome.kind == OutcomeKind.CANCELLED:
         return RetryDecision("Cancelled")
-    if outcome.kind == OutcomeKind.SNOOZED:
+    if outcome.kind in POSTPONING:
         return RetryDecision("Pending", outcome.snooze)
     if outcome.kind == OutcomeKind.FAILED_PERMANENTLY or is_last_trial(
         trials_used, policy.max_executions

@@ -74,7 +74,9 @@ class Daemon:
 
         self._results = ResultBuffer()
         self._dispatch = DispatchLoop(loop, self._threads, self._dispatch_connection, self._results)
-        self._requests = TaskRequestHandler(loop, self._threads, DedicatedConnection(database))
+        self._requests = TaskRequestHandler(
+            loop, self._threads, DedicatedConnection(database), lambda: self._monitor.lease
+        )
         self._guard = GuardProcess(lock.guard_fd)
         self._pool = Pool(
             loop, self._results, self._guard, self._requests.handle, self._on_pool_error, log

@@ -11,8 +11,9 @@ from typing import Any
 from queued.logs import make_logger
 from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
+from queued.model.checkpoints import Answer, Verdict
 from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused
-from queued.model.requests import Request
+from queued.model.requests import CheckpointRequest, Request
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
@@ -27,9 +28,11 @@ from queued.services.registry import Registry
 from queued.services.runner import Runner, RunResult
 from queued.services.task import Task, context_of
 from queued.services.transactional import run_in_transaction
+from queued.store import schema
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.store.queries import task_requests
+from queued.store.tasks import checkpoints
 
 _LOCK_WAIT = 60.0
 # A running task's updates are stored at most this often.
@@ -42,6 +45,8 @@ class InlineExecutor:
     def __init__(self, database: Database, settings: Settings, registry: Registry) -> None:
         # The tasks that have been claimed, and not yet executed.
         self.claimed: dict[Task, LaneClaim] = {}
+        # For each task that is running, the cycle that claimed it.
+        self._cycles: dict[int, int] = {}
         self._database = database
         self._settings = settings
         self._log = log = make_logger(quiet=True)
@@ -83,7 +88,9 @@ class InlineExecutor:
         context = context_of(task)
         context.pid = os.getpid()
         context.caller = get_ident()
+        self._cycles[task.id] = claim.cycle
         outcome, raised = self._run(task, claim)
+        del self._cycles[task.id]
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
         self._results.add_results([LaneResult(claim, claim.rows, [outcome], [])])
@@ -128,6 +135,8 @@ class InlineExecutor:
     # The Channel of the running task
 
     def ask(self, request: Request) -> Any:
+        if isinstance(request, CheckpointRequest):
+            return self._checkpoint(request)
         with self._database.session() as session:
             return task_requests.answer(session, request)
 
@@ -146,6 +155,28 @@ class InlineExecutor:
         import structlog
 
         return structlog.get_logger()
+
+    def _checkpoint(self, request: CheckpointRequest) -> Answer:
+        """Carry out a request. It waits a while for a locked row, or through an outage."""
+        database = self._database
+        call = checkpoints.Call(request, self._lease.id, self._cycles.get(request.task_id, -1))
+        give_up = monotonic() + _LOCK_WAIT
+        problem = "another transaction keeps its task locked"
+        while monotonic() < give_up:
+            try:
+                with database.session() as session:
+                    schema.require_upgraded(database, session, "a checkpoint, sleep or wait")
+                    database.backend.begin(session, self._lease.transaction_options())
+                    (answer,) = checkpoints.answer(session, [call])
+                    session.script("COMMIT")
+            except Refused as error:
+                return Verdict.REFUSED, str(error)
+            except DatabaseError as error:
+                answer, problem = None, str(error)
+            if answer:
+                return answer
+            sleep(_UPDATE_INTERVAL)
+        return Verdict.REFUSED, problem
 
     def _run(self, task: Task, claim: LaneClaim) -> RunResult:
         rules, lease = self._settings.rules, self._lease

@@ -18,6 +18,8 @@ from queued.model.requests import Request
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+    from queued.services.checkpoints import Checkpoints
+
 
 class Channel(Protocol):
     """Connects a running task to the database and the log."""
@@ -45,6 +47,7 @@ class ExecutionContext:
         "caller",
         "changed_root",
         "channel",
+        "checkpoints",
         "children",
         "connection",
         "inherited",
@@ -63,6 +66,8 @@ class ExecutionContext:
         # Children and messages are stored only together with a success.
         self.children: list[NewTask] = []
         self.messages: list[tuple[str, str, str]] = []
+        # Made when the service first uses a checkpoint, a sleep or a wait.
+        self.checkpoints: Checkpoints | None = None
         # True once the service has changed the meta_data of the tree's root.
         self.changed_root = False
         # The process that runs the task. The channel and the connection work only there.
@@ -89,6 +94,11 @@ class ExecutionContext:
         with self._lock:
             if self._end_flag is not None:
                 self._end_flag[0] = 1
+
+    def check_return(self) -> None:
+        """Raise if the service has returned although a checkpoint, sleep or wait ended its run."""
+        if self.checkpoints and (error := self.checkpoints.final_error(None)):
+            raise error
 
     def prepare_for_fork(self) -> None:
         """Share a byte with the child process, from which it can tell that the task has ended."""

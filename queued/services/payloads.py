@@ -40,19 +40,29 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -
 
 def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     """Resolve the annotation of the parameter that receives the payload."""
-    # The other annotations may name things that exist just for a type checker.
-    annotated = SimpleNamespace(__annotations__={"payload": parameter.annotation})
     try:
-        hints = typing.get_type_hints(annotated, _namespace(function), include_extras=True)
+        wanted = resolved(parameter.annotation, function)
     except (NameError, AttributeError) as error:
         raise _undefined(error) from None
-    wanted = hints["payload"]
     if (kind := typing.get_origin(wanted) or wanted) in _NEVER_OBJECTS:
         raise ConfigError(
             f'its argument "{parameter.name}" is given the whole payload, which is a JSON object '
             f"and never {kind.__name__}; annotate it as dict, or as a dataclass"
         )
     return wanted
+
+
+def resolved(annotation: Any, function: Callable[..., Any]) -> Any:
+    """Resolve one of a function's annotations. The others may exist just for a type checker."""
+    if type(annotation) is type:
+        return annotation
+    annotated = SimpleNamespace(__annotations__={"one": annotation})
+    return typing.get_type_hints(annotated, _namespace(function), include_extras=True)["one"]
+
+
+def json_validator(wanted: Any) -> Callable[[str], Any]:
+    """Return the function that makes a value of this type from JSON, as it would a payload."""
+    return _json_reader(_adapter(wanted))
 
 
 def _undefined(error: Exception) -> ConfigError:

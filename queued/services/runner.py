@@ -8,7 +8,15 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, NoReturn
 
-from queued.model.errors import Fail, InvalidInput, InvalidPayload, Snooze, suggest
+from queued.model.errors import (
+    Fail,
+    InvalidInput,
+    InvalidPayload,
+    Snooze,
+    Stopped,
+    Suspended,
+    suggest,
+)
 from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, new_tuple
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
@@ -49,6 +57,7 @@ class Runner:
         token = running.set(task)
         try:
             value = self._call_with_hook(self._read_documents(task), task)
+            context_of(task).check_return()
         except BaseException as error:
             return self._failed(task, error, began)
         finally:
@@ -84,7 +93,10 @@ class Runner:
         return new_tuple(Outcome, values)
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
-        end_task(context_of(task), error)
+        context = context_of(task)
+        end_task(context, error)
+        if context.checkpoints:
+            error = context.checkpoints.final_error(error) or error
         raised = _unwrapped(error)
         return failure(raised, monotonic() - began), raised
 
@@ -142,6 +154,11 @@ def failure(error: BaseException, duration: float) -> Outcome:
     """Return the outcome of a service that raised `error`."""
     if isinstance(error, Snooze):
         return Outcome(OutcomeKind.SNOOZED, duration, snooze=error.seconds)
+    if isinstance(error, Suspended):
+        signals = dump_json(sorted(error.signals), "the signals")
+        return Outcome(OutcomeKind.SUSPENDED, duration, signals, snooze=error.until)
+    if isinstance(error, Stopped):
+        return error.outcome._replace(duration=duration)
     kind = OutcomeKind.FAILED_PERMANENTLY if isinstance(error, Fail) else OutcomeKind.RAISED
     return Outcome(
         kind, duration, None, storable(type(error).__name__), storable(_error_text(error))

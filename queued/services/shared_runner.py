@@ -14,7 +14,7 @@ from queued.services.around import around_sync, checked_manager
 from queued.services.command import Command
 from queued.services.runner import Runner
 from queued.services.service import Service
-from queued.services.task import Task, running
+from queued.services.task import Task, context_of, running
 
 # A value, or the exception that was raised instead. SystemExit must not reach the loop by itself.
 _Attempt = tuple[Any, BaseException | None]
@@ -57,6 +57,7 @@ class SharedRunner(Runner):
             else:
                 manager = await _resolved(self._around_task(task))
                 value = await _around(manager, partial(self._call_service, step, task))
+            context_of(task).check_return()
         except BaseException as error:
             return self._failed(task, error, began)[0]
         return self._succeeded(task, value, began)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from queued.model.batch import MetaUpdate, ProgressUpdate
 from queued.model.errors import Fail, InvalidInput, QueuedError
@@ -23,6 +23,12 @@ from queued.services.context import ExecutionContext
 if TYPE_CHECKING:
     from sqlalchemy import Connection
     from structlog.typing import FilteringBoundLogger
+
+    from queued.services.async_checkpoints import AsyncCheckpoints
+    from queued.services.checkpoints import Checkpoints
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _WorkerCurrent:
@@ -205,6 +211,7 @@ class Task:
             raise InvalidInput("cleanup cannot add children: its task is final; use Queue.add")
         if self._context.row.depth + 1 >= MAX_TREE_DEPTH:
             raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
+        self._refuse_in_checkpoint("add_child")
         child = new_task(given)
         with self._context.access("add_child", needs_outcome=True):
             self._context.children.append(child)
@@ -244,9 +251,42 @@ class Task:
 
     def publish(self, routing_key: str, body: object) -> None:
         """Send a message through the broker, if this trial succeeds."""
+        self._refuse_in_checkpoint("publish")
         message_id, key, text = new_message(routing_key, body)
         with self._context.access("publish", needs_outcome=True):
             self._context.messages.append((message_id, key, text))
+
+    def checkpoint(
+        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call a function and commit its result. Later runs get that result without the call."""
+        result: T = self._checkpoints.checkpoint(name, function, args, kwargs)
+        return result
+
+    def sleep(self, name: str, duration: Duration | Moment) -> None:
+        """Suspend the task for a time, or until an instant. It then runs again from the top."""
+        self._checkpoints.wait("sleep", name, duration)
+
+    def wait_for(self, signal: str, timeout: Duration | Moment | None = None) -> Any:
+        """Suspend the task until a signal has come, and return its value or raise WaitTimeout."""
+        return self._checkpoints.wait("signal", signal, timeout)
+
+    @cached_property
+    def aio(self) -> AsyncCheckpoints:
+        """Return `checkpoint`, `sleep` and `wait_for` for an async service."""
+        from queued.services.async_checkpoints import AsyncCheckpoints
+
+        return AsyncCheckpoints(self._checkpoints)
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints:
+        from queued.services.checkpoints import checkpoints_of
+
+        return checkpoints_of(self._context)
+
+    def _refuse_in_checkpoint(self, member: str) -> None:
+        if self._context.checkpoints:
+            self._context.checkpoints.refuse_inside(member)
 
     def _ask(self, member: str, request: Request) -> Any:
         with self._context.access(member):

@@ -94,6 +94,23 @@ trials = _table(
     error_type=Text,
     error=Text,
 )
+checkpoints = _table(
+    "queue_checkpoints",
+    task_id=BigInteger,
+    step=Text,
+    name=Text,
+    occurrence=BigInteger,  # numbers the waits for one signal; 0 for a checkpoint or a sleep
+    number=BigInteger,  # its place among the task's records
+    kind=Text,
+    value=Text,
+    awaits=Text,  # the signal's name, until the wait is over or the signal is delivered
+    started=Instant,
+    until=Instant,
+    finished=Instant,
+)
+signals = _table(
+    "queue_signals", id=BigInteger, name=Text, value=Text, created=Instant, delivered=Instant
+)
 keys = _table("queue_keys", unique_key=Text, task_id=BigInteger, held_until=Instant)
 processors = _table(
     "queue_processors",

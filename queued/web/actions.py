@@ -1,9 +1,10 @@
-"""Serves the pages that change the queue: retry, cancel, pause and resume.
+"""Serves the pages that change the queue: retry, cancel, signal, pause and resume.
 
 GET asks for confirmation and gives the count. POST to the same address makes the change.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -13,7 +14,7 @@ from queued.formatting import counted, some
 from queued.model.patterns import matches
 from queued.model.reports import Changes
 from queued.model.selection import Filters
-from queued.model.values import check_name
+from queued.model.values import USER_INPUT, check_name, load_json
 from queued.web import navigation
 from queued.web.context import cache, queue
 from queued.web.query import LABELS, read_filters, read_id
@@ -41,6 +42,9 @@ RETRY = Verb(
     ("Error",),
     "A retry grants a fresh set of trials and keeps the history.",
 )
+RETRY_FROM_START = RETRY._replace(
+    explanation=f"{RETRY.explanation} The checkpoints are dropped, so all their calls are repeated."
+)
 CANCEL = Verb(
     "Cancel",
     "Cancelled",
@@ -51,6 +55,8 @@ CANCEL = Verb(
 
 
 def retry() -> Response | str:
+    if request.args.get("from_start") == "1":
+        return _change_tasks(RETRY_FROM_START, partial(queue().retry, from_start=True))
     return _change_tasks(RETRY, queue().retry)
 
 
@@ -59,7 +65,7 @@ def cancel() -> Response | str:
 
 
 def _change_tasks(verb: Verb, change: Callable[..., Changes]) -> Response | str:
-    filters = read_filters("id", "selected", "back")
+    filters = read_filters("id", "selected", "back", "from_start")
     ids = [read_id(text) for text in request.args.getlist("id")] or None
     if ids is None:
         if "selected" in request.args:
@@ -119,6 +125,20 @@ def _nothing_to(verb: Verb) -> str:
     return _ask(f"Nothing to {verb.name.lower()}", [f"None of these tasks is {statuses}."])
 
 
+def signal() -> Response | str:
+    name = check_name(request.args.get("signal", ""), "the name of a signal")
+    if request.method == "POST":
+        text = request.form.get("value", "").strip() or "null"
+        is_new = queue().signal(name, load_json(text, "the value", USER_INPUT))
+        return _report_change(f"Sent {name}." if is_new else f"{name} was already sent.")
+    return _ask(
+        f"Send the signal {name}?",
+        ["It reaches every task that waits for this name, now or later, and cannot be undone."],
+        button="Send the signal",
+        asks_for_value=True,
+    )
+
+
 def pause() -> Response | str:
     category = _category()
     if request.method == "POST":
@@ -174,6 +194,7 @@ def _ask(
     button: str | None = None,
     scope: dict[str, str] | None = None,
     before: int | None = None,
+    asks_for_value: bool = False,
 ) -> str:
     """Render a confirmation.
 
@@ -188,6 +209,7 @@ def _ask(
         effects=effects,
         button=button,
         scope=scope,
+        asks_for_value=asks_for_value,
         address=f"?{urlencode(arguments, doseq=True)}",
         back=navigation.back(),
     )
@@ -199,5 +221,5 @@ def _report_change(notice: str) -> Response:
 
 
 blueprint = Blueprint("actions", __name__)
-for _view in retry, cancel, pause, resume:
+for _view in retry, cancel, signal, pause, resume:
     blueprint.add_url_rule(f"/{_view.__name__}", view_func=_view, methods=["GET", "POST"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import humanize
 
+from queued import timeline
 from queued.formatting import counted, first_line, printable, relative, utc
 
 
@@ -66,6 +67,8 @@ FILTERS = {
     "duration": duration,
     "first_line": partial(first_line, most=300),
     "number": number,
+    "outcome": timeline.outcome,
     "relative": relative,
+    "took": timeline.took,
     "utc": utc,
 }

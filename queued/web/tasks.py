@@ -15,6 +15,7 @@ PAGE_SIZE = 50
 LARGEST_PAGE = 200
 SHOWN_CHARACTERS = 20_000
 SHOWN_TRIALS = 20
+SHOWN_CHECKPOINTS = 100
 DOCUMENTS = {"payload": "Payload", "result": "Result", "meta_data": "Meta data"}
 
 blueprint = Blueprint("tasks", __name__, url_prefix="/tasks")
@@ -77,6 +78,7 @@ def show(task_id: int) -> str:
         task=details.task,
         details=details,
         trials=trials if request.args.get("trials") == "all" else trials[:SHOWN_TRIALS],
+        checkpoints=details.checkpoints[-SHOWN_CHECKPOINTS:],
         documents=DOCUMENTS,
         shown_characters=SHOWN_CHARACTERS,
     )

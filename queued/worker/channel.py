@@ -37,6 +37,7 @@ class ProcessorChannel:
         self._buffer = bytearray()
         self._instructions: deque[object] = deque()
         self._replies: dict[int, Any] = {}
+        self._on_reply: dict[int, Callable[[Any], None]] = {}
         self._is_reading = False
         self._is_closed = False
         os.set_inheritable(socket_fd, False)
@@ -77,6 +78,12 @@ class ProcessorChannel:
         if not self._wait_until(lambda: request_id in self._replies):
             raise QueuedError(f"cannot read about task {request.task_id}: its worker is stopping")
         return self._replies.pop(request_id)
+
+    def ask_then(self, request: Request, on_reply: Callable[[Any], None]) -> None:
+        """Send a request, and have whichever thread reads the answer pass it to `on_reply`."""
+        request_id = next(self._request_ids)
+        self._on_reply[request_id] = on_reply
+        self.send_and_wake(request._replace(request_id=request_id))
 
     def update(self, update: TaskUpdate) -> None:
         self.send(update)
@@ -120,7 +127,10 @@ class ProcessorChannel:
         self._buffer += chunk
         for message in protocol.decode(self._buffer):
             if isinstance(message, protocol.Reply):
-                self._replies[message.request_id] = message.value
+                if on_reply := self._on_reply.pop(message.request_id, None):
+                    on_reply(message.value)
+                else:
+                    self._replies[message.request_id] = message.value
             elif isinstance(message, protocol.BadFrame):
                 self._is_closed = True
             else:

@@ -20,6 +20,7 @@ from queued.services.task import Task
 from queued.worker.channel import ProcessorChannel
 from queued.worker.loop_monitor import LoopMonitor
 from queued.worker.protocol import BatchBegan, CannotStop, RunShared, StopTask, TaskEnded
+from queued.worker.shared_channel import SharedChannel
 
 
 class SharedExecutor:
@@ -30,6 +31,7 @@ class SharedExecutor:
 
     def __init__(self, channel: ProcessorChannel, registry: Registry, slots: int) -> None:
         self._channel = channel
+        self._task_channel = SharedChannel(channel)
         self._loop = event_loop()
         # asyncio's own pool has too few threads for so many tasks' `to_thread` and DNS calls.
         self._loop.set_default_executor(ThreadPoolExecutor(slots + 4, "asyncio"))
@@ -71,7 +73,7 @@ class SharedExecutor:
         self._channel.send(BatchBegan(monotonic()))
         for_loop = []
         for row, inherited in message.tasks:
-            task = Task(ExecutionContext(row, inherited, self._channel))
+            task = Task(ExecutionContext(row, inherited, self._task_channel))
             if self._runner.is_async(row):
                 for_loop.append(task)
                 continue

@@ -83,7 +83,7 @@ def test_every_column_is_listed_and_the_inputs_are_marked():
 def test_every_cause_of_waiting_is_listed():
     reasons = re.findall(r'(?:WaitingFor|_until)\(\s*"(\w+)"', inspect.getsource(wait_reason))
 
-    assert set(rows("categories.md", "Why a task waits")) == {"reason", *reasons}
+    assert set(rows("categories.md", "Why a task waits")) == {"reason", "sleep", "signal", *reasons}
 
 
 @pytest.mark.any_database

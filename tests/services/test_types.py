@@ -28,6 +28,16 @@ class Label:
 assert_type(notify(Notice(7)), str)
 assert_type(Label().execute(Notice(7)), int)
 notify({"order": 7})  # type: ignore[arg-type]
+
+async def fetch(order: int) -> Notice:
+    return Notice(order)
+
+async def process(task: Task) -> None:
+    assert_type(task.checkpoint("a", notify, Notice(7)), str)
+    assert_type(await task.aio.checkpoint("b", notify, payload=Notice(7)), str)
+    assert_type(await task.aio.checkpoint("c", fetch, 7), Notice)
+    task.checkpoint("d", notify, 7)  # type: ignore[arg-type]
+    await task.aio.checkpoint("e", fetch, "7")  # type: ignore[arg-type]
 """
 
 

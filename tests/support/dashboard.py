@@ -25,9 +25,9 @@ class Visitor:
         [link, *_] = [a for a in self.page.select(f"{within} a") if text(a).startswith(label)]
         return self.open(link["href"])
 
-    def confirm(self):
+    def confirm(self, **typed):
         form = self.page.select_one("form[method=post]")
-        fields = {field["name"]: field["value"] for field in form.select("input")}
+        fields = {field["name"]: field["value"] for field in form.select("input")} | typed
         address = urljoin(self.address, form["action"])
         return self._show(self.client.post(address, data=fields, follow_redirects=True), 200)
 

@@ -15,6 +15,8 @@ from queued.store.tasks import pruning
 _INTERVAL = 2.0
 _LONGEST_PRUNING_INTERVAL = 60.0
 _LONGEST_REFUSAL_MEMORY = 3600.0
+# However short `keep_finished` is: a signal may be sent long before its wait begins.
+_SIGNALS_KEPT = 30 * 86400.0
 
 
 class Maintenance:
@@ -86,8 +88,11 @@ class Pruner:
             self._retry_refused_at = monotonic() + min(max(age, 5), _LONGEST_REFUSAL_MEMORY)
             self._refused.clear()
         with self._database.session() as session:
-            cutoff = session.now() - age
-        return pruning.delete_finished(self._database, cutoff, refused=self._refused)
+            now = session.now()
+        signals_before = now - max(age, _SIGNALS_KEPT)
+        return pruning.delete_finished(
+            self._database, now - age, refused=self._refused, signals_before=signals_before
+        )
 
     def _warn_of_refused(self) -> None:
         if len(self._refused) > self._warned_of:

@@ -19,6 +19,7 @@ from queued.processor.dispatch.scheduler import Scheduled, Scheduler
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.processor.results import Unstored
+from queued.store import schema
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import processors
 from queued.store.coordination.processors import QueueSnapshot
@@ -182,9 +183,10 @@ class Dispatcher:
         """Begin the transaction, and write the cycle's number. A takeover raises LeaseLost."""
         backend = self._database.backend
         self._cycle += 1
+        upgraded = schema.is_upgraded(self._database, session)
         backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request)
-        snapshot = processors.open_cycle(session, self._lease.id, self._cycle)
+        snapshot = processors.open_cycle(session, self._lease.id, self._cycle, has_signals=upgraded)
         may_park = self._no_parking_until <= monotonic()
         transaction = Transaction(session, backend, self._rules, snapshot.now, may_park=may_park)
         return transaction, snapshot, read_ahead

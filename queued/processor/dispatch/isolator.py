@@ -19,7 +19,7 @@ from queued.store.coordination import blocking
 from queued.store.coordination.schedules import Tick
 from queued.store.session import Session
 from queued.store.statements import assign
-from queued.store.tasks import claiming, recording, refusals, timers, transitions
+from queued.store.tasks import claiming, recording, refusals, timers, transitions, waking
 from queued.store.tasks.claiming import Claimant
 from queued.store.tasks.recording import Recorded
 from queued.store.tasks.refusals import Attempts, Changes, Culprit, isolate
@@ -102,6 +102,7 @@ class Isolator:
         culprits = self._store_updates(suspects.stored)
         culprits += self._store_results(suspects.stored)
         culprits += self._run_timers(request)
+        culprits += self._rehearse_waking()
         culprits += self._fire_schedules(request)
         culprits += self._rehearse_unparking(suspects)
         culprits += self._rehearse_claims(suspects)
@@ -190,6 +191,14 @@ class Isolator:
         until = attempts.rehearse(time_to_promote)
         due = attempts.rehearse(lambda t: timers.due(t, until, skip_locked=True, skipped=skipped))
         return len(unexpired) + self._fail_each(isolate(due, promote), "making it ready", promote)
+
+    def _rehearse_waking(self) -> int:
+        def wake(ids: Sequence[int]) -> None:
+            self._attempts().rehearse(partial(transitions.wake, ids=ids))
+
+        signalled = self._attempts().rehearse(lambda t: waking.signalled_tasks(t.session))
+        refused = isolate(sorted(signalled - self._stalls.task_ids), wake)
+        return self._fail_each(refused, "making it ready", wake)
 
     def _fire_schedules(self, request: CycleRequest) -> int:
         count = 0
@@ -295,7 +304,7 @@ class Isolator:
 
     def _outcome_of(self, task_id: int, cycle: int, reported: Outcome) -> Outcome:
         failure = self._failures.get((task_id, cycle))
-        has_gone_well = reported.kind in (OutcomeKind.RETURNED, OutcomeKind.SNOOZED)
+        has_gone_well = reported.kind in (OutcomeKind.RETURNED, *execution.POSTPONING)
         if failure and has_gone_well and not reported.stored:
             return failure._replace(duration=reported.duration)
         return reported

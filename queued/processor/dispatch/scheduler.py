@@ -5,6 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from queued.model.batch import StatusChange
+from queued.model.checkpoints import FOREVER
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
@@ -13,9 +14,10 @@ from queued.processor.settings import Settings
 from queued.store.coordination import blocking, schedules
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.coordination.schedules import Tick
-from queued.store.tasks import duplicates, timers
+from queued.store.tasks import duplicates, timers, waking
 from queued.store.tasks.recording import Recorded
 from queued.store.tasks.timers import SweepResult, Timers
+from queued.store.tasks.waking import Delivery
 from queued.store.transaction import Transaction
 
 # The longest pause between two reviews of the parked tasks, and the pause between two pages.
@@ -23,6 +25,7 @@ _REVIEW_INTERVAL = 2.0
 _PAGE_INTERVAL = 0.1
 
 _NOTHING_DUE = SweepResult(found_any=False, caught_up=True, changes=[])
+_NO_SIGNALS = Delivery()
 
 
 class Scheduled(NamedTuple):
@@ -35,15 +38,15 @@ class Scheduled(NamedTuple):
     made_work: bool
     # False while there are more due or overdue tasks than one cycle takes.
     caught_up: bool
-    # The first review of the parked tasks, or the check of unique keys, is not over. So the queue
-    # may only seem empty.
+    # The first review of the parked tasks, the check of unique keys or the delivery of signals is
+    # not over. So the queue may only seem empty.
     unfinished: bool
     # When it next has something to do, on the database's clock.
     next_at: float
 
 
 class Scheduler:
-    """Promotes due tasks, expires deadlines, fires schedules and reviews parked tasks."""
+    """Wakes and promotes tasks, expires deadlines, fires schedules and reviews parked tasks."""
 
     def __init__(self, contention: LockContention, stalls: Stalls) -> None:
         # What it last tried, in case the database refuses that: schedules, and categories.
@@ -88,7 +91,11 @@ class Scheduler:
             upcoming = timers.next_timers(session, stalled)
         checked = duplicates.cancel_duplicates(transaction)
         expired = self._expire(transaction, upcoming.next_deadline)
-        promoted = self._promote(transaction, upcoming.next_due, request.skip_delay)
+        delivery = waking.deliver(transaction, stalled) if snapshot.new_signals else _NO_SIGNALS
+        if delivery.woke_any and (upcoming.next_due or inf) <= transaction.now:
+            upcoming = timers.next_timers(session, stalled)
+        skip_delay = request.skip_delay and not delivery.woke_any
+        promoted = self._promote(transaction, upcoming.next_due, skip_delay)
         moved = expired.found_any or promoted.found_any
         if moved:
             upcoming = timers.next_timers(session, stalled)
@@ -98,6 +105,8 @@ class Scheduler:
             timer_at = transaction.now + LOCKED_RETRY
         if checked.found_any:  # There may be more to check.
             timer_at = transaction.now
+        if delivery.has_more or delivery.met_locks:
+            timer_at = min(timer_at, transaction.now + (0 if delivery.has_more else LOCKED_RETRY))
         ticks = {} if request.closing else self._fire_schedules(transaction, request.settings)
         tick_at = inf if request.closing else min(self._next_ticks.values(), default=inf)
         can_review = bool(snapshot.parked) and not self._contention.skip_locked
@@ -105,10 +114,12 @@ class Scheduler:
         return Scheduled(
             changes=[*checked.changes, *expired.changes],
             ticks=ticks,
-            promoted=promoted.found_any,
-            made_work=checked.found_any or moved or unparked or bool(ticks),
+            promoted=promoted.found_any or delivery.woke_any,
+            made_work=checked.found_any or delivery.woke_any or moved or unparked or bool(ticks),
             caught_up=expired.caught_up and promoted.caught_up,
-            unfinished=checked.found_any or (can_review and not self._has_reviewed_all),
+            unfinished=checked.found_any
+            or delivery.has_more
+            or (can_review and not self._has_reviewed_all),
             next_at=min(timer_at, tick_at, self._review_at if can_review else inf),
         )
 
@@ -122,7 +133,8 @@ class Scheduler:
     def _promote(
         self, transaction: Transaction, next_due: float | None, skip_delay: bool
     ) -> SweepResult:
-        if next_due is None or (next_due > transaction.now and not skip_delay):
+        # Not even a test skips a wait that has no timeout.
+        if next_due is None or next_due > (FOREVER - 1 if skip_delay else transaction.now):
             return _NOTHING_DUE
         until = max(next_due, transaction.now)
         return timers.promote_due(

@@ -83,6 +83,14 @@ class WorkerHandle(ABC):
     def disown(self) -> None:
         """Forget its tasks, so that nothing is reported about them."""
 
+    @abstractmethod
+    def cycle_of(self, task_id: int) -> int | None:
+        """Return the number of the cycle that claimed a task, or None if it is not running here."""
+
+    def is_stopping(self, task_id: int) -> bool:
+        """Tell whether a task has been told to stop, and may be running on regardless."""
+        return False
+
     def reply(self, request: Request, value: Any) -> None:
         self.process.send(protocol.Reply(request.request_id, value))
 

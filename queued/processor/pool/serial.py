@@ -34,6 +34,9 @@ class SerialWorker(WorkerHandle):
     def disown(self) -> None:
         self._batch = None
 
+    def cycle_of(self, task_id: int) -> int | None:
+        return self._batch.cycle_of(task_id) if self._batch else None
+
     def _check_tasks(self, now: float, conditions: StopConditions) -> float:
         batch = self._batch
         if batch is None:
@@ -109,6 +112,10 @@ class RunningBatch:
         if not self._claims or self.since > self.expires:
             return None
         return self._claims[0].rows[len(self._outcomes)]
+
+    def cycle_of(self, task_id: int) -> int | None:
+        current = self.current
+        return self._claims[0].cycle if current and current.id == task_id else None
 
     def begin(self, instant: float) -> None:
         self.has_begun = True

@@ -83,6 +83,14 @@ class SharedWorker(WorkerHandle):
         self._tasks.clear()
         self._unread.clear()
 
+    def cycle_of(self, task_id: int) -> int | None:
+        slot = self._tasks.get(task_id)
+        return slot.claim.cycle if slot else None
+
+    def is_stopping(self, task_id: int) -> bool:
+        slot = self._tasks.get(task_id)
+        return slot is not None and slot.stop_outcome is not None
+
     def read_messages(self) -> None:
         before = self.running
         super().read_messages()

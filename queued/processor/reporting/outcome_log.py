@@ -1,10 +1,12 @@
 """Writes one log line for each outcome."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
 from queued.model.batch import StatusChange
-from queued.model.execution import CLEANUP, RUN, OutcomeKind
+from queued.model.execution import CLEANUP, RUN, Outcome, OutcomeKind
+from queued.model.times import MAX_DURATION
 from queued.processor.dispatch.messages import CycleResult
 
 _ERROR_LENGTH = 300
@@ -43,12 +45,23 @@ def log_changes(log: Any, changes: Iterable[StatusChange]) -> None:
         if outcome.error_type:
             details["error_type"] = outcome.error_type
             details["error"] = (outcome.error or "").partition("\n")[0][:_ERROR_LENGTH]
-        if change.retry_in is not None:
+        if outcome.kind == OutcomeKind.SUSPENDED:
+            details |= _suspension(outcome)
+        elif change.retry_in is not None:
             details["retry_in"] = round(change.retry_in, 3)
         elif change.status == "Error" and change.phase != CLEANUP:
             details["final"] = True
         event, is_warning = _event(change)
         (log.warning if is_warning else log.info)(event, **details)
+
+
+def _suspension(outcome: Outcome) -> dict[str, Any]:
+    """Return what a suspended task waits for, and for how long at most."""
+    signals = ", ".join(json.loads(outcome.result or "[]"))
+    details: dict[str, Any] = {"signal": signals} if signals else {}
+    if outcome.snooze <= MAX_DURATION:
+        details["resumes_in"] = round(outcome.snooze, 3)
+    return details
 
 
 def _event(change: StatusChange) -> tuple[str, bool]:
@@ -60,6 +73,8 @@ def _event(change: StatusChange) -> tuple[str, bool]:
         return "task cancelled", False
     if kind == OutcomeKind.RETURNED:
         return "task complete" if change.status == "Complete" else "task executed", False
+    if kind == OutcomeKind.SUSPENDED:
+        return "task suspended", False
     if kind == OutcomeKind.INTERRUPTED:
         return "task interrupted", True
     return ("task snoozed", False) if kind == OutcomeKind.SNOOZED else ("task failed", True)

@@ -25,7 +25,7 @@ from queued.store.coordination import problems
 from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
-from queued.store.tables import flag, lanes, pauses, processors, q, settings, turns
+from queued.store.tables import flag, lanes, pauses, processors, q, settings, signals, turns
 from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.timers import HAS_DEADLINE
 from queued.store.transaction import Transaction
@@ -193,6 +193,7 @@ class QueueSnapshot(NamedTuple):
     stopping: object
     paused: object
     parked: object
+    new_signals: object = None
 
 
 def _first(column: Any, *conditions: Any) -> Any:
@@ -210,6 +211,11 @@ _SNAPSHOT = (
     _first(pauses.c.pattern),
     _first(q.run_category, flag(q.parked)),
 )
+_NEW_SIGNAL = select(signals.c.id).where(signals.c.delivered.is_(None))
+_SNAPSHOT_WITH_SIGNALS = (
+    *_SNAPSHOT,
+    _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
+)
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()
 
@@ -218,13 +224,17 @@ _TAKEN_OVER = (
 )
 
 
-def open_cycle(session: Session, processor_id: int, number: int) -> QueueSnapshot:
+def open_cycle(
+    session: Session, processor_id: int, number: int, *, has_signals: bool = False
+) -> QueueSnapshot:
     """Fence a dispatch cycle: lock the processor's row in `queue_turns`, or raise LeaseLost.
 
-    A takeover deletes that row, so no write of the cycle can come after a takeover.
+    A takeover deletes that row, so no write of the cycle can come after a takeover. `has_signals`
+    says whether the tables are new enough for those.
     """
+    columns = _SNAPSHOT_WITH_SIGNALS if has_signals else _SNAPSHOT
     if rows := session.backend.update_returning(
-        session, _OPEN, _SNAPSHOT, processor=processor_id, number=number
+        session, _OPEN, columns, processor=processor_id, number=number
     ):
         return QueueSnapshot(*rows[0])
     raise LeaseLost(_TAKEN_OVER)

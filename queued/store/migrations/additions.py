@@ -4,7 +4,7 @@ That release must keep working on the result, so a step may only add a table, a 
 an index. It must not rewrite `queue`. `changes` spells each of those for every database.
 """
 
-from queued.store.migrations.changes import Kind, create_table
+from queued.store.migrations.changes import Kind, create_index, create_table
 from queued.store.migrations.steps import Step, Target
 
 VERSION = "0002"
@@ -12,7 +12,11 @@ VERSION = "0002"
 
 def steps(target: Target) -> list[Step]:
     """Return the steps in the order in which they run."""
-    return [_create_migrations_table(target), _create_imports_table(target)]
+    return [
+        _create_migrations_table(target),
+        _create_imports_table(target),
+        _create_checkpoint_tables(target),
+    ]
 
 
 def _create_migrations_table(target: Target) -> Step:
@@ -35,3 +39,55 @@ def _create_imports_table(target: Target) -> Step:
     key = {"old_id": Kind.INTEGER, "source": Kind.NAME}
     statements = create_table(target, "queue_imports", key=key, columns={"task_id": Kind.INTEGER})
     return Step(VERSION, "create queue_imports", statements)
+
+
+def _create_checkpoint_tables(target: Target) -> Step:
+    length = "char_length" if target.is_mysql else "length"
+    name_check = f"name IS NOT NULL AND {length}(name) BETWEEN 1 AND 255"
+    if not (target.is_postgres or target.is_mysql):
+        name_check += " AND typeof(name) = 'text'"
+    # Nobody uses the new tables yet, so their indexes need no step of their own.
+    new = target._replace(in_use=False)
+    statements = [
+        *create_table(
+            new,
+            "queue_signals",
+            key={"id": Kind.ID},
+            columns={
+                "name": Kind.NAME,
+                "value": Kind.TEXT,
+                "created": Kind.CREATED,
+                "delivered": Kind.INSTANT,
+            },
+            checks=[name_check],
+            unique=["name"],
+        ),
+        *create_index(
+            new, "queue_signals", "queue_signals_new", ["delivered", "id"], "delivered IS NULL"
+        ),
+        *create_table(
+            new,
+            "queue_checkpoints",
+            key={
+                "task_id": Kind.INTEGER,
+                "step": Kind.NAME,
+                "name": Kind.NAME,
+                "occurrence": Kind.INTEGER,
+            },
+            columns={
+                "number": Kind.INTEGER,
+                "kind": Kind.TEXT,
+                "value": Kind.TEXT,
+                "awaits": Kind.NAME,
+                **dict.fromkeys(("started", "until", "finished"), Kind.INSTANT),
+            },
+        ),
+        *create_index(
+            new,
+            "queue_checkpoints",
+            "queue_checkpoints_waits",
+            ["awaits", "task_id"],
+            "awaits IS NOT NULL",
+        ),
+    ]
+    return Step(VERSION, "create queue_signals and queue_checkpoints", statements)

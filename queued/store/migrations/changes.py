@@ -49,6 +49,7 @@ def create_table(
     key: Mapping[str, Kind],
     columns: Mapping[str, Kind] = {},
     checks: Sequence[str] = (),
+    unique: Sequence[str] = (),
 ) -> list[str]:
     """Return the statements that create a table. Declare its key first in `tables.py` too.
 
@@ -64,6 +65,7 @@ def create_table(
     parts += (_column(target, name, kind) for name, kind in columns.items())
     if not is_numbered:
         parts.append(f"PRIMARY KEY ({', '.join(map(target.quoted, key))})")
+    parts += (f"UNIQUE ({target.quoted(name)})" for name in unique)
     parts += (f"CHECK ({check})" for check in checks)
     options = f" {mysql.TABLE_OPTIONS}" if target.is_mysql else ""
     return [f"CREATE TABLE IF NOT EXISTS {target.qualified(table)} ({', '.join(parts)}){options}"]

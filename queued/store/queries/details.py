@@ -7,7 +7,7 @@ from sqlalchemy import Integer, bindparam, select
 from queued.model.reports import Progress, TaskDetails, TreeNode
 from queued.model.rules import Rules
 from queued.store.expressions import unindexed
-from queued.store.queries import search, wait_reason
+from queued.store.queries import search, timeline, wait_reason
 from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Row, Session
 from queued.store.tables import q
@@ -36,15 +36,20 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         return None
     tree = _tree(session, row)
     sharing = sharing_of(session, rules, task_id)
+    checkpoints = timeline.read(session, task_id)
+    waiting_for = wait_reason.waiting_for(session, rules, task_id)
+    if waiting_for and waiting_for.reason == "delayed" and task.run_at:
+        waiting_for = timeline.suspension(checkpoints, task.run_at) or waiting_for
     return TaskDetails(
         task=task,
         history=search.history(session, task_id),
         progress=tree.progress,
-        waiting_for=wait_reason.waiting_for(session, rules, task_id),
+        waiting_for=waiting_for,
         ancestors=list(trees.lineage(session, task.parent_id)),
         tree=tree,
         shared=sharing is Sharing.YES,
         crashed_while_shared=sharing is Sharing.NO_LONGER,
+        checkpoints=checkpoints,
     )
 
 

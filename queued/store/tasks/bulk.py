@@ -20,7 +20,7 @@ from queued.store.queries import search
 from queued.store.session import Session
 from queued.store.statements import IDS, assign
 from queued.store.tables import HOLDING, UNFINISHED, flag, q, queue
-from queued.store.tasks import lifecycle, transitions, trees
+from queued.store.tasks import checkpoints, lifecycle, transitions, trees
 from queued.store.tasks.lifecycle import LockedTask
 from queued.store.transaction import Transaction
 
@@ -132,7 +132,9 @@ def _cancel(transaction: Transaction, selected: Sequence[LockedTask], write: boo
     return BulkResult(list(tasks), running, held - still_held)
 
 
-def _replay(transaction: Transaction, selected: Sequence[LockedTask], write: bool) -> BulkResult:
+def _replay(
+    transaction: Transaction, selected: Sequence[LockedTask], write: bool, from_start: bool = False
+) -> BulkResult:
     """Give tasks a fresh set of trials, with those of their descendants that did not succeed."""
     session = transaction.session
     executed = [task.id for task in selected if task.executed]
@@ -143,6 +145,8 @@ def _replay(transaction: Transaction, selected: Sequence[LockedTask], write: boo
     tasks = {t.id: t for t in (*selected, *below) if t.final or t.status == "Error"}
     if write and tasks:
         transitions.replay(transaction, tasks)
+        afresh = [task.id for task in tasks.values() if from_start or task.status == "Complete"]
+        checkpoints.drop(session, afresh)
         parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
         session.backend.update_selected(
             session, _CLEAR_CHILD_FAILED, _WITHOUT_FAILED_CHILD, ids=json_list(parents)
@@ -183,3 +187,4 @@ def _resume_executed(
 
 CANCEL = BulkOperation(UNFINISHED | _IS_ERROR, _cancel)
 REPLAY = BulkOperation(~UNFINISHED | _IS_ERROR | (q.step == sql_literal(WAITING)), _replay)
+REPLAY_FROM_START = REPLAY._replace(carry_out=partial(_replay, from_start=True))

@@ -4,6 +4,7 @@ Each function returns the changes that it made. Callers lock the trees first: se
 `trees.lock_roots`. The statements that write a status are in `transitions`.
 """
 
+import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,7 +26,7 @@ from queued.store.coordination import blocking
 from queued.store.expressions import json_list, unindexed
 from queued.store.statements import IDS, assign
 from queued.store.tables import UNFINISHED, flag, q, queue
-from queued.store.tasks import adding, history, transitions, trees
+from queued.store.tasks import adding, history, transitions, trees, waking
 from queued.store.transaction import Transaction
 
 ON_FAILURE_CATEGORY = "on_failure"
@@ -94,10 +95,12 @@ def end_start(
     transaction: Transaction, tasks: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
 ) -> Changes:
     """Store the outcome of each task's open start. `counted` says whether it was a trial."""
-    if outcome.kind == OutcomeKind.SNOOZED:
+    if outcome.kind in execution.POSTPONING:
         (task,) = tasks
         outcome = _refuse_late_snooze(task, outcome)
-    if outcome.kind not in (OutcomeKind.RETURNED, OutcomeKind.SNOOZED):
+    if outcome.kind == OutcomeKind.SUSPENDED:
+        outcome = _with_delay(transaction, tasks[0], outcome)
+    if outcome.kind not in (OutcomeKind.RETURNED, *execution.POSTPONING):
         history.add(transaction, {t.id: t.number_of_trials for t in tasks}, **_error(outcome))
     changes: Changes = []
     postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
@@ -239,7 +242,7 @@ def _postpone(
     counted: bool,
 ) -> Changes:
     ids = [task.id for task in tasks]
-    if outcome.kind == OutcomeKind.SNOOZED:
+    if outcome.kind in execution.POSTPONING:
         # A snooze gives its trial back. A hook's first start was none, and must stay none.
         trials_used = tasks[0].number_of_trials - counted
         step = None if counted else CHILDREN_HOOK
@@ -332,6 +335,12 @@ def _refuse_late_snooze(task: LockedTask, snooze: Outcome) -> Outcome:
         kind = OutcomeKind.FAILED_PERMANENTLY
         return Outcome(kind, snooze.duration, error_type="Snooze", error=message)
     return execution.cancelled(duration=snooze.duration) if task.stopping else snooze
+
+
+def _with_delay(transaction: Transaction, task: LockedTask, suspension: Outcome) -> Outcome:
+    """Turn a suspension's instant into a delay, which is none if a signal has come meanwhile."""
+    is_over = waking.has_signal(transaction.session, task.id, json.loads(suspension.result or "[]"))
+    return suspension._replace(snooze=0 if is_over else max(0, suspension.snooze - transaction.now))
 
 
 def _change(

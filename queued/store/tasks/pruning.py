@@ -3,18 +3,20 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Generator, Iterator
+from functools import partial
 from time import monotonic
 
 from sqlalchemy import bindparam, case, delete, exists, false, or_, select
 
 from queued.model.errors import Refused
+from queued.store import signals
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database
 from queued.store.expressions import Instant, clock, in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
-from queued.store.tasks import trees
+from queued.store.tasks import checkpoints, trees
 
 # Small enough that a processor hardly notices the wait for SQLite's write lock.
 _CHUNK = 1000
@@ -69,11 +71,13 @@ def delete_finished(
     *,
     dry_run: bool = False,
     refused: dict[int, Refused] | None = None,
+    signals_before: float | None = None,
 ) -> Iterator[int]:
     """Delete the trees that finished before `cutoff`, yielding the count after each short step.
 
     A tree that the database refuses to delete stays whole, and its root is added to `refused`.
-    Those that are in there already are not tried.
+    Those that are in there already are not tried. Signals go by `cutoff` too, unless
+    `signals_before` is given.
     """
     refused = {} if refused is None else refused
     search = _whole_trees(database, cutoff)
@@ -91,6 +95,7 @@ def delete_finished(
                 yield from _delete_large(tree, database, cutoff, refused)
     if not dry_run:
         yield from _delete_free_keys(database)
+        yield from _delete_signals(database, cutoff if signals_before is None else signals_before)
 
 
 def _gather(search: Iterator[Deletable]) -> Deletable | None:
@@ -206,9 +211,11 @@ def _delete_unchanged(session: Session, chunk: Deletable, cutoff: float) -> int:
     wanted = {*chunk, *chunk.values()}
     unchanged = session.values(_LOCK_DELETABLE, ids=json_list(wanted), cutoff=cutoff)
     kept = {chunk.get(id_, id_) for id_ in wanted.difference(unchanged)}
-    ids = json_list(id_ for id_, root in chunk.items() if root not in kept)
+    doomed = [id_ for id_, root in chunk.items() if root not in kept]
+    ids = json_list(doomed)
     deleted = session.run(_DELETE, ids=ids)
     session.run(_DELETE_HISTORY, ids=ids)
+    checkpoints.drop(session, doomed)
     return deleted
 
 
@@ -226,3 +233,12 @@ def _delete_free_keys(database: Database) -> Iterator[int]:
             return
         cursor = page[-1][0]
         yield 0
+
+
+def _delete_signals(database: Database, cutoff: float) -> Iterator[int]:
+    with database.session() as session:
+        cursor = 0 if checkpoints.has_tables(session) else None
+    while cursor is not None:
+        cursor = database.write(partial(signals.delete_old, cutoff=cutoff, cursor=cursor))
+        if cursor is not None:
+            yield 0

@@ -12,7 +12,7 @@ from queued.store.expressions import in_list, json_list, to_epoch, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q
-from queued.store.tasks import lifecycle, transitions, trees
+from queued.store.tasks import checkpoints, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 _PROMOTE_CHUNK = 5000
@@ -75,6 +75,8 @@ def promote_due(
     """Make the tasks ready that are due by `until`."""
     ids = due(transaction, until, skip_locked=skip_locked, skipped=skipped)
     transitions.promote(transaction, ids, until)
+    if until > transaction.now:
+        checkpoints.skip_waiting(transaction.session, ids, until, transaction.now)
     return SweepResult(bool(ids), len(ids) < _PROMOTE_CHUNK, [])
 
 

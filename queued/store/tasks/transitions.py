@@ -4,13 +4,14 @@
        ▲                 │  │  ▲                                      │
        │                 │  └──┘ wait_for_children, queue_hook        │
        ├──hand_back──────┤                                            │
-       ├──postpone───────┤ snoozed or interrupted                     │
+       ├──postpone───────┤ snoozed, suspended or interrupted          │
        │                 ▼ postpone: failed, with trials left         │
        ├──promote──── Error with a run_at                             │
        └──replay──────────────────────────────────────────────────────┘
 
 `finalize` also ends a task that is not running, and `cancel_failed` turns a final Error into
-Cancelled. These functions only write: `lifecycle` decides which one applies, and what follows.
+Cancelled. `wake` promotes a suspended task early. These functions only write: `lifecycle` decides
+which one applies, and what follows.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -99,6 +100,11 @@ _PROMOTE = (
         (q.due, case((q.run_at > q.created, q.run_at))),
         (q.run_at, null()),
     )
+)
+_WAKE = (
+    update(queue)
+    .where(IDS, unindexed((q.status == sql_literal("Pending")) & q.run_at.is_not(None)))
+    .values(run_at=null(), due=NOW)
 )
 _REPLAY = (
     update(queue)
@@ -205,6 +211,11 @@ def postpone(
 def promote(transaction: Transaction, ids: Collection[int], until: float) -> None:
     """Make those of the tasks ready whose `run_at` is no later than `until`."""
     transaction.session.run(_PROMOTE, ids=json_list(ids), now=until)
+
+
+def wake(transaction: Transaction, ids: Collection[int]) -> None:
+    """Make those of the tasks ready that are suspended. One that awaits a retry keeps its time."""
+    transaction.session.run(_WAKE, ids=json_list(ids), now=transaction.now)
 
 
 def finalize(

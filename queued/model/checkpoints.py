@@ -1,0 +1,50 @@
+"""Defines what a task records so that later runs skip it: checkpoints, sleeps and waits."""
+
+from enum import IntEnum
+from typing import Any, Final, NamedTuple
+
+# The kinds of record. The column `kind` stores them.
+CHECKPOINT: Final = "checkpoint"
+SLEEP: Final = "sleep"
+SIGNAL: Final = "signal"
+
+# Limits for one task. A run reads all of its records at once.
+MAX_RECORDS = 100_000
+MAX_RECORDED_BYTES = 64 * 1024 * 1024
+
+# The `run_at` of a task that waits without a timeout: 9998-01-01, in seconds since 1970.
+FOREVER = 253_339_228_800.0
+
+# A record's phase, name and occurrence. The occurrence numbers the waits for one signal from 1.
+# It is 0 for a checkpoint or a sleep, whose names must differ.
+Key = tuple[str, str, int]
+
+
+class Record(NamedTuple):
+    """Holds what a run needs to know of a checkpoint, a sleep or a wait."""
+
+    kind: str
+    # False for a sleep or a wait that is still under way.
+    is_over: bool
+    # JSON text. It is None for a sleep, and for a wait that has timed out.
+    value: str | None
+    # When a sleep ends or a wait times out, on the database's clock.
+    until: float | None = None
+
+
+class Verdict(IntEnum):
+    """Lists what the answer to a request tells the run that made it."""
+
+    GO_ON = 0
+    # The request was carried out, but the task has been cancelled or has passed its timeout.
+    STOP = 1
+    # Nothing was done, because the trial has lost its task.
+    LOST = 2
+    # Nothing was done, because the database refused. The answer's value says why.
+    REFUSED = 3
+    # Nothing was done, because the signal's value is not JSON. The answer's value says why.
+    BAD_SIGNAL = 4
+
+
+# A Verdict and a value, both of built-in types, so that they can be sent to a worker.
+Answer = tuple[int, Any]

@@ -1,0 +1,63 @@
+"""Reads a task's checkpoints, sleeps and waits, for `queue show`."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import datetime
+
+from sqlalchemy import bindparam, case, select
+
+from queued.model.checkpoints import FOREVER, SIGNAL, SLEEP
+from queued.model.errors import InvalidInput
+from queued.model.reports import Checkpoint, WaitingFor
+from queued.model.times import from_epoch
+from queued.model.values import load_json
+from queued.store.expressions import byte_length
+from queued.store.session import Row, Session
+from queued.store.tables import checkpoints
+from queued.store.tasks.checkpoints import ROUNDING, has_tables
+
+_LARGEST_SHOWN = 64 * 1024
+
+_c = checkpoints.c
+_SIZE = byte_length(_c.value)
+_ALL = (
+    select(
+        *(_c[name] for name in ("name", "kind", "step", "started", "finished", "until")),
+        _SIZE,
+        case((_SIZE <= _LARGEST_SHOWN, _c.value)),
+    )
+    .where(_c.task_id == bindparam("task", type_=_c.task_id.type))
+    .order_by(_c.number, _c.started, _c.name)
+)
+
+
+def read(session: Session, task_id: int) -> list[Checkpoint]:
+    """List what a task has recorded, oldest first."""
+    rows = session.rows(_ALL, task=task_id) if has_tables(session) else []
+    return [_checkpoint(row) for row in rows]
+
+
+def suspension(timeline: Sequence[Checkpoint], run_at: datetime) -> WaitingFor | None:
+    """Say which sleep or wait has given a Pending task its `run_at`, if any has."""
+    for each in reversed(timeline):
+        until = each.until.timestamp() if each.until else FOREVER
+        if each.finished is None and abs(until - run_at.timestamp()) <= ROUNDING:
+            when = f" until {each.until:%Y-%m-%d %H:%M:%S} UTC" if each.until else ""
+            if each.kind == SLEEP:
+                return WaitingFor(SLEEP, f'asleep in "{each.name}"{when}', until=each.until)
+            message = f'waiting for the signal "{each.name}"{when}; `queue signal` sends it'
+            return WaitingFor(SIGNAL, message, until=each.until, signal=each.name)
+    return None
+
+
+def _checkpoint(row: Row) -> Checkpoint:
+    name, kind, step, started, finished, until, size, value = row
+    if value is not None:
+        with contextlib.suppress(InvalidInput):
+            value = load_json(value, "the value")
+    began = from_epoch(started)
+    assert began
+    timed_out = kind == SIGNAL and finished is not None and size is None
+    ends = from_epoch(finished), from_epoch(until)
+    is_left_out = (size or 0) > _LARGEST_SHOWN
+    return Checkpoint(name, kind, step, began, *ends, value, is_left_out, timed_out)

@@ -1,0 +1,77 @@
+"""Stores signals, reads their values, and deletes old ones. `tasks/waking.py` delivers them."""
+
+from functools import cache
+
+from sqlalchemy import Insert, Text, bindparam, case, delete, exists, func, select
+
+from queued.model.errors import InvalidInput
+from queued.model.values import MAX_JSON_BYTES, load_json
+from queued.store.backends.base import Backend
+from queued.store.expressions import Instant, byte_length, in_list, json_list
+from queued.store.session import Session
+from queued.store.tables import checkpoints, signals
+
+_CHUNK = 1000
+
+_s = signals.c
+_SIZE = func.coalesce(byte_length(_s.value), 0)
+_VALUE = select(_SIZE, case((_SIZE <= MAX_JSON_BYTES, _s.value))).where(
+    _s.name == bindparam("name", type_=Text)
+)
+_PAGE = (
+    select(
+        _s.id,
+        _s.created < bindparam("cutoff", type_=Instant),
+        exists().where(checkpoints.c.awaits == _s.name),
+    )
+    .where(_s.id > bindparam("cursor"))
+    .order_by(_s.id)
+    .limit(_CHUNK)
+)
+_DELETE = delete(signals).where(in_list(_s.id, "ids"))
+
+
+def add(session: Session, name: str, value: str, channel: str | None) -> bool:
+    """Store a signal, and notify `channel`, if given. Returns False if the name is taken."""
+    backend = session.backend
+    added = backend.insert_row(session, _insert(type(backend)), channel, name=name, value=value)
+    return bool(added)
+
+
+def value_of(session: Session, name: str) -> str | None:
+    """Return a signal's value as JSON, or None if there is no such signal.
+
+    Raises InvalidInput if another program has stored something else.
+    """
+    row = session.row(_VALUE, name=name)
+    if row is None:
+        return None
+    size, stored = row
+    what = f'the value of the signal "{name}"'
+    if size > MAX_JSON_BYTES:
+        raise InvalidInput(f"{what} is larger than the limit of 8 MiB")
+    # SQLite keeps what another program bound as a BLOB.
+    text: str | None = stored.decode(errors="surrogateescape") if type(stored) is bytes else stored
+    if text is None:
+        return "null"
+    load_json(text, what)
+    return text
+
+
+def delete_old(session: Session, cutoff: float, cursor: int) -> int | None:
+    """Delete a page of the signals sent before `cutoff`. Returns the next page's cursor, if any.
+
+    One that a task is still waiting for has yet to be delivered, and stays.
+    """
+    page = session.rows(_PAGE, cutoff=cutoff, cursor=cursor)
+    if ids := [id_ for id_, is_old, is_awaited in page if is_old and not is_awaited]:
+        session.run(_DELETE, ids=json_list(ids))
+    # Ids follow the time of sending, so nothing after a whole page of young signals is old.
+    has_more = len(page) == _CHUNK and any(is_old for _, is_old, _ in page)
+    return page[-1][0] if has_more else None
+
+
+@cache
+def _insert(kind: type[Backend]) -> Insert:
+    values = {name: bindparam(name, type_=Text) for name in ("name", "value")}
+    return kind.insert_if_absent(signals).values(values)

@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+
+SERVICES = Path(__file__).with_name("services.py")
+
+
+def set_up(project):
+    project.add_services(SERVICES.read_text())
+    project.configure(
+        processor={"shared_workers": 1, "lease": "${LEASE:-1h}"}, defaults={"backoff": 0}
+    )
+    return project
+
+
+@pytest.fixture
+def project(project):
+    return set_up(project)
+
+
+@pytest.fixture(scope="module")
+def running(module_project):
+    """A project whose processor serves all tests of a module."""
+    set_up(module_project).start()
+    return module_project
