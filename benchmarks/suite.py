@@ -14,14 +14,14 @@ from benchmarks.harness import environments
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.processes import STATE
 from benchmarks.harness.scenario import Scenario
-from benchmarks.harness.systems import HUEY, OBAN, PGQUEUER, PROCRASTINATE, QUEUED, Peer
+from benchmarks.harness.systems import DBOS, HUEY, OBAN, PGQUEUER, PROCRASTINATE, QUEUED, Peer
 from benchmarks.reporting import machine
 from benchmarks.reporting.results import Results
 from tests.support.postgres import Postgres
 
 
 def install_peers(oban_python: str | None) -> list[Peer]:
-    peers = [PGQUEUER, PROCRASTINATE, HUEY]
+    peers = [PGQUEUER, PROCRASTINATE, HUEY, DBOS]
     for peer in peers:
         peer.install()
     if python := oban_python or environments.find_python(OBAN.package, minor=12):

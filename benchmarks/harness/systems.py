@@ -144,6 +144,8 @@ OBAN = Peer(
     ("oban", "psycopg[binary]", "uvloop"),
     orders_across_processes=False,
 )
+# Its table has no numeric id, so the driver adds a view that has one.
+DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
 HUEY = Peer("Huey", "task", "true", ("huey",))
 
 

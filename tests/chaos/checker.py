@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from tests.chaos.evidence import CLEANUP, COMPLETED, RUN
 from tests.chaos.order import order_kept
-from tests.chaos.workload import SEATS, SLOTS
+from tests.chaos.process_checks import checkpoints_kept, signals_received
+from tests.chaos.workload import PROCESS_MODELS, SEATS, SLOTS
 
 _CLEANUP_STARTS = 3
 
@@ -69,7 +70,9 @@ def late_writes_refused(timeline):
     for task in timeline.tasks.values():
         row, runs = task.row, task.steps(RUN)
         recorded = [failure.trial for failure in task.history if failure.step == RUN]
-        if row.executed:
+        if row.model in PROCESS_MODELS:  # `checkpoints_kept` sees to its result.
+            recorded += [row.number_of_trials] * bool(row.executed)
+        elif row.executed:
             last = runs[-1] if runs else None
             if not last or last.ending != "return" or row.result != str(last.trial):
                 yield f"{task} has the result {row.result}, which is not that of its last start"
@@ -223,6 +226,8 @@ CHECKS = [
     refusals_contained,
     slots_kept,
     crashes_contained,
+    checkpoints_kept,
+    signals_received,
     producers_undisturbed,
     processes_sound,
 ]

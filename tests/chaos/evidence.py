@@ -134,6 +134,8 @@ class Timeline:
         self.vanished = set()
         # What forked children and leftover threads tried: (task id, kind, answer).
         self.strays = []
+        # By name, what each task with checkpoints did, and its signal: (step, event, value).
+        self.process_events = defaultdict(list)
         for task in self.tasks.values():
             self.named[task.plan["name"]].append(task)
             if parent := self.tasks.get(task.row.parent_id):
@@ -149,6 +151,8 @@ class Timeline:
         for position, (event, *fields) in enumerate(self.evidence.journal):
             if event in ("adding", "added", "refused"):
                 self._read_call(position, event, *fields)
+            elif event == "process":
+                self.process_events[fields[0]].append(tuple(fields[1:]))
             elif event == "stray":
                 self.strays.append(tuple(fields))
             elif (task := self.tasks.get(fields[0])) is None:

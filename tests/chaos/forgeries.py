@@ -107,6 +107,30 @@ def fail_a_neighbour_of_a_refused_outcome(evidence, timeline):
     evidence.history.append(FailedStart(_uneventful(timeline)[0].row.id, "run", 1, "DatabaseError"))
 
 
+@caught_by(checker.checkpoints_kept)
+def call_a_recorded_checkpoint_again(evidence, timeline):
+    evidence.journal.append(["process", _process(timeline), "first", "called", "again"])
+
+
+@caught_by(checker.checkpoints_kept)
+def change_the_outcome_of_a_wait(evidence, timeline):
+    evidence.journal.append(["process", _process(timeline), "timed wait", "got", "another"])
+
+
+@caught_by(checker.signals_received)
+def lose_a_signal(evidence, timeline):
+    name = _process(timeline)
+    received = ["process", name, "wait", "got", name]
+    evidence.journal[:] = [line for line in evidence.journal if line != received]
+
+
+@caught_by(checker.signals_received)
+def time_out_after_the_signal(evidence, timeline):
+    name = _process(timeline)
+    evidence.journal.insert(0, ["process", name, "signal", "sent", None])
+    evidence.journal.append(["process", name, "timed wait", "got", "timed out"])
+
+
 @caught_by(checker.producers_undisturbed)
 def refuse_an_add(evidence, timeline):
     evidence.options = dataclasses.replace(evidence.options, database="sqlite")
@@ -125,6 +149,11 @@ def _change(evidence, task, **columns):
 def _start_again(evidence, start):
     where = start.worker, start.processor, start.is_shared
     evidence.journal.append(["start", start.task.row.id, "run", 2, *where])
+
+
+def _process(timeline):
+    """The name of a task with checkpoints."""
+    return next(t.plan["name"] for t in timeline.tasks.values() if t.row.model == "process")
 
 
 def _uneventful(timeline, *, shared=False):

@@ -7,11 +7,13 @@ from random import Random
 
 from queued import Queue, QueuedError
 from tests.chaos import journal
+from tests.chaos.processes import Sender
 from tests.chaos.workload import WORKLOADS, family
 
 
 def produce(url, name, seed, workload, tasks, seconds, lease):
     random, queue = Random(f"{seed} {name}"), Queue(url)
+    sender = Sender(queue)
     print("ready", flush=True)
     sys.stdin.read()
     began, added, number = time.monotonic(), 0, 0
@@ -20,6 +22,7 @@ def produce(url, name, seed, workload, tasks, seconds, lease):
         number += 1
         call = f"{name}.{number}"
         batch = WORKLOADS[workload](random, call, lease)
+        sender.before_add(number, batch)
         journal.write("adding", call, batch)
         try:
             ids = queue.add_many(batch) if len(batch) > 1 else [queue.add(**batch[0])]
@@ -29,6 +32,7 @@ def produce(url, name, seed, workload, tasks, seconds, lease):
         else:
             journal.write("added", call, ids)
             added += sum(1 for task in batch for _ in family(task))
+    sender.finish()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 
 from queued import QueuedError, current_task, service
-from tests.chaos import journal
+from tests.chaos import journal, processes
 
 _WORKER, _PROCESSOR = os.getpid(), os.getppid()
 _BEAT = 0.02
@@ -148,3 +148,18 @@ class Parent:
     def cleanup(self, task):
         with _witnessed(task):
             pass
+
+
+@service("process")
+def process():
+    return processes.run(current_task())
+
+
+@service("process.thread", shared=True)
+def process_on_thread():
+    return processes.run(current_task())
+
+
+@service("process.async", shared=True)
+async def process_on_loop():
+    return await processes.run_async(current_task())

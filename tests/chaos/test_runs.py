@@ -39,6 +39,8 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}
+    outcomes = {event for events in timeline.process_events.values() for event in events}
+    assert ("signal", "sent", None) in outcomes
     assert any(
         s.ending == "unstorable" and s.error_type == "DatabaseError" for s in timeline.starts
     )

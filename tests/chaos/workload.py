@@ -2,6 +2,9 @@
 
 SEATS = 3
 SLOTS = 4
+PROCESS_MODELS = ("process", "process.thread", "process.async")
+PROCESS_STEPS = ("first", "second", "timed wait", "third", "wait", "last")
+TIMED_OUT = "timed out"
 CATEGORIES = {
     "held:*": {"on_error": "hold"},
     "wide": {"concurrency": SEATS},
@@ -12,6 +15,8 @@ CATEGORIES = {
 
 def mixed(random, name, lease):
     """The tasks of one `add_many`: mostly tiny ones, in categories that all producers share."""
+    if random.random() < 0.15:
+        return processes(random, name, lease)
     kind = random.choices(["line", "held", "wide", "own"], [70, 10, 10, 10])[0]
     category = {"line": f"line:{random.randrange(12)}", "held": f"held:{random.randrange(3)}"}
     tasks = []
@@ -65,7 +70,23 @@ def shared(random, name, lease):
     return [task]
 
 
-WORKLOADS = {"mixed": mixed, "shared": shared, "slow": slow, "failing": failing}
+def processes(random, name, lease):
+    """Each races its signal with a wait that soon times out, and then waits without a timeout."""
+    payload = {"name": name, "call": random.uniform(0, 0.03), "patience": random.uniform(0, 0.3)}
+    payload["raises"] = random.random() < 0.1
+    # How many adds later its signal is sent, where -1 is before its own.
+    payload["signal"] = {"after": random.choice([-1, 0, 0, 1, 3, 9]), "sql": random.random() < 0.5}
+    task = {"model": random.choice(PROCESS_MODELS), "payload": payload, "max_executions": 0}
+    return [task | {"run_category": f"line:{random.randrange(20, 40)}"}]
+
+
+WORKLOADS = {
+    "processes": processes,
+    "mixed": mixed,
+    "shared": shared,
+    "slow": slow,
+    "failing": failing,
+}
 
 
 def family(task):

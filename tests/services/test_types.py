@@ -37,7 +37,7 @@ async def process(task: Task) -> None:
     assert_type(await task.aio.checkpoint("b", notify, payload=Notice(7)), str)
     assert_type(await task.aio.checkpoint("c", fetch, 7), Notice)
     task.checkpoint("d", notify, 7)  # type: ignore[arg-type]
-    await task.aio.checkpoint("e", fetch, "7")  # type: ignore[arg-type]
+    await task.aio.checkpoint("e", fetch, "7")  # type: ignore[call-overload]
 """
 
 

@@ -11,7 +11,14 @@ import pytest
 from queued import QueuedError
 from queued.model.batch import MetaUpdate, ProgressUpdate
 from queued.model.execution import Effects, Outcome, OutcomeKind
-from queued.model.requests import CountChildren, ReadChildren, ReadTask
+from queued.model.requests import (
+    CountChildren,
+    ReadCheckpoints,
+    ReadChildren,
+    ReadTask,
+    SaveCheckpoint,
+    Wait,
+)
 from queued.model.sources import ServiceSource, Sources
 from queued.worker import protocol
 from queued.worker.channel import ProcessorChannel
@@ -41,6 +48,9 @@ MESSAGES = [
     ReadTask(1, 7),
     ReadChildren(1, "Error", 5, 8),
     CountChildren(1, 9),
+    ReadCheckpoints(1, 10),
+    SaveCheckpoint(1, "run", "charge", 1, "null", 0.5, 11),
+    Wait(1, "run", "paid:7", 1, 2, "signal", 60.0, None, 12),
 ]
 
 

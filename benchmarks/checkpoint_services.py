@@ -1,0 +1,48 @@
+"""The services that use checkpoints, sleeps and signals."""
+
+import time
+
+from benchmarks.handler import handle, handle_async
+from queued import current_task, service
+
+
+def _nothing() -> None:
+    pass
+
+
+async def _nothing_async() -> None:
+    pass
+
+
+@service("bench.steps", shared=True)
+def steps(payload: dict) -> None:
+    task = current_task()
+    for step in range(4):
+        task.checkpoint(f"step {step}", _nothing)
+    task.checkpoint("last", handle, payload["n"])
+
+
+@service("bench.steps_async", shared=True)
+async def steps_async(payload: dict) -> None:
+    aio = current_task().aio
+    for step in range(4):
+        await aio.checkpoint(f"step {step}", _nothing_async)
+    await aio.checkpoint("last", handle_async, payload["n"])
+
+
+@service("bench.signalled")
+def signalled(payload: dict) -> None:
+    current_task().wait_for(f"go:{payload['n']}")
+    handle(payload["n"])
+
+
+@service("bench.long")
+def long(payload: dict) -> dict:
+    """Returns the seconds that its checkpoints took to record, and then to skip."""
+    task, began = current_task(), time.monotonic()
+    for step in range(payload["checkpoints"]):
+        task.checkpoint(f"step {step}", _nothing)
+    seconds = time.monotonic() - began
+    first = task.checkpoint("seconds", float, seconds)
+    task.sleep("pause", 0.05)
+    return {"first": first, "resumed": seconds}
