@@ -77,6 +77,14 @@ _JSON = Parsed("json", _json_object)
     help="If an unfinished task has this key, add nothing and print that task's id.",
 )
 @click.option("--unique-for", type=DURATION, help="Hold the key for at least this long.")
+@click.option(
+    "--debounce",
+    type=DURATION,
+    help="With --unique: start this long after the key's last add, with the last payload.",
+)
+@click.option(
+    "--debounce-max", type=DURATION, help="But start no later than this after the first add."
+)
 @click.option("--break-on-child-fail", is_flag=True, help="Fail as soon as a child does.")
 @click.option("--meta", "meta_data", type=_JSON, help="Its meta_data, which children inherit.")
 @click.option("--wait", is_flag=True, help="Wait, and print the result as JSON or the error.")
@@ -172,6 +180,15 @@ def _refuse_combinations(
         raise InvalidInput("give --delay or --at, not both")
     if task["unique_for"] is not None and task["unique_key"] is None:
         raise InvalidInput("--unique-for needs --unique KEY")
+    if task["debounce"] is not None:
+        if task["unique_key"] is None:
+            raise InvalidInput("--debounce needs --unique KEY")
+        others = {"--delay": task["delay"], "--at": at, "--unique-for": task["unique_for"]}
+        for flag, value in others.items():
+            if value is not None:
+                raise InvalidInput(f"give --debounce or {flag}, not both")
+    elif task["debounce_max"] is not None:
+        raise InvalidInput("--debounce-max needs --debounce")
     if file is None:
         if any(reading.values()):
             raise InvalidInput(
@@ -180,7 +197,8 @@ def _refuse_combinations(
     elif task["payload"] is not None:
         raise InvalidInput("give JSON or --file, not both")
     elif task["unique_key"] is not None:
-        raise InvalidInput("--unique with --file would keep only the first row; leave one out")
+        kept = "first" if task["debounce"] is None else "last"
+        raise InvalidInput(f"--unique with --file would keep only the {kept} row; leave one out")
     elif wait:
         raise InvalidInput("--wait is for one task; follow a file with `queue status --watch`")
 

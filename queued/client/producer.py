@@ -16,7 +16,7 @@ from queued.store import outbox, schema, signals
 from queued.store.database import Database
 from queued.store.external import caller_transaction
 from queued.store.session import Session
-from queued.store.tasks import adding
+from queued.store.tasks import adding, debouncing
 
 T = TypeVar("T")
 
@@ -53,6 +53,8 @@ class Producer:
         return result
 
     def add(self, task: NewTask, connection: Any) -> int:
+        if "debounce" in task:
+            return self._add_debounced(task, connection)
         if connection is not None:
             with self.borrow(connection) as session:
                 return adding.add(session, task, self.database.notifier.channel)
@@ -67,6 +69,27 @@ class Producer:
             # A lone statement runs at the database's default level, which may be a strict one.
             return self.write(lambda session: adding.add(session, task))
 
+    def _add_debounced(self, task: NewTask, connection: Any) -> int:
+        def insert(session: Session) -> int:
+            self._check_upgraded(session, [task])
+            return adding.add(session, task)
+
+        if connection is None:
+            database = self.ready()
+            row_locks = database.backend.capabilities.row_locks
+            scope = database.session if row_locks else database.transaction
+            task_id = None
+            with contextlib.suppress(SerializationFailure), scope() as session:
+                self._check_upgraded(session, [task])
+                task_id = debouncing.postpone_waiting(session, task)
+            if task_id:
+                return task_id
+        return self._write_on(connection, insert)
+
+    def _check_upgraded(self, session: Session, tasks: Iterable[NewTask]) -> None:
+        if any("debounce" in task for task in tasks):
+            schema.require_upgraded(self.database, session, "debounce")
+
     def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
         # All checked first: nothing is half stored in a caller's transaction, and no lock is held
         # while the caller's generator runs.
@@ -78,6 +101,7 @@ class Producer:
                 raise InvalidInput(f"the task at index {len(tasks)}: {error}") from None
 
         def insert(session: Session) -> list[int]:
+            self._check_upgraded(session, tasks)
             session.backend.check_sizes(tasks)
             if connection is None:
                 adding.lock_unique_keys(session, tasks)
@@ -96,6 +120,7 @@ class Producer:
 
             def insert(session: Session) -> None:
                 for chunk in _read_back(spool):
+                    self._check_upgraded(session, chunk)
                     adding.add_all(session, chunk)
 
             self.write(insert)

@@ -12,7 +12,7 @@ NewTask = dict[str, Any]
 
 
 class TaskOptions(TypedDict, total=False):
-    """Lists the keywords of `add`: the table's input columns, `delay` and `unique_for`."""
+    """Lists the keywords of `add`: the table's input columns, and the durations beside them."""
 
     run_category: str | None
     meta_data: object
@@ -24,6 +24,8 @@ class TaskOptions(TypedDict, total=False):
     deadline: Moment | None
     unique_key: str | None
     unique_for: Duration | None
+    debounce: Duration | None
+    debounce_max: Duration | None
     break_on_child_fail: bool | None
 
 
@@ -68,6 +70,8 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "deadline": _instant,
     "unique_key": check_name,
     "unique_for": _duration,
+    "debounce": _duration,
+    "debounce_max": _duration,
     "break_on_child_fail": _flag,
 }
 
@@ -89,4 +93,16 @@ def new_task(given: Mapping[str, Any]) -> NewTask:
         raise InvalidInput("give delay or run_at, not both")
     if "unique_for" in task and "unique_key" not in task:
         raise InvalidInput("unique_for needs a unique_key")
+    if "debounce" in task or "debounce_max" in task:
+        _check_debounce(task)
     return task
+
+
+def _check_debounce(task: NewTask) -> None:
+    if "debounce" not in task:
+        raise InvalidInput("debounce_max needs debounce")
+    if "unique_key" not in task:
+        raise InvalidInput("debounce needs a unique_key, which says which adds belong together")
+    for other in "unique_for", "delay", "run_at":
+        if other in task:
+            raise InvalidInput(f"give debounce or {other}, not both")

@@ -49,11 +49,15 @@ _ZERO: Any = literal_column("0")
 _SIZE = func.coalesce(byte_length(q.payload), _ZERO) + func.coalesce(
     byte_length(q.meta_data), _ZERO
 )
+# Until a debounced task starts, `claim` is negative: see tasks/debouncing.py.
+REVISION = case((q.claim < _ZERO, q.claim))
+SAME_REVISION = unindexed(func.coalesce(REVISION, _ZERO) == bindparam("revision", type_=BigInteger))
 _IS_SMALL = literal_column(str(INLINE_BYTES)) >= _SIZE
 _COMPUTED = {
     "payload": case((_IS_SMALL, q.payload)),
     "meta_data": case((_IS_SMALL, q.meta_data)),
     "size": _SIZE,
+    "revision": REVISION,
     "due": func.coalesce(q.due, q.created),
 }
 TASK_ROW = select(*(_COMPUTED.get(name, q.get(name)).label(name) for name in TaskRow._fields))  # type: ignore[union-attr]

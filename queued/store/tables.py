@@ -69,6 +69,7 @@ queue = _table(
     step=Text,  # waiting for children, or the hook that is due or running
     holder=BigInteger,  # the processor that has claimed it
     claim=BigInteger,  # that processor's dispatch cycle, which tells one start from the next
+    # Before the first start, a negative `claim` is the revision of a debounced task.
     stopping=Boolean,  # cancelled while it runs
     holds=Boolean,  # blocks its category
     parked=Boolean,  # out of the ready index, because its category is blocked

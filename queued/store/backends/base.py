@@ -20,6 +20,7 @@ from sqlalchemy import (
     Table,
     Update,
     bindparam,
+    null,
     select,
     update,
 )
@@ -274,9 +275,16 @@ class Backend(ABC):
             if not task_id and "unique_key" not in task:
                 raise Refused("the database: a trigger on queue discarded the new task")
             # The holder can be deleted between the two statements; then the key is free.
-            task_id = task_id or session.value(_KEY_HOLDER, key=task["unique_key"])
+            task_id = task_id or session.value(KEY_HOLDER, key=task["unique_key"])
             if task_id:
                 return task_id
+
+    def add_taking_key(self, session: Session, task: NewTask) -> int:
+        """Insert a task that takes its unique_key from any holder. The key's row must be locked."""
+        session.run(_FREE_KEY, key=task["unique_key"])
+        if task_id := self.insert_row(session, insert_task(tuple(task)), None, **task):
+            return task_id
+        raise Refused("the database: a trigger on queue discarded the new task")
 
     def check_sizes(self, tasks: Iterable[NewTask]) -> None:  # noqa: B027
         """Raise `Refused` if a task is too large for this server, before any of them is stored."""
@@ -329,6 +337,17 @@ class Backend(ABC):
         """
         return session.run(_update_selected(statement, chosen), **parameters)
 
+    def update_one_task(
+        self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
+    ) -> int | None:
+        """Run an UPDATE of `queue` on the task whose id a query of another table gives, if any.
+
+        Returns that id if the task met the statement's condition. Define both once, in a module.
+        """
+        task_id: int | None = session.value(chosen, **parameters)
+        is_updated = task_id and session.run(_update_by_id(statement), task=task_id, **parameters)
+        return task_id if is_updated else None
+
     def update_returning(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
     ) -> list[Row]:
@@ -371,7 +390,10 @@ class Backend(ABC):
 
 
 _NOTHING_TO_CHECK = KeyCheck(0, {})
-_KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
+KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
+_FREE_KEY = (
+    update(keys).where(keys.c.unique_key == bindparam("key")).values(task_id=0, held_until=null())
+)
 _LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
 _TAKE_LANE = Upsert(lanes, {column.name: bindparam(column.name) for column in lanes.c})
 _LOCK_NAME = Upsert(
@@ -390,6 +412,11 @@ def _insert_row_if_absent(kind: type[Backend], upsert: Upsert, **options: Any) -
 def _update_one(statement: Update, column: ColumnElement[Any]) -> Update:
     own = bindparam("own", type_=column.type)
     return statement.where(q.id == bindparam("task")).values({column: own})
+
+
+@cache
+def _update_by_id(statement: Update) -> Update:
+    return statement.where(q.id == bindparam("task"))
 
 
 @cache

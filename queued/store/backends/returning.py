@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ClauseElement, Integer, Update, bindparam, select, true
+from sqlalchemy import ClauseElement, Integer, Select, Update, bindparam, select, true
 
 from queued.store.backends.base import Backend, Columns
 from queued.store.expressions import elements, json_list
 from queued.store.session import Row, Session
 from queued.store.statements import PROCESSOR
-from queued.store.tables import lanes
+from queued.store.tables import lanes, q
 
 
 class ReturningBackend(Backend):
@@ -20,6 +20,12 @@ class ReturningBackend(Backend):
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
     ) -> list[Row]:
         return session.rows(_returning(statement, columns), **parameters)
+
+    def update_one_task(
+        self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
+    ) -> int | None:
+        task_id: int | None = session.value(_update_chosen(statement, chosen), **parameters)
+        return task_id
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int
@@ -33,6 +39,11 @@ class ReturningBackend(Backend):
 @cache
 def _returning(statement: Update, columns: Columns) -> ClauseElement:
     return statement.returning(*columns)
+
+
+@cache
+def _update_chosen(statement: Update, chosen: Select[Any]) -> ClauseElement:
+    return statement.where(q.id == chosen.scalar_subquery()).returning(q.id)
 
 
 @cache

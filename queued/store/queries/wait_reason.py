@@ -34,6 +34,7 @@ class _Task(NamedTuple):
     run_at: float | None
     holder: int | None
     processor_id: str | None
+    claim: int | None
 
 
 _COLUMNS = select(*(q[name] for name in _Task._fields))
@@ -95,6 +96,8 @@ class _WaitDiagnosis:
             return None
         if task.status == "Error":
             return _until("retry", "retry at", task.run_at)
+        if (task.claim or 0) < 0:
+            return _until("debounced", "waiting for further adds of its key until", task.run_at)
         return _until("delayed", "not due until", task.run_at)
 
     def category(self) -> WaitingFor | None:

@@ -6,6 +6,7 @@ from itertools import groupby
 from queued.model.new_task import NewTask
 from queued.store.database import Database
 from queued.store.session import Session
+from queued.store.tasks import debouncing
 
 _CHUNK_TASKS = 2000
 _CHUNK_BYTES = 8 * 1024 * 1024
@@ -15,8 +16,11 @@ _UNUSED_ID = -(2**31)
 def add(session: Session, task: NewTask, channel: str | None = None) -> int:
     """Insert a task, and return its id or that of the task that holds its unique_key.
 
-    The same statement notifies `channel`, if one is given.
+    The same statement notifies `channel`, if one is given. A debounced task needs a transaction,
+    and notifies nobody.
     """
+    if "debounce" in task:
+        return debouncing.add(session, task)
     return session.backend.add_task(session, task, channel)
 
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, literal, select, update
@@ -17,6 +19,7 @@ from queued.store.statements import (
     INLINE_BYTES,
     PROCESSOR,
     READY_ROWS,
+    SAME_REVISION,
     TASK_ROW,
     assign,
     update_all,
@@ -38,6 +41,7 @@ _START_CLEANUP = (
     )
 )
 _STILL_STARTABLE = select(q.id).where(IDS, unindexed(STARTABLE))
+_UNCHANGED = _STILL_STARTABLE.where(SAME_REVISION)
 _LOCK_AVAILABLE = _STILL_STARTABLE.with_for_update(key_share=True, skip_locked=True)
 _SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
     in_list(trials.c.task_id, "ids"),
@@ -47,6 +51,7 @@ _SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
 _STARTABLE_ROWS = TASK_ROW.where(IDS, unindexed(STARTABLE)).order_by(q.id)
 _READY_IDS = READY_ROWS.with_only_columns(q.id)
 _DOCUMENTS = select(q.payload, q.meta_data).where(IDS)
+_REVISION_OF = attrgetter("revision")
 
 
 class Claimant(NamedTuple):
@@ -70,14 +75,16 @@ def claim(
     a later statement, which saves a round trip, and a trigger's veto is taken for a conflict too.
     """
     rules = transaction.rules
-    alike: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
+    alike: dict[tuple[str, bool, bool, int], list[int]] = defaultdict(list)
     for batch in chosen:
         for _, rows in batch:
             # Several rows are all plain, so the first stands for them all.
             first = rows[0]
             has_cleanup = rules.policy_for(first).has_cleanup
-            alike[first.phase, first.is_trial, has_cleanup] += [row.id for row in rows]
-    for (phase, is_trial, has_cleanup), ids in alike.items():
+            for revision, run in groupby(rows, _REVISION_OF):
+                kind = first.phase, first.is_trial, has_cleanup, revision or 0
+                alike[kind] += [row.id for row in run]
+    for (phase, is_trial, has_cleanup, revision), ids in alike.items():
         if phase == CLEANUP:
             holder = {"processor": claimant.processor_id, "cycle": claimant.cycle}
             is_whole = update_all(
@@ -93,10 +100,11 @@ def claim(
                 phase=phase,
                 is_trial=is_trial,
                 has_cleanup=has_cleanup,
+                revision=revision,
                 check_now=check_now,
             )
         if not is_whole:
-            if transaction.session.values(_STILL_STARTABLE, ids=json_list(ids)):
+            if transaction.session.values(_UNCHANGED, ids=json_list(ids), revision=revision):
                 raise Refused("the database: a trigger on queue discarded the update")
             raise Conflict(ROWS_CHANGED)
     return [

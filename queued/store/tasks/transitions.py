@@ -22,7 +22,14 @@ from sqlalchemy import Integer, Text, bindparam, case, false, func, null, true, 
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
 from queued.model.retry import RetryDecision
 from queued.store.expressions import Instant, json_list, sql_literal, statement_time, unindexed
-from queued.store.statements import HELD_BY_PROCESSOR, IDS, PROCESSOR, assign, update_all
+from queued.store.statements import (
+    HELD_BY_PROCESSOR,
+    IDS,
+    PROCESSOR,
+    SAME_REVISION,
+    assign,
+    update_all,
+)
 from queued.store.tables import NOW, STARTABLE, UNFINISHED, flag, q, queue
 from queued.store.transaction import Transaction
 
@@ -31,7 +38,7 @@ _LAST_PROCESSED = bindparam("last_processed", type_=Instant)
 
 _START = (
     update(queue)
-    .where(IDS, unindexed(STARTABLE))
+    .where(IDS, unindexed(STARTABLE), SAME_REVISION)
     .values(
         status=sql_literal("Processing"),
         holder=PROCESSOR,
@@ -134,6 +141,7 @@ def start(
     phase: str,
     is_trial: bool,
     has_cleanup: bool,
+    revision: int,
     check_now: bool,
 ) -> bool:
     """Mark ready tasks as Processing. See `update_all` for what follows if one is not ready."""
@@ -148,6 +156,7 @@ def start(
         step=CHILDREN_HOOK if phase == CHILDREN_HOOK else None,
         counted=int(is_trial),
         has_cleanup=has_cleanup,
+        revision=revision,
     )
 
 

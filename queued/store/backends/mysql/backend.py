@@ -246,6 +246,11 @@ class MySQL(Backend):
     def add_task(self, session: Session, task: NewTask, channel: str | None) -> int:
         return self._insert(_own(session), insert_task(tuple(task)), task)[0]
 
+    def add_taking_key(self, session: Session, task: NewTask) -> int:
+        task_id = int(session.cursor(insert_task(tuple(task)), **task).lastrowid)
+        unique_keys.give(_own(session), task["unique_key"], task_id, None)
+        return task_id
+
     def insert_tasks(
         self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
     ) -> list[int]:

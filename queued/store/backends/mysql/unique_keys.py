@@ -104,9 +104,14 @@ def insert_once(
     if holder := _holder(_claims_under_lock(session, key)):
         return holder, False
     task_id = insert()
+    give(session, key, task_id, unique_for)
+    return task_id, True
+
+
+def give(session: MySQLSession, key: str, task_id: int, unique_for: float | None) -> None:
+    """Make a task that this transaction has inserted the holder of a key that it has locked."""
     _store(session, _GIVE, [(key, task_id, f"{_NOW} + {literal(unique_for)}")])
     session.execute(_MARK_CHECKED, ids=json_list([task_id]))
-    return task_id, True
 
 
 def check(session: MySQLSession) -> KeyCheck:
