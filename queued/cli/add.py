@@ -46,12 +46,12 @@ def _columns(text: str) -> list[str]:
     return names
 
 
-_JSON = Parsed("json", _json_object)
+JSON = Parsed("json", _json_object)
 
 
 @click.command()
 @click.argument("model", shell_complete=options.complete_model)
-@click.argument("payload", type=_JSON, required=False, metavar="[JSON]")
+@click.argument("payload", type=JSON, required=False, metavar="[JSON]")
 @click.option(
     "--category",
     "run_category",
@@ -86,7 +86,7 @@ _JSON = Parsed("json", _json_object)
     "--debounce-max", type=DURATION, help="But start no later than this after the first add."
 )
 @click.option("--break-on-child-fail", is_flag=True, help="Fail as soon as a child does.")
-@click.option("--meta", "meta_data", type=_JSON, help="Its meta_data, which children inherit.")
+@click.option("--meta", "meta_data", type=JSON, help="Its meta_data, which children inherit.")
 @click.option("--wait", is_flag=True, help="Wait, and print the result as JSON or the error.")
 @click.option("--no-check", is_flag=True, help="Accept a MODEL that is not a service here.")
 @click.option(
@@ -152,7 +152,7 @@ def add(
     task = {name: value for name, value in task.items() if value is not None}
     checked = new_task(task)
     if not no_check:
-        _check_model(app, task["model"])
+        check_model(app, task["model"])
     if file is not None:
         from queued.cli.add_file import add_file
 
@@ -203,7 +203,7 @@ def _refuse_combinations(
         raise InvalidInput("--wait is for one task; follow a file with `queue status --watch`")
 
 
-def _check_model(app: App, model: str) -> None:
+def check_model(app: App, model: str) -> None:
     config = app.config
     if model in config.services or not (config.imports or config.services):
         return

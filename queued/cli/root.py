@@ -19,6 +19,8 @@ BAD_CONFIGURATION = 78
 SECTIONS = {
     "Add and run": {
         "add": "add:add",
+        "schedule": "schedules:schedule",
+        "unschedule": "schedules:unschedule",
         "processor": "processor:processor",
         "lock": "lock:lock",
     },
@@ -39,7 +41,7 @@ SECTIONS = {
     },
     "Set up and check": {
         "services": "setup:services",
-        "schedules": "setup:schedules",
+        "schedules": "schedules:schedules",
         "db": "setup:db",
         "php": "php:php",
         "doctor": "health:doctor",

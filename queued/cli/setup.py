@@ -1,4 +1,4 @@
-"""Defines `queue services`, `queue schedules` and `queue db`."""
+"""Defines `queue services` and `queue db`."""
 
 import click
 
@@ -6,7 +6,6 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
 from queued.cli.php import import_
-from queued.formatting import relative
 from queued.model.errors import DatabaseError
 
 
@@ -50,47 +49,6 @@ def services(app: App, as_json: bool) -> None:
 
 def _setting(key: str, value: object) -> str:
     return f"{key}={value:g}s" if isinstance(value, float) else f"{key}={value}"
-
-
-@click.command()
-@click.option(
-    "--count",
-    type=click.IntRange(1, 1000),
-    default=3,
-    metavar="N",
-    help="Firing times to show for each. Default: 3.",
-)
-@options.as_json
-@click.pass_obj
-def schedules(app: App, count: int, as_json: bool) -> None:
-    """List the schedules, with their next firing times.
-
-    \b
-    Example:
-      queue schedules --count 5
-    """
-    from queued.cli.tables import Cell, Column, draw, table
-
-    found = app.queue.schedules(count)
-    if as_json:
-        say_json(found)
-        return
-    if not found:
-        remark("There are no schedules. Each is a [schedules.NAME] section of queued.toml.")
-        return
-    rows: list[list[Cell]] = []
-    for each in found:
-        first, *later = (f"{tick:%a %Y-%m-%d %H:%M:%S %Z}" for tick in each.upcoming)
-        last = f"{each.last_task_id} {each.last_status or 'deleted'}" if each.last_task_id else ""
-        rows.append([each.name, each.cron, each.model, first, relative(each.upcoming[0]), last])
-        rows += [["", "", "", tick, "", ""] for tick in later]
-    next_time = Column("Next", is_exact=True)
-    draw(
-        table(
-            ["Schedule", "Cron", "Model", next_time, Column("Due", is_optional=True), "Last task"],
-            rows,
-        )
-    )
 
 
 @click.group()

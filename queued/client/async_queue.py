@@ -18,6 +18,7 @@ from queued.model.times import Duration
 
 if TYPE_CHECKING:
     import builtins
+    from zoneinfo import ZoneInfo
 
     from sqlalchemy import URL, Engine
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -98,6 +99,27 @@ class AsyncQueue:
         signal = self._queue.signal
         return await self._write(lambda c: signal(name, value, connection=c), connection)
 
+    async def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: str,
+        payload: object = None,
+        *,
+        run_category: str | None = None,
+        timezone: str | ZoneInfo | None = None,
+        connection: Any = None,
+    ) -> None:
+        """Store a schedule, or replace the one of that name. The zone is UTC unless given."""
+        schedule = functools.partial(
+            self._queue.schedule, name, cron, model, payload, run_category=run_category
+        )
+        await self._write(lambda c: schedule(timezone=timezone, connection=c), connection)
+
+    async def unschedule(self, name: str, *, connection: Any = None) -> bool:
+        """Remove a stored schedule. False if there was none."""
+        return await self._write(lambda c: self._queue.unschedule(name, connection=c), connection)
+
     async def retry(
         self,
         ids: int | Iterable[int] | None = None,
@@ -143,6 +165,7 @@ class AsyncQueue:
     processors = _in_thread(Queue.processors)
     paused = _in_thread(Queue.paused)
     schedules = _in_thread(Queue.schedules)
+    run_schedule = _in_thread(Queue.run_schedule)
     activity = _in_thread(Queue.activity)
     totals = _in_thread(Queue.totals)
     pause = _in_thread(Queue.pause)

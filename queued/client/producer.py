@@ -84,7 +84,7 @@ class Producer:
                 task_id = debouncing.postpone_waiting(session, task)
             if task_id:
                 return task_id
-        return self._write_on(connection, insert)
+        return self.write_on(connection, insert)
 
     def _check_upgraded(self, session: Session, tasks: Iterable[NewTask]) -> None:
         if any("debounce" in task for task in tasks):
@@ -107,7 +107,7 @@ class Producer:
                 adding.lock_unique_keys(session, tasks)
             return adding.add_all(session, tasks)
 
-        return self._write_on(connection, insert) if tasks else []
+        return self.write_on(connection, insert) if tasks else []
 
     def add_stream(self, given: Iterable[Mapping[str, Any]]) -> int:
         self.ready()
@@ -127,7 +127,7 @@ class Producer:
         return count
 
     def publish(self, message: Message, connection: Any) -> None:
-        self._write_on(connection, lambda session: outbox.add(session, [message]))
+        self.write_on(connection, lambda session: outbox.add(session, [message]))
 
     def signal(self, name: str, value: str, connection: Any) -> bool:
         def insert(session: Session, channel: str | None = None) -> bool:
@@ -142,9 +142,10 @@ class Producer:
                 self.ready().session() as session,
             ):
                 return insert(session, channel)
-        return self._write_on(connection, insert)
+        return self.write_on(connection, insert)
 
-    def _write_on(self, connection: Any, work: Callable[[Session], T]) -> T:
+    def write_on(self, connection: Any, work: Callable[[Session], T]) -> T:
+        """Do `work` in the caller's transaction, or commit it if there is none."""
         if connection is None:
             return self.write(work)
         with self.borrow(connection) as session:

@@ -41,8 +41,11 @@ from queued.store.session import Session
 from queued.store.tasks import bulk, pruning
 
 if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
     from sqlalchemy import URL, Engine
 
+    from queued.client.scheduling import Schedules
     from queued.config import Config
 
 
@@ -139,6 +142,31 @@ class Queue:
         name = check_name(name, "the name of a signal")
         return self._producer.signal(name, dump_json(value, "the signal's value"), connection)
 
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: str,
+        payload: object = None,
+        *,
+        run_category: str | None = None,
+        timezone: str | ZoneInfo | None = None,
+        connection: Any = None,
+    ) -> None:
+        """Store a schedule, or replace the one of that name. The zone is UTC unless given."""
+        from queued.client.scheduling import new_schedule
+
+        task = {"model": model, "payload": payload, "run_category": run_category}
+        self._schedules().store(new_schedule(name, cron, timezone, **task), connection)
+
+    def unschedule(self, name: str, *, connection: Any = None) -> bool:
+        """Remove a stored schedule. False if there was none."""
+        return self._schedules().remove(name, connection)
+
+    def run_schedule(self, name: str) -> int:
+        """Add a schedule's task now and return its id, or that of its unfinished last task."""
+        return self._schedules().run_now(name)
+
     # Inspecting
 
     def get(self, task_id: int) -> TaskRecord:
@@ -224,16 +252,19 @@ class Queue:
         with self._database.session() as session:
             return blocking.all_pauses(session)
 
-    def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleStatus]:
-        """List the configuration's schedules, each with its next firing times."""
-        from queued.store.coordination import schedules
+    def schedules(
+        self,
+        upcoming: int = 3,
+        *,
+        search: str | None = None,
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> builtins.list[ScheduleStatus]:
+        """List the configuration's schedules and then the stored ones, with their next ticks.
 
-        check_integer(upcoming, "upcoming", minimum=1)
-        with self._database.session() as session:
-            return [
-                schedules.describe(session, name, settings, upcoming)
-                for name, settings in self.config.schedules.items()
-            ]
+        `search` is a part of the name, the model or the category, in any letter case.
+        """
+        return self._schedules().page(upcoming, search, offset, limit)
 
     def activity(self, buckets: int = 60, minutes_each: int = 1) -> builtins.list[Activity]:
         """Count recent outcomes, oldest first. Two days are kept."""
@@ -321,6 +352,14 @@ class Queue:
     @property
     def _database(self) -> Database:
         return self._producer.ready()
+
+    def _schedules(self) -> Schedules:
+        from queued.client.scheduling import Schedules
+
+        config = self.config
+        return Schedules(
+            self._producer, config.schedules if config.file or config.schedules else None
+        )
 
     def _rules(self) -> Rules:
         """Return the rules that processors go by or, before any has run, the configuration's."""

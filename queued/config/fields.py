@@ -31,7 +31,7 @@ def parse_zone(name: str) -> ZoneInfo:
         raise InvalidInput(f'"{name}" is not a time zone{remedy}') from None
 
 
-def _check_cron(line: str) -> None:
+def check_cron(line: str) -> None:
     if next(ticks(line, "UTC", time.time()), None) is None:
         raise InvalidInput(f'"{line}" never fires; write a cron line like "*/10 * * * *"')
 
@@ -81,7 +81,7 @@ Name = Annotated[str, _checked_by(lambda name: check_name(name, "the name"))]
 Zone = Annotated[str, _checked_by(parse_zone)]
 WindowText = Annotated[str, AfterValidator(standard_window)]
 RateText = Annotated[str, BeforeValidator(lambda rate: f"{rate}"), _checked_by(parse_rate)]
-CronLine = Annotated[str, AfterValidator(standard_cron), _checked_by(_check_cron)]
+CronLine = Annotated[str, AfterValidator(standard_cron), _checked_by(check_cron)]
 Target = Annotated[str, _checked_by(_check_target)]
 Payload = Annotated[dict[str, Any], _checked_by(lambda payload: dump_object(payload, "payload"))]
 

@@ -78,7 +78,7 @@ def _fields_of(line: str) -> list[str]:
     year = fields.pop() if is_aws or len(fields) == 7 else None
     is_quartz = len(fields) == 6 and fields[3] == "?"
     fields = ["*" if field == "?" else field for field in fields]
-    numbers = _DAY_NUMBER.findall(fields[-1])
+    numbers = _DAY_NUMBER.findall(fields[-1]) if fields else []
     if (year or is_quartz) and numbers and "0" not in numbers:
         sunday_first, monday_first = (_with_named_days(fields, first) for first in (1, 0))
         raise InvalidInput(

@@ -209,6 +209,14 @@ class ScheduleStatus:
     upcoming: list[datetime]
     last_task_id: int | None
     last_status: str | None
+    payload: dict[str, Any] = field(default_factory=dict)
+    # Whether it is in the database, and not in the configuration.
+    stored: bool = False
+    # When a processor last fired or skipped a tick.
+    last_tick: datetime | None = None
+    # The ticks that were skipped since its last task was added, and whether that is still going on.
+    skipped: int = 0
+    skipping: bool = False
 
 
 @dataclass(frozen=True)

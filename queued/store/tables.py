@@ -133,6 +133,19 @@ lanes = _table("queue_lanes", run_category=Text, seat=Integer, holder=BigInteger
 pauses = _table("queue_pauses", pattern=Text, prefix=Boolean)
 limits = _table("queue_limits", name=Text, starts=Text)
 schedules = _table("queue_schedules", name=Text, spec=Text, next_at=Instant, task_id=BigInteger)
+stored_schedules = _table(
+    "queue_stored_schedules",
+    name=Text,
+    cron=Text,
+    timezone=Text,
+    model=Text,
+    payload=Text,
+    run_category=Text,
+    next_at=Instant,
+    last_tick=Instant,
+    task_id=BigInteger,
+    skipped=BigInteger,  # ticks, since that task was added
+)
 settings = _table("queue_settings", name=Text, value=Text)
 migrations = _table("queue_migrations", version=Text, step=Text)
 # The rows of other queues' tables that `queue db import` has copied.

@@ -1,4 +1,4 @@
-"""Serves the pages that change the queue: retry, cancel, signal, pause and resume.
+"""Serves the pages that change the queue: retry, cancel, signal, pause, resume and run.
 
 GET asks for confirmation and gives the count. POST to the same address makes the change.
 """
@@ -179,6 +179,23 @@ def resume() -> Response | str:
     )
 
 
+def run() -> Response | str:
+    name = check_name(request.args.get("schedule", ""), "schedule")
+    found = next((each for each in queue().schedules(1, search=name) if each.name == name), None)
+    if found is None:
+        return _ask("Nothing to run", [f"There is no schedule {name}."])
+    if request.method == "POST":
+        task_id = queue().run_schedule(name)
+        if task_id == found.last_task_id:
+            return _report_change(f"Added nothing: task #{task_id} of {name} is unfinished.")
+        return _report_change(f"Added task #{task_id} for {name}.")
+    effects = [
+        f"This adds one {found.model} task to {found.run_category}. The next tick stays as it is.",
+        "It adds nothing while the schedule's last task is unfinished.",
+    ]
+    return _ask(f"Run {name} now?", effects, button="Run now")
+
+
 def _category() -> str:
     return check_name(request.args.get("category", ""), "category")
 
@@ -221,5 +238,5 @@ def _report_change(notice: str) -> Response:
 
 
 blueprint = Blueprint("actions", __name__)
-for _view in retry, cancel, signal, pause, resume:
+for _view in retry, cancel, signal, pause, resume, run:
     blueprint.add_url_rule(f"/{_view.__name__}", view_func=_view, methods=["GET", "POST"])

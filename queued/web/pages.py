@@ -1,5 +1,6 @@
 """Serves the overview, the errors and the schedules."""
 
+import re
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -10,6 +11,7 @@ from queued.web.charts import PERIODS, charts
 from queued.web.context import cached, queue
 
 MOST_LINES = 100
+SCHEDULES_PER_PAGE = 50
 
 blueprint = Blueprint("pages", __name__)
 
@@ -48,6 +50,17 @@ def errors() -> str:
 
 @blueprint.get("/schedules")
 def schedules() -> str:
+    search = request.args.get("search") or None
+    number = request.args.get("page", "1")
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", number):
+        raise InvalidInput("page must be a number from 1")
+    offset = (int(number) - 1) * SCHEDULES_PER_PAGE
+    found = queue().schedules(1, search=search, offset=offset, limit=SCHEDULES_PER_PAGE + 1)
     return render_template(
-        "schedules.html", schedules=queue().schedules(upcoming=1), now=datetime.now(UTC)
+        "schedules.html",
+        schedules=found[:SCHEDULES_PER_PAGE],
+        has_more=len(found) > SCHEDULES_PER_PAGE,
+        page=int(number),
+        search=search,
+        now=datetime.now(UTC),
     )

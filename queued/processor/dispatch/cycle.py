@@ -56,6 +56,9 @@ class Dispatcher:
         # The lanes as of the last commit, and the number of the latest cycle.
         self._lanes = OwnedLanes(lease.id)
         self._cycle = 0
+        # Older tables are looked at again once per poll_interval, and not in every cycle.
+        self._is_upgraded = False
+        self._check_version_at = 0.0
         self._connection_lost = False
         # A cycle whose COMMIT was sent, and not answered.
         self._in_doubt: tuple[CycleResult, OwnedLanes] | None = None
@@ -183,10 +186,14 @@ class Dispatcher:
         """Begin the transaction, and write the cycle's number. A takeover raises LeaseLost."""
         backend = self._database.backend
         self._cycle += 1
-        upgraded = schema.is_upgraded(self._database, session)
+        if not self._is_upgraded and self._check_version_at <= monotonic():
+            self._is_upgraded = schema.is_upgraded(self._database, session)
+            self._check_version_at = monotonic() + request.settings.processor.poll_interval
         backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request)
-        snapshot = processors.open_cycle(session, self._lease.id, self._cycle, has_signals=upgraded)
+        snapshot = processors.open_cycle(
+            session, self._lease.id, self._cycle, upgraded=self._is_upgraded
+        )
         may_park = self._no_parking_until <= monotonic()
         transaction = Transaction(session, backend, self._rules, snapshot.now, may_park=may_park)
         return transaction, snapshot, read_ahead

@@ -1,6 +1,6 @@
 """Does the part of a cycle that time alone calls for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.settings import Settings
-from queued.store.coordination import blocking, schedules
+from queued.store.coordination import blocking, schedules, stored_schedules
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.coordination.schedules import Tick
 from queued.store.tasks import duplicates, timers, waking
@@ -38,7 +38,7 @@ class Scheduled(NamedTuple):
     made_work: bool
     # False while there are more due or overdue tasks than one cycle takes.
     caught_up: bool
-    # The first review of the parked tasks, the check of unique keys or the delivery of signals is
+    # Ticks are due, or a first review of parked tasks, a check of keys or a delivery of signals is
     # not over. So the queue may only seem empty.
     unfinished: bool
     # When it next has something to do, on the database's clock.
@@ -58,6 +58,8 @@ class Scheduler:
         self._next_ticks: dict[str, float] = {}
         # Whether the stored schedules are known to agree with the settings and the next ticks.
         self._is_in_step = False
+        # Whether a snapshot has shown any. Until then, the tables may be too old to have them.
+        self._has_stored_schedules = False
         self._review_at = 0.0
         self._review_cursor = ""
         self._has_reviewed_all = False
@@ -66,10 +68,13 @@ class Scheduler:
         """Read the schedules again after a failed cycle, whose ticks may not have been stored."""
         self._is_in_step = False
 
-    def fire(self, transaction: Transaction, names: Iterable[str]) -> dict[str, Tick]:
+    def fire(self, transaction: Transaction, names: Collection[str]) -> dict[str, Tick]:
         """Fire those of these schedules that are due."""
         known = self._settings.schedules if self._settings else {}
-        return {
+        session, now = transaction.session, transaction.now
+        stored = set(names) - known.keys() if self._has_stored_schedules else ()
+        due = stored_schedules.lock_if_due(session, now, stored) if stored else []
+        return stored_schedules.fire(session, due, now, known) | {
             name: schedules.fire_if_due(
                 transaction.session, name, known[name], transaction.now, self._next_ticks.get(name)
             )
@@ -109,6 +114,10 @@ class Scheduler:
             timer_at = min(timer_at, transaction.now + (0 if delivery.has_more else LOCKED_RETRY))
         ticks = {} if request.closing else self._fire_schedules(transaction, request.settings)
         tick_at = inf if request.closing else min(self._next_ticks.values(), default=inf)
+        if snapshot.next_tick is not None and not request.closing:
+            fired, stored_at = self._fire_stored(transaction, request.settings, snapshot.next_tick)
+            ticks |= fired
+            tick_at = min(tick_at, stored_at)
         can_review = bool(snapshot.parked) and not self._contention.skip_locked
         unparked = can_review and self._review_parked(transaction, request.settings, lanes)
         return Scheduled(
@@ -119,6 +128,7 @@ class Scheduler:
             caught_up=expired.caught_up and promoted.caught_up,
             unfinished=checked.found_any
             or delivery.has_more
+            or tick_at <= transaction.now
             or (can_review and not self._has_reviewed_all),
             next_at=min(timer_at, tick_at, self._review_at if can_review else inf),
         )
@@ -168,6 +178,23 @@ class Scheduler:
         self._is_in_step = True
         self._next_ticks |= {name: tick.next_at for name, tick in ticks.items()}
         return ticks
+
+    def _fire_stored(
+        self, transaction: Transaction, settings: Settings, next_tick: float
+    ) -> tuple[dict[str, Tick], float]:
+        """Fire one batch of the stored schedules. Returns their ticks, and when to go on."""
+        session, now, stalled = transaction.session, transaction.now, self._stalls.schedules
+        self._has_stored_schedules = True
+        if next_tick > now:
+            return {}, next_tick
+        due = stored_schedules.lock_due(session, now, stalled)
+        self.firing |= {each.name for each in due}
+        ticks = stored_schedules.fire(session, due, now, settings.schedules)
+        next_at = stored_schedules.earliest_tick(session, stalled)
+        if next_at is None:
+            return ticks, inf
+        are_locked = next_at <= now and not due
+        return ticks, now + LOCKED_RETRY if are_locked else next_at
 
     def _review_parked(
         self, transaction: Transaction, settings: Settings, lanes: OwnedLanes

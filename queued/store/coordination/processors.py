@@ -25,7 +25,17 @@ from queued.store.coordination import problems
 from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
-from queued.store.tables import flag, lanes, pauses, processors, q, settings, signals, turns
+from queued.store.tables import (
+    flag,
+    lanes,
+    pauses,
+    processors,
+    q,
+    settings,
+    signals,
+    stored_schedules,
+    turns,
+)
 from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.timers import HAS_DEADLINE
 from queued.store.transaction import Transaction
@@ -193,7 +203,10 @@ class QueueSnapshot(NamedTuple):
     stopping: object
     paused: object
     parked: object
+    # The rest needs upgraded tables.
     new_signals: object = None
+    # The earliest tick of any stored schedule.
+    next_tick: float | None = None
 
 
 def _first(column: Any, *conditions: Any) -> Any:
@@ -212,9 +225,10 @@ _SNAPSHOT = (
     _first(q.run_category, flag(q.parked)),
 )
 _NEW_SIGNAL = select(signals.c.id).where(signals.c.delivered.is_(None))
-_SNAPSHOT_WITH_SIGNALS = (
+_UPGRADED_SNAPSHOT = (
     *_SNAPSHOT,
     _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
+    to_epoch(_first(stored_schedules.c.next_at)),
 )
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()
@@ -225,14 +239,14 @@ _TAKEN_OVER = (
 
 
 def open_cycle(
-    session: Session, processor_id: int, number: int, *, has_signals: bool = False
+    session: Session, processor_id: int, number: int, *, upgraded: bool = False
 ) -> QueueSnapshot:
     """Fence a dispatch cycle: lock the processor's row in `queue_turns`, or raise LeaseLost.
 
-    A takeover deletes that row, so no write of the cycle can come after a takeover. `has_signals`
-    says whether the tables are new enough for those.
+    A takeover deletes that row, so no write of the cycle can come after a takeover. `upgraded` says
+    whether the tables are new enough for signals and stored schedules.
     """
-    columns = _SNAPSHOT_WITH_SIGNALS if has_signals else _SNAPSHOT
+    columns = _UPGRADED_SNAPSHOT if upgraded else _SNAPSHOT
     if rows := session.backend.update_returning(
         session, _OPEN, columns, processor=processor_id, number=number
     ):

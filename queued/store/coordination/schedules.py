@@ -1,20 +1,16 @@
-"""Fires schedules, once per tick across all processors."""
+"""Fires the schedules of the configuration, once per tick across all processors."""
 
 import json
 from collections.abc import Collection, Sequence
-from datetime import datetime
 from hashlib import sha256
-from itertools import islice
-from typing import NamedTuple
-from zoneinfo import ZoneInfo
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, select, update
 
 from queued.config.settings import ScheduleSettings
-from queued.model.cron import meaning, ticks
-from queued.model.errors import InvalidInput
-from queued.model.new_task import new_task
-from queued.model.reports import ScheduleStatus
+from queued.model.cron import ticks
+from queued.model.new_task import NewTask, new_task
+from queued.model.schedule import Timing
 from queued.store.backends.base import Upsert
 from queued.store.expressions import Instant, unindexed
 from queued.store.session import Session
@@ -40,6 +36,16 @@ class Tick(NamedTuple):
     skipped_for: int | None = None
 
 
+class _History(NamedTuple):
+    """Holds the time of a schedule's last tick, and the ticks skipped since its last task.
+
+    It is kept in `queue_settings`, so that tables which are not upgraded can hold it.
+    """
+
+    last_tick: float | None = None
+    skipped: int = 0
+
+
 _NAMED = schedules.c.name == bindparam("schedule")
 _VALUES = {
     "spec": bindparam("spec"),
@@ -49,7 +55,6 @@ _VALUES = {
 _READ = select(schedules.c.spec, schedules.c.next_at, schedules.c.task_id).where(_NAMED)
 _LOCK = _READ.with_for_update()
 _WRITE = update(schedules).where(_NAMED).values(_VALUES)
-_STATUS = select(q.status).where(q.id == bindparam("task"))
 _UNFINISHED = select(q.id).where(q.id == bindparam("task"), unindexed(UNFINISHED))
 _CREATE = Upsert(schedules, {"name": bindparam("schedule"), **_VALUES})
 _ADDED_AT = select(q.created).where(q.id == bindparam("task"))
@@ -57,11 +62,11 @@ _NAMES = select(schedules.c.name)
 # A schedule that is no longer configured keeps its last task, but has no line and so no ticks.
 _RETIRE = update(schedules).where(_NAMED).values(spec=bindparam("no_spec"))
 _KEYED = stored_settings.c.name == bindparam("key")
-_LAST_NAMES = select(stored_settings.c.value).where(_KEYED)
-_STORE_NAMES = Upsert(
+_SETTING = select(stored_settings.c.value).where(_KEYED)
+_STORE_SETTING = Upsert(
     stored_settings,
-    {"name": bindparam("key"), "value": bindparam("names")},
-    update(stored_settings).where(_KEYED).values(value=bindparam("names")),
+    {"name": bindparam("key"), "value": bindparam("text")},
+    update(stored_settings).where(_KEYED).values(value=bindparam("text")),
 )
 
 
@@ -70,23 +75,37 @@ def read(session: Session, name: str) -> ScheduleRow | None:
     return ScheduleRow(*row) if row else None
 
 
-def describe(session: Session, name: str, settings: ScheduleSettings, count: int) -> ScheduleStatus:
-    """Report a schedule's last task and its next `count` firing times."""
+def is_active(session: Session, name: str) -> bool:
+    """Tell whether processors last ran with this name in their configuration."""
     stored = read(session, name)
-    now = session.now()
-    upcoming: list[datetime] = []
-    if stored and _has_same_ticks(stored.spec, settings):
-        upcoming.append(datetime.fromtimestamp(stored.next_at, ZoneInfo(settings.timezone)))
-        now = max(now, stored.next_at)
-    upcoming += islice(ticks(settings.cron, settings.timezone, now), count - len(upcoming))
-    task_id = stored.task_id if stored else None
-    return ScheduleStatus(
-        name=name,
+    return bool(stored and stored.spec)
+
+
+def describe(session: Session, name: str, settings: ScheduleSettings) -> dict[str, Any]:
+    """Describe a schedule in the form of a row of `queue_stored_schedules`."""
+    stored = read(session, name)
+    return {
+        "name": name,
         **settings.model_dump(include={"cron", "timezone", "model", "run_category"}),
-        upcoming=upcoming,
-        last_task_id=task_id,
-        last_status=session.value(_STATUS, task=task_id),
-    )
+        "payload": _task(settings)["payload"],
+        "next_at": stored.next_at if stored and _has_same_ticks(stored.spec, settings) else None,
+        "task_id": stored.task_id if stored else None,
+        **_history(session, name)._asdict(),
+        "stored": False,
+    }
+
+
+def _history(session: Session, name: str) -> _History:
+    text = session.value(_SETTING, key=f"ticks:{name}")
+    return _History(*json.loads(text)) if text else _History()
+
+
+def _store_history(session: Session, name: str, history: _History) -> None:
+    session.backend.upsert(session, _STORE_SETTING, key=f"ticks:{name}", text=json.dumps(history))
+
+
+def _task(settings: ScheduleSettings) -> NewTask:
+    return new_task(settings.model_dump(include={"model", "payload", "run_category"}))
 
 
 def _spec(settings: ScheduleSettings) -> str:
@@ -95,13 +114,8 @@ def _spec(settings: ScheduleSettings) -> str:
 
 def _has_same_ticks(spec: str, settings: ScheduleSettings) -> bool:
     """Tell whether a stored line and zone are the schedule's, however the line is spelt."""
-    if spec == _spec(settings):
-        return True
     cron, _, timezone = spec.rpartition(" ")
-    try:
-        return timezone == settings.timezone and meaning(cron) == meaning(settings.cron)
-    except InvalidInput:
-        return False
+    return Timing(cron, timezone).has_same_ticks(Timing(settings.cron, settings.timezone))
 
 
 def retire_removed(session: Session, names: Collection[str], categories: Sequence[str]) -> None:
@@ -112,14 +126,14 @@ def retire_removed(session: Session, names: Collection[str], categories: Sequenc
     """
     key = f"schedules:{sha256(json.dumps(list(categories)).encode()).hexdigest()[:32]}"
     current = json.dumps(sorted(names))
-    stored = session.value(_LAST_NAMES, key=key)
+    stored = session.value(_SETTING, key=key)
     if stored == current:
         return
     if stored is not None:
         before = json.loads(stored)
     else:
         before = [] if categories else session.values(_NAMES)
-    session.backend.upsert(session, _STORE_NAMES, key=key, names=current)
+    session.backend.upsert(session, _STORE_SETTING, key=key, text=current)
     for name in sorted(set(before).difference(names)):
         session.run(_RETIRE, schedule=name, no_spec="")
 
@@ -157,8 +171,23 @@ def fire_if_due(
     elif unfinished := session.value(_UNFINISHED, task=stored.task_id):
         tick = Tick(upcoming, skipped_for=unfinished)
     else:
-        task = new_task(settings.model_dump(include={"model", "payload", "run_category"}))
-        tick = Tick(upcoming, added=adding.add(session, task))
+        tick = Tick(upcoming, added=adding.add(session, _task(settings)))
+    if is_due:
+        skipped = _history(session, name).skipped + 1 if tick.skipped_for else 0
+        _store_history(session, name, _History(now, skipped))
     task_id = tick.added or stored.task_id
     session.run(_WRITE, schedule=name, spec=spec, next_at=upcoming, task_id=task_id)
     return tick
+
+
+def run_now(session: Session, name: str, settings: ScheduleSettings) -> int:
+    """Add the schedule's task, unless its last one is unfinished. Returns the id of either."""
+    # Without a line, the schedule is still new to the first processor that sees it.
+    session.backend.upsert(session, _CREATE, schedule=name, spec="", next_at=0.0, task_id=None)
+    stored = ScheduleRow(*session.rows(_LOCK, schedule=name)[0])
+    if unfinished := session.value(_UNFINISHED, task=stored.task_id):
+        return int(unfinished)
+    task_id = adding.add(session, _task(settings))
+    session.run(_WRITE, schedule=name, **stored._replace(task_id=task_id)._asdict())
+    _store_history(session, name, _history(session, name)._replace(skipped=0))
+    return task_id

@@ -16,6 +16,7 @@ def steps(target: Target) -> list[Step]:
         _create_migrations_table(target),
         _create_imports_table(target),
         _create_checkpoint_tables(target),
+        _create_stored_schedules_table(target),
     ]
 
 
@@ -91,3 +92,20 @@ def _create_checkpoint_tables(target: Target) -> Step:
         ),
     ]
     return Step(VERSION, "create queue_signals and queue_checkpoints", statements)
+
+
+def _create_stored_schedules_table(target: Target) -> Step:
+    table = "queue_stored_schedules"
+    columns = {
+        **dict.fromkeys(("cron", "timezone", "model", "payload", "run_category"), Kind.TEXT),
+        **dict.fromkeys(("next_at", "last_tick"), Kind.INSTANT),
+        **dict.fromkeys(("task_id", "skipped"), Kind.INTEGER),
+    }
+    checks = [f"{name} IS NOT NULL" for name in columns if name not in ("last_tick", "task_id")]
+    # Nobody uses the table yet, so its index needs no step of its own.
+    new = target._replace(in_use=False)
+    statements = [
+        *create_table(new, table, key={"name": Kind.NAME}, columns=columns, checks=checks),
+        *create_index(new, table, f"{table}_due", ["next_at"]),
+    ]
+    return Step(VERSION, f"create {table}", statements)
