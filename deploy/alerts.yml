@@ -49,6 +49,24 @@ groups:
         annotations:
           summary: "Over a tenth of the trials in {{ $labels.category }} fail."
 
+      - alert: QueuedServiceSlower
+        expr: >-
+          histogram_quantile(0.95, rate(queued_service_run_seconds_bucket[15m])) > 1
+          and histogram_quantile(0.95, rate(queued_service_run_seconds_bucket[15m]))
+          > 3 * histogram_quantile(0.95, rate(queued_service_run_seconds_bucket[6h] offset 1h))
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }} takes over three times as long as it did."
+
+      - alert: QueuedServiceFailing
+        expr: >-
+          rate(queued_service_failures_total[10m]) / rate(queued_service_run_seconds_count[10m]) > 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Most runs of {{ $labels.service }} fail."
+
       - alert: QueuedEventsUnsent
         expr: queued_unsent_events > 0 and deriv(queued_unsent_events[10m]) >= 0
         for: 15m

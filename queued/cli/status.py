@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 @click.command()
 @options.category
 @click.option("--no-fold", is_flag=True, help="Give every category a line of its own.")
+@click.option(
+    "--exact", is_flag=True, help="Count the finished tasks now, even if they are very many."
+)
 @click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
 @click.option(
     "--interval", type=options.DURATION, default="2s", help="How often to look. Default: 2s."
@@ -29,7 +32,13 @@ if TYPE_CHECKING:
 @options.as_json
 @click.pass_obj
 def status(
-    app: App, category: str | None, no_fold: bool, watch: bool, interval: float, as_json: bool
+    app: App,
+    category: str | None,
+    no_fold: bool,
+    exact: bool,
+    watch: bool,
+    interval: float,
+    as_json: bool,
 ) -> None:
     """Count the tasks in each category, and list the processors.
 
@@ -44,7 +53,7 @@ def status(
     from queued.cli.tables import draw
 
     def read() -> QueueStatus:
-        return app.queue.status(category, fold=not no_fold)
+        return app.queue.status(category, fold=not no_fold, exact=exact)
 
     if watch:
         try:

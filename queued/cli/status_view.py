@@ -15,6 +15,9 @@ def describe(status: QueueStatus) -> list[RenderableType]:
     sections = [
         [_categories(status.categories) if status.categories else text("There are no tasks.")],
     ]
+    if status.finished_as_of:
+        as_of = f"Complete and Cancelled are as of {utc(status.finished_as_of)}"
+        sections[0].append(text(f"{as_of}; --exact counts them again.", "dim"))
     if status.processors:
         sections.append([_processors(status.processors)])
     elif not any("No live processor" in note for note in status.notes):

@@ -168,6 +168,7 @@ class AsyncQueue:
     run_schedule = _in_thread(Queue.run_schedule)
     activity = _in_thread(Queue.activity)
     totals = _in_thread(Queue.totals)
+    timings = _in_thread(Queue.timings)
     pause = _in_thread(Queue.pause)
     resume = _in_thread(Queue.resume)
     cleanup = _in_thread(Queue.cleanup)

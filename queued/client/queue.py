@@ -26,6 +26,7 @@ from queued.model.reports import (
     ProcessorStatus,
     QueueStatus,
     ScheduleStatus,
+    ServiceTimings,
     TaskDetails,
 )
 from queued.model.rules import Rules
@@ -33,10 +34,10 @@ from queued.model.selection import Filters, Selection, check_id
 from queued.model.task import TaskRecord, Trial, is_final
 from queued.model.times import Duration, Moment, parse_past
 from queued.model.values import check_integer, check_name, dump_json
-from queued.store import activity
+from queued.store import activity, schema, timings
 from queued.store.coordination import blocking, processors
 from queued.store.database import Database
-from queued.store.queries import details, search, status
+from queued.store.queries import details, finished, search, status
 from queued.store.session import Session
 from queued.store.tasks import bulk, pruning
 
@@ -222,14 +223,19 @@ class Queue:
             raise TaskNotFound(task_id)
         return found
 
-    def status(self, category: str | None = None, *, fold: Grouping = True) -> QueueStatus:
+    def status(
+        self, category: str | None = None, *, fold: Grouping = True, exact: bool = False
+    ) -> QueueStatus:
         """Count the tasks per category.
 
         Many categories with one prefix share a line, unless `fold` is False. With "configured",
-        there is a line per `[categories]` entry and one "other".
+        there is a line per `[categories]` entry and one "other". Very many finished tasks are
+        counted as of `finished_as_of`, unless `exact` is set.
         """
         category = None if category is None else check_name(category, "category")
         rules = self._rules()
+        if category is None and fold:
+            return status.whole_status(self._database, rules, fold=fold, exact=exact)
         with self._database.session() as session:
             return status.status(session, rules, category, fold=fold)
 
@@ -281,6 +287,17 @@ class Queue:
         """Count all outcomes ever, by category pattern. `cleanup` does not lower the counts."""
         with self._database.session() as session:
             return activity.totals(session)
+
+    def timings(self, minutes: int | None = None, *, ago: int = 0) -> builtins.list[ServiceTimings]:
+        """Return each service's times: of all time, or of so many minutes, `ago` minutes ago.
+
+        Minutes are rounded to tens, and two days are kept.
+        """
+        minutes = None if minutes is None else check_integer(minutes, "minutes", minimum=1)
+        ago = check_integer(ago, "ago", minimum=0)
+        with self._database.session() as session:
+            is_kept = schema.is_upgraded(self._database, session)
+            return timings.read(session, minutes, ago) if is_kept else []
 
     # Changing
 
@@ -339,6 +356,8 @@ class Queue:
             deleted += count
             if not dry_run:
                 database.yield_write_lock()
+        if deleted and not dry_run:
+            database.write(finished.forget)
         if refused:
             root, error = next(iter(refused.items()))
             logging.getLogger("queued").warning(

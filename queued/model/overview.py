@@ -3,11 +3,12 @@
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Literal, NamedTuple
 
-from queued.model.patterns import is_prefix, matches
+from queued.model.patterns import family_prefix, is_prefix, matches
 from queued.model.reports import CategoryStatus, ProcessorStatus
 from queued.model.rules import Rules
 from queued.model.task import Status
@@ -19,23 +20,41 @@ Grouping = bool | Literal["configured"]
 MAX_UNFOLDED = 10
 MAX_LINES = 100
 _BACKLOG = 5
+# The label of the categories that no pattern in the configuration matches.
+OTHER = "other"
 
 # Up to the first colon, else up to the first digit.
 _STEM = re.compile(r"[^:]*:|\D*")
 
 
 class CategoryCounts(NamedTuple):
-    """Holds the number of tasks in each status, for one category."""
+    """Holds the number of tasks in each status, for one category or for a group of them."""
 
     name: str
-    pending: int
-    processing: int
-    complete: int
-    error: int
-    cancelled: int
+    pending: int = 0
+    processing: int = 0
+    complete: int = 0
+    error: int = 0
+    cancelled: int = 0
     # The tasks that wait and are due, and since when the first of them has been.
-    due: int
-    due_since: float | None
+    due: int = 0
+    due_since: float | None = None
+    # A group has only finished tasks, and is named by its prefix. These are its number of
+    # categories, and the `[categories]` entry that applies to them.
+    members: int = 0
+    pattern: str | None = None
+
+
+def merged(counts: Iterable[CategoryCounts]) -> list[CategoryCounts]:
+    """Add up the counts of each category that is listed more than once."""
+    by_name: dict[tuple[str, str | None], CategoryCounts] = {}
+    for each in counts:
+        if earlier := by_name.get((each.name, each.pattern)):
+            sums = map(add, earlier[1:7], each[1:7])
+            due_since = min(filter(None, (earlier.due_since, each.due_since)), default=None)
+            each = CategoryCounts._make((each.name, *sums, due_since, 0, None))
+        by_name[each.name, each.pattern] = each
+    return list(by_name.values())
 
 
 @dataclass
@@ -62,7 +81,8 @@ class Overview:
         if fold == "configured":
             by_pattern: dict[str, list[CategoryCounts]] = defaultdict(list)
             for category in categories:
-                by_pattern[self.rules.category(category.name).pattern or "other"].append(category)
+                pattern = category.pattern or self.rules.category(category.name).pattern
+                by_pattern[pattern or OTHER].append(category)
             groups = list(by_pattern.items())
         else:
             groups = _folded(categories, within) if fold else [(c.name, [c]) for c in categories]
@@ -128,18 +148,28 @@ class Overview:
         return name in self.held or self._is_paused(name) or bool(closed)
 
     def _line(self, label: str, group: Sequence[CategoryCounts]) -> CategoryStatus:
-        names, *counts, _, due_since = zip(*group, strict=True)
+        names, *counts, _, due_since, members, _ = zip(*group, strict=True)
+        size = _size(group) if any(members) else len(names)
+        paused = sum(map(self._is_paused, names)) if self.pauses else 0
         oldest = min(filter(None, due_since), default=None)
         openings = filter(None, map(self._opens_at, names)) if self._closed else ()
         return CategoryStatus(
             run_category=label,
-            categories=len(names),
+            categories=size,
             counts={str(status): sum(each) for status, each in zip(Status, counts, strict=True)},
             oldest_wait=None if oldest is None else max(0.0, self.now - oldest),
-            paused=sum(map(self._is_paused, names)) if self.pauses else 0,
+            paused=size if paused == len(names) else paused,
             held=len(self.held.intersection(names)),
             opens_at=from_epoch(min(openings, default=None)),
         )
+
+
+def _size(line: Sequence[CategoryCounts]) -> int:
+    """Count the categories of a line with groups. One of a group's family is taken to be in it."""
+    families = {each.name[:-1] for each in line if each.members}
+    singles = [each.name for each in line if not each.members]
+    outside = sum(family_prefix(name) not in families for name in singles)
+    return max(len(singles), outside + sum(each.members for each in line))
 
 
 def _folded(
@@ -149,12 +179,13 @@ def _folded(
     prefix = (within or "").removesuffix("*")
     by_prefix: dict[str, list[CategoryCounts]] = defaultdict(list)
     for category in categories:
-        stem = _STEM.match(category.name, len(prefix))
-        by_prefix[category.name[: stem.end()] if stem else prefix].append(category)
+        name = category.name[:-1] if category.members else category.name
+        stem = _STEM.match(name, len(prefix))
+        by_prefix[name[: stem.end()] if stem else prefix].append(category)
     groups: list[tuple[str, list[CategoryCounts]]] = []
     rest: list[CategoryCounts] = []
     for stem_text, members in by_prefix.items():
-        if len(members) <= MAX_UNFOLDED:
+        if len(members) <= MAX_UNFOLDED and not any(each.members for each in members):
             groups += [(category.name, [category]) for category in members]
         elif stem_text == prefix:
             rest += members

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from queued.model.histogram import Histogram
 from queued.model.patterns import matches
 from queued.model.task import TaskRecord, Trial
 
@@ -85,6 +86,23 @@ class QueueStatus:
     unsent_messages: int
     # Things worth knowing, as sentences.
     notes: list[str]
+    # When the Complete and Cancelled tasks were counted, if not just now. Other counts are exact.
+    finished_as_of: datetime | None = None
+
+
+@dataclass(frozen=True)
+class ServiceTimings:
+    """Says how long one service's tasks ran and waited, and how many of their runs failed."""
+
+    model: str
+    failed: int
+    run: Histogram
+    # From when a task was due until its first start.
+    wait: Histogram
+
+    @property
+    def failure_rate(self) -> float:
+        return self.failed / max(1, self.run.count)
 
 
 @dataclass(frozen=True)

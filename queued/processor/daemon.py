@@ -16,7 +16,12 @@ from queued.model.batch import Batch, StatusChange, unstarted
 from queued.model.errors import ConfigError, DatabaseError, LeaseLost
 from queued.model.rules import Rules
 from queued.processor.background.listener import Listener
-from queued.processor.background.maintenance import Maintenance, Pruner
+from queued.processor.background.maintenance import (
+    RECOUNT_INTERVAL,
+    Maintenance,
+    Pruner,
+    recount_finished,
+)
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.broker import RabbitMQService
 from queued.processor.dispatch.loop import DispatchLoop
@@ -274,6 +279,8 @@ class Daemon:
         )
         threads.repeat("rescuer", partial(self._rescuer.check_peers, threads.health))
         threads.repeat("maintenance", maintenance.step, first_after=0.5)
+        recount = partial(recount_finished, database, self._settings)
+        threads.repeat("counter", recount, first_after=RECOUNT_INTERVAL / 2)
         threads.repeat("pruner", Pruner(database, self._settings, self._log).step)
         if database.notifier.can_listen:
             listener = Listener(database, self._heartbeat, self._on_write, self._log)

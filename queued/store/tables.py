@@ -22,6 +22,7 @@ from sqlalchemy import (
 )
 
 from queued.model.execution import CHILDREN_HOOK, CLEANUP
+from queued.model.histogram import BUCKETS
 from queued.store.expressions import Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
@@ -161,6 +162,14 @@ activity = _table(
     waited=Double,
     waits=BigInteger,
 )
+# One column for each bucket of the two histograms.
+TIMING_FIGURES = {
+    "failed": BigInteger,
+    "run_seconds": Double,
+    "wait_seconds": Double,
+    **{f"{kind}_{n}": BigInteger for kind in ("run", "wait") for n in range(BUCKETS)},
+}
+timings = _table("queue_timings", minute=BigInteger, model=Text, **TIMING_FIGURES)
 
 # The columns of `queue`. Nearly every statement names several, so this is the one short alias.
 q = queue.c

@@ -14,7 +14,7 @@ from werkzeug.exceptions import (
 from queued.client.queue import Queue
 from queued.model.errors import InvalidInput, QueuedError, TaskNotFound
 from queued.model.task import Status
-from queued.web import actions, formats, monitoring, navigation, pages, tasks
+from queued.web import actions, formats, monitoring, navigation, pages, services, tasks
 from queued.web.access import Access, Authorize
 from queued.web.context import attach
 
@@ -43,7 +43,7 @@ def create_app(
     )
     attach(app, queue)
     Access(password, authorize, allowed_hosts, read_only).install(app)
-    for module in pages, tasks, actions, monitoring:
+    for module in pages, services, tasks, actions, monitoring:
         app.register_blueprint(module.blueprint)
     app.register_error_handler(QueuedError, _queued_error_page)
     app.register_error_handler(HTTPException, _error_page)

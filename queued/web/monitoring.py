@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import accumulate
 
 from flask import Blueprint, Response, abort, current_app
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    SummaryMetricFamily,
+)
 
 from queued.model.errors import QueuedError
-from queued.model.reports import Activity, CategoryStatus, ProcessorStatus
+from queued.model.histogram import BOUNDS
+from queued.model.reports import Activity, CategoryStatus, ProcessorStatus, ServiceTimings
 from queued.web.context import cached, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -31,7 +39,12 @@ def health() -> Response:
 def metrics() -> Response:
     status = cached("metrics", lambda: queue().status(fold="configured")).value
     collector = _Collector(
-        status.categories, queue().totals(), queue().processors(), status.unsent_messages
+        status.categories,
+        queue().totals(),
+        queue().timings(),
+        queue().processors(),
+        status.unsent_messages,
+        status.finished_as_of,
     )
     return Response(generate_latest(collector), content_type=_TEXT_FORMAT)
 
@@ -45,12 +58,21 @@ class _Collector:
 
     lines: list[CategoryStatus]
     totals: Mapping[str, Activity]
+    timings: list[ServiceTimings]
     processors: list[ProcessorStatus]
     unsent_events: int
+    finished_as_of: datetime | None
 
     def collect(self) -> Iterator[Metric]:
         yield from self._backlog()
         yield from self._outcomes()
+        yield from self._services()
+        age = datetime.now(UTC) - self.finished_as_of if self.finished_as_of else timedelta()
+        yield GaugeMetricFamily(
+            "queued_finished_age_seconds",
+            "The age of the Complete and Cancelled counts in queued_tasks.",
+            max(0, age.total_seconds()),
+        )
         alive = [processor for processor in self.processors if processor.alive]
         workers = sum(processor.workers for processor in alive)
         yield GaugeMetricFamily("queued_processors", "Live processors.", len(alive))
@@ -93,6 +115,22 @@ class _Collector:
             for reason, applies in reasons.items():
                 blocked.add_metric([line.run_category, reason], int(bool(applies)))
         return [tasks, wait, blocked]
+
+    def _services(self) -> list[Metric]:
+        labels = ["service"]
+        run = HistogramMetricFamily("queued_service_run_seconds", "Time per run.", labels=labels)
+        wait = HistogramMetricFamily(
+            "queued_service_wait_seconds", "Time from due to the first start.", labels=labels
+        )
+        failures = CounterMetricFamily("queued_service_failures", "Failed runs.", labels=labels)
+        for each in self.timings:
+            for family, histogram in (run, each.run), (wait, each.wait):
+                buckets = zip(
+                    [*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True
+                )
+                family.add_metric([each.model], list(buckets), histogram.seconds)
+            failures.add_metric([each.model], each.failed)
+        return [run, wait, failures]
 
     def _outcomes(self) -> list[Metric]:
         outcomes = CounterMetricFamily(

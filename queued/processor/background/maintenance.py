@@ -1,4 +1,4 @@
-"""Does the daemon's housekeeping: it stores the metrics, and deletes old tasks."""
+"""Does the daemon's housekeeping: it stores the metrics, and counts and deletes finished tasks."""
 
 from collections.abc import Callable, Iterator
 from time import monotonic
@@ -10,11 +10,15 @@ from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.settings import Settings
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
+from queued.store.queries import finished
 from queued.store.tasks import pruning
 
 _INTERVAL = 2.0
 _LONGEST_PRUNING_INTERVAL = 60.0
 _LONGEST_REFUSAL_MEMORY = 3600.0
+RECOUNT_INTERVAL = 60.0
+# A count is kept for this many times as long as it took, so counting uses 0.5% of one connection.
+_KEPT_PER_SECOND_SPENT = 200
 # However short `keep_finished` is: a signal may be sent long before its wait begins.
 _SIGNALS_KEPT = 30 * 86400.0
 
@@ -46,6 +50,16 @@ class Maintenance:
         if lease:
             self._metrics.store(self._connection, lease.transaction_options())
         return min(_INTERVAL, self._settings().processor.poll_interval)
+
+
+def recount_finished(database: Database, settings: Callable[[], Settings]) -> float:
+    """Renew the kept count of finished tasks, if there is one and it is old."""
+    with database.session() as session:
+        kept = finished.read(session)
+        now = session.now()
+    if kept and now - kept.at > max(RECOUNT_INTERVAL, kept.seconds * _KEPT_PER_SECOND_SPENT):
+        finished.recount(database, settings().rules)
+    return RECOUNT_INTERVAL / 2
 
 
 class Pruner:

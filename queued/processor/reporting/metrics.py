@@ -2,75 +2,116 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
+from operator import add, sub
 from time import monotonic
 
 from queued.logs import make_logger
-from queued.model.batch import StatusChange
+from queued.model.batch import LaneResult, StatusChange
 from queued.model.errors import Refused
-from queued.model.execution import CLEANUP
+from queued.model.execution import CLEANUP, OutcomeKind
+from queued.model.histogram import Histogram
 from queued.model.outage import LogThrottle
+from queued.model.overview import OTHER
 from queued.model.rules import Rules
 from queued.processor.dispatch.messages import CycleResult
-from queued.store import activity
+from queued.store import activity, schema, timings
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 
-# The label of the categories that no pattern in the configuration matches.
-_OTHER = "other"
-_COMPLETED, _FAILED, _DURATION, _WAITED, _WAITS = range(len(activity.FIGURES))
-_duration_of = attrgetter("duration")
-_due_of = attrgetter("due")
+_FAILURES = OutcomeKind.RAISED, OutcomeKind.FAILED_PERMANENTLY, OutcomeKind.DIED
+
+
+class _Sums(dict[str, list[float]]):
+    """Adds up lists of figures, by label."""
+
+    def add(self, label: str, figures: Sequence[float]) -> None:
+        self[label] = list(map(add, self[label], figures)) if label in self else list(figures)
+
+    def take_off(self, stored: "_Sums") -> None:
+        for label, figures in stored.items():
+            self[label] = list(map(sub, self[label], figures))
+            if not any(self[label]):
+                del self[label]
 
 
 class MetricsBuffer:
-    """Adds up figures by category pattern until they are stored. Any thread may use it."""
+    """Adds up figures by category pattern and by service until they are stored.
+
+    Any thread may use it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._warnings = LogThrottle(60, monotonic)
-        self._figures: dict[str, list[float]] = defaultdict(lambda: [0] * len(activity.FIGURES))
+        # In the order of activity.FIGURES, and of TIMING_FIGURES.
+        self._by_pattern = _Sums()
+        self._by_service = _Sums()
 
     def add_cycle(self, result: CycleResult) -> None:
         rules = result.request.settings.rules
+        results: dict[str, list[LaneResult]] = defaultdict(list)
+        if rules.categories:
+            for each in result.stored.results.values():
+                results[_label(rules, each.claim.lane[0])].append(each)
+            completed = Counter[str]()
+            for name, count in Counter([row.run_category for row, _ in result.completed]).items():
+                completed[_label(rules, name)] += count
+        else:
+            results[OTHER] = list(result.stored.results.values())
+            completed = Counter({OTHER: len(result.completed)})
         with self._lock:
-            for claim, started, outcomes, _, _ in result.stored.results.values():
-                figures = self._of(rules, claim.lane[0])
-                figures[_DURATION] += sum(map(_duration_of, outcomes))
-                if started and not started[0].number_of_trials:
-                    waited = claim.claimed_at * len(started) - sum(map(_due_of, started))
-                    figures[_WAITED] += max(0, waited)
-                    figures[_WAITS] += len(started)
-            for name, count in Counter(row.run_category for row, _ in result.completed).items():
-                self._of(rules, name)[_COMPLETED] += count
+            for label, group in results.items():
+                self._add_times(rules, label, group)
+            for label, count in (+completed).items():
+                self._by_pattern.add(label, (count, 0, 0, 0, 0))
         self.add_changes(rules, result.changes)
 
     def add_changes(self, rules: Rules, changes: Iterable[StatusChange]) -> None:
         with self._lock:
             for change in changes:
                 if change.phase != CLEANUP and change.status in ("Complete", "Error"):
-                    figure = _COMPLETED if change.status == "Complete" else _FAILED
-                    self._of(rules, change.category)[figure] += 1
+                    figures = change.status == "Complete", change.status == "Error", 0, 0, 0
+                    self._by_pattern.add(_label(rules, change.category), list(map(int, figures)))
 
     def store(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
         """Commit the figures, and then take them off, so that an outage loses none."""
         with self._lock:
-            stored = {label: list(figures) for label, figures in self._figures.items()}
-        if not stored:
+            by_pattern, by_service = _Sums(self._by_pattern), _Sums(self._by_service)
+        if not (by_pattern or by_service):
             return
         try:
             with connection.transaction(options) as session:
-                activity.add(session, stored)
+                activity.add(session, by_pattern)
+                if by_service and schema.is_upgraded(connection.database, session):
+                    timings.add(session, by_service)
         except Refused as error:
             if self._warnings.allows("refused"):
                 make_logger().warning("metrics dropped", reason=str(error))
         with self._lock:
-            for label, figures in stored.items():
-                left = [now - then for now, then in zip(self._figures[label], figures, strict=True)]
-                self._figures[label] = left
-                if not any(left):
-                    del self._figures[label]
+            self._by_pattern.take_off(by_pattern)
+            self._by_service.take_off(by_service)
 
-    def _of(self, rules: Rules, category: str) -> list[float]:
-        return self._figures[rules.category(category).pattern or _OTHER]
+    def _add_times(self, rules: Rules, label: str, results: Iterable[LaneResult]) -> None:
+        """Count how long each start ran, and how long each task waited for its first."""
+        times: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+        failures: list[str] = []
+        for claim, started, outcomes, _, _ in results:
+            claimed_at = claim.claimed_at
+            for row, outcome in zip(started, outcomes):  # noqa: B905 (a keyword makes zip slow)
+                durations, waits = times[row.model]
+                durations.append(outcome.duration)
+                if not row.number_of_trials:
+                    waits.append(claimed_at - row.due if claimed_at > row.due else 0.0)
+                if outcome.kind and outcome.kind in _FAILURES:
+                    failures.append(row.model)
+        failed = Counter(failures)
+        for model, (durations, waits) in times.items():
+            run, wait = Histogram.of(durations), Histogram.of(waits)
+            self._by_pattern.add(label, (0, 0, run.seconds, wait.seconds, wait.count))
+            service = model if model in rules.services else OTHER
+            self._by_service.add(service, timings.figures_of(failed[model], run, wait))
+
+
+def _label(rules: Rules, category: str) -> str:
+    return rules.category(category).pattern or OTHER

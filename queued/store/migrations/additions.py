@@ -15,6 +15,7 @@ def steps(target: Target) -> list[Step]:
     return [
         _create_migrations_table(target),
         _create_imports_table(target),
+        _create_timings_table(target),
         _create_checkpoint_tables(target),
         _create_stored_schedules_table(target),
     ]
@@ -34,6 +35,14 @@ def _create_migrations_table(target: Target) -> Step:
         # Roles that were granted the released tables alone must be able to see what has run.
         statements.append(f"GRANT SELECT ON {table} TO PUBLIC")
     return Step(VERSION, "create queue_migrations", statements)
+
+
+def _create_timings_table(target: Target) -> Step:
+    buckets = {f"{kind}_{n}": Kind.INTEGER for kind in ("run", "wait") for n in range(18)}
+    columns = {"failed": Kind.INTEGER, "run_seconds": Kind.NUMBER, "wait_seconds": Kind.NUMBER}
+    key = {"minute": Kind.INTEGER, "model": Kind.NAME}
+    statements = create_table(target, "queue_timings", key=key, columns=columns | buckets)
+    return Step(VERSION, "create queue_timings", statements)
 
 
 def _create_imports_table(target: Target) -> Step:

@@ -1,20 +1,27 @@
-"""Counts the tasks for `queue status`, in one pass over the table."""
+"""Counts the tasks for `queue status`."""
 
+import contextlib
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from sqlalchemy import case, func, select
+from sqlalchemy import case, func, literal_column, null, select, union_all
 
-from queued.model.overview import CategoryCounts, Grouping, Overview
+from queued.model.errors import DatabaseError
+from queued.model.execution import WAITING
+from queued.model.overview import CategoryCounts, Grouping, Overview, merged
 from queued.model.reports import ProcessorStatus, QueueStatus
 from queued.model.rules import Rules
 from queued.model.task import Status
+from queued.model.times import from_epoch
 from queued.store import outbox
 from queued.store.coordination import blocking, lanes, problems, processors
-from queued.store.expressions import sql_literal
+from queued.store.database import Database
+from queued.store.expressions import sql_literal, unindexed
+from queued.store.queries import finished
+from queued.store.queries.finished import FinishedCount
 from queued.store.queries.search import in_category
 from queued.store.session import Session, as_named
-from queued.store.tables import HOLDING, NOW, q
+from queued.store.tables import HOLDING, NOW, READY, UNFINISHED, flag, q, queue
 
 _PENDING = q.status == sql_literal("Pending")
 _ERROR = q.status == sql_literal("Error")
@@ -26,14 +33,48 @@ _COUNTS = select(
     *(func.count().filter(q.status == sql_literal(status)) for status in Status),
     func.count().filter(_IS_DUE),
     func.min(_DUE_SINCE).filter(_IS_DUE),
+    literal_column("0"),
+    null(),
 ).group_by(q.run_category)
+_IS_OPEN = unindexed(_PENDING | (q.status == sql_literal("Processing")))
+_IS_UNCLAIMED = unindexed(q.holder.is_(None))
+_IS_UNTIMED = unindexed(q.run_at.is_(None))
+_OPEN_PARENTS = (
+    select(q.parent_id).where(q.parent_id.is_not(None), UNFINISHED).distinct().subquery("parents")
+)
+# Each part has an index. Together they hold every task that is not Complete or Cancelled, once.
+_UNFINISHED_COUNTS = union_all(
+    _COUNTS.where(_ERROR),
+    _COUNTS.where(READY, _IS_OPEN),
+    _COUNTS.where(q.holder.is_not(None), _IS_OPEN),
+    _COUNTS.where(q.run_at.is_not(None), _IS_UNCLAIMED, _IS_OPEN),
+    _COUNTS.where(flag(q.parked), _IS_UNCLAIMED, _IS_UNTIMED, _IS_OPEN),
+    _COUNTS.select_from(_OPEN_PARENTS.join(queue, q.id == _OPEN_PARENTS.c.parent_id)).where(
+        unindexed((q.step == sql_literal(WAITING)) & (q.status == sql_literal("Processing"))),
+        unindexed(~flag(q.parked)),
+        _IS_UNCLAIMED,
+        _IS_UNTIMED,
+    ),
+)
 _HELD = select(q.run_category).where(HOLDING)
 
 
-def status(session: Session, rules: Rules, category: str | None, *, fold: Grouping) -> QueueStatus:
+def status(
+    session: Session,
+    rules: Rules,
+    category: str | None,
+    *,
+    fold: Grouping,
+    kept: FinishedCount | None = None,
+) -> QueueStatus:
+    """Describe the queue. Given a count of its finished tasks, it reads only the others."""
     now = session.now()
     chosen = [] if category is None else [in_category(category)]
-    counts = as_named(CategoryCounts, session.rows(_COUNTS.where(*chosen), now=now))
+    if kept:
+        unfinished = as_named(CategoryCounts, session.rows(_UNFINISHED_COUNTS, now=now))
+        counts = merged([*kept.groups, *unfinished])
+    else:
+        counts = as_named(CategoryCounts, session.rows(_COUNTS.where(*chosen), now=now))
     holding = session.values(_HELD.where(*chosen))
     held = {name for name in holding if rules.category(name).on_error == "hold"}
     overview = Overview(rules, now, blocking.all_pauses(session), held)
@@ -44,7 +85,23 @@ def status(session: Session, rules: Rules, category: str | None, *, fold: Groupi
         paused=list(overview.pauses),
         unsent_messages=outbox.count_unsent(session),
         notes=overview.notes(counts, registered, complete=category is None),
+        finished_as_of=from_epoch(kept.at) if kept else None,
     )
+
+
+def whole_status(database: Database, rules: Rules, *, fold: Grouping, exact: bool) -> QueueStatus:
+    """Describe all categories, with the kept count of finished tasks if they are very many."""
+    with database.session() as session:
+        kept = finished.read(session)
+    if kept and not exact and (fold is True or kept.patterns == sorted(rules.categories)):
+        return database.read(lambda each: status(each, rules, None, fold=fold, kept=kept))
+    with database.session() as session:
+        found = status(session, rules, None, fold=fold)
+    total = sum(line.counts["Complete"] + line.counts["Cancelled"] for line in found.categories)
+    if kept or total >= finished.MANY:
+        with contextlib.suppress(DatabaseError):  # A reader need not have the right to write.
+            finished.recount(database, rules)
+    return found
 
 
 def processor_statuses(session: Session) -> list[ProcessorStatus]:

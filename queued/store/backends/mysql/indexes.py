@@ -43,6 +43,8 @@ _BY_CONDITION = [
         Index("queue_deadlines", "open_deadline", "deadline"),
     ),
     (q.status == sql_literal("Error"), Index("queue_errors", "is_error")),
+    (q.parent_id.is_not(None) & UNFINISHED, _OPEN_CHILDREN),
+    (q.holder.is_not(None), _CLAIMED),
 ]
 
 
