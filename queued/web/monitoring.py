@@ -140,7 +140,7 @@ class _Collector:
             "queued_duration_seconds", "Time spent running.", labels=["category"]
         )
         wait = SummaryMetricFamily(
-            "queued_wait_seconds", "Time until the first start, sampled.", labels=["category"]
+            "queued_wait_seconds", "Time until the first start.", labels=["category"]
         )
         for label, total in sorted(self.totals.items()):
             outcomes.add_metric([label, "completed"], total.completed)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from tests.support.ports import free_port
-from tests.support.programs import find_program
+from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
 
@@ -26,7 +26,7 @@ class Prometheus:
             f"--config.file={config}",
             f"--storage.tsdb.path={project.path / 'prometheus'}",
             f"--web.listen-address={self.address}",
-            program=find_program("prometheus"),
+            program=require_program("prometheus"),
         )
         wait_until(self._has_scraped, "Prometheus to scrape", timeout=90, interval=0.2)
 

@@ -7,8 +7,7 @@ import pytest
 
 from queued.model.histogram import Histogram
 from queued.store import timings
-from queued.web import create_app
-from tests.support.dashboard import Visitor, start_web
+from tests.support.dashboard import start_web
 from tests.support.project import REPOSITORY
 from tests.support.prometheus import Prometheus
 from tests.support.waiting import wait_until
@@ -36,7 +35,7 @@ def project(project):
     return project
 
 
-def test_runs_waits_and_failures_are_counted_by_service(project):
+def test_runs_waits_and_failures_are_counted_by_service(project, visitor):
     queue = project.queue
     add_work(queue)
     project.drain()
@@ -51,7 +50,7 @@ def test_runs_waits_and_failures_are_counted_by_service(project):
     project.sql("UPDATE queue_timings SET minute = minute - 60 WHERE minute > 0")
     queue.add("fail", {"times": 0})
     project.drain()
-    [row] = Visitor(create_app(queue)).open("/").click("Services").rows()
+    [row] = visitor.open("/").click("Services").rows()
     assert row[:3] == ["fail", "1", "0.0% was 50.0%"]
 
 
@@ -77,7 +76,9 @@ def test_every_query_of_the_grafana_dashboard_has_an_answer(project):
 
     def unanswered():
         add_work(project.queue)
-        answers = {each: prometheus.query(each.replace("$__rate_interval", "1m")) for each in queries}
+        answers = {
+            each: prometheus.query(each.replace("$__rate_interval", "1m")) for each in queries
+        }
         return [each for each in queries if not any(map(math.isfinite, values_of(answers[each])))]
 
     wait_until(lambda: not unanswered(), "an answer to every query", interval=0.5)
