@@ -27,7 +27,7 @@ ORDER = 82
 
 def _overview(queue: Queue) -> Callable[[], object]:
     client = create_app(queue).test_client()
-    return lambda: (client.application.extensions["queued"].cache.clear(), client.get("/"))
+    return lambda: (client.application.extensions["cache"].clear(), client.get("/"))
 
 
 READS: dict[str, Callable[[Queue], Callable[[], object]]] = {

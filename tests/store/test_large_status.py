@@ -74,7 +74,7 @@ def test_finished_tasks_are_as_of_the_count_until_it_is_renewed(project, queue, 
     maintenance.recount_finished(queue._database, lambda: settings)
     assert complete(queue.status()) == before - 2
 
-    queue.cleanup("2100-01-01")
+    queue.cleanup("0s")
     assert (queue.status().categories, queue.status().finished_as_of) == ([], None)
 
 

@@ -36,3 +36,23 @@ tests:
           - { labels: '{alertname="QueuedFallingBehind"}', value: 1 }
           - { labels: '{alertname="QueuedTrialsFailing"}', value: 1 }
           - { labels: '{alertname="QueuedEventsUnsent"}', value: 1 }
+
+  - name: one service becomes slow, one fails, and one was always slow
+    interval: 1m
+    input_series:
+      - { series: 'queued_service_run_seconds_bucket{service="slower",le="0.5"}', values: 0+10x120 1200x40 }
+      - { series: 'queued_service_run_seconds_bucket{service="slower",le="10.0"}', values: 0+10x161 }
+      - { series: 'queued_service_run_seconds_bucket{service="slower",le="+Inf"}', values: 0+10x161 }
+      - { series: 'queued_service_run_seconds_bucket{service="slow",le="0.5"}', values: 0x161 }
+      - { series: 'queued_service_run_seconds_bucket{service="slow",le="10.0"}', values: 0+10x161 }
+      - { series: 'queued_service_run_seconds_bucket{service="slow",le="+Inf"}', values: 0+10x161 }
+      - { series: 'queued_service_run_seconds_count{service="slow"}', values: 0+10x161 }
+      - { series: 'queued_service_failures_total{service="slow"}', values: 0+1x161 }
+      - { series: 'queued_service_run_seconds_count{service="broken"}', values: 0+10x161 }
+      - { series: 'queued_service_failures_total{service="broken"}', values: 0+9x161 }
+    promql_expr_test:
+      - expr: count by (alertname, service) (ALERTS{alertstate="firing"})
+        eval_time: 160m
+        exp_samples:
+          - { labels: '{alertname="QueuedServiceSlower",service="slower"}', value: 1 }
+          - { labels: '{alertname="QueuedServiceFailing",service="broken"}', value: 1 }

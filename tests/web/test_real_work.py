@@ -83,13 +83,13 @@ def test_a_tree_is_walked_down_and_up(visitor):
 
 def test_metrics_are_labelled_by_configured_pattern(visitor):
     page = visitor.client.get("/metrics").text
-    values = {
-        (sample.name, *sample.labels.values()): sample.value
-        for family in text_string_to_metric_families(page)
-        for sample in family.samples
-    }
+    samples = [each for family in text_string_to_metric_families(page) for each in family.samples]
+    values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
 
-    assert {key[1] for key in values if key[1:]} == {"order:*", "other"}
+    assert {each.labels["category"] for each in samples if "category" in each.labels} == {
+        "order:*",
+        "other",
+    }
     assert values["queued_tasks", "order:*", "Error"] == 1
     assert values["queued_tasks", "other", "Processing"] == 2
     assert values["queued_blocked", "order:*", "held"] == 1
@@ -107,7 +107,8 @@ def test_promtool_the_manual_and_the_alerts_agree_with_the_metrics(visitor):
     served = set(re.findall(r"^# TYPE (\w+)", page, re.MULTILINE))
 
     def named_in(file):
-        return set(re.findall(r"queued_[a-z_]+", (REPOSITORY / file).read_text()))
+        names = re.findall(r"queued_[a-z_]+", (REPOSITORY / file).read_text())
+        return {re.sub(r"_(bucket|count)$", "", name) for name in names}
 
     command = [require_program("promtool"), "check", "metrics"]
     subprocess.run(command, input=page, text=True, check=True)
