@@ -12,7 +12,7 @@ from queued.logs import make_logger
 from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.checkpoints import Answer, Verdict
-from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused
+from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused, SchemaError
 from queued.model.requests import CheckpointRequest, Request
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
@@ -169,7 +169,7 @@ class InlineExecutor:
                     database.backend.begin(session, self._lease.transaction_options())
                     (answer,) = checkpoints.answer(session, [call])
                     session.script("COMMIT")
-            except Refused as error:
+            except (Refused, SchemaError) as error:
                 return Verdict.REFUSED, str(error)
             except DatabaseError as error:
                 answer, problem = None, str(error)

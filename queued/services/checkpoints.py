@@ -214,7 +214,7 @@ class Checkpoints:
         if verdict == Verdict.BAD_SIGNAL:
             self._fail(f"{value}; correct its row in queue_signals, and retry the task")
         if verdict == Verdict.REFUSED:
-            self._end(DatabaseError(f"a checkpoint was refused by {value}"))
+            self._end(DatabaseError(f"the checkpoints cannot be read or stored: {value}"))
         if verdict == Verdict.STOP:
             self._end(Stopped(execution.cancelled()))
         self._end(Stopped(execution.interrupted("its trial had lost the task")))

@@ -14,8 +14,8 @@ from queued.store.tables import checkpoints, signals
 _CHUNK = 1000
 
 _s = signals.c
-_SIZE = func.coalesce(byte_length(_s.value), 0)
-_VALUE = select(_SIZE, case((_SIZE <= MAX_JSON_BYTES, _s.value))).where(
+SIZE = func.coalesce(byte_length(_s.value), 0)
+_VALUE = select(SIZE, case((SIZE <= MAX_JSON_BYTES, _s.value))).where(
     _s.name == bindparam("name", type_=Text)
 )
 _PAGE = (
@@ -46,12 +46,16 @@ def value_of(session: Session, name: str) -> str | None:
     row = session.row(_VALUE, name=name)
     if row is None:
         return None
-    size, stored = row
+    return checked_value(name, *row)
+
+
+def checked_value(name: str, size: int, stored: str | bytes | None) -> str:
+    """Return a stored value of so many bytes as JSON, or raise InvalidInput."""
     what = f'the value of the signal "{name}"'
     if size > MAX_JSON_BYTES:
         raise InvalidInput(f"{what} is larger than the limit of 8 MiB")
     # SQLite keeps what another program bound as a BLOB.
-    text: str | None = stored.decode(errors="surrogateescape") if type(stored) is bytes else stored
+    text = stored.decode(errors="surrogateescape") if isinstance(stored, bytes) else stored
     if text is None:
         return "null"
     load_json(text, what)

@@ -72,10 +72,10 @@ def shared(random, name, lease):
 
 def processes(random, name, lease):
     """Each races its signal with a wait that soon times out, and then waits without a timeout."""
-    payload = {"name": name, "call": random.uniform(0, 0.03), "patience": random.uniform(0, 0.3)}
+    payload = {"name": name, "call": random.uniform(0, 0.03), "patience": random.uniform(0, 0.1)}
     payload["raises"] = random.random() < 0.1
     # How many adds later its signal is sent, where -1 is before its own.
-    payload["signal"] = {"after": random.choice([-1, 0, 0, 1, 3, 9]), "sql": random.random() < 0.5}
+    payload["signal"] = {"after": random.choice([-1, 0, 3, 9, 40]), "sql": random.random() < 0.5}
     task = {"model": random.choice(PROCESS_MODELS), "payload": payload, "max_executions": 0}
     return [task | {"run_category": f"line:{random.randrange(20, 40)}"}]
 

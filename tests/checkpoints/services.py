@@ -140,6 +140,12 @@ async def shared_side_by_side(payload):
     return await side_by_side(payload)
 
 
+@service("many_at_once", shared=True)
+async def many_at_once():
+    aio = current_task().aio
+    return await asyncio.gather(*(aio.checkpoint(f"{n}", asyncio.sleep, 0, n) for n in range(200)))
+
+
 @dataclasses.dataclass
 class Charge:
     amount: decimal.Decimal

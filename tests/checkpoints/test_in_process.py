@@ -11,6 +11,7 @@ import pytest
 
 from queued import CheckpointError, InvalidInput, QueuedError, WaitTimeout, current_task, testing
 from queued.services import checkpoints
+from queued.store.tasks import checkpoints as store
 from queued.store.tasks import waking
 from tests.checkpoints.support import add, calls, recorded
 from tests.support.dashboard import Visitor
@@ -38,6 +39,16 @@ def test_many_suspensions_leave_no_history_and_use_no_trial(project, drain):
     (task,) = drain()
     assert (task.status, task.number_of_trials) == ("Complete", 1)
     assert project.queue.history(task_id) == []
+
+
+@pytest.mark.any_database
+def test_resuming_reads_all_checkpoints_at_once(project, drain, monkeypatch):
+    add(project, "sync", *(["call", f"{n}"] for n in range(20)), ["wait", "go"])
+    drain()
+    project.queue.signal("go")
+    answer, asked = store.answer, []
+    monkeypatch.setattr(store, "answer", lambda s, calls: asked.extend(calls) or answer(s, calls))
+    assert (drain()[0].status, len(asked)) == ("Complete", 1)
 
 
 def test_more_signals_and_waits_than_one_cycle_takes_are_all_delivered(project, drain, monkeypatch):

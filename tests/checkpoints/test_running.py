@@ -17,6 +17,8 @@ from tests.checkpoints.support import (
 )
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.also_on_mysql
+
 INSERT = "INSERT INTO queue_signals (name, value) VALUES (:name, :value)"
 
 
@@ -128,6 +130,24 @@ def test_a_signal_that_is_not_json_fails_its_task_until_it_is_corrected(running)
     running.sql("""UPDATE queue_signals SET value = '"A1"' WHERE name = :name""", name=go)
     running.queue.retry(task_id)
     assert running.wait_for(task_id, "Complete").result == [["a", 1], "A1"]
+
+
+def test_a_large_value_and_a_large_result_arrive_whole(running):
+    go, large = unique("go"), "é\0" * 50_000
+    task_id = add(running, "shared.async", ["call", "a", large], ["wait", go])
+    wait_until_suspended(running, task_id, "signal")
+    running.queue.signal(go, large)
+    assert running.wait_for(task_id, "Complete").result == [large, large]
+    assert [each.value_left_out for each in running.queue.details(task_id).checkpoints] == [
+        True
+    ] * 2
+
+
+def test_checkpoints_that_end_together_share_commits(running):
+    task_id = running.queue.add("many_at_once")
+    assert running.wait_for(task_id, "Complete").result == list(range(200))
+    commit_times = {each.finished for each in running.queue.details(task_id).checkpoints}
+    assert len(commit_times) < 150
 
 
 def test_the_async_client_sends_signals(running):

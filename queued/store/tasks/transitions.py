@@ -224,7 +224,7 @@ def promote(transaction: Transaction, ids: Collection[int], until: float) -> Non
 
 def wake(transaction: Transaction, ids: Collection[int]) -> None:
     """Make those of the tasks ready that are suspended. One that awaits a retry keeps its time."""
-    transaction.session.run(_WAKE, ids=json_list(ids), now=transaction.now)
+    transaction.session.post(_WAKE, ids=json_list(ids), now=transaction.now)
 
 
 def finalize(

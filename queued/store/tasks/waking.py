@@ -14,13 +14,13 @@ from collections import defaultdict
 from collections.abc import Collection, Set
 from typing import NamedTuple
 
-from sqlalchemy import Text, bindparam, exists, null, select, update
+from sqlalchemy import Text, bindparam, case, exists, null, select, update
 
 from queued.model.errors import InvalidInput
-from queued.store import signals as stored_signals
 from queued.store.expressions import Instant, in_list, json_list
 from queued.store.session import Session
-from queued.store.statements import IDS
+from queued.store.signals import SIZE, checked_value, value_of
+from queued.store.statements import IDS, INLINE_BYTES
 from queued.store.tables import NOW, checkpoints, q, signals
 from queued.store.tasks import transitions
 from queued.store.tasks.checkpoints import has_tables
@@ -31,7 +31,8 @@ _WAITS_AT_ONCE = 2000
 
 _c, _s = checkpoints.c, signals.c
 _UNDELIVERED = (
-    select(_s.id)
+    # A small value comes along, which saves a round trip before its task runs again.
+    select(_s.id, SIZE, case((SIZE <= INLINE_BYTES, _s.value)))
     .where(_s.delivered.is_(None))
     .order_by(_s.delivered, _s.id)
     .limit(_SIGNALS_AT_ONCE)
@@ -77,18 +78,19 @@ def deliver(transaction: Transaction, skipped: Set[int]) -> Delivery:
     A signal stays undelivered while any of its tasks is locked, or is among those `skipped`.
     """
     session = transaction.session
-    ids = session.values(_UNDELIVERED)
+    values = {id_: (size, value) for id_, size, value in session.rows(_UNDELIVERED)}
+    ids = list(values)
     if not ids:
         return Delivery(met_locks=True)
     waits = session.rows(_WAITS, ids=json_list(ids))
     tasks = {task_id for *_, task_id in waits}
     locked = _lock_available(session, tasks) | (tasks & skipped)
-    waiting: dict[str, list[int]] = defaultdict(list)
-    for _, name, task_id in waits:
+    waiting: dict[tuple[int, str], list[int]] = defaultdict(list)
+    for id_, name, task_id in waits:
         if task_id not in locked:
-            waiting[name].append(task_id)
-    for name, task_ids in waiting.items():
-        _end_waits(transaction, name, task_ids)
+            waiting[id_, name].append(task_id)
+    for (id_, name), task_ids in waiting.items():
+        _end_waits(transaction, name, task_ids, *values[id_])
     if waiting:
         transitions.wake(transaction, {each for tasks in waiting.values() for each in tasks})
     is_cut_short = len(waits) == _WAITS_AT_ONCE
@@ -116,13 +118,19 @@ def _lock_available(session: Session, ids: set[int]) -> set[int]:
     return set(session.values(_EXISTING, ids=json_list(missed))) if missed else set()
 
 
-def _end_waits(transaction: Transaction, name: str, task_ids: list[int]) -> None:
+def _end_waits(
+    transaction: Transaction, name: str, task_ids: list[int], size: int, small_value: str | None
+) -> None:
     """Copy a signal's value into the waits for it, where it outlives the signal.
 
     A value that is not JSON is left out. The woken task then finds it, and fails with the cause.
     """
+    value: str | None
     try:
-        value = stored_signals.value_of(transaction.session, name)
+        if size <= INLINE_BYTES:
+            value = checked_value(name, size, small_value)
+        else:
+            value = value_of(transaction.session, name)
     except InvalidInput:
         value = None
     finished = None if value is None else transaction.now
