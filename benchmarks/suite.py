@@ -17,6 +17,7 @@ from benchmarks.harness.scenario import Scenario
 from benchmarks.harness.systems import DBOS, HUEY, OBAN, PGQUEUER, PROCRASTINATE, QUEUED, Peer
 from benchmarks.reporting import machine
 from benchmarks.reporting.results import Results
+from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 
 
@@ -55,11 +56,20 @@ def run_suite(
             conditions["PostgreSQL"] = started.sql("SHOW server_version")[0][0].split()[0]
             return started
 
+        @functools.cache
+        def mysql_server(kind: type[MariaDB | MySQL]) -> MariaDB | MySQL:
+            # InnoDB bypasses the system's cache, which PostgreSQL has besides its own.
+            started = stack.enter_context(kind(durable=True, innodb_buffer_pool_size="2G"))
+            conditions[kind.__name__] = started.sql("SELECT version()")[0][0].split("-")[0]
+            return started
+
         for scenario in scenarios:
             print(f"{scenario.name}: {scenario.summary}", file=sys.stderr)
             start, medians = time.monotonic(), results.peer_medians(scenario.name)
             peer_names = [peer.name for peer in peers]
-            bench = Bench(runs, scale, peer_names, medians, scratch, server, against, rows)
+            bench = Bench(
+                runs, scale, peer_names, medians, scratch, server, mysql_server, against, rows
+            )
             try:
                 with bench.cleanup:
                     figures = list(scenario.measure(bench))

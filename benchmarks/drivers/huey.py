@@ -1,6 +1,7 @@
-"""Huey on SQLite. It has no order, deletes a task before running it and records no outcome."""
+"""Huey on SQLite or MariaDB. It has no order, deletes a task first, and records no outcome."""
 
 from huey import SqliteHuey
+from huey.contrib.sql_huey import SqlHuey
 
 from benchmarks.drivers.driver import Driver, main
 from benchmarks.handler import handle
@@ -8,7 +9,10 @@ from benchmarks.handler import handle
 
 class Huey(Driver):
     async def connect(self) -> None:
-        self.app = SqliteHuey(filename=self.url.removeprefix("sqlite:///"), fsync=True)
+        if self.url.startswith("mysql"):
+            self.app = SqlHuey(database=self.url)
+        else:
+            self.app = SqliteHuey(filename=self.url.removeprefix("sqlite:///"), fsync=True)
         self.task = self.app.task()(handle)
 
     async def close(self) -> None:

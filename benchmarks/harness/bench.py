@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benchmarks.harness.contest import Contender, Median, Standings, interleave
-from benchmarks.harness.databases import Database, PostgresDatabase, SQLiteDatabase
+from benchmarks.harness.databases import Database, MySQLDatabase, PostgresDatabase, SQLiteDatabase
+from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 
 
@@ -18,6 +19,7 @@ class Bench:
     peer_medians: dict[str, Median]  # by label: the last saved, until they are measured again
     scratch: Path
     server: Callable[[], Postgres]  # starts it on first use
+    mysql_server: Callable[[type[MariaDB | MySQL]], MariaDB | MySQL]  # likewise
     against: Sequence[Path] = ()  # the checkouts that take the release's place
     rows: Collection[str] = ()  # those to measure, if not all
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -34,6 +36,12 @@ class Bench:
     def postgres(self) -> Database:
         """An empty database that lasts as long as the scenario."""
         return self.cleanup.enter_context(PostgresDatabase(self.scratch, self.server()))
+
+    def mariadb(self) -> MySQLDatabase:
+        return self.cleanup.enter_context(MySQLDatabase(self.scratch, self.mysql_server(MariaDB)))
+
+    def mysql(self) -> MySQLDatabase:
+        return self.cleanup.enter_context(MySQLDatabase(self.scratch, self.mysql_server(MySQL)))
 
     def sqlite(self) -> Database:
         return self.cleanup.enter_context(SQLiteDatabase(self.scratch))

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, NullPool, Row, create_engine, text
 
+from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 
 
@@ -31,6 +32,7 @@ class Database:
     @contextlib.contextmanager
     def connect(self, isolation: str = "AUTOCOMMIT") -> Iterator[Connection]:
         url = self.url.replace("postgresql:", "postgresql+psycopg:")
+        url = url.replace("mysql:", "mysql+pymysql:")
         with create_engine(url, poolclass=NullPool, isolation_level=isolation).connect() as opened:
             yield opened
 
@@ -92,3 +94,40 @@ class PostgresDatabase(Database):
 
     def copy(self) -> Database:
         return PostgresDatabase(self.folder.parent, self.server, self.name)
+
+
+class MySQLDatabase(Database):
+    """On MariaDB or on MySQL."""
+
+    def __init__(self, scratch: Path, server: MariaDB | MySQL) -> None:
+        super().__init__(scratch)
+        self.server, self.title = server, type(server).__name__
+        self.name = f"queued_{self.folder.name}"
+        self.url = server.create_database(self.name)
+
+    def __exit__(self, *_: object) -> None:
+        self.server.drop_database(self.url)
+        super().__exit__()
+
+    @contextlib.contextmanager
+    def connect(self, isolation: str = "AUTOCOMMIT") -> Iterator[Connection]:
+        with super().connect(isolation) as connection:
+            # So that `fixtures.insert` can be standard SQL.
+            depth = "/*!80000 cte_max_recursion_depth */ /*M! max_recursive_iterations */"
+            connection.exec_driver_sql(f"SET sql_mode = 'PIPES_AS_CONCAT', {depth} = 100000000")
+            yield connection
+
+    def copy(self) -> Database:
+        twin = MySQLDatabase(self.folder.parent, self.server)
+        stored = (
+            "SELECT table_name, group_concat('`', column_name, '`') FROM information_schema.columns"
+            " WHERE table_schema = database() AND coalesce(generation_expression, '') = ''"
+            " GROUP BY table_name"
+        )
+        for table, columns in self.sql(stored):
+            original = f"{self.name}.`{table}`"
+            twin.sql(f"CREATE TABLE `{table}` LIKE {original}")
+            twin.sql(f"INSERT INTO `{table}` ({columns}) SELECT {columns} FROM {original}")
+            # Or the run would pay for writing the copy's pages.
+            self.server.sql(f"FLUSH TABLES {twin.name}.`{table}` FOR EXPORT")
+        return twin

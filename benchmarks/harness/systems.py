@@ -146,7 +146,7 @@ OBAN = Peer(
 )
 # Its table has no numeric id, so the driver adds a view that has one.
 DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
-HUEY = Peer("Huey", "task", "true", ("huey",))
+HUEY = Peer("Huey", "task", "true", ("huey", "peewee", "pymysql"))
 
 
 def release() -> Queued:

@@ -36,10 +36,10 @@ def idle(bench: Bench) -> Iterator[Figure]:
                 process = psutil.Process(daemons[0].process.pid)
                 processors.setdefault(fixture.title, []).append(process)
         time.sleep(1)
-        before = {p: _cpu_seconds(p) for group in processors.values() for p in group}
+        before = {p: cpu_seconds(p) for group in processors.values() for p in group}
         time.sleep(seconds := bench.seconds(15))
         for title, group in processors.items():
-            cpu = [(_cpu_seconds(p) - before[p]) / seconds * 100 for p in group]
+            cpu = [(cpu_seconds(p) - before[p]) / seconds * 100 for p in group]
             own = [_megabytes(p) for p in group]
             worker = [max(map(_megabytes, p.children(recursive=True))) for p in group]
             yield _within(f"{title}, idle, all processes", "% of a core", cpu, 1)
@@ -72,7 +72,7 @@ def _against_help(bench: Bench, name: str, ours: Contender, peer: Peer, program:
     return Figure(name, "ms", *times, at_most=1)
 
 
-def _cpu_seconds(processor: psutil.Process) -> float:
+def cpu_seconds(processor: psutil.Process) -> float:
     return sum(sum(p.cpu_times()[:4]) for p in [processor, *processor.children(recursive=True)])
 
 

@@ -12,7 +12,7 @@ from benchmarks.harness.contenders import draining
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.databases import Database
 from benchmarks.harness.figures import Figure
-from benchmarks.harness.fixtures import backlog
+from benchmarks.harness.fixtures import NewDatabase, backlog
 from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import QUEUED, Queued
@@ -22,12 +22,13 @@ ORDER = 100
 TASKS = 20_000
 BATCH = 500  # the default batch_size
 
-START = text("""
+START = """
     UPDATE queue SET status = 'Processing', number_of_trials = number_of_trials + 1,
         processor_id = 'floor', first_processed = CURRENT_TIMESTAMP,
         last_processed = CURRENT_TIMESTAMP
-    WHERE id > :low AND id <= :high RETURNING id, model, payload
-""")
+    WHERE id > :low AND id <= :high
+"""
+COLUMNS = "id, model, payload"
 COMPLETE = text("""
     UPDATE queue SET status = 'Complete', executed = true, finished = CURRENT_TIMESTAMP
     WHERE id > :low AND id <= :high
@@ -37,15 +38,21 @@ COMPLETE = text("""
 @scenario("floor")
 def floor(bench: Bench) -> Iterator[Figure]:
     """Our share of the rate at which bare SQL makes the same row changes, on both databases."""
+    yield from share_of_floor(bench, [bench.postgres, bench.sqlite])
+
+
+def share_of_floor(
+    bench: Bench, databases: list[NewDatabase], at_least: float | None = None
+) -> Iterator[Figure]:
     workload = Workload(bench.size(TASKS), 8)
-    for new in (bench.postgres, bench.sqlite):
+    for new in databases:
         fixture = backlog(new, workload)
         standings = bench.compare(
             draining("queued", fixture, workload),
             Contender("bare SQL", functools.partial(_bare_sql, fixture, workload.tasks)),
         )
         rates = standings.best("queued"), standings.best("bare SQL")
-        yield Figure(f"{fixture.title}, share of the floor", "tasks/s", *rates)
+        yield Figure(f"{fixture.title}, share of the floor", "tasks/s", *rates, at_least=at_least)
 
 
 @scenario("batch-1")
@@ -75,11 +82,17 @@ def _bare_sql(fixture: Database, tasks: int) -> Metrics:
     """One commit completes a batch and starts the next. No search, no handlers, no workers."""
     with fixture.copy() as database, database.connect() as connection:
         database.prefer_indexes(connection)
+        starting = [text(f"{START} RETURNING {COLUMNS}")]
+        if not connection.dialect.update_returning:
+            read = f"SELECT {COLUMNS} FROM queue WHERE id > :low AND id <= :high"
+            starting = [text(START), text(read)]
         start, completed = time.monotonic(), 0
         for low in range(0, tasks + BATCH, BATCH):
             connection.execute(text("BEGIN"))
             completed += connection.execute(COMPLETE, {"low": low - BATCH, "high": low}).rowcount
-            connection.execute(START, {"low": low, "high": low + BATCH}).all()
+            for statement in starting:
+                started = connection.execute(statement, {"low": low, "high": low + BATCH})
+            started.all()
             connection.execute(text("COMMIT"))
         seconds = time.monotonic() - start
     if completed != tasks:

@@ -180,6 +180,9 @@ def _tasks(app: App) -> Results:
 def _transactions(app: App) -> Results:
     with app.database.session() as session:
         old = app.database.backend.old_transactions(session, OLD_TRANSACTION_SECONDS)
+    if old is None:
+        yield OK, "not checked, since only a user with the PROCESS privilege can see them"
+        return
     for statement, age in old:
         harm = "holds up vacuum, which slows the queue"
         remedy = f"end it, if need be with {statement}"

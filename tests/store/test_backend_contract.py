@@ -408,7 +408,7 @@ def test_the_database_describes_itself(store, database):
         assert backend.has_table(session, "queue")
         assert not backend.has_table(session, "missing")
         assert backend.version(session).lower().startswith(database.removesuffix("8"))
-        assert backend.old_transactions(session, 3600) == []
+        assert not backend.old_transactions(session, 3600)
         # On MySQL, only a user with the PROCESS privilege sees them.
         assert bool(backend.old_transactions(session, 0)) == (database == "postgresql")
         assert bool(backend.file_identity()) == backend.capabilities.is_file

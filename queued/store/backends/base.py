@@ -384,8 +384,11 @@ class Backend(ABC):
         """Describe the bugs of this version that can harm a queue, each with its remedy."""
         return []
 
-    def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
-        """List the transactions that hold up vacuum: the SQL that ends each one, and its age."""
+    def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]] | None:
+        """List the transactions that hold up vacuum: the SQL that ends each one, and its age.
+
+        Returns None if this user may not see them.
+        """
         return []
 
 

@@ -102,7 +102,7 @@ class MySQL(Backend):
         # Every session uses this one, whatever its driver: see `literals`.
         self.compiler = compiler_for(schema)
         # What the latest connection has told of the server.
-        self.largest_statement = _USUAL_PACKET
+        self.max_allowed_packet = _USUAL_PACKET
         self.id_step = 1
 
     def connect(self, url: URL | None = None, **defaults: Any) -> OwnConnection:
@@ -118,8 +118,7 @@ class MySQL(Backend):
 
     def prepare(self, connection: OwnConnection) -> None:
         connection.prepare()
-        # A packet also has a byte for the command, and MySQL adds a few more.
-        self.largest_statement = connection.max_allowed_packet - 16
+        self.max_allowed_packet = connection.max_allowed_packet
         self.id_step = connection.id_step
 
     def session(self, compiler: Compiler, connection: OwnConnection) -> MySQLSession:
@@ -142,12 +141,17 @@ class MySQL(Backend):
     def translate(self, error: Exception, where: str) -> DatabaseError:
         return errors.translate(error, where)
 
+    @property
+    def largest_statement(self) -> int:
+        # A packet also has a byte for the command, and MySQL adds a few more.
+        return self.max_allowed_packet - 16
+
     def check_statement_size(self, size: int) -> None:
         """Refuse a statement that is too large. The server would end the connection for it."""
         if size > self.largest_statement:
             raise Refused(
                 f"storing this takes a statement of {size:,} bytes, which is more than the "
-                f"server's max_allowed_packet ({self.largest_statement + 16:,}); raise that "
+                f"server's max_allowed_packet ({self.max_allowed_packet:,}); raise that "
                 "setting, or keep large data elsewhere and pass a reference to it"
             )
 
@@ -353,16 +357,24 @@ class MySQL(Backend):
         connection = _connection_of(session)
         return f"{connection.product} {connection.version}"
 
+    def known_bugs(self) -> list[str]:
+        if self.max_allowed_packet >= _USUAL_PACKET:
+            return []
+        return [
+            f"max_allowed_packet is {self.max_allowed_packet:,} bytes, so the largest payloads and "
+            "results cannot be stored; set it to 16M or more"
+        ]
+
     def reads_in_utc(self, column_type: Any) -> bool:
         return isinstance(column_type, TIMESTAMP)
 
-    def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
+    def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]] | None:
         try:
             rows = _own(session).execute(_OLD_TRANSACTIONS, seconds=seconds).fetchall()
         except self.driver_error as error:
             if errors.code_of(error) != errors.NO_PRIVILEGE:
                 raise
-            return []
+            return None
         return [(f"KILL {connection_id}", float(age)) for connection_id, age in rows]
 
 

@@ -1,0 +1,77 @@
+"""A step that is built with `changes` comes out right on every database."""
+
+import contextlib
+import time
+
+import pytest
+from sqlalchemy import BigInteger, Column, MetaData, Table, Text, bindparam, insert, select
+
+from queued import DatabaseError
+from queued.store import schema
+from queued.store.database import Database
+from queued.store.expressions import Instant
+from queued.store.migrations import additions
+from queued.store.migrations.changes import Kind, add_column, create_index, create_table
+from queued.store.migrations.steps import Step
+
+pytestmark = pytest.mark.also_on_mysql
+
+notes = Table(
+    "queue_notes",
+    MetaData(),
+    *(Column(name, Text) for name in ("signal", "body")),
+    *(Column(name, Instant) for name in ("created", "due")),
+)
+numbered = Table("queue_numbered", MetaData(), Column("id", BigInteger), Column("body", Text))
+ADD = insert(notes).values(
+    signal=bindparam("signal"), body=bindparam("body"), due=bindparam("due", type_=Instant)
+)
+
+
+def new_steps(target):
+    columns = {"body": Kind.TEXT, "created": Kind.CREATED, "due": Kind.INSTANT}
+    others = {"body": Kind.TEXT, "flag": Kind.FLAG, "share": Kind.NUMBER, "n": Kind.INTEGER}
+    tables = [
+        *create_table(target, notes.name, key={"signal": Kind.NAME}, columns=columns),
+        *create_table(target, numbered.name, key={"id": Kind.ID}, columns=others),
+    ]
+    index = create_index(target, "queue", "queue_extra", ["extra"], "extra IS NOT NULL")
+    return [
+        Step("0002", "test tables", tables),
+        Step("0002", "test column", add_column(target, "queue", "extra", Kind.NAME)),
+        Step("0002", "test index", index, in_transaction=target.indexes_in_transaction),
+    ]
+
+
+@pytest.fixture(params=["created", "upgraded"])
+def store(request, database_url, monkeypatch):
+    with contextlib.closing(Database(database_url)) as database:
+        if request.param == "upgraded":
+            schema.ensure_tables(database, create=True, upgrade=True)
+        own_steps = additions.steps
+        monkeypatch.setattr(additions, "steps", lambda to: [*own_steps(to), *new_steps(to)])
+        schema.ensure_tables(database, create=True, upgrade=True)
+        yield database
+
+
+def test_names_are_exact_text_is_long_and_times_are_right(store):
+    names, body = ["A", "a", "a ", "á" * 255], "😀" * 70_000
+    with store.transaction() as session:
+        session.run_many(ADD, ({"signal": name, "body": body, "due": 4e9 + 0.5} for name in names))
+        session.script("INSERT INTO queue (model, extra) VALUES ('echo', 'x')")
+        session.script("INSERT INTO queue_numbered (body) VALUES ('x')")
+        assert session.values(select(numbered.c.id)) == [1]
+        rows = session.rows(select(notes).order_by(notes.c.signal))
+
+    assert rows == [(name, body, pytest.approx(time.time(), abs=60), 4e9 + 0.5) for name in names]
+    with pytest.raises(DatabaseError), store.transaction() as session:
+        session.run(ADD, signal="a", body=None, due=None)
+
+
+@pytest.mark.mariadb_only
+def test_a_step_that_committed_but_was_not_recorded_can_be_run_again(store):
+    with store.transaction() as session:
+        session.script("DELETE FROM queue_migrations")
+
+    assert schema.ensure_tables(store, create=True, upgrade=True) == "0001"
+    assert schema.ensure_tables(store, create=True, upgrade=True) == schema.CURRENT_VERSION
