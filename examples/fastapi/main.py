@@ -8,14 +8,18 @@ from pathlib import Path
 from fastapi import FastAPI, HTTPException
 from invoices import Invoice
 from pydantic import BaseModel
-from sqlalchemy import make_url
+from sqlalchemy import Text, make_url
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from queued import AsyncQueue, TaskFailed, TaskNotFound, WaitTimeout
 
 FOLDER = Path(__file__).parent
-DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+asyncpg"}
+DRIVERS = {
+    "sqlite": "sqlite+aiosqlite",
+    "postgresql": "postgresql+asyncpg",
+    "mysql": "mysql+asyncmy",
+}
 CREDIT_LIMIT = 1000
 
 url = make_url(os.environ.get("DATABASE_URL", f"sqlite:///{FOLDER / 'shop.db'}"))
@@ -32,7 +36,7 @@ class Order(Base):
     __tablename__ = "orders"
 
     id: Mapped[int] = mapped_column(primary_key=True)
-    email: Mapped[str]
+    email: Mapped[str] = mapped_column(Text)
 
 
 class NewOrder(BaseModel):

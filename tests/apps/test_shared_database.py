@@ -1,8 +1,6 @@
 """docs/shared-database.md, as written."""
 
-import sqlite3
 import uuid
-from contextlib import closing
 from types import SimpleNamespace
 
 import psycopg
@@ -17,15 +15,6 @@ from tests.support.manual import blocks, run_console, save_files
 PAGE = "shared-database.md"
 
 
-def run_script(url, script):
-    if url.startswith("sqlite"):
-        with closing(sqlite3.connect(sa.make_url(url).database)) as connection:
-            connection.executescript(script)
-    else:
-        with psycopg.connect(url, autocommit=True) as connection:
-            connection.execute(script)
-
-
 def test_without_auto_migrate_only_the_printed_script_creates_the_tables(project, database):
     project.configure(auto_migrate=False, schema="queued" if database == "postgresql" else None)
     with pytest.raises(QueuedError, match="queue db upgrade"):
@@ -35,7 +24,7 @@ def test_without_auto_migrate_only_the_printed_script_creates_the_tables(project
 
     run_console(project, blocks(PAGE, "Migrations")[0])
     assert sa.inspect(project.engine).get_table_names(project.settings.get("schema")) == []
-    run_script(project.database_url, (project.path / "upgrade.sql").read_text())
+    project.run_script((project.path / "upgrade.sql").read_text())
 
     first, duplicate = (project.queue.add("echo", unique_key="once") for _ in range(2))
     assert first == duplicate
@@ -76,7 +65,7 @@ class TestGrants:
             name = f"{kind}_{uuid.uuid4().hex}"
             [grants] = [b.text for b in blocks(PAGE, "Grants") if f"TO {kind};" in b.text]
             postgres.sql(f"CREATE ROLE {name} LOGIN")
-            run_script(project.database_url, edit(grants).replace(f"TO {kind}", f"TO {name}"))
+            project.run_script(edit(grants).replace(f"TO {kind}", f"TO {name}"))
             return postgres.url(sa.make_url(project.database_url).database, name)
 
         return make

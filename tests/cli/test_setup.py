@@ -51,9 +51,7 @@ def test_the_printed_script_makes_working_tables_and_then_has_nothing_to_do(proj
     script = project.invoke("db", "upgrade", "--sql").stdout
 
     assert sqlalchemy.inspect(project.engine).get_table_names() == []
-    with project.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        driver = connection.connection.driver_connection
-        getattr(driver, "executescript", driver.execute)(script)
+    project.run_script(script)
     assert project.invoke("add", "echo", "--no-check").stdout == "1\n"
     assert project.report("db", "upgrade", "--sql")["sql"] == ""
 

@@ -1,5 +1,7 @@
 """An application holds a transaction open at REPEATABLE READ, the servers' default."""
 
+from datetime import timedelta
+
 import pytest
 
 from queued import DatabaseError
@@ -32,7 +34,7 @@ def test_everything_else_goes_on_beside_uncommitted_tasks(project):
             {},
             {"run_category": "held"},
             {"delay": 0.01},
-            {"unique_key": "k", "deadline": 1e4},
+            {"unique_key": "k", "deadline": "2100-01-01T00:00Z"},
         ]
         late = queue.add_many(({"model": "echo", **each} for each in options), connection=producer)
         processor = project.start()
@@ -48,7 +50,7 @@ def test_everything_else_goes_on_beside_uncommitted_tasks(project):
         paused = queue.add("echo")
         queue.resume("default")
         project.wait_for(paused, "Complete")
-        assert queue.cleanup(0) == 6
+        assert queue.cleanup(timedelta(0)) == 6
         producer.commit()
 
     for task_id in late:  # No poll comes, so the commit alone has woken the processor.
@@ -96,7 +98,7 @@ def test_the_first_use_can_be_in_a_transaction_that_has_read_and_written(project
     with project.engine.connect() as producer:
         producer.exec_driver_sql("SELECT * FROM orders")
         producer.exec_driver_sql("INSERT INTO orders VALUES (7)")
-        queue.add("echo", unique_key="k", connection=producer)
+        queue.add("echo", connection=producer)
         producer.rollback()
 
     assert (queue.count(), project.sql("SELECT * FROM orders")) == (0, [])

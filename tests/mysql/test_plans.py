@@ -24,7 +24,7 @@ SERVICES = """
     @service("parent")
     def parent(payload):
         current_task().add_child("echo")
-        current_task().add_child("fail", max_executions=1, deadline=3600)
+        current_task().add_child("fail", max_executions=1, deadline="2100-01-01T00:00Z")
 """
 
 
@@ -59,7 +59,8 @@ def test_running_tasks_reads_no_others(project, database_server, monkeypatch, an
                 processor.execute(task)
             change(parent)
 
-    assert client.get(parent + 1).status == "Complete"
+    assert client.get(parent + 3).number_of_trials == 2
+    assert client.count(parent=parent) == 2
     assert 0 < rows_read(database_server) - before < BACKDROP
 
 

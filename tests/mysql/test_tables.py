@@ -1,5 +1,7 @@
 """Creating the tables, where every statement commits by itself."""
 
+from datetime import timedelta
+
 import pytest
 
 from queued import Queue, QueuedError
@@ -20,11 +22,9 @@ def test_an_interrupted_creation_is_finished_by_the_next_use(project, queue, don
 
 def test_the_script_makes_tables_that_need_nothing_more(project):
     project.configure(auto_migrate=False)
-    script = project.report("db", "upgrade", "--sql")["sql"]
+    script = project.invoke("db", "upgrade", "--sql").stdout
 
-    with project.engine.begin() as connection:
-        for statement in filter(None, script.split(";\n\n")):
-            connection.exec_driver_sql(statement)
+    project.run_script(script)
 
     assert project.report("db", "upgrade")["from"] == schema.CURRENT_VERSION
     assert project.queue.add("echo") == 1
@@ -44,7 +44,7 @@ def test_a_schema_is_another_database_beside_a_foreign_table(project, database_s
     project.start()
 
     project.wait_for(2, "Complete")
-    assert queue.cleanup(0) == 2
+    assert queue.cleanup(timedelta(0)) == 2
     assert project.sql("SHOW TABLES") == [("queue",)]
 
 

@@ -9,7 +9,20 @@ from queued import DatabaseError, Queue
 
 pytestmark = [pytest.mark.mariadb_only, pytest.mark.also_on_mysql]
 
-NAMES = ["a", "A", "á", "a ", "a\t", "ß", "ss", "😀", "😁", "it's \\ 100% %s %(x)s", "é" * 255]
+NAMES = [
+    "a",
+    "A",
+    "á",
+    "a ",
+    "a\t",
+    "한",
+    "ß",
+    "ss",
+    "😀",
+    "😁",
+    "it's \\ 100% %s %(x)s",
+    "é" * 255,
+]
 MIB = 1024 * 1024
 
 
@@ -55,30 +68,17 @@ def test_an_applications_settings_change_nothing(queue, producer, setting):
         ("run_category", "repeat('x', 300)"),
         ("run_category", "''"),
         ("run_category", "concat('a', char(0))"),
+        ("run_category", "_utf8mb4 X'61EDA080'"),  # An encoded surrogate.
+        ("payload", "_utf8mb4 X'61EDA080'"),
         ("run_at", "'next week'"),
         ("run_at", "'2030-00-10'"),
     ],
 )
-def test_a_producer_outside_strict_mode_cannot_store_a_cut_name_or_no_date(producer, column, value):
+def test_a_producer_outside_strict_mode_cannot_store_what_is_invalid(producer, column, value):
     producer.exec_driver_sql("SET sql_mode = ''")
 
-    with pytest.raises(sqlalchemy.exc.DBAPIError, match=f"queue_valid_{column}"):
+    with pytest.raises(sqlalchemy.exc.DBAPIError, match=f"queue_valid_{column}|Invalid utf8mb4"):
         producer.exec_driver_sql(f"INSERT INTO queue (model, {column}) VALUES ('echo', {value})")
-
-
-@pytest.mark.parametrize("column", ["payload", "model", "run_category"])
-def test_an_encoded_surrogate_stops_neither_a_processor_nor_a_reader(project, queue, column):
-    """The servers take it for UTF-8, and Python does not."""
-    queue.count()
-    values = {"model": "'echo'", column: "_utf8mb4 X'61EDA080'"}
-    project.sql(f"INSERT INTO queue ({', '.join(values)}) VALUES ({', '.join(values.values())})")
-    behind = queue.add("echo")
-
-    project.drain()
-
-    assert [task.final for task in queue.list()] == [True, True]
-    assert queue.get(behind).status == "Complete"
-    project.invoke("status")
 
 
 def test_the_largest_payload_fits_the_default_packet_even_if_it_is_all_quotes(project, queue):

@@ -29,8 +29,9 @@ def test_an_open_transaction_on_many_rows_keeps_no_other_task_from_a_drain(proje
     queue.add_many({"model": "echo", "run_category": f"locked:{n}"} for n in range(600))
     overdue = {"model": "echo", "run_category": "overdue", "delay": 60}
     queue.add_many([overdue] * 600)
-    project.sql("UPDATE queue SET deadline = now() WHERE run_category = 'overdue'")
-    with project.engine.begin() as operator:
+    project.sql("UPDATE queue SET deadline = '2020-01-01' WHERE run_category = 'overdue'")
+    # At REPEATABLE READ, MariaDB would keep producers waiting too.
+    with project.engine.execution_options(isolation_level="READ COMMITTED").begin() as operator:
         operator.execute(sqlalchemy.text("UPDATE queue SET priority = 1"))
         free = queue.add_many([{"model": "echo", "run_category": "unlocked"}] * 3)
 

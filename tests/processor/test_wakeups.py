@@ -23,6 +23,10 @@ def test_polling_is_enough_with_notify_off(project):
     for _ in range(2):
         processor.wait_for_log("task complete", id=project.queue.add("echo"))
 
+    if project.engine.name == "mysql":
+        project.queue.pause("any")
+        assert not project.sql("SELECT * FROM queue_wakeups")
+        return
     assert not project.sql(
         "SELECT query FROM pg_stat_activity "
         "WHERE datname = current_database() AND query ILIKE 'LISTEN%'"

@@ -145,6 +145,18 @@ class Project:
             result = connection.execute(sqlalchemy.text(statement), parameters)
             return [tuple(row) for row in result] if result.returns_rows else []
 
+    def run_script(self, script):
+        """Run several statements, as the database's own shell would."""
+        if self.engine.name == "mysql":
+            url = self.engine.url
+            shell = ["mariadb", "--no-defaults", f"-h{url.host}", f"-P{url.port}"]
+            shell += [f"-u{url.username}", f"-p{url.password}", url.database]
+            subprocess.run(shell, input=script, text=True, check=True)
+            return
+        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            driver = connection.connection.driver_connection
+            getattr(driver, "executescript", driver.execute)(script)
+
     def wait_for(self, task_id, status, **columns):
         """The task, once it has this status and these values."""
         wanted = {"status": status, **columns}

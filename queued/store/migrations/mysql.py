@@ -92,12 +92,26 @@ _INDEXES = {
     "errors": "is_error, id",
     "unchecked_keys": "unchecked_key, id",
 }
+
+
+def _lacks(column: str, byte: str) -> str:
+    return f"instr(CAST({column} AS BINARY), X'{byte}') = 0"
+
+
+def _is_unicode(column: str) -> str:
+    """Refuse encoded surrogates. The servers take them for UTF-8, but no driver can read them."""
+    converted = f"CONVERT(CONVERT({column} USING utf16) USING utf8mb4)"
+    return f"({_lacks(column, 'ED')} OR length({converted}) = length({column}))"
+
+
 _CHECKS = {
     "status": "status IN ('Pending', 'Processing', 'Complete', 'Error', 'Cancelled')",
     **{
-        name: f"char_length({name}) BETWEEN 1 AND 255 AND instr({name}, _utf8mb4 X'00') = 0"
+        name: f"char_length({name}) BETWEEN 1 AND 255 AND {_lacks(name, '00')}"
+        f" AND {_is_unicode(name)}"
         for name in ("model", "run_category", "unique_key")
     },
+    **{name: _is_unicode(name) for name in ("payload", "meta_data")},
     "number_of_trials": "number_of_trials BETWEEN 0 AND 2000000000",
     "max_executions": "max_executions >= 0",
     "timeout": "timeout > 0 AND timeout < 4e9",
