@@ -1,14 +1,15 @@
 """Compiles the store's statements to SQL that both MySQL and MariaDB run, with forced indexes."""
 
+import re
 from typing import Any
 
-from sqlalchemy import Double, FromClause, Select, case, func, literal_column
+from sqlalchemy import Double, FromClause, Integer, Join, Select, case, func, literal_column
 from sqlalchemy.dialects.mysql.base import MySQLCompiler, MySQLDialect, MySQLIdentifierPreparer
 from sqlalchemy.dialects.mysql.reserved_words import RESERVED_WORDS_MARIADB, RESERVED_WORDS_MYSQL
 from sqlalchemy.exc import CompileError
 from sqlalchemy.sql import visitors
 
-from queued.store.backends.mysql import indexes, sql  # noqa: F401 (it defines the functions)
+from queued.store.backends.mysql import indexes, sql
 from queued.store.backends.mysql.indexes import Index
 from queued.store.session import Compiler
 from queued.store.tables import queue
@@ -43,14 +44,26 @@ class _StatementCompiler(_BaseCompiler):  # type: ignore[misc]
         text = self._using(chosen, super().visit_delete, statement, options)
         if (index := chosen.get(statement.table)) is None:
             return text
-        # Only the form for several tables takes a hint.
+        # Only the form for several tables takes a hint, and even then a list may cause a scan.
         table, _, condition = text.removeprefix("DELETE FROM ").partition(" WHERE ")
-        return f"DELETE {table} FROM {table} {_forced(index)} WHERE {condition}"
+        source = f"{table} {_forced(index)}"
+        key = statement.table.c[0]
+        spelled = self.process(key, include_table=True)
+        if listed := re.search(rf"\({re.escape(spelled)} IN %\(list:(\w+)\)s", condition):
+            keys = sql.list_table(f"%({listed[1]})s", of_numbers=isinstance(key.type, Integer))
+            source = f"{keys} AS listed STRAIGHT_JOIN {source} ON {spelled} = listed.value"
+        return f"DELETE {table} FROM {source} WHERE {condition}"
 
     def visit_join(self, join: Any, **options: Any) -> Any:
         hints = {table: _forced(index) for table, index in indexes.choose(join.onclause).items()}
         options["fromhints"] = hints | (options.get("fromhints") or {})
-        return super().visit_join(join, **options)
+        is_looked_up = [side in hints for side in (join.left, join.right)]
+        if join.isouter or sum(is_looked_up) != 1:
+            return super().visit_join(join, **options)
+        # The table that is looked up by its index must come second, or it would be scanned.
+        ordered = join if is_looked_up[1] else Join(join.right, join.left, join.onclause)
+        left, _, right = super().visit_join(ordered, **options).rpartition(" INNER JOIN ")
+        return f"{left} STRAIGHT_JOIN {right}"
 
     def visit_column(self, column: Any, **options: Any) -> Any:
         text = super().visit_column(column, **options)

@@ -28,9 +28,13 @@ _USUAL: dict[str, object] = {
 }
 _MANY = 2**32 - 1
 _SETTINGS: dict[str, dict[str, object]] = {
-    # By default, a walk through a tree stops at 1,000 levels, and a long list causes a scan.
+    # By default, a walk through a tree stops at 1,000 levels, and a long list or an EXISTS may scan.
     "MySQL": {"cte_max_recursion_depth": _MANY, "range_optimizer_max_mem_size": 0},
-    "MariaDB": {"max_recursive_iterations": _MANY, "in_predicate_conversion_threshold": 0},
+    "MariaDB": {
+        "max_recursive_iterations": _MANY,
+        "in_predicate_conversion_threshold": 0,
+        "optimizer_switch": "'exists_to_in=off'",
+    },
 }
 
 # mysqlclient says goodbye to the server when a connection is freed, even in a forked child.

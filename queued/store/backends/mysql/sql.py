@@ -16,6 +16,13 @@ _EPOCH = "TIMESTAMP '1970-01-01 00:00:00.000000'"
 TO_EPOCH = f"(TIMESTAMPDIFF(MICROSECOND, {_EPOCH}, {{0}}) / 1e6)"
 TO_INSTANT = f"TIMESTAMPADD(MICROSECOND, CAST(ROUND(({{0}}) * 1e6) AS SIGNED), {_EPOCH})"
 
+
+def list_table(encoded: str, *, of_numbers: bool) -> str:
+    """Spell a JSON list as a table, with the one column `value`."""
+    kind = "BIGINT" if of_numbers else f"LONGTEXT CHARACTER SET utf8mb4 COLLATE {EXACT}"
+    return f"JSON_TABLE({encoded}, '$[*]' COLUMNS (value {kind} PATH '$'))"
+
+
 expressions.define_functions(
     "mysql",
     {
@@ -26,10 +33,7 @@ expressions.define_functions(
         expressions.byte_length: "length({0})",
         expressions.position: f"instr(CONVERT({{0}} USING utf8mb4) COLLATE {EXACT}, {{1}})",
         expressions.equals_in_order: "{0} = {1}",
-        expressions.list_elements: (
-            "JSON_TABLE({0}, '$[*]' COLUMNS"
-            f" (value LONGTEXT CHARACTER SET utf8mb4 COLLATE {EXACT} PATH '$'))"
-        ),
+        expressions.list_elements: list_table("{0}", of_numbers=False),
     },
 )
 
