@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -49,6 +50,10 @@ class App:
         from queued.cli.discovery import discover_services
 
         return discover_services(self.config.service_sources())
+
+    def config_reader(self) -> Callable[[], Config] | None:
+        """Return how a processor reads its configuration anew, if that is not from a file."""
+        return None
 
     def database_is_missing(self) -> bool:
         """Tell whether the database is a SQLite file that connecting would create."""

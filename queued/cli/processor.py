@@ -82,6 +82,7 @@ def processor(
         quiet=quiet,
     )
     app.announce_database()
-    ran = run_processor(Release.enter_first(app.config.file, app.database_url), options)
+    release = Release.enter_first(app.config.file, app.database_url, app.config_reader())
+    ran = run_processor(release, options)
     if not ran and not quiet:
         click.echo("Command is already running.")

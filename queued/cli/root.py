@@ -150,5 +150,6 @@ def main(ctx: click.Context, config_path: str | None, database_url: str | None) 
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not be UTF-8.
-    ctx.obj = App(config_path, database_url)
+    # `manage.py queue` passes its own kind of App.
+    ctx.obj = (ctx.obj or App)(config_path, database_url)
     ctx.call_on_close(ctx.obj.close)

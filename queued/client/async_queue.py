@@ -33,7 +33,7 @@ def _in_thread(
     method: Callable[Concatenate[Queue, P], T],
 ) -> Callable[Concatenate[AsyncQueue, P], Coroutine[Any, Any, T]]:
     async def call(self: AsyncQueue, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(method, self._queue, *args, **kwargs)
+        return await self._to_thread(method, self._queue, *args, **kwargs)
 
     functools.update_wrapper(call, method)
     return call
@@ -150,9 +150,9 @@ class AsyncQueue:
     async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. It holds no thread while it waits."""
         pauses = pauses_until(timeout, task_id)
-        while not await asyncio.to_thread(self._queue._is_final, task_id):
+        while not await self._to_thread(self._queue._is_final, task_id):
             await asyncio.sleep(next(pauses))
-        return await asyncio.to_thread(self._queue._result, task_id)
+        return await self._to_thread(self._queue._result, task_id)
 
     add_stream = _in_thread(Queue.add_stream)
     get = _in_thread(Queue.get)
@@ -174,9 +174,12 @@ class AsyncQueue:
     cleanup = _in_thread(Queue.cleanup)
     close = _in_thread(Queue.close)
 
+    async def _to_thread(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(call, *args, **kwargs)
+
     async def _write(self, work: Callable[[Any], T], connection: Any) -> T:
         if connection is None:
-            return await asyncio.to_thread(work, None)
+            return await self._to_thread(work, None)
         if hasattr(connection, "registry"):
             connection = connection()  # an async_scoped_session
         if not hasattr(connection, "run_sync"):
@@ -187,6 +190,6 @@ class AsyncQueue:
             )
         producer = self._queue._producer
         if producer.database.backend.capabilities.row_locks and not producer.has_tables:
-            await asyncio.to_thread(producer.ready)
+            await self._to_thread(producer.ready)
         result: T = await connection.run_sync(work)
         return result

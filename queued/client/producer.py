@@ -37,6 +37,10 @@ class Producer:
             self.has_tables = True
         return self.database
 
+    def processor_database(self) -> Database:
+        """Return the database for a `Processor` in this process."""
+        return self.ready()
+
     def close(self) -> None:
         self.notifier.close()
         self.database.close()

@@ -204,6 +204,7 @@ class Config(Section):
 
     _file: Path | None = PrivateAttr(None)
     _folder: Path = PrivateAttr(default=Path())
+    _framework: str | None = PrivateAttr(None)
 
     @field_validator("schema_name")
     @classmethod
@@ -273,4 +274,5 @@ class Config(Section):
             )
             for name, settings in self.services.items()
         }
-        return Sources(str(self.folder), self.imports, self.hooks.model_dump(), services)
+        hooks = self.hooks.model_dump()
+        return Sources(str(self.folder), self.imports, hooks, services, framework=self._framework)

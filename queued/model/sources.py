@@ -23,3 +23,5 @@ class Sources:
     hooks: dict[str, str | None]
     services: dict[str, ServiceSource]
     entry_points: dict[str, str] = field(default_factory=dict)
+    # The class that ties a worker to a web framework, as `module:name`. It is a `Framework`.
+    framework: str | None = None

@@ -76,7 +76,8 @@ class Processor:
                 schedules={},
                 shares_rules=config.file is not None,
             )
-            self._executor = InlineExecutor(self._queue._database, settings, self._registry)
+            database = self._queue._producer.processor_database()
+            self._executor = InlineExecutor(database, settings, self._registry)
         return self._executor
 
     def _close_executor(self) -> None:

@@ -31,6 +31,7 @@ from queued.services.transactional import run_in_transaction
 from queued.store import schema
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
+from queued.store.external.hosted_database import HostedDatabase
 from queued.store.queries import task_requests
 from queued.store.tasks import checkpoints
 
@@ -65,6 +66,8 @@ class InlineExecutor:
         self._rescuer.clear_predecessors([], token, _LOCK_WAIT)
         self._lease = self._heartbeat.register(token, _LOCK_WAIT)
         self._dispatcher = Dispatcher(self._connection, self._lease)
+        if database.is_borrowed:
+            return  # No other connection can see its lease, to renew it or to take it over.
         self._threads.repeat("heartbeat", self._renew, self._heartbeat.until_next_step())
         self._threads.repeat("rescuer", partial(self._rescuer.check_peers, self._threads.health), 1)
 
@@ -131,6 +134,8 @@ class InlineExecutor:
                 self._connection,
             ):
                 connection.close()
+            if isinstance(self._database, HostedDatabase):
+                self._database.close()  # Or a test's database could not be dropped.
 
     # The Channel of the running task
 

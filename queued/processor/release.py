@@ -8,7 +8,7 @@ import contextlib
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -32,13 +32,20 @@ class Release:
     config_file: Path | None
     # What was given to --database-url.
     database_url: str | None
+    # Reads the configuration, where `config_file` is a framework's settings and not TOML.
+    reader: Callable[[], Config] | None = None
 
     @classmethod
-    def enter_first(cls, config_file: Path | None, database_url: str | None) -> Self:
+    def enter_first(
+        cls,
+        config_file: Path | None,
+        database_url: str | None,
+        reader: Callable[[], Config] | None = None,
+    ) -> Self:
         """Find the links that this process was started through, and stop depending on them."""
         folder = current_folder() or (config_file.parent if config_file else Path("/"))
         targets = {link: link.resolve() for link in _links(folder, config_file)}
-        started = cls(targets, folder, config_file, database_url)
+        started = cls(targets, folder, config_file, database_url, reader)
         first = started.latest()
         first.enter(started)
         return first
@@ -77,7 +84,7 @@ class Release:
 
     def load_config(self) -> Config:
         """Read the configuration. Its state's paths are real, so they outlive the release."""
-        config = load_config(self.config_file, self.database_url)
+        config = self.reader() if self.reader else load_config(self.config_file, self.database_url)
         state_dir = Path(os.path.realpath(config.state_path))
         url = resolve_url(config.url)
         return config.model_copy(update={"state_dir": state_dir, "database_url": url})

@@ -17,6 +17,7 @@ from queued.model.new_task import check_timeout
 from queued.model.sources import Sources
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_isolation_level, check_name
+from queued.services.framework import Framework
 from queued.services.loop import await_if_needed
 from queued.services.service import Service, check_arguments, describe
 
@@ -90,6 +91,11 @@ def declared_for(target: object) -> Service | None:
     return next((known for known in _declared.values() if known.target is target), None)
 
 
+def declared_services() -> dict[str, Service]:
+    """Return all that `@service` has registered so far, by model."""
+    return dict(_declared)
+
+
 def with_entry_points(sources: Sources) -> Sources:
     """Add the installed entry points. The processor does this, so that workers import less."""
     from importlib.metadata import entry_points
@@ -109,6 +115,10 @@ class Registry:
         targets = [settings.target for settings in sources.services.values()]
         for reference in filter(None, [*sources.imports, *hooks.values(), *targets]):
             _check_module_name(reference.partition(":")[0], sources.folder)
+        framework: Framework | None = None
+        if sources.framework:
+            with _loading("the project"):
+                framework = resolve_name(sources.framework)()
         if start := _resolve_hook(hooks, "worker_start"):
             with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
                 await_if_needed(start())
@@ -117,6 +127,9 @@ class Registry:
         self.worker_stop = _resolve_hook(hooks, "worker_stop")
         for known in self.services.values():
             known.check()
+        if framework:
+            self.services = {model: framework.adapt(each) for model, each in self.services.items()}
+            self.around_task = self.around_task and framework.adapt_hook(self.around_task)
 
     def options(self) -> dict[str, dict[str, Any]]:
         return {model: known.options for model, known in self.services.items()}

@@ -22,6 +22,10 @@ class DedicatedConnection:
     @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
         """Connect if need be. Any error closes the connection, so the next use starts afresh."""
+        if self.database.is_borrowed:
+            with self.database.session() as session:
+                yield session
+            return
         backend = self.database.backend
         with self.database.errors():
             try:

@@ -31,6 +31,9 @@ _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 class Database:
     """Pools the connections to one database. It is safe across threads and across fork."""
 
+    # True if its sessions run on an application's connection, whose transaction they join.
+    is_borrowed = False
+
     def __init__(
         self, target: str | URL | Engine, schema: str | None = None, *, notify: bool = True
     ) -> None:

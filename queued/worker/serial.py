@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from functools import cached_property, partial
+from pkgutil import resolve_name
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from queued.model.batch import BATCH_EXPIRY
 from queued.model.execution import OutcomeKind, new_tuple
 from queued.services.context import ExecutionContext
+from queued.services.framework import Framework
 from queued.services.runner import Runner, RunResult
 from queued.services.task import Task, worker_current
 from queued.worker.channel import ProcessorChannel
@@ -99,4 +101,8 @@ class SerialExecutor:
     def _database(self) -> "Database":
         from queued.store.database import Database
 
-        return Database(self._settings.url, self._settings.schema)
+        settings = self._settings
+        if settings.sources.framework:
+            framework: type[Framework] = resolve_name(settings.sources.framework)
+            return framework.database(settings.url, settings.schema)
+        return Database(settings.url, settings.schema)

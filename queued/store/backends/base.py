@@ -192,6 +192,12 @@ class Backend(ABC):
         """Adapt a plain session on an application's connection. `outside` opens one of our own."""
         return session
 
+    def prepare_borrowed(self, session: Session, connection: Any) -> None:  # noqa: B027
+        """Make an application's connection fit for all our statements, without harm to its own."""
+
+    def adopt_transaction(self, session: Session, options: TransactionOptions) -> None:  # noqa: B027
+        """Apply a service's options to the transaction that an application has just begun."""
+
     def other_database(self, session: Session) -> str | None:
         """Name the database that an application's session is on, if that is surely not ours."""
         return None

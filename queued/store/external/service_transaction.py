@@ -10,6 +10,8 @@ from sqlalchemy import Connection, event
 from queued.model.errors import QueuedError
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database
+from queued.store.external.hosted_database import HostedDatabase
+from queued.store.external.hosted_transaction import HostedTransaction, hosted_transaction
 from queued.store.session import Session
 
 _COMMIT = re.compile(r"\s*(COMMIT|END)\b", re.IGNORECASE)
@@ -64,12 +66,16 @@ class ServiceTransaction:
 @contextlib.contextmanager
 def service_transaction(
     database: Database, token: str, timeout: float | None, isolation_level: str | None
-) -> Iterator[ServiceTransaction]:
+) -> Iterator[ServiceTransaction | HostedTransaction]:
     """Begin a service's transaction. It is rolled back unless its session has committed."""
     limit = timeout + _TIMEOUT_SLACK if timeout else None
     options = TransactionOptions(
         token=token, shared=True, timeout=limit, isolation_level=isolation_level
     )
+    if isinstance(database, HostedDatabase):
+        with hosted_transaction(database, options) as hosted:
+            yield hosted
+        return
     with database.shared_transaction(options) as (connection, session):
         driver: Any = connection.connection.dbapi_connection
         try:

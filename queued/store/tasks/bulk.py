@@ -89,7 +89,7 @@ def apply(
         transaction = Transaction(session, database.backend, rules, session.now())
         if not dry_run:
             trees.lock_trees_of(session, ids)
-            if within and database.backend.reads_snapshot(session):
+            if (within or database.is_borrowed) and database.backend.reads_snapshot(session):
                 trees.lock_unfinished(session, ids)
             database.notify(session)
         tasks = lifecycle.load(transaction, ids, lock=not dry_run)

@@ -42,6 +42,7 @@ from queued.store.backends.mysql.connection import (
     OwnConnection,
     holders_of,
     lock_name,
+    take_token,
 )
 from queued.store.backends.mysql.literals import Sql, literal
 from queued.store.backends.mysql.notifier import MySQLNotifier
@@ -104,6 +105,7 @@ class MySQL(Backend):
         # What the latest connection has told of the server.
         self.max_allowed_packet = _USUAL_PACKET
         self.id_step = 1
+        self._knows_server = False
 
     def connect(self, url: URL | None = None, **defaults: Any) -> OwnConnection:
         return OwnConnection(drivers.connect(url or self.url, **defaults), self.driver_error)
@@ -191,6 +193,19 @@ class MySQL(Backend):
             self, lambda sql: session.script(sql.replace("%", "%%")), outside=outside
         )
 
+    def prepare_borrowed(self, session: Session, connection: Any) -> None:
+        if not self._knows_server:
+            facts = "SELECT @@max_allowed_packet - 16, @@auto_increment_increment"
+            self.largest_statement, self.id_step = map(int, session.script(facts).fetchone())
+            self._knows_server = True
+
+    def adopt_transaction(self, session: Session, options: TransactionOptions) -> None:
+        if options.isolation_level:
+            session.script(f"SET TRANSACTION ISOLATION LEVEL {options.isolation_level}")
+        if options.token:
+            session.script(take_token(options.token))
+        session.script(f"SAVEPOINT {SHARED_SAVEPOINT}")
+
     def other_database(self, session: Session) -> str | None:
         if self.schema:
             return None
@@ -217,12 +232,14 @@ class MySQL(Backend):
         return bool(_COMMITS.match(sql))
 
     def end_sharing(self, session: Session) -> None:
-        if _connection_of(session).is_shared and not _release(session, SHARED_SAVEPOINT):
+        connection = _own(session).connection
+        if (connection is None or connection.is_shared) and not _release(session, SHARED_SAVEPOINT):
             raise QueuedError(
                 "the service's transaction ended before the service did, through a rollback or a "
                 "deadlock that it caught; re-raise such an error, so that the task is retried"
             )
-        _connection_of(session).limit_silence()
+        if connection:
+            connection.limit_silence()
 
     # Reading and writing
 

@@ -191,6 +191,11 @@ def holders_of(tokens: list[str]) -> str:
     )
 
 
+def take_token(token: str) -> str:
+    """Build the statement that makes `holders_of` find this connection."""
+    return f"DO GET_LOCK({_token_lock(token)}, 0)"
+
+
 def lock_name(text: str) -> str:
     """Make the name of a server-wide lock, which MySQL limits to 64 characters."""
     return f"queued {hashlib.sha256(text.encode()).hexdigest()[:32]}"

@@ -109,7 +109,10 @@ class Postgres(ReturningBackend):
             duplicate.shutdown(socket.SHUT_RDWR)
 
     def begin(self, session: Session, options: TransactionOptions) -> None:
-        session.post_scripts(sql.begin(options))
+        self._start(session, sql.begin(options), options)
+
+    def _start(self, session: Session, scripts: list[str], options: TransactionOptions) -> None:
+        session.post_scripts(scripts)
         if options.timeout:
             milliseconds = min(options.timeout * 1000, _LONGEST_TIMEOUT_MS)
             session.run(sql.SET_TIMEOUT, milliseconds=f"{milliseconds:.0f}")
@@ -138,6 +141,11 @@ class Postgres(ReturningBackend):
             return False, False
         session.script("BEGIN ISOLATION LEVEL READ COMMITTED")
         return True, True
+
+    def adopt_transaction(self, session: Session, options: TransactionOptions) -> None:
+        if options.isolation_level:
+            session.script(f"SET TRANSACTION ISOLATION LEVEL {options.isolation_level}")
+        self._start(session, sql.begin(options)[1:], options)
 
     def transaction_state(self, connection: psycopg.Connection[Any]) -> TransactionState:
         return _STATES.get(connection.info.transaction_status.name, "open")

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,7 @@ class SQLite(ReturningBackend):
     def prepare(self, connection: sqlite3.Connection) -> None:
         # Other programs can store bytes that are not UTF-8, and no row may stop the daemon.
         connection.text_factory = lambda stored: stored.decode("utf-8", "surrogateescape")
-        connection.create_function("as_unicode", 1, lambda stored: stored.decode(errors="replace"))
+        _add_functions(connection)
         connection.execute("PRAGMA page_size = 8192")  # Only a new file heeds it.
         _retry_while_busy(
             lambda: connection.execute("PRAGMA journal_mode = WAL").fetchall(), _READ_TIMEOUT
@@ -134,6 +135,11 @@ class SQLite(ReturningBackend):
         cursor = connection.cursor()
         cursor.row_factory = None
         return cursor
+
+    def prepare_borrowed(self, session: Session, connection: sqlite3.Connection) -> None:
+        # It refuses to replace a function while a statement is under way, and then it has ours.
+        with suppress(sqlite3.OperationalError):
+            _add_functions(connection)
 
     def other_database(self, session: Session) -> str | None:
         file = os.fsdecode(session.script("PRAGMA database_list").fetchall()[0][2])
@@ -207,6 +213,10 @@ class SQLite(ReturningBackend):
             "a file that several processes write to; unless your system has patched it, use a "
             "Python with SQLite 3.51.3 or later (or 3.50.7 or 3.44.6), and keep backups"
         ]
+
+
+def _add_functions(connection: sqlite3.Connection) -> None:
+    connection.create_function("as_unicode", 1, lambda stored: stored.decode(errors="replace"))
 
 
 def _is_busy(error: Exception) -> bool:

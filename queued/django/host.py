@@ -1,0 +1,84 @@
+"""Lends Django's connection to the store."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from django import db
+from django.db import connections, transaction
+
+
+class DjangoHost:
+    """Lends the calling thread's connection to one database."""
+
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+
+    @property
+    def wrapper(self) -> Any:
+        return connections[self.alias]
+
+    def connection(self) -> Any:
+        wrapper = self.wrapper
+        wrapper.validate_no_broken_transaction()
+        # Test runners refuse this call in a test that has no database, and so protect the real one.
+        wrapper.cursor().close()
+        return wrapper.connection
+
+    def refresh(self) -> None:
+        if not self.wrapper.in_atomic_block:
+            self.wrapper.close_if_unusable_or_obsolete()
+
+    def in_transaction(self) -> bool:
+        wrapper = self.wrapper
+        if wrapper.connection is None:
+            return bool(wrapper.in_atomic_block or not wrapper.settings_dict["AUTOCOMMIT"])
+        return not wrapper.autocommit
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        wrapper = self.wrapper
+        # A hook that calls close_old_connections would otherwise end the transaction.
+        wrapper.close_if_unusable_or_obsolete = lambda: None
+        try:
+            with transaction.atomic(self.alias):
+                yield
+        finally:
+            vars(wrapper).pop("close_if_unusable_or_obsolete", None)
+
+    def needs_rollback(self) -> bool:
+        return bool(self.wrapper.needs_rollback)
+
+    def mark_for_rollback(self) -> None:
+        if self.wrapper.in_atomic_block:
+            self.wrapper.needs_rollback = True
+
+    def note_error(self) -> None:
+        self.wrapper.errors_occurred = True
+
+    def after_commit(self, call: Callable[[], None]) -> None:
+        blocks = self.wrapper.atomic_blocks
+        if not blocks:
+            call()
+        elif not blocks[0]._from_testcase:  # That never commits, and a test may count callbacks.
+            self.wrapper.on_commit(call)
+
+    def driver_error(self, error: BaseException | None) -> BaseException | None:
+        return (error.__cause__ or error) if isinstance(error, db.Error) else error
+
+
+class PinnedHost(DjangoHost):
+    """Lends one thread's connection to any thread, such as that of an async service's loop."""
+
+    def __init__(self, alias: str) -> None:
+        super().__init__(alias)
+        self._wrapper = connections[alias]
+        self._connection = super().connection()
+
+    @property
+    def wrapper(self) -> Any:
+        return self._wrapper
+
+    def connection(self) -> Any:
+        self._wrapper.validate_no_broken_transaction()
+        return self._connection

@@ -1,0 +1,1 @@
+"""Holds `manage.py queue`."""

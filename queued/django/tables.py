@@ -1,0 +1,66 @@
+"""Makes `manage.py migrate` create queued's tables, and `manage.py flush` empty them."""
+
+import contextlib
+import sys
+from typing import Any
+
+from django.core.management.base import CommandError
+
+from queued.django.host import DjangoHost
+from queued.django.settings import database_alias, read_config
+from queued.model.errors import ConfigError, QueuedError
+
+
+def create_or_upgrade(*, using: str, verbosity: int = 1, **given: Any) -> None:
+    """Bring the tables up to date. It receives the signal `pre_migrate`."""
+    try:
+        report = _create_or_upgrade(using) if using == database_alias() else None
+    except QueuedError as error:
+        raise CommandError(str(error)) from None
+    if report and verbosity:
+        (given.get("stdout") or sys.stdout).write(f"{report}\n")
+
+
+def _create_or_upgrade(alias: str) -> str | None:
+    from queued.store import schema
+    from queued.store.database import Database
+    from queued.store.external.hosted_database import BorrowedDatabase
+
+    config = read_config()
+    database: Database = BorrowedDatabase(DjangoHost(alias), config.url, config.schema_name)
+    with database.session() as session:
+        version = schema.stored_version(database, session)
+    if version == schema.CURRENT_VERSION:
+        return None
+    if database.backend.capabilities.is_file:
+        # On Django's connection, since the database may be in memory. Ours would also turn the
+        # write-ahead log on, which Django leaves out when it copies a file for parallel tests.
+        with database.transaction() as session:
+            schema.ensure_tables_within(database, session, create=True)
+    else:
+        database = Database(config.url, config.schema_name, notify=False)
+    with contextlib.closing(database):
+        schema.ensure_tables(database, create=True, upgrade=True)
+    return f"{'Upgraded' if version else 'Created'} queued's tables."
+
+
+def include_in_flush(*, connection: Any, **_: object) -> None:
+    """Make a flush, which is how a TransactionTestCase ends, empty queued's tables too.
+
+    It receives the signal `connection_created`. A flush has no signal of its own: it may send
+    `post_migrate`, but so do migrations and other code.
+    """
+    operations = connection.ops
+    with contextlib.suppress(ConfigError):  # A system check reports it.
+        if connection.alias != database_alias() or "execute_sql_flush" in vars(operations):
+            return
+        flush_models = operations.execute_sql_flush
+
+        def flush(statements: list[str]) -> None:
+            from queued.django.client import queue
+            from queued.store.tasks import clearing
+
+            flush_models(statements)
+            queue._producer.database.write(clearing.clear)
+
+        operations.execute_sql_flush = flush

@@ -1,0 +1,124 @@
+"""Registers each task of `django.tasks` as a service, which sends Django's signals."""
+
+from __future__ import annotations
+
+import inspect
+import socket
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
+from django.tasks.base import TaskError
+from django.tasks.signals import task_finished, task_started
+from django.utils import timezone
+from django.utils.json import normalize_json
+
+import queued.django
+from queued.django import task_results
+from queued.model.errors import InvalidPayload, Snooze
+from queued.services.registry import service
+from queued.services.task import Task as RunningTask
+from queued.services.task import current_task
+
+_HOST = socket.gethostname()
+
+_declared: dict[str, Task[..., Any]] = {}
+
+
+def register(task: Task[..., Any]) -> None:
+    """Make a task's dotted path the id of a service. A row never names anything to import."""
+    model = task.module_path
+    if model in _declared and _declared[model].func is task.func:
+        return
+    run = _async_service(task) if inspect.iscoroutinefunction(task.func) else _service(task)
+    run.__module__, run.__qualname__ = task.func.__module__, task.func.__qualname__
+    service(model)(run)
+    _declared[model] = task
+
+
+def declared_task(model: str) -> Task[..., Any] | None:
+    return _declared.get(model)
+
+
+def _service(declared: Task[..., Any]) -> Callable[[], Any]:
+    def run() -> Any:
+        result = _running_result(declared, current_task())
+        sender = type(task_backends[result.backend])
+        task_started.send(sender, task_result=result)
+        try:
+            value = normalize_json(_call(result))
+        except Snooze:
+            raise
+        except (Exception, SystemExit) as error:
+            task_finished.send(sender, task_result=_failed(result, error))
+            raise
+        task_finished.send(sender, task_result=_succeeded(result, value))
+        return value
+
+    return run
+
+
+def _async_service(declared: Task[..., Any]) -> Callable[[], Any]:
+    async def run() -> Any:
+        task = current_task()
+        if task.number_of_trials > 1:
+            result = await sync_to_async(_running_result)(declared, task)
+        else:
+            result = _running_result(declared, task)
+        sender = type(task_backends[result.backend])
+        await task_started.asend(sender, task_result=result)
+        try:
+            value = normalize_json(await _call(result))
+        except Snooze:
+            raise
+        except (Exception, SystemExit) as error:
+            await task_finished.asend(sender, task_result=_failed(result, error))
+            raise
+        await task_finished.asend(sender, task_result=_succeeded(result, value))
+        return value
+
+    return run
+
+
+def _running_result(declared: Task[..., Any], task: RunningTask) -> TaskResult[..., Any]:
+    """Describe a trial that is starting. A first one reads nothing from the database."""
+    payload = task.payload
+    arguments = type(payload.get("args", [])), type(payload.get("kwargs", {}))
+    if payload.keys() - {"args", "kwargs"} or arguments != (list, dict):
+        raise InvalidPayload('the payload of a Django task is {"args": [...], "kwargs": {...}}')
+    result = task_results.enqueued_result(declared, declared.backend, task)
+    now = timezone.now()
+    running = TaskResultStatus.RUNNING
+    task_results.update(
+        result, status=running, started_at=now, last_attempted_at=now, worker_ids=[_HOST]
+    )
+    if (trials := task.number_of_trials) > 1:
+        history = queued.django.queue.history(task.id)
+        task_results.update(
+            result,
+            started_at=task_results.local(task.first_processed),
+            errors=task_results.errors_of(history),
+            worker_ids=task_results.workers_of(history, trials, task.processor_id or ""),
+        )
+    return result
+
+
+def _call(result: TaskResult[..., Any]) -> Any:
+    context = [TaskContext(task_result=result)] if result.task.takes_context else []
+    return result.task.func(*context, *result.args, **result.kwargs)
+
+
+def _succeeded(result: TaskResult[..., Any], value: Any) -> TaskResult[..., Any]:
+    status = TaskResultStatus.SUCCESSFUL
+    task_results.update(result, status=status, finished_at=timezone.now(), _return_value=value)
+    return result
+
+
+def _failed(result: TaskResult[..., Any], error: BaseException) -> TaskResult[..., Any]:
+    path = f"{type(error).__module__}.{type(error).__qualname__}"
+    text = "".join(traceback.format_exception(error))
+    result.errors.append(TaskError(exception_class_path=path, traceback=text))
+    task_results.update(result, status=TaskResultStatus.FAILED, finished_at=timezone.now())
+    return result

@@ -1,0 +1,113 @@
+"""Sets Django up in a worker, and looks after its connections as Django does for a request."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import sys
+from collections.abc import Awaitable, Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import django
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync, sync_to_async
+from django.apps import apps
+from django.conf import settings
+from django.db import connections
+
+from queued.django.host import DjangoHost
+from queued.django.settings import SERVICE_MODULES, database_alias, has_backend
+from queued.services.service import Service
+from queued.services.task import Task, context_of
+
+if TYPE_CHECKING:
+    from queued.store.database import Database
+
+
+class Django:
+    """Is the `Framework` of a configuration that comes from Django's settings."""
+
+    def __init__(self) -> None:
+        if not apps.ready:
+            django.setup()
+            # The processor's log already has a line for each task.
+            logger = logging.getLogger("django.tasks")
+            logger.setLevel(logger.level or logging.WARNING)
+        if has_backend():
+            _find_django_tasks()
+
+    def adapt(self, service: Service) -> Service:
+        return _DjangoService(service)
+
+    def adapt_hook(self, around_task: Callable[[Task], Any]) -> Callable[[Task], Any]:
+        def hook(task: Task) -> Any:
+            _close_old_connections()
+            if not context_of(task).caller:
+                # An async hook's queries run on this thread, and so after this call.
+                SyncToAsync.single_thread_executor.submit(_close_old_connections)
+            return around_task(task)
+
+        return hook
+
+    @staticmethod
+    def database(url: str, schema: str | None) -> Database:
+        from queued.store.external.hosted_database import HostedDatabase
+
+        return HostedDatabase(DjangoHost(database_alias()), url, schema)
+
+
+class _DjangoService(Service):
+    """Drops broken and old connections before and after each call of a service."""
+
+    def __init__(self, service: Service) -> None:
+        vars(self).update(vars(service))
+
+    def call(self, step: str, task: Task) -> Any:
+        _close_old_connections()
+        try:
+            value = super().call(step, task)
+            if value is None or not isinstance(value, Awaitable):
+                return value
+            context = context_of(task)
+            if context.caller or context.connection is not None:
+                # The ORM must stay on this thread, which has a test's or the task's transaction.
+                return async_to_sync(_awaited)(value)
+            return _with_own_connections(value)
+        finally:
+            _close_old_connections()
+
+
+async def _awaited(value: Awaitable[Any]) -> Any:
+    return await value
+
+
+async def _with_own_connections(value: Awaitable[Any]) -> Any:
+    """Give an async task's queries a thread of their own, as an ASGI request has."""
+    async with ThreadSensitiveContext() as context:
+        try:
+            return await value
+        finally:
+            if context in SyncToAsync.context_to_thread_executor:
+                await sync_to_async(connections.close_all)()
+
+
+def _close_old_connections() -> None:
+    if asyncio._get_running_loop() is None:
+        for connection in connections.all(initialized_only=True):
+            if not connection.in_atomic_block:
+                connection.close_if_unusable_or_obsolete()
+
+
+def _find_django_tasks() -> None:
+    """Register the tasks that views import, and those that are declared for another backend."""
+    from django.tasks import Task as DjangoTask
+
+    from queued.django.task_services import register
+
+    if urls := getattr(settings, "ROOT_URLCONF", None):
+        import_module(urls)
+    names = (f"{app.name}.{name}" for app in apps.get_app_configs() for name in SERVICE_MODULES)
+    for module in filter(None, map(sys.modules.get, names)):
+        for value in list(vars(module).values()):
+            if issubclass(type(value), DjangoTask):  # isinstance would evaluate a lazy object.
+                register(value)
