@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from asgiref.sync import sync_to_async
 from django.core.signals import setting_changed
-from django.db import connections
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.dispatch import receiver
 
 from queued.client.async_queue import AsyncQueue
@@ -67,7 +67,9 @@ class _Producer(Producer):
         if not self.has_tables:
             with self.database.session() as session:
                 if schema.stored_version(self.database, session) is None:
-                    raise SchemaError("queued's tables are missing; run `manage.py migrate`")
+                    alias = self._host.alias
+                    flag = "" if alias == DEFAULT_DB_ALIAS else f" --database {alias}"
+                    raise SchemaError(f"queued's tables are missing; run `manage.py migrate{flag}`")
             self.has_tables = True
         return self.database
 

@@ -99,7 +99,7 @@ class BorrowedDatabase(HostedDatabase):
     def __init__(self, host: Host, url: str, schema: str | None, *, notify: bool = True) -> None:
         super().__init__(host, url, schema, notify=notify)
         self._unborrowed = Database(url, schema, notify=False)
-        self.backend.__class__ = _nesting(type(self.backend))
+        self.backend = _nesting(type(self.backend))(self.backend.url, schema)
 
     def close(self) -> None:
         self._unborrowed.close()

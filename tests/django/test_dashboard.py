@@ -1,0 +1,38 @@
+"""The mounted dashboard, under real WSGI and ASGI servers."""
+
+import socket
+
+import httpx
+import pytest
+from bs4 import BeautifulSoup
+
+SERVERS = {
+    "wsgi": ["-m", "gunicorn", "--bind=fd://{fd}", "mysite.wsgi"],
+    "asgi": ["-m", "uvicorn", "--fd={fd}", "mysite.asgi:application"],
+}
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("server", SERVERS)
+def test_a_superuser_cancels_a_task_but_only_with_the_forms_token(site, server):
+    site.manage("migrate")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd, address = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
+        arguments = [each.format(fd=fd) for each in SERVERS[server]]
+        site.project.spawn(*arguments, program=site.python, pass_fds=[fd])
+
+    with httpx.Client(base_url=address, timeout=60, trust_env=False) as browser:
+        task = browser.get("/order/théière").json()["task"]
+        assert browser.get("/ops/queue/").status_code == 302
+        browser.get("/sign-in/root")
+        page = BeautifulSoup(browser.get(f"/ops/queue/tasks/{task}").text, "html.parser")
+        assert "théière" in page.text
+        confirm = browser.get(page.select_one("a[href*=cancel]")["href"])
+        form = BeautifulSoup(confirm.text, "html.parser").select_one("form[method=post]")
+        fields = {each["name"]: each["value"] for each in form.select("input[type=hidden]")}
+
+        stale = browser.post(form["action"], data=fields | {"csrf_token": "stale"})
+        assert (stale.status_code, site.queue.get(task).status) == (403, "Pending")
+        done = browser.post(form["action"], data=fields, follow_redirects=True)
+        assert (done.status_code, site.queue.get(task).status) == (200, "Cancelled")
+        assert browser.get("/ops/queue/static/base.css").headers["content-type"][:8] == "text/css"
