@@ -40,6 +40,14 @@ test-rabbitmq4: .venv/installed-test .venv/rabbitmq4/bin/rabbitmq-server
 .venv/mysql/bin/mysqld: | .venv/bin/pip
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/mysql" -c conda-forge 'mysql-server=8.4'
 
+# Django 6 needs Python 3.12. With this, which needs micromamba, `make test` also runs django.tasks.
+.venv/django6/installed: pyproject.toml | .venv/django6/bin/python
+	.venv/django6/bin/python -m pip install --quiet --editable '.[web]' 'django>=6' dj-database-url mysqlclient
+	@touch $@
+
+.venv/django6/bin/python: | .venv/bin/pip
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/django6" -c conda-forge 'python=3.13' pip
+
 lint: .venv/installed-lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check

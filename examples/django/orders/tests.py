@@ -1,18 +1,16 @@
-from unittest import mock
-
 from django.test import TestCase
 
-import queued.testing
 from orders.models import Order
-from orders.services import print_label
+from queued.django import queue
+from queued.testing import drain
 
 
 class LabelTests(TestCase):
     def test_an_order_gets_its_label(self):
-        with mock.patch("orders.views.queue.add", return_value=1) as add:
-            self.client.post("/orders", {"item": "kettle"})
-        model, payload = add.call_args.args
-        queued.testing.run(print_label, payload)
+        self.client.post("/orders", {"item": "kettle"})
+        drain(queue)
+        self.assertTrue(Order.objects.get().label.endswith(".pdf"))
 
-        self.assertEqual(model, "orders.label")
-        self.assertEqual(Order.objects.get().label, f"labels/{payload['order']}.pdf")
+    def test_a_refused_order_leaves_no_task(self):
+        self.client.post("/orders", {"item": "anvil"})
+        self.assertEqual(queue.count(), 0)

@@ -1,0 +1,17 @@
+"""Both backends' settings. The environment chooses one, and the database."""
+
+import os
+
+import dj_database_url
+
+_APP, _BACKEND = {
+    "queued": ("queued.django", "queued.django.Backend"),
+    "django-tasks-db": ("django_tasks_db", "django_tasks_db.DatabaseBackend"),
+}[os.environ["BENCH_BACKEND"]]
+
+BASE_DIR = os.environ["BENCH_FOLDER"]
+SECRET_KEY = "only-for-benchmarks"
+INSTALLED_APPS = [_APP, "benchmarks.django_site"]
+TASKS = {"default": {"BACKEND": _BACKEND}}
+# Neither worker should have to connect anew for each task.
+DATABASES = {"default": dj_database_url.config(conn_max_age=None)}

@@ -1,0 +1,119 @@
+"""`django.tasks` on PostgreSQL, with queued's backend and with django-tasks-db."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.harness import environments, processes
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.contest import Contender, Metrics
+from benchmarks.harness.databases import Database
+from benchmarks.harness.figures import Figure
+from benchmarks.harness.processes import ROOT, BenchmarkError, Command
+from benchmarks.harness.scenario import scenario
+from benchmarks.harness.trace import Trace
+
+ORDER = 35
+_CI_PYTHON = ROOT / ".venv/django6/bin/python"
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    worker: tuple[str, ...]
+    count_done: str
+    tasks: int
+    processes: tuple[int, ...]
+
+
+BACKENDS = [
+    Backend(
+        "queued",
+        ("queue", "processor", "--quiet"),
+        "SELECT count(*) FROM queue WHERE status = 'Complete'",
+        tasks=20_000,
+        processes=(1,),
+    ),
+    # It slows down as its table grows, so a smaller backlog is in its favour.
+    Backend(
+        "django-tasks-db",
+        ("db_worker", "--no-startup-delay", "--verbosity=0"),
+        "SELECT count(*) FROM django_tasks_database_dbtaskresult WHERE status = 'SUCCESSFUL'",
+        tasks=1000,
+        processes=(1, 2, 4),
+    ),
+]
+
+
+@scenario("django", by_default=False)
+def django_tasks(bench: Bench) -> Iterator[Figure]:
+    """`django.tasks`: `enqueue` and the drain, against django-tasks-db."""
+    adding, draining = [], []
+    for backend in BACKENDS:
+        empty = bench.postgres()
+        _manage(backend, empty, "migrate")
+        enqueue = functools.partial(_enqueue, backend, empty, bench.size(1500) + 1)
+        adding.append(Contender(backend.name, enqueue))
+        full, tasks = bench.cleanup.enter_context(empty.copy()), bench.size(backend.tasks) + 1
+        _manage(backend, full, "enqueue", str(tasks))
+        full.settle()
+        for count in backend.processes:
+            drain = functools.partial(_drain, backend, full, tasks, count)
+            variant = f"{count} running" if len(backend.processes) > 1 else ""
+            draining.append(Contender(backend.name, drain, variant))
+    for name, contenders, target in ("`enqueue`", adding, 1), ("drain", draining, 20):
+        standings = bench.compare(*contenders)
+        rates = standings.best("queued"), standings.best("django-tasks-db")
+        yield Figure(f"`django.tasks`, {name}", "tasks/s", *rates, at_least=target)
+
+
+def _enqueue(backend: Backend, empty: Database, tasks: int) -> Metrics:
+    with empty.copy() as database:
+        return {"rate": float(_manage(backend, database, "enqueue", str(tasks)))}
+
+
+def _drain(backend: Backend, full: Database, tasks: int, count: int) -> Metrics:
+    """Time the tasks from the first one's start to the last commit."""
+    with full.copy() as database, contextlib.ExitStack() as stack:
+        trace = Trace(database.folder)
+        connection = stack.enter_context(database.connect())
+        env = _environment(backend, database) | trace.env
+        command, log = _command(*backend.worker), database.folder / "log"
+        daemons = [stack.enter_context(processes.daemon(command, log, env)) for _ in range(count)]
+        if not trace.wait_for(tasks, 120, daemons):
+            raise daemons[0].error(f"{backend.name} ran {trace.count()} of {tasks} tasks")
+        give_up = time.monotonic() + 60
+        while (end := time.monotonic()) < give_up:
+            if connection.exec_driver_sql(backend.count_done).scalar() == tasks:
+                break
+            time.sleep(0.002)
+        records = trace.records()
+    if end >= give_up or sorted(record.number for record in records) != [*range(tasks)]:
+        raise BenchmarkError(f"{backend.name} did not run and store each task once")
+    return {"rate": tasks / (end - min(record.start for record in records))}
+
+
+def _manage(backend: Backend, database: Database, *arguments: str) -> str:
+    return processes.run(_command(*arguments), _environment(backend, database))
+
+
+def _environment(backend: Backend, database: Database) -> dict[str, str]:
+    folder = str(database.folder)
+    return {"BENCH_BACKEND": backend.name, "BENCH_FOLDER": folder, "DATABASE_URL": database.url}
+
+
+def _command(*arguments: str) -> Command:
+    return [_python(), "-m", "benchmarks.django_site", *arguments]
+
+
+@functools.cache
+def _python() -> Path:
+    """One environment for both backends, so that they run on the same Python and Django."""
+    python = str(_CI_PYTHON) if _CI_PYTHON.exists() else environments.find_python("django", 12)
+    if python is None:
+        raise BenchmarkError("Django 6 needs Python 3.12; run: make .venv/django6/bin/python")
+    packages = [f"--editable={ROOT}", "django>=6", "django-tasks-db", "dj-database-url"]
+    return environments.install("django", packages, python) / "python"
