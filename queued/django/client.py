@@ -1,7 +1,7 @@
 """Provides the clients whose calls join Django's current transaction."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar, cast
 
 from asgiref.sync import sync_to_async
@@ -23,6 +23,7 @@ from queued.store.backends import django_databases
 from queued.store.database import Database
 from queued.store.external.hosted_database import BorrowedDatabase, HostedDatabase
 from queued.store.session import Session
+from queued.store.tasks import adding
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,11 +83,16 @@ class _Producer(Producer):
         return self._open(HostedDatabase, self._host)
 
     def add(self, task: NewTask, connection: Any) -> int:
-        if "unique_key" not in task or self._host.in_transaction():
-            return super().add(task, connection)
-        # Taking a key is several statements on some databases.
-        with self.database.errors(), self._host.transaction():
-            return super().add(task, connection)
+        if "unique_key" in task and "debounce" not in task:
+            # Taking a key is several statements on some databases.
+            return self.write_on(connection, lambda session: adding.add(session, task))
+        return super().add(task, connection)
+
+    def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
+        # Without a connection it may take a lock that is meant for a short transaction of ours.
+        if connection is None and self._host.in_transaction():
+            connection = self._host.wrapper
+        return super().add_many(given, connection)
 
     @contextlib.contextmanager
     def borrow(self, connection: Any) -> Iterator[Session]:

@@ -17,6 +17,7 @@ from django.db import connections
 
 from queued.django.host import DjangoHost
 from queued.django.settings import SERVICE_MODULES, database_alias, has_backend
+from queued.services.framework import sync_caller
 from queued.services.service import Service
 from queued.services.task import Task, context_of
 
@@ -71,24 +72,40 @@ class _DjangoService(Service):
             context = context_of(task)
             if context.caller or context.connection is not None:
                 # The ORM must stay on this thread, which has a test's or the task's transaction.
-                return async_to_sync(_awaited)(value)
+                return async_to_sync(_with_callers_connections)(value)
             return _with_own_connections(value)
         finally:
             _close_old_connections()
 
 
-async def _awaited(value: Awaitable[Any]) -> Any:
-    return await value
+async def _with_callers_connections(value: Awaitable[Any]) -> Any:
+    token = sync_caller.set(lambda function: sync_to_async(function)())
+    try:
+        return await value
+    finally:
+        sync_caller.reset(token)
 
 
 async def _with_own_connections(value: Awaitable[Any]) -> Any:
     """Give an async task's queries a thread of their own, as an ASGI request has."""
+    sync_caller.set(_call_on_any_thread)
     async with ThreadSensitiveContext() as context:
         try:
             return await value
         finally:
             if context in SyncToAsync.context_to_thread_executor:
                 await sync_to_async(connections.close_all)()
+
+
+async def _call_on_any_thread(function: Callable[[], Any]) -> Any:
+    def call() -> Any:
+        _close_old_connections()
+        try:
+            return function()
+        finally:
+            _close_old_connections()
+
+    return await asyncio.to_thread(call)
 
 
 def _close_old_connections() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -11,6 +12,7 @@ from queued.model.checkpoints import SIGNAL, SLEEP, Answer, Record
 from queued.model.requests import CheckpointRequest, ReadCheckpoints
 from queued.model.times import Duration, Moment
 from queued.services.checkpoints import Checkpoints, Operation, outcome_of_wait
+from queued.services.framework import sync_caller
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,11 +121,14 @@ class AsyncCheckpoints:
         if ask_on_loop := getattr(channel, "ask_on_loop", None):
             answer: asyncio.Future[Answer] = ask_on_loop(request)
             return answer
+        if call := sync_caller.get():
+            return asyncio.ensure_future(call(partial(channel.ask, request)))
         return asyncio.get_running_loop().run_in_executor(None, channel.ask, request)
 
 
 async def _called(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    value = await asyncio.to_thread(function, *args, **kwargs)
+    call: Any = sync_caller.get() or asyncio.to_thread
+    value = await call(partial(function, *args, **kwargs))
     return await value if isinstance(value, Awaitable) else value

@@ -31,8 +31,9 @@ def test_a_superuser_cancels_a_task_but_only_with_the_forms_token(site, server):
         form = BeautifulSoup(confirm.text, "html.parser").select_one("form[method=post]")
         fields = {each["name"]: each["value"] for each in form.select("input[type=hidden]")}
 
-        stale = browser.post(form["action"], data=fields | {"csrf_token": "stale"})
+        action = confirm.url.join(form["action"])
+        stale = browser.post(action, data=fields | {"csrf_token": "stale"})
         assert (stale.status_code, site.queue.get(task).status) == (403, "Pending")
-        done = browser.post(form["action"], data=fields, follow_redirects=True)
+        done = browser.post(action, data=fields, follow_redirects=True)
         assert (done.status_code, site.queue.get(task).status) == (200, "Cancelled")
         assert browser.get("/ops/queue/static/base.css").headers["content-type"][:8] == "text/css"

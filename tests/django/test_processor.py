@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 
-COUNTS = ["count", "count.async", "count.shared", "count.async.shared"]
+COUNTS = ["count", "count.async", "count.shared", "count.async.shared", "count.checkpoint"]
 
 
 def items(site):
@@ -41,7 +41,7 @@ def test_every_kind_of_service_reconnects(site, database_server, settings):
     for number in range(2):
         counts = [site.queue.add(model) for model in COUNTS]
         atomic = site.queue.add("atomic", {"item": str(number)})
-        assert [site.queue.wait(task, 60) for task in (*counts, atomic)] == [number * 2] * 4 + [1]
+        assert [site.queue.wait(task, 60) for task in (*counts, atomic)] == [number * 2] * 5 + [1]
         database_server.kill_connections(site.project.database_url.rpartition("/")[2])
 
 

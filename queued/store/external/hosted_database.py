@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
-from queued.model.errors import DatabaseError
+from queued.model.errors import Conflict, DatabaseError
 from queued.store.backends.base import Backend, TransactionOptions
 from queued.store.database import Database
 from queued.store.session import Session
@@ -114,10 +114,13 @@ class BorrowedDatabase(HostedDatabase):
             session.script = nested.script  # type: ignore[method-assign]
             try:
                 yield session
-            except self.backend.driver_error:
+            except self.backend.driver_error as error:
                 self.host.note_error()
                 if not nested.is_open:  # There is no savepoint to go back to.
                     self.host.mark_for_rollback()
+                if self.host.in_transaction() and self.is_serialization_failure(error):
+                    # A caller of ours would try again, which only the host can do.
+                    raise Conflict(str(self._translated(error))) from None
                 raise
             finally:
                 nested.abandon()

@@ -115,6 +115,12 @@ class BackendTests(TestCase):
         result.refresh()
         self.assertEqual(result.errors[0].exception_class, TypeError)
 
+    def test_arguments_and_results_are_stored_as_on_other_backends(self):
+        result = tasks.add.enqueue(({7: b"a"},), b=[None])
+        drain(queue)
+        result.refresh()
+        self.assertEqual(result.return_value, [{"7": "a"}, None])
+
     def test_a_task_can_be_added_as_any_service_is(self):
         right = queue.add("shop.tasks.add", {"args": [4]}, priority=500)
         wrong = queue.add("shop.tasks.add", {"a": 4})

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import os
 import signal
@@ -26,6 +27,11 @@ async def count_async():
     return await Order.objects.acount()
 
 
+@service("count.checkpoint", max_executions=1)
+async def count_in_a_checkpoint():
+    return await current_task().aio.checkpoint("count", count)
+
+
 service("count.shared", max_executions=1, shared=True)(count)
 service("count.async.shared", max_executions=1, shared=True)(count_async)
 
@@ -34,6 +40,22 @@ service("count.async.shared", max_executions=1, shared=True)(count_async)
 def parent():
     for item in "ab":
         current_task().add_child("create", {"item": item})
+
+
+@service("process")
+def process():
+    task = current_task()
+    task.checkpoint("create", create, {"item": "once"})
+    task.sleep("a while", "1h")
+    return task.wait_for("paid")
+
+
+@service("process.async")
+async def process_async():
+    task = current_task()
+    await asyncio.gather(*(task.aio.checkpoint(item, create, {"item": item}) for item in "abc"))
+    await task.aio.sleep("a while", "1h")
+    return await task.aio.checkpoint("count", Order.objects.acount)
 
 
 @service("atomic", transactional=True, max_executions=2)

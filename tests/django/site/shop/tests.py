@@ -50,9 +50,23 @@ class QueueCases:
             queue.add_stream([{"model": "count"}])
             queue.cancel(kept)
             queue.pause("default")
+            queue.signal("paid")
+            queue.schedule("report", "0 3 * * *", "count")
             self.assertEqual((queue.count(), queue.count(status="Cancelled")), (6, 1))
         self.assertEqual([(task.id, task.status) for task in queue.list()], [(kept, "Pending")])
-        self.assertEqual(queue.paused(), [])
+        self.assertEqual((queue.paused(), queue.schedules(), queue.signal("paid")), ([], [], True))
+
+    def test_checkpoints_sleeps_and_signals(self):
+        ids = queue.add("process"), queue.add("process.async")
+        queue.signal("paid", "A1")
+        drain(queue)
+        self.assertEqual([queue.get(task).result for task in ids], ["A1", 4])
+
+    def test_a_debounced_task_runs_its_last_payload(self):
+        for item in "abc":
+            queue.add("create", {"item": item}, unique_key="k", debounce="1h")
+        drain(queue)
+        self.assertEqual(items(), ["c"])
 
     def test_a_unique_key_is_free_once_its_task_has_run(self):
         first = queue.add("count", unique_key="k")
