@@ -80,9 +80,7 @@ class TaskSettings(Section):
     on_failure: Name | None = Field(
         None, description="The service of a task that is added when an error becomes final."
     )
-    limit: Name | None = Field(
-        None, description="The name of the rate limit in `[limits]` to apply."
-    )
+    limit: Name | None = Field(None, description="The name of the limit in `[limits]` to apply.")
     shared: bool = Field(
         False, description="Run beside other tasks in a shared worker. For tasks that mostly wait."
     )
@@ -144,9 +142,21 @@ class ServiceSettings(TaskSettings):
 
 
 class LimitSettings(Section):
-    """Holds one rate limit of `[limits]`."""
+    """Holds one entry of `[limits]`."""
 
-    rate: RateText = Field(description="Starts allowed in any such period, as in `5/s`.")
+    rate: RateText | None = Field(
+        None, description="Starts allowed in any such period, as in `5/s`."
+    )
+    running: Count | None = Field(None, description="The most tasks at once, across all hosts.")
+    per: Annotated[Literal["category", "family"], ANY_CASE] | None = Field(
+        None, description="Give each category or family its own allowance. If unset, all share one."
+    )
+
+    @model_validator(mode="after")
+    def _require_rate_or_running(self) -> Self:
+        if self.rate is None and self.running is None:
+            raise ValueError('it limits nothing; give it rate = "5/s", running = 20, or both')
+        return self
 
 
 class Hooks(Section):
@@ -262,7 +272,12 @@ class Config(Section):
                 for name, settings in self.categories.items()
             },
             services=services,
-            limits={name: limit.rate for name, limit in self.limits.items()},
+            limits={name: limit.rate for name, limit in self.limits.items() if limit.rate},
+            newer_limits={
+                name: limit.model_dump(include={"running", "per"}, exclude_none=True)
+                for name, limit in self.limits.items()
+                if limit.running or limit.per
+            },
             events=list(self.rabbitmq.events) if self.rabbitmq else [],
         )
 

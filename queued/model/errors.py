@@ -105,13 +105,17 @@ class Stopped(BaseException):
 
 
 class Snooze(Exception):
-    """Raise it in a service to run the task again later, without using up a trial."""
+    """Raise it in a service to run the task again later, without using up a trial.
 
-    def __init__(self, seconds: float | str | timedelta) -> None:
+    With `limit`, the task's allowance of its limit is closed for as long, on all hosts.
+    """
+
+    def __init__(self, seconds: float | str | timedelta, limit: bool = False) -> None:
         from queued.model.times import parse_duration
 
         super().__init__(seconds)
         self.seconds = parse_duration(seconds)
+        self.limit = bool(limit)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

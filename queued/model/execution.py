@@ -131,6 +131,8 @@ class Outcome(NamedTuple):
     effects: Effects | None = None
     # A transactional service's worker has stored the success itself.
     stored: bool = False
+    # The snooze also closes the task's allowance.
+    closes_limit: bool = False
 
     @property
     def is_plain_success(self) -> bool:

@@ -124,8 +124,9 @@ class ErrorGroup:
 class WaitingFor:
     """Says why a task is not running.
 
-    `reason` is one of: behind, held, paused, window, rate_limit, retry, delayed, children,
-    sleep, signal, no_processor, dead_processor, stalled, no_worker, rank, slot, turn, worker.
+    `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
+    children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank, slot, turn,
+    worker.
     """
 
     reason: str

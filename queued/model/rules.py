@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 from queued.model.execution import TaskRow
+from queued.model.limit import Limit
 from queued.model.patterns import best_match
-from queued.model.rate import Rate, parse_rate
+from queued.model.rate import parse_rate
 from queued.model.windows import next_opening
 
 
@@ -55,7 +56,9 @@ class Rules:
     defaults: Options = field(default_factory=dict)
     categories: dict[str, Options] = field(default_factory=dict)
     services: dict[str, Options] = field(default_factory=dict)
+    # The rate of each limit that has one, and `running` and `per` of each that has either.
     limits: dict[str, str] = field(default_factory=dict)
+    newer_limits: dict[str, Options] = field(default_factory=dict)
     # The routing keys of the events to send; none without a broker.
     events: list[str] = field(default_factory=list)
 
@@ -65,6 +68,15 @@ class Rules:
             for pattern, options in self.categories.items()
         }
         self._policies: dict[tuple[str | None, str | None], Policy] = {}
+        self._limits: dict[str | None, Limit] = {
+            name: Limit(
+                name,
+                parse_rate(self.limits[name]) if name in self.limits else None,
+                **_only(("running", "per"), self.newer_limits.get(name, {})),
+            )
+            for name in {*self.limits, *self.newer_limits}
+        }
+        self.has_limits = bool(self._limits)
         entries = self._categories.values()
         sections = [self.defaults, *self.categories.values(), *self.services.values()]
         self.ranks = sorted({0, *(entry.rank for entry in entries)}, reverse=True)
@@ -95,8 +107,12 @@ class Rules:
         """Return the task's own timeout, or else that of its policy."""
         return row.timeout or self.policy_for(row).timeout
 
-    def rate(self, limit: str) -> Rate:
-        return parse_rate(self.limits[limit])
+    def limit(self, name: str | None) -> Limit | None:
+        return self._limits.get(name)
+
+    def limits_running(self, name: str | None) -> bool:
+        """Tell whether the limit of this name has `running`."""
+        return name in self._limits and self._limits[name].running is not None
 
     def disagreements(self, other: Self) -> list[str]:
         """The sections that processors on one database should share, and do not."""
@@ -104,11 +120,14 @@ class Rules:
             f"[{section}.{name}]"
             for section, ours, theirs in (
                 ("categories", self.categories, other.categories),
-                ("limits", self.limits, other.limits),
+                ("limits", self._limits_by_name(), other._limits_by_name()),
             )
             for name in sorted({*ours, *theirs})
             if ours.get(name) != theirs.get(name)
         ]
+
+    def _limits_by_name(self) -> dict[str, Any]:
+        return {limit.name: limit for limit in self._limits.values()}
 
     def to_json(self) -> str:
         """Return the stored form, which the released code can read too."""

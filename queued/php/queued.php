@@ -17,8 +17,11 @@ class Fail extends \RuntimeException
 /** Throw it from a job to run the task again later, without using up a trial. */
 class Snooze extends \RuntimeException
 {
-    /** @param int|float|string $duration seconds, or text such as "10m" */
-    public function __construct(public int|float|string $duration)
+    /**
+     * @param int|float|string $duration seconds, or text such as "10m"
+     * @param bool $limit whether to close the task's limit for as long, as after an HTTP 429
+     */
+    public function __construct(public int|float|string $duration, public bool $limit = false)
     {
         parent::__construct("snoozed for $duration");
     }
@@ -308,9 +311,9 @@ final class Task
     }
 
     /** Run the task again later, without using up a trial. Under `run`, throw Snooze instead. */
-    public function snooze(int|float|string $duration): void
+    public function snooze(int|float|string $duration, bool $limit = false): void
     {
-        $this->write('snooze', $duration);
+        $this->write('snooze', $limit ? ['seconds' => $duration, 'limit' => true] : $duration);
     }
 
     /** Fail the task for good. Under `run`, throw Fail instead. */
@@ -387,7 +390,7 @@ function run(object|string|null $job = null): void
     try {
         printResult(callStep($job ?? $task->model, $task));
     } catch (Snooze $snooze) {
-        $task->snooze($snooze->duration);
+        $task->snooze($snooze->duration, $snooze->limit);
     } catch (Fail $fail) {
         $task->fail($fail->getMessage());
     } catch (\Throwable $error) {

@@ -44,6 +44,9 @@ class InlineExecutor:
     """Runs dispatch cycles and tasks on the caller's thread. It is also those tasks' Channel."""
 
     def __init__(self, database: Database, settings: Settings, registry: Registry) -> None:
+        if settings.rules.newer_limits:
+            with database.session() as session:
+                schema.require_upgraded(database, session, "`running` or `per` in [limits]")
         # The tasks that have been claimed, and not yet executed.
         self.claimed: dict[Task, LaneClaim] = {}
         # For each task that is running, the cycle that claimed it.
@@ -109,7 +112,7 @@ class InlineExecutor:
         return self._run_cycle(skip_delay=True).promoted
 
     def wait_for_limit(self) -> bool:
-        """Sleep a while if tasks wait for a rate limit. Returns False if none does."""
+        """Sleep a while if tasks wait for a limit. Returns False if none does."""
         if self._last is None or not self._last.throttled:
             return False
         sleep(min(max(0, self._last.next_at - monotonic()), 1))

@@ -103,6 +103,9 @@ def _parse(text: str) -> tuple[str, Any]:
         raise InvalidInput(
             f"{text!r:.60} is not JSON ({cause}); write one whole object on each line"
         ) from None
+    if isinstance(line, dict) and line.keys() == {"snooze", "limit"}:
+        given = line["snooze"] if isinstance(line["snooze"], dict) else {"seconds": line["snooze"]}
+        return "snooze", given | {"limit": line["limit"]}
     if not isinstance(line, dict) or len(line) != 1:
         raise InvalidInput('it must be an object with one key, as in {"progress": {"done": 3}}')
     ((name, value),) = line.items()

@@ -89,7 +89,7 @@ class Runner:
         has_effects = context.children or context.messages
         effects = Effects(context.children, context.messages) if has_effects else None
         duration = monotonic() - began
-        values = OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects, False
+        values = OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects, False, False
         return new_tuple(Outcome, values)
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
@@ -146,14 +146,17 @@ def _unwrapped(error: BaseException) -> BaseException:
         return error
     inner = [_unwrapped(each) for each in error.exceptions]
     if all(isinstance(each, Fail | Snooze) for each in inner):
-        return next((each for each in inner if isinstance(each, Fail)), inner[0])
+        # A Fail goes first, and then a Snooze that closes the limit.
+        return min(inner, key=lambda each: 2 - each.limit if isinstance(each, Snooze) else 0)
     return error
 
 
 def failure(error: BaseException, duration: float) -> Outcome:
     """Return the outcome of a service that raised `error`."""
     if isinstance(error, Snooze):
-        return Outcome(OutcomeKind.SNOOZED, duration, snooze=error.seconds)
+        return Outcome(
+            OutcomeKind.SNOOZED, duration, snooze=error.seconds, closes_limit=error.limit
+        )
     if isinstance(error, Suspended):
         signals = dump_json(sorted(error.signals), "the signals")
         return Outcome(OutcomeKind.SUSPENDED, duration, signals, snooze=error.until)

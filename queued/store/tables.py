@@ -130,9 +130,12 @@ processors = _table(
 )
 # Each processor's last dispatch cycle. A long cycle must not lock the row that holds the lease.
 turns = _table("queue_turns", holder=BigInteger, number=BigInteger)
-lanes = _table("queue_lanes", run_category=Text, seat=Integer, holder=BigInteger)
+lanes = _table(
+    "queue_lanes", run_category=Text, seat=Integer, holder=BigInteger, running_limit=Text
+)
 pauses = _table("queue_pauses", pattern=Text, prefix=Boolean)
-limits = _table("queue_limits", name=Text, starts=Text)
+# One row for each allowance. Its times are in seconds since 1970.
+limits = _table("queue_limits", name=Text, starts=Text, idle_at=Double)
 schedules = _table("queue_schedules", name=Text, spec=Text, next_at=Instant, task_id=BigInteger)
 stored_schedules = _table(
     "queue_stored_schedules",

@@ -201,17 +201,18 @@ def _build_shared(tasks: list[Any]) -> RunShared:
 
 def _flatten_ended(message: TaskEnded) -> tuple[Any, ...]:
     task_id, instant, ends_claim, outcome = message
-    kind, duration, result, error_type, error, snooze, effects, stored = outcome
+    kind, duration, result, error_type, error, snooze, effects, stored, closes_limit = outcome
     parts = effects and tuple(effects)
-    plain = int(kind), duration, result, error_type, error, snooze, parts, stored
+    plain = int(kind), duration, result, error_type, error, snooze, parts, stored, closes_limit
     return task_id, instant, ends_claim, plain
 
 
 def _build_ended(fields: tuple[Any, ...]) -> TaskEnded:
     task_id, instant, ends_claim, plain = fields
-    number, duration, result, error_type, error, snooze, parts, stored = plain
+    number, duration, result, error_type, error, snooze, parts, stored, closes_limit = plain
     effects = parts and Effects(*parts)
-    values = _OUTCOME_KINDS[number], duration, result, error_type, error, snooze, effects, stored
+    kind = _OUTCOME_KINDS[number]
+    values = kind, duration, result, error_type, error, snooze, effects, stored, closes_limit
     return new_tuple(TaskEnded, (task_id, instant, ends_claim, new_tuple(Outcome, values)))
 
 

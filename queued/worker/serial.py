@@ -78,6 +78,8 @@ class SerialExecutor:
                 if monotonic() > began + BATCH_EXPIRY or not self._is_reusable:
                     return
                 if ends_claim:
+                    if outcome.closes_limit:  # The rest of the batch may have the same allowance.
+                        return
                     break
 
     def _choose_runner(self, ticket: TransactionTicket | None) -> Callable[[Task], RunResult]:

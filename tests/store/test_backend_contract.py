@@ -18,7 +18,7 @@ from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list
 from queued.store.statements import IDS, insert_task
-from queued.store.tables import lanes, q, queue, settings
+from queued.store.tables import lanes, limits, q, queue, settings
 from tests.conftest import DATABASES
 from tests.support.waiting import wait_until
 
@@ -30,6 +30,7 @@ PORTABLE = [
     "read_ready",
     "insert_row",
     "insert_tasks",
+    "upsert_rows",
     "update_each",
     "post_update",
     "update_returning",
@@ -260,6 +261,37 @@ def test_upsert_inserts_or_updates_or_leaves_alone(store, transaction):
     assert wrote == [True, False, False, True]
     assert read(store, STORED, key="k") == ["3"]
     assert read(store, STORED, key="other") == ["0"]
+
+
+def test_upsert_rows_inserts_and_overwrites_or_leaves_alone(backend, store, transaction):
+    columns = limits.c.name, limits.c.starts, limits.c.idle_at
+    odd = "é\x1f'%s\\"
+    for overwrite, rows in [
+        (True, [("a", "[1]", 1.5), (odd, "[2]", 2.5)]),
+        (False, [("a", "[]", 0.0), ("c", "[]", 0.0)]),
+        (True, [(odd, "[3]", 1798365432.123456)]),
+    ]:
+        with transaction() as session:
+            backend.upsert_rows(session, columns, rows, overwrite=overwrite)
+
+    with store.session() as session:
+        stored = sorted(map(tuple, session.rows(select(*columns))))
+    assert stored == [
+        ("a", "[1]", 1.5),
+        ("c", "[]", 0),
+        (odd, "[3]", pytest.approx(1798365432.123456, abs=1e-4)),
+    ]
+
+
+def test_upsert_rows_locks_the_rows_that_it_leaves_alone(backend, store):
+    def lock(session):
+        backend.upsert_rows(session, tuple(settings.c), [("k", "")], overwrite=False)
+        return session.now()
+
+    with store.transaction() as session:
+        lock(session)
+
+    assert waits_for_the_commit(store, lock, lock)
 
 
 def test_upsert_updates_a_row_that_a_rival_has_just_inserted(store):

@@ -39,7 +39,7 @@ def pack(
     rows,
     capacity=1,
     batch_size=100,
-    allow_start=lambda limit, category: True,
+    allow_start=lambda limit, lane, is_trial: True,
     rules=RULES,
     slots=0,
     shared=(),
@@ -102,6 +102,18 @@ def test_each_shared_task_takes_one_slot_and_ends_an_ordinary_claim():
     assert packed.shared == [(("a", 0), rows[:1])]
     assert packed.unserved == {"b": True}
     assert ids(packed) == [[4]]
+
+
+@pytest.mark.parametrize(("newer", "claimed"), [({}, [1, 2]), ({"api": {"running": 5}}, [1])])
+def test_a_claim_stays_under_one_limit_if_that_counts_running_tasks(newer, claimed):
+    rules = Rules(services={"call": {"limit": "api"}}, limits={"api": "9/s"}, newer_limits=newer)
+    sizer = trained_sizer()
+    sizer.seconds = lambda model: 1e-5
+    builder = BatchBuilder(rules, 0, sizer, 1, 0, 100, 100, (), lambda *_: True, lambda row: row)
+
+    packed = builder.pack({"a": [("a", 0)]}, {"a": [row(1, "a"), row(2, "a", model="call")]}, 100)
+
+    assert ids(packed) == [claimed]
 
 
 def test_a_category_that_its_limit_refuses_is_exhausted():

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy
 
-from queued import Queue
+from queued import Processor, Queue
 from queued.model.errors import Conflict, SchemaError
 from queued.store import schema
 from queued.store.database import Database
@@ -213,6 +213,14 @@ def test_a_new_feature_is_refused_until_someone_upgrades(project, release, store
 
         schema.require_upgraded(store, session, "debounce")
         assert schema.is_upgraded(store, session)
+
+
+@pytest.mark.any_database
+def test_allowances_ask_a_processor_in_an_application_for_the_upgrade(project, release):
+    project.configure(imports=[], limits={"api": {"running": 2}})
+
+    with pytest.raises(SchemaError, match=r"`running` or `per` .* run `queue db upgrade`"):
+        Processor(project.queue).get_task()
 
 
 def test_a_later_releases_tables_are_refused_only_if_it_says_so(project):

@@ -43,7 +43,10 @@ SETTINGS = {
     "schedules": {"yearly": {"cron": "0 0 1 1 *", "model": "echo"}},
 }
 # The release refuses these keys in its own file, so it meets them only in the stored rules.
-NEWER_SETTINGS = {"categories": {"partner": {"shared": True, "rank": 5}}}
+NEWER_SETTINGS = {
+    "categories": {"partner": {"shared": True, "rank": 5}, "narrow": {"limit": "narrow"}},
+    "limits": {"partner": {"per": "category"}, "narrow": {"running": 2}},
+}
 
 # Uses all that the release offers: the client, an in-process processor, the command line and the
 # dashboard. Either version runs it.
@@ -156,14 +159,16 @@ def test_the_release_works_on_tables_and_rules_that_this_code_stored(project, re
     release.python(TOUR)
     # Without a configuration file, a client and its processor go by the stored rules.
     task_id = project.queue.add("echo", run_category="partner")
+    narrow = project.queue.add("echo", run_category="narrow")
     status = release.python(f"""
         import json
         import probes
         from queued import Processor, Queue
 
         queue = Queue({project.database_url!r})
-        queue.details({task_id})
-        with Processor(queue, categories=["partner"]) as processor:
+        with Processor(queue, categories=["partner", "narrow"]) as processor:
+            queue.details({task_id}), queue.details({narrow})
+            processor.execute(processor.get_task())
             print(json.dumps(processor.execute(processor.get_task()).status))
     """)
 

@@ -109,8 +109,8 @@ class BatchBuilder:
     budget: int
     # The ids of the tasks that need a slot in a shared worker.
     shared: Set[int]
-    # Given a rate limit and a category, it uses up one start, or returns False.
-    allow_start: Callable[[str, str], bool]
+    # See `Allowances.take`.
+    allow_start: Callable[[str, Lane, bool], bool]
     # See `claiming.prepare`.
     prepare: Callable[[TaskRow], TaskRow | None]
 
@@ -171,7 +171,10 @@ class BatchBuilder:
         batch = self._batch_for(first, is_alone)
         if batch is None:
             return None
-        taken = self._take_one(first, policy) if is_alone else self._fill(batch, rows, policy)
+        if is_alone:
+            taken = self._take_one(lane, first, policy)
+        else:
+            taken = self._fill(batch, lane, rows, policy)
         if not taken:
             return 0
         if not batch.chosen:
@@ -188,7 +191,7 @@ class BatchBuilder:
     def _place_shared(self, lane: Lane, row: TaskRow, policy: Policy) -> int | None:
         if len(self._shared) >= self.slots:
             return None
-        taken = self._take_one(row, policy)
+        taken = self._take_one(lane, row, policy)
         if taken:
             self._shared.append((lane, taken))
             self.budget -= 1
@@ -215,18 +218,20 @@ class BatchBuilder:
             return True
         return row.deadline is not None and row.deadline < self.now + _NEAR_DEADLINE
 
-    def _take_one(self, row: TaskRow, policy: Policy) -> list[TaskRow]:
+    def _take_one(self, lane: Lane, row: TaskRow, policy: Policy) -> list[TaskRow]:
         is_overdue = row.deadline is not None and row.deadline <= self.now
         if is_overdue and row.phase != CLEANUP:
             self._needs_retry = True
             return []
-        if policy.limit and row.is_trial and not self.allow_start(policy.limit, row.run_category):
+        if policy.limit and not self.allow_start(policy.limit, lane, row.is_trial):
             return []
         prepared = self.prepare(row)
         self._needs_retry |= prepared is None
         return [prepared] if prepared else []
 
-    def _fill(self, batch: _OpenBatch, rows: list[TaskRow], policy: Policy) -> list[TaskRow]:
+    def _fill(
+        self, batch: _OpenBatch, lane: Lane, rows: list[TaskRow], policy: Policy
+    ) -> list[TaskRow]:
         """Take a lane's first task, and if it is plain, the plain ones after it that fit."""
         first = rows[0]
         model = first.model
@@ -237,7 +242,13 @@ class BatchBuilder:
             if row.model != model:
                 model = row.model
                 seconds = self.sizer.seconds(model)
+                limit = policy.limit
                 policy = self.rules.policy_for(row)
+                # A lane has one permit, and has it for as long as its claim lasts.
+                if policy.limit != limit and any(
+                    map(self.rules.limits_running, (limit, policy.limit))
+                ):
+                    break
             if count and (
                 seconds > batch.seconds
                 or row.size > batch.size
@@ -247,7 +258,7 @@ class BatchBuilder:
                 or self._has_no_start_to_spare(row, policy)
             ):
                 break
-            if policy.limit and not self.allow_start(policy.limit, row.run_category):
+            if policy.limit and not self.allow_start(policy.limit, lane, True):
                 break
             count += 1
             batch.seconds -= seconds

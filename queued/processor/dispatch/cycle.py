@@ -14,6 +14,7 @@ from queued.processor.dispatch.isolator import Isolator, Suspects
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.planner import Cycle, Plan, Planner
+from queued.processor.dispatch.rate_limiter import skip_closures
 from queued.processor.dispatch.read_ahead import ReadAhead
 from queued.processor.dispatch.scheduler import Scheduled, Scheduler
 from queued.processor.dispatch.stalls import Stalls
@@ -89,7 +90,7 @@ class Dispatcher:
                 self._planner.search_again()
             return self._run_past_refusals(request)
         except DatabaseError as error:
-            self._planner.search_again()
+            self._planner.note_rollback()
             self._scheduler.forget_ticks()
             if isinstance(error, Conflict):
                 self._contention.note_conflict()
@@ -111,7 +112,7 @@ class Dispatcher:
             except Refused:
                 self._in_doubt = None  # A refused commit has certainly not happened.
                 self._no_parking_until = monotonic() + _NO_PARKING_SECONDS
-                self._planner.search_again()
+                self._planner.note_rollback()
                 self._scheduler.forget_ticks()
                 self._unexplained = 0 if self._isolator.isolate(suspects) else self._unexplained + 1
                 if self._unexplained > _MOST_UNEXPLAINED:
@@ -139,6 +140,7 @@ class Dispatcher:
 
         # 3. Schedule: promote due tasks, expire deadlines, fire schedules.
         scheduled = self._scheduler.run(transaction, snapshot, request, recorded, lanes)
+        has_skipped_closure = request.skip_delay and skip_closures(transaction, snapshot.next_due)
         made_work = scheduled.made_work or _may_have_made_work(recorded)
         known = {} if made_work or snapshot.parked else read_ahead.result()
         # When the last task ends, look once more: it may have added tasks without a wake-up.
@@ -147,7 +149,7 @@ class Dispatcher:
 
         # 4. Plan: take lanes and choose their next tasks. None may overtake a task that is due.
         can_start = request if scheduled.caught_up else replace(request, capacity=0, slots=0)
-        cycle = Cycle(transaction, snapshot, can_start, lanes, known)
+        cycle = Cycle(transaction, snapshot, can_start, lanes, known, results)
         plan = suspects.plan = self._planner.plan(cycle)
 
         # 5. Claim: mark the chosen tasks as Processing.
@@ -169,7 +171,7 @@ class Dispatcher:
             batches=batches,
             shared=shared,
             cancelled=self._cancelled(session, snapshot, recorded, scheduled),
-            promoted=scheduled.promoted,
+            promoted=scheduled.promoted or has_skipped_closure,
             next_at=min(next_at - clock_offset, self._stalls.retry_at),
             searching=plan.searching or (scheduled.unfinished and not lanes.busy),
             starved=plan.starved,

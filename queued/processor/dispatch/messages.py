@@ -57,7 +57,7 @@ class CycleResult:
     # Tasks were left waiting for an ordinary worker, or for a slot in a shared one.
     starved: bool
     wants_slots: bool
-    # Tasks wait for a rate limit, for a peer to take their category, or for a paused search.
+    # Tasks wait for a limit, for a peer to take their category, or for a paused search.
     throttled: bool
     # How long its first exchange with the database took.
     round_trip: float = 0.0

@@ -1,10 +1,11 @@
 """Takes, keeps and releases the lanes of one processor."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
 
 from queued.model.batch import Lane, LaneResult
-from queued.store.coordination import lanes
+from queued.model.rules import Rules
+from queued.store.coordination import lanes, permits
 from queued.store.transaction import Transaction
 
 # For each category, the lanes of it that we hold and that have nothing running.
@@ -19,9 +20,14 @@ class OwnedLanes:
         # Nothing runs in these. Between two cycles they are only those that are kept for a tree,
         # whose children stay on their parent's processor. Each has the model that last ran in it.
         self.idle: dict[Lane, str | None] = {}
+        # The lanes that count towards the `running` of a limit, and the rules that say so.
+        self.permits: Mapping[Lane, str] = {}
+        self._permits_follow: Rules | None = None
         self._kept_for_tree: set[Lane] = set()
         # In this cycle, a task of a tree has ended in each of these.
         self._ran_tree: set[Lane] = set()
+        # In this cycle, each of these has been given tasks.
+        self._started: Sequence[Lane] = ()
         self._processor_id = processor_id
 
     def copy(self) -> "OwnedLanes":
@@ -29,6 +35,8 @@ class OwnedLanes:
         duplicate.busy = set(self.busy)
         duplicate.idle = dict(self.idle)
         duplicate._kept_for_tree = set(self.idle)
+        duplicate.permits = self.permits
+        duplicate._permits_follow = self._permits_follow
         return duplicate
 
     @property
@@ -50,7 +58,8 @@ class OwnedLanes:
                 if claim.rows[0].place is not None or (outcomes and outcomes[-1].effects):
                     self._ran_tree.add(claim.lane)
 
-    def occupy(self, started: Iterable[Lane]) -> None:
+    def occupy(self, started: Sequence[Lane]) -> None:
+        self._started = started
         for lane in started:
             del self.idle[lane]
             self.busy.add(lane)
@@ -89,6 +98,40 @@ class OwnedLanes:
         lanes.release(session, self._processor_id, released)
         self.idle = {lane: self.idle[lane] for lane in kept}
         return {name for name, _ in released}
+
+    def store_permits(self, transaction: Transaction, granted: Mapping[Lane, str]) -> None:
+        """Store the permits that this cycle has given out or back. Call it after `release_idle`."""
+        if self.permits or granted:
+            kept = {lane: self.permits[lane] for lane in self.permits.keys() - self._started}
+            both = {**kept, **granted}
+            self._replace_permits(
+                transaction, {lane: both[lane] for lane in self.busy & both.keys()}
+            )
+
+    def match_permits_to_rules(self, transaction: Transaction) -> None:
+        """After a reload, make the tasks that are running count towards their present limits."""
+        rules = transaction.rules
+        if rules is self._permits_follow:
+            return
+        self._permits_follow = rules
+        if self.busy and (self.permits or rules.newer_limits):
+            claimed = permits.claimed_models(transaction.session, self._processor_id)
+            named = (
+                (name, rules.policy(model, rules.category(name)).limit) for name, model in claimed
+            )
+            limits = {name: limit for name, limit in named if limit and rules.limits_running(limit)}
+            wanted = {lane: limits[lane[0]] for lane in self.busy if lane[0] in limits}
+            self._replace_permits(transaction, wanted)
+
+    def _replace_permits(self, transaction: Transaction, wanted: Mapping[Lane, str]) -> None:
+        # A lane that has been released took its permit with it.
+        changes = {
+            lane: wanted.get(lane)
+            for lane in self.held.intersection({*self.permits, *wanted})
+            if wanted.get(lane) != self.permits.get(lane)
+        }
+        permits.assign(transaction.session, self._processor_id, changes)
+        self.permits = wanted
 
     def _usable_seats(
         self, transaction: Transaction, name: str, concurrency: int, count: int

@@ -1,6 +1,6 @@
 """Chooses the categories whose turn it is, and the tasks to start in them."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -60,6 +60,8 @@ class Cycle(NamedTuple):
     owned: OwnedLanes
     # The ready tasks of the categories that were read ahead.
     known: Candidates
+    # The results that this cycle has stored.
+    results: Collection[LaneResult]
 
 
 class _Acquired(NamedTuple):
@@ -70,6 +72,8 @@ class _Acquired(NamedTuple):
     shared: Set[str]
     # The categories that turned out to be paused, and the waiters for a limit that got no lane.
     passed: Set[str]
+    # The waiters for a limit that come before the categories whose turn it is.
+    leading: Set[str]
 
 
 class Planner:
@@ -84,6 +88,8 @@ class Planner:
         self._moved: dict[str, Kind] = {}
         self._sizer = BatchSizer()
         self._limiter = RateLimiter()
+        # Whether the waiters for limits have just had all capacity, so that the search goes first.
+        self._search_goes_first = False
         self._rebalancer = Rebalancer()
         # Whether a lane that is freed will probably go on, because no other category waits.
         self._may_read_ahead = False
@@ -92,6 +98,11 @@ class Planner:
         """Note that any category may have new work."""
         for search in self._searches.values():
             search.wake()
+
+    def note_rollback(self) -> None:
+        """Note that the latest plan may not have been committed."""
+        self._limiter.note_rollback()
+        self.search_again()
 
     def learn(self, results: Iterable[LaneResult], rules: Rules) -> None:
         self._sizer.learn_durations(results, rules.services)
@@ -116,13 +127,14 @@ class Planner:
         acquired = self._acquire(cycle, scans)
         packed = self._choose(cycle, acquired)
         released_work = self._release(cycle, packed, packed.exhausted | acquired.passed)
+        released_work |= self._limiter.end(cycle.transaction, cycle.request, cycle.owned)
         plan = self._conclude(cycle, scans, packed, released_work)
         self._may_read_ahead = not (plan.starved or plan.wants_slots or cycle.snapshot.parked)
         return plan
 
     def _refresh(self, cycle: Cycle) -> None:
         """Bring up to date which categories may be served, and search again if more may."""
-        transaction, snapshot, request, owned, _ = cycle
+        transaction, snapshot, request, owned, *_ = cycle
         settings, now = request.settings, transaction.now
         prefixes = blocking.paused_prefixes(transaction.session) if snapshot.paused else []
         has_changed = self._filter.refresh(settings.categories, settings.rules, prefixes, now)
@@ -131,6 +143,7 @@ class Planner:
             kinds = list(Kind) if settings.uses_shared_workers else [Kind.ORDINARY]
             self._searches = {k: CategorySearch(self._filter.by_rank, self._rules) for k in kinds}
             self._moved = {}
+        self._limiter.begin(transaction, request, owned)
         workers = settings.processor.workers
         if self._rebalancer.rebalance(transaction, owned, workers, request.peers):
             self.search_again()
@@ -144,18 +157,22 @@ class Planner:
                     transaction.session, search.seen_id, snapshot.newest_id
                 )
                 search.seen_id = snapshot.newest_id
+                for name, model in added if self._limiter.waiters else ():
+                    limit = self._rules.policy(model, self._rules.category(name)).limit
+                    self._limiter.waiters.note_new_task(name, limit)
                 names = (name for name, model in added if self._kind_of(name, model) is kind)
                 search.note_work(filter(self._filter.open.__contains__, names), now)
 
     def _scan(self, cycle: Cycle, kind: Kind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""
-        transaction, snapshot, request, owned, _ = cycle
+        transaction, snapshot, request, owned, *_ = cycle
         rules, now = transaction.rules, transaction.now
+        waiters = self._limiter.waiters or None
 
         def accepts(name: str, model: str | None) -> bool:
             if (name, 0) in owned.busy and rules.category(name).concurrency == 1:
                 return False
-            if self._contention.blocks(name) or self._limiter.was_just_refused(name, now):
+            if self._contention.blocks(name) or (waiters and waiters.was_just_refused(name, now)):
                 return False
             return model is None or self._kind_of(name, model) is kind
 
@@ -165,27 +182,30 @@ class Planner:
 
     def _acquire(self, cycle: Cycle, scans: Mapping[Kind, Scan]) -> _Acquired:
         """Take the lanes of the categories that waited for a limit, and of the next in turn."""
-        transaction, snapshot, request, owned, _ = cycle
+        transaction, snapshot, request, owned, *_ = cycle
         now = transaction.now
         capacity = {Kind.ORDINARY: request.capacity, Kind.SHARED: request.slots}
         wanted = {**capacity, Kind.ORDINARY: request.capacity * self._sizer.lanes_per_batch}
         ours: dict[Kind, list[str]] = {kind: [] for kind in scans}
         for (name, _), model in owned.idle.items():
             ours[self._kind_of(name, model)].append(name)
-        waited = self._limiter.due(transaction.rules, now, sum(wanted[kind] for kind in scans))
+        waited = self._limiter.waiters.due(now, sum(wanted[kind] for kind in scans))
         passed = set(waited)
+        search_first = bool(waited) and self._search_goes_first
         # Stop after the first attempt that acquires a lane. Lanes are locked in sorted order
         # within one statement only, so a second statement could deadlock with a peer.
         for _ in range(_SEARCHES_PER_CYCLE):
             found = {
+                kind: self._searches[kind].take(scan, wanted[kind])
+                if search_first
                 # At least one, so that many waiters for a limit do not stop the round.
-                kind: self._searches[kind].take(
-                    scan, max(1, wanted[kind] - len(waited)), ours[kind]
-                )
+                else self._searches[kind].take(scan, max(1, wanted[kind] - len(waited)), ours[kind])
                 for kind, scan in scans.items()
                 if wanted[kind]
             }
-            names = self._in_order([waited, *found.values()])
+            names = self._in_order(
+                [*found.values(), waited] if search_first else [waited, *found.values()]
+            )
             if names and snapshot.paused:
                 paused = candidates.paused_by_name(transaction, names)
                 passed |= paused
@@ -201,7 +221,8 @@ class Planner:
             waited = []
         for name in self._moved.keys() & seats.keys():
             del self._moved[name]
-        return _Acquired(seats, set(found.get(Kind.SHARED, ())), passed.difference(seats))
+        leading = set() if search_first else passed.intersection(seats)
+        return _Acquired(seats, set(found.get(Kind.SHARED, ())), passed.difference(seats), leading)
 
     def _in_order(self, groups: Iterable[Sequence[str]]) -> list[str]:
         """Join lists of categories, the highest rank first, without those that must not start."""
@@ -216,14 +237,14 @@ class Planner:
         return names
 
     def _choose(self, cycle: Cycle, acquired: _Acquired) -> Packed:
-        """Read the first tasks of the lanes, and pack them into batches within the rate limits."""
+        """Read the first tasks of the lanes, and pack them into batches within the limits."""
         transaction, request = cycle.transaction, cycle.request
         rules, capacity = transaction.rules, request.capacity
         batch_size = request.settings.processor.batch_size
-        seats, shared, passed = acquired
+        seats, shared, passed, leading = acquired
         depth = self._sizer.rows_to_read(max(1, len(seats) - len(shared)), capacity, batch_size)
         ready = self._read(cycle, seats, {name: 1 if name in shared else depth for name in seats})
-        allowances = self._limiter.lock(transaction, _limits_of(rules, ready))
+        allowances = self._limiter.lock(transaction, cycle.owned, ready, cycle.results)
         most_tasks = capacity * batch_size + request.slots
         packed = BatchBuilder(
             rules=rules,
@@ -240,6 +261,9 @@ class Planner:
             prepare=partial(claiming.prepare, transaction),
         ).pack(seats, ready, depth)
         self._limiter.settle(transaction, allowances, {*passed, *seats}.difference(packed.unserved))
+        if capacity or request.slots:
+            is_full = not packed.free_workers or bool(request.slots and not packed.free_slots)
+            self._search_goes_first = is_full and not allowances.served.isdisjoint(leading)
         if capacity:
             more = self._searches[Kind.ORDINARY].has_more(transaction.now)
             self._sizer.learn_shape(packed, capacity, batch_size, more=more)
@@ -247,7 +271,7 @@ class Planner:
         return packed
 
     def _read(self, cycle: Cycle, seats: Seats, depths: Mapping[str, int]) -> Candidates:
-        transaction, snapshot, request, _, known = cycle
+        transaction, snapshot, request, _, known, _ = cycle
         if not seats:
             return {}
         ready = candidates.read_candidates(
@@ -281,7 +305,7 @@ class Planner:
 
     def _release(self, cycle: Cycle, packed: Packed, without_work: Set[str]) -> bool:
         """Release the lanes that got no task, and tell whether any of them may have work."""
-        transaction, _, request, owned, _ = cycle
+        transaction, _, request, owned, *_ = cycle
         started = [lane for chosen in (*packed.batches, packed.shared) for lane, _ in chosen]
         owned.occupy(started)
 
@@ -310,7 +334,8 @@ class Planner:
     ) -> Plan:
         """Say what calls for the next cycle: free capacity, more capacity, or time."""
         request, now = cycle.request, cycle.transaction.now
-        reopens = self._limiter.next_at
+        waiters = self._limiter.waiters
+        reopens = waiters.next_at
         has_reopened = reopens is not None and reopens <= now
         has_room = {Kind.ORDINARY: packed.free_workers > 0, Kind.SHARED: packed.free_slots > 0}
         # Waiters that found no worker keep their place, so hurrying would not help them.
@@ -326,11 +351,12 @@ class Planner:
         # A task that needs a retry may be locked by someone else, and then it is tried less often.
         is_stuck = packed.needs_retry and self._contention.skip_locked
         waits = [
-            None if has_reopened else reopens,
             self._rebalancer.next_at,
             *(search.resumes_at(now) for search in self._searches.values()),
         ]
         instants = [*waits, self._filter.opens_at, self._contention.retry_at]
+        if not has_reopened:
+            instants.append(reopens)
         if packed.needs_retry:
             instants.append(now + (LOCKED_RETRY if is_stuck else 0))
         return Plan(
@@ -340,7 +366,8 @@ class Planner:
             searching=searching and not (is_stuck and not packed.batches),
             starved=is_short[Kind.ORDINARY],
             wants_slots=is_short[Kind.SHARED],
-            throttled=has_reopened or any(instant is not None for instant in waits),
+            # Like a snoozed task, one whose allowance is closed counts as not due.
+            throttled=not waiters.all_wait_for_closures or any(at is not None for at in waits),
             next_at=min(instant for instant in instants if instant is not None),
         )
 
@@ -352,12 +379,3 @@ class Planner:
             return self._moved[category]
         is_shared = self._rules.policy(model, self._rules.category(category)).shared
         return Kind.SHARED if is_shared else Kind.ORDINARY
-
-
-def _limits_of(rules: Rules, ready: Candidates) -> set[str]:
-    """Return the rate limits that apply to any of the candidates."""
-    if not rules.limits:
-        return set()
-    pairs = {(row.model, name) for name, rows in ready.items() for row in rows}
-    named = {rules.policy(model, rules.category(name)).limit for model, name in pairs}
-    return {limit for limit in rules.limits if limit in named}

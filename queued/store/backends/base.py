@@ -318,6 +318,17 @@ class Backend(ABC):
         attempts = (upsert.otherwise, insert, upsert.otherwise)
         return any(session.run(each, **parameters) for each in attempts if each is not None)
 
+    def upsert_rows(
+        self, session: Session, columns: Columns, rows: Sequence[Row], *, overwrite: bool
+    ) -> None:
+        """Insert rows in the order given. `columns` are text or numbers, and the first is the key.
+
+        A row that exists gets the new values if `overwrite` is set, and is otherwise only locked.
+        """
+        upsert = _upsert_of(columns, overwrite)
+        for row in rows:
+            self.upsert(session, upsert, **{f"value{n}": value for n, value in enumerate(row)})
+
     def update_each(
         self,
         session: Session,
@@ -404,7 +415,7 @@ _FREE_KEY = (
     update(keys).where(keys.c.unique_key == bindparam("key")).values(task_id=0, held_until=null())
 )
 _LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
-_TAKE_LANE = Upsert(lanes, {column.name: bindparam(column.name) for column in lanes.c})
+_TAKE_LANE = Upsert(lanes, {name: bindparam(name) for name in ("run_category", "seat", "holder")})
 _LOCK_NAME = Upsert(
     settings,
     {"name": bindparam("lock"), "value": ""},
@@ -415,6 +426,14 @@ _LOCK_NAME = Upsert(
 @cache
 def _insert_row_if_absent(kind: type[Backend], upsert: Upsert, **options: Any) -> Insert:
     return kind.insert_if_absent(upsert.table).values(upsert.values).execution_options(**options)
+
+
+@cache
+def _upsert_of(columns: Columns, overwrite: bool) -> Upsert:
+    values: dict[str, Any] = {c.name: bindparam(f"value{n}") for n, c in enumerate(columns)}
+    key = columns[0]
+    existing = update(key.table).where(key == values[key.name])
+    return Upsert(key.table, values, existing.values(values if overwrite else {key.name: key}))
 
 
 @cache

@@ -4,7 +4,7 @@ That release must keep working on the result, so a step may only add a table, a 
 an index. It must not rewrite `queue`. `changes` spells each of those for every database.
 """
 
-from queued.store.migrations.changes import Kind, create_index, create_table
+from queued.store.migrations.changes import Kind, add_column, create_index, create_table
 from queued.store.migrations.steps import Step, Target
 
 VERSION = "0002"
@@ -18,7 +18,28 @@ def steps(target: Target) -> list[Step]:
         _create_timings_table(target),
         _create_checkpoint_tables(target),
         _create_stored_schedules_table(target),
+        *_add_allowances(target),
     ]
+
+
+def _add_allowances(target: Target) -> list[Step]:
+    """Return the steps for `per` and `running` in `[limits]`."""
+    found = []
+    for table, column, kind in (
+        ("queue_limits", "idle_at", Kind.NUMBER),
+        ("queue_lanes", "running_limit", Kind.NAME),
+    ):
+        index = f"{table}_{column}"
+        found.append(
+            Step(VERSION, f"add {table}.{column}", add_column(target, table, column, kind))
+        )
+        # MySQL has no partial index, so every lane would pay for one. The table stays small there.
+        if not (target.is_mysql and table == "queue_lanes"):
+            statements = create_index(target, table, index, [column], f"{column} IS NOT NULL")
+            found.append(
+                Step(VERSION, f"create {index}", statements, target.indexes_in_transaction)
+            )
+    return found
 
 
 def _create_migrations_table(target: Target) -> Step:

@@ -11,9 +11,10 @@ from queued.model.patterns import matches, open_spans
 from queued.model.reports import Problem, WaitingFor
 from queued.model.rules import Rules
 from queued.model.task import is_final
-from queued.store.coordination import blocking, lanes, problems, processors, rate_limits
+from queued.store.coordination import blocking, lanes, problems, processors
 from queued.store.coordination.processors import ProcessorRow
 from queued.store.expressions import in_list, json_list
+from queued.store.queries.limit_reason import limit_waits
 from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Session
 from queued.store.tables import q
@@ -138,14 +139,11 @@ class _WaitDiagnosis:
         ready = self.session.backend.read_ready(self.session, [self.name], 1, lock=False)
         next_task = self.blocker or next(iter(ready), self.task)
         ahead = None if next_task.id == self.task.id else next_task.id
-        limit = self.rules.policy(next_task.model, self.rules.category(self.name)).limit
-        if limit in self.rules.limits and limit is not None:
-            free = self.rules.rate(limit).next_start(
-                rate_limits.read(self.session, limit), self.now
-            )
-            if free > self.now:
-                what = f'the rate limit "{limit}" ({self.rules.limits[limit]})'
-                return _until("rate_limit", f"{what} allows the next start at", free, ahead)
+        waits = limit_waits(self.session, self.rules, {self.name: next_task.model}, self.now)
+        if wait := waits.get(self.name):
+            if wait.until is None:
+                return WaitingFor(wait.reason, wait.words, ahead)
+            return _until(wait.reason, wait.words, wait.until, ahead)
         if complaint := self._common_complaint("worker", self.serving):
             return WaitingFor("no_worker", complaint)
         if ahead is not None:
@@ -188,9 +186,8 @@ class _WaitDiagnosis:
         holders = blocking.blocking_tasks(self.session, rules, names)
         blocked = {name for name, (_, can_start) in holders.items() if not can_start}
         blocked |= blocking.paused_by_name(self.session, names)
-        limits = {policies[name].limit for name in names}
-        used_up = {limit for limit in rules.limits if limit in limits and self._is_used_up(limit)}
-        names = [n for n in names if n not in blocked and policies[n].limit not in used_up]
+        blocked.update(limit_waits(self.session, rules, {n: ready[n] for n in names}, self.now))
+        names = [name for name in names if name not in blocked]
         running = Counter(self.session.values(_RUNNING_IN, categories=json_list(names)))
         waiting = [name for name in names if running[name] < rules.category(name).concurrency]
         if not waiting and running.total() < room:
@@ -198,10 +195,6 @@ class _WaitDiagnosis:
         first = max(waiting or names, key=lambda name: rules.category(name).rank)
         theirs = f'such as "{first}" (rank {rules.category(first).rank})'
         return WaitingFor("rank", f"categories of a higher rank than {rank} go first, {theirs}")
-
-    def _is_used_up(self, limit: str) -> bool:
-        starts = rate_limits.read(self.session, limit)
-        return self.rules.rate(limit).next_start(starts, self.now) > self.now
 
     def _waiting_categories(self) -> int:
         """Count the other categories with ready tasks that compete for the same processors."""

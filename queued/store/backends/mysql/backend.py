@@ -28,6 +28,7 @@ from queued.model.new_task import NewTask
 from queued.store.backends.base import (
     Backend,
     Capabilities,
+    Columns,
     KeyCheck,
     OpenSession,
     TransactionOptions,
@@ -49,7 +50,7 @@ from queued.store.backends.mysql.notifier import MySQLNotifier
 from queued.store.backends.mysql.session import MySQLSession
 from queued.store.backends.notifier import Notifier
 from queued.store.expressions import in_list, json_list
-from queued.store.session import Compiler, Session
+from queued.store.session import Compiler, Row, Session
 from queued.store.statements import IDS, insert_task
 from queued.store.tables import lanes
 
@@ -76,7 +77,7 @@ _LANE_HOLDERS = select(lanes.c.run_category, lanes.c.holder).where(
 _TAKE_LANE = (
     insert(lanes)
     .prefix_with("IGNORE")
-    .values({column.name: bindparam(column.name) for column in lanes.c})
+    .values({name: bindparam(name) for name in ("run_category", "seat", "holder")})
     .execution_options(bookkeeping=True)
 )
 _HAS_TABLE = (
@@ -300,6 +301,18 @@ class MySQL(Backend):
             return True
         return upsert.otherwise is not None and bool(session.run(upsert.otherwise, **parameters))
 
+    def upsert_rows(
+        self, session: Session, columns: Columns, rows: Sequence[Row], *, overwrite: bool
+    ) -> None:
+        key, *others = names = [column.name for column in columns]
+        changes = [f"`{name}` = VALUES(`{name}`)" for name in (others if overwrite else [key])]
+        session.writes += overwrite
+        _own(session).insert_or_update(
+            _insert_columns(columns),
+            (dict(zip(names, row, strict=True)) for row in rows),
+            ", ".join(changes),
+        )
+
     def update_each(
         self,
         session: Session,
@@ -420,6 +433,11 @@ def _release(session: Session, savepoint: str) -> bool:
 @cache
 def _insert_values(upsert: Upsert) -> Insert:
     return insert(upsert.table).values(upsert.values)
+
+
+@cache
+def _insert_columns(columns: Columns) -> Insert:
+    return insert(columns[0].table).values({each.name: bindparam(each.name) for each in columns})
 
 
 @cache

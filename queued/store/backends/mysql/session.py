@@ -85,6 +85,14 @@ class MySQLSession(Session):
         inserts = self._inserts(compiled.sql, map(compiled.arguments, rows))
         return sum(self.script(sql).rowcount for sql, _ in inserts)
 
+    def insert_or_update(
+        self, statement: Insert, rows: Iterable[Mapping[str, Any]], assignments: str
+    ) -> None:
+        """Insert rows in the order given, and apply `assignments` to those that exist."""
+        compiled = self._compiler.compile(statement)
+        for sql, _ in self._inserts(compiled.sql, map(compiled.arguments, rows)):
+            self.script(f"{sql} ON DUPLICATE KEY UPDATE {assignments}")
+
     def _run_template(self, template: str, parameters: Mapping[str, Any]) -> Any:
         return self._checked_send(self._filled(template, parameters))
 

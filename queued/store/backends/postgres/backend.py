@@ -26,6 +26,7 @@ from queued.model.new_task import NewTask
 from queued.store.backends.base import (
     ROWS_CHANGED,
     Capabilities,
+    Columns,
     TransactionOptions,
     TransactionState,
 )
@@ -35,7 +36,7 @@ from queued.store.backends.postgres.notifier import PostgresNotifier
 from queued.store.backends.postgres.pipeline import Pipeline
 from queued.store.backends.returning import ReturningBackend
 from queued.store.expressions import json_list
-from queued.store.session import Compiler, Session, as_named
+from queued.store.session import Compiler, Row, Session, as_named
 
 # Without these, a dead peer is noticed only after minutes or hours.
 _CONNECTION_DEFAULTS = {
@@ -219,6 +220,12 @@ class Postgres(ReturningBackend):
 
     def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:
         session.post(sql.counted(statement), expected_rows=rows, **given)
+
+    def upsert_rows(
+        self, session: Session, columns: Columns, rows: Sequence[Row], *, overwrite: bool
+    ) -> None:
+        lists = {f"list{n}": json_list(row[n] for row in rows) for n in range(len(columns))}
+        session.post(sql.upsert_from_lists(columns, overwrite), **lists)
 
     def update_each(
         self,

@@ -14,16 +14,18 @@ from sqlalchemy import (
     bindparam,
     case,
     cast,
+    false,
     func,
     insert,
     select,
     text,
     true,
 )
+from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import JSON
 
 from queued.store import expressions
-from queued.store.backends.base import ROWS_CHANGED, TransactionOptions
+from queued.store.backends.base import ROWS_CHANGED, Columns, TransactionOptions
 from queued.store.expressions import Instant, sql_literal, to_instant
 from queued.store.statements import ready_rows_of, stored_values
 from queued.store.tables import q, queue
@@ -132,6 +134,21 @@ def insert_from_lists(columns: tuple[str, ...]) -> ClauseElement:
 
     values = stored_values({name: typed(name) for name in columns})
     return insert(queue).from_select(list(values), select(*values.values())).returning(q.id)
+
+
+@cache
+def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
+    """Build the statement of `upsert_rows`, which takes one JSON list per column."""
+    key, *others = names = [column.name for column in columns]
+    given = (cast(_elements(f"list{n}"), column.type) for n, column in enumerate(columns))
+    labelled = (each.label(name) for each, name in zip(given, names, strict=True))
+    statement = postgresql.insert(columns[0].table).from_select(names, select(*labelled))
+    # A row that the condition leaves unchanged is locked all the same.
+    return statement.on_conflict_do_update(
+        index_elements=[key],
+        set_={name: statement.excluded[name] for name in others},
+        where=None if overwrite else false(),
+    ).execution_options(bookkeeping=not overwrite)
 
 
 @cache

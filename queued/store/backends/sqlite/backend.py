@@ -17,13 +17,14 @@ from sqlalchemy.dialects import sqlite
 from queued.model.errors import ConfigError, Conflict, DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
+from queued.store.backends.base import Capabilities, Columns, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.returning import ReturningBackend
 from queued.store.backends.sqlite import sql
 from queued.store.backends.sqlite.lease_files import LeaseFiles
 from queued.store.backends.sqlite.notifier import SQLiteNotifier
-from queued.store.session import Compiler, Session, as_named
+from queued.store.expressions import json_list
+from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import (
     insert_task,
 )
@@ -182,6 +183,11 @@ class SQLite(ReturningBackend):
         # Under the write lock, ids are consecutive.
         last = session.value(sql.LAST_ID)
         return list(range(last - len(tasks) + 1, last + 1))
+
+    def upsert_rows(
+        self, session: Session, columns: Columns, rows: Sequence[Row], *, overwrite: bool
+    ) -> None:
+        session.run(sql.upsert_from_list(columns, overwrite), rows=json_list(rows))
 
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool

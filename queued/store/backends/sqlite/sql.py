@@ -1,11 +1,14 @@
 """Holds the SQL that only SQLite understands."""
 
+from functools import cache
 from typing import Any
 
-from sqlalchemy import Text, cast, func, text
+from sqlalchemy import ClauseElement, Text, cast, func, select, text, true
+from sqlalchemy.dialects import sqlite
 
 from queued.store import expressions
-from queued.store.expressions import Instant, to_epoch
+from queued.store.backends.base import Columns
+from queued.store.expressions import Instant, elements, sql_literal, to_epoch
 from queued.store.statements import READY_ROWS
 
 _TIME_FORMAT = "'%Y-%m-%d %H:%M:%f'"
@@ -25,6 +28,20 @@ expressions.define_functions(
         expressions.list_elements: "json_each({0})",
     },
 )
+
+
+@cache
+def upsert_from_list(columns: Columns, overwrite: bool) -> ClauseElement:
+    """Build the statement of `upsert_rows`, which takes the rows as one JSON list."""
+    key, *others = names = [column.name for column in columns]
+    row = elements("rows").c.value
+    values = (func.json_extract(row, sql_literal(f"$[{n}]")) for n in range(len(names)))
+    # Without a WHERE, ON CONFLICT would be read as the start of a join's condition.
+    statement = sqlite.insert(columns[0].table).from_select(names, select(*values).where(true()))
+    if not overwrite:
+        return statement.on_conflict_do_nothing()
+    changes = {name: statement.excluded[name] for name in others}
+    return statement.on_conflict_do_update(index_elements=[key], set_=changes)
 
 
 def _as_json(column: Any) -> Any:
