@@ -186,16 +186,20 @@ class Config(Section):
         Path(".queued"), description="The folder for locks and the default SQLite database."
     )
     database_url: str | None = Field(
-        None, repr=False, description="`postgresql://user@host/name` or `sqlite:///file`."
+        None,
+        repr=False,
+        description="`postgresql://user@host/name`, `mysql://user@host/name` or `sqlite:///file`.",
     )
     schema_name: str | None = Field(
-        None, alias="schema", description="PostgreSQL: the schema that holds the tables."
+        None,
+        alias="schema",
+        description="The schema that holds the tables. On MySQL, another database.",
     )
     auto_migrate: bool = Field(
         True, description="If false, only `queue db upgrade` creates or upgrades the tables."
     )
     notify: bool = Field(
-        True, description="PostgreSQL: wake processors with NOTIFY. If false they poll."
+        True, description="Wake processors through the database server. If false they poll."
     )
     listen_url: str | None = Field(
         None, repr=False, description="PostgreSQL: a direct URL for LISTEN, behind PgBouncer."

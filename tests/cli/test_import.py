@@ -257,17 +257,6 @@ def test_the_types_of_an_old_mysql_table_are_read(project):
     assert (task.break_on_child_fail, task.run_at) == (True, None)
 
 
-@pytest.mark.mariadb_only
-@pytest.mark.also_on_mysql
-def test_a_mysql_timestamp_is_an_instant_whatever_the_servers_zone(project):
-    project.sql("CREATE TABLE jobs (id INT PRIMARY KEY, model TEXT, status TEXT, run_at TIMESTAMP)")
-    project.sql("INSERT INTO jobs VALUES (1, 'echo', 'pending', from_unixtime(2000000000))")
-
-    project.invoke("db", "import", "jobs", "--column", "model=model")
-
-    assert [task.run_at.timestamp() for task in tasks_of(project)] == [2e9]
-
-
 def test_each_bad_row_is_named_with_its_remedy_and_nothing_is_copied(project):
     bad = {
         2: ({"meta_data": 'a:1:{s:1:"n";i:1;}'}, "serialize(); rewrite it with json_encode"),

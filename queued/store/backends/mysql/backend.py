@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import Any
 
 from sqlalchemy import (
-    TIMESTAMP,
     URL,
     ColumnElement,
     Engine,
@@ -394,9 +393,6 @@ class MySQL(Backend):
             f"max_allowed_packet is {self.max_allowed_packet:,} bytes, so the largest payloads and "
             "results cannot be stored; set it to 16M or more"
         ]
-
-    def reads_in_utc(self, column_type: Any) -> bool:
-        return isinstance(column_type, TIMESTAMP)
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]] | None:
         try:

@@ -19,16 +19,14 @@ READ_COMMITTED = "read committed"
 _OLDEST_VERSIONS = {"MySQL": (8, 0, 17), "MariaDB": (10, 11)}
 _LONGEST_TIMEOUT = 24 * 86400
 _SILENCE_SECONDS = 5
-# What our own statements run with. A service gets the server's time zone.
 _USUAL: dict[str, object] = {
     "autocommit": 1,
     "completion_type": 0,
     "sql_safe_updates": 0,
-    "time_zone": "'+00:00'",
 }
 _MANY = 2**32 - 1
 _SETTINGS: dict[str, dict[str, object]] = {
-    # By default, a walk through a tree stops at 1,000 levels, and a long list or an EXISTS may scan.
+    # By default, a walk through a tree stops at 1,000 levels, and a list or an EXISTS may scan.
     "MySQL": {"cte_max_recursion_depth": _MANY, "range_optimizer_max_mem_size": 0},
     "MariaDB": {
         "max_recursive_iterations": _MANY,
@@ -158,7 +156,7 @@ class OwnConnection:
         temporary: dict[str, object] = {}
         if options.shared:
             # After a deadlock that a service has caught, its later statements must not commit.
-            temporary = {"autocommit": 0, "time_zone": "DEFAULT"}
+            temporary = {"autocommit": 0}
         silence = options.max_idle or options.timeout
         if self.product == "MariaDB":
             lasting["idle_transaction_timeout"] = _whole_seconds(silence) if silence else "DEFAULT"
