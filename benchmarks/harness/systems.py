@@ -28,6 +28,11 @@ class System:
     def package(self) -> str:
         return self.name.lower()
 
+    @property
+    def module(self) -> str:
+        """The name of its driver."""
+        return self.package
+
     def program(self, name: str) -> Path:
         raise NotImplementedError
 
@@ -61,7 +66,7 @@ class System:
         }
         request = json.dumps({"action": action, "driver": driver, "arguments": arguments})
         # -P: the `queued` package in the current folder must not hide another version's.
-        return [self.program("python"), "-P", "-m", f"benchmarks.drivers.{self.package}", request]
+        return [self.program("python"), "-P", "-m", f"benchmarks.drivers.{self.module}", request]
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,11 @@ class Peer(System):
     requirements: tuple[str, ...]
     processes: int = 1
     orders_across_processes: bool = True
+    driver: str | None = None  # if it is not named after the package
+
+    @property
+    def module(self) -> str:
+        return self.driver or self.package
 
     def install(self, python: str = sys.executable) -> Path:
         return environments.install(self.package, self.requirements, python)
@@ -146,6 +156,7 @@ OBAN = Peer(
 )
 # Its table has no numeric id, so the driver adds a view that has one.
 DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
+CELERY = Peer("Celery", "", "", ("celery", "gevent"))
 HUEY = Peer("Huey", "task", "true", ("huey", "peewee", "pymysql"))
 
 

@@ -25,7 +25,8 @@ def print_table(figures: Sequence[Figure]) -> None:
 
 
 def markdown(figures: Sequence[Figure], conditions: Mapping[str, Sequence[str]]) -> str:
-    rows = [HEADINGS, ["---", "--:", "---", "--:", "--:", "---"], *map(_cells, figures)]
+    """The table for the manual, which gives no targets."""
+    rows = [HEADINGS[:4], ["---", "--:", "---", "--:"], *(_cells(each)[:4] for each in figures)]
     parts = [
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
         _footnote(figures),
@@ -59,4 +60,5 @@ def _amount(value: float | None, unit: str) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    """Two significant digits, which is all that the noise allows."""
+    return f"{float(f'{value:.2g}'):,g}" if value < 1000 else f"{float(f'{value:.2g}'):,.0f}"
