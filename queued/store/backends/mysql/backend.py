@@ -195,8 +195,8 @@ class MySQL(Backend):
 
     def prepare_borrowed(self, session: Session, connection: Any) -> None:
         if not self._knows_server:
-            facts = "SELECT @@max_allowed_packet - 16, @@auto_increment_increment"
-            self.largest_statement, self.id_step = map(int, session.script(facts).fetchone())
+            facts = "SELECT @@max_allowed_packet, @@auto_increment_increment"
+            self.max_allowed_packet, self.id_step = map(int, session.script(facts).fetchone())
             self._knows_server = True
 
     def adopt_transaction(self, session: Session, options: TransactionOptions) -> None:
