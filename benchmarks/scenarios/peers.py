@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.contenders import draining, peer_draining
+from benchmarks.harness.contenders import draining
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import inserted
 from benchmarks.harness.processes import daemon
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import CELERY, DBOS, PROCRASTINATE, Peer
+from benchmarks.harness.systems import CELERY, DBOS, PROCRASTINATE
 from benchmarks.harness.trace import Trace
 from benchmarks.harness.workload import Workload
 from benchmarks.scenarios.shared import WAIT, hooks, with_slots

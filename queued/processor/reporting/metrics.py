@@ -20,6 +20,8 @@ from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 
 _FAILURES = OutcomeKind.RAISED, OutcomeKind.FAILED_PERMANENTLY, OutcomeKind.DIED
+# A stopping processor waits no longer than this for a thread whose connection hangs.
+_LONGEST_WAIT = 1.0
 
 
 class _Sums(dict[str, list[float]]):
@@ -43,6 +45,7 @@ class MetricsBuffer:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._storing = threading.Lock()
         self._warnings = LogThrottle(60, monotonic)
         # In the order of activity.FIGURES, and of TIMING_FIGURES.
         self._by_pattern = _Sums()
@@ -75,7 +78,17 @@ class MetricsBuffer:
                     self._by_pattern.add(_label(rules, change.category), list(map(int, figures)))
 
     def store(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
-        """Commit the figures, and then take them off, so that an outage loses none."""
+        """Commit the figures, and then take them off, so that an outage loses none.
+
+        At shutdown two threads may call it. They take turns, or both would store the same figures.
+        """
+        if self._storing.acquire(timeout=_LONGEST_WAIT):
+            try:
+                self._store(connection, options)
+            finally:
+                self._storing.release()
+
+    def _store(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
         with self._lock:
             by_pattern, by_service = _Sums(self._by_pattern), _Sums(self._by_service)
         if not (by_pattern or by_service):
