@@ -8,6 +8,7 @@ from itertools import pairwise
 from tests.chaos.evidence import CLEANUP, COMPLETED, RUN
 from tests.chaos.order import order_kept
 from tests.chaos.process_checks import checkpoints_kept, signals_received
+from tests.chaos.tenant_checks import last_payloads_ran, ticks_fired_once
 from tests.chaos.workload import PROCESS_MODELS, SEATS, SLOTS
 
 _CLEANUP_STARTS = 3
@@ -222,6 +223,8 @@ CHECKS = [
     repeats_allowed,
     ledger_exact,
     trees_whole,
+    last_payloads_ran,
+    ticks_fired_once,
     leftovers_refused,
     refusals_contained,
     slots_kept,

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 RUN, COMPLETED, CLEANUP = "run", "child_tasks_completed", "cleanup"
+# It leaves out the tasks of tenants.py, which are not planned one by one.
+_PLANNED = "model NOT IN ('debounced', 'tick')"
 _COUNTED_EVENTS = ("took over", "lease lost", "database unavailable")
 _COUNTED_EVENTS += ("shared worker retired", "event loop blocked")
 
@@ -43,7 +45,7 @@ class FailedStart(NamedTuple):
 
 def read_rows(project):
     """The tasks by id, their history, and the ledger."""
-    rows = project.sql(f"SELECT {', '.join(Row._fields)} FROM queue ORDER BY id")
+    rows = project.sql(f"SELECT {', '.join(Row._fields)} FROM queue WHERE {_PLANNED} ORDER BY id")
     history = project.sql(f"SELECT {', '.join(FailedStart._fields)} FROM queue_trials ORDER BY id")
     ledger = project.sql("SELECT task_id, trial FROM ledger")
     return {row[0]: Row(*row) for row in rows}, [FailedStart(*row) for row in history], ledger
@@ -59,6 +61,8 @@ class Evidence:
     faults: Counter = field(default_factory=Counter)
     levels: list[Any] = field(default_factory=list)
     seconds: float = 0.0
+    # For each task of a stored schedule: its name, its tick, and whether the task came before that.
+    ticks: list[tuple[str, str, int]] = field(default_factory=list)
     # Processors that lost outcomes: killed, taken over, or stopped during an outage.
     lost_outcomes: set[int] = field(default_factory=set)
     events: Counter = field(default_factory=Counter)
@@ -136,6 +140,8 @@ class Timeline:
         self.strays = []
         # By name, what each task with checkpoints did, and its signal: (step, event, value).
         self.process_events = defaultdict(list)
+        # By key, its debounced adds and runs: (event, version, task id).
+        self.debounced = defaultdict(list)
         for task in self.tasks.values():
             self.named[task.plan["name"]].append(task)
             if parent := self.tasks.get(task.row.parent_id):
@@ -151,6 +157,8 @@ class Timeline:
         for position, (event, *fields) in enumerate(self.evidence.journal):
             if event in ("adding", "added", "refused"):
                 self._read_call(position, event, *fields)
+            elif event == "debounce":
+                self.debounced[fields[1]].append((fields[0], *fields[2:]))
             elif event == "process":
                 self.process_events[fields[0]].append(tuple(fields[1:]))
             elif event == "stray":

@@ -97,6 +97,18 @@ def double_a_child(evidence, timeline):
     evidence.rows[duplicate] = child._replace(id=duplicate)
 
 
+@caught_by(checker.last_payloads_ran)
+def lose_a_keys_last_payload(evidence, timeline):
+    key, events = next(iter(timeline.debounced.items()))
+    task_id = next(task_id for event, _, task_id in events if event == "ran")
+    evidence.journal.append(["debounce", "added", key, 99, task_id])
+
+
+@caught_by(checker.ticks_fired_once)
+def fire_a_tick_twice(evidence, timeline):
+    evidence.ticks.append(evidence.ticks[0])
+
+
 @caught_by(checker.leftovers_refused)
 def let_a_leftover_thread_write(evidence, timeline):
     evidence.journal.append(["stray", next(iter(timeline.tasks)), "thread", "accepted"])

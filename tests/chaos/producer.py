@@ -8,14 +8,21 @@ from random import Random
 from queued import Queue, QueuedError
 from tests.chaos import journal
 from tests.chaos.processes import Sender
+from tests.chaos.sabotage import PRODUCER_SABOTAGES
+from tests.chaos.tenants import Debouncer
 from tests.chaos.workload import WORKLOADS, family
 
 
-def produce(url, name, seed, workload, tasks, seconds, lease):
+def produce(url, name, seed, workload, tasks, seconds, lease, debounces, sabotage):
     random, queue = Random(f"{seed} {name}"), Queue(url)
     sender = Sender(queue)
+    if sabotage in PRODUCER_SABOTAGES:
+        PRODUCER_SABOTAGES[sabotage]()
+    debouncer = Debouncer(queue, name, seed)
     print("ready", flush=True)
     sys.stdin.read()
+    if debounces:
+        debouncer.start()
     began, added, number = time.monotonic(), 0, 0
     while added < tasks:
         time.sleep(max(0, began + seconds * added / tasks - time.monotonic()))
@@ -33,6 +40,8 @@ def produce(url, name, seed, workload, tasks, seconds, lease):
             journal.write("added", call, ids)
             added += sum(1 for task in batch for _ in family(task))
     sender.finish()
+    if debounces:
+        debouncer.finish()
 
 
 if __name__ == "__main__":

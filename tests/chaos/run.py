@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from tests.chaos import journal, workload
+from tests.chaos import journal, tenants, workload
 from tests.chaos.evidence import Evidence, read_rows
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
 from tests.chaos.host import Host
@@ -59,6 +59,11 @@ class Options:
     patience: float = 60.0
 
     @property
+    def has_tenants(self):
+        """Whether debounced adds and stored schedules go on beside the workload."""
+        return self.workload == "mixed" or self.sabotage == "tenants"
+
+    @property
     def seconds(self):
         """How long tasks are added for, and faults strike if the machine keeps up."""
         return self.faults * self.interval
@@ -104,6 +109,7 @@ class _Run:
         while any(producer.running for producer in self.producers):
             self._pass(_TICK)
         self.faults.wait_until_mended()
+        self.ticks = tenants.stop_schedules(self.project) if self.options.has_tenants else []
         self._settle()
         seconds = time.monotonic() - began
         return self._gather(seconds, survivors=self._stop())
@@ -114,7 +120,7 @@ class _Run:
         # Hundreds of processes start, and each would compile everything again.
         project.env.pop("PYTHONDONTWRITEBYTECODE", None)
         project.configure(
-            imports=["tests.chaos.services"],
+            imports=["tests.chaos.services", "tests.chaos.tenants"],
             processor={
                 "workers": options.workers,
                 "tasks_per_worker": workload.SLOTS,
@@ -130,12 +136,16 @@ class _Run:
         project.queue.close()
         project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
         refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
+        if options.has_tenants:
+            tenants.start_schedules(project)
 
     def _start_producer(self, name):
         options = self.options
         order = {"url": self.project.database_url, "name": name, "seed": options.seed}
         order |= {"workload": options.workload, "lease": options.lease}
         order["tasks"] = math.ceil(options.tasks / options.producers)
+        order["debounces"] = options.has_tenants and name in ("p0", "p1")
+        order["sabotage"] = options.sabotage
         order["seconds"] = options.seconds
         command = "-m", "tests.chaos.producer", json.dumps(order)
         return self.project.spawn(*command, program=sys.executable, stdin=subprocess.PIPE)
@@ -195,6 +205,7 @@ class _Run:
             faults=self.faults.struck,
             levels=self.levels.summary() if self.options.seconds >= _SECONDS_TO_LEVEL else [],
             seconds=seconds,
+            ticks=self.ticks,
         )
         evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
         for producer in self.producers:

@@ -36,7 +36,32 @@ def containment():
     patch.object(SharedWorker, "_mark_stuck", give_up).start()
 
 
-SABOTAGES = {"exclusion": exclusion, "fencing": fencing, "containment": containment}
+def forgotten_ticks():
+    """Firing a stored schedule does not move its next tick on."""
+    from queued.store.coordination import stored_schedules
+
+    patch.object(stored_schedules, "_ADVANCE", stored_schedules._NOTE_TASK).start()
+
+
+def late_replacements():
+    """A debounced add gives its payload to a holder that has already started."""
+    patch("queued.store.tasks.debouncing._lock_if_unstarted", lambda *_: True).start()
+    from queued.store.tables import q, queue
+    from queued.store.tasks import debouncing
+
+    replace = (
+        queue.update().where(debouncing._TASK).values({q.payload: sqlalchemy.bindparam("payload")})
+    )
+    patch.object(debouncing, "_REPLACE", replace).start()
+
+
+SABOTAGES = {
+    "exclusion": exclusion,
+    "fencing": fencing,
+    "containment": containment,
+    "tenants": forgotten_ticks,
+}
+PRODUCER_SABOTAGES = {"tenants": late_replacements}
 
 if __name__ == "__main__":
     SABOTAGES[sys.argv.pop(1)]()

@@ -20,6 +20,8 @@ def summary(timeline, violations):
         "Faults": _counted(evidence.faults),
         "Tasks": _counted(Counter(task.row.status for task in tasks)),
         "In trees": f"{sum(bool(task.parent or task.children) for task in tasks):,}",
+        "Debounced keys": f"{len(timeline.debounced):,}",
+        "Ticks fired": f"{len(evidence.ticks):,}",
         "Ledger entries": f"{len(evidence.ledger):,}",
         "Stray writes": _counted(Counter(kind for _, kind, _ in timeline.strays)),
         "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",

@@ -79,6 +79,14 @@ def test_each_check_notices_forged_evidence(evidence):
         assert check.__name__ in violations(Timeline(forged)), forge.__name__
 
 
+def test_the_checker_catches_lost_payloads_and_repeated_ticks(tmp_path):
+    options = Options(database="sqlite", sabotage="tenants", faults=0, tasks=4, **SMALL)
+
+    found = violations(Timeline(run(options, tmp_path)))
+
+    assert found.keys() == {"last_payloads_ran", "ticks_fired_once"}
+
+
 def test_the_checker_catches_processors_that_do_not_exclude_each_other(tmp_path):
     options = Options(sabotage="exclusion", faults=0, tasks=40, **SMALL)
 
