@@ -77,6 +77,7 @@ def test_every_column_is_listed_and_the_inputs_are_marked():
 
     assert list(listed) == [field.name for field in dataclasses.fields(TaskRecord)]
     inputs = {"model", "payload", *TaskOptions.__annotations__} - {"delay", "unique_for"}
+    inputs -= {"debounce", "debounce_max"}
     assert {name for name, row in listed.items() if "✎" in row} == inputs
 
 
