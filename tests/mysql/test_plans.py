@@ -56,6 +56,7 @@ def test_running_tasks_reads_no_others(project, database_server, monkeypatch, an
         client.add("echo", run_category="k", delay=0.001)
         for change in client.cancel, client.retry, client.get:
             while task := processor.get_task():
+                client.details(parent + 1)
                 processor.execute(task)
             change(parent)
 

@@ -80,8 +80,8 @@ _GENERATED = {
     "unchecked_key": (_NAME, "IF(key_checked, NULL, unique_key)"),
 }
 _INDEXES = {
-    "ready": "ready_category, has_place, negated_priority, place, negated_depth, id",
-    "claimed": "holder",
+    # It also finds a processor's tasks, so that a start and an end each change only one index.
+    "ready": "ready_category, holder, has_place, negated_priority, place, negated_depth, id",
     "stopping": "stopping_holder",
     "timers": "run_at, id",
     "deadlines": "open_deadline",

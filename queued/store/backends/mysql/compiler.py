@@ -96,8 +96,7 @@ class _StatementCompiler(_BaseCompiler):  # type: ignore[misc]
         outer = self._index
         self._index = index = chosen.get(queue)
         if index and index.generated:
-            test = "IS NOT NULL" if index.stands_for else "= 1"
-            statement = statement.where(literal_column(f"({index.generated} {test})"))
+            statement = statement.where(literal_column(f"({index.generated} {index.test})"))
         try:
             return visit(statement, **options)
         finally:

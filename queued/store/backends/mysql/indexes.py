@@ -10,7 +10,14 @@ waits for every row that another transaction has locked.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BinaryExpression, BooleanClauseList, ColumnElement, FromClause, Grouping
+from sqlalchemy import (
+    BinaryExpression,
+    BooleanClauseList,
+    ColumnElement,
+    FromClause,
+    Grouping,
+    literal_column,
+)
 from sqlalchemy.sql import operators
 
 from queued.store import expressions
@@ -26,12 +33,14 @@ class Index(NamedTuple):
     name: str
     generated: str | None = None
     stands_for: str | None = None
+    # What the generated column is for the rows that are wanted.
+    test: str = "IS NOT NULL"
 
 
 _PRIMARY = Index("PRIMARY")
 _CHILDREN = Index("queue_children")
 _OPEN_CHILDREN = Index("queue_open_children", "open_parent_id", "parent_id")
-_CLAIMED = Index("queue_claimed")
+_CLAIMED = Index("queue_ready", "ready_category", test="IS NULL")
 _BY_CONDITION = [
     (READY, Index("queue_ready", "ready_category", "run_category")),
     (flag(q.holds), Index("queue_holding", "holding_category", "run_category")),
@@ -42,7 +51,9 @@ _BY_CONDITION = [
         q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED,
         Index("queue_deadlines", "open_deadline", "deadline"),
     ),
-    (q.status == sql_literal("Error"), Index("queue_errors", "is_error")),
+    (q.status == sql_literal("Error"), Index("queue_errors", "is_error", test="= 1")),
+    (q.holder > literal_column("0"), _CLAIMED),
+    (q.holder.is_not(None), _CLAIMED),
     (q.parent_id.is_not(None) & UNFINISHED, _OPEN_CHILDREN),
     (q.holder.is_not(None), _CLAIMED),
 ]

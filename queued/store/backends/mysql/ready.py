@@ -50,7 +50,9 @@ _NAMES = (
 @cache
 def _one_range(lock: bool) -> ClauseElement:
     query = _READY.where(
-        bindparam("category") == _CATEGORY, column("has_place") == bindparam("has_place")
+        bindparam("category") == _CATEGORY,
+        q.holder.is_(None),
+        column("has_place") == bindparam("has_place"),
     ).order_by(column("negated_priority"), column("place"), column("negated_depth"), q.id)
     return query.with_for_update(skip_locked=True) if lock else query
 
