@@ -23,6 +23,8 @@ class Receiver(BaseHTTPRequestHandler):
             # One write per line keeps the threads' lines apart.
             os.write(1, f"customer {event['customer']} got event {event['number']}\n".encode())
         self.send_response(status)
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            self.send_header("Retry-After", "1")
         self.end_headers()
 
 

@@ -17,7 +17,9 @@ class Deliver:
         headers = {"Webhook-Id": str(current_task().id)}
         response = await self.client.post(payload["url"], json=payload["event"], headers=headers)
         if response.status_code == httpx.codes.TOO_MANY_REQUESTS:
-            raise Snooze(1)  # This uses no trial.
+            # This uses no trial, and closes this customer's quota for as long.
+            wait = response.headers.get("Retry-After", "")
+            raise Snooze(int(wait) if wait.isdecimal() else 60, limit=True)
         if response.status_code == httpx.codes.GONE:
             raise Fail("the customer has removed this endpoint")
         response.raise_for_status()

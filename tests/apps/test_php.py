@@ -292,6 +292,7 @@ def test_a_job_gets_the_payload_that_it_asks_for_and_returns_the_result(job, met
     [
         (r'throw new Queued\Fail("caf\xe9");', Fail, "^caf.$"),
         (r"throw new Queued\Snooze('10m');", Snooze, "10m"),
+        (r"throw new Queued\Snooze('5m', limit: true);", Snooze, "5m"),
         (
             "throw new LogicException('out of paper');",
             CommandFailed,

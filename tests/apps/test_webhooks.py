@@ -23,4 +23,8 @@ def test_each_customer_gets_every_event_once_and_in_order(project):
     received = re.findall(r"customer (\d+) got event (\d)", receiver.stdout)
     for customer in map(str, range(1, 41)):
         assert [number for name, number in received if name == customer] == list("12345")
+        starts = [
+            task.last_processed for task in project.queue.list(category=f"customer:{customer}")
+        ]
+        assert (max(starts) - min(starts)).total_seconds() > 1.9  # Five, at two a second.
     assert any(task.number_of_trials > 1 for task in project.queue.list())

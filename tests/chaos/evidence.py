@@ -138,6 +138,8 @@ class Timeline:
         self.vanished = set()
         # What forked children and leftover threads tried: (task id, kind, answer).
         self.strays = []
+        # When each start under a rate limit came, by category.
+        self.metered = defaultdict(list)
         # By name, what each task with checkpoints did, and its signal: (step, event, value).
         self.process_events = defaultdict(list)
         # By key, its debounced adds and runs: (event, version, task id).
@@ -161,6 +163,8 @@ class Timeline:
                 self.debounced[fields[1]].append((fields[0], *fields[2:]))
             elif event == "process":
                 self.process_events[fields[0]].append(tuple(fields[1:]))
+            elif event == "metered":
+                self.metered[fields[0]].append(fields[1])
             elif event == "stray":
                 self.strays.append(tuple(fields))
             elif (task := self.tasks.get(fields[0])) is None:

@@ -31,6 +31,11 @@ def start_a_task_before_its_neighbour_ends(evidence, timeline):
     evidence.journal.insert(first.last, evidence.journal.pop(second.first))
 
 
+@caught_by(checker.limits_kept)
+def start_a_burst_beyond_the_rate(evidence, timeline):
+    evidence.journal += [["metered", "metered:0", 0.0]] * 12
+
+
 @caught_by(checker.order_kept)
 def swap_two_neighbours(evidence, timeline):
     journal, (first, second) = evidence.journal, _neighbours(timeline)

@@ -131,6 +131,7 @@ class _Run:
             },
             defaults={"backoff": "50ms", "max_backoff": "500ms"},
             categories=workload.CATEGORIES,
+            limits=workload.LIMITS,
         )
         project.queue.list()  # creates the tables
         project.queue.close()

@@ -24,6 +24,12 @@ def fencing():
     patch.object(processors, "_UNREGISTER", sqlalchemy.select(1)).start()
 
 
+def allowances():
+    """No processor sees what the others run, or what has started before."""
+    patch("queued.store.coordination.permits.assign", lambda *_: None).start()
+    patch("queued.store.coordination.rate_limits.write", lambda *_: None).start()
+
+
 def containment():
     """Tasks stay shared after a crash, and a hung thread's category goes on without it."""
     from queued.processor.pool.shared import SharedWorker
@@ -56,6 +62,7 @@ def late_replacements():
 
 
 SABOTAGES = {
+    "allowances": allowances,
     "exclusion": exclusion,
     "fencing": fencing,
     "containment": containment,

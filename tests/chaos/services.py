@@ -29,6 +29,8 @@ def _threads_before(task):
 def _witnessed(task):
     start = task.id, task.step, task.number_of_trials, _WORKER
     journal.write("start", *start, _PROCESSOR, _is_shared_worker())
+    if task.run_category.startswith("metered:"):
+        journal.write("metered", task.run_category, time.time())
     try:
         yield start
     except (Exception, asyncio.CancelledError):

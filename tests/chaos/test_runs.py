@@ -38,6 +38,7 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     kinds = PROCESS_FAULTS if evidence.options.database == "sqlite" else FAULTS
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
+    assert timeline.metered
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}
     outcomes = {event for events in timeline.process_events.values() for event in events}
     assert ("signal", "sent", None) in outcomes
@@ -91,6 +92,16 @@ def test_the_checker_catches_processors_that_do_not_exclude_each_other(tmp_path)
     options = Options(sabotage="exclusion", faults=0, tasks=40, **SMALL)
 
     assert "no_overlap" in violations(Timeline(run(options, tmp_path)))
+
+
+def test_the_checker_catches_limits_that_are_not_shared(tmp_path):
+    limited = SMALL | {"workload": "limited", "lease": 4.0}
+    options = Options(sabotage="allowances", faults=0, tasks=200, **limited)
+
+    findings = " ".join(violations(Timeline(run(options, tmp_path)))["limits_kept"])
+
+    assert "of its family ran" in findings
+    assert "sooner than its rate allows" in findings
 
 
 def test_the_checker_catches_late_writes_that_are_not_fenced_off(tmp_path):

@@ -5,7 +5,14 @@ SLOTS = 4
 PROCESS_MODELS = ("process", "process.thread", "process.async")
 PROCESS_STEPS = ("first", "second", "timed wait", "third", "wait", "last")
 TIMED_OUT = "timed out"
+FAMILY_RUNNING, METERED_STARTS, METERED_PERIOD = 2, 5, 0.1
+LIMITS = {
+    "families": {"running": FAMILY_RUNNING, "per": "family"},
+    "metered": {"rate": f"{METERED_STARTS}/{METERED_PERIOD}s", "per": "category"},
+}
 CATEGORIES = {
+    "tenant*": {"limit": "families"},
+    "metered:*": {"limit": "metered"},
     "held:*": {"on_error": "hold"},
     "wide": {"concurrency": SEATS},
     # Their sync services run on threads, with their hooks. Transactional ones must not.
@@ -17,6 +24,8 @@ def mixed(random, name, lease):
     """The tasks of one `add_many`: mostly tiny ones, in categories that all producers share."""
     if random.random() < 0.15:
         return processes(random, name, lease)
+    if random.random() < 0.04:
+        return limited(random, name, lease)
     kind = random.choices(["line", "held", "wide", "own"], [70, 10, 10, 10])[0]
     category = {"line": f"line:{random.randrange(12)}", "held": f"held:{random.randrange(3)}"}
     tasks = []
@@ -25,6 +34,19 @@ def mixed(random, name, lease):
         task["run_category"] = f"own:{name}.{number}" if kind == "own" else category.get(kind, kind)
         if kind == "line" and random.random() < 0.1:
             task["priority"] = random.choice([-1, 1, 2])
+        tasks.append(task)
+    return tasks
+
+
+def limited(random, name, lease):
+    """More tasks than an allowance has room for: in many categories of a family, or in a burst."""
+    is_metered, tenant = random.random() < 0.4, random.randrange(2)
+    tasks = []
+    for number in range(20 if is_metered else 8):
+        task = _task(random, f"{name}.{number}", lease, depth=2, endless=False)
+        task["run_category"] = f"metered:{tenant}" if is_metered else f"tenant{tenant}:{number}"
+        if not is_metered and task["model"] != "ledger":
+            task["payload"].setdefault("seconds", 0.04)
         tasks.append(task)
     return tasks
 
@@ -83,6 +105,7 @@ def processes(random, name, lease):
 WORKLOADS = {
     "processes": processes,
     "mixed": mixed,
+    "limited": limited,
     "shared": shared,
     "slow": slow,
     "failing": failing,

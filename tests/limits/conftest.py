@@ -13,6 +13,10 @@ SERVICES = """
             await asyncio.sleep(0.01)
         note("end")
 
+    @service("sleeper")
+    def sleeper(payload):
+        current_task().sleep("rest", "1h")
+
     def told_to_wait(payload):
         "Snooze at the first start."
         note("start")

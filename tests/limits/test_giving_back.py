@@ -27,7 +27,7 @@ def blocked_pair(project, **options):
     return running, waiting
 
 
-def test_after_a_crash_a_cancel_or_a_failure(project, queue):
+def test_after_a_crash_a_cancel_a_sleep_or_a_failure(project, queue):
     project.start()
 
     running, waiting = blocked_pair(project)
@@ -38,9 +38,11 @@ def test_after_a_crash_a_cancel_or_a_failure(project, queue):
     queue.cancel([running])
     project.wait_for(waiting, "Complete")
 
+    queue.add("sleeper", run_category="api:a")
     queue.add("fail", run_category="api:a")
     queue.add("block", run_category="api:b", timeout=0.1)
-    project.wait_for(queue.add("echo", run_category="api:b"), "Complete")
+    for category in "api:a", "api:b":
+        project.wait_for(queue.add("echo", run_category=category), "Complete")
 
 
 def test_a_task_whose_row_is_deleted_counts_until_it_really_ends(project, queue):
@@ -55,7 +57,7 @@ def test_a_task_whose_row_is_deleted_counts_until_it_really_ends(project, queue)
     project.wait_for(waiting, "Complete")
 
 
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_after_a_takeover(project, fault):
     old = start(project, "old", lease=SHORT_LEASE)
     _, waiting = blocked_pair(project)

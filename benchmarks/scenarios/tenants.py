@@ -1,0 +1,79 @@
+"""What an allowance for each tenant costs, on PostgreSQL."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import psutil
+
+from benchmarks.harness import processes
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.contenders import draining
+from benchmarks.harness.contest import Contender, Metrics
+from benchmarks.harness.databases import Database
+from benchmarks.harness.drain import working
+from benchmarks.harness.figures import Figure, Reading
+from benchmarks.harness.fixtures import empty_queue, insert, insert_workload, inserted
+from benchmarks.harness.processes import BenchmarkError
+from benchmarks.harness.scenario import scenario
+from benchmarks.harness.systems import QUEUED, Queued
+from benchmarks.harness.workload import Workload
+
+ORDER = 25
+
+
+def _with_limit(rate: str) -> Queued:
+    limit = f'[limits.api]\nrate = "{rate}"\nrunning = 5\nper = "category"'
+    return replace(QUEUED, settings=f'[categories."tenant:*"]\nlimit = "api"\n{limit}')
+
+
+@scenario("tenants")
+def within_their_allowances(bench: Bench) -> Iterator[Figure]:
+    """10,000 tenants with three tasks each, and each with an allowance that it does not reach."""
+    workload = Workload(bench.size(30_000), bench.size(10_000), prefix="tenant:")
+    fixture = inserted(bench.postgres, workload)
+    standings = bench.compare(
+        draining("queued", fixture, workload, _with_limit("100/m")),
+        draining("no limit", fixture, workload),
+    )
+    rates = standings.best("queued"), standings.best("no limit")
+    yield Figure("10,000 tenants within their allowances", "tasks/s", *rates, at_least=0.6)
+
+
+@scenario("tenants-waiting")
+def waiting_for_their_allowances(bench: Bench) -> Iterator[Figure]:
+    """8 categories beside 20,000 tenants that have used their allowances up, and then nothing."""
+    system, count = _with_limit("1/h"), bench.size(20_000)
+    waiting = empty_queue(bench.postgres)
+    insert(waiting, count, run_category="'tenant:' || n")
+    waiting.settle()
+    processes.run(system.command(waiting, "processor", "--quiet", "--stop-when-empty"))
+    # No task -1 is ever due, so the order check fails if one of these runs.
+    insert(waiting, count, run_category="'tenant:' || n", payload="""'{"n": -1}'""")
+    waiting.settle()
+
+    def idle_and_drain(fixture: Database) -> Metrics:
+        with fixture.copy() as database:
+            after_id = database.scalar("SELECT coalesce(max(id), 0) FROM queue")
+            workload = Workload(bench.size(40_000), 8, after_id=after_id)
+            with working(system, database, workload) as (trace, daemons):
+                time.sleep(bench.seconds(4))  # It starts, and reads each tenant once.
+                processor = psutil.Process(daemons[0].process.pid)
+                used = processor.cpu_percent(bench.seconds(5)) if fixture is waiting else 0
+                insert_workload(database, workload)
+                if not trace.wait_for(workload.tasks, workload.seconds, daemons):
+                    raise BenchmarkError(f"Only {trace.count()} of {workload.tasks} tasks ran")
+            records = trace.records()
+        seconds = max(each.end for each in records) - min(each.start for each in records)
+        return {"rate": len(records) / seconds, "%": used}
+
+    standings = bench.compare(
+        Contender("queued", partial(idle_and_drain, waiting)),
+        Contender("none waiting", partial(idle_and_drain, empty_queue(bench.postgres))),
+    )
+    rates = standings.best("queued"), standings.best("none waiting")
+    yield Figure("Beside 20,000 tenants that wait", "tasks/s", *rates, at_least=0.8)
+    used = standings.best("queued", metric="%")
+    name = "20,000 tenants wait for their allowances"
+    yield Figure(name, "% of a core", used, Reading("a core", 100), at_most=0.03)
