@@ -91,5 +91,5 @@ EXTRAS = import tomllib; \
 
 # mypy reads the optional dependencies' types too.
 .venv/installed-lint: pyproject.toml | .venv/bin/pip
-	.venv/bin/pip install --quiet --editable '.[lint,rabbitmq,web]'
+	.venv/bin/pip install --quiet --editable '.[lint,otel,rabbitmq,reload,web]'
 	@touch $@

@@ -6,14 +6,22 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
 from queued.client.queue import Queue
 from queued.client.waiting import pauses_until
 from queued.model.errors import InvalidInput
-from queued.model.new_task import TaskOptions
+from queued.model.new_task import ScheduleOptions, TaskOptions
 from queued.model.reports import Changes
 from queued.model.selection import Filters
+from queued.model.service_types import (
+    ClassTaking,
+    FunctionTaking,
+    Given,
+    Payload,
+    TakesAnything,
+    TakesNothing,
+)
 from queued.model.times import Duration
 
 if TYPE_CHECKING:
@@ -71,16 +79,52 @@ class AsyncQueue:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @overload
     async def add(
         self,
-        model: str,
+        model: TakesAnything,
+        payload: object = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    @overload
+    async def add(
+        self,
+        model: ClassTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    @overload
+    async def add(
+        self,
+        model: FunctionTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    @overload
+    async def add(
+        self,
+        model: TakesNothing,
+        payload: None = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    async def add(
+        self,
+        model: Any,
         payload: object = None,
         *,
         connection: Any = None,
         **options: Unpack[TaskOptions],
     ) -> int:
         """Add a task and return its id, or that of the task that holds its `unique_key`."""
-        add = self._queue.add
+        add: Callable[..., int] = self._queue.add
         return await self._write(lambda c: add(model, payload, connection=c, **options), connection)
 
     async def add_many(
@@ -99,11 +143,19 @@ class AsyncQueue:
         signal = self._queue.signal
         return await self._write(lambda c: signal(name, value, connection=c), connection)
 
+    @overload
+    async def schedule(self, name: str, cron: str, model: TakesAnything, payload: object = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    @overload
+    async def schedule(self, name: str, cron: str, model: ClassTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    @overload
+    async def schedule(self, name: str, cron: str, model: FunctionTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    @overload
+    async def schedule(self, name: str, cron: str, model: TakesNothing, payload: None = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
     async def schedule(
         self,
         name: str,
         cron: str,
-        model: str,
+        model: Any,
         payload: object = None,
         *,
         run_category: str | None = None,

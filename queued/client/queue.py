@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from queued.client.producer import Producer
 from queued.client.waiting import pauses_until
 from queued.formatting import counted, printable
 from queued.model.errors import InvalidInput, Refused, TaskFailed, TaskNotFound
 from queued.model.message import new_message
-from queued.model.new_task import TaskOptions, new_task
+from queued.model.new_task import ScheduleOptions, TaskOptions, new_task
 from queued.model.overview import Grouping
 from queued.model.reports import (
     Activity,
@@ -31,6 +31,14 @@ from queued.model.reports import (
 )
 from queued.model.rules import Rules
 from queued.model.selection import Filters, Selection, check_id
+from queued.model.service_types import (
+    ClassTaking,
+    FunctionTaking,
+    Given,
+    Payload,
+    TakesAnything,
+    TakesNothing,
+)
 from queued.model.task import TaskRecord, Trial, is_final
 from queued.model.times import Duration, Moment, parse_past
 from queued.model.values import check_integer, check_name, dump_json
@@ -110,9 +118,45 @@ class Queue:
 
     # Adding
 
+    @overload
     def add(
         self,
-        model: str,
+        model: TakesAnything,
+        payload: object = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    @overload
+    def add(
+        self,
+        model: ClassTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    @overload
+    def add(
+        self,
+        model: FunctionTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    @overload
+    def add(
+        self,
+        model: TakesNothing,
+        payload: None = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[TaskOptions],
+    ) -> int: ...
+    def add(
+        self,
+        model: Any,
         payload: object = None,
         *,
         connection: Any = None,
@@ -143,11 +187,19 @@ class Queue:
         name = check_name(name, "the name of a signal")
         return self._producer.signal(name, dump_json(value, "the signal's value"), connection)
 
+    @overload
+    def schedule(self, name: str, cron: str, model: TakesAnything, payload: object = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    @overload
+    def schedule(self, name: str, cron: str, model: ClassTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    @overload
+    def schedule(self, name: str, cron: str, model: FunctionTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    @overload
+    def schedule(self, name: str, cron: str, model: TakesNothing, payload: None = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
     def schedule(
         self,
         name: str,
         cron: str,
-        model: str,
+        model: Any,
         payload: object = None,
         *,
         run_category: str | None = None,

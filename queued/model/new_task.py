@@ -1,11 +1,15 @@
 """Checks the input of a task that is about to be added, and converts it to its stored form."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from queued.model.errors import InvalidInput, suggest
+from queued.model.service_ids import check_payload, service_id
 from queued.model.times import Duration, Moment, parse_duration, parse_instant
 from queued.model.values import check_integer, check_name, dump_object
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
 
 # Only the keys that were given. Instants are seconds since the epoch, and JSON is text.
 NewTask = dict[str, Any]
@@ -27,6 +31,27 @@ class TaskOptions(TypedDict, total=False):
     debounce: Duration | None
     debounce_max: Duration | None
     break_on_child_fail: bool | None
+
+
+class ChildOptions(TypedDict, total=False):
+    """Lists the keywords of `add_child`, for its overloads."""
+
+    run_category: str | None
+    priority: int | None
+    delay: Duration | None
+    run_at: Moment | None
+    max_executions: int | None
+    timeout: Duration | None
+    deadline: Moment | None
+    meta_data: Mapping[str, Any] | None
+    break_on_child_fail: bool | None
+
+
+class ScheduleOptions(TypedDict, total=False):
+    """Lists the keywords of `schedule`, for its overloads."""
+
+    run_category: str | None
+    timezone: "str | ZoneInfo | None"
 
 
 def _named(read: Callable[[Any], float]) -> Callable[[Any, str], float]:
@@ -58,7 +83,7 @@ def _flag(value: Any, what: str) -> bool:
 
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "model": check_name,
+    "model": service_id,
     "payload": dump_object,
     "run_category": check_name,
     "meta_data": dump_object,
@@ -89,6 +114,7 @@ def new_task(given: Mapping[str, Any]) -> NewTask:
         raise InvalidInput(f'a task is a mapping with a "model", not {given!r:.60}') from None
     if "model" not in task:
         raise InvalidInput('a task needs a "model": the id of the service that runs it')
+    check_payload(given["model"], given.get("payload"), task.get("payload"))
     if "delay" in task and "run_at" in task:
         raise InvalidInput("give delay or run_at, not both")
     if "unique_for" in task and "unique_key" not in task:

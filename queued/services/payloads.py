@@ -94,12 +94,13 @@ def payload_reader(
     """Return the function that makes this parameter's argument from a task."""
     if (wanted := payload_type(function, parameter)) is Task:
         return lambda task: task
-    if _is_plain(wanted):
+    if is_plain(wanted):
         return attrgetter("payload")
-    return _validator(wanted)
+    validate = validator(wanted)
+    return lambda task: validate((task.payload and context_of(task).row.payload) or "{}")
 
 
-def _is_plain(wanted: Any) -> bool:
+def is_plain(wanted: Any) -> bool:
     """Tell whether every JSON object fits, so that the worker need not import pydantic."""
     return wanted in _ANYTHING or (
         (typing.get_origin(wanted) or wanted) in _MAPPINGS
@@ -108,15 +109,16 @@ def _is_plain(wanted: Any) -> bool:
     )
 
 
-def _validator(wanted: Any) -> Callable[[Task], Any]:
+def validator(wanted: Any) -> Callable[[str], Any]:
+    """Return the function that builds this type from JSON text, or raises InvalidPayload."""
     from pydantic import ValidationError
 
     adapter = _adapter(wanted)
     read = _json_reader(adapter)
 
-    def validate(task: Task) -> Any:
+    def validate(text: str) -> Any:
         try:
-            return read((task.payload and context_of(task).row.payload) or "{}")
+            return read(text)
         except ValidationError as error:
             problems = [
                 f"{'.'.join(map(str, problem['loc'])) or 'payload'}: {problem['msg']}"

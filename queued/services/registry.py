@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 
 from queued.model.errors import ConfigError, InvalidInput, suggest
 from queued.model.new_task import check_timeout
+from queued.model.service_ids import remember
 from queued.model.sources import Sources
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_isolation_level, check_name
 from queued.services.framework import Framework
 from queued.services.loop import await_if_needed
+from queued.services.payload_checker import PayloadChecker
 from queued.services.service import Service, check_arguments, describe
 
 ENTRY_POINT_GROUP = "queued.services"
@@ -73,6 +75,7 @@ def service(
             )
         given = {name: value for name, value in options.items() if value is not None}
         _declared[model] = Service(model, target, given)
+        remember(target, model, PayloadChecker(_declared[model]))
         return target
 
     return register

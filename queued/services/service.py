@@ -107,6 +107,14 @@ class Service:
             return {RUN}
         return {step for step, each in functions.items() if inspect.iscoroutinefunction(each)}
 
+    def payload_type(self) -> Any:
+        """Return the type as which its main code is given the payload, or None if it is not."""
+        if self._entry == RUN:
+            return Task
+        function = _method(self.target, self._entry) if self._entry else self.target
+        payload = _payload_parameter(function, {} if self._entry else self._args)
+        return payload and payload_type(function, payload)
+
     def false_is_failure(self, step: str) -> bool:
         return step == CHILDREN_HOOK or (step == RUN and self._entry == RUN)
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from queued.model.batch import MetaUpdate, ProgressUpdate
 from queued.model.errors import Fail, InvalidInput, QueuedError
 from queued.model.execution import CLEANUP
 from queued.model.message import new_message
-from queued.model.new_task import new_task
+from queued.model.new_task import ChildOptions, new_task
 from queued.model.requests import CountChildren, ReadChildren, ReadTask, Request
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import Duration, Moment, from_epoch
@@ -24,6 +24,14 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection
     from structlog.typing import FilteringBoundLogger
 
+    from queued.model.service_types import (
+        ClassTaking,
+        FunctionTaking,
+        Given,
+        Payload,
+        TakesAnything,
+        TakesNothing,
+    )
     from queued.services.async_checkpoints import AsyncCheckpoints
     from queued.services.checkpoints import Checkpoints
 
@@ -189,9 +197,28 @@ class Task:
             yield from map(TaskRecord.from_row, page)
             after = page[-1]["id"]
 
+    @overload
+    def add_child(
+        self, model: TakesAnything, payload: object = None, **options: Unpack[ChildOptions]
+    ) -> None: ...
+    @overload
+    def add_child(
+        self, model: ClassTaking[Payload], payload: Given[Payload], **options: Unpack[ChildOptions]
+    ) -> None: ...
+    @overload
     def add_child(
         self,
-        model: str,
+        model: FunctionTaking[Payload],
+        payload: Given[Payload],
+        **options: Unpack[ChildOptions],
+    ) -> None: ...
+    @overload
+    def add_child(
+        self, model: TakesNothing, payload: None = None, **options: Unpack[ChildOptions]
+    ) -> None: ...
+    def add_child(
+        self,
+        model: Any,
         payload: object = None,
         *,
         run_category: str | None = None,

@@ -1,56 +1,40 @@
-"""What a type checker makes of an application's services."""
+"""What type checkers make of an application's services and adds."""
 
+import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support.project import REPOSITORY
 
-TYPED = """
-from dataclasses import dataclass
-from typing import assert_type
-
-from queued import Task, current_task, service
-
-@dataclass
-class Notice:
-    order: int
-
-@service("notify", timeout="30s")
-def notify(payload: Notice) -> str:
-    assert_type(current_task(), Task)
-    return "sent"
-
-@service("label")
-class Label:
-    def execute(self, payload: Notice) -> int:
-        return payload.order
-
-assert_type(notify(Notice(7)), str)
-assert_type(Label().execute(Notice(7)), int)
-notify({"order": 7})  # type: ignore[arg-type]
-
-async def fetch(order: int) -> Notice:
-    return Notice(order)
-
-async def process(task: Task) -> None:
-    assert_type(task.checkpoint("a", notify, Notice(7)), str)
-    assert_type(await task.aio.checkpoint("b", notify, payload=Notice(7)), str)
-    assert_type(await task.aio.checkpoint("c", fetch, 7), Notice)
-    task.checkpoint("d", notify, 7)  # type: ignore[arg-type]
-    await task.aio.checkpoint("e", fetch, "7")  # type: ignore[call-overload]
-"""
+CALLS = Path(__file__).with_name("typed_calls.py")
 
 
-def test_decorated_services_keep_their_types(tmp_path):
-    (tmp_path / "app.py").write_text(TYPED)
+def marked(*comments):
+    return {n for n, line in enumerate(CALLS.read_text().split("\n"), 1) if line.endswith(comments)}
+
+
+def check(*command):
+    command = [sys.executable, "-m", *command, CALLS]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert done.returncode == 1, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_mypy_rejects_the_wrong_calls_and_no_other(tmp_path):
     # Other packages are left unread: they would take most of the time.
     options = ["--strict", "--no-site-packages", "--follow-imports=silent", "--config-file="]
 
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, f"--cache-dir={tmp_path}", tmp_path / "app.py"],
-        cwd=REPOSITORY,
-        capture_output=True,
-        text=True,
-    )
+    report = check("mypy", *options, f"--cache-dir={tmp_path}")
 
-    assert done.returncode == 0, done.stdout + done.stderr
+    found = set(map(int, re.findall(r"\.py:(\d+): error", report)))
+    assert found == marked("# wrong", "# only mypy sees this"), report
+
+
+def test_pyright_rejects_the_wrong_calls_and_no_other():
+    # With --outputjson, its launcher does not look for a newer version.
+    report = check("pyright", "--outputjson", "--pythonpath", sys.executable)
+
+    found = json.loads(report)["generalDiagnostics"]
+    assert {each["range"]["start"]["line"] + 1 for each in found} == marked("# wrong"), report
