@@ -125,8 +125,8 @@ class WaitingFor:
     """Says why a task is not running.
 
     `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
-    children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank, slot, turn,
-    worker.
+    debounced, children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank,
+    slot, turn, worker.
     """
 
     reason: str
