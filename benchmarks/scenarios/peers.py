@@ -46,11 +46,8 @@ def beside_other_queues(bench: Bench) -> Iterator[Figure]:
         standings = bench.compare(
             ours,
             Contender("Celery unordered", celery, "2 processes"),
-            *(
-                each
-                for peer in (PROCRASTINATE, DBOS_TASKS)
-                for each in _always(bench, peer, theirs)
-            ),
+            *peer_draining(PROCRASTINATE, bench.postgres, theirs),
+            *peer_draining(DBOS_TASKS, bench.postgres, theirs),
         )
         for name in "Celery", "Procrastinate", "DBOS":
             rates = standings.best("queued"), standings.best(f"{name} unordered")
