@@ -1,15 +1,16 @@
-"""Acts as manage.py. `enqueue COUNT` adds tasks with a commit each, and prints their rate."""
+"""Acts as manage.py. `enqueue COUNT` adds tasks and prints their rate; `fill COUNT` commits once."""
 
 import os
 import sys
 import time
+from contextlib import nullcontext
 
 import django
 from django.core.management import execute_from_command_line
+from django.db import transaction
 
 
 def enqueue(count: int) -> float:
-    django.setup()
     from benchmarks.django_site.tasks import record
 
     record.enqueue(0)  # It connects, and is not timed.
@@ -21,7 +22,9 @@ def enqueue(count: int) -> float:
 
 if __name__ == "__main__":
     os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.django_site.settings"
-    if sys.argv[1] == "enqueue":
-        print(enqueue(int(sys.argv[2])))
+    if sys.argv[1] in ("enqueue", "fill"):
+        django.setup()
+        with transaction.atomic() if sys.argv[1] == "fill" else nullcontext():
+            print(enqueue(int(sys.argv[2])))
     else:
         execute_from_command_line()

@@ -58,7 +58,7 @@ def django_tasks(bench: Bench) -> Iterator[Figure]:
         enqueue = functools.partial(_enqueue, backend, empty, bench.size(1500) + 1)
         adding.append(Contender(backend.name, enqueue))
         full, tasks = bench.cleanup.enter_context(empty.copy()), bench.size(backend.tasks) + 1
-        _manage(backend, full, "enqueue", str(tasks))
+        _manage(backend, full, "fill", str(tasks))
         full.settle()
         for count in backend.processes:
             drain = functools.partial(_drain, backend, full, tasks, count)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import socket
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
+from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, signals, task_backends
 from django.tasks.base import TaskError
 from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
@@ -23,6 +24,8 @@ from queued.services.task import Task as RunningTask
 from queued.services.task import current_task
 
 _HOST = socket.gethostname()
+# Django's own receivers, by the keys under which a signal lists them.
+_LOGGING_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
 
 _declared: dict[str, Task[..., Any]] = {}
 
@@ -44,17 +47,20 @@ def declared_task(model: str) -> Task[..., Any] | None:
 
 def _service(declared: Task[..., Any]) -> Callable[[], Any]:
     def run() -> Any:
-        result = _running_result(declared, current_task())
-        sender = type(task_backends[result.backend])
-        task_started.send(sender, task_result=result)
+        task = current_task()
+        result = _running_result(declared, task) if _needs_result(declared) else None
+        if result:
+            task_started.send(_sender(result), task_result=result)
         try:
-            value = normalize_json(_call(result))
+            value = normalize_json(_call(declared, task, result))
         except Snooze:
             raise
         except (Exception, SystemExit) as error:
-            task_finished.send(sender, task_result=_failed(result, error))
+            result = _failed(result or _running_result(declared, task, with_history=False), error)
+            task_finished.send(_sender(result), task_result=result)
             raise
-        task_finished.send(sender, task_result=_succeeded(result, value))
+        if result:
+            task_finished.send(_sender(result), task_result=_succeeded(result, value))
         return value
 
     return run
@@ -63,38 +69,53 @@ def _service(declared: Task[..., Any]) -> Callable[[], Any]:
 def _async_service(declared: Task[..., Any]) -> Callable[[], Any]:
     async def run() -> Any:
         task = current_task()
-        if task.number_of_trials > 1:
+        result = None
+        if _needs_result(declared):
             result = await sync_to_async(_running_result)(declared, task)
-        else:
-            result = _running_result(declared, task)
-        sender = type(task_backends[result.backend])
-        await task_started.asend(sender, task_result=result)
+            await task_started.asend(_sender(result), task_result=result)
         try:
-            value = normalize_json(await _call(result))
+            value = normalize_json(await _call(declared, task, result))
         except Snooze:
             raise
         except (Exception, SystemExit) as error:
-            await task_finished.asend(sender, task_result=_failed(result, error))
+            result = _failed(result or _running_result(declared, task, with_history=False), error)
+            await task_finished.asend(_sender(result), task_result=result)
             raise
-        await task_finished.asend(sender, task_result=_succeeded(result, value))
+        if result:
+            await task_finished.asend(_sender(result), task_result=_succeeded(result, value))
         return value
 
     return run
 
 
-def _running_result(declared: Task[..., Any], task: RunningTask) -> TaskResult[..., Any]:
+def _needs_result(declared: Task[..., Any]) -> bool:
+    """Tell whether anything would see a task start or succeed.
+
+    A result and its signals cost more than all else that a worker does for a quick task.
+    """
+    receivers = (*task_started.receivers, *task_finished.receivers)
+    return (
+        declared.takes_context
+        or signals.logger.isEnabledFor(logging.INFO)
+        or any(key[0] not in _LOGGING_RECEIVERS for key, *_ in receivers)
+    )
+
+
+def _sender(result: TaskResult[..., Any]) -> type:
+    return type(task_backends[result.backend])
+
+
+def _running_result(
+    declared: Task[..., Any], task: RunningTask, *, with_history: bool = True
+) -> TaskResult[..., Any]:
     """Describe a trial that is starting. A first one reads nothing from the database."""
-    payload = task.payload
-    arguments = type(payload.get("args", [])), type(payload.get("kwargs", {}))
-    if payload.keys() - {"args", "kwargs"} or arguments != (list, dict):
-        raise InvalidPayload('the payload of a Django task is {"args": [...], "kwargs": {...}}')
     result = task_results.enqueued_result(declared, declared.backend, task)
     now = timezone.now()
     running = TaskResultStatus.RUNNING
     task_results.update(
         result, status=running, started_at=now, last_attempted_at=now, worker_ids=[_HOST]
     )
-    if (trials := task.number_of_trials) > 1:
+    if with_history and (trials := task.number_of_trials) > 1:
         history = queued.django.queue.history(task.id)
         task_results.update(
             result,
@@ -105,9 +126,18 @@ def _running_result(declared: Task[..., Any], task: RunningTask) -> TaskResult[.
     return result
 
 
-def _call(result: TaskResult[..., Any]) -> Any:
-    context = [TaskContext(task_result=result)] if result.task.takes_context else []
-    return result.task.func(*context, *result.args, **result.kwargs)
+def _arguments(task: RunningTask) -> tuple[list[Any], dict[str, Any]]:
+    payload = task.payload
+    args, kwargs = payload.get("args", []), payload.get("kwargs", {})
+    if payload.keys() - {"args", "kwargs"} or (type(args), type(kwargs)) != (list, dict):
+        raise InvalidPayload('the payload of a Django task is {"args": [...], "kwargs": {...}}')
+    return args, kwargs
+
+
+def _call(declared: Task[..., Any], task: RunningTask, result: TaskResult[..., Any] | None) -> Any:
+    args, kwargs = _arguments(task)
+    context = [TaskContext(task_result=result)] if result and declared.takes_context else []
+    return declared.func(*context, *args, **kwargs)
 
 
 def _succeeded(result: TaskResult[..., Any], value: Any) -> TaskResult[..., Any]:

@@ -31,7 +31,7 @@ class Django:
     def __init__(self) -> None:
         if not apps.ready:
             django.setup()
-            # The processor's log already has a line for each task.
+            # The processor's log already has a line for each task that succeeds.
             logger = logging.getLogger("django.tasks")
             logger.setLevel(logger.level or logging.WARNING)
         if has_backend():

@@ -8,6 +8,11 @@ import pytest
 from tests.support.waiting import wait_until
 
 COUNTS = ["count", "count.async", "count.shared", "count.async.shared", "count.checkpoint"]
+RECEIVER = """
+@django.dispatch.receiver(django.tasks.signals.task_finished)
+def report(task_result, **_):
+    print("finished with", task_result.return_value)
+"""
 
 
 def items(site):
@@ -64,7 +69,7 @@ def test_a_reload_reads_the_settings_anew_and_refuses_wrong_ones(site):
 @pytest.mark.parametrize("site", ["6"], indirect=True)
 def test_django_tasks_run_side_by_side_and_in_order_by_queue_name(site):
     site.manage("migrate")
-    site.start("--workers=2")
+    processor = site.start("--workers=2")
     script = """if True:
         import json
         from queued.django import queue
@@ -77,6 +82,7 @@ def test_django_tasks_run_side_by_side_and_in_order_by_queue_name(site):
         for result in results:
             queue.wait(int(result.id), 60)
             result.refresh()
+        tasks.return_a_set.enqueue()
         print(json.dumps([result.return_value for result in results]))
     """
 
@@ -84,6 +90,22 @@ def test_django_tasks_run_side_by_side_and_in_order_by_queue_name(site):
 
     assert values == [None, None, *"edcba", ["8", 1], ["9", 1], "found"]
     assert site.project.sql("SELECT item FROM shop_order ORDER BY id") == [(n,) for n in "edcba"]
+    processor.wait_for_log("Task id=11 path=shop.tasks.return_a_set state=FAILED")
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("site", ["6"], indirect=True)
+def test_a_worker_sends_signals_to_the_projects_receivers(site):
+    with (site.project.path / "shop/tasks.py").open("a") as tasks:
+        tasks.write(RECEIVER)
+    site.manage("migrate")
+    site.queue.add("shop.tasks.add", {"args": [1, 2]})
+    site.queue.add("shop.tasks.create", {"args": ["kettle"]})
+
+    output = site.manage("queue", "processor", "--stop-when-empty")
+
+    assert "finished with 3" in output
+    assert "finished with kettle" in output
 
 
 @pytest.mark.postgresql_only
