@@ -52,6 +52,13 @@ def _statuses(text: str) -> list[str]:
     return [Status.parse(name).value for name in text.split(",")]
 
 
+def _payload_condition(text: str) -> str:
+    from queued.model.payload_filter import parse_condition
+
+    parse_condition(text)
+    return text
+
+
 def _task_id(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) < 2**63):
         raise InvalidInput(f'"{text}" is not a task id; give the number that `queue add` printed')
@@ -96,7 +103,17 @@ _status = click.option(
 _FILTERS = (
     category,
     click.option(
-        "--model", metavar="MODEL", shell_complete=complete_model, help="Only this service."
+        "--model",
+        metavar="MODEL",
+        shell_complete=complete_model,
+        help="Only this service. A trailing * matches a prefix.",
+    ),
+    click.option(
+        "--payload",
+        type=Parsed("key=value", _payload_condition),
+        multiple=True,
+        callback=lambda _ctx, _param, given: list(given) or None,
+        help="The payload has this value, as in order=18423 or customer.id=7. Repeatable.",
     ),
     click.option("--error-type", metavar="NAME", help="The class name of the last failure."),
     click.option("--error", metavar="TEXT", help="The last failure contains this text."),

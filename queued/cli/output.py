@@ -53,5 +53,10 @@ def duration(seconds: float | None) -> str:
 
 def command_line(*words: object, **options: object) -> str:
     """Return a `queue` command, quoted so that it can be pasted into a shell."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
+    flags = [
+        f"--{name.replace('_', '-')}={value}"
+        for name, given in options.items()
+        for value in (given if isinstance(given, list) else [given])
+        if value
+    ]
     return shlex.join(["queue", *map(str, words), *flags])

@@ -45,7 +45,7 @@ from queued.model.values import check_integer, check_name, dump_json
 from queued.store import activity, schema, timings
 from queued.store.coordination import blocking, processors
 from queued.store.database import Database
-from queued.store.queries import details, finished, search, status
+from queued.store.queries import details, finished, scanning, search, status
 from queued.store.session import Session
 from queued.store.tasks import bulk, pruning
 
@@ -245,12 +245,15 @@ class Queue:
         selection = Selection.of(**filters)
         limit = None if limit is None else check_integer(limit, "limit", minimum=0)
         with self._database.session() as session:
+            selection = scanning.without_payload(
+                session, selection, limit=limit, newest_first=newest_first
+            )
             return search.tasks(session, selection, limit, newest_first=newest_first, brief=brief)
 
     def count(self, **filters: Unpack[Filters]) -> int:
         selection = Selection.of(**filters)
         with self._database.session() as session:
-            return search.count(session, selection)
+            return scanning.count(session, selection)
 
     def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. Raises TaskFailed or WaitTimeout."""
@@ -299,7 +302,7 @@ class Queue:
         selection = replace(selection, statuses=selection.statuses or ("Error",))
         limit = None if limit is None else check_integer(limit, "limit", minimum=0)
         with self._database.session() as session:
-            return search.errors(session, selection, limit)
+            return search.errors(session, scanning.without_payload(session, selection), limit)
 
     def processors(self) -> builtins.list[ProcessorStatus]:
         with self._database.session() as session:

@@ -6,13 +6,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Self, TypedDict, Unpack
 
 from queued.model.errors import InvalidInput, suggest
+from queued.model.payload_filter import Condition, PayloadFilter, parse_filter
 from queued.model.task import Status
 from queued.model.times import Moment, parse_past
 from queued.model.values import check_name, storable
 
 
 class Filters(TypedDict, total=False):
-    """Lists the keywords of `list`, `count`, `errors`, `retry` and `cancel`. All must match."""
+    """Lists the keywords of the methods that select tasks, such as `list`. All must match."""
 
     status: str | Iterable[str] | None
     category: str | None
@@ -23,6 +24,7 @@ class Filters(TypedDict, total=False):
     since: Moment | timedelta | None
     before: int | None
     after: int | None
+    payload: PayloadFilter | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Selection:
     since: float | None = None
     before: int | None = None
     after: int | None = None
+    payload: tuple[Condition, ...] | None = None
 
     @property
     def is_everything(self) -> bool:
@@ -72,6 +75,7 @@ class Selection:
             parent=_id(filters.get("parent")),
             before=_id(filters.get("before")),
             after=_id(filters.get("after")),
+            payload=parse_filter(filters.get("payload")),
             since=None if since is None else parse_past(since, datetime.now(UTC)).timestamp(),
         )
 

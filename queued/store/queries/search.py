@@ -42,10 +42,18 @@ def in_category(pattern: str) -> ColumnElement[bool]:
     return (q.run_category >= low) & (q.run_category < high)
 
 
+def _of_model(pattern: str) -> ColumnElement[bool]:
+    if not is_prefix(pattern):
+        return q.model == pattern
+    return func.substr(q.model, 1, len(pattern) - 1) == literal(pattern[:-1], Text)
+
+
 def conditions(selection: Selection) -> list[ColumnElement[bool]]:
-    """Turn a selection into conditions on `queue`."""
-    equal = {"model": selection.model, "error_type": selection.error_type}
-    found = [q[name] == value for name, value in equal.items() if value is not None]
+    """Turn a selection into conditions on `queue`. `scanning` applies a `payload` filter."""
+    assert selection.payload is None
+    found = [] if selection.model is None else [_of_model(selection.model)]
+    if selection.error_type is not None:
+        found.append(q.error_type == selection.error_type)
     if selection.ids is not None:
         found.append(in_list(q.id, "selected", selection.ids))
     if selection.statuses:

@@ -16,7 +16,7 @@ from queued.model.rules import Rules
 from queued.model.selection import Selection
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
-from queued.store.queries import search
+from queued.store.queries import scanning, search
 from queued.store.session import Session
 from queued.store.statements import IDS, assign
 from queued.store.tables import HOLDING, UNFINISHED, flag, q, queue
@@ -80,9 +80,10 @@ def apply(
         unknown = search.missing(session, selection.ids) if selection.ids else []
         if unknown:
             raise TaskNotFound(unknown[0])
-        matching = select(q.id).where(operation.applies_to, *search.conditions(selection))
+        resolved = scanning.without_payload(session, selection, operation.applies_to)
+        matching = select(q.id).where(operation.applies_to, *search.conditions(resolved))
         chosen = sorted(session.values(matching))
-    conditions = search.conditions(replace(selection, ids=None))
+    conditions = search.conditions(replace(selection, ids=None, payload=None))
     still_matching = select(q.id).where(IDS, unindexed(and_(operation.applies_to, *conditions)))
 
     def change(ids: list[int], session: Session) -> BulkResult:
@@ -94,6 +95,9 @@ def apply(
             database.notify(session)
         tasks = lifecycle.load(transaction, ids, lock=not dry_run)
         unchanged = set(session.values(still_matching, ids=json_list(ids)))
+        if selection.payload:
+            chunk = Selection(ids=tuple(ids), payload=selection.payload)
+            unchanged.intersection_update(scanning.matching_ids(session, chunk))
         return operation.carry_out(
             transaction, [t for t in tasks if t.id in unchanged], not dry_run
         )
