@@ -5,6 +5,8 @@ all, mark the test or its module: `any_database` if the database does not matter
 or `postgresql_only` or `mariadb_only` if it needs that one. `servers_only` leaves SQLite out.
 `without_mariadb` is for what the release or another program cannot do there.
 `also_on_mysql` adds MySQL 8, as the database "mysql8", wherever a test runs on MariaDB.
+`--database=NAME` leaves out the runs on the other databases. With "mysql8", every test that runs
+on MariaDB runs on MySQL instead.
 """
 
 import contextlib
@@ -19,6 +21,10 @@ from tests.support.project import Project
 DATABASES = ["sqlite", "postgresql", "mariadb"]
 SERVERS = {"postgresql": "postgres", "mariadb": "mariadb", "mysql8": "mysql8"}  # their fixtures
 QUICK = {"fsync": "off", "full_page_writes": "off", "shared_buffers": "32MB"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--database", choices=[*DATABASES, "mysql8"], help="run on this one alone")
 
 
 def pytest_configure(config):
@@ -39,11 +45,26 @@ def pytest_generate_tests(metafunc):
     chosen = only or DATABASES
     if metafunc.definition.get_closest_marker("without_mariadb"):
         chosen = [name for name in chosen if name != "mariadb"]
-    if "mariadb" in chosen and metafunc.definition.get_closest_marker("also_on_mysql"):
+    wants_mysql = metafunc.config.getoption("database") == "mysql8"
+    if "mariadb" in chosen and (
+        wants_mysql or metafunc.definition.get_closest_marker("also_on_mysql")
+    ):
         chosen = [*chosen, "mysql8"]
     for name, scope in [("database", "function"), ("module_database", "module")]:
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, chosen, scope=scope)
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("database"):
+        others = [item for item in items if _database_of(item) not in (wanted, None)]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
+
+
+def _database_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("database") or parameters.get("module_database")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,0 +1,104 @@
+# Other versions of Python, of the dependencies and of the servers. Each is installed in a folder
+# of .venv, from conda-forge, so these targets need micromamba.
+
+PYTHON_CELLS := matrix-python311 matrix-python-newest
+DEPENDENCY_CELLS := matrix-lowest matrix-newest
+POSTGRES_CELLS := matrix-postgres13 matrix-postgres18
+MYSQL_CELLS := matrix-mysql80 matrix-mysql84
+SERVER_CELLS := $(POSTGRES_CELLS) $(MYSQL_CELLS) matrix-rabbitmq4
+CELLS := $(PYTHON_CELLS) $(DEPENDENCY_CELLS) $(SERVER_CELLS)
+
+.PHONY: matrix $(CELLS) test-rabbitmq4
+
+matrix: $(CELLS)
+
+# What the cells run.
+
+PYTHON_CORE := tests/unit tests/services tests/processor/test_leftovers.py \
+	tests/processor/test_order.py tests/shared/test_running.py tests/shared/test_stopping.py
+DEPENDENCY_CORE := tests/unit tests/test_config.py tests/store/test_backend_contract.py \
+	tests/store/test_creation.py tests/client/test_async.py tests/client/test_connection.py \
+	tests/services/test_round_trip.py tests/processor/test_order.py tests/cli/test_reports.py \
+	tests/web/test_overview.py
+DATABASE_CORE := tests/store/test_backend_contract.py tests/store/test_creation.py \
+	tests/processor/test_order.py tests/faults/test_takeover.py tests/faults/test_refusals.py \
+	tests/upgrade/test_migration.py tests/shared/test_running.py \
+	tests/checkpoints/test_running.py tests/limits/test_across_hosts.py
+
+$(PYTHON_CELLS): TESTS = --database=sqlite $(PYTHON_CORE)
+$(DEPENDENCY_CELLS): TESTS = $(DEPENDENCY_CORE)
+$(POSTGRES_CELLS): TESTS = --database=postgresql $(DATABASE_CORE)
+$(MYSQL_CELLS): TESTS = --database=mysql8 $(DATABASE_CORE)
+matrix-rabbitmq4: TESTS = tests/rabbitmq
+
+# A cell's first prerequisite is in the folder that has its Python or its server.
+
+matrix-python311: .venv/python311/installed
+matrix-python-newest matrix-newest: .venv/python-newest/installed
+matrix-lowest: .venv/lowest/installed
+matrix-postgres13: .venv/postgres13/conda-meta
+matrix-postgres18: .venv/postgres18/conda-meta
+matrix-mysql80: .venv/mysql80/conda-meta
+matrix-mysql84: .venv/mysql/conda-meta
+matrix-rabbitmq4: .venv/rabbitmq4/conda-meta
+
+$(POSTGRES_CELLS): BIN_VARIABLE = POSTGRES_BIN
+$(MYSQL_CELLS): BIN_VARIABLE = MYSQL_BIN
+matrix-rabbitmq4: BIN_VARIABLE = TEST_RABBITMQ_BIN
+
+# A skipped test fails, so a cell cannot pass for want of its server.
+$(CELLS): export CI = true
+# The tests start many processes, which would each compile every module again.
+$(CELLS): export PYTHONDONTWRITEBYTECODE =
+
+$(PYTHON_CELLS) $(DEPENDENCY_CELLS):
+	$(<D)/bin/python -m pytest $(TESTS) $(ARGS)
+
+$(SERVER_CELLS): | .venv/installed-test
+	$(BIN_VARIABLE)="$(CURDIR)/$(<D)/bin" .venv/bin/python -m pytest $(TESTS) $(ARGS)
+
+# What `.ci/run` adds to Debian, which has RabbitMQ 3, no MySQL, and no Python for Django 6.
+# `make test` uses the last two if they are there.
+
+test-rabbitmq4: matrix-rabbitmq4
+
+.venv/mysql/bin/mysqld: | .venv/mysql/conda-meta ;
+
+.venv/django6/installed: pyproject.toml | .venv/django6/conda-meta
+	$(@D)/bin/python -m pip install --quiet --editable '.[web]' 'django>=6' dj-database-url mysqlclient
+	@touch $@
+
+# The installations.
+
+CONDA_python311 := python=3.11
+CONDA_python-newest := python
+CONDA_lowest := python=3.11
+CONDA_django6 := python=3.13 pip
+CONDA_postgres13 := postgresql=13
+CONDA_postgres18 := postgresql=18
+CONDA_mysql80 := mysql-server=8.0
+CONDA_mysql := mysql-server=8.4
+CONDA_rabbitmq4 := rabbitmq-server=4
+
+.venv/%/conda-meta: | .venv/bin/pip
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" -c conda-forge $(CONDA_$*)
+
+.venv/bin/uv: | .venv/bin/pip
+	.venv/bin/pip install --quiet uv
+
+.venv/python311/installed .venv/python-newest/installed .venv/lowest/installed: \
+		.venv/%/installed: pyproject.toml | .venv/%/conda-meta .venv/bin/uv
+	.venv/bin/uv pip install --quiet --python $(@D) $(VERSIONS) --editable '.[test]'
+	@touch $@
+
+.venv/lowest/installed: VERSIONS = --constraint .venv/lowest/versions.txt
+.venv/lowest/installed: .venv/lowest/versions.txt
+
+# Every extra but the contributors' tools, whose versions are left free.
+EXTRAS = import tomllib; \
+	extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+	print(*(f"--extra={name}" for name in extras if name not in ("test", "lint")))
+
+.venv/lowest/versions.txt: pyproject.toml | .venv/lowest/conda-meta .venv/bin/uv
+	.venv/bin/uv pip compile --quiet --python $(@D) --upgrade --resolution lowest-direct --no-deps \
+		pyproject.toml $$(.venv/bin/python -c '$(EXTRAS)') --output-file $@
