@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.contenders import draining
+from benchmarks.harness.contenders import draining, peer_draining
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import inserted
@@ -21,7 +21,6 @@ from tests.support.rabbitmq import RabbitMQ
 ORDER = 23
 SECONDS = 4
 DBOS_TASKS = replace(DBOS, driver="dbos_task")
-# The best of Celery's pools for each kind of task.
 QUICK_POOL = ["--pool=solo", "--prefetch-multiplier=200"]
 WAITING_POOL = ["--pool=gevent", "--concurrency=500", "--prefetch-multiplier=4"]
 
@@ -41,8 +40,8 @@ def beside_other_queues(bench: Bench) -> Iterator[Figure]:
         ),
     }
     for title, (ours, sleep, at_once) in cases.items():
-        theirs = Workload(bench.size(4000), sleep=sleep, concurrency=at_once, seconds=SECONDS)
-        celery = functools.partial(_celery, bench, broker, replace(theirs, tasks=4 * theirs.tasks))
+        theirs = Workload(bench.size(2500), sleep=sleep, concurrency=at_once, seconds=SECONDS)
+        celery = functools.partial(_celery, bench, broker, replace(theirs, tasks=8 * theirs.tasks))
         standings = bench.compare(
             ours,
             Contender("Celery unordered", celery, "2 processes"),

@@ -144,13 +144,49 @@ class AsyncQueue:
         return await self._write(lambda c: signal(name, value, connection=c), connection)
 
     @overload
-    async def schedule(self, name: str, cron: str, model: TakesAnything, payload: object = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    async def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: TakesAnything,
+        payload: object = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     @overload
-    async def schedule(self, name: str, cron: str, model: ClassTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    async def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: ClassTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     @overload
-    async def schedule(self, name: str, cron: str, model: FunctionTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    async def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: FunctionTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     @overload
-    async def schedule(self, name: str, cron: str, model: TakesNothing, payload: None = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    async def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: TakesNothing,
+        payload: None = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     async def schedule(
         self,
         name: str,

@@ -188,13 +188,49 @@ class Queue:
         return self._producer.signal(name, dump_json(value, "the signal's value"), connection)
 
     @overload
-    def schedule(self, name: str, cron: str, model: TakesAnything, payload: object = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: TakesAnything,
+        payload: object = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     @overload
-    def schedule(self, name: str, cron: str, model: ClassTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: ClassTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     @overload
-    def schedule(self, name: str, cron: str, model: FunctionTaking[Payload], payload: Given[Payload], *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: FunctionTaking[Payload],
+        payload: Given[Payload],
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     @overload
-    def schedule(self, name: str, cron: str, model: TakesNothing, payload: None = None, *, connection: Any = None, **options: Unpack[ScheduleOptions]) -> None: ...
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        model: TakesNothing,
+        payload: None = None,
+        *,
+        connection: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
     def schedule(
         self,
         name: str,

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
+from typing import NamedTuple
 
+from queued.model.batch import Batch
 from queued.model.errors import Conflict, DatabaseError, Refused
 from queued.model.reports import Problem
 from queued.model.rules import Rules
@@ -34,6 +36,24 @@ from queued.store.transaction import Transaction
 # A refusal that is about a row which the cycle itself made has no culprit until that row is stored.
 _MOST_UNEXPLAINED = 3
 _NO_PARKING_SECONDS = 60.0
+
+
+class _Timing(NamedTuple):
+    """Holds what the fence's reply says about time. See CycleResult."""
+
+    clock_offset: float
+    round_trip: float
+
+
+class _Phases(NamedTuple):
+    """Holds what each phase of a cycle has returned."""
+
+    stored: Unstored
+    recorded: Recorded
+    scheduled: Scheduled
+    plan: Plan
+    # Those for the shared workers, and then each batch.
+    claims: list[Batch]
 
 
 class Dispatcher:
@@ -127,10 +147,7 @@ class Dispatcher:
         """Run the phases of one cycle, in one transaction, and note in `suspects` what it tries."""
         # 1. Fence: from here on, no other processor can take over until the transaction ends.
         request, lanes = suspects.request, suspects.lanes
-        began = monotonic()
-        transaction, snapshot, read_ahead = self._begin(session, request)
-        answered = monotonic()
-        clock_offset = snapshot.now - answered
+        transaction, snapshot, read_ahead, timing = self._begin(session, request)
 
         # 2. Record: store the outcomes, which frees their lanes.
         stored = suspects.stored = self._contention.storable(session, request.unstored)
@@ -140,7 +157,8 @@ class Dispatcher:
 
         # 3. Schedule: promote due tasks, expire deadlines, fire schedules.
         scheduled = self._scheduler.run(transaction, snapshot, request, recorded, lanes)
-        has_skipped_closure = request.skip_delay and skip_closures(transaction, snapshot.next_due)
+        if request.skip_delay and skip_closures(transaction, snapshot.next_due):
+            scheduled = scheduled._replace(promoted=True)
         made_work = scheduled.made_work or _may_have_made_work(recorded)
         known = {} if made_work or snapshot.parked else read_ahead.result()
         # When the last task ends, look once more: it may have added tasks without a wake-up.
@@ -154,64 +172,72 @@ class Dispatcher:
 
         # 5. Claim: mark the chosen tasks as Processing.
         claimant = Claimant(self._lease.id, request.settings.name, self._cycle)
-        chosen, is_careful = [plan.shared, *plan.batches], self._contention.is_recent
-        shared, *batches = claiming.claim(transaction, claimant, chosen, check_now=is_careful)
+        chosen = [plan.shared, *plan.batches]
+        claims = claiming.claim(transaction, claimant, chosen, check_now=self._contention.is_recent)
         if request.peers and (made_work or plan.released_work):
             self._database.notify(session, self._lease.token)
 
         # 6. Commit.
-        next_at = _next_cycle_at(snapshot.now, request, stored, scheduled, plan)
-        result = CycleResult(
-            request=request,
-            clock_offset=clock_offset,
+        phases = _Phases(stored, recorded, scheduled, plan, claims)
+        result = self._result(cycle._replace(request=request), phases, timing)
+        self._commit(transaction, result, lanes)
+        return result
+
+    def _result(self, cycle: Cycle, phases: _Phases, timing: _Timing) -> CycleResult:
+        """Describe a cycle as it will be once it has committed."""
+        stored, recorded, scheduled, plan, (shared, *batches) = phases
+        next_at = _next_cycle_at(cycle.snapshot.now, cycle.request, stored, scheduled, plan)
+        return CycleResult(
+            request=cycle.request,
+            clock_offset=timing.clock_offset,
             stored=stored,
             completed=recorded.completed,
             changes=[*recorded.changes, *scheduled.changes],
             ticks={**scheduled.ticks, **self._isolator.ticks},
             batches=batches,
             shared=shared,
-            cancelled=self._cancelled(session, snapshot, recorded, scheduled),
-            promoted=scheduled.promoted or has_skipped_closure,
-            next_at=min(next_at - clock_offset, self._stalls.retry_at),
-            searching=plan.searching or (scheduled.unfinished and not lanes.busy),
+            cancelled=self._cancelled(cycle, recorded, scheduled),
+            promoted=scheduled.promoted,
+            next_at=min(next_at - timing.clock_offset, self._stalls.retry_at),
+            searching=plan.searching or (scheduled.unfinished and not cycle.owned.busy),
             starved=plan.starved,
             wants_slots=plan.wants_slots,
             throttled=plan.throttled,
-            round_trip=answered - began,
+            round_trip=timing.round_trip,
         )
-        self._commit(transaction, result, lanes)
-        return result
 
     def _begin(
         self, session: Session, request: CycleRequest
-    ) -> tuple[Transaction, QueueSnapshot, ReadAhead]:
+    ) -> tuple[Transaction, QueueSnapshot, ReadAhead, _Timing]:
         """Begin the transaction, and write the cycle's number. A takeover raises LeaseLost."""
         backend = self._database.backend
         self._cycle += 1
         if not self._is_upgraded and self._check_version_at <= monotonic():
             self._is_upgraded = schema.is_upgraded(self._database, session)
             self._check_version_at = monotonic() + request.settings.processor.poll_interval
+        began = monotonic()
         backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request)
         snapshot = processors.open_cycle(
             session, self._lease.id, self._cycle, upgraded=self._is_upgraded
         )
-        may_park = self._no_parking_until <= monotonic()
+        answered = monotonic()
+        may_park = self._no_parking_until <= answered
         transaction = Transaction(session, backend, self._rules, snapshot.now, may_park=may_park)
-        return transaction, snapshot, read_ahead
+        return transaction, snapshot, read_ahead, _Timing(snapshot.now - answered, answered - began)
 
     def _attempts(self) -> Attempts:
         """Return how to run work outside a cycle, with the same fence against a takeover."""
         fence = partial(processors.last_committed, processor_id=self._lease.id)
         return Attempts(self._connection, self._options, self._rules, fence)
 
-    def _cancelled(
-        self, session: Session, snapshot: QueueSnapshot, recorded: Recorded, scheduled: Scheduled
-    ) -> Set[int]:
+    def _cancelled(self, cycle: Cycle, recorded: Recorded, scheduled: Scheduled) -> Set[int]:
         """Return the running tasks that were cancelled, on request or by a relative's failure."""
         changes = [*recorded.changes, *scheduled.changes]
-        if snapshot.stopping or any(change.status in ("Error", "Cancelled") for change in changes):
-            return processors.to_stop(session, self._lease.id)
+        if cycle.snapshot.stopping or any(
+            change.status in ("Error", "Cancelled") for change in changes
+        ):
+            return processors.to_stop(cycle.transaction.session, self._lease.id)
         return frozenset()
 
     def _commit(self, transaction: Transaction, result: CycleResult, lanes: OwnedLanes) -> None:
