@@ -73,7 +73,8 @@ def waiting_for_their_allowances(bench: Bench) -> Iterator[Figure]:
         Contender("none waiting", partial(idle_and_drain, empty_queue(bench.postgres))),
     )
     rates = standings.best("queued"), standings.best("none waiting")
-    yield Figure("Beside 20,000 tenants that wait", "tasks/s", *rates, at_least=0.8)
+    name = "Beside 20,000 tenants that wait, once each has been read"
+    yield Figure(name, "tasks/s", *rates, at_least=0.8)
     used = standings.best("queued", metric="%")
     name = "20,000 tenants wait for their allowances"
     yield Figure(name, "% of a core", used, Reading("a core", 100), at_most=0.03)

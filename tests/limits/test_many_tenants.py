@@ -1,5 +1,7 @@
 """What very many allowances cost, and whom they delay."""
 
+import sys
+
 import pytest
 
 from queued import Snooze, service
@@ -26,6 +28,18 @@ def test_tenants_that_wait_delay_no_other_in_their_family(project, queue):
 
     assert queue.count(status="Pending") == 300
     assert project.sql("SELECT count(*) FROM queue_limits") == [(301,)]
+
+
+def test_a_task_that_becomes_due_does_not_wait_for_a_round_among_waiters(project, queue):
+    limit_tenants(project, rate="1/h", per="category")
+    queue.add_many(tenants(150) * 2)
+    # At this pace, a round would outlast the test.
+    slow = "import queued.processor.dispatch.search as s; s._SKIPS_PER_SECOND = s._FREE_SKIPS = 1"
+    slow += "; from queued.cli import main; main()"
+    project.spawn("-c", slow, "processor", program=sys.executable)
+    wait_until(lambda: queue.count(status="Complete") == 150)
+
+    project.wait_for(queue.add("echo", run_category="tenant:late", delay=1.5), "Complete")
 
 
 @pytest.mark.any_database

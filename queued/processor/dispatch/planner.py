@@ -1,5 +1,6 @@
 """Chooses the categories whose turn it is, and the tasks to start in them."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from enum import Enum, auto
 from functools import partial
@@ -26,6 +27,7 @@ from queued.store.tasks.claiming import Chosen
 from queued.store.transaction import Transaction
 
 _SEARCHES_PER_CYCLE = 4
+_MOST_PROMOTED = 1000
 
 
 class Kind(Enum):
@@ -90,6 +92,8 @@ class Planner:
         self._limiter = RateLimiter()
         # Whether the waiters for limits have just had all capacity, so that the search goes first.
         self._search_goes_first = False
+        # The tasks that have become due, and that a search among waiters may be slow to find.
+        self._promoted: deque[int] = deque(maxlen=_MOST_PROMOTED)
         self._rebalancer = Rebalancer()
         # Whether a lane that is freed will probably go on, because no other category waits.
         self._may_read_ahead = False
@@ -98,6 +102,10 @@ class Planner:
         """Note that any category may have new work."""
         for search in self._searches.values():
             search.wake()
+
+    def note_promoted(self, task_ids: Iterable[int]) -> None:
+        if self._limiter.waiters:
+            self._promoted.extend(task_ids)
 
     def note_rollback(self) -> None:
         """Note that the latest plan may not have been committed."""
@@ -162,6 +170,11 @@ class Planner:
                     self._limiter.waiters.note_new_task(name, limit)
                 names = (name for name, model in added if self._kind_of(name, model) is kind)
                 search.note_work(filter(self._filter.open.__contains__, names), now)
+        if self._promoted and any(each.resumes_at(now) for each in self._searches.values()):
+            for name, model in lanes.still_ready(transaction.session, self._promoted):
+                if name in self._filter.open:
+                    self._searches[self._kind_of(name, model)].note_work([name], now)
+            self._promoted.clear()
 
     def _scan(self, cycle: Cycle, kind: Kind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""

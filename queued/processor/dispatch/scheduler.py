@@ -1,6 +1,6 @@
 """Does the part of a cycle that time alone calls for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class Scheduled(NamedTuple):
     changes: list[StatusChange]
     ticks: Mapping[str, Tick]
     promoted: bool
+    promoted_ids: Sequence[int]
     # Whether any task may have become ready.
     made_work: bool
     # False while there are more due or overdue tasks than one cycle takes.
@@ -124,6 +125,7 @@ class Scheduler:
             changes=[*checked.changes, *expired.changes],
             ticks=ticks,
             promoted=promoted.found_any or delivery.woke_any,
+            promoted_ids=promoted.made_ready,
             made_work=checked.found_any or delivery.woke_any or moved or unparked or bool(ticks),
             caught_up=expired.caught_up and promoted.caught_up,
             unfinished=checked.found_any

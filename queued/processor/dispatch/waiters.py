@@ -9,6 +9,7 @@ from math import inf
 from queued.model.limit import Limit
 
 # When more categories than this wait, the search reads them again only at this rate.
+# Without that, the benchmarks `throttled` and `tenants-waiting` use 29% and 55% of a core.
 _MANY_WAITERS = 100
 _READS_PER_SECOND = 100
 # While an allowance has room, the number of its waiters that are tried grows by this factor.

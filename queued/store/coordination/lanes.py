@@ -28,6 +28,7 @@ _RECENT_TASKS = 1000
 _RECENTLY_ADDED = select(q.run_category, q.model).where(
     q.id > bindparam("after"), q.id <= _NEWEST, unindexed(READY)
 )
+_STILL_READY = select(q.run_category, q.model).where(IDS, unindexed(READY))
 _RELEASE = (
     delete(lanes)
     .where(
@@ -78,6 +79,12 @@ def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple
     """Return the category and model of the ready tasks between two ids, or of the last thousand."""
     after_id = max(after_id, newest_id - _RECENT_TASKS)
     rows = set(session.rows(_RECENTLY_ADDED, after=after_id, newest=newest_id))
+    return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
+
+
+def still_ready(session: Session, task_ids: Iterable[int]) -> set[tuple[str, str]]:
+    """Return the category and model of those of the tasks that are ready."""
+    rows = set(session.rows(_STILL_READY, ids=json_list(task_ids)))
     return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
 
 

@@ -63,6 +63,7 @@ class SweepResult(NamedTuple):
     # False if there are more than one call takes.
     caught_up: bool
     changes: list[StatusChange]
+    made_ready: Sequence[int] = ()
 
 
 def next_timers(session: Session, skipped: Set[int]) -> Timers:
@@ -77,7 +78,7 @@ def promote_due(
     transitions.promote(transaction, ids, until)
     if until > transaction.now:
         checkpoints.skip_waiting(transaction.session, ids, until, transaction.now)
-    return SweepResult(bool(ids), len(ids) < _PROMOTE_CHUNK, [])
+    return SweepResult(bool(ids), len(ids) < _PROMOTE_CHUNK, [], ids)
 
 
 def expire_overdue(
