@@ -1,17 +1,28 @@
 """Formats values as plain text, for the command line, the dashboard and the log."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 _CONTROLS |= {code: f"\\u{code:04x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 _CONTROLS_BUT_LINES = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t"}
+_UNDECODED = re.compile("[\udc80-\udcff]+")
 
 
 def printable(text: str, *, lines: bool = False) -> str:
     """Escape control characters and invalid Unicode, so that the text cannot control a terminal."""
     escaped = text.translate(_CONTROLS_BUT_LINES if lines else _CONTROLS)
     return escaped.encode(errors="backslashreplace").decode()
+
+
+def replace_invalid(text: str) -> str:
+    """Put U+FFFD where a text that was read from SQLite had bytes that are not UTF-8."""
+    return _UNDECODED.sub(lambda run: _bytes_of(run[0]).decode(errors="replace"), text)
+
+
+def _bytes_of(undecoded: str) -> bytes:
+    return undecoded.encode(errors="surrogateescape")
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

@@ -105,6 +105,18 @@ def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
     say(f"{did} {counted(len(changes.ids), 'task')}{below}{which}.")
     if changes.stopping:
         say(f"{'Would stop' if dry_run else 'Stopping'} what runs now: {some(changes.stopping)}.")
+    if changes.repeated:
+        runs = "would run" if dry_run else "runs"
+        say(f"What had succeeded {runs} again: {some(changes.repeated)}.")
+    if changes.final_parents:
+        parents = command_line("retry", *map(str, changes.final_parents[:10]))
+        say(f"A parent that has ended stays as it is. To run its hooks again: {parents}")
+    if changes.failed_ancestors:
+        say(
+            f"Because of break_on_child_fail, that {'would fail' if dry_run else 'fails'} "
+            f"{some(changes.failed_ancestors)} too, and {'cancel' if dry_run else 'cancels'} "
+            f"{counted(changes.relatives, 'more task')} of the tree."
+        )
     if changes.released:
         held = counted(len(changes.released), "held category", "held categories")
         say(f"That {'would release' if dry_run else 'releases'} {held}: {some(changes.released)}.")
@@ -180,11 +192,11 @@ def resume(app: App, category: str, as_json: bool) -> None:
     Example:
       queue resume 'order:*'
     """
-    from queued.model.patterns import matches
+    from queued.model.patterns import covers
 
     lifted = app.queue.resume(category)
     paused = app.queue.paused()
-    wider = [pattern for pattern in paused if matches(pattern, category)]
+    wider = [pattern for pattern in paused if covers(pattern, category)]
     if as_json:
         say_json({"resumed": lifted, "paused": paused})
     elif lifted:

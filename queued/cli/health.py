@@ -64,10 +64,10 @@ def health(
 
 
 def _live_processors(app: App, category: str | None, name: str | None) -> list["ProcessorStatus"]:
-    from queued.model.patterns import matches
+    from queued.model.patterns import covers
 
     def serves(pattern: str) -> bool:
-        return category is None or matches(pattern, category) or matches(category, pattern)
+        return category is None or covers(pattern, category) or covers(category, pattern)
 
     return [
         each

@@ -90,7 +90,7 @@ category = click.option(
     "--category",
     metavar="NAME",
     shell_complete=complete_category,
-    help="Only this category. A trailing * matches a prefix.",
+    help="Only this category. A trailing * matches a prefix; double it for a star.",
 )
 _status = click.option(
     "--status",
@@ -119,6 +119,11 @@ _FILTERS = (
     click.option("--error", metavar="TEXT", help="The last failure contains this text."),
     click.option("--parent", type=TASK_ID, help="Only the children of this task."),
     click.option("--since", type=PAST, help="Only since then: an age (2h) or a date (UTC)."),
+    click.option(
+        "--unchanged-since",
+        type=PAST,
+        help="Only tasks that have not started or ended since then.",
+    ),
 )
 
 

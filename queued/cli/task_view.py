@@ -51,6 +51,8 @@ def _facts(details: TaskDetails) -> dict[str, Text | None]:
     spent = "; no more unless you retry it" if task.status == "Error" and task.final else ""
     flags = [name for name in ("child_failed", "break_on_child_fail") if getattr(task, name)]
     facts = {
+        "Cancel": details.stopping and "requested; its processor has yet to stop it",
+        "Blocks": details.blocking(),
         "Progress": details.progress and _progress(details.progress),
         "Category": task.run_category,
         "Priority": task.priority,

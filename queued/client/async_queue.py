@@ -248,6 +248,8 @@ class AsyncQueue:
     count = _in_thread(Queue.count)
     history = _in_thread(Queue.history)
     details = _in_thread(Queue.details)
+    document = _in_thread(Queue.document)
+    now = _in_thread(Queue.now)
     status = _in_thread(Queue.status)
     errors = _in_thread(Queue.errors)
     processors = _in_thread(Queue.processors)

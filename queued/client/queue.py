@@ -41,7 +41,7 @@ from queued.model.service_types import (
 )
 from queued.model.task import TaskRecord, Trial, is_final
 from queued.model.times import Duration, Moment, parse_past
-from queued.model.values import check_integer, check_name, dump_json
+from queued.model.values import check_integer, check_name, check_pattern, dump_json
 from queued.store import activity, schema, timings
 from queued.store.coordination import blocking, processors
 from queued.store.database import Database
@@ -266,6 +266,23 @@ class Queue:
             raise TaskNotFound(task_id)
         return task
 
+    def document(self, task_id: int, name: str = "payload") -> str | None:
+        """Return the text of a task's payload, meta_data or result, exactly as it is stored."""
+        check_id(task_id)
+        if name not in ("payload", "meta_data", "result"):
+            raise InvalidInput(f"name must be payload, meta_data or result, not {name!r}")
+        with self._database.session() as session:
+            row = search.document(session, task_id, name)
+        if row is None:
+            raise TaskNotFound(task_id)
+        text: str | bytes | None = row[0]
+        return text.decode(errors="surrogateescape") if isinstance(text, bytes) else text
+
+    def now(self) -> datetime:
+        """Return the time on the database's clock, by which tasks are dated."""
+        with self._database.session() as session:
+            return datetime.fromtimestamp(session.now(), UTC)
+
     def list(
         self,
         *,
@@ -323,7 +340,7 @@ class Queue:
         there is a line per `[categories]` entry and one "other". Very many finished tasks are
         counted as of `finished_as_of`, unless `exact` is set.
         """
-        category = None if category is None else check_name(category, "category")
+        category = None if category is None else check_pattern(category)
         rules = self._rules()
         if category is None and fold:
             return status.whole_status(self._database, rules, fold=fold, exact=exact)

@@ -62,6 +62,11 @@ def marked(value: Any) -> Any:
     return [marked(item) for item in value] if isinstance(value, list) else value
 
 
+def load_marked(text: str) -> Any:
+    """Decode JSON with each number as text, which `unmarked` writes as it was spelt."""
+    return json.loads(text, parse_float=_MARK.__add__, parse_int=_MARK.__add__)
+
+
 def unmarked(text: str) -> str:
     return _MARKED.sub(r"\1", text)
 

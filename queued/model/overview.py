@@ -3,12 +3,12 @@
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import add
 from typing import Literal, NamedTuple
 
-from queued.model.patterns import family_prefix, is_prefix, matches
+from queued.model.patterns import exactly, family_prefix, is_prefix, matches, stem
 from queued.model.reports import CategoryStatus, ProcessorStatus
 from queued.model.rules import Rules
 from queued.model.task import Status
@@ -65,14 +65,17 @@ class Overview:
     now: float
     pauses: Sequence[str]
     held: set[str]
+    # The id of a task that holds each of those.
+    holders: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._paused_names = set(self.pauses)
-        self._paused_prefixes = tuple(name[:-1] for name in self.pauses if is_prefix(name))
+        self._paused_names = {stem(each) for each in self.pauses if not is_prefix(each)}
+        self._paused_prefixes = tuple(stem(each) for each in self.pauses if is_prefix(each))
         self._closed = {
             pattern: opens
             for pattern in self.rules.categories
-            if (opens := self.rules.category(pattern).opens_at(self.now)) > self.now
+            for name in [pattern if is_prefix(pattern) else stem(pattern)]
+            if (opens := self.rules.category(name).opens_at(self.now)) > self.now
         }
 
     def lines(
@@ -83,7 +86,8 @@ class Overview:
             for category in categories:
                 pattern = category.pattern or self.rules.category(category.name).pattern
                 by_pattern[pattern or OTHER].append(category)
-            groups = list(by_pattern.items())
+            labels = {*self.rules.categories, OTHER, *by_pattern}
+            groups = [(label, by_pattern[label]) for label in labels]
         else:
             groups = _folded(categories, within) if fold else [(c.name, [c]) for c in categories]
         return [self._line(name, group) for name, group in sorted(groups, key=lambda g: g[0])]
@@ -148,6 +152,8 @@ class Overview:
         return name in self.held or self._is_paused(name) or bool(closed)
 
     def _line(self, label: str, group: Sequence[CategoryCounts]) -> CategoryStatus:
+        if not group:
+            return CategoryStatus(label, 0, dict.fromkeys(map(str, Status), 0), None, 0, 0, None)
         names, *counts, _, due_since, members, _ = zip(*group, strict=True)
         size = _size(group) if any(members) else len(names)
         paused = sum(map(self._is_paused, names)) if self.pauses else 0
@@ -161,6 +167,7 @@ class Overview:
             paused=size if paused == len(names) else paused,
             held=len(self.held.intersection(names)),
             opens_at=from_epoch(min(openings, default=None)),
+            held_by=min(map(self.holders.__getitem__, self.holders.keys() & names), default=None),
         )
 
 
@@ -176,12 +183,12 @@ def _folded(
     categories: Sequence[CategoryCounts], within: str | None
 ) -> list[tuple[str, list[CategoryCounts]]]:
     """Group the categories that share a prefix, to keep the number of lines small."""
-    prefix = (within or "").removesuffix("*")
+    prefix = stem(within or "")
     by_prefix: dict[str, list[CategoryCounts]] = defaultdict(list)
     for category in categories:
         name = category.name[:-1] if category.members else category.name
-        stem = _STEM.match(name, len(prefix))
-        by_prefix[name[: stem.end()] if stem else prefix].append(category)
+        found = _STEM.match(name, len(prefix))
+        by_prefix[name[: found.end()] if found else prefix].append(category)
     groups: list[tuple[str, list[CategoryCounts]]] = []
     rest: list[CategoryCounts] = []
     for stem_text, members in by_prefix.items():
@@ -190,13 +197,13 @@ def _folded(
         elif stem_text == prefix:
             rest += members
         else:
-            groups.append((f"{stem_text}*", members))
+            groups.append((f"{exactly(stem_text)}*", members))
     # Names with nothing in common, such as UUIDs: the busiest keep their lines.
     if len(groups) > MAX_LINES:
         groups.sort(key=lambda group: -sum(c.pending + c.processing + c.error for c in group[1]))
         rest += [category for _, group in groups[MAX_LINES - 1 :] for category in group]
         del groups[MAX_LINES - 1 :]
-    return [*groups, (f"{prefix}*", rest)] if rest else groups
+    return [*groups, (f"{exactly(prefix)}*", rest)] if rest else groups
 
 
 def _some(names: set[str]) -> str:

@@ -1,4 +1,7 @@
-"""Matches categories against patterns. A pattern is a name, or a prefix with a trailing `*`."""
+"""Matches categories against patterns. A pattern is a name, or a prefix with a trailing `*`.
+
+Stars that end the name or the prefix itself are doubled: `a**` is the name `a*`.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -10,24 +13,40 @@ END = chr(0x10FFFF) * 256
 
 
 def is_prefix(pattern: str) -> bool:
-    return pattern.endswith("*")
+    return _final_stars(pattern) % 2 == 1
+
+
+def stem(pattern: str) -> str:
+    """Return the name or the prefix that a pattern stands for."""
+    return pattern[: len(pattern) - (_final_stars(pattern) + 1) // 2]
+
+
+def exactly(name: str) -> str:
+    """Return the pattern that matches this name alone."""
+    return name + "*" * _final_stars(name)
 
 
 def matches(pattern: str, category: str) -> bool:
-    return category.startswith(pattern[:-1]) if is_prefix(pattern) else category == pattern
+    if not pattern.endswith("*"):
+        return category == pattern
+    return category.startswith(stem(pattern)) if is_prefix(pattern) else category == stem(pattern)
+
+
+def covers(pattern: str, other: str) -> bool:
+    """Tell whether a pattern matches every name that another does."""
+    return matches(pattern, stem(other)) if is_prefix(pattern) else pattern == other
 
 
 def best_match(patterns: Iterable[str], category: str) -> str | None:
     """Return the pattern that applies: an exact name, else the longest prefix."""
     found = [pattern for pattern in patterns if matches(pattern, category)]
-    return max(found, key=lambda pattern: (not is_prefix(pattern), len(pattern)), default=None)
+    return max(found, key=lambda each: (not is_prefix(each), len(stem(each))), default=None)
 
 
 def span(pattern: str) -> Span:
     """Return the names that match, as a range of an index."""
-    if is_prefix(pattern):
-        return pattern[:-1], _past(pattern[:-1])
-    return pattern, after(pattern)
+    name = stem(pattern)
+    return name, _past(name) if is_prefix(pattern) else after(name)
 
 
 def family_prefix(category: str) -> str:
@@ -51,10 +70,14 @@ def open_spans(patterns: Iterable[str], is_open: Callable[[str], bool]) -> list[
     return spans
 
 
+def _final_stars(text: str) -> int:
+    return len(text) - len(text.rstrip("*"))
+
+
 def _past(prefix: str) -> str:
     """Return the first name that sorts after all those with the prefix."""
-    stem = prefix.rstrip(END[0])
-    if not stem:
+    start = prefix.rstrip(END[0])
+    if not start:
         return END
-    last = ord(stem[-1]) + 1
-    return stem[:-1] + chr(0xE000 if last == 0xD800 else last)
+    last = ord(start[-1]) + 1
+    return start[:-1] + chr(0xE000 if last == 0xD800 else last)

@@ -9,6 +9,7 @@ from queued.model.patterns import matches
 from queued.model.task import TaskRecord, Trial
 
 _COMPLAINTS = 3
+MOST_BLOCKED = 1000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class CategoryStatus:
     paused: int
     held: int
     opens_at: datetime | None
+    # A task that holds one of the categories.
+    held_by: int | None = None
 
 
 @dataclass(frozen=True)
@@ -192,6 +195,20 @@ class TaskDetails:
     # True if it is not shared only because a shared worker ended while running it.
     crashed_while_shared: bool = False
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    # True if it was cancelled while it runs, and has yet to be stopped.
+    stopping: bool = False
+    # If it holds its category: how many tasks are due behind it, counted up to MOST_BLOCKED.
+    blocks: int | None = None
+
+    def blocking(self) -> str | None:
+        """Say in words what the task blocks. None if it does not hold its category."""
+        if self.blocks is None:
+            return None
+        count = f"at least {self.blocks:,}" if self.blocks >= MOST_BLOCKED else f"{self.blocks:,}"
+        return (
+            f'nothing else in "{self.task.run_category}" starts until this task succeeds or is '
+            f"cancelled; tasks due behind it: {count}"
+        )
 
     def sharing(self) -> str | None:
         """Say in words whether the task is shared. None if it was never meant to be."""
@@ -210,6 +227,13 @@ class Changes:
     stopping: list[int] = field(default_factory=list)
     # Held categories that move again.
     released: list[str] = field(default_factory=list)
+    # Of a retry: the selected tasks that were Complete, and the parents that stay final.
+    repeated: list[int] = field(default_factory=list)
+    final_parents: list[int] = field(default_factory=list)
+    # Of a cancel: the ancestors that fail through break_on_child_fail, and how many more tasks of
+    # their trees that cancels.
+    failed_ancestors: list[int] = field(default_factory=list)
+    relatives: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -9,7 +9,7 @@ from queued.model.errors import InvalidInput, suggest
 from queued.model.payload_filter import Condition, PayloadFilter, parse_filter
 from queued.model.task import Status
 from queued.model.times import Moment, parse_past
-from queued.model.values import check_name, storable
+from queued.model.values import check_name, check_pattern, storable
 
 
 class Filters(TypedDict, total=False):
@@ -22,6 +22,7 @@ class Filters(TypedDict, total=False):
     error: str | None
     parent: int | None
     since: Moment | timedelta | None
+    unchanged_since: Moment | timedelta | None
     before: int | None
     after: int | None
     payload: PayloadFilter | None
@@ -39,6 +40,7 @@ class Selection:
     error: str | None = None
     parent: int | None = None
     since: float | None = None
+    unchanged_since: float | None = None
     before: int | None = None
     after: int | None = None
     payload: tuple[Condition, ...] | None = None
@@ -62,13 +64,14 @@ class Selection:
         status = filters.get("status")
         error = filters.get("error")
         since = filters.get("since")
+        category = filters.get("category")
         statuses = () if status is None else _several(status)
         if error is not None and not (isinstance(error, str) and error):
             raise InvalidInput("error must be text that is not empty")
         return cls(
             ids=None if ids is None else tuple(map(check_id, _several(ids))),
             statuses=tuple(Status.parse(str(name)).value for name in statuses) or None,
-            category=_name(filters.get("category"), "category"),
+            category=None if category is None else check_pattern(category),
             model=_name(filters.get("model"), "model"),
             error_type=_name(filters.get("error_type"), "error_type"),
             error=None if error is None else storable(error),
@@ -77,6 +80,7 @@ class Selection:
             after=_id(filters.get("after")),
             payload=parse_filter(filters.get("payload")),
             since=None if since is None else parse_past(since, datetime.now(UTC)).timestamp(),
+            unchanged_since=_instant(filters.get("unchanged_since")),
         )
 
 
@@ -88,6 +92,13 @@ def check_id(value: object) -> int:
 
 def _several(given: object) -> Iterable[object]:
     return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+
+
+def _instant(value: Moment | timedelta | None) -> float | None:
+    # An instant from the database may be ahead of this machine's clock.
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.timestamp()
+    return None if value is None else parse_past(value, datetime.now(UTC)).timestamp()
 
 
 def _id(value: int | None) -> int | None:

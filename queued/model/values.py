@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from queued.model.errors import InvalidInput
 from queued.model.exact_numbers import marked, read_keeping_spelling, read_keeping_value, unmarked
+from queued.model.patterns import stem
 
 if TYPE_CHECKING:
     from queued.model.json_forms import Purpose
@@ -124,6 +125,14 @@ def check_name(value: object, what: str) -> str:
     if "\0" in value or not _is_unicode(value):
         raise InvalidInput(f"{what} {value!r} holds a NUL or invalid Unicode; remove it")
     # Plain text even from an enum, which drivers and the worker's pipe treat differently.
+    return str.__str__(value)
+
+
+def check_pattern(value: object) -> str:
+    """Check a category or a prefix that selects tasks. Its final stars are not part of a name."""
+    if not isinstance(value, str) or not value.endswith("*"):
+        return check_name(value, "category")
+    check_name(stem(value) or "*", "category")
     return str.__str__(value)
 
 

@@ -22,6 +22,7 @@ from queued.processor.background.maintenance import (
     Pruner,
     recount_finished,
 )
+from queued.processor.background.parent_review import ParentReview
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.broker import RabbitMQService
 from queued.processor.dispatch.loop import DispatchLoop
@@ -103,6 +104,9 @@ class Daemon:
         )
 
         self._broker = RabbitMQService(database, log, self._wake_dispatch)
+        self._parent_review = ParentReview(
+            database, lambda: self._settings().rules, self._on_write, log
+        )
         self._metrics = MetricsBuffer()
         self._progress = ProgressBar(options)
 
@@ -282,11 +286,18 @@ class Daemon:
         recount = partial(recount_finished, database, self._settings)
         threads.repeat("counter", recount, first_after=RECOUNT_INTERVAL / 2)
         threads.repeat("pruner", Pruner(database, self._settings, self._log).step)
+        threads.repeat("parents", self._review_parents)
         if database.notifier.can_listen:
             listener = Listener(database, self._heartbeat, self._on_write, self._log)
             threads.start(
                 "listener", partial(listener.run, threads, self._reloader.config.listen_url)
             )
+
+    def _review_parents(self) -> float:
+        try:
+            return self._parent_review.step()
+        finally:
+            self._loop.wake()  # --stop-when-empty waits for the first step.
 
     def _on_pool_error(self, problem: str) -> None:
         has_work = self._pool.busy or self._results or self._pool.demand.ordinary
@@ -328,7 +339,8 @@ class Daemon:
         if self._tasks_left() == 0:
             return True
         if self._options.stop_when_empty and self._dispatch.found_nothing:
-            return self._broker.has_caught_up() and not self._woken
+            has_looked = self._parent_review.has_looked
+            return has_looked and self._broker.has_caught_up() and not self._woken
         return False
 
     def _tasks_left(self) -> int | None:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from time import monotonic
 from typing import Self
 
 from queued.client.queue import Queue
+from queued.logs import make_logger
 from queued.model.errors import InvalidInput, LeaseLost
 from queued.model.rules import Rules
 from queued.model.task import TaskRecord
+from queued.processor.background.parent_review import ParentReview
 from queued.processor.inline_executor import InlineExecutor
 from queued.processor.settings import Settings, checked_categories, checked_name
 from queued.services.loop import await_if_needed
@@ -30,6 +33,8 @@ class Processor:
         self.name = checked_name(name, self._categories)
         self._executor: InlineExecutor | None = None
         self._registry: Registry | None = None
+        self._review: ParentReview | None = None
+        self._review_at = 0.0
 
     def __enter__(self) -> Self:
         self.executor()
@@ -40,6 +45,13 @@ class Processor:
 
     def get_task(self) -> Task | None:
         """Claim the next task, or return None if none can start now."""
+        task = self._claim()
+        if task is None and self._review and self._review_at <= monotonic():
+            self._review_at = self._review.step() + monotonic()
+            return self._claim()
+        return task
+
+    def _claim(self) -> Task | None:
         try:
             return self.executor().claim()
         except LeaseLost:
@@ -78,6 +90,9 @@ class Processor:
             )
             database = self._queue._producer.processor_database()
             self._executor = InlineExecutor(database, settings, self._registry)
+            self._review = ParentReview(
+                database, lambda: settings.rules, lambda: None, make_logger(quiet=True)
+            )
         return self._executor
 
     def _close_executor(self) -> None:

@@ -70,6 +70,10 @@ statement_time = _dialect_function(Instant())
 byte_length = _dialect_function(Integer())
 # Where the second text starts in the first, counted from 1, or else 0.
 position = _dialect_function(Integer())
+# Whether the first text contains the second, which is a parameter, in any letter case.
+contains_in_any_case = _dialect_function(Boolean())
+# A text with U+FFFD for whatever is not valid UTF-8, which some databases can store.
+as_unicode = _dialect_function(Text())
 # Like `=`, but the planner does not conclude that the column can be left out of an ORDER BY.
 equals_in_order = _dialect_function(Boolean())
 # A list is one JSON parameter, so a statement is compiled and planned once for any length.

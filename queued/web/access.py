@@ -1,21 +1,25 @@
 """Decides who may see the dashboard and who may change tasks, and sets the security headers."""
 
+import math
 import re
 import secrets
 from collections.abc import Callable, Iterable
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from urllib.parse import urlsplit
 from wsgiref.types import WSGIEnvironment
 
 from flask import Flask, Response, abort, g, request
 from werkzeug.datastructures import WWWAuthenticate
-from werkzeug.exceptions import Unauthorized
+from werkzeug.exceptions import TooManyRequests, Unauthorized
 
+from queued.formatting import counted
 from queued.model.errors import InvalidInput
+from queued.web.throttle import Throttle
 
 Authorize = Callable[[WSGIEnvironment], bool]
 
 _TOKEN_COOKIE = "queued_csrf"
+_KNOWN_COOKIE = "queued_known"
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -45,6 +49,9 @@ class Access:
         self._authorize = authorize
         self._local_only = password is None and authorize is None
         self._read_only = read_only
+        self._throttle = Throttle()
+        # A browser that has signed in gets this, so that another's guesses do not lock it out.
+        self._known = secrets.token_urlsafe()
         if self._local_only and self._hosts:
             raise InvalidInput(
                 "allowed_hosts opens the dashboard to other machines; give password or authorize"
@@ -76,14 +83,24 @@ class Access:
         if self._local_only and not is_loopback(request.remote_addr or ""):
             abort(403, "Without a password, the dashboard serves only the machine it runs on.")
         if self._password is not None:
-            given = request.authorization and request.authorization.password
-            if not _same(given or "", self._password):
-                raise Unauthorized(
-                    "Sign in with any user name and the dashboard's password.",
-                    www_authenticate=WWWAuthenticate("basic", {"realm": "queued"}),
-                )
+            self._check_password(self._password)
         if self._authorize and not self._authorize(request.environ):
             abort(403, "You may not see this dashboard. Sign in to the application first.")
+
+    def _check_password(self, password: str) -> None:
+        given = (request.authorization and request.authorization.password) or ""
+        is_right = _same(given, password)
+        if given and not _same(request.cookies.get(_KNOWN_COOKIE, ""), self._known):
+            if wait := math.ceil(self._throttle.attempt(_client(), given, is_right=is_right)):
+                message = f"Too many wrong passwords. Try again in {counted(wait, 'second')}."
+                raise TooManyRequests(message, retry_after=wait)
+            if is_right:
+                g.known = self._known
+        if not is_right:
+            raise Unauthorized(
+                "Sign in with any user name and the dashboard's password.",
+                www_authenticate=WWWAuthenticate("basic", {"realm": "queued"}),
+            )
 
     def _check_change(self) -> None:
         if request.blueprint != "actions":
@@ -116,10 +133,18 @@ def set_cookie(response: Response, name: str, value: str, max_age: int | None = 
         value,
         max_age,
         path=request.script_root or "/",
-        secure=request.is_secure,
+        secure=request.is_secure or request.headers.get("X-Forwarded-Proto", "")[:5] == "https",
         httponly=True,
         samesite="Lax",
     )
+
+
+def _client() -> str:
+    """Name the sender of the request. One IPv6 client has a whole network of addresses."""
+    address = _address(request.remote_addr or "")
+    if isinstance(address, IPv6Address) and not address.ipv4_mapped:
+        return str(IPv6Network((int(address), 64), strict=False))
+    return str(address)
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:
@@ -164,6 +189,8 @@ def _csrf_token() -> str:
 def _add_headers(response: Response) -> Response:
     response.headers.update(_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
+    if "known" in g:
+        set_cookie(response, _KNOWN_COOKIE, g.known)
     if "new_csrf_token" in g:
         set_cookie(response, _TOKEN_COOKIE, g.new_csrf_token)
     return response

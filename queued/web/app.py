@@ -1,6 +1,7 @@
 """Assembles the Flask application, and turns errors into pages."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from flask import Flask, Response, make_response, render_template, request
 from werkzeug.exceptions import (
@@ -12,11 +13,12 @@ from werkzeug.exceptions import (
 )
 
 from queued.client.queue import Queue
+from queued.formatting import replace_invalid
 from queued.model.errors import InvalidInput, QueuedError, TaskNotFound
 from queued.model.task import Status
 from queued.web import actions, formats, monitoring, navigation, pages, services, tasks
 from queued.web.access import Access, Authorize
-from queued.web.context import attach
+from queued.web.context import attach, check_database
 
 MAX_REQUEST_BYTES = 64 * 1024
 
@@ -43,11 +45,24 @@ def create_app(
     )
     attach(app, queue)
     Access(password, authorize, allowed_hosts, read_only).install(app)
+    app.before_request(_require_database)
+    app.after_request(navigation.keep_scheme)
+    app.url_defaults(_replace_invalid_text)
     for module in pages, services, tasks, actions, monitoring:
         app.register_blueprint(module.blueprint)
     app.register_error_handler(QueuedError, _queued_error_page)
     app.register_error_handler(HTTPException, _error_page)
     return app
+
+
+def _require_database() -> None:
+    if request.endpoint not in (None, "static", "monitoring.health"):
+        check_database()
+
+
+def _replace_invalid_text(endpoint: str, values: dict[str, Any]) -> None:
+    """Let a link carry a name that is not valid UTF-8, as the page shows it."""
+    values.update({key: replace_invalid(v) for key, v in values.items() if isinstance(v, str)})
 
 
 def _queued_error_page(error: QueuedError) -> Response:
@@ -63,7 +78,10 @@ def _error_page(error: HTTPException) -> Response:
     if request.blueprint == "monitoring" or isinstance(request.routing_exception, BadRequest):
         response = Response(f"{formats.visible(message)}\n", mimetype="text/plain")
     else:
-        response = make_response(render_template("problem.html", title=error.name, message=message))
+        # A page that waits for the database refreshes, and so recovers. A change is not repeated.
+        live = isinstance(error, ServiceUnavailable) and request.method == "GET"
+        page = render_template("problem.html", title=error.name, message=message, live=live)
+        response = make_response(page)
     response.status_code = error.code or 500
     response.headers.extend(header for header in error.get_headers() if header[0] != "Content-Type")
     return response

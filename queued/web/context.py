@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable
 from flask import Flask, current_app
 
 from queued.client.queue import Queue
+from queued.web.availability import Availability
 from queued.web.cache import Cache, Cached, T
 
 
 def attach(app: Flask, queue: Queue) -> None:
-    app.extensions.update(queue=queue, cache=Cache())
+    app.extensions.update(queue=queue, cache=Cache(), availability=Availability(queue))
 
 
 def queue() -> Queue:
@@ -22,8 +23,10 @@ def cache() -> Cache:
     return reports
 
 
+def check_database() -> None:
+    """Raise a DatabaseError within seconds, unless the database answers."""
+    current_app.extensions["availability"].check()
+
+
 def cached(key: Hashable, read: Callable[[], T]) -> Cached[T]:
-    # Connecting and creating the tables must not count as the report's cost, or a new queue
-    # would look empty for a minute.
-    queue().processors()
     return cache().get(key, read)

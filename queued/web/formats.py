@@ -3,12 +3,13 @@
 import json
 import re
 from functools import partial
-from typing import Any
 
 import humanize
 
 from queued import timeline
-from queued.formatting import counted, first_line, printable, relative, utc
+from queued.formatting import counted, first_line, printable, relative, replace_invalid, utc
+from queued.model.exact_numbers import load_marked, unmarked
+from queued.model.patterns import exactly
 
 
 def number(value: float) -> str:
@@ -35,27 +36,40 @@ def duration(seconds: float) -> str:
     return humanize.naturaldelta(seconds)
 
 
-def document(value: Any, limit: int) -> str:
-    """Return indented JSON, cut soon after `limit` characters. Indenting 8 MiB takes seconds."""
+def document(stored: str, limit: int) -> str:
+    """Indent stored JSON, and cut it soon after `limit` characters. Indenting 8 MiB takes seconds.
+
+    Numbers keep their spelling, and text that is not JSON is shown as it is.
+    """
     parts = []
     length = 0
-    for part in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
-        parts.append(part)
-        length += len(part)
-        if length > limit:
-            break
-    return "".join(parts)
-
-
-def whole_document(value: Any) -> bytes:
+    try:
+        value = load_marked(replace_invalid(stored))
+        for part in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
+            parts.append(unmarked(part))
+            length += len(parts[-1])
+            if length > limit:
+                break
+    except (ValueError, RecursionError):
+        return stored
     # A lone surrogate's escape is spelt as JSON spells it.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+    return "".join(parts).encode(errors="backslashreplace").decode()
+
+
+def whole_document(stored: str) -> str:
+    """Return stored JSON as it is, and any other text as a JSON string."""
+    text = replace_invalid(stored)
+    try:
+        load_marked(text)
+    except (ValueError, RecursionError):
+        return json.dumps(text, ensure_ascii=False)
+    return text
 
 
 def visible(value: object) -> object:
     """Escape characters that would hide or reorder text on a page, or cannot be encoded."""
     if isinstance(value, str) and not hasattr(value, "__html__"):
-        return printable(value.replace("\r\n", "\n"), lines=True)
+        return printable(replace_invalid(value).replace("\r\n", "\n"), lines=True)
     return value
 
 
@@ -65,6 +79,7 @@ FILTERS = {
     "counted": counted,
     "document": document,
     "duration": duration,
+    "exactly": exactly,
     "first_line": partial(first_line, most=300),
     "number": number,
     "outcome": timeline.outcome,

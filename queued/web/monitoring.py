@@ -17,7 +17,7 @@ from prometheus_client.core import (
 from queued.model.errors import QueuedError
 from queued.model.histogram import BOUNDS
 from queued.model.reports import Activity, CategoryStatus, ProcessorStatus, ServiceTimings
-from queued.web.context import cached, queue
+from queued.web.context import cached, check_database, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -27,7 +27,7 @@ blueprint = Blueprint("monitoring", __name__)
 @blueprint.get("/healthz")
 def health() -> Response:
     try:
-        queue().processors()
+        check_database()
     except QueuedError as error:
         # No password guards this page, so the cause goes to the log alone.
         current_app.logger.warning("health check failed: %s", error)
@@ -142,7 +142,9 @@ class _Collector:
         wait = SummaryMetricFamily(
             "queued_wait_seconds", "Time until the first start.", labels=["category"]
         )
-        for label, total in sorted(self.totals.items()):
+        nothing = Activity(datetime.now(UTC), 0, 0, 0, 0, 0)
+        totals = {line.run_category: nothing for line in self.lines} | dict(self.totals)
+        for label, total in sorted(totals.items()):
             outcomes.add_metric([label, "completed"], total.completed)
             outcomes.add_metric([label, "failed"], total.failed)
             duration.add_metric([label], total.completed + total.failed, total.duration)

@@ -1,13 +1,14 @@
 """Returns the visitor to the page that they left for a confirmation, with a notice."""
 
 import re
-from urllib.parse import urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from flask import Response, after_this_request, make_response, redirect, request
 
 from queued.web.access import set_cookie
 
 _NOTICE_COOKIE = "queued_notice"
+_NOTICE_BYTES = 700
 _OWN_PAGE = re.compile(r"/([a-z]+(/\d+)?)?(\?[!-~]*)?", re.ASCII)
 
 
@@ -27,7 +28,7 @@ def back() -> str:
 
 def go_back(notice: str) -> Response:
     response = make_response(redirect(back(), 303))
-    set_cookie(response, _NOTICE_COOKIE, notice[:200], max_age=600)
+    set_cookie(response, _NOTICE_COOKIE, quote(_cut(notice), safe=" "), max_age=600)
     return response
 
 
@@ -40,4 +41,17 @@ def take_notice() -> str | None:
             set_cookie(response, _NOTICE_COOKIE, "", max_age=0)
             return response
 
-    return notice
+    return notice and unquote(notice)
+
+
+def _cut(notice: str) -> str:
+    """Keep a notice within what a cookie and a proxy's header buffer hold."""
+    start = notice.encode()[:_NOTICE_BYTES].decode(errors="ignore")
+    return notice if start == notice else f"{start}…"
+
+
+def keep_scheme(response: Response) -> Response:
+    """Make a redirect relative, since behind a proxy we know neither the scheme nor the host."""
+    if (response.location or "").startswith(request.host_url):
+        response.location = "/" + response.location.removeprefix(request.host_url).lstrip("/\\")
+    return response

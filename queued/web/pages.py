@@ -22,14 +22,21 @@ def overview() -> str:
     if period is None:
         raise InvalidInput(f"period must be {' or '.join(PERIODS)}")
     category = request.args.get("category") or None
-    report = cached(("status", category), lambda: queue().status(category))
+    report = cached(("status", category), lambda: queue().status(category, fold=not category))
     lines = report.value.categories
+    listed = [line for line in lines if line.held] if request.args.get("held") else lines
+    page = _page_number()
+    per_page = MOST_LINES if category else len(lines)
     waits = (line.oldest_wait for line in lines if line.oldest_wait is not None)
     return render_template(
         "overview.html",
         status=report.value,
         taken=report.taken,
         category=category,
+        lines=listed[(page - 1) * per_page : page * per_page],
+        listed=len(listed),
+        page=page,
+        has_more=len(listed) > page * per_page,
         totals=sum((Counter(line.counts) for line in lines), Counter[str]()),
         oldest_wait=max(waits, default=None),
         processors=queue().processors(),
@@ -38,6 +45,13 @@ def overview() -> str:
         charts=charts(queue().activity(period.buckets, period.minutes_each), period),
         most_lines=MOST_LINES,
     )
+
+
+def _page_number() -> int:
+    number = request.args.get("page", "1")
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", number):
+        raise InvalidInput("page must be a number from 1")
+    return int(number)
 
 
 @blueprint.get("/errors")
@@ -51,16 +65,14 @@ def errors() -> str:
 @blueprint.get("/schedules")
 def schedules() -> str:
     search = request.args.get("search") or None
-    number = request.args.get("page", "1")
-    if not re.fullmatch(r"[1-9][0-9]{0,6}", number):
-        raise InvalidInput("page must be a number from 1")
-    offset = (int(number) - 1) * SCHEDULES_PER_PAGE
+    page = _page_number()
+    offset = (page - 1) * SCHEDULES_PER_PAGE
     found = queue().schedules(1, search=search, offset=offset, limit=SCHEDULES_PER_PAGE + 1)
     return render_template(
         "schedules.html",
         schedules=found[:SCHEDULES_PER_PAGE],
         has_more=len(found) > SCHEDULES_PER_PAGE,
-        page=int(number),
+        page=page,
         search=search,
         now=datetime.now(UTC),
     )

@@ -1,5 +1,7 @@
 """Reads task filters from a URL's query."""
 
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, cast
 
 from flask import request
@@ -34,6 +36,10 @@ def read_filters(*others: str) -> Filters:
         for name in Filters.__annotations__
         if (text := request.args.get(name))
     }
+    if "unchanged_since" in filters:
+        # Our own forms give an instant on the database's clock, which may be ahead of this one.
+        with suppress(ValueError):
+            filters["unchanged_since"] = datetime.fromisoformat(filters["unchanged_since"])
     given = ",".join(request.args.getlist("status")).split(",")
     if statuses := [Status.parse(name) for name in given if name]:
         filters["status"] = statuses

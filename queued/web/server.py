@@ -45,6 +45,8 @@ def serve(app: WSGIApplication, host: str, port: int, prefix: str) -> None:
         url_prefix=prefix,
         threads=8,
         ident="queued",
+        # X-Forwarded-Proto marks the sender's cookies as secure. No other such header is read.
+        clear_untrusted_proxy_headers=False,
         max_request_body_size=MAX_REQUEST_BYTES,
     )
     name = _EVERY_ADDRESS.get(host, host)

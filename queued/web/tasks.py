@@ -1,10 +1,12 @@
 """Serves the list of tasks, and the page of one task."""
 
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
-from queued.model.errors import InvalidInput
+from queued.model.errors import InvalidInput, TaskNotFound
 from queued.model.selection import Filters
 from queued.model.task import TaskRecord
 from queued.web import formats
@@ -34,6 +36,7 @@ def search() -> tuple[str, int]:
     # As typed, so that a filter that is refused stays in the form.
     query = {name: text for name in LABELS if (text := request.args.get(name))}
     page = None
+    read_at = queue().now()
     problem = None
     try:
         filters = read_filters("limit")
@@ -42,7 +45,9 @@ def search() -> tuple[str, int]:
         page = _page(filters, _page_size())
     except InvalidInput as error:
         problem = formats.sentence(error)
-    html = render_template("tasks.html", query=query, labels=LABELS, page=page, problem=problem)
+    html = render_template(
+        "tasks.html", query=query, labels=LABELS, page=page, problem=problem, read_at=read_at
+    )
     return html, 400 if problem else 200
 
 
@@ -71,6 +76,7 @@ def find() -> Response:
 
 @blueprint.get("/<int:task_id>")
 def show(task_id: int) -> str:
+    read_at = queue().now()
     details = queue().details(task_id)
     trials = details.history[::-1]
     return render_template(
@@ -79,12 +85,29 @@ def show(task_id: int) -> str:
         details=details,
         trials=trials if request.args.get("trials") == "all" else trials[:SHOWN_TRIALS],
         checkpoints=details.checkpoints[-SHOWN_CHECKPOINTS:],
+        read_at=read_at,
+        ended_parent=_ended_parent(details.task),
+        stored=partial(_stored, task_id),
         documents=DOCUMENTS,
         shown_characters=SHOWN_CHARACTERS,
     )
 
 
+def _ended_parent(task: TaskRecord) -> TaskRecord | None:
+    """Return the task's parent, if that has ended without a success of this task."""
+    with suppress(TaskNotFound):
+        if task.parent_id is not None and (parent := queue().get(task.parent_id)).final:
+            started, ended = task.last_processed, parent.finished
+            if task.status != "Complete" or (started and ended and started > ended):
+                return parent
+    return None
+
+
+def _stored(task_id: int, name: str) -> str:
+    text = queue().document(task_id, name)
+    return ("null" if name == "result" else "{}") if text is None else text
+
+
 @blueprint.get(f"/<int:task_id>/<any({', '.join(DOCUMENTS)}):name>")
 def whole(task_id: int, name: str) -> Response:
-    value = getattr(queue().get(task_id), name)
-    return Response(formats.whole_document(value), mimetype="application/json")
+    return Response(formats.whole_document(_stored(task_id, name)), mimetype="application/json")

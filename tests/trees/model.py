@@ -27,6 +27,7 @@ class Node:
     executed: bool = False
     hook_is_owed: bool = False
     child_failed: bool = False
+    outdated: bool = False  # a child was retried after it had ended
     trials: int = 0
     forgiven: int = 0
     cleanup_starts: int = 0
@@ -50,7 +51,8 @@ class Node:
 
     @property
     def is_all_complete(self):
-        return all(each.status == "Complete" for each in (self, *self.descendants()))
+        tree = (self, *self.descendants())
+        return all(each.status == "Complete" and not each.outdated for each in tree)
 
     def descendants(self):
         for child in self.children:
@@ -138,10 +140,13 @@ class Model:
         for each in replayed:
             each.status, each.delayed, each.is_trial = "Pending", False, True
             each.step, each.forgiven = HOOK if each.executed else RUN, each.trials
+        if node.parent and node.parent.final:
+            node.parent.outdated = True
         for each in replayed:
+            each.outdated = False
             if each.has_open_child:
                 each.status, each.step = "Processing", None
-            if (parent := each.parent) and not parent.final:
+            for parent in filter(None, (each, each.parent)):
                 failed = (c for c in parent.children if c.final and c.status != "Complete")
                 parent.child_failed = any(failed)
 

@@ -71,9 +71,9 @@ def test_a_selection_that_is_empty_or_misspelt_is_not_taken_for_everything(proje
     assert not visitor.page.select("main button")
     assert 'did you mean "category"?' in visitor.open("/cancel?catgory=a", 400).text()
     assert "not a task id" in visitor.open("/cancel?id=", 400).text()
-    assert "no task 9" in visitor.open("/cancel?id=1&id=9", 404).text()
+    assert "Deleted meanwhile: #9." in visitor.open("/cancel?id=1&id=9").text()
     assert visitor.open("/retry?id=1&id=2").text("h1") == "Retry 1 task?"
-    assert "Left alone because of their status: 1 of" in visitor.text()
+    assert "since they were shown: #2 (Pending)." in visitor.text()
 
 
 def test_a_category_is_paused_and_resumed_from_the_overview(queue, visitor):
@@ -93,7 +93,7 @@ def test_a_category_is_paused_and_resumed_from_the_overview(queue, visitor):
 def test_pauses_in_bulk(queue, visitor):
     queue.pause("order:1")
 
-    visitor.open("/?category=order:*").click("Pause these").confirm()
+    visitor.open("/pause?category=order:*").confirm()
     assert (
         "stays paused until you resume order:*" in visitor.open("/resume?category=order:1").text()
     )

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from sqlalchemy import bindparam, delete, false, select, true, update
 
 from queued.model.execution import TaskRow
-from queued.model.patterns import is_prefix, matches, span
+from queued.model.patterns import after, covers, is_prefix, matches, span
 from queued.model.rules import Rules
 from queued.store.backends.base import Upsert
 from queued.store.expressions import in_list, json_list, unindexed
@@ -30,7 +30,7 @@ _BLOCKING_TASKS = (
     .where(_CATEGORIES, HOLDING)
     .order_by(q.run_category, *RUN_ORDER)
 )
-_PAUSED = select(_PATTERN).where(in_list(_PATTERN, "categories"))
+_PAUSED = select(_PATTERN).where(in_list(_PATTERN, "categories"), unindexed(~flag(pauses.c.prefix)))
 _PAUSED_PREFIXES = select(_PATTERN).where(flag(pauses.c.prefix))
 _ALL_PAUSES = select(_PATTERN).order_by(_PATTERN)
 _LOCK_COVERED = _ALL_PAUSES.where(
@@ -61,16 +61,19 @@ _PAUSE = Upsert(pauses, {"pattern": bindparam("pattern"), "prefix": bindparam("p
 
 def pause(session: Session, pattern: str) -> bool:
     """Pause a category or a prefix. Returns False if it was paused already."""
-    added = session.backend.upsert(session, _PAUSE, pattern=pattern, prefix=is_prefix(pattern))
-    if not is_prefix(pattern):
+    # A name with a doubled star cannot be looked up either, so it is listed with the prefixes.
+    has_star = pattern.endswith("*")
+    added = session.backend.upsert(session, _PAUSE, pattern=pattern, prefix=has_star)
+    if not has_star:
         park(session, [pattern])
     return added
 
 
 def resume(session: Session, pattern: str) -> list[str]:
     """Lift every pause that the pattern covers, and return them."""
-    low, high = span(pattern)
-    lifted = sorted(session.values(_LOCK_COVERED, low=low, high=high))
+    low, high = span(pattern) if is_prefix(pattern) else (pattern, after(pattern))
+    in_range = session.values(_LOCK_COVERED, low=low, high=high)
+    lifted = sorted(each for each in in_range if covers(pattern, each))
     session.run(_RESUME, patterns=json_list(lifted))
     unpark(session, lifted)
     return lifted

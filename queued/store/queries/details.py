@@ -4,13 +4,15 @@ from collections import deque
 
 from sqlalchemy import Integer, bindparam, select
 
-from queued.model.reports import Progress, TaskDetails, TreeNode
+from queued.formatting import replace_invalid
+from queued.model.reports import MOST_BLOCKED, Progress, TaskDetails, TreeNode
 from queued.model.rules import Rules
+from queued.model.task import TaskRecord
 from queued.store.expressions import unindexed
 from queued.store.queries import search, timeline, wait_reason
 from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Row, Session
-from queued.store.tables import q
+from queued.store.tables import HOLDING, READY, flag, q
 from queued.store.tasks import trees
 
 _CHILDREN_SHOWN = 20
@@ -25,6 +27,11 @@ _CHILDREN = (
     .order_by(q.parent_id, q.id)
     .limit(bindparam("count", type_=Integer))
 )
+_FLAGS = select(unindexed(flag(q.stopping) & q.holder.is_not(None)), unindexed(HOLDING)).where(
+    q.id == _TASK
+)
+_OTHERS = select(q.id).where(q.run_category == bindparam("category"), unindexed(q.id != _TASK))
+_BEHIND = [_OTHERS.where(each).limit(MOST_BLOCKED) for each in (READY, flag(q.parked))]
 # Of many children, those that an operator came to see.
 _BY_INTEREST = ("Error", "Processing", "Pending", "Cancelled", "Complete")
 
@@ -40,6 +47,7 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
     waiting_for = wait_reason.waiting_for(session, rules, task_id)
     if waiting_for and waiting_for.reason == "delayed" and task.run_at:
         waiting_for = timeline.suspension(checkpoints, task.run_at) or waiting_for
+    is_stopping, holds = session.row(_FLAGS, task=task_id) or (False, False)
     return TaskDetails(
         task=task,
         history=search.history(session, task_id),
@@ -50,7 +58,18 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         shared=sharing is Sharing.YES,
         crashed_while_shared=sharing is Sharing.NO_LONGER,
         checkpoints=checkpoints,
+        stopping=bool(is_stopping) and not task.final,
+        blocks=_blocked_by(session, rules, task) if holds else None,
     )
+
+
+def _blocked_by(session: Session, rules: Rules, task: TaskRecord) -> int | None:
+    """Count the tasks that are due behind one that is marked as holding its category."""
+    name = replace_invalid(task.run_category)
+    if rules.category(name).on_error != "hold":
+        return None
+    found = sum(len(session.values(each, category=name, task=task.id)) for each in _BEHIND)
+    return min(found, MOST_BLOCKED)
 
 
 def _tree(session: Session, row: Row) -> TreeNode:

@@ -4,12 +4,19 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Text, bindparam, func, literal, null, or_, select
 
-from queued.model.patterns import is_prefix, span
+from queued.model.patterns import is_prefix, span, stem
 from queued.model.reports import ErrorGroup
 from queued.model.selection import Selection
 from queued.model.task import PUBLIC_COLUMNS, TaskRecord, Trial
 from queued.model.times import from_epoch
-from queued.store.expressions import Instant, in_list, json_list, position, sql_literal
+from queued.store.expressions import (
+    Instant,
+    as_unicode,
+    contains_in_any_case,
+    in_list,
+    json_list,
+    sql_literal,
+)
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import q, queue, trials
@@ -36,16 +43,23 @@ _LAST_CHANGE = func.coalesce(q.finished, q.last_processed, q.created)
 
 
 def in_category(pattern: str) -> ColumnElement[bool]:
+    category = _as_shown(q.run_category, pattern)
     if not is_prefix(pattern):
-        return q.run_category == pattern
+        return category == stem(pattern)
     low, high = span(pattern)
-    return (q.run_category >= low) & (q.run_category < high)
+    return (category >= low) & (category < high)
+
+
+def _as_shown(column: ColumnElement[str], wanted: str) -> ColumnElement[str]:
+    """Let a name that is not valid UTF-8 be found as it is shown, with replacement characters."""
+    shown: ColumnElement[str] = as_unicode(column) if "\ufffd" in wanted else column
+    return shown
 
 
 def _of_model(pattern: str) -> ColumnElement[bool]:
     if not is_prefix(pattern):
-        return q.model == pattern
-    return func.substr(q.model, 1, len(pattern) - 1) == literal(pattern[:-1], Text)
+        return _as_shown(q.model, pattern) == stem(pattern)
+    return func.substr(q.model, 1, len(stem(pattern))) == literal(stem(pattern), Text)
 
 
 def conditions(selection: Selection) -> list[ColumnElement[bool]]:
@@ -53,7 +67,7 @@ def conditions(selection: Selection) -> list[ColumnElement[bool]]:
     assert selection.payload is None
     found = [] if selection.model is None else [_of_model(selection.model)]
     if selection.error_type is not None:
-        found.append(q.error_type == selection.error_type)
+        found.append(_as_shown(q.error_type, selection.error_type) == selection.error_type)
     if selection.ids is not None:
         found.append(in_list(q.id, "selected", selection.ids))
     if selection.statuses:
@@ -67,10 +81,12 @@ def conditions(selection: Selection) -> list[ColumnElement[bool]]:
     if selection.after is not None:
         found.append(q.id > selection.after)
     if selection.error is not None:
-        wanted = func.lower(literal(selection.error, Text))
-        found.append(position(func.lower(q.error), wanted) > 0)
+        found.append(contains_in_any_case(q.error, literal(selection.error, Text)))
     if selection.since is not None:
         found.append(literal(selection.since, Instant) <= _LAST_CHANGE)
+    if selection.unchanged_since is not None:
+        instant = literal(selection.unchanged_since, Instant)
+        found += (each.is_(None) | (each <= instant) for each in (q.last_processed, q.finished))
     return found
 
 
@@ -81,6 +97,11 @@ def task_columns(session: Session, task_id: int) -> dict[str, Any] | None:
 def task(session: Session, task_id: int) -> TaskRecord | None:
     columns = task_columns(session, task_id)
     return TaskRecord.from_row(columns) if columns else None
+
+
+def document(session: Session, task_id: int, name: str) -> tuple[Any, ...] | None:
+    """Return a row with the text of a task's payload, meta_data or result."""
+    return session.row(select(q[name]).where(q.id == _TASK), task=task_id)
 
 
 def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
@@ -114,23 +135,32 @@ def history(session: Session, task_id: int) -> list[Trial]:
 
 def errors(session: Session, selection: Selection, limit: int | None) -> list[ErrorGroup]:
     """Group the selected tasks by model and error_type, the largest group first."""
-    total = func.count()
-    groups = session.rows(
+    group = (q.model, q.error_type)
+    latest_first = (_LAST_CHANGE.desc(), q.id.desc())
+    ranked = (
         select(
-            q.model,
-            q.error_type,
-            total,
-            total - func.count(q.run_at),
-            func.max(q.id),
-            func.max(_LAST_CHANGE),
+            *group,
+            func.count().over(partition_by=group).label("size"),
+            func.count(q.run_at).over(partition_by=group).label("retrying"),
+            q.id,
+            _LAST_CHANGE.label("changed"),
+            func.row_number().over(partition_by=group, order_by=latest_first).label("recency"),
         )
         .where(*conditions(selection))
-        .group_by(q.model, q.error_type)
-        .order_by(total.desc(), q.model, q.error_type)
+        .subquery("ranked")
+        .c
+    )
+    size = ranked.size
+    groups = session.rows(
+        select(
+            ranked.model, ranked.error_type, size, size - ranked.retrying, ranked.id, ranked.changed
+        )
+        .where(ranked.recency == 1)
+        .order_by(size.desc(), ranked.model, ranked.error_type)
         .limit(limit)
     )
     messages: dict[int, str] = dict(
-        session.rows(_MESSAGES, ids=json_list(group[4] for group in groups))
+        session.rows(_MESSAGES, ids=json_list(each[4] for each in groups))
     )
     return [
         ErrorGroup(

@@ -21,7 +21,7 @@ from queued.store.queries import finished
 from queued.store.queries.finished import FinishedCount
 from queued.store.queries.search import in_category
 from queued.store.session import Session, as_named
-from queued.store.tables import HOLDING, NOW, READY, UNFINISHED, flag, q, queue
+from queued.store.tables import HOLDING, NOW, READY, RUN_ORDER, UNFINISHED, flag, q, queue
 
 _PENDING = q.status == sql_literal("Pending")
 _ERROR = q.status == sql_literal("Error")
@@ -56,7 +56,7 @@ _UNFINISHED_COUNTS = union_all(
         _IS_UNTIMED,
     ),
 )
-_HELD = select(q.run_category).where(HOLDING)
+_HELD = select(q.run_category, q.id).where(HOLDING).order_by(q.run_category, *RUN_ORDER)
 
 
 def status(
@@ -75,9 +75,11 @@ def status(
         counts = merged([*kept.groups, *unfinished])
     else:
         counts = as_named(CategoryCounts, session.rows(_COUNTS.where(*chosen), now=now))
-    holding = session.values(_HELD.where(*chosen))
+    holding: dict[str, int] = dict(reversed(session.rows(_HELD.where(*chosen))))
     held = {name for name in holding if rules.category(name).on_error == "hold"}
-    overview = Overview(rules, now, blocking.all_pauses(session), held)
+    overview = Overview(
+        rules, now, blocking.all_pauses(session), held, {n: holding[n] for n in held}
+    )
     registered = processor_statuses(session)
     return QueueStatus(
         categories=overview.lines(counts, category, fold),

@@ -90,7 +90,10 @@ class _WaitDiagnosis:
         task = self.task
         if task.step == WAITING:
             if (child := trees.unfinished_child(self.session, task.id)) is None:
-                message = "its last child was deleted or ended with SQL; cancel it, then retry it"
+                message = (
+                    "its last child was deleted or ended with SQL; a processor will notice that, "
+                    "or `queue retry` moves it on at once"
+                )
                 return WaitingFor("children", message)
             return WaitingFor("children", f"waiting for children, such as task {child}", child)
         if task.run_at is None or task.run_at <= self.now:

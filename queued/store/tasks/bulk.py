@@ -1,13 +1,15 @@
 """Retries or cancels the tasks that an operator has selected, a few hundred at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from math import inf
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, and_, exists, false, select, update
+from sqlalchemy import ColumnElement, and_, select
 
 from queued.model.errors import TaskNotFound
 from queued.model.execution import WAITING
@@ -17,10 +19,10 @@ from queued.model.selection import Selection
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
-from queued.store.session import Session
+from queued.store.session import Row, Session
 from queued.store.statements import IDS, assign
-from queued.store.tables import HOLDING, UNFINISHED, flag, q, queue
-from queued.store.tasks import checkpoints, lifecycle, transitions, trees
+from queued.store.tables import HOLDING, UNFINISHED, flag, q
+from queued.store.tasks import checkpoints, lifecycle, stuck_parents, transitions, trees
 from queued.store.tasks.lifecycle import LockedTask
 from queued.store.transaction import Transaction
 
@@ -30,19 +32,8 @@ _CHUNK = 500
 _IS_ERROR = q.status == sql_literal("Error")
 _HOLDERS = select(q.id, q.run_category).where(in_list(q.run_category, "categories"), HOLDING)
 _OPEN_OR_HOLDING = trees.descendants(q.id).where(unindexed(UNFINISHED | flag(q.holds)))
-_DESCENDANTS = trees.descendants(q.id, q.parent_id, q.status)
-_child = queue.alias("child")
-_HAS_FAILED_CHILD = exists().where(
-    _child.c.parent_id == q.id,
-    unindexed(
-        (_child.c.status == sql_literal("Cancelled"))
-        | ((_child.c.status == sql_literal("Error")) & _child.c.run_at.is_(None))
-    ),
-)
-_WITHOUT_FAILED_CHILD = select(q.id).where(
-    IDS, unindexed(flag(q.child_failed) & UNFINISHED), ~_HAS_FAILED_CHILD
-)
-_CLEAR_CHILD_FAILED = update(queue).values(child_failed=false())
+_OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
+_DESCENDANTS = trees.descendants(q.id, q.parent_id, q.status, q.replayed, q.finished)
 
 
 class BulkResult(NamedTuple):
@@ -52,6 +43,11 @@ class BulkResult(NamedTuple):
     # Running tasks that were asked to stop, and held categories that move again.
     stopping: list[int]
     released: set[str]
+    # As in `Changes`.
+    repeated: Collection[int] = ()
+    final_parents: Collection[int] = ()
+    failed_ancestors: Collection[int] = ()
+    relatives: Collection[int] = ()
 
 
 class BulkOperation(NamedTuple):
@@ -102,9 +98,8 @@ def apply(
             transaction, [t for t in tasks if t.id in unchanged], not dry_run
         )
 
-    changed: set[int] = set()
-    stopping: set[int] = set()
-    released: set[str] = set()
+    totals: dict[str, set[Any]] = defaultdict(set)
+    changed = totals["ids"]
     # A parent has a lower id than its children, so it goes first and takes them along.
     remaining = (task_id for task_id in chosen if task_id not in changed)
     while ids := list(islice(remaining, _CHUNK)):
@@ -112,13 +107,21 @@ def apply(
             result = change(ids, within)
         else:
             result = (database.read if dry_run else database.write)(partial(change, ids))
-        changed.update(result.ids)
-        stopping.update(result.stopping)
-        released.update(result.released)
+        for name, members in result._asdict().items():
+            totals[name].update(members)
         if not dry_run and not within:
             database.yield_write_lock()
     ids = [task_id for task_id in chosen if task_id in changed]
-    return Changes(ids, len(changed) - len(ids), sorted(stopping), sorted(released))
+    return Changes(
+        ids,
+        descendants=len(changed) - len(ids),
+        stopping=sorted(totals["stopping"]),
+        released=sorted(totals["released"]),
+        repeated=sorted(totals["repeated"]),
+        final_parents=sorted(totals["final_parents"] - changed),
+        failed_ancestors=sorted(totals["failed_ancestors"] - changed),
+        relatives=len(totals["relatives"] - totals["failed_ancestors"] - changed),
+    )
 
 
 def _cancel(transaction: Transaction, selected: Sequence[LockedTask], write: bool) -> BulkResult:
@@ -130,10 +133,25 @@ def _cancel(transaction: Transaction, selected: Sequence[LockedTask], write: boo
     held = {task.run_category for task in tasks.values() if task.holds}
     holders = session.rows(_HOLDERS, categories=json_list(held))
     still_held = {category for task_id, category in holders if task_id not in tasks}
+    failing = _ancestors_that_fail(transaction, tasks)
+    relatives = session.values(_OPEN_DESCENDANTS, ids=json_list(failing)) if failing else []
     if write:
         lifecycle.cancel(transaction, list(tasks.values()), "cancelled on request")
     running = [task.id for task in tasks.values() if task.running and not task.final]
-    return BulkResult(list(tasks), running, held - still_held)
+    return BulkResult(
+        list(tasks), running, held - still_held, failed_ancestors=failing, relatives=relatives
+    )
+
+
+def _ancestors_that_fail(transaction: Transaction, cancelled: dict[int, LockedTask]) -> set[int]:
+    """Return the ancestors that `break_on_child_fail` will fail when these tasks end."""
+    found: set[int] = set()
+    ending = [task for task in cancelled.values() if not task.final]
+    while ids := {t.parent_id for t in ending if t.parent_id} - cancelled.keys() - found:
+        parents = lifecycle.load(transaction, ids, lock=False)
+        ending = [t for t in parents if t.break_on_child_fail and not t.final and t.holder is None]
+        found.update(task.id for task in ending)
+    return found
 
 
 def _replay(
@@ -143,20 +161,46 @@ def _replay(
     session = transaction.session
     executed = [task.id for task in selected if task.executed]
     family = session.rows(_DESCENDANTS, ids=json_list(executed)) if executed else []
-    parent_of = {task_id: parent_id for task_id, parent_id, _ in family}
-    unsuccessful = (task_id for task_id, _, status in family if status != "Complete")
-    below = lifecycle.load(transaction, _with_ancestors(unsuccessful, parent_of), lock=write)
+    parent_of = {task_id: parent_id for task_id, parent_id, *_ in family}
+    below = lifecycle.load(transaction, _with_ancestors(_to_repeat(family), parent_of), lock=write)
     tasks = {t.id: t for t in (*selected, *below) if t.final or t.status == "Error"}
+    parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
+    above = lifecycle.load(transaction, parents - tasks.keys(), lock=False) if parents else []
+    stuck = [
+        task.id
+        for task in selected
+        if task.id not in tasks
+        and task.id not in parents
+        and trees.unfinished_child(session, task.id) is None
+    ]
     if write and tasks:
         transitions.replay(transaction, tasks)
         afresh = [task.id for task in tasks.values() if from_start or task.status == "Complete"]
         checkpoints.drop(session, afresh)
-        parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
-        session.backend.update_selected(
-            session, _CLEAR_CHILD_FAILED, _WITHOUT_FAILED_CHILD, ids=json_list(parents)
-        )
+        flagged = {task.id for task in (*tasks.values(), *above) if task.child_failed}
+        if flagged:
+            trees.correct_child_failed(session, flagged)
         _resume_executed(transaction, tasks.values(), set(parent_of.values()))
-    return BulkResult(list(tasks), [], {task.run_category for task in tasks.values() if task.holds})
+    if write:
+        for task_id in stuck:
+            stuck_parents.move_on(transaction, task_id)
+    return BulkResult(
+        [*tasks, *stuck],
+        [],
+        {task.run_category for task in tasks.values() if task.holds},
+        repeated=[task.id for task in selected if task.status == "Complete"],
+        final_parents=[task.id for task in above if task.final],
+    )
+
+
+def _to_repeat(family: Sequence[Row]) -> Iterator[int]:
+    """Yield the descendants that did not succeed, and those that ended before a child's retry."""
+    ended = {task_id: finished for task_id, _, _, _, finished in family if finished is not None}
+    for task_id, parent_id, status, replayed, finished in family:
+        if status != "Complete":
+            yield task_id
+        elif replayed and finished and finished > ended.get(parent_id, inf):
+            yield parent_id
 
 
 def _with_ancestors(ids: Iterable[int], parent_of: dict[int, int]) -> set[int]:

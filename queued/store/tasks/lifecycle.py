@@ -54,6 +54,7 @@ class LockedTask(NamedTuple):
     executed: bool
     has_completed: bool
     cleanup_starts: int | None
+    child_failed: bool
     break_on_child_fail: bool
     holds: bool
     holder: int | None
@@ -218,6 +219,9 @@ def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
     """Move a waiting parent on to its hook, or to Complete, if its last child is final."""
     if trees.unfinished_child(transaction.session, parent.id) is not None:
         return []
+    if parent.child_failed:
+        # SQL may have replayed or deleted the child that failed.
+        trees.correct_child_failed(transaction.session, [parent.id])
     failing = transaction.fallback.failing_parent
     if failing and failing[0] == parent.id:
         return finalize(transaction, [parent], "Error", failing[1])

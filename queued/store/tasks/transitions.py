@@ -17,7 +17,18 @@ which one applies, and what follows.
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from sqlalchemy import Integer, Text, bindparam, case, false, func, null, true, update
+from sqlalchemy import (
+    Integer,
+    Text,
+    bindparam,
+    case,
+    false,
+    func,
+    literal_column,
+    null,
+    true,
+    update,
+)
 
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
 from queued.model.retry import RetryDecision
@@ -49,6 +60,8 @@ _START = (
         processor_id=bindparam("name"),
         first_processed=func.coalesce(q.first_processed, statement_time()),
         last_processed=statement_time(),
+        # A trial begins without the progress of the one before.
+        progress_done=case((literal_column("0") == _COUNTED, q.progress_done)),
     )
 )
 _HAND_BACK = (
@@ -123,6 +136,7 @@ _REPLAY = (
         (q.run_at, null()),
         (q.finished, null()),
         (q.due, NOW),
+        (q.progress_done, null()),
         (q.deadline, case((q.deadline > NOW, q.deadline))),
         (q.trials_before, q.number_of_trials),
         # A cleanup that is under way ends first.

@@ -9,9 +9,9 @@ from sqlalchemy import BigInteger, Select, bindparam, func, select
 from queued.model.errors import InvalidInput, SerializationFailure
 from queued.model.task import Status
 from queued.model.values import VERBATIM, dump_object, load_object
-from queued.store.expressions import equals_in_order, in_list, json_list, unindexed
+from queued.store.expressions import equals_in_order, in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session
-from queued.store.statements import IDS
+from queued.store.statements import IDS, assign
 from queued.store.tables import UNFINISHED, q, queue
 
 _TASK = bindparam("task", type_=BigInteger)
@@ -37,6 +37,20 @@ FIRST_CHILD = (
     .limit(1)
     .scalar_subquery()
 )
+_FAILED_CHILD = (
+    select(_child.c.id)
+    .where(
+        equals_in_order(_child.c.parent_id, q.id).as_comparison(1, 2),
+        unindexed(
+            (_child.c.status == sql_literal("Cancelled"))
+            | ((_child.c.status == sql_literal("Error")) & _child.c.run_at.is_(None))
+        ),
+    )
+    .order_by(_child.c.parent_id, _child.c.id)
+    .limit(1)
+    .scalar_subquery()
+)
+_FAILED_CHILDREN = select(q.id, q.child_failed, _FAILED_CHILD).where(IDS)
 _ANY_CHILD = select(FIRST_CHILD).select_from(queue).where(q.id == _TASK)
 _CHILD_COUNTS = select(q.status, func.count()).where(q.parent_id == _TASK).group_by(q.status)
 _PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
@@ -102,6 +116,21 @@ def ancestors_ended_by(session: Session, task_id: int) -> list[int]:
 def unfinished_child(session: Session, task_id: int) -> int | None:
     child: int | None = session.value(_OPEN_CHILD, task=task_id)
     return child
+
+
+def failed_child(session: Session, task_id: int) -> int | None:
+    """Return the first child that is Cancelled or a final Error."""
+    rows = session.rows(_FAILED_CHILDREN, ids=json_list([task_id]))
+    return next((child for _, _, child in rows), None)
+
+
+def correct_child_failed(session: Session, ids: Iterable[int]) -> None:
+    """Make `child_failed` of these tasks agree with their children as they are."""
+    rows = session.rows(_FAILED_CHILDREN, ids=json_list(ids))
+    for stored in False, True:
+        wrong = [task for task, flag, child in rows if bool(flag) == stored == (child is None)]
+        if wrong:
+            assign(session, wrong, child_failed=not stored)
 
 
 def has_children(session: Session, task_id: int) -> bool:

@@ -6,9 +6,11 @@ So nothing depends on which of them a URL leads to. Nothing depends on a session
 
 from typing import Any
 
+from sqlalchemy import Text, literal
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from queued.model import letter_case
 from queued.store import expressions
 from queued.store.migrations.mysql import EXACT
 
@@ -32,10 +34,25 @@ expressions.define_functions(
         expressions.statement_time: "UTC_TIMESTAMP(6)",
         expressions.byte_length: "length({0})",
         expressions.position: f"instr(CONVERT({{0}} USING utf8mb4) COLLATE {EXACT}, {{1}})",
+        expressions.as_unicode: "{0}",
         expressions.equals_in_order: "{0} = {1}",
         expressions.list_elements: list_table("{0}", of_numbers=False),
     },
 )
+
+
+@compiles(expressions.contains_in_any_case, "mysql")
+def _contains(call: Any, compiler: SQLCompiler, **options: Any) -> str:
+    """Replace the letters beyond ASCII one by one, since `lower` does not know them all."""
+
+    def text(value: str) -> str:
+        return compiler.process(literal(value, Text), **options)
+
+    column, wanted = call.clauses
+    folded = f"lower({compiler.process(column, **options)})"
+    for other, usual in letter_case.usual_forms(wanted.value).items():
+        folded = f"replace({folded}, {text(other)}, {text(usual)})"
+    return f"(instr({folded}, {text(letter_case.fold(wanted.value))}) > 0)"
 
 
 @compiles(expressions.in_numbers, "mysql")

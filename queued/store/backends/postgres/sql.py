@@ -17,13 +17,17 @@ from sqlalchemy import (
     false,
     func,
     insert,
+    literal,
     select,
     text,
     true,
 )
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import JSON
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
 
+from queued.model import letter_case
 from queued.store import expressions
 from queued.store.backends.base import ROWS_CHANGED, Columns, TransactionOptions
 from queued.store.expressions import Instant, sql_literal, to_instant
@@ -39,6 +43,7 @@ expressions.define_functions(
         expressions.statement_time: "statement_timestamp()",
         expressions.byte_length: "octet_length({0})",
         expressions.position: "strpos({0}, {1})",
+        expressions.as_unicode: "{0}",
         expressions.equals_in_order: "{0} BETWEEN {1} AND {1}",
         expressions.in_numbers: (
             "{0} = ANY(ARRAY(SELECT json_array_elements_text({1}::json)::bigint))"
@@ -47,6 +52,19 @@ expressions.define_functions(
         expressions.list_elements: "json_array_elements_text({0}::json)",
     },
 )
+
+
+@compiles(expressions.contains_in_any_case, "postgresql")
+def _contains(call: Any, compiler: SQLCompiler, **options: Any) -> str:
+    """Translate the letters beyond ASCII, since what `lower` does to them depends on the locale."""
+    column, wanted = call.clauses
+    folded: Any = func.lower(column.collate("C"))
+    if usual := letter_case.usual_forms(wanted.value):
+        lists = (literal("".join(each), Text) for each in (usual.keys(), usual.values()))
+        folded = func.translate(folded, *lists)
+    found = func.strpos(folded, literal(letter_case.fold(wanted.value), Text))
+    return f"({compiler.process(found, **options)} > 0)"
+
 
 # A queue's statistics are nearly always stale, and each of our writes has one good plan.
 _PLAN_SETTINGS = {

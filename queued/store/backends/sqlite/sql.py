@@ -3,15 +3,19 @@
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ClauseElement, Text, cast, func, select, text, true
+from sqlalchemy import ClauseElement, Text, cast, func, literal, select, text, true
 from sqlalchemy.dialects import sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
 
+from queued.model import letter_case
 from queued.store import expressions
 from queued.store.backends.base import Columns
 from queued.store.expressions import Instant, elements, sql_literal, to_epoch
 from queued.store.statements import READY_ROWS
 
 _TIME_FORMAT = "'%Y-%m-%d %H:%M:%f'"
+_LONGEST_PATTERN = 49_000
 
 expressions.define_functions(
     "sqlite",
@@ -22,6 +26,7 @@ expressions.define_functions(
         expressions.statement_time: f"strftime({_TIME_FORMAT}, 'now')",
         expressions.byte_length: "length({0})",
         expressions.position: "instr({0}, {1})",
+        expressions.as_unicode: "as_unicode(CAST(coalesce({0}, '') AS BLOB))",
         expressions.equals_in_order: "{0} = {1}",
         expressions.in_numbers: "({0} IN (SELECT value FROM json_each({1})))",
         expressions.in_texts: "({0} IN (SELECT value FROM json_each({1})))",
@@ -42,6 +47,19 @@ def upsert_from_list(columns: Columns, overwrite: bool) -> ClauseElement:
         return statement.on_conflict_do_nothing()
     changes = {name: statement.excluded[name] for name in others}
     return statement.on_conflict_do_update(index_elements=[key], set_=changes)
+
+
+@compiles(expressions.contains_in_any_case, "sqlite")
+def _contains(call: Any, compiler: SQLCompiler, **options: Any) -> str:
+    """List the forms of each letter in a GLOB pattern, since `lower` knows only ASCII."""
+    column, wanted = call.clauses
+    sets = ((each, letter_case.forms(each)) for each in wanted.value)
+    pattern = "".join(f"[{forms}]" if forms != c or c in "*?[" else c for c, forms in sets)
+    if wanted.value.isascii() or len(pattern.encode()) > _LONGEST_PATTERN:
+        condition = func.instr(func.lower(column), func.lower(wanted)) > 0
+    else:
+        condition = cast(column, Text).bool_op("GLOB")(literal(f"*{pattern}*", Text))
+    return f"({compiler.process(condition, **options)})"
 
 
 def _as_json(column: Any) -> Any:
