@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from functools import partial, wraps
 from signal import ITIMER_REAL, setitimer
 from typing import Any
@@ -105,6 +105,8 @@ class SettingsJournal:
         self.changes: dict[tuple[object, ...], Undo] = {}
         self._watch(os, "putenv", _save_variable, key=os.fsencode)
         self._watch(os, "unsetenv", _save_variable, key=os.fsencode)
+        # From Python 3.15, os.environ.clear would empty it in one call that bypasses unsetenv.
+        type(os.environ).clear = MutableMapping.clear  # type: ignore[method-assign]
         self._watch(os, "umask", partial(_save_umask, os.umask))
         self._watch(os, "nice", _save_priority)
         self._watch(os, "setpriority", _save_priority)
