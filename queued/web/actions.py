@@ -121,6 +121,8 @@ def _ask_about_tasks(
         for status in Status:
             scope[status] = _numbered([each for each in changes.ids if statuses[each] == status])
         if not count:
+            if verb is not CANCEL and Status.PROCESSING in statuses.values():
+                effects.append("A parent that waits runs its hooks once its children have ended.")
             return _ask(f"Nothing to {verb.name.lower()}", effects)
     else:
         scope["Status"] = ", ".join(filters["status"] or ())

@@ -1,14 +1,19 @@
 """In Chromium, against `queue web` under a prefix and behind a password."""
 
+import re
+from urllib.parse import quote
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.dashboard import MARKUP, add_failed, start_web
 from tests.support.programs import require_program
+from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.any_database
 
 REFRESH = 60_000  # the longest pause between two refreshes, in milliseconds
+OUTAGE = re.compile("DISCONNECTED|status of 503")
 expect.set_options(timeout=30_000)
 
 
@@ -30,7 +35,7 @@ def page(browser, url):
     credentials = {"username": "me", "password": "sesame"}
     with browser.new_context(base_url=url, http_credentials=credentials) as context:
         page, faults = context.new_page(), []
-        page.on("console", lambda line: "DISCONNECTED" in line.text or faults.append(line.text))
+        page.on("console", lambda line: OUTAGE.search(line.text) or faults.append(line.text))
         page.on("pageerror", faults.append)
         page.on("request", lambda request: request.url.startswith(url) or faults.append(request))
         yield page
@@ -108,18 +113,26 @@ def test_the_overview_refreshes_unless_it_is_frozen(module_project, page):
 
     page.get_by_role("button", name="Live").click()
     page.clock.fast_forward(REFRESH)
-    page.get_by_role("button", name="Frozen").click()
+    expect(page.locator("#stale")).to_contain_text("Refreshing is stopped")
     assert not fetches
     with page.expect_response("**/?category=late"):
-        page.clock.fast_forward(REFRESH)
+        page.get_by_role("button", name="Frozen").click()
 
 
 def test_pages_fit_a_phone_follow_the_theme_and_run_no_task_text(module_project, page):
-    long = MARKUP + "W" * 150
+    long = MARKUP.ljust(255, "W")
     task_id = add_failed(module_project, long, long, long, run_category=long, payload={"a": long})
+    module_project.queue.pause(long)
+    module_project.sql(
+        "INSERT INTO queue_trials (task_id, trial, step, ended, processor_id, error_type, error)"
+        " SELECT id, 1, 'run', created, model, model, model FROM queue WHERE id = :id",
+        id=task_id,
+    )
     page.set_viewport_size({"width": 340, "height": 700})
+    named = [f"{start}category={quote(long)}" for start in ("?", "tasks?", "resume?", "cancel?")]
+    others = [f"tasks/{task_id}", "errors", "services", "schedules", f"retry?id={task_id}"]
 
-    for address in "", "tasks", f"tasks/{task_id}", "errors", f"retry?id={task_id}":
+    for address in "", "tasks", *others, *named:
         page.goto(address)
         assert page.title().endswith("queued")
         assert page.evaluate("document.documentElement.scrollWidth") == 340, address
@@ -127,3 +140,95 @@ def test_pages_fit_a_phone_follow_the_theme_and_run_no_task_text(module_project,
     for scheme, colour in ("light", "rgb(245, 246, 249)"), ("dark", "rgb(14, 16, 22)"):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
+
+
+def test_ticks_and_focus_follow_the_task_through_a_reload_and_back(module_project, page):
+    queue = module_project.queue
+    _, wanted, _ = queue.add_many([{"model": "ticked"}] * 3)
+    page.goto("tasks?model=ticked")
+    box = page.get_by_label(f"Select task {wanted}", exact=True)
+    box.check()
+
+    queue.add("ticked")
+    page.reload()
+    expect(box).to_be_focused()
+    page.get_by_role("button", name="Cancel selected").click()
+    expect(page.locator(".facts")).to_contain_text(f"#{wanted}")
+    queue.add("ticked")
+    page.go_back()
+
+    expect(box).to_be_checked()
+    expect(page.locator("tbody :checked")).to_have_count(1)
+
+
+def test_focus_stays_with_its_row_when_a_refresh_moves_or_removes_it(module_project, page):
+    task_id = add_failed(module_project, "focus-b")
+    page.clock.install()
+    page.goto("errors")
+    button = page.get_by_role("link", name="Cancel ValueError in focus-b")
+    button.focus()
+
+    add_failed(module_project, "focus-a")
+    page.clock.fast_forward(REFRESH)
+    expect(page.locator("main")).to_contain_text("focus-a")
+    expect(button).to_be_focused()
+
+    add_failed(module_project, "focus-c")
+    module_project.queue.cancel(task_id)
+    page.clock.fast_forward(REFRESH)
+    expect(button).to_have_count(0)
+    expect(page.locator("main :focus")).to_have_count(0)
+
+
+def test_a_selection_pauses_the_refresh_and_says_so(page):
+    page.clock.install()
+    page.goto("")
+
+    page.locator("h1").select_text()
+    page.clock.fast_forward(REFRESH)
+    expect(page.locator("#live")).to_have_text("Paused")
+    expect(page.locator("#stale")).to_contain_text("while text is selected. This page was read 6")
+
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(page.locator("#live")).to_have_text("Live")
+    expect(page.locator("#stale")).to_be_hidden()
+
+
+def test_what_is_typed_goes_with_a_filter_and_with_a_pause(module_project, page):
+    page.goto("tasks?limit=7")
+    page.get_by_label("Error contains").fill("paper")
+    page.get_by_role("link", name="Cancelled", exact=True).click()
+    page.wait_for_url(re.compile("status=Cancelled"))
+    with page.expect_navigation():
+        page.get_by_role("button", name="Filter").click()
+    assert all(part in page.url for part in ("limit=7", "error=paper", "status=Cancelled"))
+
+    page.goto("")
+    page.get_by_label("Category name").fill("typed:*")
+    page.get_by_role("button", name="Pause these").click()
+    page.get_by_role("button", name="Pause", exact=True).click()
+    expect(page.get_by_role("status")).to_have_text("Paused typed:*.")
+    assert module_project.queue.resume("typed:*") == ["typed:*"]
+
+
+@pytest.mark.postgresql_only
+def test_an_outage_shows_its_cause_and_the_age_and_ends_by_itself(project, browser):
+    with Proxy(project.database_url) as proxy, browser.new_context() as context:
+        project.configure(database_url=proxy.url)
+        address = start_web(project)[1]
+        early, late = context.new_page(), context.new_page()
+        early.goto(address)
+
+        proxy.stall()
+        assert context.request.get(f"{address}healthz").status == 503
+        expect(early.locator("#live")).to_have_text("Out of date")
+        expect(early.locator("#stale")).to_contain_text(re.compile("database.*read .* seconds ago"))
+        expect(early.get_by_text("Counted")).to_contain_text("UTC")
+        proxy.heal()
+        proxy.refuse()
+        assert late.goto(f"{address}tasks").status == 503
+
+        proxy.heal()
+        expect(late.locator("h1")).to_have_text("Tasks")
+        expect(early.locator("#live")).to_have_text("Live")
+        expect(early.locator("#stale")).to_be_hidden()
