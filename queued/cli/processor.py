@@ -44,6 +44,11 @@ from queued.cli.options import DURATION, complete_category
 )
 @click.option("--wait-for-lock", is_flag=True, help="If the lock is held, stand by for it.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors, for cron.")
+@click.option(
+    "--reload",
+    is_flag=True,
+    help="For development: reload when a Python file or the configuration changes.",
+)
 @click.pass_obj
 def processor(
     app: App,
@@ -55,6 +60,7 @@ def processor(
     max_time: float | None,
     wait_for_lock: bool,
     quiet: bool,
+    reload: bool,
 ) -> None:
     """Run tasks: the daemon.
 
@@ -80,6 +86,7 @@ def processor(
         max_time=max_time,
         wait_for_lock=wait_for_lock,
         quiet=quiet,
+        reload=reload,
     )
     app.announce_database()
     release = Release.enter_first(app.config.file, app.database_url, app.config_reader())

@@ -57,9 +57,12 @@ class AsyncQueue:
         schema: str | None = None,
         auto_migrate: bool = True,
         notify: bool = True,
+        tracing: bool = False,
     ) -> None:
         engine_or_url: Any = getattr(target, "sync_engine", target)
-        self._queue = Queue(engine_or_url, schema=schema, auto_migrate=auto_migrate, notify=notify)
+        self._queue = Queue(
+            engine_or_url, schema=schema, auto_migrate=auto_migrate, notify=notify, tracing=tracing
+        )
 
     @classmethod
     def from_config(

@@ -12,6 +12,8 @@ from queued.client.notifier import ClientNotifier
 from queued.model.errors import InvalidInput, SerializationFailure
 from queued.model.message import Message
 from queued.model.new_task import NewTask, new_task
+from queued.model.trace_headers import TraceHeaders, with_headers
+from queued.model.values import dump_json
 from queued.store import outbox, schema, signals
 from queued.store.database import Database
 from queued.store.external import caller_transaction
@@ -24,11 +26,24 @@ T = TypeVar("T")
 class Producer:
     """Stores tasks and messages, in its own transaction or the caller's, and wakes processors."""
 
+    # With tracing on, it returns the caller's trace context.
+    _current_trace: Callable[[], TraceHeaders] | None = None
+
     def __init__(self, database: Database, *, auto_migrate: bool) -> None:
         self.database = database
         self.has_tables = False
         self.notifier = ClientNotifier(database)
         self._auto_migrate = auto_migrate
+
+    def start_tracing(self) -> None:
+        """Store the caller's trace context with each task and message from here on."""
+        from queued.tracing import current_headers
+
+        self._current_trace = current_headers
+
+    def _traced(self, tasks: Iterable[NewTask]) -> Iterable[NewTask]:
+        headers = self._current_trace and self._current_trace()
+        return (with_headers(task, headers) for task in tasks) if headers else tasks
 
     def ready(self) -> Database:
         """Return the database, once it has its tables. The first use creates them."""
@@ -57,6 +72,8 @@ class Producer:
         return result
 
     def add(self, task: NewTask, connection: Any) -> int:
+        if self._current_trace:
+            task = with_headers(task, self._current_trace())
         if "debounce" in task:
             return self._add_debounced(task, connection)
         if connection is not None:
@@ -103,6 +120,7 @@ class Producer:
                 tasks.append(new_task(each))
             except InvalidInput as error:
                 raise InvalidInput(f"the task at index {len(tasks)}: {error}") from None
+        tasks = list(self._traced(tasks))
 
         def insert(session: Session) -> list[int]:
             self._check_upgraded(session, tasks)
@@ -118,7 +136,7 @@ class Producer:
         # Through a file, so that a slow source holds no lock and a deadlock can be retried.
         with tempfile.TemporaryFile() as spool:
             count = 0
-            for chunk in adding.chunks(map(new_task, _several(given))):
+            for chunk in adding.chunks(self._traced(map(new_task, _several(given)))):
                 pickle.dump(chunk, spool)
                 count += len(chunk)
 
@@ -131,7 +149,16 @@ class Producer:
         return count
 
     def publish(self, message: Message, connection: Any) -> None:
-        self.write_on(connection, lambda session: outbox.add(session, [message]))
+        headers = self._current_trace and self._current_trace()
+
+        def insert(session: Session) -> None:
+            # Tables that are not upgraded have no place for the context, and tracing fails no call.
+            if headers and schema.is_upgraded(self.database, session):
+                outbox.add(session, [(*message, dump_json(headers, "the headers"))])
+            else:
+                outbox.add(session, [message])
+
+        self.write_on(connection, insert)
 
     def signal(self, name: str, value: str, connection: Any) -> bool:
         def insert(session: Session, channel: str | None = None) -> bool:

@@ -71,10 +71,14 @@ class Queue:
         schema: str | None = None,
         auto_migrate: bool = True,
         notify: bool = True,
+        tracing: bool = False,
     ) -> None:
         self._settings = {"schema": schema, "auto_migrate": auto_migrate, "notify": notify}
         database = Database(target, schema, notify=notify)
         self._producer = Producer(database, auto_migrate=auto_migrate)
+        if tracing:
+            self._settings["tracing"] = True
+            self._producer.start_tracing()
 
     @classmethod
     def from_config(
@@ -91,6 +95,8 @@ class Queue:
             notify=config.notify,
         )
         queue.config = config
+        if config.tracing:
+            queue._producer.start_tracing()
         if config.rabbitmq:
             queue._producer.notifier.fall_back_on(config.rabbitmq)
         return queue

@@ -204,6 +204,10 @@ class Config(Section):
     listen_url: str | None = Field(
         None, repr=False, description="PostgreSQL: a direct URL for LISTEN, behind PgBouncer."
     )
+    tracing: bool = Field(
+        False,
+        description="Carry OpenTelemetry's context with each task, and make each trial a span.",
+    )
     imports: Annotated[list[str], ONE_OR_MORE] = Field(
         [], description="Modules that declare services."
     )

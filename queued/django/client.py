@@ -128,6 +128,8 @@ class _Current:
         config, alias = read_config(), database_alias()
         opened = Queue.from_config(config)
         opened._producer = _Producer(config, alias)
+        if config.tracing:
+            opened._producer.start_tracing()
         self._known = alias, connections.settings[alias]["NAME"], opened
         return opened
 

@@ -115,8 +115,8 @@ class Effects(NamedTuple):
     """Holds what a service asked to have stored together with its success."""
 
     children: list[dict[str, Any]]
-    # Each is a message's id, routing key and body.
-    messages: list[tuple[str, str, str]]
+    # Each is a message's id, routing key and body, and then its headers if it is traced.
+    messages: list[tuple[str, ...]]
 
 
 class Outcome(NamedTuple):

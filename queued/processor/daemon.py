@@ -78,7 +78,12 @@ class Daemon:
         self._dispatch_connection = DedicatedConnection(database)
         self._maintenance_connection = DedicatedConnection(database)
 
-        self._results = ResultBuffer()
+        self._tracing = None
+        if config.tracing:
+            from queued.processor.tracing import TracingBuffer
+
+            self._tracing = TracingBuffer(database, log, is_daemon=True)
+        self._results = ResultBuffer() if self._tracing is None else self._tracing
         self._dispatch = DispatchLoop(loop, self._threads, self._dispatch_connection, self._results)
         self._requests = TaskRequestHandler(
             loop, self._threads, DedicatedConnection(database), lambda: self._monitor.lease
@@ -138,6 +143,10 @@ class Daemon:
             self._threads.stopped.set()
             self._progress.close()
             self._guard.close()
+
+    def ask_to_reload(self) -> None:
+        """Have the main thread do as it does on SIGHUP. Any thread may ask."""
+        self._loop.call(self._reloader.reload)
 
     def stop(self) -> None:
         """Begin a graceful shutdown. A second call interrupts the running tasks at once."""
@@ -232,7 +241,8 @@ class Daemon:
 
     def _report(self, result: CycleResult) -> None:
         if result.completed or result.changes or result.ticks:
-            outcome_log.log_cycle(self._log, result, quiet=self._options.quiet)
+            log = self._log if self._tracing is None else self._tracing.cycle_log()
+            outcome_log.log_cycle(log, result, quiet=self._options.quiet)
             self._metrics.add_cycle(result)
             self._progress.advance(result)
             self._broker.poke()
@@ -307,7 +317,8 @@ class Daemon:
         self._log.error("cannot start a worker", reason=problem)
 
     def _on_rescue(self, changes: list[StatusChange]) -> None:
-        outcome_log.log_changes(self._log, changes)
+        log = self._log if self._tracing is None else self._tracing.record_takeover(changes)
+        outcome_log.log_changes(log, changes)
         self._metrics.add_changes(self._settings().rules, changes)
         self._on_write()
 
@@ -386,6 +397,8 @@ class Daemon:
                 min(pool.check(now, may_grow=False), self._systemd.ping(now), now + 0.1)
             )
         self._broker.stop()
+        if self._tracing is not None:
+            self._tracing.close()
         self._progress.close()
         if self._has_started:
             self._log.info("processor stopped")

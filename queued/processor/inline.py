@@ -89,7 +89,9 @@ class Processor:
                 shares_rules=config.file is not None,
             )
             database = self._queue._producer.processor_database()
-            self._executor = InlineExecutor(database, settings, self._registry)
+            self._executor = InlineExecutor(
+                database, settings, self._registry, tracing=config.tracing
+            )
             self._review = ParentReview(
                 database, lambda: settings.rules, lambda: None, make_logger(quiet=True)
             )

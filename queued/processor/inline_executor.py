@@ -10,7 +10,7 @@ from typing import Any
 
 from queued.logs import make_logger
 from queued.model import execution
-from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
+from queued.model.batch import LaneClaim, LaneResult, StatusChange, TaskUpdate, unstarted
 from queued.model.checkpoints import Answer, Verdict
 from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused, SchemaError
 from queued.model.requests import CheckpointRequest, Request
@@ -43,7 +43,9 @@ _UPDATE_INTERVAL = 0.2
 class InlineExecutor:
     """Runs dispatch cycles and tasks on the caller's thread. It is also those tasks' Channel."""
 
-    def __init__(self, database: Database, settings: Settings, registry: Registry) -> None:
+    def __init__(
+        self, database: Database, settings: Settings, registry: Registry, *, tracing: bool = False
+    ) -> None:
         if settings.rules.newer_limits:
             with database.session() as session:
                 schema.require_upgraded(database, session, "`running` or `per` in [limits]")
@@ -55,16 +57,19 @@ class InlineExecutor:
         self._settings = settings
         self._log = log = make_logger(quiet=True)
         self._runner = Runner(registry.services, registry.around_task)
-        self._results = ResultBuffer()
+        self._tracing = None
+        if tracing:
+            from queued.processor.tracing import TracingBuffer
+
+            self._tracing = TracingBuffer(database, log, is_daemon=False)
+        self._results = ResultBuffer() if self._tracing is None else self._tracing
         self._metrics = MetricsBuffer()
         self._last: CycleResult | None = None
         self._next_update_at = 0.0
         self._connection = DedicatedConnection(database)
         self._threads = BackgroundThreads(log, lambda e: log.error("upkeep failed", exc_info=e))
         self._heartbeat = Heartbeat(database, lambda: settings, self._threads.problems)
-        self._rescuer = Rescuer(
-            self._heartbeat, lambda: settings, log, partial(outcome_log.log_changes, log)
-        )
+        self._rescuer = Rescuer(self._heartbeat, lambda: settings, log, self._on_takeover)
         token = new_token()
         self._rescuer.clear_predecessors([], token, _LOCK_WAIT)
         self._lease = self._heartbeat.register(token, _LOCK_WAIT)
@@ -95,7 +100,8 @@ class InlineExecutor:
         context.pid = os.getpid()
         context.caller = get_ident()
         self._cycles[task.id] = claim.cycle
-        outcome, raised = self._run(task, claim)
+        run = partial(self._run, task, claim)
+        outcome, raised = run() if self._tracing is None else self._tracing.run_here(run, task)
         del self._cycles[task.id]
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
@@ -137,6 +143,8 @@ class InlineExecutor:
                 self._connection,
             ):
                 connection.close()
+            if self._tracing is not None:
+                self._tracing.close()
             if isinstance(self._database, HostedDatabase):
                 self._database.close()  # Or a test's database could not be dropped.
 
@@ -225,7 +233,8 @@ class InlineExecutor:
                 continue
             self._results.ack(result.stored)
             self._threads.problems.report("dispatch", self._dispatcher.problems())
-            outcome_log.log_cycle(self._log, result, quiet=True)
+            log = self._log if self._tracing is None else self._tracing.cycle_log()
+            outcome_log.log_cycle(log, result, quiet=True)
             self._metrics.add_cycle(result)
             if result.recovered:
                 for batch in result.batches:
@@ -235,6 +244,10 @@ class InlineExecutor:
             else:
                 self._last = result
                 return result
+
+    def _on_takeover(self, changes: list[StatusChange]) -> None:
+        log = self._log if self._tracing is None else self._tracing.record_takeover(changes)
+        outcome_log.log_changes(log, changes)
 
     def _renew(self) -> float:
         if self._heartbeat.is_due:

@@ -24,6 +24,7 @@ _NEED_RESTART = {
     "url": "database_url",
     "schema_name": "schema",
     "notify": "notify",
+    "tracing": "tracing",
     "listen_url": "listen_url",
 }
 # How often to look whether the release has been deleted, and to try its successor again.
@@ -72,7 +73,9 @@ class ConfigReloader:
         """Start a worker that loads the configuration's services. `check` sees how it went."""
         sources = with_entry_points(config.service_sources())
         url, timeout = self.config.url, config.processor.import_timeout
-        settings = WorkerSettings(sources, self._options.quiet, url, config.schema_name, timeout)
+        settings = WorkerSettings(
+            sources, self._options.quiet, url, config.schema_name, timeout, tracing=config.tracing
+        )
         try:
             worker = self._pool.start_candidate(settings)
         except OSError as error:

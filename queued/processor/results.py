@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from itertools import count
 from time import monotonic
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from queued.model.batch import LaneResult, MetaUpdate, TaskUpdate
+
+if TYPE_CHECKING:
+    from queued.worker.protocol import SpanReport
 
 
 class Unstored(NamedTuple):
@@ -53,6 +56,9 @@ class ResultBuffer:
         serial = next(self._serials)
         self._latest[subject] = serial
         self._updates[serial] = update
+
+    def add_span(self, report: "SpanReport") -> None:
+        """Take a worker's span. Only the subclass that is used with tracing on gets any."""
 
     def has_results(self, *, beyond: Unstored | None = None) -> bool:
         """Tell whether it holds any result, or any that is not among those of `beyond`."""

@@ -21,6 +21,7 @@ class Options:
     max_time: float | None = None
     wait_for_lock: bool = False
     quiet: bool = False
+    reload: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,7 +76,15 @@ def run_processor(release: Release, options: Options) -> bool:
         daemon.stop()
     elif early_reloads:  # The link may have been switched since it was read.
         signal.raise_signal(signal.SIGHUP)
-    daemon.run()
+    if not options.reload:
+        daemon.run()
+        return True
+    from queued.processor.file_watcher import watching
+
+    with watching(
+        config.folder, config.file, daemon.ask_to_reload, make_logger(quiet=options.quiet)
+    ):
+        daemon.run()
     return True
 
 

@@ -26,7 +26,9 @@ class Bridge:
         # pika would log a traceback for every attempt to connect. The threads log each cause once.
         logging.getLogger("pika").propagate = False
         self._wake = wake
-        self._relay = OutboxRelay(broker, log, settings, database, config.processor.poll_interval)
+        self._relay = OutboxRelay(
+            broker, log, settings, database, config.processor.poll_interval, tracing=config.tracing
+        )
         self._consumers = [
             Consumer(broker, log, entry, config, database, self._on_added)
             for entry in settings.consume

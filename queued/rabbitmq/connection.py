@@ -155,9 +155,19 @@ class Connection:
         self._open().add_on_cancel_callback(lambda _: self._fail(None, gone))
         self.call("basic_consume", queue, lambda _, *message: receive(*message), **options)
 
-    def publish(self, exchange: str, routing_key: str, body: str, message_id: str) -> None:
+    def publish(
+        self,
+        exchange: str,
+        routing_key: str,
+        body: str,
+        message_id: str,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         properties = self._properties(
-            "application/json", delivery_mode=_PERSISTENT, message_id=message_id
+            "application/json",
+            delivery_mode=_PERSISTENT,
+            message_id=message_id,
+            headers=headers or None,
         )
         self._open().basic_publish(exchange, routing_key, body, properties)
 

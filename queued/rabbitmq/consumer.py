@@ -10,6 +10,7 @@ from queued.config.settings import Config
 from queued.model.errors import DatabaseError, InvalidInput, Refused
 from queued.model.message import ROUTING_KEYS, deduplication_key, read_payload
 from queued.model.new_task import NewTask, new_task
+from queued.model.trace_headers import valid_headers
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.thread import ReconnectingThread
 from queued.store.backends.base import TransactionOptions
@@ -35,6 +36,7 @@ class Delivery(NamedTuple):
     routing_key: str | bytes
     message_id: str | bytes | None
     body: bytes
+    headers: dict[str, Any] | None = None
 
 
 class Consumer(ReconnectingThread):
@@ -58,6 +60,7 @@ class Consumer(ReconnectingThread):
         self.caught_up.set()
         self._settings = settings
         self._own_exchange = config.rabbitmq.exchange
+        self._tracing = config.tracing
         self._lease = config.processor.lease
         self._database = database
         self._db_connection = DedicatedConnection(database)
@@ -134,7 +137,7 @@ class Consumer(ReconnectingThread):
     def _subscribe(self, connection: Connection, arrived: list[Delivery]) -> bool:
         def receive(how: Any, properties: Any, body: bytes) -> None:
             about = how.delivery_tag, how.exchange, how.routing_key, properties.message_id
-            arrived.append(Delivery(*about, body))
+            arrived.append(Delivery(*about, body, properties.headers))
 
         self._check_can_store()
         # Subscribe under a database lock, because quorum queues have no exclusive consumers.
@@ -198,11 +201,12 @@ class Consumer(ReconnectingThread):
             and payload.get("model") == settings.model
         ):
             return None  # The event of a task that this consumer added: an endless loop.
+        trace = valid_headers(delivery.headers or {}) if self._tracing else {}
         task = {
             "model": settings.model,
             "run_category": settings.run_category,
             "payload": payload,
-            "meta_data": {"rabbitmq": _origin(delivery)},
+            "meta_data": {"rabbitmq": _origin(delivery), **trace},
         }
         if delivery.message_id and settings.deduplicate_for:
             key = deduplication_key(settings.queue, delivery.message_id)

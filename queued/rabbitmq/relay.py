@@ -4,11 +4,16 @@ Since every relay starts at the oldest, first copies arrive in order even if two
 lock that they share only spares subscribers the repeats.
 """
 
+import json
 import time
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from queued.config.rabbitmq import RabbitMQ
+from queued.model.errors import InvalidInput
+from queued.model.selection import check_id
+from queued.model.trace_headers import valid_headers
 from queued.rabbitmq.connection import Broker, BrokerError, Connection
 from queued.rabbitmq.thread import ReconnectingThread
 from queued.store import outbox
@@ -16,6 +21,7 @@ from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import named_locks
 from queued.store.database import Database
+from queued.store.queries import traces
 
 _BATCH = 1000
 _CONFIRM_TIMEOUT = 60
@@ -62,12 +68,20 @@ class OutboxRelay(ReconnectingThread):
     recovery_event = "sending to the broker again"
 
     def __init__(
-        self, broker: Broker, log: Any, settings: RabbitMQ, database: Database, poll: float
+        self,
+        broker: Broker,
+        log: Any,
+        settings: RabbitMQ,
+        database: Database,
+        poll: float,
+        *,
+        tracing: bool = False,
     ) -> None:
         super().__init__(broker, log)
         self._exchange = settings.exchange
         self._db_connection = DedicatedConnection(database)
         self._poll = poll
+        self._tracing = tracing
         self._outbox_changed = False
         self._sent: list[int] = []
         self._batch_size = _BATCH
@@ -143,11 +157,27 @@ class OutboxRelay(ReconnectingThread):
         self._sent = []
         return batch
 
+    def _headers(self, message: outbox.Unsent) -> dict[str, str]:
+        """Return a message's trace context. An event's is read here, to keep it out of cycles."""
+        if message.headers:
+            return valid_headers(json.loads(message.headers))
+        if self._tracing and message.routing_key in outbox.ROUTING_KEYS.values():
+            event = json.loads(message.body)
+            # An application may publish anything under an event's routing key.
+            if isinstance(event, dict) and event.keys() >= set(outbox.Event._fields):
+                with suppress(InvalidInput), self._db_connection.session() as session:
+                    check_id(event["id"])
+                    return traces.headers_of(session, event["id"])
+        return {}
+
     def _send(self, connection: Connection, confirms: Confirms, batch: list[outbox.Unsent]) -> None:
+        all_headers = [self._headers(message) for message in batch]
         confirms.expect(len(batch))
         try:
-            for _, message_id, routing_key, body in batch:
-                connection.publish(self._exchange, routing_key, body, message_id)
+            for (_, message_id, routing_key, body, _), headers in zip(
+                batch, all_headers, strict=True
+            ):
+                connection.publish(self._exchange, routing_key, body, message_id, headers)
             connection.expect(lambda: not confirms.waiting, _CONFIRM_TIMEOUT)
         finally:
             self._sent = [message.id for message in batch[: confirms.accepted()]]

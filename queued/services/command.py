@@ -98,6 +98,9 @@ class Command:
             "QUEUED_TASK": str(task_file),
             "QUEUED_OUTPUT": str(output_file),
         }
+        if trace := context_of(task).trace:
+            environment.pop("TRACESTATE", None)
+            environment |= {name.upper(): value for name, value in trace.items()}
 
         def launch() -> subprocess.Popen[bytes]:
             return subprocess.Popen(

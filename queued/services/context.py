@@ -54,6 +54,7 @@ class ExecutionContext:
         "messages",
         "pid",
         "row",
+        "trace",
     )
 
     def __init__(self, row: TaskRow, inherited: list[str], channel: Channel) -> None:
@@ -65,7 +66,9 @@ class ExecutionContext:
         self.connection: Connection | None = None
         # Children and messages are stored only together with a success.
         self.children: list[NewTask] = []
-        self.messages: list[tuple[str, str, str]] = []
+        self.messages: list[tuple[str, ...]] = []
+        # The context of this start's span, if tracing is on.
+        self.trace: dict[str, str] | None = None
         # Made when the service first uses a checkpoint, a sleep or a wait.
         self.checkpoints: Checkpoints | None = None
         # True once the service has changed the meta_data of the tree's root.

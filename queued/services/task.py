@@ -17,6 +17,7 @@ from queued.model.new_task import ChildOptions, new_task
 from queued.model.requests import CountChildren, ReadChildren, ReadTask, Request
 from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.model.times import Duration, Moment, from_epoch
+from queued.model.trace_headers import log_fields, with_headers
 from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext
 
@@ -173,7 +174,7 @@ class Task:
         bound: FilteringBoundLogger = self._context.channel.logger().bind(
             id=self.id, model=self.model, category=self.run_category, trial=self.number_of_trials
         )
-        return bound
+        return bound.bind(**log_fields(self._context.trace)) if self._context.trace else bound
 
     @property
     def connection(self) -> Connection:
@@ -240,6 +241,8 @@ class Task:
             raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
         self._refuse_in_checkpoint("add_child")
         child = new_task(given)
+        if self._context.trace:
+            child = with_headers(child, self._context.trace)
         with self._context.access("add_child", needs_outcome=True):
             self._context.children.append(child)
 
@@ -279,9 +282,11 @@ class Task:
     def publish(self, routing_key: str, body: object) -> None:
         """Send a message through the broker, if this trial succeeds."""
         self._refuse_in_checkpoint("publish")
-        message_id, key, text = new_message(routing_key, body)
+        message = tuple(new_message(routing_key, body))
+        if self._context.trace:
+            message += (dump_json(self._context.trace, "the headers"),)
         with self._context.access("publish", needs_outcome=True):
-            self._context.messages.append((message_id, key, text))
+            self._context.messages.append(message)
 
     def checkpoint(
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs

@@ -97,6 +97,7 @@ def _started_over(old: Task, context: ExecutionContext) -> Task:
     """Make the Task that takes the place of one whose transaction was rolled back."""
     task = Task(context)
     context.caller = context_of(old).caller
+    context.trace = context_of(old).trace
     if worker_current.task is old:
         worker_current.task = task
     return task

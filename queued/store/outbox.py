@@ -6,6 +6,7 @@ Each is stored in the same transaction as the change that it reports.
 import json
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import NamedTuple
 
 from sqlalchemy import Integer, bindparam, case, delete, func, insert, literal_column, select
@@ -21,6 +22,8 @@ _INLINE_BYTES = 4096
 _BATCH_BYTES = 4 * 1024 * 1024
 
 _ADD = insert(outbox).values({name: bindparam(name) for name in Message._fields})
+_TRACED_COLUMNS = (*Message._fields, "headers")
+_ADD_TRACED = insert(outbox).values({name: bindparam(name) for name in _TRACED_COLUMNS})
 _COUNT = select(func.count()).select_from(outbox)
 _FIRST_ID = select(func.min(outbox.c.id))
 _LAST_ID = select(func.max(outbox.c.id))
@@ -28,7 +31,7 @@ _SMALL_BODY = case(
     (byte_length(outbox.c.body) <= literal_column(str(_INLINE_BYTES), Integer), outbox.c.body)
 )
 _OLDEST = (
-    select(outbox.c.id, outbox.c.message_id, outbox.c.routing_key, _SMALL_BODY)
+    select(outbox.c.id, outbox.c.message_id, outbox.c.routing_key, _SMALL_BODY, outbox.c.headers)
     .order_by(outbox.c.id)
     .limit(bindparam("count", type_=Integer))
 )
@@ -55,12 +58,17 @@ class Unsent(NamedTuple):
     message_id: str
     routing_key: str
     body: str
+    # The trace context, as JSON.
+    headers: str | None = None
 
 
-def add(session: Session, messages: Iterable[tuple[str, str, str]]) -> None:
-    """Store messages, each given as its id, its routing key and its body."""
-    rows = ({"message_id": id_, "routing_key": key, "body": body} for id_, key, body in messages)
-    session.run_many(_ADD, rows)
+def add(session: Session, messages: Iterable[tuple[str, ...]]) -> None:
+    """Store messages, each given as its id, routing key and body, and its headers if traced."""
+    for width, alike in groupby(messages, len):
+        statement = _ADD_TRACED if width == len(_TRACED_COLUMNS) else _ADD
+        session.run_many(
+            statement, (dict(zip(_TRACED_COLUMNS, each, strict=False)) for each in alike)
+        )
 
 
 def add_events(session: Session, events: Iterable[Event], now: float) -> None:
@@ -89,9 +97,9 @@ def oldest(session: Session, count: int) -> list[Unsent]:
     """Read up to `count` messages, and fewer if they are large."""
     batch = []
     size = 0
-    for id_, message_id, routing_key, body in session.rows(_OLDEST, count=count):
+    for id_, message_id, routing_key, body, headers in session.rows(_OLDEST, count=count):
         body = body or session.value(_BODY, row=id_)
-        batch.append(Unsent(id_, message_id, routing_key, body))
+        batch.append(Unsent(id_, message_id, routing_key, body, headers))
         size += len(body)
         if size >= _BATCH_BYTES:
             break

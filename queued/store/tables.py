@@ -154,7 +154,9 @@ settings = _table("queue_settings", name=Text, value=Text)
 migrations = _table("queue_migrations", version=Text, step=Text)
 # The rows of other queues' tables that `queue db import` has copied.
 imports = _table("queue_imports", old_id=BigInteger, source=Text, task_id=BigInteger)
-outbox = _table("queue_outbox", id=BigInteger, message_id=Text, routing_key=Text, body=Text)
+outbox = _table(
+    "queue_outbox", id=BigInteger, message_id=Text, routing_key=Text, body=Text, headers=Text
+)
 activity = _table(
     "queue_activity",
     minute=BigInteger,

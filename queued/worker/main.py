@@ -58,13 +58,18 @@ def _choose_executor(
     journal: SettingsJournal,
 ) -> Callable[[], None]:
     """Return the function that runs tasks until the worker is told to stop."""
+    tracing = None
+    if settings.tracing:
+        from queued.worker.tracing import WorkerTracing
+
+        tracing = WorkerTracing(channel)
     if settings.slots:
         from queued.worker.shared import SharedExecutor  # Importing asyncio takes a while.
 
         open_standard_streams()
-        return SharedExecutor(channel, registry, settings.slots).serve
+        return SharedExecutor(channel, registry, settings.slots, tracing).serve
     runner = Runner(registry.services, registry.around_task)
-    return SerialExecutor(channel, runner, settings, journal).serve
+    return SerialExecutor(channel, runner, settings, journal, tracing).serve
 
 
 def _forward_logging(channel: ProcessorChannel) -> None:

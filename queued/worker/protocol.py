@@ -33,6 +33,7 @@ class WorkerSettings:
     import_timeout: float = 600.0
     # The most tasks at once in a shared worker, and 0 for an ordinary one.
     slots: int = 0
+    tracing: bool = False
 
 
 class TransactionTicket(NamedTuple):
@@ -119,6 +120,15 @@ class LoopBlocked(NamedTuple):
     is_blocked: bool
 
 
+class SpanReport(NamedTuple):
+    """Gives a span as JSON. That of a trial names its task, and is sent as it begins and ends."""
+
+    task_id: int | None
+    traceparent: str
+    # None if the processor is not to export it.
+    span: str | None
+
+
 class BadFrame(NamedTuple):
     """Stands for bytes that are not a message."""
 
@@ -133,6 +143,7 @@ FromWorker = (
     | BatchEnded
     | CannotStop
     | LoopBlocked
+    | SpanReport
     | TaskUpdate
     | Request
 )

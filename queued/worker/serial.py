@@ -26,6 +26,7 @@ from queued.worker.protocol import (
 
 if TYPE_CHECKING:
     from queued.store.database import Database
+    from queued.worker.tracing import WorkerTracing
 
 
 class SerialExecutor:
@@ -37,9 +38,11 @@ class SerialExecutor:
         runner: Runner,
         settings: WorkerSettings,
         journal: SettingsJournal,
+        tracing: "WorkerTracing | None" = None,
     ) -> None:
         self._channel = channel
         self._runner = runner
+        self._tracing = tracing
         self._settings = settings
         self._process_state = ProcessState(journal)
         self._is_reusable = True
@@ -49,7 +52,7 @@ class SerialExecutor:
         while isinstance(message := self._channel.receive(), RunBatch):
             # This comes before the batch's clock starts: importing SQLAlchemy uses no timeout.
             run = self._choose_runner(message.transaction)
-            self._run_batch(message, run)
+            self._run_batch(message, partial(self._tracing.run, run) if self._tracing else run)
             self._channel.send_and_wake(BatchEnded())
             if not self._is_reusable:
                 os._exit(0)  # At once, since the processor may be sending another batch.

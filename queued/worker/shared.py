@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from queued.model.execution import Outcome, new_tuple
 from queued.services.command_stopper import CommandStopper, command_stopper
@@ -22,6 +23,9 @@ from queued.worker.loop_monitor import LoopMonitor
 from queued.worker.protocol import BatchBegan, CannotStop, RunShared, StopTask, TaskEnded
 from queued.worker.shared_channel import SharedChannel
 
+if TYPE_CHECKING:
+    from queued.worker.tracing import WorkerTracing
+
 
 class SharedExecutor:
     """Runs async services on the main thread's event loop, and other services on threads.
@@ -29,13 +33,22 @@ class SharedExecutor:
     One more thread reads the processor's messages, so a blocked loop holds up only async tasks.
     """
 
-    def __init__(self, channel: ProcessorChannel, registry: Registry, slots: int) -> None:
+    def __init__(
+        self,
+        channel: ProcessorChannel,
+        registry: Registry,
+        slots: int,
+        tracing: "WorkerTracing | None" = None,
+    ) -> None:
         self._channel = channel
         self._task_channel = SharedChannel(channel)
         self._loop = event_loop()
         # asyncio's own pool has too few threads for so many tasks' `to_thread` and DNS calls.
         self._loop.set_default_executor(ThreadPoolExecutor(slots + 4, "asyncio"))
         self._runner = SharedRunner(registry.services, registry.around_task, self._loop)
+        run, run_async = self._runner.run, self._runner.run_async
+        self._run = partial(tracing.run, run) if tracing else run
+        self._run_async = partial(tracing.run_async, run_async) if tracing else run_async
         self._threads = ThreadPoolExecutor(slots, "task")
         # Each task starts from the context that loading the services has left.
         self._context = copy_context()
@@ -84,7 +97,7 @@ class SharedExecutor:
 
     def _run_on_thread(self, task_id: int, task: Task) -> None:
         command_stopper.set(self._on_threads[task_id])
-        outcome = self._runner.run(task)[0]
+        outcome = self._run(task)[0]
         del self._on_threads[task_id]
         self._report(task_id, outcome)
 
@@ -96,7 +109,7 @@ class SharedExecutor:
             self._runner.cancellable[task.id] = future
 
     async def _run_on_loop(self, task_id: int, task: Task) -> None:
-        outcome = await self._runner.run_async(task)
+        outcome = await self._run_async(task)
         del self._runner.cancellable[task_id]
         self._report(task_id, outcome)
 

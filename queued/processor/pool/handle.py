@@ -156,6 +156,8 @@ class WorkerHandle(ABC):
         """Act on a message. Those about tasks are dropped once the pool has disowned them."""
         if isinstance(message, TaskUpdate) and self.running:
             self._pool.results.add_update(message)
+        elif isinstance(message, protocol.SpanReport):
+            self._pool.results.add_span(message)
         elif isinstance(message, Request):
             self._pool.on_request(self, message)
         elif isinstance(message, protocol.Loaded):

@@ -19,6 +19,11 @@ def steps(target: Target) -> list[Step]:
         _create_checkpoint_tables(target),
         _create_stored_schedules_table(target),
         *_add_allowances(target),
+        Step(
+            VERSION,
+            "add queue_outbox.headers",
+            add_column(target, "queue_outbox", "headers", Kind.TEXT),
+        ),
     ]
 
 

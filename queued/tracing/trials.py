@@ -1,0 +1,85 @@
+"""Describes one start of a task as a span, by the messaging conventions. It uses the API alone."""
+
+from typing import Any, NamedTuple, Self
+
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind, Status, StatusCode, Tracer
+
+from queued.model.execution import RUN, Outcome, TaskRow
+from queued.model.trace_headers import TraceHeaders, stored_headers
+from queued.tracing import PROPAGATOR
+
+SCOPE = "queued"
+
+_DESCRIPTION_LENGTH = 300
+
+
+class Start(NamedTuple):
+    """Holds what a span says about a start of a task."""
+
+    id: int
+    model: str
+    category: str
+    trial: int
+    phase: str
+    parent: TraceHeaders
+
+    @classmethod
+    def of(cls, row: TaskRow, inherited: list[str]) -> Self:
+        parent = stored_headers([*inherited, row.meta_data])
+        return cls(row.id, row.model, row.run_category, row.trial, row.phase, parent)
+
+    @property
+    def name(self) -> str:
+        return f"{'process' if self.phase == RUN else self.phase} {self.model}"
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        # The destination is the service: there may be a category for every customer.
+        return {
+            "messaging.system": "queued",
+            "messaging.operation.type": "process",
+            "messaging.operation.name": "process" if self.phase == RUN else self.phase,
+            "messaging.destination.name": self.model,
+            "messaging.destination.partition.id": self.category,
+            "messaging.message.id": str(self.id),
+            "queued.trial": self.trial,
+        }
+
+    def open_span(self, tracer: Tracer, at: int | None = None) -> Span:
+        """Start its span under the stored context, and never under the caller's."""
+        parent = PROPAGATOR.extract(self.parent)
+        return tracer.start_span(self.name, parent, SpanKind.CONSUMER, self.attributes, None, at)
+
+
+def has_provider() -> bool:
+    """Tell whether the application has set up OpenTelemetry in this process."""
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def ending(outcome: Outcome) -> tuple[dict[str, Any], Status | None]:
+    """Return the attributes that an outcome adds to its span, and the status if it is an error."""
+    attributes = {"queued.outcome": outcome.kind.name.lower()}
+    if outcome.error_type is None:
+        return attributes, None
+    description = (outcome.error or "").partition("\n")[0][:_DESCRIPTION_LENGTH]
+    return attributes | {"error.type": outcome.error_type}, Status(StatusCode.ERROR, description)
+
+
+def exception_event(outcome: Outcome) -> dict[str, Any]:
+    """Return the attributes of the `exception` event of a failed start."""
+    text = outcome.error or ""
+    return {
+        "exception.type": outcome.error_type,
+        "exception.message": text.partition("\n")[0],
+        "exception.stacktrace": text,
+    }
+
+
+def close_span(span: Span, outcome: Outcome) -> None:
+    attributes, status = ending(outcome)
+    span.set_attributes(attributes)
+    if status:
+        span.set_status(status)
+        span.add_event("exception", exception_event(outcome))
+    span.end()
