@@ -97,7 +97,8 @@ class TracingBuffer(ResultBuffer):
                 if is_interrupted and (task := search.task(session, change.id)):
                     about = change.id, change.model, change.category, change.trial, change.phase
                     start = Start(*about, traces.headers_of(session, change.id))
-                    at = task.last_processed and int(task.last_processed.timestamp() * 1e9)
+                    began = task.last_processed
+                    at = int(began.timestamp() * 1e9) if began else None
                     with trace.use_span(start.open_span(self._tracer, at)) as span:
                         headers[change.id] = current_headers()
                     close_span(span, change.outcome)
