@@ -1,4 +1,4 @@
-"""Acts as manage.py. `enqueue COUNT` adds tasks and prints their rate; `fill COUNT` commits once."""
+"""Acts as manage.py. `enqueue COUNT` prints the rate of its adds; `fill COUNT` commits once."""
 
 import os
 import sys
