@@ -85,7 +85,8 @@ class _Producer(Producer):
     def add(self, task: NewTask, connection: Any) -> int:
         if "unique_key" in task and "debounce" not in task:
             # Taking a key is several statements on some databases.
-            return self.write_on(connection, lambda session: adding.add(session, task))
+            (traced,) = self._traced([task])
+            return self.write_on(connection, lambda session: adding.add(session, traced))
         return super().add(task, connection)
 
     def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:

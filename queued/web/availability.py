@@ -29,6 +29,8 @@ class Availability:
 
     def check(self) -> None:
         """Raise the database's error, or one that says that it is silent."""
+        if self._queue._producer.database.is_borrowed:
+            return  # On another thread, the framework would open a connection and not close it.
         probe, give_up_at = self._current_probe()
         try:
             probe.result(max(0, give_up_at - time.monotonic()))
