@@ -34,6 +34,7 @@ SECTIONS = {
     "Act": {
         "retry": "control:retry",
         "cancel": "control:cancel",
+        "edit": "edit:edit",
         "signal": "control:signal",
         "pause": "control:pause",
         "resume": "control:resume",

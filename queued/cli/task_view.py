@@ -10,7 +10,7 @@ from rich.tree import Tree
 from queued.cli.tables import Column, status_text, table, text
 from queued.formatting import counted, first_line, relative, utc
 from queued.model.exact_numbers import dumps
-from queued.model.reports import Checkpoint, Progress, TaskDetails, TreeNode
+from queued.model.reports import Checkpoint, OldPayload, Progress, TaskDetails, TreeNode
 from queued.model.task import TaskRecord, Trial
 from queued.timeline import outcome, took
 
@@ -33,6 +33,7 @@ def describe(details: TaskDetails) -> list[RenderableType]:
         ),
     ]
     sections = {
+        "Old payloads": _old_payloads(details.old_payloads),
         "Checkpoints": _timeline(details.checkpoints, is_final=task.final),
         "History": _history(details.history),
         "Error": _error(task) if task.status != "Complete" else None,
@@ -90,6 +91,16 @@ def _document(value: object) -> Text:
     elif len(shown) > _ONE_LINE:
         shown = indent(dumps(value, ensure_ascii=False, indent=2), " " * 14).lstrip()
     return text(shown, lines=True)
+
+
+def _old_payloads(edits: list[OldPayload]) -> Text | None:
+    lines = []
+    for each in edits:
+        lines += [
+            text(f"Until {_when(each.edited)}", "dim"),
+            Text(" " * 14) + _document(each.payload),
+        ]
+    return Text("\n").join(lines) if lines else None
 
 
 def _progress(progress: Progress) -> str:

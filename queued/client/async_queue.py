@@ -12,7 +12,8 @@ from queued.client.queue import Queue
 from queued.client.waiting import pauses_until
 from queued.model.errors import InvalidInput
 from queued.model.new_task import ScheduleOptions, TaskOptions
-from queued.model.reports import Changes
+from queued.model.payload_edit import Change
+from queued.model.reports import Changes, Edits
 from queued.model.selection import Filters
 from queued.model.service_types import (
     ClassTaking,
@@ -237,6 +238,20 @@ class AsyncQueue:
         """Cancel tasks that are unfinished or in Error, with their descendants."""
         cancel = functools.partial(self._queue.cancel, ids, all=all, dry_run=dry_run, **filters)
         return await self._write(lambda c: cancel(connection=c), connection)
+
+    async def edit(
+        self,
+        change: Change,
+        ids: int | Iterable[int] | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        connection: Any = None,
+        **filters: Unpack[Filters],
+    ) -> Edits:
+        """Give tasks that are not running the payload that `change`, a plain function, returns."""
+        edit = functools.partial(self._queue.edit, change, ids, all=all, dry_run=dry_run, **filters)
+        return await self._write(lambda c: edit(connection=c), connection)
 
     async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. It holds no thread while it waits."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from queued.client.producer import Producer
@@ -19,9 +19,11 @@ from queued.model.errors import InvalidInput, Refused, TaskFailed, TaskNotFound
 from queued.model.message import new_message
 from queued.model.new_task import ScheduleOptions, TaskOptions, new_task
 from queued.model.overview import Grouping
+from queued.model.payload_edit import Change, rewritten
 from queued.model.reports import (
     Activity,
     Changes,
+    Edits,
     ErrorGroup,
     ProcessorStatus,
     QueueStatus,
@@ -47,7 +49,7 @@ from queued.store.coordination import blocking, processors
 from queued.store.database import Database
 from queued.store.queries import details, finished, scanning, search, status
 from queued.store.session import Session
-from queued.store.tasks import bulk, pruning
+from queued.store.tasks import bulk, editing, pruning
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -447,6 +449,30 @@ class Queue:
         """Cancel tasks that are unfinished or in Error, with their descendants."""
         selection = Selection.of(ids, **filters).required("cancel", unless=all)
         return self._apply(bulk.CANCEL, selection, dry_run, connection)
+
+    def edit(
+        self,
+        change: Change,
+        ids: int | Iterable[int] | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        connection: Any = None,
+        **filters: Unpack[Filters],
+    ) -> Edits:
+        """Give tasks that are Pending, in Error or Cancelled the payload that `change` returns.
+
+        If it raises for any task, or returns what cannot be a payload, none is changed.
+        """
+        if not callable(change):
+            raise InvalidInput("edit takes a function first, which maps a payload to a new one")
+        selection = Selection.of(ids, **filters).required("edit", unless=all)
+        rewrite = partial(rewritten, change)
+        if connection is None:
+            return editing.apply(self._database, selection, rewrite, dry_run=dry_run)
+        with self._producer.borrow(connection) as session:
+            database = self._producer.database
+            return editing.apply(database, selection, rewrite, dry_run=dry_run, within=session)
 
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""

@@ -50,7 +50,7 @@ class TaskRow(NamedTuple):
     last_processed: float | None
     finished: float | None
     due: float
-    revision: int | None = None  # set if it is debounced: see store/tasks/debouncing.py
+    revision: int | None = None  # set if it is debounced or edited: see store/tasks/debouncing.py
 
     @property
     def phase(self) -> str:

@@ -180,6 +180,14 @@ class TreeNode:
 
 
 @dataclass(frozen=True)
+class OldPayload:
+    """Holds the payload that a task had until an edit. It is text if it was no JSON object."""
+
+    edited: datetime | None
+    payload: object
+
+
+@dataclass(frozen=True)
 class TaskDetails:
     """Describes one task, with its history, its tree and why it waits."""
 
@@ -199,6 +207,7 @@ class TaskDetails:
     stopping: bool = False
     # If it holds its category: how many tasks are due behind it, counted up to MOST_BLOCKED.
     blocks: int | None = None
+    old_payloads: list[OldPayload] = field(default_factory=list)
 
     def blocking(self) -> str | None:
         """Say in words what the task blocks. None if it does not hold its category."""
@@ -234,6 +243,22 @@ class Changes:
     # their trees that cancels.
     failed_ancestors: list[int] = field(default_factory=list)
     relatives: int = 0
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass
+class Edits:
+    """Says what `edit` changed, or would change."""
+
+    ids: list[int] = field(default_factory=list)
+    # How many tasks had the wanted payload already.
+    unchanged: int = 0
+    # Tasks that were left as they are, because they started or got another payload meanwhile.
+    skipped: list[int] = field(default_factory=list)
+    # Tasks that were left as they are, because their payload is not a JSON object.
+    unreadable: list[int] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.ids)

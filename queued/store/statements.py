@@ -49,8 +49,14 @@ _ZERO: Any = literal_column("0")
 _SIZE = func.coalesce(byte_length(q.payload), _ZERO) + func.coalesce(
     byte_length(q.meta_data), _ZERO
 )
-# Until a debounced task starts, `claim` is negative: see tasks/debouncing.py.
+# Until a debounced or edited task starts, `claim` is negative: see tasks/debouncing.py.
 REVISION = case((q.claim < _ZERO, q.claim))
+FIRST_REVISION = -1
+NEXT_REVISION = case(
+    (REVISION.is_(None), literal_column(str(FIRST_REVISION))),
+    (q.run_at.is_(None), q.claim - literal_column("1")),
+    else_=q.claim,
+)
 SAME_REVISION = unindexed(func.coalesce(REVISION, _ZERO) == bindparam("revision", type_=BigInteger))
 _IS_SMALL = literal_column(str(INLINE_BYTES)) >= _SIZE
 _COMPUTED = {

@@ -70,7 +70,7 @@ queue = _table(
     step=Text,  # waiting for children, or the hook that is due or running
     holder=BigInteger,  # the processor that has claimed it
     claim=BigInteger,  # that processor's dispatch cycle, which tells one start from the next
-    # Before the first start, a negative `claim` is the revision of a debounced task.
+    # Until its next start, a negative `claim` is the revision of a debounced or edited task.
     stopping=Boolean,  # cancelled while it runs
     holds=Boolean,  # blocks its category
     parked=Boolean,  # out of the ready index, because its category is blocked
@@ -113,6 +113,8 @@ checkpoints = _table(
 signals = _table(
     "queue_signals", id=BigInteger, name=Text, value=Text, created=Instant, delivered=Instant
 )
+# The payload that a task had before each edit.
+edits = _table("queue_edits", id=BigInteger, task_id=BigInteger, edited=Instant, payload=Text)
 keys = _table("queue_keys", unique_key=Text, task_id=BigInteger, held_until=Instant)
 processors = _table(
     "queue_processors",

@@ -18,6 +18,7 @@ def steps(target: Target) -> list[Step]:
         _create_timings_table(target),
         _create_checkpoint_tables(target),
         _create_stored_schedules_table(target),
+        _create_edits_table(target),
         *_add_allowances(target),
         Step(
             VERSION,
@@ -144,3 +145,13 @@ def _create_stored_schedules_table(target: Target) -> Step:
         *create_index(new, table, f"{table}_due", ["next_at"]),
     ]
     return Step(VERSION, f"create {table}", statements)
+
+
+def _create_edits_table(target: Target) -> Step:
+    new = target._replace(in_use=False)
+    columns = {"task_id": Kind.INTEGER, "edited": Kind.INSTANT, "payload": Kind.TEXT}
+    statements = [
+        *create_table(new, "queue_edits", key={"id": Kind.ID}, columns=columns),
+        *create_index(new, "queue_edits", "queue_edits_task", ["task_id", "id"]),
+    ]
+    return Step(VERSION, "create queue_edits", statements)

@@ -13,7 +13,7 @@ from queued.store.queries import search, timeline, wait_reason
 from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Row, Session
 from queued.store.tables import HOLDING, READY, flag, q
-from queued.store.tasks import trees
+from queued.store.tasks import editing, trees
 
 _CHILDREN_SHOWN = 20
 _NODES_SHOWN = 200
@@ -58,6 +58,7 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         shared=sharing is Sharing.YES,
         crashed_while_shared=sharing is Sharing.NO_LONGER,
         checkpoints=checkpoints,
+        old_payloads=editing.old_payloads(session, task_id),
         stopping=bool(is_stopping) and not task.final,
         blocks=_blocked_by(session, rules, task) if holds else None,
     )

@@ -33,7 +33,7 @@ Chosen = list[tuple[Lane, list[TaskRow]]]
 
 _START_CLEANUP = (
     update(queue)
-    .where(IDS, unindexed(STARTABLE), q.status != sql_literal("Pending"))
+    .where(IDS, unindexed(STARTABLE), q.status != sql_literal("Pending"), SAME_REVISION)
     .values(
         holder=PROCESSOR,
         claim=bindparam("cycle"),
@@ -86,7 +86,11 @@ def claim(
                 alike[kind] += [row.id for row in run]
     for (phase, is_trial, has_cleanup, revision), ids in alike.items():
         if phase == CLEANUP:
-            holder = {"processor": claimant.processor_id, "cycle": claimant.cycle}
+            holder = {
+                "processor": claimant.processor_id,
+                "cycle": claimant.cycle,
+                "revision": revision,
+            }
             is_whole = update_all(
                 transaction.session, _START_CLEANUP, ids, check_now=check_now, **holder
             )

@@ -12,7 +12,7 @@ The last payload always runs, whatever races with the start:
 
 from typing import Any
 
-from sqlalchemy import Double, bindparam, case, literal_column, not_, null, select, update
+from sqlalchemy import Double, bindparam, case, not_, null, select, update
 
 from queued.model.new_task import NewTask
 from queued.store.backends.base import KEY_HOLDER, Upsert
@@ -25,11 +25,10 @@ from queued.store.expressions import (
     unindexed,
 )
 from queued.store.session import Session
-from queued.store.statements import REVISION
+from queued.store.statements import FIRST_REVISION, NEXT_REVISION
 from queued.store.tables import flag, keys, q, queue
 
 _NO_TASK = 0
-_FIRST_REVISION = -1
 # Concurrent adds read the clock in any order, so a start this much earlier needs no wake-up.
 _CLOCK_SLACK = 0.05
 
@@ -44,14 +43,9 @@ _HAS_NOT_STARTED = unindexed(
 _AFTER_QUIET = to_epoch(clock()) + bindparam("debounce", type_=Double)
 _LATEST = to_epoch(q.created) + bindparam("debounce_max", type_=Double)
 _START_AT = case((_LATEST < _AFTER_QUIET, _LATEST), else_=_AFTER_QUIET)
-_NEXT_REVISION = case(
-    (REVISION.is_(None), literal_column(str(_FIRST_REVISION))),
-    (q.run_at.is_(None), q.claim - literal_column("1")),
-    else_=q.claim,
-)
 # Some databases assign from left to right, so `run_at` is read before it is set.
 _REPLACEMENT = update(queue).ordered_values(
-    (q.claim, _NEXT_REVISION),
+    (q.claim, NEXT_REVISION),
     (q.run_at, to_instant(_START_AT)),
     (q.model, bindparam("model")),
     (q.payload, bindparam("payload")),
@@ -89,7 +83,7 @@ def add(session: Session, task: NewTask) -> int:
     if holder != _NO_TASK and _lock_if_unstarted(session, holder):
         session.run(_REPLACE, task=holder, **_replacement(task))
         return holder
-    columns = dict(task, claim=_FIRST_REVISION)
+    columns = dict(task, claim=FIRST_REVISION)
     wait = columns.pop("debounce")
     columns["delay"] = min(wait, columns.pop("debounce_max", wait))
     return session.backend.add_taking_key(session, columns)
