@@ -35,6 +35,7 @@ MESSAGES = [
     protocol.StopTask(1),
     protocol.CannotStop(1),
     protocol.LoopBlocked(True),
+    protocol.SpanReport(7, "00-ab-cd-01", "{}"),
     Reply(7, [{"id": 1}]),
     protocol.Loaded({"a": {"timeout": 1.5}}),
     protocol.LoadFailed("no such module"),
