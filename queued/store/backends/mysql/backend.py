@@ -354,7 +354,8 @@ class MySQL(Backend):
         """Insert a row. Returns its id, or that of its unique_key's holder, and which it is."""
 
         def insert_row() -> int:
-            return int(session.cursor(statement, **parameters).lastrowid)
+            cursor = session.cursor(statement, **parameters)
+            return int(parameters.get("id") or cursor.lastrowid)  # lastrowid is never negative.
 
         key = parameters.get("unique_key") if statement.table.name == "queue" else None
         if key is None:
