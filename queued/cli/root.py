@@ -38,6 +38,7 @@ SECTIONS = {
         "signal": "control:signal",
         "pause": "control:pause",
         "resume": "control:resume",
+        "reload": "reload:reload",
         "cleanup": "control:cleanup",
     },
     "Set up and check": {

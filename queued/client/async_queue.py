@@ -277,6 +277,7 @@ class AsyncQueue:
     activity = _in_thread(Queue.activity)
     totals = _in_thread(Queue.totals)
     timings = _in_thread(Queue.timings)
+    reload = _in_thread(Queue.reload)
     pause = _in_thread(Queue.pause)
     resume = _in_thread(Queue.resume)
     cleanup = _in_thread(Queue.cleanup)

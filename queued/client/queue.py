@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
+from queued.client import reloading
 from queued.client.producer import Producer
 from queued.client.waiting import pauses_until
 from queued.formatting import counted, printable
@@ -27,6 +28,7 @@ from queued.model.reports import (
     ErrorGroup,
     ProcessorStatus,
     QueueStatus,
+    Reload,
     ScheduleStatus,
     ServiceTimings,
     TaskDetails,
@@ -42,7 +44,7 @@ from queued.model.service_types import (
     TakesNothing,
 )
 from queued.model.task import TaskRecord, Trial, is_final
-from queued.model.times import Duration, Moment, parse_past
+from queued.model.times import Duration, Moment, parse_duration, parse_past
 from queued.model.values import check_integer, check_name, check_pattern, dump_json
 from queued.store import activity, schema, timings
 from queued.store.coordination import blocking, processors
@@ -473,6 +475,13 @@ class Queue:
         with self._producer.borrow(connection) as session:
             database = self._producer.database
             return editing.apply(database, selection, rewrite, dry_run=dry_run, within=session)
+
+    def reload(
+        self, name: str | None = None, *, wait: bool = False, timeout: Duration = "15m"
+    ) -> builtins.list[Reload]:
+        """Ask the live processors, or those of one name, to load new code and settings."""
+        seconds = parse_duration(timeout)
+        return reloading.reload(self._database, name, wait=seconds if wait else None)
 
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""

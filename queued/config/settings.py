@@ -54,6 +54,11 @@ class ProcessorSettings(Section):
         description="How long a worker may take to load the services. After 30 seconds, or at this "
         "limit, an error says where it is stuck.",
     )
+    unknown_service_wait: Seconds | None = Field(
+        None,
+        description="How long a task whose model this processor does not know waits, in its place, "
+        "for a processor that does. Unset, its trial fails at once.",
+    )
     batch_size: Count = Field(
         500,
         description="The most tasks that share a commit. Set it to 1 to commit each separately.",

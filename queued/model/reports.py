@@ -129,7 +129,7 @@ class WaitingFor:
 
     `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
     debounced, children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank,
-    slot, turn, worker.
+    slot, turn, worker, unknown_service.
     """
 
     reason: str
@@ -246,6 +246,20 @@ class Changes:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Reload:
+    """Says what became of the request that one processor reload.
+
+    `state` is asked, loading, reloaded, refused, silent, stopped or skipped.
+    """
+
+    name: str
+    host: str
+    pid: int
+    state: str
+    reason: str | None = None
 
 
 @dataclass

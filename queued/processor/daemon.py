@@ -38,6 +38,7 @@ from queued.processor.pool.guard import GuardProcess
 from queued.processor.pool.pool import Pool
 from queued.processor.pool.requests import TaskRequestHandler
 from queued.processor.release import Release
+from queued.processor.reload_requests import ReloadRequests
 from queued.processor.reloader import ConfigReloader
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
@@ -99,6 +100,10 @@ class Daemon:
         self._heartbeat = Heartbeat(database, self._settings, self._threads.problems)
         self._rescuer = Rescuer(self._heartbeat, self._settings, log, self._on_rescue)
         self._monitor = LeaseMonitor(self._pool, self._guard, self._dispatch, log)
+        self._reload_requests = ReloadRequests(
+            self._heartbeat,
+            lambda on_end: loop.call(partial(self._reloader.reload_on_request, on_end)),
+        )
         self._renewer = LeaseRenewer(
             self._heartbeat,
             self._rescuer,
@@ -272,7 +277,13 @@ class Daemon:
         self._pool.configure(settings.processor, settings.rules)
         self._dispatch.wake()
         if not self._reloader.has_loaded:
-            self._loop.call(lambda: self._threads.repeat("heartbeat", self._renewer.step))
+            self._loop.call(lambda: self._threads.repeat("heartbeat", self._heartbeat_step))
+
+    def _heartbeat_step(self) -> float:
+        """Keep the lease, and then look for a request to reload. The heartbeat thread calls it."""
+        due_at = self._renewer.step() + monotonic()
+        self._reload_requests.check()
+        return max(0, due_at - monotonic())
 
     def _on_lease(self, lease: Lease | None) -> None:
         self._renewer.acknowledged.set()

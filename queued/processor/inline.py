@@ -86,6 +86,7 @@ class Processor:
                 config.processor.model_copy(update={"workers": 0, "batch_size": 1}),
                 self._rules(self._registry),
                 schedules={},
+                models=frozenset(self._registry.options()),
                 shares_rules=config.file is not None,
             )
             database = self._queue._producer.processor_database()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from queued.processor.lock import ProcessorLock
 from queued.processor.pool.handle import WorkerHandle
 from queued.processor.pool.pool import Pool
 from queued.processor.release import Release, worker_checksum
+from queued.processor.reload_requests import OnEnd
 from queued.processor.settings import Options, Settings
 from queued.processor.systemd import Systemd
 from queued.services.registry import with_entry_points
@@ -68,6 +70,7 @@ class ConfigReloader:
         self._systemd = systemd
         self._log = log
         self._candidate: _Candidate | None = None
+        self._on_end: OnEnd | None = None
 
     def load(self, config: Config, release: Release | None = None) -> None:
         """Start a worker that loads the configuration's services. `check` sees how it went."""
@@ -94,6 +97,11 @@ class ConfigReloader:
         except ConfigError as error:
             self._log_refusal(error)
 
+    def reload_on_request(self, on_end: OnEnd) -> None:
+        """Reload, and report how that ends."""
+        self._on_end = on_end
+        self.reload()
+
     def check(self) -> None:
         """Accept or refuse a candidate that has answered. At the start, a refusal is raised."""
         if self._candidate is None:
@@ -107,6 +115,7 @@ class ConfigReloader:
             if worker.declared is None:
                 raise ConfigError(worker.problem)
             settings = _settings(config, self._options, config.rules(worker.declared))
+            settings = replace(settings, models=frozenset(worker.declared))
             with release.entered(self._release):
                 self._apply(config, settings)
         except ConfigError as error:
@@ -126,6 +135,7 @@ class ConfigReloader:
         if self.has_loaded:
             self._log.info("processor reloaded", folder=str(config.folder))
         self.has_loaded = True
+        self._report_end(None)
         self._systemd.say("READY=1")
 
     def _reload_if_replaced(self) -> None:
@@ -162,7 +172,13 @@ class ConfigReloader:
                 "file; set state_dir or database_url to a place outside the releases, and restart",
             )
 
+    def _report_end(self, refusal: str | None) -> None:
+        if self._on_end:
+            self._on_end(refusal)
+        self._on_end = None
+
     def _log_refusal(self, error: ConfigError) -> None:
+        self._report_end(str(error))
         self._log.error("reload failed, so nothing has changed", reason=str(error))
         if self.has_loaded:
             self._systemd.say("READY=1")

@@ -36,6 +36,8 @@ class Settings:
     schedules: Mapping[str, ScheduleSettings]
     # Whether its rules are stored for clients to go by.
     shares_rules: bool = True
+    # The models of the services that it has loaded.
+    models: frozenset[str] = frozenset()
 
     @property
     def is_daemon(self) -> bool:

@@ -19,6 +19,7 @@ from queued.processor.dispatch.rate_limiter import RateLimiter
 from queued.processor.dispatch.read_ahead import ReadAhead, categories_going_on
 from queued.processor.dispatch.rebalancer import Rebalancer
 from queued.processor.dispatch.search import CategorySearch, Scan
+from queued.processor.dispatch.unknown_services import UnknownServices
 from queued.store.coordination import blocking, lanes
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.session import Session
@@ -83,6 +84,7 @@ class Planner:
 
     def __init__(self, contention: LockContention) -> None:
         self._contention = contention
+        self._unknown = UnknownServices()
         self._filter = CategoryFilter()
         self._rules = Rules()
         self._searches: dict[Kind, CategorySearch] = {}
@@ -154,6 +156,8 @@ class Planner:
         self._limiter.begin(transaction, request, owned)
         workers = settings.processor.workers
         if self._rebalancer.rebalance(transaction, owned, workers, request.peers):
+            self.search_again()
+        if self._unknown.take_ended_wait(now):
             self.search_again()
         if self._contention.retry_at <= now:
             self._contention.locked.clear()
@@ -295,6 +299,7 @@ class Planner:
             request.settings.name,
             any_parked=bool(snapshot.parked),
         )
+        ready = self._unknown.cut(transaction, request, ready)
         if not self._contention.skip_locked:
             return ready
         unlocked = candidates.up_to_first_locked(transaction, ready)
@@ -367,7 +372,7 @@ class Planner:
             self._rebalancer.next_at,
             *(search.resumes_at(now) for search in self._searches.values()),
         ]
-        instants = [*waits, self._filter.opens_at, self._contention.retry_at]
+        instants = [*waits, self._filter.opens_at, self._contention.retry_at, self._unknown.next_at]
         if not has_reopened:
             instants.append(reopens)
         if packed.needs_retry:

@@ -128,7 +128,7 @@ class Heartbeat:
         return self.lease
 
     def _store_renewal(self, lease: Lease, settings: Settings) -> bool:
-        with self.connection.transaction(self._options(lease)) as session:
+        with self.connection.transaction(self.brief_options(lease)) as session:
             is_ours = processors.renew(session, lease.id, lease.seconds)
             if is_ours and settings is not self._stored_settings:
                 processors.describe(session, lease.id, _info(settings, lease.token), settings.rules)
@@ -142,11 +142,11 @@ class Heartbeat:
         current = self.problems.current, Slots(self.slots_in_use, self._settings().slots)
         if lease and current != self._published:
             with contextlib.suppress(DatabaseError):
-                with self.connection.transaction(self._options(lease)) as session:
+                with self.connection.transaction(self.brief_options(lease)) as session:
                     problems.publish(session, lease.id, *current)
                 self._published = current
 
-    def _options(self, lease: Lease) -> TransactionOptions:
+    def brief_options(self, lease: Lease) -> TransactionOptions:
         """Return options that wait so briefly for a lock that the next renewal is still in time."""
         return lease.transaction_options(lock_wait=min(LOCK_WAIT, self.interval / 2))
 

@@ -21,7 +21,7 @@ from queued.model.errors import LeaseLost
 from queued.model.execution import Outcome
 from queued.model.rules import Rules
 from queued.store.backends.base import Backend, Upsert
-from queued.store.coordination import problems
+from queued.store.coordination import problems, reloads
 from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
@@ -171,6 +171,7 @@ def unregister(session: Session, processor: int, *, only_if_expired: bool) -> Ru
     session.run(_FENCE, processor=processor)
     session.run(_UNREGISTER, processor=processor)
     problems.publish(session, processor, [])
+    reloads.forget(session, processor)
     return Rules.from_json(rules)
 
 

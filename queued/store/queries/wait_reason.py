@@ -11,7 +11,7 @@ from queued.model.patterns import matches, open_spans
 from queued.model.reports import Problem, WaitingFor
 from queued.model.rules import Rules
 from queued.model.task import is_final
-from queued.store.coordination import blocking, lanes, problems, processors
+from queued.store.coordination import blocking, lanes, problems, processors, unknown_services
 from queued.store.coordination.processors import ProcessorRow
 from queued.store.expressions import in_list, json_list
 from queued.store.queries.limit_reason import limit_waits
@@ -35,6 +35,9 @@ class _Task(NamedTuple):
     run_at: float | None
     holder: int | None
     processor_id: str | None
+    created: float
+    due: float | None
+    number_of_trials: int
     claim: int | None
 
 
@@ -60,6 +63,7 @@ def waiting_for(session: Session, rules: Rules, task_id: int) -> WaitingFor | No
         or diagnosis.category()
         or diagnosis.stalled()
         or diagnosis.processor()
+        or diagnosis.unknown_service()
         or diagnosis.backlog()
     )
 
@@ -132,6 +136,17 @@ class _WaitDiagnosis:
             return None
         message = "no live processor serves this category; start `queue processor`"
         return WaitingFor("no_processor", message)
+
+    def unknown_service(self) -> WaitingFor | None:
+        task = self.task
+        if (wait := unknown_services.read(self.session).get(task.model)) is None:
+            return None
+        ends_at = wait.ends_at(task.due or task.created, task.number_of_trials)
+        theirs = (processors.rules_of(self.session, each.id) for each in self.serving)
+        if ends_at <= self.now or any(rules and task.model in rules.services for rules in theirs):
+            return None
+        words = f'no processor knows "{task.model}" yet; it waits for one until'
+        return _until("unknown_service", words, ends_at)
 
     def backlog(self) -> WaitingFor:
         running = sorted(_Task(*row) for row in self.session.rows(_CLAIMED, category=self.name))
