@@ -553,6 +553,29 @@ class Queue:
             self._producer.notifier.committed()
         return changes
 
+    def _list_within(
+        self, seconds: float, limit: int, newest_first: bool, filters: Filters
+    ) -> tuple[builtins.list[TaskRecord], int | None]:
+        """List tasks briefly for the dashboard. See `scanning.search_within` for the id."""
+        wanted = Selection.of(**filters)
+        with self._database.session() as session:
+            found, reached = scanning.search_within(
+                session, wanted, seconds, limit, newest_first=newest_first
+            )
+            tasks = search.tasks(session, found, limit, newest_first=newest_first, brief=True)
+        return tasks, reached
+
+    def _replace_payload(
+        self, task_id: int, payload: str, *, checksum: str, statuses: tuple[str, ...]
+    ) -> bool:
+        """Store a payload from the dashboard, if the task still has the one that was shown."""
+
+        def rewrite(stored: str | None) -> str | None:
+            return payload if editing.checksum(stored) == checksum else None
+
+        selection = Selection(ids=(task_id,), statuses=statuses)
+        return bool(editing.apply(self._database, selection, rewrite, dry_run=False))
+
     def _is_final(self, task_id: int) -> bool:
         check_id(task_id)
         with self._database.session() as session:

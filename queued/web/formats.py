@@ -8,7 +8,7 @@ import humanize
 
 from queued import timeline
 from queued.formatting import counted, first_line, printable, relative, replace_invalid, utc
-from queued.model.exact_numbers import load_marked, unmarked
+from queued.model.exact_numbers import dumps, load_marked, unmarked
 from queued.model.patterns import exactly
 
 
@@ -66,6 +66,10 @@ def whole_document(stored: str) -> str:
     return text
 
 
+def old_payload(value: object) -> str:
+    return value if isinstance(value, str) else dumps(value, ensure_ascii=False, indent=2)
+
+
 def visible(value: object) -> object:
     """Escape characters that would hide or reorder text on a page, or cannot be encoded."""
     if isinstance(value, str) and not hasattr(value, "__html__"):
@@ -74,6 +78,7 @@ def visible(value: object) -> object:
 
 
 FILTERS = {
+    "old_payload": old_payload,
     "amount": amount,
     "around_commands": around_commands,
     "counted": counted,

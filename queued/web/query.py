@@ -14,6 +14,7 @@ LABELS = {
     "status": "Status",
     "category": "Category",
     "model": "Service",
+    "payload": "Payload",
     "error_type": "Error type",
     "error": "Error contains",
     "parent": "Parent id",
@@ -40,6 +41,8 @@ def read_filters(*others: str) -> Filters:
         # Our own forms give an instant on the database's clock, which may be ahead of this one.
         with suppress(ValueError):
             filters["unchanged_since"] = datetime.fromisoformat(filters["unchanged_since"])
+    if "payload" in filters:
+        filters["payload"] = list(filter(None, request.args.getlist("payload")))
     given = ",".join(request.args.getlist("status")).split(",")
     if statuses := [Status.parse(name) for name in given if name]:
         filters["status"] = statuses

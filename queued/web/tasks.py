@@ -1,8 +1,9 @@
 """Serves the list of tasks, and the page of one task."""
 
+import re
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
@@ -15,6 +16,8 @@ from queued.web.query import LABELS, read_filters, read_id
 
 PAGE_SIZE = 50
 LARGEST_PAGE = 200
+# One request searches payloads for this long. The browser asks for more while anyone is waiting.
+SEARCH_SECONDS = 2.0
 SHOWN_CHARACTERS = 20_000
 SHOWN_TRIALS = 20
 SHOWN_CHECKPOINTS = 100
@@ -29,10 +32,12 @@ class Page(NamedTuple):
     tasks: list[TaskRecord]
     has_newer: bool
     has_older: bool
+    # The address at which a search by payload goes on, if its time has run out.
+    go_on: str | None = None
 
 
 @blueprint.get("")
-def search() -> tuple[str, int]:
+def search() -> tuple[str, int, dict[str, str]]:
     # As typed, so that a filter that is refused stays in the form.
     query = {name: text for name in LABELS if (text := request.args.get(name))}
     page = None
@@ -40,6 +45,8 @@ def search() -> tuple[str, int]:
     problem = None
     try:
         filters = read_filters("limit")
+        if len(list(filters.get("payload") or ())) > 1:
+            raise InvalidInput("give one payload filter here; `queue list` takes several")
         if "status" in query:
             query["status"] = ",".join(filters.get("status") or ())
         page = _page(filters, _page_size())
@@ -48,7 +55,8 @@ def search() -> tuple[str, int]:
     html = render_template(
         "tasks.html", query=query, labels=LABELS, page=page, problem=problem, read_at=read_at
     )
-    return html, 400 if problem else 200
+    headers = {"Refresh": f"0; url={page.go_on}"} if page and page.go_on and not page.tasks else {}
+    return html, 400 if problem else 200, headers
 
 
 def _page_size() -> int:
@@ -61,17 +69,32 @@ def _page_size() -> int:
 def _page(filters: Filters, size: int) -> Page:
     """Read one page. Paging is by id, so a deep page is as cheap as the first, and none shifts."""
     towards_newer = "after" in filters
-    found = queue().list(limit=size + 1, newest_first=not towards_newer, brief=True, **filters)
+    found, reached = queue()._list_within(SEARCH_SECONDS, size + 1, not towards_newer, filters)
+    go_on = None
+    if reached is not None:
+        arguments: dict[str, Any] = request.args.to_dict(flat=False)
+        arguments["after" if towards_newer else "before"] = reached
+        go_on = url_for(".search", **arguments)
     tasks = found[:size]
     has_more = len(found) > size
     if towards_newer:
-        return Page(tasks[::-1], has_newer=has_more, has_older=True)
-    return Page(tasks, has_newer="before" in filters, has_older=has_more)
+        return Page(tasks[::-1], has_newer=has_more, has_older=True, go_on=go_on)
+    return Page(tasks, has_newer="before" in filters, has_older=has_more, go_on=go_on)
 
 
 @blueprint.get("/find")
 def find() -> Response:
-    return make_response(redirect(url_for(".show", task_id=read_id(request.args.get("id", "")))))
+    """Lead from the search box to a task, to a category, or to the tasks with a value."""
+    text = request.args.get("q", "").strip()
+    if not text:
+        address = url_for(".show", task_id=read_id(request.args.get("id", "")))
+    elif re.fullmatch(r"#?[0-9]{1,18}", text):
+        address = url_for(".show", task_id=read_id(text))
+    elif "=" in text:
+        address = url_for(".search", payload=text)
+    else:
+        address = url_for(".search", category=text)
+    return make_response(redirect(address))
 
 
 @blueprint.get("/<int:task_id>")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from itertools import chain, islice
+from time import monotonic
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Text, and_, bindparam, func, literal, null, or_, select, true
@@ -105,6 +106,26 @@ def without_payload(
         return selection
     found = matching_ids(session, selection, *also, newest_first=newest_first)
     return replace(selection, ids=tuple(islice(found, limit)), payload=None)
+
+
+def search_within(
+    session: Session, selection: Selection, seconds: float, limit: int, *, newest_first: bool
+) -> tuple[Selection, int | None]:
+    """Do as `without_payload` does, but stop after about so many seconds.
+
+    It also returns the id up to which it has looked, if the time ran out.
+    """
+    if selection.payload is None:
+        return selection, None
+    give_up = monotonic() + seconds
+    ids: list[int] = []
+    reached = None
+    for step in steps(session, selection, newest_first=newest_first):
+        ids += step.ids
+        reached = step.reached if len(ids) < limit else None
+        if reached is None or monotonic() >= give_up:
+            break
+    return replace(selection, ids=tuple(ids), payload=None), reached
 
 
 def count(session: Session, selection: Selection) -> int:
