@@ -86,8 +86,7 @@ class Overview:
             for category in categories:
                 pattern = category.pattern or self.rules.category(category.name).pattern
                 by_pattern[pattern or OTHER].append(category)
-            labels = {*self.rules.categories, OTHER, *by_pattern}
-            groups = [(label, by_pattern[label]) for label in labels]
+            groups = list(by_pattern.items())
         else:
             groups = _folded(categories, within) if fold else [(c.name, [c]) for c in categories]
         return [self._line(name, group) for name, group in sorted(groups, key=lambda g: g[0])]
@@ -152,8 +151,6 @@ class Overview:
         return name in self.held or self._is_paused(name) or bool(closed)
 
     def _line(self, label: str, group: Sequence[CategoryCounts]) -> CategoryStatus:
-        if not group:
-            return CategoryStatus(label, 0, dict.fromkeys(map(str, Status), 0), None, 0, 0, None)
         names, *counts, _, due_since, members, _ = zip(*group, strict=True)
         size = _size(group) if any(members) else len(names)
         paused = sum(map(self._is_paused, names)) if self.pauses else 0

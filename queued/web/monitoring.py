@@ -16,7 +16,9 @@ from prometheus_client.core import (
 
 from queued.model.errors import QueuedError
 from queued.model.histogram import BOUNDS
+from queued.model.overview import OTHER
 from queued.model.reports import Activity, CategoryStatus, ProcessorStatus, ServiceTimings
+from queued.model.task import Status
 from queued.web.context import cached, check_database, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,7 +41,7 @@ def health() -> Response:
 def metrics() -> Response:
     status = cached("metrics", lambda: queue().status(fold="configured")).value
     collector = _Collector(
-        status.categories,
+        _with_empty_lines(status.categories),
         queue().totals(),
         queue().timings(),
         queue().processors(),
@@ -47,6 +49,13 @@ def metrics() -> Response:
         status.finished_as_of,
     )
     return Response(generate_latest(collector), content_type=_TEXT_FORMAT)
+
+
+def _with_empty_lines(lines: list[CategoryStatus]) -> list[CategoryStatus]:
+    """Add the configured categories that have no task, so that their series are 0, not missing."""
+    missing = {*queue()._rules().categories, OTHER} - {line.run_category for line in lines}
+    zeros = dict.fromkeys(map(str, Status), 0)
+    return lines + [CategoryStatus(name, 0, zeros, None, 0, 0, None) for name in sorted(missing)]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Failed children, cancels, deadlines and retries in a tree, and the cleanup that follows."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.trees.forest import hooked, plain
@@ -169,7 +171,8 @@ def test_a_child_replayed_alone_never_reopens_a_final_ancestor(forest):
     forest.queue.retry(before["bad"].id)
     after = forest.settle()
 
-    assert (after["bad"].status, after["root"]) == ("Complete", before["root"])
+    assert after["bad"].status == "Complete"
+    assert after["root"] == replace(before["root"], child_failed=False)
     assert forest.steps() == ["root", "bad", "root cleanup", "bad"]
 
 
