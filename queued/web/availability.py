@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 from queued.client.queue import Queue
 from queued.model.errors import DatabaseError
+from queued.store.external.hosted_database import BorrowedDatabase
 
 PATIENCE = 4.0
 # The first probe may have to create the tables.
@@ -31,6 +32,10 @@ class Availability:
         """Raise the database's error, or one that says that it is silent."""
         if self._queue._producer.database.is_borrowed:
             return  # On another thread, the framework would open a connection and not close it.
+        if isinstance(self._queue._producer.database, BorrowedDatabase):
+            # A framework's connection belongs to the request's thread, and so do its time limits.
+            self._read()
+            return
         probe, give_up_at = self._current_probe()
         try:
             probe.result(max(0, give_up_at - time.monotonic()))
@@ -54,9 +59,12 @@ class Availability:
             threading.Thread(target=self._run, args=[probe], name="probe", daemon=True).start()
             return probe, self._give_up_at
 
+    def _read(self) -> None:
+        self._queue.list(limit=1, newest_first=True, brief=True)
+
     def _run(self, probe: Future[None]) -> None:
         try:
-            self._queue.list(limit=1, newest_first=True, brief=True)
+            self._read()
         except Exception as error:
             probe.set_exception(error)
         else:
