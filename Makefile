@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(CURDIR)/.venv/bin
 QUEUE := "$(BIN)/queue" --config examples/shop/queued.toml
 
-.PHONY: demo test test-fast lint chaos bench
+.PHONY: demo test test-fast lint docs chaos bench
 
 # The shop keeps to its own SQLite file, whatever database the shell points at.
 unexport QUEUED_DATABASE_URL
@@ -34,6 +34,10 @@ lint: .venv/installed-lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# The manual as a site, in site/. A broken link, or a page that the navigation lacks, fails it.
+docs: .venv/installed-docs
+	.venv/bin/mkdocs build --strict
+
 chaos: .venv/installed-test
 	.venv/bin/python -m compileall -q queued
 	.venv/bin/python -m tests.chaos $(ARGS)
@@ -50,6 +54,10 @@ bench: .venv/installed-test
 
 .venv/installed-test: pyproject.toml | .venv/bin/pip
 	.venv/bin/pip install --quiet --editable '.[test]'
+	@touch $@
+
+.venv/installed-docs: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable '.[docs]'
 	@touch $@
 
 # mypy reads the optional dependencies' types too.

@@ -108,14 +108,17 @@ def test_the_example_ships_an_order_and_a_refused_one_leaves_no_task(example, da
 
 def test_the_manual_leads_from_the_old_table_to_finished_tasks(project):
     require_program("php")
-    page = "from-php-queues.md"
     rows = [{"model": r"App\Label", "payload": json.dumps({"order": n})} for n in (6, 7, 8)]
     create_flat_table(project, [rows[0] | {"status": "Complete"}, *rows[1:]])
     project.env |= {"DATABASE_URL": project.database_url, "PDO_DSN": dsn(project.database_url)}
 
-    save_files(project, page)
-    for block in blocks(page, language="console"):
-        run_console(project, block)
+    page = blocks("php.md")
+    start = [block.heading for block in page].index("Moving from another table queue")
+    for block in page[start:]:
+        if block.file:
+            project.write(block.file, block.text)
+        elif block.language == "console":
+            run_console(project, block)
 
     project.drain("--action=runQueues")
     results = sorted((task["id"], task["result"]) for task in project.report("list"))
