@@ -27,6 +27,7 @@ nav:
   - Write tasks:
       - services.md
       - categories.md
+      - schedules.md
       - limits.md
       - debouncing.md
       - trees.md

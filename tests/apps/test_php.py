@@ -10,7 +10,7 @@ from sqlalchemy import make_url
 
 from queued import Fail, Snooze, testing
 from queued.services.command import Command, CommandFailed
-from tests.support.manual import blocks, run_console, save_files, stale_excerpts
+from tests.support.manual import blocks, run_console, stale_excerpts
 from tests.support.old_tables import create_flat_table, create_tree_table
 from tests.support.programs import require_program
 from tests.support.project import REPOSITORY

@@ -24,6 +24,6 @@ def test_the_debouncing_examples_run(project):
 
 
 def test_the_stored_schedule_example_runs(project):
-    [example] = blocks("categories.md", "Stored schedules", "python")
+    [example] = blocks("schedules.md", "Stored schedules", "python")
 
     run_python(project, "import queued", "queue = queued.Queue.from_config()", example.text)

@@ -34,7 +34,15 @@ def test_the_readme_links_to_every_page():
     assert {REPOSITORY / target for target, _ in links(README)} >= set(PAGES)
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_the_overview_links_to_every_page():
+    overview = REPOSITORY / "docs" / "index.md"
+
+    assert {overview.parent / target for target, _ in links(overview)} >= set(PAGES) - {overview}
+
+
+@pytest.mark.parametrize(
+    "page", [README, REPOSITORY / "CHANGELOG.md", *PAGES], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         file = page.parent / (target or page.name)
