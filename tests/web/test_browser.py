@@ -232,3 +232,21 @@ def test_an_outage_shows_its_cause_and_the_age_and_ends_by_itself(project, brows
         expect(late.locator("h1")).to_have_text("Tasks")
         expect(early.locator("#live")).to_have_text("Live")
         expect(early.locator("#stale")).to_be_hidden()
+
+
+def test_a_task_is_found_edited_and_retried_by_keyboard_on_a_phone(module_project, page, url):
+    task_id = add_failed(module_project, "repair", payload={"order_id": 18423, "note": MARKUP})
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(url)
+    page.get_by_label("Search by id").fill("order_id=18423")
+    page.keyboard.press("Enter")
+    page.get_by_role("link", name=f"#{task_id}", exact=True).press("Enter")
+    page.get_by_role("link", name="Edit and retry").press("Enter")
+    box = page.get_by_label("Payload, as JSON")
+    box.fill(box.input_value().replace("order_id", "order"))
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    tab_to(page, "Save and retry")
+    page.keyboard.press("Enter")
+    expect(page.locator("#old-payloads")).to_contain_text("order_id")
+    task = module_project.queue.get(task_id)
+    assert (task.status, task.payload) == ("Pending", {"order": 18423, "note": MARKUP})
