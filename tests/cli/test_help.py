@@ -56,7 +56,7 @@ def test_a_misspelt_command_gets_the_near_match(project):
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("re", ["retry", "resume"]),
+        ("re", ["retry", "resume", "reload"]),
         ("list --status p", ["Pending", "Processing"]),
         ("add ec", ["echo"]),
         ("pause o", ["order:*"]),
