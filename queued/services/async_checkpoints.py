@@ -4,21 +4,34 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from queued.model.checkpoints import SIGNAL, SLEEP, Answer, Record
 from queued.model.requests import CheckpointRequest, ReadCheckpoints
 from queued.model.times import Duration, Moment
+from queued.services.awaiting import Watched
 from queued.services.checkpoints import Checkpoints, Operation, outcome_of_wait
 from queued.services.framework import sync_caller
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # A coroutine that has ended one checkpoint begins its next within this many turns of the loop.
 _TURNS_TO_GO_ON = 10
+
+
+def _must_be_awaited(method: Method) -> Method:
+    """Make a forgotten `await` fail the task, which would otherwise go on as if it had waited."""
+
+    @wraps(method)
+    def watched(self: "AsyncCheckpoints", /, *args: Any, **kwargs: Any) -> Watched:
+        on_dropped = partial(self._checkpoints.not_awaited.append, method.__name__)
+        return Watched(method(self, *args, **kwargs), on_dropped)
+
+    return cast(Method, watched)
 
 
 class AsyncCheckpoints:
@@ -45,6 +58,7 @@ class AsyncCheckpoints:
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
 
+    @_must_be_awaited
     async def checkpoint(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -60,10 +74,12 @@ class AsyncCheckpoints:
                 text = await self._run(checkpoints.save(name, value, monotonic() - began))
         return checkpoints.rebuilt(name, read, text)
 
+    @_must_be_awaited
     async def sleep(self, name: str, duration: Duration | Moment) -> None:
         """Do as `Task.sleep`."""
         await self._wait(SLEEP, name, duration)
 
+    @_must_be_awaited
     async def wait_for(self, signal: str, timeout: Duration | Moment | None = None) -> Any:
         """Do as `Task.wait_for`."""
         return await self._wait(SIGNAL, signal, timeout)

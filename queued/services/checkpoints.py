@@ -64,6 +64,8 @@ class Checkpoints:
         self.context = context
         # What must end this run, whatever the service does about it.
         self.ending: BaseException | None = None
+        # The methods of `task.aio` whose coroutines were dropped without `await`.
+        self.not_awaited: list[str] = []
         self._step = context.row.phase
         self._lock = Lock()
         self._records: dict[Key, Record] | None = None
@@ -108,6 +110,8 @@ class Checkpoints:
     def final_error(self, raised: BaseException | None) -> BaseException | None:
         """Return what the run has ended with, given what its service raised."""
         ending = self.ending
+        if ending is None and raised is None and self.not_awaited:
+            return _not_awaited(self.not_awaited[0])
         if not isinstance(ending, Suspended):
             return ending or raised
         if raised is None:
@@ -276,6 +280,9 @@ class Checkpoints:
         if self._step == CLEANUP:
             raise CheckpointError(f"cleanup cannot use task.{member}; add a task for that work")
         if (ending := self.ending) is None:
+            # An exception on its way out drops coroutines too, and must keep its own outcome.
+            if self.not_awaited and sys.exception() is None:
+                self._end(_not_awaited(self.not_awaited[0]))
             return
         if isinstance(ending, Suspended):
             # A `finally` block may come here while the suspension is on its way out.
@@ -323,6 +330,13 @@ def _seconds_or_instant(limit: Any) -> tuple[float | None, float | None]:
         if not has_year:
             raise
     return None, parse_instant(limit).timestamp()
+
+
+def _not_awaited(member: str) -> CheckpointError:
+    return CheckpointError(
+        f"task.aio.{member} was called without await, so it did nothing; "
+        f"write await task.aio.{member}(...)"
+    )
 
 
 def _swallowed(suspension: Suspended) -> CheckpointError:

@@ -180,6 +180,17 @@ def test_results_are_rebuilt_by_their_annotations():
     assert len(testing.run(service).checkpoints) == 7
 
 
+def test_a_coroutine_that_is_awaited_later_or_cancelled_is_not_forgotten():
+    async def service():
+        aio = current_task().aio
+        later = aio.checkpoint("later", int, "2")
+        asyncio.create_task(aio.wait_for("never")).cancel()
+        await asyncio.sleep(0)
+        return [await aio.checkpoint("first", int, "1"), await later]
+
+    assert testing.run(service).result == [1, 2]
+
+
 def test_a_name_whose_function_raised_may_be_used_again():
     def service():
         with contextlib.suppress(ValueError):
@@ -214,6 +225,16 @@ def catch_the_error(task):
         task.checkpoint("a", object)
 
 
+async def forget_await(task):
+    task.aio.wait_for("paid")
+    await task.aio.checkpoint("ship", pytest.fail, "it went on without the signal")
+
+
+async def forget_the_last_await(task):
+    charge = task.aio.checkpoint("charge", int)
+    return bool(charge)
+
+
 async def gather_exceptions(task):
     await asyncio.gather(task.aio.wait_for("go"), return_exceptions=True)
 
@@ -239,9 +260,12 @@ async def gather_exceptions(task):
         (lambda t: t.sleep("a", datetime(2030, 1, 1)), "has no time zone"),
         (swallow_and_go_on, "was swallowed"),
         (gather_exceptions, "was swallowed"),
+        (forget_await, "wait_for was called without await"),
+        (forget_the_last_await, "checkpoint was called without await"),
         (catch_the_error, "has no JSON form"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_misuse_says_what_to_change(misuse, words, monkeypatch):
     monkeypatch.setattr(checkpoints, "MAX_RECORDS", 5)
     monkeypatch.setattr(checkpoints, "MAX_RECORDED_BYTES", 3500)
