@@ -105,6 +105,18 @@ def test_any_folder_holds_its_own_database(tmp_path, folder, url, file):
             assert second.count() == 1
 
 
+@pytest.mark.servers_only
+def test_the_url_of_a_symfony_application_works_as_it_is(project):
+    url = sqlalchemy.make_url(project.database_url)
+    url = url.update_query_dict({"serverVersion": "10.11.2-MariaDB", "charset": "utf8"})
+    project.configure(database_url=url.render_as_string(hide_password=False))
+    task_id = project.queue.add("echo", run_category="🙂")
+
+    assert [(task["id"], task["run_category"]) for task in project.report("list")] == [
+        (task_id, "🙂")
+    ]
+
+
 def add_through(engine):
     async def main():
         async with AsyncQueue(engine) as queue, engine.begin() as connection:

@@ -65,6 +65,9 @@ def parse_url(given: str | URL, setting: str = "database_url") -> URL:
         entry = BACKENDS[dialect_named(scheme)]
         url = given if isinstance(given, URL) else resolve_name(entry.url_reader)(given)
         url = url.set(drivername=entry.other_drivers.get(driver, entry.drivername))
+        url = url.difference_update_query(
+            ["serverVersion"]
+        )  # Symfony's URLs have it, for Doctrine.
     except (ArgumentError, KeyError, ValueError):
         url = None
     # The URL is not repeated: a password in it may not be recognised as one.

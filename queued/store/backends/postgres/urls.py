@@ -60,6 +60,7 @@ def read_url(text: str) -> URL:
 def connection_options(url: URL) -> dict[str, Any]:
     """Turn a URL into libpq's keywords."""
     query = dict(url.query)
+    query.pop("charset", None)  # Symfony's URLs have it, and libpq does not know it.
     # libpq pairs lists of hosts and ports by itself, and allows one port for all.
     has_list = any("," in query.get(key, "") for key in ("host", "port"))
     as_given = {key: query.pop(key) for key in ("host", "port") if has_list and key in query}
