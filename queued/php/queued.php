@@ -27,6 +27,30 @@ class Snooze extends \RuntimeException
     }
 }
 
+/** Says what to do when queued's tables are not where `Queue` looks for them. */
+final class TablesMissing extends \PDOException
+{
+    /** The SQLSTATEs of an unknown table or column, on MySQL and on PostgreSQL. */
+    private const STATES = ['42S02', '42S22', '42P01', '42703'];
+    private const ON_SQLITE = '/no such table|has no column named/';
+
+    /** Return the error with the remedy added, or as it is if it has another cause. */
+    public static function explain(\PDOException $error): \PDOException
+    {
+        $message = $error->getMessage();
+        if (!in_array($error->getCode(), self::STATES, true) && !preg_match(self::ON_SQLITE, $message)) {
+            return $error;
+        }
+        $explained = new self(
+            "$message; run `queue db upgrade` on this database, and if queued.toml has a schema, "
+            . "give it here too, as in new Queued\\Queue(\$pdo, schema: 'queued')"
+        );
+        $explained->code = $error->getCode();
+        $explained->errorInfo = $error->errorInfo;
+        return $explained;
+    }
+}
+
 /** Adds tasks on the application's own connection, and so within its transaction. */
 final class Queue
 {
@@ -101,6 +125,8 @@ final class Queue
                 $id = $this->insert($values) ?: $this->holderOf($values['unique_key']);
             } while (!$id);
             return $id;
+        } catch (\PDOException $error) {
+            throw TablesMissing::explain($error);
         } finally {
             $this->pdo->setAttribute(\PDO::ATTR_ERRMODE, $errorMode);
         }

@@ -222,6 +222,19 @@ def test_add_finds_the_tables_in_their_schema(produce, project):
     assert [task.id for task in testing.drain(project.queue)] == [task_id] == [again]
 
 
+def test_add_says_what_to_do_when_the_tables_are_missing(produce, project):
+    url = make_url(project.database_url)
+    name = "queued" if url.get_backend_name() == "sqlite" else url.database
+    said = produce(
+        "try { $queue->add('echo'); } catch (PDOException $error) {"
+        "$said = [$error->getMessage(), $error->getCode(), $error->errorInfo[0]]; }",
+        f"schema: '{name}_none'",
+    )
+
+    assert "run `queue db upgrade`" in said[0]
+    assert said[1] == said[2]
+
+
 def test_add_refuses_what_cannot_be_stored(produce, queue):
     said = produce(r"""
         $pdo->setAttribute(PDO::ATTR_ERRMODE, PDO::ERRMODE_SILENT);
