@@ -75,7 +75,11 @@ class App:
     def configuration_hint(self) -> str | None:
         from queued.config.loading import overlooked_file
 
-        if self.config.file or not (meant := overlooked_file()):
+        if self.config.file:
+            return None
+        if os.path.isfile("manage.py") and not self.config.database_url:
+            return "Django's settings are not read; for its queue, run `python manage.py queue`"
+        if not (meant := overlooked_file()):
             return None
         return f"{meant} is not read, only a queued.toml in the current folder; give it to --config"
 

@@ -116,6 +116,14 @@ def test_a_misnamed_file_is_pointed_out(project):
     assert "queue.toml is not read" in project.invoke("doctor").stdout
 
 
+def test_the_plain_command_in_a_django_project_points_to_manage_py(project):
+    project.config_file.unlink()
+    project.write("manage.py", "")
+
+    assert "run `python manage.py queue`" in project.invoke("status").stderr
+    assert "run `python manage.py queue`" in project.invoke("doctor").stdout
+
+
 def test_another_programs_config_toml_can_be_stepped_around(project):
     project.config_file.unlink()
     project.write("config.toml", 'title = "My site"')
