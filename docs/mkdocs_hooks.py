@@ -6,6 +6,7 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
+CODE = re.compile(r"`[^`\n]+`")
 LINK_OUT_OF_DOCS = re.compile(r"\[([^\]]+)\]\(\.\./([^)]+)\)")
 
 
@@ -18,6 +19,8 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, **context):
     """Replace each link to another file of the repository with its path, as the site lacks it."""
+    # In a table's code, GitHub needs a pipe escaped, and MkDocs would show the backslash.
+    markdown = CODE.sub(lambda code: code[0].replace("\\|", "|"), markdown)
     markdown = markdown.replace("](../CHANGELOG.md)", "](changelog.md)")
     return LINK_OUT_OF_DOCS.sub(_name_the_path, markdown)
 
