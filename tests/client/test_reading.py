@@ -26,6 +26,7 @@ def names(project, queue):
     project.sql(f"UPDATE queue SET created = '2020-01-01' WHERE id <= {ids['paper']}")
     project.sql(f"UPDATE queue SET finished = CURRENT_TIMESTAMP WHERE id = {ids['paper']}")
     project.sql(f"UPDATE queue SET run_at = '2100-01-01' WHERE id = {ids['ink']}")
+    project.sql(f"UPDATE queue SET last_processed = '2099-01-01' WHERE id = {ids['ink']}")
     project.sql(f"UPDATE queue SET parent_id = {ids['old']} WHERE id = {ids['child']}")
     return ids
 

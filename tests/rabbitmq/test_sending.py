@@ -132,7 +132,7 @@ def test_what_a_full_queue_refuses_is_kept_and_sent_later(project, peer, start_b
     assert sorted(message.body["n"] for message in first_copies(received)) == list(range(10))
 
 
-@pytest.mark.servers_only
+@pytest.mark.postgresql_only
 def test_a_stop_ends_although_others_keep_adding(project, peer, start_bridge):
     received = peer.subscribe()
     bridge = start_bridge().bridge

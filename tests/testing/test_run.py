@@ -155,7 +155,8 @@ def test_a_wrong_call_names_its_cause(target, options, message):
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda task: task.add_child(Greeter), "model must be text"),
+        (lambda task: task.add_child(7), "model must be text"),
+        (lambda task: task.add_child(Greeter), "not decorated with @service"),
         (lambda task: task.add_child("a", {"n": float("nan")}), "NaN"),
         (lambda task: task.add_child("a", delay=1, run_at="2030-01-01T00:00Z"), "not both"),
         (lambda task: task.update_meta(1, "one"), "must be text"),

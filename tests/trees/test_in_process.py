@@ -129,7 +129,7 @@ def test_two_last_children_that_end_together_wake_their_parent_once(local_queue,
             assert (parent.status, parent.result, processor.get_task()) == ("Complete", 2, None)
 
 
-@pytest.mark.servers_only
+@pytest.mark.postgresql_only
 def test_so_do_two_whose_transactions_are_open_at_once(project, local_queue, two_last_children):
     waiting = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
     waiting += " AND wait_event_type = 'Lock'"

@@ -1,6 +1,7 @@
 """The upgrade itself: its result, its script, and what happens beside it or cuts it short."""
 
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from queued.store.migrations import additions
 from queued.store.migrations.steps import Step
 from tests.support.assertions import assert_clear_message
 from tests.support.old_tables import create_flat_table
+from tests.support.programs import require_program
 from tests.support.project import Project
 from tests.support.released import released
 from tests.support.waiting import wait_until
@@ -92,6 +94,11 @@ def upgrade(store):
 
 
 def run_script(project, script):
+    if project.database_url.startswith("postgresql"):
+        # As an administrator would: psql sends each statement by itself.
+        command = [require_program("psql"), "-X", "-v", "ON_ERROR_STOP=1", project.database_url]
+        subprocess.run(command, input=script, text=True, check=True, capture_output=True)
+        return
     with project.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         driver = connection.connection.driver_connection
         getattr(driver, "executescript", driver.execute)(script)
