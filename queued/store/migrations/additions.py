@@ -30,6 +30,8 @@ def steps(target: Target) -> list[Step]:
 
 def _add_allowances(target: Target) -> list[Step]:
     """Return the steps for `per` and `running` in `[limits]`."""
+    # Both tables are small. Indexing them concurrently would wait for every open transaction.
+    small = target._replace(in_use=False)
     found = []
     for table, column, kind in (
         ("queue_limits", "idle_at", Kind.NUMBER),
@@ -41,10 +43,8 @@ def _add_allowances(target: Target) -> list[Step]:
         )
         # MySQL has no partial index, so every lane would pay for one. The table stays small there.
         if not (target.is_mysql and table == "queue_lanes"):
-            statements = create_index(target, table, index, [column], f"{column} IS NOT NULL")
-            found.append(
-                Step(VERSION, f"create {index}", statements, target.indexes_in_transaction)
-            )
+            statements = create_index(small, table, index, [column], f"{column} IS NOT NULL")
+            found.append(Step(VERSION, f"create {index}", statements))
     return found
 
 
