@@ -97,7 +97,7 @@ def test_the_manual_names_every_key_of_each_report(project):
     for command in map(str.split, commands.split(",")):
         report = project.report(*command)
 
-        name = " ".join(command).partition(" --")[0]
+        name = "db upgrade" if command[0] == "db" else command[0]
         [row] = re.findall(rf"^\| `{name}`.*", page, re.MULTILINE)
         keys = report[0] if isinstance(report, list) else report
         assert [key for key in keys if f"`{key}`" not in row] == [], command

@@ -40,7 +40,7 @@ def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
     queue.add_many({"model": "shop.notify", "run_category": "mail"} for _ in range(900))
     queue.add_many({"model": model, **order} for model in ("shop.notify", "shop.label"))
     # A failure takes a commit, so only the two examples really fail. The rest are made to match.
-    failed = "UPDATE queue SET status = 'Error', number_of_trials = 1, finished = now(), "
+    failed = "UPDATE queue SET status = 'Error', number_of_trials = 1, finished = created, "
     project.sql(
         failed + "error_type = 'ConnectionError', error = 'carrier', holds = true WHERE id < 3099"
     )

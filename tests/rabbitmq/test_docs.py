@@ -35,9 +35,11 @@ def test_an_order_goes_through_the_examples(tmp_path, peer):
     assert json.loads(shown.text) | {"time": None} == received[-1].body | {"time": None}
 
 
-@pytest.mark.parametrize(("table", "section"), [(0, RabbitMQ), (1, Consume)])
+@pytest.mark.parametrize(
+    ("table", "section"), [("[rabbitmq]", RabbitMQ), ("[[rabbitmq.consume]]", Consume)]
+)
 def test_the_tables_list_every_key(table, section):
-    text = (REPOSITORY / "docs" / PAGE).read_text()
-    rows = re.findall(r"^\| Key .*?\n\n", text, re.MULTILINE | re.DOTALL)[table]
+    text = (REPOSITORY / "docs" / "configuration.md").read_text()
+    rows = text.partition(f"### `{table}`")[2].partition("###")[0]
 
     assert re.findall(r"^\| `(\w+)`", rows, re.MULTILINE) == list(section.model_fields)
