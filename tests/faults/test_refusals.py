@@ -212,8 +212,10 @@ def test_constraints_indexes_and_casts_are_refusals_too(project, queue):
 def test_a_payload_that_cannot_be_read_fails_its_task(project, queue):
     """The tables cannot be created in a SQL_ASCII database, but they can be restored into one."""
     bad, good = queue.add("act"), queue.add("act")
+    [(has_icu,)] = project.sql("SELECT current_setting('server_version_num')::int >= 150000")
+    provider = ", datlocprovider = 'c'" if has_icu else ""
     project.sql(
-        "UPDATE pg_database SET encoding = pg_char_to_encoding('SQL_ASCII'), datlocprovider = 'c'"
+        f"UPDATE pg_database SET encoding = pg_char_to_encoding('SQL_ASCII'){provider}"
         " WHERE datname = current_database()"
     )
     queue.close()
