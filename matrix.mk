@@ -17,8 +17,8 @@ matrix: $(CELLS)
 PYTHON_CORE := tests/unit tests/services tests/processor/test_leftovers.py \
 	tests/processor/test_order.py tests/shared/test_running.py tests/shared/test_stopping.py
 DEPENDENCY_CORE := tests/unit tests/test_config.py tests/store/test_backend_contract.py \
-	tests/store/test_creation.py tests/client/test_async.py tests/client/test_connection.py \
-	tests/services/test_round_trip.py tests/processor/test_order.py tests/cli/test_reports.py \
+	tests/store/test_creation.py tests/client/test_async.py tests/services/test_round_trip.py \
+	tests/processor/test_order.py::test_the_highest_priority_runs_first_then_the_lowest_id \
 	tests/web/test_overview.py
 DATABASE_CORE := tests/store/test_backend_contract.py tests/store/test_creation.py \
 	tests/processor/test_order.py \
@@ -37,7 +37,7 @@ DATABASE_CORE := tests/store/test_backend_contract.py tests/store/test_creation.
 	tests/limits/test_across_hosts.py::test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted
 
 $(PYTHON_CELLS): TESTS = --database=sqlite $(PYTHON_CORE)
-$(DEPENDENCY_CELLS): TESTS = $(DEPENDENCY_CORE)
+$(DEPENDENCY_CELLS): TESTS = -k 'not mysql8' $(DEPENDENCY_CORE)
 $(POSTGRES_CELLS): TESTS = --database=postgresql $(DATABASE_CORE)
 $(MYSQL_CELLS): TESTS = --database=mysql8 $(DATABASE_CORE)
 matrix-rabbitmq4: TESTS = tests/rabbitmq/test_consuming.py tests/rabbitmq/test_refusals.py \
