@@ -98,10 +98,15 @@ def test_the_checker_catches_limits_that_are_not_shared(tmp_path):
     limited = SMALL | {"workload": "limited", "lease": 4.0}
     options = Options(sabotage="allowances", faults=0, tasks=200, **limited)
 
-    findings = " ".join(violations(Timeline(run(options, tmp_path)))["limits_kept"])
+    # Whether a run exceeds `running` depends on its timing, so it gets a few attempts.
+    missing = {"of its family ran", "sooner than its rate allows"}
+    for attempt in range(6):
+        found = violations(Timeline(run(options, tmp_path / str(attempt))))
+        findings = " ".join(found.get("limits_kept", ()))
+        if not (missing := {text for text in missing if text not in findings}):
+            break
 
-    assert "of its family ran" in findings
-    assert "sooner than its rate allows" in findings
+    assert not missing
 
 
 def test_the_checker_catches_late_writes_that_are_not_fenced_off(tmp_path):

@@ -82,11 +82,12 @@ def test_the_queue_can_be_in_another_database(site):
 
 def test_migrate_upgrades_older_tables_and_keeps_their_tasks(site):
     site.project.invoke("--database-url", site.project.database_url, "add", "count")
-    site.project.sql("DELETE FROM queue_migrations")
+    site.project.sql("DELETE FROM queue_migrations WHERE step = 'create queue_imports'")
+    site.project.sql("DROP TABLE queue_imports")
 
     assert "Upgraded queued's tables" in site.manage("migrate", "shop")
 
-    assert site.project.sql("SELECT count(*) FROM queue_migrations") != [(0,)]
+    assert site.project.sql("SELECT count(*) FROM queue_imports") == [(0,)]
     assert site.queue.count() == 1
 
 
