@@ -11,6 +11,7 @@ on MariaDB runs on MySQL instead.
 
 import contextlib
 import os
+import sys
 
 import pytest
 
@@ -169,6 +170,34 @@ def database_url(database, request, tmp_path):
     """An empty database. `database` is one of DATABASES, or "mysql8"."""
     with _empty_database(database, request, tmp_path) as url:
         yield url
+
+
+@contextlib.contextmanager
+def _forgetting_projects(folder):
+    """Forget the services and modules of the projects that were loaded in this process."""
+    from queued.services import registry
+
+    modules, path, declared = set(sys.modules), list(sys.path), dict(registry._declared)
+    yield
+    sys.path[:] = [each for each in sys.path if each in path or not each.startswith(folder)]
+    for name in sys.modules.keys() - modules:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(folder):
+            del sys.modules[name]
+    for model, service in list(registry._declared.items()):
+        if model not in declared and getattr(service.target, "__module__", "") not in sys.modules:
+            del registry._declared[model]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _isolated_module(tmp_path_factory):
+    with _forgetting_projects(str(tmp_path_factory.getbasetemp())):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _isolated_test(tmp_path_factory):
+    with _forgetting_projects(str(tmp_path_factory.getbasetemp())):
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from queued.config import load_config
@@ -10,9 +8,6 @@ from queued.services import registry
 def load(project, monkeypatch):
     """Loads the project's services in this process, as a worker would, and forgets them after."""
     monkeypatch.setattr(registry, "_declared", {})
-    # An earlier test's in-process Processor may have imported another project's modules.
-    for name in ["probes", "services"]:
-        monkeypatch.delitem(sys.modules, name, raising=False)
 
     def load():
         with project._forgetting_imports():

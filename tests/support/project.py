@@ -194,10 +194,6 @@ class Project:
     @contextlib.contextmanager
     def _forgetting_imports(self):
         """The next project has modules of the same names."""
-        for file in self.path.glob("*.py"):
-            loaded = getattr(sys.modules.get(file.stem), "__file__", None)
-            if loaded and Path(loaded).resolve().is_relative_to(self.path.resolve().parents[1]):
-                del sys.modules[file.stem]
         path, modules = list(sys.path), set(sys.modules)
         try:
             yield
