@@ -32,10 +32,13 @@ def refusing(project, condition="1 = 1"):
 
 @contextlib.contextmanager
 def locked(project):
-    is_sqlite = project.database_url.startswith("sqlite")
+    dialect = project.engine.dialect.name
+    locks = {"sqlite": "DELETE FROM queue", "postgresql": "LOCK queue IN SHARE MODE"}
     with project.engine.begin() as connection:
-        connection.exec_driver_sql("DELETE FROM queue" if is_sqlite else "LOCK queue IN SHARE MODE")
+        connection.exec_driver_sql(locks.get(dialect, "LOCK TABLES queue READ"))
         yield
+        if dialect not in locks:
+            connection.exec_driver_sql("UNLOCK TABLES")
 
 
 @pytest.mark.parametrize("obstacle", [refusing, locked])
