@@ -49,10 +49,11 @@ def _contains(call: Any, compiler: SQLCompiler, **options: Any) -> str:
         return compiler.process(literal(value, Text), **options)
 
     column, wanted = call.clauses
-    folded = f"lower({compiler.process(column, **options)})"
+    folded = compiler.process(column, **options)
     for other, usual in letter_case.usual_forms(wanted.value).items():
         folded = f"replace({folded}, {text(other)}, {text(usual)})"
-    return f"(instr({folded}, {text(letter_case.fold(wanted.value))}) > 0)"
+    # It comes last, because MySQL cuts a text short that `lower` would make longer.
+    return f"(instr(lower({folded}), {text(letter_case.fold(wanted.value))}) > 0)"
 
 
 @compiles(expressions.in_numbers, "mysql")
