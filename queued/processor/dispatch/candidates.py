@@ -53,13 +53,13 @@ def read_candidates(
         blocking.unpark(session, unblocked)
     may_be_concurrent = unblocked if rules.has_concurrency else []
     concurrent = {name for name in may_be_concurrent if rules.category(name).concurrency > 1}
-    candidates = {name: known[name] for name in unblocked if known.get(name)}
-    unread = [name for name in unblocked if name not in known and name not in concurrent]
+    exclusive = [name for name in unblocked if name not in concurrent]
+    candidates = {name: known[name] for name in exclusive if known.get(name)}
+    unread = [name for name in exclusive if name not in known]
     for depth in set(depths.values()):
         names = [name for name in unread if depths[name] == depth]
         candidates |= _read(transaction, names, depth, lock=False)
     if concurrent:
-        candidates = {name: rows for name, rows in candidates.items() if name not in concurrent}
         # Other processors read these categories too, so each locks the rows that it reads.
         most = max(depths[name] * len(seats[name]) for name in concurrent)
         for name, rows in _read(transaction, list(concurrent), most, lock=True).items():
@@ -87,11 +87,15 @@ def shared_tasks(transaction: Transaction, candidates: Candidates) -> set[int]:
     return {row.id for row in shared} - claiming.crashed_while_shared(transaction.session, tried)
 
 
+def by_category(rows: list[TaskRow]) -> Candidates:
+    """Group ready tasks, which the database returns one category after another."""
+    return {name: list(group) for name, group in groupby(rows, attrgetter("run_category"))}
+
+
 def _read(transaction: Transaction, names: list[str], depth: int, *, lock: bool) -> Candidates:
     if not names:
         return {}
-    rows = transaction.backend.read_ready(transaction.session, names, depth, lock=lock)
-    return {name: list(group) for name, group in groupby(rows, attrgetter("run_category"))}
+    return by_category(transaction.backend.read_ready(transaction.session, names, depth, lock=lock))
 
 
 def _park(transaction: Transaction, names: Collection[str]) -> None:

@@ -5,11 +5,9 @@ ready tasks as they are, and is used only if the cycle has made no task ready.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from itertools import groupby
-from operator import attrgetter
 
 from queued.model.execution import TaskRow
-from queued.processor.dispatch.candidates import Candidates
+from queued.processor.dispatch.candidates import Candidates, by_category
 from queued.processor.results import Unstored
 from queued.store.session import Session
 
@@ -39,7 +37,5 @@ class ReadAhead:
         found: Candidates = {}
         for names, rows in self._reads:
             found |= {name: [] for name in names}
-            found |= {
-                name: list(each) for name, each in groupby(rows(), attrgetter("run_category"))
-            }
+            found |= by_category(rows())
         return found
