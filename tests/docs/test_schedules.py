@@ -1,4 +1,4 @@
-"""The examples of docs/debouncing.md, and of stored schedules, run as written."""
+"""The examples of debouncing and of stored schedules in docs/schedules.md run as written."""
 
 import sys
 
@@ -17,8 +17,8 @@ def run_python(project, *texts):
 def test_the_debouncing_examples_run(project):
     project.configure(imports=[])
 
-    run_python(project, blocks("debouncing.md", language="python")[0].text)
-    run_console(project, blocks("debouncing.md", language="console")[0])
+    run_python(project, blocks("schedules.md", "Debouncing", "python")[0].text)
+    run_console(project, blocks("schedules.md", "Debouncing", "console")[0])
 
     assert [task.payload["price"] for task in project.queue.list()] == [15]
 
