@@ -47,7 +47,7 @@ from queued.model.task import TaskRecord, Trial, is_final
 from queued.model.times import Duration, Moment, parse_duration, parse_past
 from queued.model.values import check_integer, check_name, check_pattern, dump_json
 from queued.store import activity, schema, timings
-from queued.store.coordination import blocking, processors
+from queued.store.coordination import blocking, hints, processors
 from queued.store.database import Database
 from queued.store.queries import details, finished, scanning, search, status
 from queued.store.session import Session
@@ -491,7 +491,13 @@ class Queue:
     def resume(self, category: str) -> builtins.list[str]:
         """Lift every pause that the name or prefix covers, and return them."""
         check_name(category, "category")
-        return self._producer.write(lambda session: blocking.resume(session, category))
+
+        def lift(session: Session) -> builtins.list[str]:
+            lifted = blocking.resume(session, category)
+            hints.add_resumed(session, self._rules_on(session), lifted)
+            return lifted
+
+        return self._producer.write(lift)
 
     def cleanup(self, older_than: Moment | timedelta, *, dry_run: bool = False) -> int:
         """Delete the trees that finished before an age or a date. Returns the number of tasks."""

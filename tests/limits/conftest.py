@@ -17,6 +17,10 @@ SERVICES = """
     def sleeper(payload):
         current_task().sleep("rest", "1h")
 
+    @service("awaits")
+    def awaits(payload):
+        current_task().wait_for(payload["signal"])
+
     def told_to_wait(payload):
         "Snooze at the first start."
         note("start")

@@ -1,11 +1,14 @@
 """What very many allowances cost, and whom they delay."""
 
+import signal
 import sys
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from queued import Snooze, service
 from queued.services import registry
+from queued.store.coordination import hints
 from queued.testing import drain
 from tests.support.waiting import wait_until
 
@@ -16,6 +19,14 @@ def tenants(count, model="echo", **options):
 
 def limit_tenants(project, **limit):
     project.configure(limits={"api": limit}, categories={"tenant:*": {"limit": "api"}})
+
+
+def start_slow_search(project, *args):
+    """Start a processor for which a round among waiters, or reading them again, outlasts a test."""
+    slow = "from queued.processor.dispatch import search as s, waiters as w"
+    slow += "; s._SKIPS_PER_SECOND = s._FREE_SKIPS = 1; w._READS_PER_SECOND = 0.01"
+    slow += "; from queued.cli import main; main()"
+    project.spawn("-c", slow, "processor", *args, program=sys.executable)
 
 
 def test_tenants_that_wait_delay_no_other_in_their_family(project, queue):
@@ -33,13 +44,96 @@ def test_tenants_that_wait_delay_no_other_in_their_family(project, queue):
 def test_a_task_that_becomes_due_does_not_wait_for_a_round_among_waiters(project, queue):
     limit_tenants(project, rate="1/h", per="category")
     queue.add_many(tenants(150) * 2)
-    # At this pace, a round would outlast the test.
-    slow = "import queued.processor.dispatch.search as s; s._SKIPS_PER_SECOND = s._FREE_SKIPS = 1"
-    slow += "; from queued.cli import main; main()"
-    project.spawn("-c", slow, "processor", program=sys.executable)
+    start_slow_search(project)
     wait_until(lambda: queue.count(status="Complete") == 150)
 
     project.wait_for(queue.add("echo", run_category="tenant:late", delay=1.5), "Complete")
+
+
+@pytest.mark.also_on_mysql
+def test_a_task_that_comes_first_in_any_other_way_does_not_wait_for_a_round_either(project):
+    project.configure(
+        limits={"api": {"rate": "1/h", "per": "category"}},
+        services={"echo": {"limit": "api"}},
+    )
+    queue = project.queue
+    project.open_gate()
+
+    def free(category, **options):
+        return queue.add("block", run_category=f"tenant:{category}", **options)
+
+    # These sort first, so the round has passed them when the tenants begin to wait.
+    replayed = free("!replayed")
+    signalled = queue.add("awaits", {"signal": "go"}, run_category="tenant:!signalled")
+    queue.pause("tenant:!paused")
+    resumed = free("!paused")
+    waiting = queue.add_many(tenants(150) * 2)[150:]
+    behind_cancelled, behind_rolled_back = free(7), free(8)
+    start_slow_search(project)
+    wait_until(lambda: queue.count(status="Complete") == 151)
+
+    queue.retry([replayed])
+    project.wait_for(replayed, "Complete", number_of_trials=2)
+    queue.signal("go")
+    project.wait_for(signalled, "Complete")
+    queue.resume("tenant:!paused")
+    project.wait_for(resumed, "Complete")
+    with project.engine.connect() as connection:
+        queue.cancel([waiting[8]], connection=connection)
+        connection.rollback()
+    queue.cancel([waiting[7]])
+    project.wait_for(behind_cancelled, "Complete")
+    project.wait_for(free(9, priority=1, delay=0.5), "Complete")
+    soon = datetime.now(UTC) + timedelta(seconds=1)
+    overdue = queue.add("echo", run_category="tenant:10", priority=2, deadline=soon)
+    behind_overdue = free(10, priority=1)
+    project.wait_for(behind_overdue, "Complete")
+
+    assert queue.get(overdue).status == "Error"
+    assert queue.get(behind_rolled_back).status == "Pending"
+    assert queue.count(model="echo", status="Complete") == 150
+
+
+@pytest.mark.postgresql_only
+def test_a_processor_hears_of_a_task_that_a_peer_has_woken(project):
+    limit_tenants(project, rate="2/h", per="category")
+    project.configure(processor={"poll_interval": "1h"})
+    queue = project.queue
+    signalled = queue.add("awaits", {"signal": "go"}, run_category="tenant:!signalled")
+    queue.add_many(tenants(150) * 3)
+    start_slow_search(project, "--name", "tenants")
+    wait_until(lambda: queue.count(status="Complete") == 300)
+    project.start("--name", "mail", "--category", "mail")
+    project.wait_for(queue.add("echo", run_category="mail"), "Complete")
+    serving = project.processes[0].popen
+
+    serving.send_signal(signal.SIGSTOP)
+    queue.signal("go")
+    project.wait_for(signalled, "Pending", run_at=None)
+    serving.send_signal(signal.SIGCONT)
+
+    project.wait_for(signalled, "Complete")
+
+
+@pytest.mark.servers_only
+def test_a_hint_that_commits_late_is_read_once_and_old_ones_are_deleted(project):
+    limit_tenants(project, rate="1/h", per="category")
+    queue, reader = project.queue, hints.HintReader()
+    project.drain()
+    early, late = queue.add_many(tenants(2))
+
+    def read():
+        return queue._database.read(reader.read)
+
+    with project.engine.begin() as connection:
+        queue.cancel([early], connection=connection)
+        queue.cancel([late])
+        assert read() == ["tenant:1"]
+    assert (read(), read()) == (["tenant:0"], [])
+
+    project.sql("UPDATE queue_hints SET created = '2020-01-01' WHERE categories LIKE '%0%'")
+    project.drain()
+    assert project.sql("SELECT categories FROM queue_hints") == [('["tenant:1"]',)]
 
 
 @pytest.mark.any_database

@@ -63,3 +63,14 @@ def test_an_allowance_is_idle_once_its_starts_and_its_closure_have_run_out():
 
     assert limit.idle_at(Usage([(100, 1), (110, 1)], closed_until=120)) == 170
     assert limit.idle_at(Usage([(100, 1)], closed_until=700)) == 700
+
+
+def test_a_category_to_recheck_is_called_once_and_keeps_its_place():
+    waiters = waiting(api=(10, "a", "b"))
+
+    waiters.recheck(["a", "other"])
+
+    assert (waiters.next_at, waiters.due(5, count=0)) == (0, [])
+    assert [waiters.due(5, count=1) for _ in range(3)] == [["a"], ["other"], []]
+    waiters.add("a", "api", "api", now=5)
+    assert waiters.due(10, count=10) == ["a", "b"]

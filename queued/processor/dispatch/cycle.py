@@ -167,8 +167,9 @@ class Dispatcher:
 
         # 4. Plan: take lanes and choose their next tasks. None may overtake a task that is due.
         can_start = request if scheduled.caught_up else replace(request, capacity=0, slots=0)
-        self._planner.note_promoted(scheduled.promoted_ids)
-        cycle = Cycle(transaction, snapshot, can_start, lanes, known, results)
+        cycle = Cycle(
+            transaction, snapshot, can_start, lanes, known, results, scheduled.promoted_ids
+        )
         plan = suspects.plan = self._planner.plan(cycle)
 
         # 5. Claim: mark the chosen tasks as Processing.

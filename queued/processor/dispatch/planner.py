@@ -1,6 +1,5 @@
 """Chooses the categories whose turn it is, and the tasks to start in them."""
 
-from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from enum import Enum, auto
 from functools import partial
@@ -18,6 +17,7 @@ from queued.processor.dispatch.owned_lanes import OwnedLanes, Seats
 from queued.processor.dispatch.rate_limiter import RateLimiter
 from queued.processor.dispatch.read_ahead import ReadAhead, categories_going_on
 from queued.processor.dispatch.rebalancer import Rebalancer
+from queued.processor.dispatch.reordering import Reorderings
 from queued.processor.dispatch.search import CategorySearch, Scan
 from queued.processor.dispatch.unknown_services import UnknownServices
 from queued.store.coordination import blocking, lanes
@@ -28,7 +28,6 @@ from queued.store.tasks.claiming import Chosen
 from queued.store.transaction import Transaction
 
 _SEARCHES_PER_CYCLE = 4
-_MOST_PROMOTED = 1000
 
 
 class Kind(Enum):
@@ -65,6 +64,8 @@ class Cycle(NamedTuple):
     known: Candidates
     # The results that this cycle has stored.
     results: Collection[LaneResult]
+    # The tasks that it has promoted or woken.
+    made_ready: Collection[int]
 
 
 class _Acquired(NamedTuple):
@@ -94,8 +95,7 @@ class Planner:
         self._limiter = RateLimiter()
         # Whether the waiters for limits have just had all capacity, so that the search goes first.
         self._search_goes_first = False
-        # The tasks that have become due, and that a search among waiters may be slow to find.
-        self._promoted: deque[int] = deque(maxlen=_MOST_PROMOTED)
+        self._reorderings = Reorderings(self._limiter.waiters)
         self._rebalancer = Rebalancer()
         # Whether a lane that is freed will probably go on, because no other category waits.
         self._may_read_ahead = False
@@ -104,10 +104,6 @@ class Planner:
         """Note that any category may have new work."""
         for search in self._searches.values():
             search.wake()
-
-    def note_promoted(self, task_ids: Iterable[int]) -> None:
-        if self._limiter.waiters:
-            self._promoted.extend(task_ids)
 
     def note_rollback(self) -> None:
         """Note that the latest plan may not have been committed."""
@@ -154,6 +150,7 @@ class Planner:
             self._searches = {k: CategorySearch(self._filter.by_rank, self._rules) for k in kinds}
             self._moved = {}
         self._limiter.begin(transaction, request, owned)
+        self._reorderings.exchange(transaction, request, cycle.made_ready)
         workers = settings.processor.workers
         if self._rebalancer.rebalance(transaction, owned, workers, request.peers):
             self.search_again()
@@ -174,11 +171,6 @@ class Planner:
                     self._limiter.waiters.note_new_task(name, limit)
                 names = (name for name, model in added if self._kind_of(name, model) is kind)
                 search.note_work(filter(self._filter.open.__contains__, names), now)
-        if self._promoted and any(each.resumes_at(now) for each in self._searches.values()):
-            for name, model in lanes.still_ready(transaction.session, self._promoted):
-                if name in self._filter.open:
-                    self._searches[self._kind_of(name, model)].note_work([name], now)
-            self._promoted.clear()
 
     def _scan(self, cycle: Cycle, kind: Kind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""
@@ -280,7 +272,7 @@ class Planner:
         self._limiter.settle(transaction, allowances, {*passed, *seats}.difference(packed.unserved))
         if capacity or request.slots:
             is_full = not packed.free_workers or bool(request.slots and not packed.free_slots)
-            self._search_goes_first = is_full and not allowances.served.isdisjoint(leading)
+            self._search_goes_first = is_full and bool(leading) and _serves_any(packed, leading)
         if capacity:
             more = self._searches[Kind.ORDINARY].has_more(transaction.now)
             self._sizer.learn_shape(packed, capacity, batch_size, more=more)
@@ -288,7 +280,7 @@ class Planner:
         return packed
 
     def _read(self, cycle: Cycle, seats: Seats, depths: Mapping[str, int]) -> Candidates:
-        transaction, snapshot, request, _, known, _ = cycle
+        transaction, snapshot, request, _, known, *_ = cycle
         if not seats:
             return {}
         ready = candidates.read_candidates(
@@ -397,3 +389,8 @@ class Planner:
             return self._moved[category]
         is_shared = self._rules.policy(model, self._rules.category(category)).shared
         return Kind.SHARED if is_shared else Kind.ORDINARY
+
+
+def _serves_any(packed: Packed, categories: Set[str]) -> bool:
+    chosen = (*packed.batches, packed.shared)
+    return any(name in categories for batch in chosen for (name, _), _ in batch)

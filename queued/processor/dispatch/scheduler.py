@@ -125,7 +125,7 @@ class Scheduler:
             changes=[*checked.changes, *expired.changes],
             ticks=ticks,
             promoted=promoted.found_any or delivery.woke_any,
-            promoted_ids=promoted.made_ready,
+            promoted_ids=[*promoted.made_ready, *delivery.woken],
             made_work=checked.found_any or delivery.woke_any or moved or unparked or bool(ticks),
             caught_up=expired.caught_up and promoted.caught_up,
             unfinished=checked.found_any

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
@@ -14,6 +15,7 @@ _MANY_WAITERS = 100
 _READS_PER_SECOND = 100
 # While an allowance has room, the number of its waiters that are tried grows by this factor.
 _GROWTH = 4
+_MOST_RECHECKED = 10_000
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class Waiters:
         self._openings: list[tuple[float, str]] = []
         self._open: OrderedDict[str, _Line] = OrderedDict()
         self._closed: set[str] = set()
+        # Categories, waiting or not, in which another task may have come first.
+        self._to_recheck: OrderedDict[str, None] = OrderedDict()
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -49,13 +53,18 @@ class Waiters:
         return allowance in self._lines
 
     @property
+    def are_many(self) -> bool:
+        """Tell whether the search is slow among them, and passes those that were just refused."""
+        return len(self._allowance_of) > _MANY_WAITERS
+
+    @property
     def all_wait_for_closures(self) -> bool:
         return len(self._closed) == len(self._lines)
 
     @property
     def next_at(self) -> float | None:
         """Return when time alone gives an allowance room, or 0 if one may have room already."""
-        if self._open:
+        if self._open or self._to_recheck:
             return 0
         while self._openings:
             opens_at, allowance = self._openings[0]
@@ -69,7 +78,10 @@ class Waiters:
         return line.opens_at if line else 0
 
     def due(self, now: float, count: int) -> list[str]:
-        """Return the first waiters of the allowances that may have room, which take turns."""
+        """Return the first waiters of the allowances that may have room, which take turns.
+
+        The categories to recheck fill the rest of the count, and always get one place.
+        """
         while self._openings and self._openings[0][0] <= now:
             opens_at, allowance = heapq.heappop(self._openings)
             if self.opens_at(allowance) == opens_at:
@@ -80,12 +92,15 @@ class Waiters:
             names += islice(line.categories, min(line.to_try, count // len(chosen)))
             line.to_try = min(line.to_try * _GROWTH, count)
             self._open.move_to_end(allowance)
+        if self._to_recheck and count:
+            room = min(len(self._to_recheck), max(1, count - len(names)))
+            names += [self._to_recheck.popitem(last=False)[0] for _ in range(room)]
         return names
 
     def was_just_refused(self, category: str, now: float) -> bool:
         """Tell whether the search should pass a category, as one of very many that wait.
 
-        It is still read now and then, because another task may have become its first.
+        It is still read now and then, because SQL may have made another task its first.
         """
         count = len(self._allowance_of)
         if count <= _MANY_WAITERS or (allowance := self._allowance_of.get(category)) is None:
@@ -98,6 +113,13 @@ class Waiters:
             line = self._lines[allowance]
             if line.limit != limit:
                 line.categories[category] = -inf
+
+    def recheck(self, categories: Iterable[str]) -> None:
+        """Have categories read again at once. One that waits keeps its place in its line."""
+        for category in categories:
+            self.note_new_task(category, None)
+            if len(self._to_recheck) < _MOST_RECHECKED:
+                self._to_recheck[category] = None
 
     def add(self, category: str, allowance: str, limit: str, now: float) -> None:
         """Put a category at the end of a line, unless it is in that line already."""

@@ -28,7 +28,7 @@ _RECENT_TASKS = 1000
 _RECENTLY_ADDED = select(q.run_category, q.model).where(
     q.id > bindparam("after"), q.id <= _NEWEST, unindexed(READY)
 )
-_STILL_READY = select(q.run_category, q.model).where(IDS, unindexed(READY))
+_STILL_READY = select(q.run_category).where(IDS, unindexed(READY))
 _RELEASE = (
     delete(lanes)
     .where(
@@ -82,10 +82,10 @@ def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple
     return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
 
 
-def still_ready(session: Session, task_ids: Iterable[int]) -> set[tuple[str, str]]:
-    """Return the category and model of those of the tasks that are ready."""
-    rows = set(session.rows(_STILL_READY, ids=json_list(task_ids)))
-    return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
+def categories_of_ready(session: Session, task_ids: Iterable[int]) -> set[str]:
+    """Return the categories of those of the tasks that are ready."""
+    names = set(session.values(_STILL_READY, ids=json_list(task_ids)))
+    return set() if session.backend.repair_categories(session, list(names)) else names
 
 
 def take(session: Session, processor_id: int, wanted: Iterable[Lane]) -> set[Lane]:

@@ -21,7 +21,7 @@ from queued.model.errors import LeaseLost
 from queued.model.execution import Outcome
 from queued.model.rules import Rules
 from queued.store.backends.base import Backend, Upsert
-from queued.store.coordination import problems, reloads
+from queued.store.coordination import hints, problems, reloads
 from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
@@ -185,7 +185,10 @@ def interrupt(
     """End the starts of those of the tasks that a removed processor still holds."""
     trees.lock_trees_of(transaction.session, ids)
     claimed = [task for task in lifecycle.load(transaction, ids) if task.holder == processor]
-    return lifecycle.end_start(transaction, claimed, outcome)
+    changes = lifecycle.end_start(transaction, claimed, outcome)
+    freed = transaction.reordered.union(task.run_category for task in claimed)
+    hints.add(transaction.session, transaction.rules, freed)
+    return changes
 
 
 def _described(info: ProcessorInfo, rules: Rules) -> dict[str, object]:

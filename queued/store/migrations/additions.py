@@ -25,6 +25,7 @@ def steps(target: Target) -> list[Step]:
             "add queue_outbox.headers",
             add_column(target, "queue_outbox", "headers", Kind.TEXT),
         ),
+        _create_hints_table(target),
     ]
 
 
@@ -155,3 +156,9 @@ def _create_edits_table(target: Target) -> Step:
         *create_index(new, "queue_edits", "queue_edits_task", ["task_id", "id"]),
     ]
     return Step(VERSION, "create queue_edits", statements)
+
+
+def _create_hints_table(target: Target) -> Step:
+    columns = {"categories": Kind.TEXT, "created": Kind.CREATED}
+    statements = create_table(target, "queue_hints", key={"id": Kind.ID}, columns=columns)
+    return Step(VERSION, "create queue_hints", statements)

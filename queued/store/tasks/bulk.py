@@ -16,6 +16,7 @@ from queued.model.execution import WAITING
 from queued.model.reports import Changes
 from queued.model.rules import Rules
 from queued.model.selection import Selection
+from queued.store.coordination import hints
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
@@ -94,9 +95,10 @@ def apply(
         if selection.payload:
             chunk = Selection(ids=tuple(ids), payload=selection.payload)
             unchanged.intersection_update(scanning.matching_ids(session, chunk))
-        return operation.carry_out(
-            transaction, [t for t in tasks if t.id in unchanged], not dry_run
-        )
+        selected = [task for task in tasks if task.id in unchanged]
+        result = operation.carry_out(transaction, selected, not dry_run)
+        hints.add(session, rules, transaction.reordered)
+        return result
 
     totals: dict[str, set[Any]] = defaultdict(set)
     changed = totals["ids"]
@@ -175,6 +177,7 @@ def _replay(
     ]
     if write and tasks:
         transitions.replay(transaction, tasks)
+        transaction.reordered.update(task.run_category for task in tasks.values())
         afresh = [task.id for task in tasks.values() if from_start or task.status == "Complete"]
         checkpoints.drop(session, afresh)
         flagged = {task.id for task in (*tasks.values(), *above) if task.child_failed}

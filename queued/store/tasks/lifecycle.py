@@ -132,6 +132,7 @@ def finalize(
     if not tasks:
         return []
     transitions.finalize(transaction, [task.id for task in tasks], status, **_error(outcome))
+    transaction.reordered.update(task.run_category for task in tasks if task.holder is None)
     changes = _announce(transaction, tasks, status, outcome)
     if status == "Error":
         _hold_categories(transaction, tasks)
@@ -187,7 +188,9 @@ def update_parents(
 
 def unblock_categories(transaction: Transaction, tasks: Iterable[LockedTask]) -> None:
     """Bring back the parked tasks of the categories that these tasks were holding."""
-    blocking.unpark(transaction.session, {task.run_category for task in tasks if task.holds})
+    held = {task.run_category for task in tasks if task.holds}
+    blocking.unpark(transaction.session, held)
+    transaction.reordered |= held
 
 
 def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Changes:
@@ -227,6 +230,7 @@ def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
         return finalize(transaction, [parent], "Error", failing[1])
     if parent.has_completed:
         transitions.queue_hook(transaction, [parent.id])
+        transaction.reordered.add(parent.run_category)
         return []
     return finalize(transaction, [parent], "Complete", Outcome(OutcomeKind.RETURNED))
 

@@ -66,10 +66,14 @@ _STILL_AWAITED = select(_c.awaits).where(
 class Delivery(NamedTuple):
     """Says how far one call got with the signals that are not delivered yet."""
 
-    woke_any: bool = False
+    woken: Collection[int] = ()
     # There are more than one call takes; or some of their rows were locked.
     has_more: bool = False
     met_locks: bool = False
+
+    @property
+    def woke_any(self) -> bool:
+        return bool(self.woken)
 
 
 def deliver(transaction: Transaction, skipped: Set[int]) -> Delivery:
@@ -91,14 +95,15 @@ def deliver(transaction: Transaction, skipped: Set[int]) -> Delivery:
             waiting[id_, name].append(task_id)
     for (id_, name), task_ids in waiting.items():
         _end_waits(transaction, name, task_ids, *values[id_])
-    if waiting:
-        transitions.wake(transaction, {each for tasks in waiting.values() for each in tasks})
+    woken = {each for tasks in waiting.values() for each in tasks}
+    if woken:
+        transitions.wake(transaction, woken)
     is_cut_short = len(waits) == _WAITS_AT_ONCE
     delivered = set(ids) - {id_ for id_, _, task_id in waits if task_id in locked}
     if delivered and not is_cut_short:
         session.post(_MARK_DELIVERED, ids=json_list(delivered), now=transaction.now)
     has_more = bool(waiting) if is_cut_short else len(ids) == _SIGNALS_AT_ONCE and bool(delivered)
-    return Delivery(bool(waiting), has_more, bool(locked))
+    return Delivery(woken, has_more, bool(locked))
 
 
 def signalled_tasks(session: Session) -> set[int]:
