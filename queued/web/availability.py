@@ -10,7 +10,6 @@ from concurrent.futures import Future
 
 from queued.client.queue import Queue
 from queued.model.errors import DatabaseError
-from queued.store.external.hosted_database import BorrowedDatabase
 
 PATIENCE = 4.0
 # The first probe may have to create the tables.
@@ -31,8 +30,6 @@ class Availability:
     def check(self) -> None:
         """Raise the database's error, or one that says that it is silent."""
         if self._queue._producer.database.is_borrowed:
-            return  # On another thread, the framework would open a connection and not close it.
-        if isinstance(self._queue._producer.database, BorrowedDatabase):
             # A framework's connection belongs to the request's thread, and so do its time limits.
             self._read()
             return

@@ -37,3 +37,7 @@ def test_a_superuser_cancels_a_task_but_only_with_the_forms_token(site, server):
         done = browser.post(action, data=fields, follow_redirects=True)
         assert (done.status_code, site.queue.get(task).status) == (200, "Cancelled")
         assert browser.get("/ops/queue/static/base.css").headers["content-type"][:8] == "text/css"
+
+        assert browser.get("/ops/queue/healthz").status_code == 200
+        site.project.sql("ALTER TABLE queue RENAME TO elsewhere")
+        assert browser.get("/ops/queue/healthz").status_code == 503
