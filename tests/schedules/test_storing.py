@@ -160,6 +160,8 @@ def test_search_and_pages(queue):
     assert names(queue.schedules(search="report", offset=1, limit=1)) == ["b"]
     for text, found in ("%", "Été 100%"), ("Été", "Été 100%"), ("_", "a_night"), ("nt:1", "b"):
         assert names(queue.schedules(search=text)) == [found]
+    for text in "été", "ÉTÉ":
+        assert names(queue.schedules(search=text)) == ["Été 100%"]
 
 
 def test_the_commands(project, queue, make_due, processor):

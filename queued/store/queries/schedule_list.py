@@ -5,15 +5,16 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Integer, Text, bindparam, func, or_, select
+from sqlalchemy import Integer, Select, Text, bindparam, literal, or_, select
 
 from queued.config.settings import ScheduleSettings
+from queued.model import letter_case
 from queued.model.reports import ScheduleStatus
 from queued.model.schedule import Timing
 from queued.model.times import from_epoch
 from queued.model.values import MAX_INTEGER, load_object
 from queued.store.coordination import schedules
-from queued.store.expressions import in_list, json_list, position
+from queued.store.expressions import contains_in_any_case, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import UNFINISHED, q, stored_schedules
 
@@ -21,19 +22,12 @@ _SEARCHED = ("name", "model", "run_category")
 _IDS_PER_QUERY = 10_000
 
 _s = stored_schedules.c
-_TEXT = bindparam("text", type_=Text)
-# Not every database lowers letters beyond ASCII, so the text as it was typed is tried too.
-_MATCHES = or_(
-    *(position(func.lower(_s[name]), func.lower(_TEXT)) > 0 for name in _SEARCHED),
-    *(position(_s[name], _TEXT) > 0 for name in _SEARCHED),
-)
 _ALL = (
     select(stored_schedules)
     .order_by(_s.name)
     .limit(bindparam("limit", type_=Integer))
     .offset(bindparam("offset", type_=Integer))
 )
-_MATCHING = _ALL.where(_MATCHES)
 _TASKS = select(q.id, q.status, UNFINISHED).where(in_list(q.id, "ids"))
 
 
@@ -53,7 +47,7 @@ def page(
     rows = [schedules.describe(session, name, configured[name]) for name in names[offset:][:limit]]
     if has_stored and len(rows) < limit:
         rest = {"offset": max(0, offset - len(names)), "limit": limit - len(rows)}
-        found = session.mappings(_MATCHING if search else _ALL, text=search, **rest)
+        found = session.mappings(_stored_matching(search) if search else _ALL, **rest)
         rows += (row | {"stored": True} for row in found)
     tasks = _last_tasks(session, [row["task_id"] for row in rows if row["task_id"]])
     now = session.now()
@@ -79,10 +73,14 @@ def page(
     return list(map(status, rows))
 
 
+def _stored_matching(search: str) -> Select[Any]:
+    text = literal(search, Text)
+    return _ALL.where(or_(*(contains_in_any_case(_s[name], text) for name in _SEARCHED)))
+
+
 def _matches(search: str, name: str, settings: ScheduleSettings) -> bool:
-    return any(
-        search.lower() in text.lower() for text in (name, settings.model, settings.run_category)
-    )
+    texts = name, settings.model, settings.run_category
+    return any(letter_case.fold(search) in letter_case.fold(text) for text in texts)
 
 
 def _last_tasks(session: Session, ids: list[int]) -> dict[int, tuple[str, bool]]:
