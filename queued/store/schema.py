@@ -69,7 +69,7 @@ def ensure_tables_within(database: Database, session: Session, *, create: bool) 
         return
     if not create:
         raise _outdated(database, None)
-    target = _target(database, in_use=False)
+    target = _target(database)
     _run(session, initial.statements(target))
     _run(session, _recorded(additions.steps(target), target))
 
@@ -91,7 +91,7 @@ def ensure_tables(database: Database, *, create: bool, upgrade: bool) -> str | N
 
 def creation_sql(database: Database) -> str:
     """Return the script that creates the tables, without connecting to the database."""
-    target = _target(database, in_use=False)
+    target = _target(database)
     added = _recorded(additions.steps(target), target)
     return (
         _script(["BEGIN"])
@@ -102,14 +102,10 @@ def creation_sql(database: Database) -> str:
 
 def upgrade_sql(database: Database, session: Session) -> str:
     """Return the script that brings existing tables up to date. It is empty if they are."""
-    target = _target(database, in_use=True)
+    target = _target(database)
     statements: list[str] = []
     for step in _pending_steps(database, session):
-        recorded = _recorded([step], target)
-        if step.in_transaction:
-            statements += ["BEGIN", *target.limit_lock_waits(), *recorded, "COMMIT"]
-        else:
-            statements += recorded
+        statements += ["BEGIN", *target.limit_lock_waits(), *_recorded([step], target), "COMMIT"]
     return _script(statements)
 
 
@@ -134,21 +130,21 @@ def _has_tables(database: Database, session: Session) -> bool:
     return bool(version)
 
 
-def _pending_steps(database: Database, session: Session, *, in_use: bool = True) -> list[Step]:
+def _pending_steps(database: Database, session: Session) -> list[Step]:
     has_record = database.backend.has_table(session, migrations.name)
     done = set(map(tuple, session.rows(_STEPS_DONE))) if has_record else set()
-    steps = additions.steps(_target(database, in_use=in_use))
+    steps = additions.steps(_target(database))
     return [step for step in steps if (step.version, step.name) not in done]
 
 
 def _create_tables(database: Database) -> None:
     """Run every migration in one transaction. A rival may have been first, which is no error."""
-    target = _target(database, in_use=False)
+    target = _target(database)
     with database.errors(), database.shared_transaction() as (connection, session):
         database.backend.lock_schema(session)
         if not _has_tables(database, session):
             initial.run(target, connection)
-        _run(session, _recorded(_pending_steps(database, session, in_use=False), target))
+        _run(session, _recorded(_pending_steps(database, session), target))
         _run(session, initial.closing(target))
         session.script("COMMIT")
 
@@ -171,26 +167,19 @@ def _upgrade_tables(database: Database) -> None:
 
 def _run_next_step(database: Database) -> bool:
     """Run and record one step, while other upgrades wait. Return False if none was left."""
-    target = _target(database, in_use=True)
+    target = _target(database)
     with database.transaction() as session:
         _run(session, target.limit_lock_waits())
         database.backend.lock_schema(session)
         pending = _pending_steps(database, session)
         if not pending:
             return False
-        step = pending[0]
-        if step.in_transaction:
-            _run(session, step.statements)
-        else:
-            _run(session, target.stand_by())
-            with database.session() as outside:
-                _run(outside, step.statements)
-        session.script(step.record(target))
+        _run(session, _recorded(pending[:1], target))
     return True
 
 
-def _target(database: Database, *, in_use: bool) -> Target:
-    return Target(database.engine.dialect.name, database.schema, in_use)
+def _target(database: Database) -> Target:
+    return Target(database.engine.dialect.name, database.schema)
 
 
 def _recorded(steps: Iterable[Step], target: Target) -> list[str]:

@@ -30,7 +30,7 @@ ADD = insert(notes).values(
 
 def new_steps(target):
     columns = {"body": Kind.TEXT, "created": Kind.CREATED, "due": Kind.INSTANT}
-    others = {"body": Kind.TEXT, "flag": Kind.FLAG, "share": Kind.NUMBER, "n": Kind.INTEGER}
+    others = {"body": Kind.TEXT, "share": Kind.NUMBER, "n": Kind.INTEGER}
     tables = [
         *create_table(target, notes.name, key={"signal": Kind.NAME}, columns=columns),
         *create_table(target, numbered.name, key={"id": Kind.ID}, columns=others),
@@ -39,7 +39,7 @@ def new_steps(target):
     return [
         Step("0002", "test tables", tables),
         Step("0002", "test column", add_column(target, "queue", "extra", Kind.NAME)),
-        Step("0002", "test index", index, in_transaction=target.indexes_in_transaction),
+        Step("0002", "test index", index),
     ]
 
 

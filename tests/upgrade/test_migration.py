@@ -72,19 +72,12 @@ def store(project):
 
 @pytest.fixture
 def steps_that_alter_queue(monkeypatch):
-    """Extends the migration with the kinds of step that need locks on `queue`."""
+    """Extends the migration with a step that needs a lock on `queue`."""
     own_steps = additions.steps
 
     def steps(target):
         column = Step("0002", "test column", ["ALTER TABLE queue ADD COLUMN extra TEXT"])
-        outside = target.is_postgres and target.in_use
-        how = "CONCURRENTLY" if outside else ""
-        statements = [
-            f"DROP INDEX {how} IF EXISTS queue_extra",
-            f"CREATE INDEX {how} queue_extra ON queue (extra)",
-        ]
-        index = Step("0002", "test index", statements, in_transaction=not outside)
-        return [*own_steps(target), column, index]
+        return [*own_steps(target), column]
 
     monkeypatch.setattr(additions, "steps", steps)
 

@@ -1,7 +1,8 @@
 """Defines migration 0002, which holds all that has been added since release 661afd3.
 
 That release must keep working on the result, so a step may only add a table, a nullable column or
-an index. It must not rewrite `queue`. `changes` spells each of those for every database.
+an index. It must neither rewrite nor index `queue`, which would block producers. `changes` spells
+each kind of step for every database.
 """
 
 from queued.store.migrations.changes import Kind, add_column, create_index, create_table
@@ -31,8 +32,6 @@ def steps(target: Target) -> list[Step]:
 
 def _add_allowances(target: Target) -> list[Step]:
     """Return the steps for `per` and `running` in `[limits]`."""
-    # Both tables are small. Indexing them concurrently would wait for every open transaction.
-    small = target._replace(in_use=False)
     found = []
     for table, column, kind in (
         ("queue_limits", "idle_at", Kind.NUMBER),
@@ -44,7 +43,7 @@ def _add_allowances(target: Target) -> list[Step]:
         )
         # MySQL has no partial index, so every lane would pay for one. The table stays small there.
         if not (target.is_mysql and table == "queue_lanes"):
-            statements = create_index(small, table, index, [column], f"{column} IS NOT NULL")
+            statements = create_index(target, table, index, [column], f"{column} IS NOT NULL")
             found.append(Step(VERSION, f"create {index}", statements))
     return found
 
@@ -84,11 +83,9 @@ def _create_checkpoint_tables(target: Target) -> Step:
     name_check = f"name IS NOT NULL AND {length}(name) BETWEEN 1 AND 255"
     if not (target.is_postgres or target.is_mysql):
         name_check += " AND typeof(name) = 'text'"
-    # Nobody uses the new tables yet, so their indexes need no step of their own.
-    new = target._replace(in_use=False)
     statements = [
         *create_table(
-            new,
+            target,
             "queue_signals",
             key={"id": Kind.ID},
             columns={
@@ -101,10 +98,10 @@ def _create_checkpoint_tables(target: Target) -> Step:
             unique=["name"],
         ),
         *create_index(
-            new, "queue_signals", "queue_signals_new", ["delivered", "id"], "delivered IS NULL"
+            target, "queue_signals", "queue_signals_new", ["delivered", "id"], "delivered IS NULL"
         ),
         *create_table(
-            new,
+            target,
             "queue_checkpoints",
             key={
                 "task_id": Kind.INTEGER,
@@ -121,7 +118,7 @@ def _create_checkpoint_tables(target: Target) -> Step:
             },
         ),
         *create_index(
-            new,
+            target,
             "queue_checkpoints",
             "queue_checkpoints_waits",
             ["awaits", "task_id"],
@@ -139,21 +136,18 @@ def _create_stored_schedules_table(target: Target) -> Step:
         **dict.fromkeys(("task_id", "skipped"), Kind.INTEGER),
     }
     checks = [f"{name} IS NOT NULL" for name in columns if name not in ("last_tick", "task_id")]
-    # Nobody uses the table yet, so its index needs no step of its own.
-    new = target._replace(in_use=False)
     statements = [
-        *create_table(new, table, key={"name": Kind.NAME}, columns=columns, checks=checks),
-        *create_index(new, table, f"{table}_due", ["next_at"]),
+        *create_table(target, table, key={"name": Kind.NAME}, columns=columns, checks=checks),
+        *create_index(target, table, f"{table}_due", ["next_at"]),
     ]
     return Step(VERSION, f"create {table}", statements)
 
 
 def _create_edits_table(target: Target) -> Step:
-    new = target._replace(in_use=False)
     columns = {"task_id": Kind.INTEGER, "edited": Kind.INSTANT, "payload": Kind.TEXT}
     statements = [
-        *create_table(new, "queue_edits", key={"id": Kind.ID}, columns=columns),
-        *create_index(new, "queue_edits", "queue_edits_task", ["task_id", "id"]),
+        *create_table(target, "queue_edits", key={"id": Kind.ID}, columns=columns),
+        *create_index(target, "queue_edits", "queue_edits_task", ["task_id", "id"]),
     ]
     return Step(VERSION, "create queue_edits", statements)
 

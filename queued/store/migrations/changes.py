@@ -19,14 +19,13 @@ class _Spellings(NamedTuple):
 
 
 class Kind(Enum):
-    """Lists the types that a new column can have. All can be NULL, except in a key and the last."""
+    """Lists the types that a new column can have. It can be NULL, unless it is CREATED or a key."""
 
     # Text that is compared exactly and sorts bytewise. Only this kind of text can be in an index.
     NAME = _Spellings('TEXT COLLATE "C"', "TEXT", "VARCHAR({length})")
     TEXT = _Spellings("TEXT", "TEXT", "LONGTEXT")
     INTEGER = _Spellings("BIGINT", "BIGINT", "BIGINT")
     NUMBER = _Spellings("DOUBLE PRECISION", "DOUBLE", "DOUBLE")
-    FLAG = _Spellings("BOOLEAN", "BOOLEAN", "BOOLEAN")
     INSTANT = _Spellings("TIMESTAMPTZ", "TEXT", mysql.INSTANT)
     # An instant that is the time of the INSERT, unless that gives one.
     CREATED = _Spellings(
@@ -82,22 +81,16 @@ def add_column(target: Target, table: str, name: str, kind: Kind) -> list[str]:
 def create_index(
     target: Target, table: str, name: str, columns: Sequence[str], where: str | None = None
 ) -> list[str]:
-    """Return the statements that add an index, without blocking writers.
+    """Return the statements that add an index to a new or small table. MySQL ignores `where`.
 
-    Give their step `in_transaction=target.indexes_in_transaction`. MySQL ignores `where`.
+    The table's writers may wait while it is built, so it is not for `queue`.
     """
     qualified, listed = target.qualified(table), ", ".join(map(target.quoted, columns))
     if target.is_mysql:
         added = f"ADD INDEX /*M! IF NOT EXISTS */ {name} ({listed})"
         return [f"ALTER TABLE {qualified} {added}, LOCK = NONE"]
     definition = f"{name} ON {qualified} ({listed})" + (f" WHERE {where}" if where else "")
-    if target.indexes_in_transaction:
-        return [f"CREATE INDEX IF NOT EXISTS {definition}"]
-    # An interrupted run leaves an invalid index behind.
-    return [
-        f"DROP INDEX CONCURRENTLY IF EXISTS {target.qualified(name)}",
-        f"CREATE INDEX CONCURRENTLY {definition}",
-    ]
+    return [f"CREATE INDEX IF NOT EXISTS {definition}"]
 
 
 def _column(target: Target, name: str, kind: Kind, length: int = 256) -> str:

@@ -13,8 +13,6 @@ class Target(NamedTuple):
 
     dialect: str
     schema: str | None
-    # False while the tables are being created: all steps then share that one transaction.
-    in_use: bool
 
     @property
     def is_postgres(self) -> bool:
@@ -23,11 +21,6 @@ class Target(NamedTuple):
     @property
     def is_mysql(self) -> bool:
         return self.dialect == "mysql"
-
-    @property
-    def indexes_in_transaction(self) -> bool:
-        """Tell whether a step that creates an index can run in a transaction."""
-        return not (self.is_postgres and self.in_use)
 
     def quoted(self, name: str) -> str:
         return f"`{name}`" if self.is_mysql else f'"{name}"'
@@ -50,14 +43,6 @@ class Target(NamedTuple):
             return ["SET SESSION lock_wait_timeout = /*!80000 1 */ /*M! 0 */"]
         return ["SET LOCAL lock_timeout = '200ms'"] if self.is_postgres else []
 
-    def stand_by(self) -> list[str]:
-        """Return what lets a transaction keep its locks while a step runs outside it.
-
-        The statement also frees the snapshot of the last query, for which PostgreSQL's CREATE INDEX
-        CONCURRENTLY would wait forever.
-        """
-        return ["SET LOCAL idle_in_transaction_session_timeout = 0"] if self.is_postgres else []
-
 
 class Step(NamedTuple):
     """Holds the statements of one change to the tables."""
@@ -65,8 +50,6 @@ class Step(NamedTuple):
     version: str
     name: str
     statements: Sequence[str]
-    # False for CREATE INDEX CONCURRENTLY. The step must then clear up after an interrupted run.
-    in_transaction: bool = True
 
     def record(self, target: Target) -> str:
         """Return the statement that records the step as done."""
