@@ -9,7 +9,9 @@ import threading
 import traceback
 import weakref
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from queued.services.task import Task, context_of, running
@@ -81,13 +83,18 @@ def _complete(done: "Future[Any]") -> Any:
 
 def _task_that_raised(error: BaseException) -> Task | None:
     """Return the task in whose context the loop was making a callback."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (context := callback_context(frame)) is not None:
+            return context.get(running)
+    return None
+
+
+def callback_context(frame: FrameType) -> Context | None:
+    """Return the context in which this frame makes an event loop's callback, if it makes one."""
     import asyncio
 
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is asyncio.Handle._run.__code__:
-            task: Task | None = frame.f_locals["self"]._context.get(running)
-            return task
-    return None
+    is_callback = frame.f_code is asyncio.Handle._run.__code__
+    return frame.f_locals["self"]._context if is_callback else None
 
 
 def _stop_unless_leftover(stop: Callable[[], None]) -> None:

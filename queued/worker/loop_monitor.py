@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Sized
 
+from queued.services.loop import callback_context
 from queued.services.task import running
 from queued.worker.channel import ProcessorChannel
 from queued.worker.protocol import LoopBlocked
@@ -45,8 +46,8 @@ class LoopMonitor:
         log = self._channel.logger()
         stack = []
         for frame, line in traceback.walk_stack(sys._current_frames()[self._loop_thread]):
-            if frame.f_code is asyncio.Handle._run.__code__:
-                task = frame.f_locals["self"]._context.get(running)
+            if (context := callback_context(frame)) is not None:
+                task = context.get(running)
                 log = task.log if task else log
                 break
             stack.append(f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
