@@ -10,11 +10,12 @@ import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import sqlalchemy
 
 from tests.support.ports import free_port
+from tests.support.server import DatabaseServer
 from tests.support.waiting import wait_until
 
 USER, ADMINISTRATOR, PASSWORD = "queue", "administrator", "sesame"
@@ -64,13 +65,16 @@ class ServerMissing(Exception):
     """The server's binaries, or the driver, are not installed."""
 
 
-class _Server:
+class _Server(DatabaseServer):
     """A server with its own port and folder. Its URLs are those of a user who has all privileges on
     the databases named `queued_*`, and no others.
 
     with MariaDB() as server:
         url = server.create_database()
     """
+
+    stop_signal = signal.SIGTERM
+    crash_signal = signal.SIGKILL
 
     binary: Path
     quick: dict[str, object]
@@ -88,25 +92,12 @@ class _Server:
         self.folder = Path(tempfile.mkdtemp(prefix="queued-mysql-"))
         self.data = self.folder / "data"
         self.log = self.folder / "server.log"
-        self.process: subprocess.Popen[bytes] | None = None
         self._numbers = itertools.count(1)
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def url(self, database: str, user: str = USER) -> str:
         return f"mysql://{user}:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def start(self) -> None:
-        """Start, on the same port and data as before, and wait until connections are accepted."""
         if self.process:
             return
         is_new = not self.data.exists()
@@ -129,23 +120,6 @@ class _Server:
             self.create_user(ADMINISTRATOR)
             self.sql(f"GRANT ALL ON *.* TO {ADMINISTRATOR}")
             self.sql(f"GRANT ALL ON `queued\\_%`.* TO {USER}")
-
-    def stop(self) -> None:
-        """Shut down cleanly, disconnecting the clients."""
-        self._end(signal.SIGTERM)
-
-    def crash(self) -> None:
-        """End at once: the next start has to recover from the log."""
-        self._end(signal.SIGKILL)
-
-    def restart(self) -> None:
-        self.stop()
-        self.start()
-
-    def close(self) -> None:
-        """End the server and delete its files."""
-        self.crash()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def create_user(self, name: str) -> None:
         self.sql(f"CREATE USER {name} IDENTIFIED BY '{PASSWORD}'")
@@ -198,12 +172,6 @@ class _Server:
         with contextlib.suppress(self.driver.OperationalError):
             return bool(self.sql("SELECT 1"))
         return False
-
-    def _end(self, how: signal.Signals) -> None:
-        if self.process:
-            self.process.send_signal(how)
-            self.process.wait(timeout=120)
-            self.process = None
 
 
 class MariaDB(_Server):

@@ -11,11 +11,12 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psycopg
 
 from tests.support.ports import free_port
+from tests.support.server import DatabaseServer
 from tests.support.waiting import wait_until
 
 _OFF_PATH = [
@@ -61,12 +62,15 @@ def unprivileged() -> dict[str, Any]:
     return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
 
 
-class Postgres:
+class Postgres(DatabaseServer):
     """A server with its own port and folder, fully durable unless `settings` say otherwise.
 
     with Postgres(fsync="off") as server:
         url = server.create_database()
     """
+
+    stop_signal = signal.SIGINT
+    crash_signal = signal.SIGQUIT
 
     def __init__(self, **settings: object) -> None:
         self.binaries = find_binaries()
@@ -77,27 +81,14 @@ class Postgres:
         self.folder = Path(tempfile.mkdtemp(prefix="queued-postgres-", dir=parent))
         self.data = self.folder / "data"
         self.log = self.folder / "postgres.log"
-        self.process: subprocess.Popen[bytes] | None = None
         self._numbers = itertools.count(1)
         if account := unprivileged():
             os.chown(self.folder, account["user"], account["group"])
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def url(self, database: str = "postgres", user: str = "postgres") -> str:
         return f"postgresql://{user}@127.0.0.1:{self.port}/{database}"
 
     def start(self) -> None:
-        """Start, on the same port and data as before, and wait until connections are accepted."""
         if self.process:
             return
         if not self.data.exists():
@@ -121,23 +112,6 @@ class Postgres:
                 **unprivileged(),
             )
         wait_until(self._accepts_connections, "PostgreSQL to start", timeout=120)
-
-    def stop(self) -> None:
-        """Shut down cleanly, disconnecting the clients."""
-        self._end(signal.SIGINT)
-
-    def crash(self) -> None:
-        """End at once, without a checkpoint: the next start has to recover from the log."""
-        self._end(signal.SIGQUIT)
-
-    def restart(self) -> None:
-        self.stop()
-        self.start()
-
-    def close(self) -> None:
-        """End the server and delete its files."""
-        self.crash()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def create_database(self, name: str | None = None) -> str:
         """Create an empty database and return its URL."""
@@ -184,9 +158,3 @@ class Postgres:
         with contextlib.suppress(psycopg.OperationalError):
             return bool(self.sql("SELECT 1"))
         return False
-
-    def _end(self, how: signal.Signals) -> None:
-        if self.process:
-            self.process.send_signal(how)
-            self.process.wait(timeout=120)
-            self.process = None
