@@ -173,7 +173,11 @@ def _error_text(error: BaseException) -> str:
     details = traceback.TracebackException.from_exception(error)
     while details.stack and _is_internal(details.stack[0].filename):
         del details.stack[0]
-    return f"{details}\n\n{''.join(details.format())}".strip() if details.stack else str(details)
+    if not details.stack:
+        return str(details)
+    # Lists, logs and spans show the first line, which must not be the traceback's heading.
+    message = str(details).strip() or "(no message)"
+    return f"{message}\n\n{''.join(details.format())}".strip()
 
 
 def _is_internal(file: str) -> bool:

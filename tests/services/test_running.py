@@ -45,3 +45,10 @@ def test_an_error_that_cannot_be_printed_is_still_reported():
             raise RuntimeError
 
     assert failure(Unprintable(), 0).error_type == "Unprintable"
+
+
+def test_an_error_without_a_message_says_so_before_its_traceback():
+    with pytest.raises(TimeoutError) as caught:
+        raise TimeoutError
+
+    assert failure(caught.value, 0).error.startswith("(no message)\n\nTraceback")
