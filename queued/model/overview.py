@@ -110,8 +110,9 @@ class Overview:
         ]
         if self.held:
             notes.append(
-                f"Held by a task that failed or snoozed: {_some(self.held)}. "
-                "`queue errors` shows why; `queue retry` or `queue cancel` unblocks the category."
+                f"Held by a task that failed, snoozed or waits: {_some(self.held)}. "
+                "`queue show` of a task in the category names it; `queue retry` of a failed one, "
+                "or `queue cancel`, unblocks the category."
             )
         patterns = {pattern for processor in alive for pattern in processor.categories or ["*"]}
         active = [c for c in categories if (c.due or c.processing) and not self._is_blocked(c.name)]

@@ -161,6 +161,7 @@ def test_a_waiting_task_holds_a_category_that_holds(project, queue):
     second = queue.add("echo", run_category="held")
     project.drain()
     assert queue.details(second).waiting_for.reason == "held"
+    assert 'failed, snoozed or waits: "held". `queue show`' in queue.status().notes[0]
     queue.signal("go")
     project.drain()
     assert project.starts() == [first, first, second]
