@@ -14,6 +14,7 @@ from tests.support.manual import blocks, run_console, stale_excerpts
 from tests.support.old_tables import create_flat_table, create_tree_table
 from tests.support.programs import require_program
 from tests.support.project import REPOSITORY
+from tests.support.waiting import wait_until
 
 LIBRARY = REPOSITORY / "queued" / "php" / "queued.php"
 HOOKS = ["child_tasks_completed", "cleanup"]
@@ -207,6 +208,36 @@ def test_a_duplicate_in_a_transaction_never_runs(produce, queue):
 
     assert [task.id for task in testing.drain(queue)] == [holder, first]
     assert all(task.final for task in queue.list())
+
+
+def test_a_signal_by_plain_sql_arrives_with_its_commit_and_only_once(produce, project, queue):
+    project.add_services("""
+        from queued import current_task, service
+
+        @service("await_payment")
+        def await_payment():
+            return current_task().wait_for("paid:7")
+    """)
+    task_id = queue.add("await_payment")
+    project.start()
+    wait_until(lambda: queue.get(task_id).run_at)
+
+    state = produce("""
+        $send = $pdo->prepare("INSERT INTO queue_signals (name, value) VALUES ('paid:7', ?)");
+        foreach (['undone' => 'rollBack', 'A1' => 'commit'] as $reference => $end) {
+            $pdo->beginTransaction();
+            $send->execute([json_encode(['reference' => $reference])]);
+            $pdo->$end();
+        }
+        try {
+            $send->execute(['"late"']);
+        } catch (PDOException $error) {
+            $said = $error->getCode();
+        }
+    """)
+
+    assert state.startswith("23")  # SQLSTATE's class for a key violation
+    assert project.wait_for(task_id, "Complete").result == {"reference": "A1"}
 
 
 @pytest.mark.servers_only
