@@ -215,6 +215,29 @@ def test_ready_categories_lists_each_name_once_in_order(store):
     assert listed("a", "c000", 5, with_models=True) == [("a", "first"), ("a ", "echo")]
 
 
+def test_ready_categories_gives_the_model_of_each_first_task(store):
+    (earliest,) = add(store, {"run_category": "z"})
+    firsts = [
+        {"priority": 1},
+        {"priority": 2**31 - 1},
+        {"place": earliest, "depth": 2},
+        {"place": earliest, "depth": 1, "priority": 1},
+    ]
+    others = [{}, {"priority": -1}, {"place": earliest, "depth": 1}]
+    tasks = []
+    for number in range(24):
+        rest = others * (30 if number % 5 == 0 else 1)
+        first = firsts[number % len(firsts)] | {"model": f"first é{number}"}
+        usual = {"run_category": f"c{number:02}", "model": "echo", "priority": 0, "depth": 0}
+        tasks += [usual | task for task in [*rest, first, *others]]
+    ids = add(store, *tasks)
+
+    with store.session() as session:
+        listed = store.backend.ready_categories(session, "", "z", 100, ids[-1], True)
+
+    assert listed == [(f"c{number:02}", f"first é{number}") for number in range(24)]
+
+
 def test_a_read_ahead_sees_the_next_statement_but_not_later_ones(store, transaction):
     first, second = add(store, {"run_category": "a"}, {"run_category": "a"})
     finish = update(queue).where(IDS).values(status=expressions.sql_literal("Complete"))

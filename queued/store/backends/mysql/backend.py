@@ -246,12 +246,7 @@ class MySQL(Backend):
     def ready_categories(
         self, session: Session, low: str, high: str, count: int, newest: int, with_models: bool
     ) -> list[tuple[str, str | None]]:
-        names = ready.categories(_own(session), low, high, count, newest)
-        if not with_models:
-            return [(name, None) for name in names]
-        # A category may have emptied meanwhile, but a shorter list would say that there is no more.
-        models = dict(ready.ReadyTasks(_own(session), names, 1, lock=False).first())
-        return [(name, models.get(name)) for name in names]
+        return ready.categories(_own(session), low, high, count, newest, with_models)
 
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool

@@ -21,6 +21,8 @@ from queued.store.tables import q, queue
 # Of more categories than this, most are probably small, and one range read gets all their tasks.
 _MANY_CATEGORIES = 16
 _ROWS_OF_A_SMALL_CATEGORY = 2
+# The server's time for a UNION grows faster than its length.
+_QUERIES_PER_UNION = 32
 # How many index entries to read at first when listing categories, and at most.
 _FIRST_PAGE, _LARGEST_PAGE = 32, 8192
 
@@ -38,12 +40,24 @@ _READY = (
     .limit(_COUNT)
 )
 _OF_MANY = _READY.where(in_list(_CATEGORY, "categories")).order_by(_CATEGORY)
-_NAMES = (
-    "SELECT ready_category, count(*) FROM ("
-    "SELECT ready_category FROM %(table:queue)s FORCE INDEX (queue_ready)"
+_PAGE = (
+    "FROM %(table:queue)s FORCE INDEX (queue_ready)"
     " WHERE ready_category >= %(low)s AND ready_category < %(high)s AND id + 0 <= %(newest)s"
     " ORDER BY ready_category LIMIT %(page)s"
-    ") AS page GROUP BY ready_category"
+)
+# Spells `_run_order` as text of a fixed length, so that a category's least is its first task's.
+_ORDER_AS_TEXT = [
+    f"LPAD(HEX(({number}) ^ (1 << 63)), 16, '0')"
+    for number in ("negated_priority", "coalesce(place, id)", "-depth", "id")
+]
+_NAMES = (
+    f"SELECT ready_category, count(*), NULL FROM (SELECT ready_category {_PAGE}) AS page"
+    " GROUP BY ready_category"
+)
+_NAMES_AND_MODELS = (
+    f"SELECT ready_category, count(*), substring(min(head), {16 * len(_ORDER_AS_TEXT) + 1}) FROM"
+    f" (SELECT ready_category, concat({', '.join(_ORDER_AS_TEXT)}, model) AS head {_PAGE}) AS page"
+    " GROUP BY ready_category"
 )
 
 
@@ -102,7 +116,7 @@ class ReadyTasks:
             for name in categories
             for has_place in (False, True)
         ]
-        for group in session.in_groups(queries):
+        for group in session.in_groups(queries, _QUERIES_PER_UNION):
             self._keep(self._read(f"({') UNION ALL ('.join(group)})"))
 
     def _read(self, sql: str) -> list[TaskRow]:
@@ -120,21 +134,34 @@ def _run_order(row: TaskRow) -> tuple[int, int, int, int]:
     return -row.priority, row.place or row.id, -row.depth, row.id
 
 
-def categories(session: MySQLSession, low: str, high: str, count: int, newest: int) -> list[str]:
+def categories(
+    session: MySQLSession, low: str, high: str, count: int, newest: int, with_models: bool
+) -> list[tuple[str, str | None]]:
     """List up to `count` categories that have ready tasks, from `low` up to `high`.
 
     A recursive query does not seek on these servers. So each statement reads a page of the index,
     and the next one seeks past its last category. The pages grow while categories are small.
+
+    A page also tells the first model of each category that it has in full. A query for each
+    category would cost the server several times as much.
     """
-    names: list[str] = []
+    models: dict[str, str | None] = {}
+    cut_off: set[str] = set()
     page = _FIRST_PAGE
-    while len(names) < count:
-        cursor = session.execute(_NAMES, low=low, high=high, newest=newest, page=page)
-        sizes = dict(cursor.fetchall())
-        names += sorted(sizes)
-        if sum(sizes.values()) < page:
+    query = _NAMES_AND_MODELS if with_models else _NAMES
+    while len(models) < count:
+        cursor = session.execute(query, low=low, high=high, newest=newest, page=page)
+        rows = sorted(cursor.fetchall())
+        models |= {name: model for name, _, model in rows}
+        if sum(size for _, size, _ in rows) < page:
             break
-        low = after(names[-1])
-        needed = (count - len(names)) * page // len(sizes) + 1
-        page = min(needed, page * 16, _LARGEST_PAGE) if len(sizes) > 2 else _FIRST_PAGE
-    return names[:count]
+        last = rows[-1][0]
+        cut_off.add(last)
+        low = after(last)
+        needed = (count - len(models)) * page // len(rows) + 1
+        page = min(needed, page * 16, _LARGEST_PAGE) if len(rows) > 2 else _FIRST_PAGE
+    names = list(models)[:count]
+    if with_models:
+        unsure = [name for name in names if name in cut_off]
+        models.update(ReadyTasks(session, unsure, 1, lock=False).first())
+    return [(name, models[name]) for name in names]
