@@ -421,8 +421,9 @@ def _tune_interpreter() -> None:
     # What start-up has made is here to stay.
     gc.freeze()
     # Start-up's threshold would let the reference cycles that errors leave pile up. One much lower
-    # than this would collect in every large batch.
-    gc.set_threshold(2_000)
+    # than this would collect in every large batch. A lost connection is old by then, and only a
+    # full collection frees it. That is cheap after the freeze, so it comes sooner than usual.
+    gc.set_threshold(2_000, 10, 1)
 
 
 def _raise(error: BaseException) -> NoReturn:
