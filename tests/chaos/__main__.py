@@ -38,18 +38,22 @@ def option(name, kind, text):
 @option("interval", click.FloatRange(0.05), "Seconds between faults.")
 @click.option("--only", "kinds", type=click.Choice(list(FAULTS)), multiple=True, help="Repeatable.")
 @option("workload", click.Choice(list(WORKLOADS)), "What the tasks do.")
+@option("task_seconds", click.FloatRange(0), "How long half of the tasks wait, on average.")
 @option("processors", click.IntRange(2), "Each on a simulated host of its own.")
 @option("workers", _SOME, "Per processor.")
 @option("producers", _SOME, "Processes that add tasks.")
 @option("lease", click.FloatRange(1), "The processors' lease, in seconds.")
 @option("batch_size", _SOME, "The processors' batch_size.")
 @option("sabotage", click.Choice(list(SABOTAGES)), "Break a safeguard, to see the checker fail.")
+@click.option("--upgrade", is_flag=True, help="Start on the release, and upgrade under load.")
 @click.option("--long", is_flag=True, help="1,000 faults and 200,000 tasks: eight minutes.")
 def main(seed, long, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
     if options.database == "sqlite" and SERVER_FAULTS.keys() & options.kinds:
         raise click.UsageError("network and server faults need a database server")
+    if options.upgrade and (options.database in ("mariadb", "mysql8") or options.sabotage):
+        raise click.UsageError("--upgrade needs PostgreSQL or SQLite, and no --sabotage")
     if long and options != Options(options.seed, options.database):
         raise click.UsageError("--long sets everything but --seed and --database")
     # As for Ctrl-C: end the server and the processors on the way out.

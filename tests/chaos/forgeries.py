@@ -6,7 +6,7 @@ from itertools import pairwise
 from tests.chaos import checker
 from tests.chaos.evidence import FailedStart
 from tests.chaos.levels import Level
-from tests.chaos.workload import SLOTS
+from tests.chaos.workload import FAMILY_RUNNING, SLOTS
 
 FORGERIES = []
 
@@ -34,6 +34,14 @@ def start_a_task_before_its_neighbour_ends(evidence, timeline):
 @caught_by(checker.limits_kept)
 def start_a_burst_beyond_the_rate(evidence, timeline):
     evidence.journal += [["metered", "metered:0", 0.0]] * 12
+
+
+@caught_by(checker.limits_kept)
+def run_too_many_of_a_family(evidence, timeline):
+    tasks = _uneventful(timeline)[: FAMILY_RUNNING + 1]
+    for task in tasks:
+        _change(evidence, task, run_category=f"tenant9:{task.row.id}")
+    _start_together(evidence, tasks)
 
 
 @caught_by(checker.order_kept)
@@ -67,10 +75,7 @@ def repeat_a_shared_success_for_no_reason(evidence, timeline):
 
 @caught_by(checker.slots_kept)
 def overfill_a_shared_worker(evidence, timeline):
-    starts = [task.starts[0] for task in _uneventful(timeline, shared=True)[: SLOTS + 1]]
-    keys = [[start.task.row.id, "run", 2, 1] for start in starts]
-    evidence.journal += [["start", *key, 1, True] for key in keys]
-    evidence.journal += [["return", *key] for key in keys]
+    _start_together(evidence, _uneventful(timeline, shared=True)[: SLOTS + 1])
 
 
 @caught_by(checker.slots_kept)
@@ -83,6 +88,13 @@ def share_a_transactional_task(evidence, timeline):
 def blame_a_task_for_its_shared_worker(evidence, timeline):
     task = _uneventful(timeline, shared=True)[0]
     evidence.history.append(FailedStart(task.row.id, "run", 1, "WorkerDied"))
+
+
+@caught_by(checker.crashes_contained)
+def share_a_task_again_after_a_crash(evidence, timeline):
+    task = _uneventful(timeline, shared=True)[0]
+    evidence.history.append(FailedStart(task.row.id, "run", 1, "Interrupted", "its shared worker"))
+    _start_again(evidence, task.starts[0])
 
 
 @caught_by(checker.ledger_exact)
@@ -114,6 +126,11 @@ def fire_a_tick_twice(evidence, timeline):
     evidence.ticks.append(evidence.ticks[0])
 
 
+@caught_by(checker.ticks_fired_once)
+def fire_a_tick_early(evidence, timeline):
+    evidence.ticks.append(("tick:0", "tomorrow", 1))
+
+
 @caught_by(checker.leftovers_refused)
 def let_a_leftover_thread_write(evidence, timeline):
     evidence.journal.append(["stray", next(iter(timeline.tasks)), "thread", "accepted"])
@@ -132,6 +149,11 @@ def call_a_recorded_checkpoint_again(evidence, timeline):
 @caught_by(checker.checkpoints_kept)
 def change_the_outcome_of_a_wait(evidence, timeline):
     evidence.journal.append(["process", _process(timeline), "timed wait", "got", "another"])
+
+
+@caught_by(checker.checkpoints_kept)
+def store_a_result_that_the_steps_did_not_give(evidence, timeline):
+    _change(evidence, timeline.named[_process(timeline)][0], result="[]")
 
 
 @caught_by(checker.signals_received)
@@ -166,6 +188,13 @@ def _change(evidence, task, **columns):
 def _start_again(evidence, start):
     where = start.worker, start.processor, start.is_shared
     evidence.journal.append(["start", start.task.row.id, "run", 2, *where])
+
+
+def _start_together(evidence, tasks):
+    """Run a second trial of each task, all at once in one shared worker."""
+    keys = [[task.row.id, "run", 2, 1] for task in tasks]
+    evidence.journal += [["start", *key, 1, True] for key in keys]
+    evidence.journal += [["return", *key] for key in keys]
 
 
 def _process(timeline):

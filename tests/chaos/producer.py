@@ -1,19 +1,23 @@
-"""One producer process: adds its share of the tasks at an even pace."""
+"""One producer process: adds its share of the tasks at an even pace. It runs on the release too."""
 
 import json
+import os
 import sys
 import time
 from random import Random
 
 from queued import Queue, QueuedError
 from tests.chaos import journal
-from tests.chaos.processes import Sender
 from tests.chaos.sabotage import PRODUCER_SABOTAGES
+from tests.chaos.signals import Sender
 from tests.chaos.tenants import Debouncer
-from tests.chaos.workload import WORKLOADS, family
+from tests.chaos.workload import WORKLOADS, family, lengthen
 
 
-def produce(url, name, seed, workload, tasks, seconds, lease, debounces, sabotage):
+def produce(
+    url, name, seed, workload, tasks, task_seconds, seconds, lease, debounces, sabotage, until_file
+):
+    """With `until_file`, it keeps up the pace until that file exists, whatever it has added."""
     random, queue = Random(f"{seed} {name}"), Queue(url)
     sender = Sender(queue)
     if sabotage in PRODUCER_SABOTAGES:
@@ -24,11 +28,13 @@ def produce(url, name, seed, workload, tasks, seconds, lease, debounces, sabotag
     if debounces:
         debouncer.start()
     began, added, number = time.monotonic(), 0, 0
-    while added < tasks:
+    while not os.path.exists(until_file) if until_file else added < tasks:
         time.sleep(max(0, began + seconds * added / tasks - time.monotonic()))
         number += 1
         call = f"{name}.{number}"
         batch = WORKLOADS[workload](random, call, lease)
+        if task_seconds and number % 2:
+            lengthen(random, batch, task_seconds)
         sender.before_add(number, batch)
         journal.write("adding", call, batch)
         try:

@@ -16,11 +16,13 @@ from tests.chaos.evidence import Evidence, read_rows
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
 from tests.chaos.host import Host
 from tests.chaos.levels import Levels
+from tests.chaos.upgrade import Upgrade
 from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 from tests.support.processes import is_alive
-from tests.support.project import REPOSITORY, Project
+from tests.support.project import QUEUE, REPOSITORY, Project
 from tests.support.proxy import Proxy
+from tests.support.released import released
 from tests.support.triggers import refuse
 from tests.support.waiting import wait_until
 
@@ -49,12 +51,16 @@ class Options:
     interval: float = 0.6
     kinds: tuple[str, ...] = ()
     workload: str = "mixed"
+    # The mean time that the tasks of every other add wait, so that more faults meet running ones.
+    task_seconds: float = 0.0
     processors: int = 3
     workers: int = 2
     producers: int = 8
     lease: float = 4.0
     batch_size: int = 500
     sabotage: str | None = None
+    # Whether the first half of the run starts on the release, and upgrades from it.
+    upgrade: bool = False
     # With no task ending for this long, the rest count as stuck.
     patience: float = 60.0
 
@@ -67,6 +73,11 @@ class Options:
     def seconds(self):
         """How long tasks are added for, and faults strike if the machine keeps up."""
         return self.faults * self.interval
+
+    @property
+    def share_of_workload(self):
+        """The part of the tasks and of the time that is not taken by the upgrade."""
+        return 0.5 if self.upgrade else 1
 
 
 def run(options, folder, report_progress=lambda text: None):
@@ -81,32 +92,42 @@ class _Run:
     def __init__(self, options, project, server, stack, report_progress):
         self.options, self.project, self.report_progress = options, project, report_progress
         self.journal = project.path / "chaos.jsonl"
+        self._upgraded_file = project.path / "upgraded"
+        self._release = released() if options.upgrade else None
         self._prepare()
         proxies = [
             server and stack.enter_context(Proxy(project.database_url))
             for _ in range(options.processors)
         ]
         self.hosts = [
-            Host(project, f"host{number}", proxy, options.sabotage)
+            Host(project, f"host{number}", proxy, options.sabotage, self._first_program)
             for number, proxy in enumerate(proxies)
         ]
         self.producers = [self._start_producer(f"p{n}") for n in range(options.producers)]
+        self._early_producers = self._start_early_producers() if options.upgrade else []
         kinds = options.kinds or (FAULTS if server else PROCESS_FAULTS)
         self.faults = Faults(
             Random(options.seed), kinds, options.faults, self.hosts, server, options.lease
         )
         stack.callback(self.faults.wait_until_mended)
-        self.levels = Levels(self.hosts[0].process.pid)
+        self.levels = self._upgrade = None
+        self._faults_in_upgrade = 0
         self._sample_every = max(_TICK, options.seconds / _SAMPLES)
         self._next_sample = 0
+
+    @property
+    def _first_program(self):
+        return self._release.queue if self._release else QUEUE
 
     def play(self):
         wait_until(self._everyone_is_ready, "processors and producers to start", timeout=90)
         began = time.monotonic()
-        for producer in self.producers:
-            producer.popen.stdin.close()
-        self._strike()
-        while any(producer.running for producer in self.producers):
+        if self.options.upgrade:
+            self._play_upgrade()
+        self.levels = Levels(self.hosts[0].process.pid)
+        _let_begin(self.producers)
+        self._strike(lambda: self.faults.struck.total() < self.options.faults)
+        while any(producer.running for producer in self.producers + self._early_producers):
             self._pass(_TICK)
         self.faults.wait_until_mended()
         self.ticks = tenants.stop_schedules(self.project) if self.options.has_tenants else []
@@ -114,51 +135,85 @@ class _Run:
         seconds = time.monotonic() - began
         return self._gather(seconds, survivors=self._stop())
 
+    def _play_upgrade(self):
+        """Upgrade under the release's workload and up to half of the faults."""
+        options, seconds = self.options, self.options.seconds / 3
+        upgrade = Upgrade(self.project, self.hosts, self.faults, seconds, self._use_new_features)
+        self._upgrade = upgrade
+        _let_begin(self._early_producers)
+        half = options.faults / 2
+        self._strike(lambda: not upgrade.is_done and self.faults.struck.total() < half)
+        while not upgrade.is_done:
+            self._pass(_TICK)
+        self._upgraded_file.touch()
+        self._faults_in_upgrade = self.faults.struck.total()
+
     def _prepare(self):
         options, project = self.options, self.project
         project.env |= {"PYTHONPATH": str(REPOSITORY), journal.VARIABLE: str(self.journal)}
         # Hundreds of processes start, and each would compile everything again.
         project.env.pop("PYTHONDONTWRITEBYTECODE", None)
         project.configure(
-            imports=["tests.chaos.services", "tests.chaos.tenants"],
+            imports=["tests.chaos.services"],
             processor={
                 "workers": options.workers,
-                "tasks_per_worker": workload.SLOTS,
                 "lease": options.lease,
                 "batch_size": options.batch_size,
                 "poll_interval": "250ms",
                 "shutdown_timeout": "1s",
             },
             defaults={"backoff": "50ms", "max_backoff": "500ms"},
+            categories=workload.RELEASED_CATEGORIES,
+            services=workload.SERVICES,
+        )
+        creation = project.spawn("db", "upgrade", program=self._first_program)
+        assert creation.wait() == 0, creation.stderr
+        project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
+        refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
+        if not options.upgrade:
+            self._use_new_features()
+
+    def _use_new_features(self):
+        self.project.configure(
+            imports=["tests.chaos.services", "tests.chaos.newer_services"],
+            processor={"tasks_per_worker": workload.SLOTS},
             categories=workload.CATEGORIES,
             limits=workload.LIMITS,
         )
-        project.queue.list()  # creates the tables
-        project.queue.close()
-        project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
-        refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
-        if options.has_tenants:
-            tenants.start_schedules(project)
+        if self.options.has_tenants:
+            tenants.start_schedules(self.project)
 
-    def _start_producer(self, name):
+    def _start_early_producers(self):
+        """Start the producers that add tasks during the upgrade. Half of them use the release."""
+        pythons = [self._release.python, sys.executable]
+        order = {"workload": "released", "until_file": str(self._upgraded_file)}
+        return [
+            self._start_producer(f"early{number}", pythons[number % 2], **order)
+            for number in range(self.options.producers)
+        ]
+
+    def _start_producer(self, name, python=sys.executable, **changes):
         options = self.options
         order = {"url": self.project.database_url, "name": name, "seed": options.seed}
         order |= {"workload": options.workload, "lease": options.lease}
-        order["tasks"] = math.ceil(options.tasks / options.producers)
-        order["debounces"] = options.has_tenants and name in ("p0", "p1")
-        order["sabotage"] = options.sabotage
-        order["seconds"] = options.seconds
-        command = "-m", "tests.chaos.producer", json.dumps(order)
-        return self.project.spawn(*command, program=sys.executable, stdin=subprocess.PIPE)
+        order["tasks"] = math.ceil(options.tasks * options.share_of_workload / options.producers)
+        order["debounces"] = options.has_tenants and name == "p0"
+        order |= {"sabotage": options.sabotage, "task_seconds": options.task_seconds}
+        order["seconds"] = options.seconds * options.share_of_workload
+        order["until_file"] = None
+        command = "-m", "tests.chaos.producer", json.dumps(order | changes)
+        return self.project.spawn(*command, program=python, stdin=subprocess.PIPE)
 
     def _everyone_is_ready(self):
-        for process in self.project.processes:
+        producers = self.producers + self._early_producers
+        for process in producers + [host.process for host in self.hosts]:
             assert process.running, process.stderr
-        return all(host.ready for host in self.hosts) and all(p.stdout for p in self.producers)
+        return all(host.ready for host in self.hosts) and all(p.stdout for p in producers)
 
-    def _strike(self):
+    def _strike(self, goes_on):
         due = time.monotonic()
-        while (count := self.faults.struck.total()) < self.options.faults:
+        while goes_on():
+            count = self.faults.struck.total()
             self._pass(
                 max(self.options.interval / 3, due + self.options.interval - time.monotonic())
             )
@@ -180,7 +235,9 @@ class _Run:
         while (now := time.monotonic()) < until:
             for host in self.hosts:
                 host.supervise()
-            if now >= self._next_sample:
+            if self._upgrade:
+                self._upgrade.advance()
+            if self.levels and now >= self._next_sample:
                 self._next_sample = now + self._sample_every
                 self.levels.sample()
             time.sleep(min(_TICK, until - now))
@@ -199,24 +256,33 @@ class _Run:
         return [child.pid for child in children if _lives(child)]
 
     def _gather(self, seconds, survivors):
+        is_long = self.options.seconds * self.options.share_of_workload >= _SECONDS_TO_LEVEL
         evidence = Evidence(
             self.options,
             journal.read(self.journal),
             *read_rows(self.project),
             faults=self.faults.struck,
-            levels=self.levels.summary() if self.options.seconds >= _SECONDS_TO_LEVEL else [],
+            levels=self.levels.summary() if is_long else [],
             seconds=seconds,
             ticks=self.ticks,
+            faults_in_upgrade=self._faults_in_upgrade,
         )
         evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
-        for producer in self.producers:
+        for producer in self.producers + self._early_producers:
             if producer.wait():
                 evidence.process_errors.append(f"a producer failed: {producer.stderr[-1000:]}")
         for host in self.hosts:
             evidence.events["lost commit replies"] += host.proxy.lost_replies if host.proxy else 0
             for process in host.processes:
                 evidence.add_processor(process, host.ended.get(process.pid))
+                if self._release and process.popen.args[0] == self._release.queue:
+                    evidence.released_processors.add(process.pid)
         return evidence
+
+
+def _let_begin(producers):
+    for producer in producers:
+        producer.popen.stdin.close()
 
 
 def _lives(process):

@@ -1,4 +1,7 @@
-"""Services that do what their payload says, and write each start and end to the journal."""
+"""Services that do what their payload says, and write each start and end to the journal.
+
+The release can load them too.
+"""
 
 import asyncio
 import contextlib
@@ -9,15 +12,26 @@ import time
 from collections import defaultdict
 
 from queued import QueuedError, current_task, service
-from tests.chaos import journal, processes
+from tests.chaos import journal
 
 _WORKER, _PROCESSOR = os.getpid(), os.getppid()
-_BEAT = 0.02
+BEAT = 0.02
 _waiting_threads = defaultdict(list)
 
 
 def _is_shared_worker():
     return "queued.worker.shared" in sys.modules
+
+
+def _tell_commands_where_they_run(event, arguments):
+    """Add to a command's environment what command.sh writes in the journal."""
+    if event == "subprocess.Popen" and (environment := arguments[-1]):
+        environment["CHAOS_WORKER"] = str(_WORKER)
+        environment["CHAOS_PROCESSOR"] = str(_PROCESSOR)
+        environment["CHAOS_SHARED"] = str(_is_shared_worker()).lower()
+
+
+sys.addaudithook(_tell_commands_where_they_run)
 
 
 def _threads_before(task):
@@ -26,7 +40,7 @@ def _threads_before(task):
 
 
 @contextlib.contextmanager
-def _witnessed(task):
+def witnessed(task):
     start = task.id, task.step, task.number_of_trials, _WORKER
     journal.write("start", *start, _PROCESSOR, _is_shared_worker())
     if task.run_category.startswith("metered:"):
@@ -74,7 +88,7 @@ def _leave_thread(task):
     ).start()
 
 
-def _begin(task):
+def begin(task):
     """Do what the payload asks for first, and return until when the task is to wait."""
     plan = task.payload
     if not (_is_shared_worker() and task.run_category == "wide"):
@@ -88,7 +102,7 @@ def _begin(task):
     return time.monotonic() + (3600 if hangs else plan.get("seconds", 0))
 
 
-def _finish(task):
+def finish(task):
     plan, trial = task.payload, task.number_of_trials
     if trial <= plan.get("exits", 0):
         os._exit(1)
@@ -97,71 +111,43 @@ def _finish(task):
     return "unstorable" if _is_unstorable(task) else trial
 
 
-def _act(task, start):
-    until = _begin(task)
+def act(task, start):
+    until = begin(task)
     while time.monotonic() < until:
-        time.sleep(_BEAT)
+        time.sleep(BEAT)
         # A start that is killed has no end, so it shows that it is still alive.
         journal.write("beat", *start)
-    return _finish(task)
+    return finish(task)
 
 
 @service("plain")
 def plain(payload):
     task = current_task()
-    with _witnessed(task) as start:
-        return _act(task, start)
-
-
-@service("awaiting", shared=True)
-async def awaiting(payload):
-    task = current_task()
-    with _witnessed(task) as start:
-        if payload.get("blocks_loop"):
-            return _act(task, start)
-        until = _begin(task)
-        while time.monotonic() < until:
-            await asyncio.sleep(_BEAT)
-            journal.write("beat", *start)
-        return _finish(task)
+    with witnessed(task) as start:
+        return act(task, start)
 
 
 @service("ledger", transactional=True)
 def ledger(payload):
     task = current_task()
-    with _witnessed(task) as start:
+    with witnessed(task) as start:
         entry = f"INSERT INTO ledger VALUES ({task.id}, {task.number_of_trials})"
         task.connection.exec_driver_sql(entry)
-        return _act(task, start)
+        return act(task, start)
 
 
 @service("parent")
 class Parent:
     def run(self, task):
-        with _witnessed(task) as start:
+        with witnessed(task) as start:
             for child in task.payload["children"]:
                 task.add_child(**child)
-            return _act(task, start)
+            return act(task, start)
 
     def child_tasks_completed(self, task):
-        with _witnessed(task):
+        with witnessed(task):
             pass
 
     def cleanup(self, task):
-        with _witnessed(task):
+        with witnessed(task):
             pass
-
-
-@service("process")
-def process():
-    return processes.run(current_task())
-
-
-@service("process.thread", shared=True)
-def process_on_thread():
-    return processes.run(current_task())
-
-
-@service("process.async", shared=True)
-async def process_on_loop():
-    return await processes.run_async(current_task())

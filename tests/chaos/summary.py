@@ -4,14 +4,18 @@ from collections import Counter
 
 from tests.chaos.checker import CHECKS, is_repeated
 from tests.chaos.evidence import CLEANUP
+from tests.chaos.workload import PROCESS_MODELS
 
 _SHOWN = 5
+_INTERRUPTIONS = ("Interrupted", "WorkerDied")
 
 
 def summary(timeline, violations):
     evidence, tasks = timeline.evidence, timeline.tasks.values()
     repeats = Counter(s.worker for s in timeline.starts if s.step != CLEANUP and is_repeated(s))
     refused = sum(call.ids is None for call in timeline.calls.values())
+    interrupted = sum(failure.error_type in _INTERRUPTIONS for failure in evidence.history)
+    cut_short = sum(s.error_type in _INTERRUPTIONS and not s.ending for s in timeline.starts)
     figures = {
         "Seed": evidence.options.seed,
         "Database": evidence.options.database,
@@ -19,6 +23,7 @@ def summary(timeline, violations):
         "Duration": f"{evidence.seconds:.0f} s",
         "Faults": _counted(evidence.faults),
         "Tasks": _counted(Counter(task.row.status for task in tasks)),
+        "With checkpoints": f"{sum(task.row.model in PROCESS_MODELS for task in tasks):,}",
         "In trees": f"{sum(bool(task.parent or task.children) for task in tasks):,}",
         "Debounced keys": f"{len(timeline.debounced):,}",
         "Ticks fired": f"{len(evidence.ticks):,}",
@@ -27,12 +32,17 @@ def summary(timeline, violations):
         "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",
         "Starts": f"{len(timeline.starts):,}",
         "In shared workers": f"{sum(start.is_shared for start in timeline.starts):,}",
+        "By commands": f"{sum(start.task.row.model == 'command' for start in timeline.starts):,}",
+        "Interrupted trials": f"{interrupted:,}, of which {cut_short:,} in the service's code",
         "Failed trials": _counted(Counter(failure.error_type for failure in evidence.history)),
         "Repeated successes": f"{repeats.total():,}, at most {max(repeats.values(), default=0)}"
         " at a time",
         "Recoveries": _listed(evidence.events),
         "Levels": f"\n{'':<24}".join(map(str, evidence.levels)) or "the run is too short to tell",
     }
+    if evidence.options.upgrade:
+        old = sum(start.processor in evidence.released_processors for start in timeline.starts)
+        figures["Upgrade"] = f"{old:,} starts on the release, {evidence.faults_in_upgrade:,} faults"
     lines = [f"{name:<24}{value}" for name, value in figures.items()] + [""]
     for check in CHECKS:
         findings = violations.get(check.__name__, [])

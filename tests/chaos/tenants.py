@@ -8,7 +8,7 @@ import threading
 import time
 from random import Random
 
-from queued import QueuedError, current_task, service
+from queued import QueuedError
 from tests.chaos import journal
 from tests.support.mysql import as_administrator, is_mysql
 
@@ -19,17 +19,6 @@ _NOTE_TICK = (
     "INSERT INTO ticks SELECT name, next_at, CASE WHEN NEW.created < next_at THEN 1 ELSE 0 END"
     " FROM queue_stored_schedules WHERE name = NEW.run_category"
 )
-
-
-@service("debounced")
-def debounced(payload):
-    time.sleep(0.03)
-    journal.write("debounce", "ran", payload["key"], payload["version"], current_task().id)
-
-
-@service("tick")
-def tick(payload):
-    pass
 
 
 class Debouncer(threading.Thread):

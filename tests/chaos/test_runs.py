@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from tests.chaos.checker import violations
+from tests.chaos.checker import CHECKS, violations
 from tests.chaos.evidence import Timeline
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS
 from tests.chaos.forgeries import FORGERIES
@@ -38,7 +38,9 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     kinds = PROCESS_FAULTS if evidence.options.database == "sqlite" else FAULTS
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
-    assert timeline.metered
+    assert timeline.metered and timeline.debounced and evidence.ticks
+    assert any(task.children for task in timeline.tasks.values())
+    assert {s.is_shared for s in timeline.starts if s.task.row.model == "command"} == {False, True}
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}
     outcomes = {event for events in timeline.process_events.values() for event in events}
     assert ("signal", "sent", None) in outcomes
@@ -71,6 +73,10 @@ def test_the_checker_catches_hung_threads_and_crashes_that_are_not_contained(tmp
     assert {"no_overlap", "crashes_contained"} <= violations(
         Timeline(run(options, tmp_path))
     ).keys()
+
+
+def test_each_check_has_forged_evidence():
+    assert {check for check, _ in FORGERIES} == set(CHECKS)
 
 
 def test_each_check_notices_forged_evidence(evidence):

@@ -1,5 +1,7 @@
 """The tasks of a run, drawn from its seed. Each has a unique name in its payload."""
 
+from pathlib import Path
+
 SEATS = 3
 SLOTS = 4
 PROCESS_MODELS = ("process", "process.thread", "process.async")
@@ -10,14 +12,14 @@ LIMITS = {
     "families": {"running": FAMILY_RUNNING, "per": "family"},
     "metered": {"rate": f"{METERED_STARTS}/{METERED_PERIOD}s", "per": "category"},
 }
-CATEGORIES = {
+RELEASED_CATEGORIES = {"held:*": {"on_error": "hold"}, "wide": {"concurrency": SEATS}}
+CATEGORIES = RELEASED_CATEGORIES | {
     "tenant*": {"limit": "families"},
     "metered:*": {"limit": "metered"},
-    "held:*": {"on_error": "hold"},
-    "wide": {"concurrency": SEATS},
     # Their sync services run on threads, with their hooks. Transactional ones must not.
     "line:1*": {"shared": True},
 }
+SERVICES = {"command": {"command": ["bash", str(Path(__file__).with_name("command.sh"))]}}
 
 
 def mixed(random, name, lease):
@@ -26,6 +28,23 @@ def mixed(random, name, lease):
         return processes(random, name, lease)
     if random.random() < 0.04:
         return limited(random, name, lease)
+    if random.random() < 0.1:
+        return shared(random, name, lease)
+    return _in_lines(random, name, lease)
+
+
+def released(random, name, lease):
+    """As much of `mixed` as the release can run, and keep every promise for."""
+    tasks = _in_lines(random, name, lease)
+    for task in (member for root in tasks for member in family(root)):
+        if task["model"] == "awaiting":
+            task["model"] = "plain"
+        for trouble in ("forks", "leaves_thread", "unstorable"):
+            task["payload"].pop(trouble, None)
+    return tasks
+
+
+def _in_lines(random, name, lease):
     kind = random.choices(["line", "held", "wide", "own"], [70, 10, 10, 10])[0]
     category = {"line": f"line:{random.randrange(12)}", "held": f"held:{random.randrange(3)}"}
     tasks = []
@@ -45,6 +64,8 @@ def limited(random, name, lease):
     for number in range(20 if is_metered else 8):
         task = _task(random, f"{name}.{number}", lease, depth=2, endless=False)
         task["run_category"] = f"metered:{tenant}" if is_metered else f"tenant{tenant}:{number}"
+        if is_metered and task["model"] == "command":
+            task["model"] = "plain"  # A command does not note the time of its start.
         if not is_metered and task["model"] != "ledger":
             task["payload"].setdefault("seconds", 0.04)
         tasks.append(task)
@@ -105,6 +126,7 @@ def processes(random, name, lease):
 WORKLOADS = {
     "processes": processes,
     "mixed": mixed,
+    "released": released,
     "limited": limited,
     "shared": shared,
     "slow": slow,
@@ -117,6 +139,13 @@ def family(task):
     yield task
     for child in task["payload"].get("children", ()):
         yield from family(child)
+
+
+def lengthen(random, tasks, mean):
+    """Make the instant ones among these tasks wait, for `mean` seconds on average."""
+    for task in (member for root in tasks for member in family(root)):
+        if task["model"] in ("plain", "awaiting", "parent") and "timeout" not in task:
+            task["payload"].setdefault("seconds", round(random.uniform(0, 2 * mean), 2))
 
 
 def _task(random, name, lease, depth, endless):
@@ -137,6 +166,8 @@ def _task(random, name, lease, depth, endless):
         task["model"], task["timeout"] = "ledger", 2 * lease
     elif shape > 0.85:
         task["model"] = "awaiting"
+    elif shape > 0.82:
+        return _command(random, task)
     trouble = random.random()
     if trouble < 0.01:
         # On SQLite a transactional task keeps everyone else waiting.
@@ -156,6 +187,17 @@ def _task(random, name, lease, depth, endless):
     elif trouble > 0.97 and not endless:
         # Not in a held category: the rest of a batch has run by the time of the refusal.
         payload["unstorable"] = 1 if trouble > 0.973 else 3
+    return task
+
+
+def _command(random, task):
+    task["model"], payload = "command", task["payload"]
+    payload["beats"] = random.choice([0, 0, 1, 5])
+    trouble = random.random()
+    if trouble < 0.1:
+        payload["raises"] = random.choice([1, 2])
+    elif trouble < 0.11:
+        payload["hangs"], task["timeout"] = 1, 0.5
     return task
 
 
