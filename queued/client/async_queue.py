@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
+from queued.client.base import producer_of
 from queued.client.queue import Queue
-from queued.client.waiting import pauses_until
+from queued.client.waiting import has_ended, pauses_until, result_of
 from queued.model.errors import InvalidInput
 from queued.model.new_task import ScheduleOptions, TaskOptions
 from queued.model.payload_edit import Change
@@ -256,9 +257,9 @@ class AsyncQueue:
     async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. It holds no thread while it waits."""
         pauses = pauses_until(timeout, task_id)
-        while not await self._to_thread(self._queue._is_final, task_id):
+        while not await self._to_thread(has_ended, self._queue, task_id):
             await asyncio.sleep(next(pauses))
-        return await self._to_thread(self._queue._result, task_id)
+        return result_of(await self.get(task_id))
 
     add_stream = _in_thread(Queue.add_stream)
     get = _in_thread(Queue.get)
@@ -297,7 +298,7 @@ class AsyncQueue:
                 f"{type(connection).__module__}.{type(connection).__name__}; "
                 "give any other to a Queue"
             )
-        producer = self._queue._producer
+        producer = producer_of(self._queue)
         if producer.database.backend.capabilities.row_locks and not producer.has_tables:
             await self._to_thread(producer.ready)
         result: T = await connection.run_sync(work)

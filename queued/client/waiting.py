@@ -1,11 +1,16 @@
-"""Decides how often a client looks at a task that it is waiting for."""
+"""Gives `Queue.wait` and `AsyncQueue.wait` their steps: when to look, the look, and the result."""
 
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
-from queued.model.errors import WaitTimeout
+from queued.client.base import QueueBase, producer_of
+from queued.model.errors import TaskFailed, TaskNotFound, WaitTimeout
+from queued.model.selection import check_id
+from queued.model.task import TaskRecord, is_final
 from queued.model.times import Duration, parse_duration
+from queued.store.queries import search
 
 _SHORTEST = 0.005
 _LONGEST = 0.25
@@ -28,3 +33,20 @@ def pauses_until(timeout: Duration | None, task_id: int) -> Iterator[float]:
         )
 
     return pauses()
+
+
+def has_ended(queue: QueueBase, task_id: int) -> bool:
+    """Tell whether a task is final, or raise TaskNotFound."""
+    check_id(task_id)
+    with producer_of(queue).ready().session() as session:
+        state = search.state(session, task_id)
+    if state is None:
+        raise TaskNotFound(task_id)
+    return is_final(*state)
+
+
+def result_of(task: TaskRecord) -> Any:
+    """Return a final task's result, or raise TaskFailed."""
+    if task.status != "Complete":
+        raise TaskFailed(task)
+    return task.result

@@ -62,8 +62,7 @@ def load_config(
         raise ConfigError("\n".join(problems)) from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-    config._file = file and file.absolute()
-    config._folder = folder
+    config.set_origin(file and file.absolute(), folder)
     return config
 
 

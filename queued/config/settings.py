@@ -252,6 +252,12 @@ class Config(Section):
         remedy = suggest(limit, self.limits) or f'; add [limits.{limit}] with rate = "5/s"'
         return f'names the unknown limit "{limit}"{remedy}'
 
+    def set_origin(self, file: Path | None, folder: Path, framework: str | None = None) -> None:
+        """Note where it was read from. `framework` is as in `Sources`."""
+        self._file = file
+        self._folder = folder
+        self._framework = framework
+
     @property
     def file(self) -> Path | None:
         return self._file

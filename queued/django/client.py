@@ -10,6 +10,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.dispatch import receiver
 
 from queued.client.async_queue import AsyncQueue
+from queued.client.base import replace_producer
 from queued.client.notifier import ClientNotifier
 from queued.client.producer import Producer
 from queued.client.queue import Queue
@@ -63,6 +64,8 @@ class _Producer(Producer):
         self.notifier = _Notifier(self.database)
         if config.rabbitmq:
             self.notifier.fall_back_on(config.rabbitmq)
+        if config.tracing:
+            self.start_tracing()
 
     def ready(self) -> Database:
         if not self.has_tables:
@@ -128,9 +131,7 @@ class _Current:
                 return known
         config, alias = read_config(), database_alias()
         opened = Queue.from_config(config)
-        opened._producer = _Producer(config, alias)
-        if config.tracing:
-            opened._producer.start_tracing()
+        replace_producer(opened, _Producer(config, alias))
         self._known = alias, connections.settings[alias]["NAME"], opened
         return opened
 

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from queued.cli.app import App
 from queued.cli.discovery import KnownService
+from queued.client.base import producer_of
 from queued.client.queue import Queue
 from queued.config import Config
 from queued.django import client
@@ -41,7 +42,7 @@ class DjangoApp(App):
 
     @cached_property
     def database(self) -> Database:
-        return client.queue._producer.database if self._is_private() else super().database
+        return producer_of(client.queue).database if self._is_private() else super().database
 
     @cached_property
     def services(self) -> list[KnownService]:

@@ -66,9 +66,10 @@ def read_config() -> Config:
         raise ConfigError("\n".join(problems)) from None
     except ConfigError as error:
         raise ConfigError(f"QUEUED: {error}") from None
-    config._folder = Path(getattr(settings, "BASE_DIR", "")).absolute()
-    config._file = _settings_file() or config._folder / "settings"
-    config._framework = "queued.django.worker:Django"
+    folder = Path(getattr(settings, "BASE_DIR", "")).absolute()
+    config.set_origin(
+        _settings_file() or folder / "settings", folder, "queued.django.worker:Django"
+    )
     return config
 
 

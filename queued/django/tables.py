@@ -57,10 +57,11 @@ def include_in_flush(*, connection: Any, **_: object) -> None:
         flush_models = operations.execute_sql_flush
 
         def flush(statements: list[str]) -> None:
+            from queued.client.base import producer_of
             from queued.django.client import queue
             from queued.store.tasks import clearing
 
             flush_models(statements)
-            queue._producer.database.write(clearing.clear)
+            producer_of(queue).database.write(clearing.clear)
 
         operations.execute_sql_flush = flush

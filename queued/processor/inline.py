@@ -5,6 +5,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Self
 
+from queued.client.base import producer_of
 from queued.client.queue import Queue
 from queued.logs import make_logger
 from queued.model.errors import InvalidInput, LeaseLost
@@ -89,7 +90,7 @@ class Processor:
                 models=frozenset(self._registry.options()),
                 shares_rules=config.file is not None,
             )
-            database = self._queue._producer.processor_database()
+            database = producer_of(self._queue).processor_database()
             self._executor = InlineExecutor(
                 database, settings, self._registry, tracing=config.tracing
             )
@@ -109,7 +110,7 @@ class Processor:
         if self._queue.config.file is not None:
             return self._queue.config.rules(declared)
         # With no configuration of its own, it keeps the daemons' holds, windows and limits.
-        with self._queue._database.session() as session:
+        with producer_of(self._queue).ready().session() as session:
             shared = processors.shared_rules(session)
         services = {name: declared[name] | shared.services.get(name, {}) for name in declared}
         return replace(shared, services=shared.services | services)

@@ -8,12 +8,13 @@ import threading
 import time
 from concurrent.futures import Future
 
+from queued.client.base import producer_of
 from queued.client.queue import Queue
 from queued.model.errors import DatabaseError
 
-PATIENCE = 4.0
+_TIMEOUT = 4.0
 # The first probe may have to create the tables.
-FIRST_PATIENCE = 30.0
+_FIRST_TIMEOUT = 30.0
 _MOST_STUCK = 16
 
 
@@ -25,11 +26,11 @@ class Availability:
         self._lock = threading.Lock()
         self._probes: list[Future[None]] = []
         self._give_up_at = 0.0
-        self._patience = FIRST_PATIENCE
+        self._timeout = _FIRST_TIMEOUT
 
     def check(self) -> None:
         """Raise the database's error, or one that says that it is silent."""
-        if self._queue._producer.database.is_borrowed:
+        if producer_of(self._queue).database.is_borrowed:
             # A framework's connection belongs to the request's thread, and so do its time limits.
             self._read()
             return
@@ -38,7 +39,7 @@ class Availability:
             probe.result(max(0, give_up_at - time.monotonic()))
         except TimeoutError:
             raise DatabaseError(
-                f"the database has not answered for {self._patience:g} seconds; "
+                f"the database has not answered for {self._timeout:g} seconds; "
                 "it may be frozen, overloaded, locked or cut off"
             ) from None
 
@@ -52,7 +53,7 @@ class Availability:
                 return waiting[-1], self._give_up_at
             probe: Future[None] = Future()
             self._probes = [*waiting, probe]
-            self._give_up_at = now + self._patience
+            self._give_up_at = now + self._timeout
             threading.Thread(target=self._run, args=[probe], name="probe", daemon=True).start()
             return probe, self._give_up_at
 
@@ -65,5 +66,5 @@ class Availability:
         except Exception as error:
             probe.set_exception(error)
         else:
-            self._patience = PATIENCE
+            self._timeout = _TIMEOUT
             probe.set_result(None)

@@ -5,10 +5,12 @@ from urllib.parse import quote
 
 from flask import Blueprint, Response, render_template, request
 
+from queued.client.base import producer_of
 from queued.model.errors import InvalidInput
 from queued.model.exact_numbers import dumps
+from queued.model.selection import Selection
 from queued.model.values import USER_INPUT, VERBATIM, dump_object, load_json, load_object
-from queued.store.tasks.editing import checksum
+from queued.store.tasks.editing import apply, checksum
 from queued.web import formats, navigation
 from queued.web.context import cache, queue
 
@@ -48,12 +50,22 @@ def _store_and_retry(task_id: int, text: str, seen: str) -> Response:
     if not isinstance(typed, dict):
         raise InvalidInput('the payload must be a JSON object such as {"order": 7}')
     payload = dump_object(typed, "the payload")
-    if not queue()._replace_payload(task_id, payload, checksum=seen, statuses=_FAILED):
+    if not _replace_payload(task_id, payload, seen):
         raise InvalidInput(_CHANGED)
     retried = queue().retry(task_id, status=_FAILED)
     cache().clear()
     ending = "and retried it" if retried else "which someone else has retried"
     return navigation.go_back(f"Edited task #{task_id}, {ending}.")
+
+
+def _replace_payload(task_id: int, payload: str, seen: str) -> bool:
+    """Store a payload, if the task is still failed and has the one whose checksum is `seen`."""
+
+    def rewrite(stored: str | None) -> str | None:
+        return payload if checksum(stored) == seen else None
+
+    selection = Selection(ids=(task_id,), statuses=_FAILED)
+    return bool(apply(producer_of(queue()).ready(), selection, rewrite, dry_run=False))
 
 
 def _editable(stored: str | None) -> str:

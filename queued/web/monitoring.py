@@ -14,6 +14,7 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
+from queued.client.base import rules_of
 from queued.model.errors import QueuedError
 from queued.model.histogram import BOUNDS
 from queued.model.overview import OTHER
@@ -53,7 +54,7 @@ def metrics() -> Response:
 
 def _with_empty_lines(lines: list[CategoryStatus]) -> list[CategoryStatus]:
     """Add the configured categories that have no task, so that their series are 0, not missing."""
-    missing = {*queue()._rules().categories, OTHER} - {line.run_category for line in lines}
+    missing = {*rules_of(queue()).categories, OTHER} - {line.run_category for line in lines}
     zeros = dict.fromkeys(map(str, Status), 0)
     return lines + [CategoryStatus(name, 0, zeros, None, 0, 0, None) for name in sorted(missing)]
 

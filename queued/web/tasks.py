@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
+from queued.client.base import producer_of
 from queued.model.errors import InvalidInput, TaskNotFound
-from queued.model.selection import Filters
+from queued.model.selection import Filters, Selection
 from queued.model.task import TaskRecord
+from queued.store.queries.scanning import search_within
+from queued.store.queries.search import tasks as read_tasks
 from queued.web import formats
 from queued.web.context import queue
 from queued.web.query import LABELS, read_filters, read_id
@@ -69,7 +72,7 @@ def _page_size() -> int:
 def _page(filters: Filters, size: int) -> Page:
     """Read one page. Paging is by id, so a deep page is as cheap as the first, and none shifts."""
     towards_newer = "after" in filters
-    found, reached = queue()._list_within(SEARCH_SECONDS, size + 1, not towards_newer, filters)
+    found, reached = _list_briefly(filters, size + 1, newest_first=not towards_newer)
     go_on = None
     if reached is not None:
         arguments: dict[str, Any] = request.args.to_dict(flat=False)
@@ -80,6 +83,18 @@ def _page(filters: Filters, size: int) -> Page:
     if towards_newer:
         return Page(tasks[::-1], has_newer=has_more, has_older=True, go_on=go_on)
     return Page(tasks, has_newer="before" in filters, has_older=has_more, go_on=go_on)
+
+
+def _list_briefly(
+    filters: Filters, limit: int, *, newest_first: bool
+) -> tuple[list[TaskRecord], int | None]:
+    """List tasks. If a search by payload runs out of time, also return the id that it reached."""
+    wanted = Selection.of(**filters)
+    with producer_of(queue()).ready().session() as session:
+        found, reached = search_within(
+            session, wanted, SEARCH_SECONDS, limit, newest_first=newest_first
+        )
+        return read_tasks(session, found, limit, newest_first=newest_first, brief=True), reached
 
 
 @blueprint.get("/find")

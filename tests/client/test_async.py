@@ -24,7 +24,7 @@ def engines(project, **options):
 
 
 def test_it_has_every_method_of_queue_as_a_coroutine():
-    names = {name for name in vars(Queue) if not name.startswith("_")} - {"from_config", "config"}
+    names = {name for name in dir(Queue) if not name.startswith("_")} - {"from_config", "config"}
 
     for name in names:
         assert inspect.iscoroutinefunction(getattr(AsyncQueue, name)), name

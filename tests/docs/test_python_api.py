@@ -43,7 +43,7 @@ def call(name, function):
 
 
 def test_every_method_is_listed_with_its_signature():
-    names = {name for name in vars(Queue) if not name.startswith("_")} - {"config"}
+    names = {name for name in dir(Queue) if not name.startswith("_")} - {"config"}
     calls = {call("Queue", Queue), *(call(name, getattr(Queue, name)) for name in names)}
 
     assert {code for code in rows("python-api.md") if "(" in code} == calls

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from queued.client.base import rules_of
 from queued.processor.background import maintenance
 from queued.store.queries import finished
 
@@ -70,7 +71,7 @@ def test_finished_tasks_are_as_of_the_count_until_it_is_renewed(project, queue, 
     project.sql("DELETE FROM queue WHERE id = 2")
     monkeypatch.setattr(maintenance, "RECOUNT_INTERVAL", 0)
     monkeypatch.setattr(maintenance, "_KEPT_PER_SECOND_SPENT", -1000)
-    settings = type("Settings", (), {"rules": queue._rules()})
+    settings = type("Settings", (), {"rules": rules_of(queue)})
     maintenance.recount_finished(queue._database, lambda: settings)
     assert complete(queue.status()) == before - 2
 
