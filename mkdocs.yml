@@ -23,7 +23,7 @@ nav:
       - Overview: index.md
       - getting-started.md
       - glossary.md
-  - Write tasks:
+  - Guides:
       - services.md
       - categories.md
       - schedules.md
@@ -31,28 +31,24 @@ nav:
       - shared-workers.md
       - checkpoints.md
       - testing.md
-  - Connect:
+  - Integrations:
       - django.md
       - fastapi.md
       - php.md
       - files.md
       - rabbitmq.md
-      - tracing.md
+  - Operations:
       - shared-database.md
-      - mysql.md
-  - Operate:
       - deploy.md
       - upgrading.md
       - runbook.md
-      - repair.md
       - dashboard.md
-  - Look up:
+  - Reference:
       - cli.md
       - configuration.md
-      - table.md
       - python-api.md
-      - changelog.md
-  - Understand:
+      - table.md
       - guarantees.md
       - performance.md
       - architecture.md
+      - changelog.md
