@@ -9,6 +9,7 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
+from queued.formatting import counted
 from queued.model.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def import_(
         about = {"table": source.name, "dry_run": dry_run, "columns": source.columns}
         say_json({**about, "unread_columns": source.unread_columns, **vars(report)})
         return
-    tasks = "1 task" if report.copied == 1 else f"{report.copied:,} tasks"
+    tasks = counted(report.copied, "task")
     say(f"{'Would copy' if dry_run else 'Copied'} {tasks} from {source.name}.")
     for model, count in report.models.most_common():
         say(f"{count:>9,} to run by {model}")

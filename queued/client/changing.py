@@ -14,11 +14,7 @@ from queued.client.base import QueueBase, rules_of
 from queued.formatting import counted, printable
 from queued.model.errors import InvalidInput, Refused
 from queued.model.payload_edit import Change, rewritten
-from queued.model.reports import (
-    Changes,
-    Edits,
-    Reload,
-)
+from queued.model.reports import Changes, Edits, Reload
 from queued.model.selection import Filters, Selection
 from queued.model.times import Duration, Moment, parse_duration, parse_past
 from queued.model.values import check_name

@@ -24,7 +24,7 @@ from queued.model.reports import (
 from queued.model.selection import Filters, Selection, check_id
 from queued.model.task import TaskRecord, Trial
 from queued.model.times import Duration
-from queued.model.values import check_integer, check_pattern
+from queued.model.values import as_text, check_integer, check_pattern
 from queued.store import activity, schema, timings
 from queued.store.coordination import blocking
 from queued.store.queries import details, scanning, search, status
@@ -53,8 +53,8 @@ class Inspecting(QueueBase):
             row = search.document(session, task_id, name)
         if row is None:
             raise TaskNotFound(task_id)
-        text: str | bytes | None = row[0]
-        return text.decode(errors="surrogateescape") if isinstance(text, bytes) else text
+        text: str | None = as_text(row[0])
+        return text
 
     def now(self) -> datetime:
         """Return the time on the database's clock, by which tasks are dated."""

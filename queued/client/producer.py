@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from queued.client.notifier import ClientNotifier
 from queued.model.errors import InvalidInput, SerializationFailure
@@ -18,6 +16,7 @@ from queued.store import outbox, schema, signals
 from queued.store.database import Database
 from queued.store.external import caller_transaction
 from queued.store.session import Session
+from queued.store.spool import Spool
 from queued.store.tasks import adding, debouncing
 
 T = TypeVar("T")
@@ -134,14 +133,14 @@ class Producer:
     def add_stream(self, given: Iterable[Mapping[str, Any]]) -> int:
         self.ready()
         # Through a file, so that a slow source holds no lock and a deadlock can be retried.
-        with tempfile.TemporaryFile() as spool:
+        with Spool[list[NewTask]]() as spool:
             count = 0
             for chunk in adding.chunks(self._traced(map(new_task, _several(given)))):
-                pickle.dump(chunk, spool)
+                spool.append(chunk)
                 count += len(chunk)
 
             def insert(session: Session) -> None:
-                for chunk in _read_back(spool):
+                for chunk in spool:
                     self._check_upgraded(session, chunk)
                     adding.add_all(session, chunk)
 
@@ -199,10 +198,3 @@ def _several(given: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
     if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
         raise InvalidInput('give several tasks, as in [{"model": "shop.label", "payload": {...}}]')
     return given
-
-
-def _read_back(spool: IO[bytes]) -> Iterator[list[NewTask]]:
-    spool.seek(0)
-    with contextlib.suppress(EOFError):
-        while True:
-            yield pickle.load(spool)

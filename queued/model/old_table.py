@@ -9,7 +9,7 @@ from queued.model.errors import InvalidInput, suggest
 from queued.model.new_task import NewTask, check_timeout
 from queued.model.task import Status
 from queued.model.times import parse_instant
-from queued.model.values import check_integer, check_name, load_object, storable
+from queued.model.values import as_text, check_integer, check_name, load_object, storable
 
 # Each layout gives, for each of our columns, its name in the old table.
 _FLAT = {
@@ -83,7 +83,7 @@ def match_columns(table: str, present: Sequence[str], given: Mapping[str, str]) 
 
 
 def read_status(value: object) -> Status:
-    if status := _STATUSES.get(str(_text(value)).strip().lower()):
+    if status := _STATUSES.get(str(as_text(value)).strip().lower()):
         return status
     raise InvalidInput(
         f"the status {value!r:.40} is unknown; change it to pending, processing, done or failed"
@@ -113,7 +113,7 @@ class RowReader:
         """Return the columns that have a value, given a row by our names. No id is among them."""
         task = {}
         for ours, stored in row.items():
-            value = _text(stored)
+            value = as_text(stored)
             if ours in ("id", "parent_id", "status") or (value in (None, "") and ours != "model"):
                 continue
             if reader := self._readers.get(ours):
@@ -151,10 +151,6 @@ def _as_datetime(value: Any) -> datetime:
     if isinstance(value, int | float):
         return datetime.fromtimestamp(value, UTC)
     return value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
-
-
-def _text(value: Any) -> Any:
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def _integer(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from queued.model.errors import InvalidInput
 from queued.model.exact_numbers import marked, read_keeping_spelling, read_keeping_value, unmarked
@@ -10,6 +10,8 @@ from queued.model.patterns import stem
 
 if TYPE_CHECKING:
     from queued.model.json_forms import Purpose
+
+T = TypeVar("T")
 
 MAX_JSON_BYTES = 8 * 1024 * 1024
 MAX_JSON_DEPTH = 100
@@ -142,6 +144,11 @@ def check_integer(value: object, what: str, minimum: int = -MAX_INTEGER) -> int:
             f"{what} must be a whole number from {minimum} to {MAX_INTEGER}, not {value!r}"
         )
     return int(value)
+
+
+def as_text(stored: T | bytes) -> T | str:
+    """Decode what another program has stored as a BLOB, and return any other value as it is."""
+    return stored.decode(errors="surrogateescape") if isinstance(stored, bytes) else stored
 
 
 def storable(text: str) -> str:

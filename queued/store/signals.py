@@ -5,7 +5,7 @@ from functools import cache
 from sqlalchemy import Insert, Text, bindparam, case, delete, exists, func, select
 
 from queued.model.errors import InvalidInput
-from queued.model.values import MAX_JSON_BYTES, load_json
+from queued.model.values import MAX_JSON_BYTES, as_text, load_json
 from queued.store.backends.base import Backend
 from queued.store.expressions import Instant, byte_length, in_list, json_list
 from queued.store.session import Session
@@ -54,8 +54,7 @@ def checked_value(name: str, size: int, stored: str | bytes | None) -> str:
     what = f'the value of the signal "{name}"'
     if size > MAX_JSON_BYTES:
         raise InvalidInput(f"{what} is larger than the limit of 8 MiB")
-    # SQLite keeps what another program bound as a BLOB.
-    text = stored.decode(errors="surrogateescape") if isinstance(stored, bytes) else stored
+    text = as_text(stored)
     if text is None:
         return "null"
     load_json(text, what)

@@ -42,6 +42,8 @@ from queued.store.tables import READY, RUN_ORDER, q, queue
 INLINE_BYTES = 4096
 
 IDS = in_list(q.id, "ids")
+EXISTING = select(q.id).where(IDS)
+_LOCK_AVAILABLE = EXISTING.with_for_update(key_share=True, skip_locked=True)
 PROCESSOR = bindparam("processor", type_=BigInteger)
 HELD_BY_PROCESSOR = unindexed(q.holder == PROCESSOR)
 
@@ -116,6 +118,12 @@ def _assignment(columns: tuple[str, ...]) -> ClauseElement:
 def assign(session: Session, ids: Iterable[int], /, **values: Any) -> None:
     """Set columns of tasks that this transaction has locked."""
     session.run(_assignment(tuple(values)), ids=json_list(ids), **values)
+
+
+def locked_by_others(session: Session, ids: set[int]) -> set[int]:
+    """Lock what can be locked of these tasks without a wait, and return the ids of the rest."""
+    missed = ids.difference(session.values(_LOCK_AVAILABLE, ids=json_list(ids))) if ids else ids
+    return set(session.values(EXISTING, ids=json_list(missed))) if missed else set()
 
 
 def update_all(

@@ -8,7 +8,7 @@ from queued.model.histogram import BUCKETS, Histogram
 from queued.model.overview import OTHER
 from queued.model.reports import ServiceTimings
 from queued.store.activity import KEPT_MINUTES
-from queued.store.backends.base import Upsert
+from queued.store.backends.portable import Upsert
 from queued.store.session import Session
 from queued.store.tables import TIMING_FIGURES, timings
 

@@ -12,8 +12,9 @@ from queued.model.errors import Conflict, DatabaseError
 from queued.model.patterns import END
 from queued.store import expressions, schema
 from queued.store.backends import registry
-from queued.store.backends.base import Backend, TransactionOptions, Upsert
+from queued.store.backends.base import Backend, TransactionOptions
 from queued.store.backends.notifier import ListenUnsupported
+from queued.store.backends.portable import Upsert
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list

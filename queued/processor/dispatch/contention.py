@@ -9,6 +9,7 @@ from queued.model.reports import Problem
 from queued.processor.problems import LASTING_SECONDS
 from queued.processor.results import Unstored
 from queued.store.session import Session
+from queued.store.statements import locked_by_others
 from queued.store.tasks import recording
 
 # How soon what was skipped is tried again.
@@ -90,7 +91,7 @@ class LockContention:
         results, updates = unstored
         needed = {key: recording.rows_to_lock(result) for key, result in results.items()}
         ids = {update.task_id for update in updates.values()}.union(*needed.values())
-        locked = recording.locked_by_others(session, ids)
+        locked = locked_by_others(session, ids)
         if not locked:
             return unstored
         self.note_conflict()

@@ -7,35 +7,22 @@ only to be quicker. `tests/store/test_backend_contract.py` states what each one 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import (
-    URL,
-    ColumnElement,
-    Engine,
-    Insert,
-    Select,
-    Table,
-    Update,
-    bindparam,
-    null,
-    select,
-    update,
-)
+from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update
 
 from queued.model.errors import Conflict, DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
+from queued.store.backends import portable
 from queued.store.backends.notifier import Notifier
+from queued.store.backends.portable import Columns, Upsert
 from queued.store.backends.skip_scan import skip_scan
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import READY_ROWS, insert_task
-from queued.store.tables import keys, lanes, q, settings
 
-Columns = tuple[ColumnElement[Any], ...]
 OpenSession = Callable[[], AbstractContextManager[Session]]
+TASK_DISCARDED = "the database: a trigger on queue discarded the new task"
 ROWS_CHANGED = "a task changed while it was being claimed"
 
 TransactionState = Literal["idle", "open", "aborted"]
@@ -66,15 +53,6 @@ class TransactionOptions(NamedTuple):
     timeout: float | None = None
     # In SQL's words, or None for the database's default. Only a service's transaction has another.
     isolation_level: str | None = "read committed"
-
-
-@dataclass(frozen=True, eq=False)
-class Upsert:
-    """Describes a row to insert, and the UPDATE to run instead if its key is taken."""
-
-    table: Table
-    values: Mapping[str, Any]
-    otherwise: Update | None = None
 
 
 class KeyCheck(NamedTuple):
@@ -167,7 +145,7 @@ class Backend(ABC):
 
     def lock_name(self, session: Session, name: str) -> None:
         """Make other transactions that lock this name wait until this one ends."""
-        self.upsert(session, _LOCK_NAME, lock=f"lock:{name}")
+        self.upsert(session, portable.LOCK_NAME, lock=f"lock:{name}")
 
     # Leases, where one writer can keep all processors from renewing them
 
@@ -238,7 +216,7 @@ class Backend(ABC):
 
         With `lock`, it locks them, and skips those that another transaction has locked.
         """
-        statement = _LOCK_READY_ROWS if lock else READY_ROWS
+        statement = portable.LOCK_READY_ROWS if lock else READY_ROWS
         found = (session.rows(statement, category=name, depth=depth) for name in categories)
         return as_named(TaskRow, (row for rows in found for row in rows))
 
@@ -279,18 +257,18 @@ class Backend(ABC):
         while True:
             task_id = self.insert_row(session, statement, channel, **task)
             if not task_id and "unique_key" not in task:
-                raise Refused("the database: a trigger on queue discarded the new task")
+                raise Refused(TASK_DISCARDED)
             # The holder can be deleted between the two statements; then the key is free.
-            task_id = task_id or session.value(KEY_HOLDER, key=task["unique_key"])
+            task_id = task_id or session.value(portable.KEY_HOLDER, key=task["unique_key"])
             if task_id:
                 return task_id
 
     def add_taking_key(self, session: Session, task: NewTask) -> int:
         """Insert a task that takes its unique_key from any holder. The key's row must be locked."""
-        session.run(_FREE_KEY, key=task["unique_key"])
+        session.run(portable.FREE_KEY, key=task["unique_key"])
         if task_id := self.insert_row(session, insert_task(tuple(task)), None, **task):
             return task_id
-        raise Refused("the database: a trigger on queue discarded the new task")
+        raise Refused(TASK_DISCARDED)
 
     def check_sizes(self, tasks: Iterable[NewTask]) -> None:  # noqa: B027
         """Raise `Refused` if a task is too large for this server, before any of them is stored."""
@@ -313,7 +291,7 @@ class Backend(ABC):
 
     def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
         """Insert the row, or else run its UPDATE. Returns whether either one wrote."""
-        insert = _insert_row_if_absent(type(self), upsert)
+        insert = portable.insert_row_if_absent(type(self), upsert)
         # The row usually exists. The second UPDATE is for one that a rival has just inserted.
         attempts = (upsert.otherwise, insert, upsert.otherwise)
         return any(session.run(each, **parameters) for each in attempts if each is not None)
@@ -325,7 +303,7 @@ class Backend(ABC):
 
         A row that exists gets the new values if `overwrite` is set, and is otherwise only locked.
         """
-        upsert = _upsert_of(columns, overwrite)
+        upsert = portable.upsert_of(columns, overwrite)
         for row in rows:
             self.upsert(session, upsert, **{f"value{n}": value for n, value in enumerate(row)})
 
@@ -343,7 +321,7 @@ class Backend(ABC):
         The statement has no condition on the id. It is cached, so define it once, in a module.
         """
         rows = ({"task": id_, "own": value, **parameters} for id_, value in values_by_id.items())
-        session.run_many(_update_one(statement, column), rows)
+        session.run_many(portable.update_one(statement, column), rows)
 
     def update_selected(
         self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
@@ -352,7 +330,7 @@ class Backend(ABC):
 
         The query must lock its rows, or the caller must have. Define both once, in a module.
         """
-        return session.run(_update_selected(statement, chosen), **parameters)
+        return session.run(portable.update_selected(statement, chosen), **parameters)
 
     def update_one_task(
         self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
@@ -362,14 +340,16 @@ class Backend(ABC):
         Returns that id if the task met the statement's condition. Define both once, in a module.
         """
         task_id: int | None = session.value(chosen, **parameters)
-        is_updated = task_id and session.run(_update_by_id(statement), task=task_id, **parameters)
+        is_updated = task_id and session.run(
+            portable.update_by_id(statement), task=task_id, **parameters
+        )
         return task_id if is_updated else None
 
     def update_returning(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
     ) -> list[Row]:
         """Run an UPDATE, and return `columns` of its rows. It must not change those columns."""
-        rows = session.rows(_lock_rows_of(statement, columns), **parameters)
+        rows = session.rows(portable.lock_rows_of(statement, columns), **parameters)
         session.run(statement, **parameters)
         return rows
 
@@ -377,7 +357,7 @@ class Backend(ABC):
         self, session: Session, categories: Sequence[str], seat: int, holder: int
     ) -> list[str]:
         """Insert these lanes in the order given, as bookkeeping. Returns those that were free."""
-        insert = _insert_row_if_absent(type(self), _TAKE_LANE, bookkeeping=True)
+        insert = portable.insert_row_if_absent(type(self), portable.TAKE_LANE, bookkeeping=True)
         return [
             name
             for name in categories
@@ -410,50 +390,3 @@ class Backend(ABC):
 
 
 _NOTHING_TO_CHECK = KeyCheck(0, {})
-KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
-_FREE_KEY = (
-    update(keys).where(keys.c.unique_key == bindparam("key")).values(task_id=0, held_until=null())
-)
-_LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
-_TAKE_LANE = Upsert(lanes, {name: bindparam(name) for name in ("run_category", "seat", "holder")})
-_LOCK_NAME = Upsert(
-    settings,
-    {"name": bindparam("lock"), "value": ""},
-    update(settings).where(settings.c.name == bindparam("lock")).values(value=""),
-)
-
-
-@cache
-def _insert_row_if_absent(kind: type[Backend], upsert: Upsert, **options: Any) -> Insert:
-    return kind.insert_if_absent(upsert.table).values(upsert.values).execution_options(**options)
-
-
-@cache
-def _upsert_of(columns: Columns, overwrite: bool) -> Upsert:
-    values: dict[str, Any] = {c.name: bindparam(f"value{n}") for n, c in enumerate(columns)}
-    key = columns[0]
-    existing = update(key.table).where(key == values[key.name])
-    return Upsert(key.table, values, existing.values(values if overwrite else {key.name: key}))
-
-
-@cache
-def _update_one(statement: Update, column: ColumnElement[Any]) -> Update:
-    own = bindparam("own", type_=column.type)
-    return statement.where(q.id == bindparam("task")).values({column: own})
-
-
-@cache
-def _update_by_id(statement: Update) -> Update:
-    return statement.where(q.id == bindparam("task"))
-
-
-@cache
-def _update_selected(statement: Update, chosen: Select[Any]) -> Update:
-    return statement.where(q.id.in_(chosen.correlate(None)))
-
-
-@cache
-def _lock_rows_of(statement: Update, columns: Columns) -> Select[Any]:
-    assert statement.whereclause is not None
-    query = select(*columns).select_from(statement.table).where(statement.whereclause)
-    return query.with_for_update(key_share=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 from sqlalchemy import ClauseElement, Integer, Select, Update, bindparam, select, true
 
-from queued.store.backends.base import Backend, Columns
+from queued.store.backends.base import Backend
+from queued.store.backends.portable import Columns
 from queued.store.expressions import elements, json_list
 from queued.store.session import Row, Session
 from queued.store.statements import PROCESSOR

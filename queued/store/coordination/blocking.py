@@ -13,7 +13,7 @@ from sqlalchemy import bindparam, delete, false, select, true, update
 from queued.model.execution import TaskRow
 from queued.model.patterns import after, covers, is_prefix, matches, span
 from queued.model.rules import Rules
-from queued.store.backends.base import Upsert
+from queued.store.backends.portable import Upsert
 from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, TASK_ROW

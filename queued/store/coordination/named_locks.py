@@ -1,18 +1,9 @@
 """Lets one processor at a time do a job, through a named lock that expires unless renewed."""
 
-from sqlalchemy import (
-    Double,
-    Text,
-    bindparam,
-    cast,
-    delete,
-    func,
-    literal_column,
-    update,
-)
+from sqlalchemy import Double, Text, bindparam, cast, delete, func, literal_column, update
 
 from queued.model.message import ID_LENGTH
-from queued.store.backends.base import Upsert
+from queued.store.backends.portable import Upsert
 from queued.store.expressions import clock, to_epoch
 from queued.store.session import Session
 from queued.store.tables import settings

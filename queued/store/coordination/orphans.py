@@ -7,19 +7,17 @@ import json
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, insert, not_, select
+from sqlalchemy import delete, not_
 
 from queued.model.rules import Rules
+from queued.store import key_values
 from queued.store.expressions import in_list, json_list
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
-from queued.store.tables import lanes, settings
+from queued.store.tables import lanes
 
 _PREFIX = "orphans:"
 
-_ADD = insert(settings).values(name=bindparam("key"), value=bindparam("text"))
-_ALL = select(settings.c.value).where(settings.c.name.like(bindparam("pattern")))
-_FORGET = delete(settings).where(settings.c.name == bindparam("key"))
 _RELEASE = delete(lanes).where(
     lanes.c.holder == PROCESSOR, not_(in_list(lanes.c.run_category, "categories"))
 )
@@ -35,11 +33,11 @@ class Orphans(NamedTuple):
 
 def add(session: Session, orphans: Orphans) -> None:
     text = json.dumps([orphans.processor_id, orphans.why, orphans.rules.to_json()])
-    session.run(_ADD, key=f"{_PREFIX}{orphans.processor_id}", text=text)
+    key_values.write(session, f"{_PREFIX}{orphans.processor_id}", text)
 
 
 def everyone(session: Session) -> list[Orphans]:
-    stored = map(json.loads, session.values(_ALL, pattern=f"{_PREFIX}%"))
+    stored = map(json.loads, key_values.read_prefixed(session, _PREFIX))
     return [
         Orphans(processor_id, why, Rules.from_json(rules)) for processor_id, why, rules in stored
     ]
@@ -48,5 +46,5 @@ def everyone(session: Session) -> list[Orphans]:
 def release(session: Session, processor_id: int, *, but: Collection[str]) -> bool:
     """Free the processor's lanes, but those of some categories. Return whether any was freed."""
     if not but:
-        session.run(_FORGET, key=f"{_PREFIX}{processor_id}")
+        key_values.remove(session, f"{_PREFIX}{processor_id}")
     return bool(session.run(_RELEASE, processor=processor_id, categories=json_list(but)))

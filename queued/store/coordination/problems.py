@@ -9,24 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, delete, select, update
-
 from queued.model.reports import Problem
-from queued.store.backends.base import Upsert
-from queued.store.expressions import in_list, json_list
+from queued.store import key_values
 from queued.store.session import Session
-from queued.store.tables import settings
 
 MOST_PUBLISHED = 100
-
-_NAMED = settings.c.name == bindparam("key")
-_READ = select(settings.c.name, settings.c.value).where(in_list(settings.c.name, "keys"))
-_DELETE = delete(settings).where(_NAMED)
-_WRITE = Upsert(
-    settings,
-    {"name": bindparam("key"), "value": bindparam("problems")},
-    update(settings).where(_NAMED).values(value=bindparam("problems")),
-)
 
 
 class Slots(NamedTuple):
@@ -46,9 +33,9 @@ def publish(
     if problems or any(slots):
         listed = [asdict(problem) for problem in problems[:MOST_PUBLISHED]]
         text = json.dumps({"problems": listed, "slots": slots})
-        session.backend.upsert(session, _WRITE, key=_key(processor_id), problems=text)
+        key_values.write(session, _key(processor_id), text)
     else:
-        session.run(_DELETE, key=_key(processor_id))
+        key_values.remove(session, _key(processor_id))
 
 
 def read(session: Session, processor_ids: Iterable[int]) -> dict[int, list[Problem]]:
@@ -65,7 +52,7 @@ def read_slots(session: Session, processor_ids: Iterable[int]) -> dict[int, Slot
 
 def _read(session: Session, processor_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
     keys = {processor_id: _key(processor_id) for processor_id in processor_ids}
-    stored: dict[str, str] = dict(session.rows(_READ, keys=json_list(keys.values())))
+    stored = key_values.read_many(session, keys.values())
     return {processor_id: json.loads(stored.get(key, "{}")) for processor_id, key in keys.items()}
 
 

@@ -4,38 +4,20 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    Double,
-    bindparam,
-    delete,
-    func,
-    insert,
-    literal_column,
-    select,
-    update,
-)
+from sqlalchemy import Double, bindparam, delete, func, insert, literal_column, select, update
 
 from queued.model import execution
 from queued.model.batch import StatusChange
 from queued.model.errors import LeaseLost
 from queued.model.execution import Outcome
 from queued.model.rules import Rules
-from queued.store.backends.base import Backend, Upsert
+from queued.store import key_values
+from queued.store.backends.base import Backend
 from queued.store.coordination import hints, problems, reloads
-from queued.store.expressions import clock, sql_literal, to_epoch, to_instant
+from queued.store.expressions import clock, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
-from queued.store.tables import (
-    flag,
-    lanes,
-    pauses,
-    processors,
-    q,
-    settings,
-    signals,
-    stored_schedules,
-    turns,
-)
+from queued.store.tables import flag, lanes, pauses, processors, q, signals, stored_schedules, turns
 from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.timers import HAS_DEADLINE
 from queued.store.transaction import Transaction
@@ -88,14 +70,7 @@ _CLAIMED = select(q.id).where(q.holder == PROCESSOR)
 _FREE_LANES = delete(lanes).where(lanes.c.holder == PROCESSOR)
 _UNREGISTER = delete(processors).where(processors.c.id == PROCESSOR)
 _FENCE = delete(turns).where(turns.c.holder == PROCESSOR)
-_SHARED_RULES = select(settings.c.value).where(settings.c.name == sql_literal("rules"))
-_SHARE_RULES = Upsert(
-    settings,
-    {"name": "rules", "value": bindparam("rules")},
-    update(settings)
-    .where(settings.c.name == sql_literal("rules"))
-    .values(value=bindparam("rules")),
-)
+_RULES_KEY = "rules"
 
 
 def register(session: Session, info: ProcessorInfo, rules: Rules, lease: float) -> int:
@@ -136,11 +111,11 @@ def rules_of(session: Session, processor: int) -> Rules | None:
 
 def share_rules(session: Session, rules: Rules) -> None:
     """Store the rules for clients, which know neither the services nor, perhaps, the settings."""
-    session.backend.upsert(session, _SHARE_RULES, rules=rules.to_json())
+    key_values.write(session, _RULES_KEY, rules.to_json())
 
 
 def shared_rules(session: Session) -> Rules:
-    text = session.value(_SHARED_RULES)
+    text = key_values.read(session, _RULES_KEY)
     return Rules.from_json(text) if text else Rules()
 
 

@@ -11,11 +11,11 @@ from queued.config.settings import ScheduleSettings
 from queued.model.cron import ticks
 from queued.model.new_task import NewTask, new_task
 from queued.model.schedule import Timing
-from queued.store.backends.base import Upsert
+from queued.store import key_values
+from queued.store.backends.portable import Upsert
 from queued.store.expressions import Instant, unindexed
 from queued.store.session import Session
 from queued.store.tables import UNFINISHED, q, schedules
-from queued.store.tables import settings as stored_settings
 from queued.store.tasks import adding
 
 
@@ -61,13 +61,6 @@ _ADDED_AT = select(q.created).where(q.id == bindparam("task"))
 _NAMES = select(schedules.c.name)
 # A schedule that is no longer configured keeps its last task, but has no line and so no ticks.
 _RETIRE = update(schedules).where(_NAMED).values(spec=bindparam("no_spec"))
-_KEYED = stored_settings.c.name == bindparam("key")
-_SETTING = select(stored_settings.c.value).where(_KEYED)
-_STORE_SETTING = Upsert(
-    stored_settings,
-    {"name": bindparam("key"), "value": bindparam("text")},
-    update(stored_settings).where(_KEYED).values(value=bindparam("text")),
-)
 
 
 def read(session: Session, name: str) -> ScheduleRow | None:
@@ -96,12 +89,12 @@ def describe(session: Session, name: str, settings: ScheduleSettings) -> dict[st
 
 
 def _history(session: Session, name: str) -> _History:
-    text = session.value(_SETTING, key=f"ticks:{name}")
+    text = key_values.read(session, f"ticks:{name}")
     return _History(*json.loads(text)) if text else _History()
 
 
 def _store_history(session: Session, name: str, history: _History) -> None:
-    session.backend.upsert(session, _STORE_SETTING, key=f"ticks:{name}", text=json.dumps(history))
+    key_values.write(session, f"ticks:{name}", json.dumps(history))
 
 
 def _task(settings: ScheduleSettings) -> NewTask:
@@ -126,14 +119,14 @@ def retire_removed(session: Session, names: Collection[str], categories: Sequenc
     """
     key = f"schedules:{sha256(json.dumps(list(categories)).encode()).hexdigest()[:32]}"
     current = json.dumps(sorted(names))
-    stored = session.value(_SETTING, key=key)
+    stored = key_values.read(session, key)
     if stored == current:
         return
     if stored is not None:
         before = json.loads(stored)
     else:
         before = [] if categories else session.values(_NAMES)
-    session.backend.upsert(session, _STORE_SETTING, key=key, text=current)
+    key_values.write(session, key, current)
     for name in sorted(set(before).difference(names)):
         session.run(_RETIRE, schedule=name, no_spec="")
 

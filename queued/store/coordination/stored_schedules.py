@@ -14,7 +14,8 @@ from sqlalchemy import bindparam, delete, literal_column, not_, null, select, up
 from queued.model.errors import InvalidInput, Refused
 from queued.model.new_task import NewTask
 from queued.model.schedule import NewSchedule, Timing
-from queued.store.backends.base import Upsert
+from queued.store.backends.base import TASK_DISCARDED
+from queued.store.backends.portable import Upsert
 from queued.store.coordination.schedules import Tick
 from queued.store.expressions import Instant, byte_length, in_list, json_list, unindexed
 from queued.store.session import Session, as_named
@@ -176,5 +177,5 @@ def _add_tasks(session: Session, names: Sequence[str]) -> dict[str, int]:
     }
     ids = adding.add_all(session, (tasks[name] for name in names))
     if len(ids) < len(names):
-        raise Refused("the database: a trigger on queue discarded the new task")
+        raise Refused(TASK_DISCARDED)
     return dict(zip(names, ids, strict=True))

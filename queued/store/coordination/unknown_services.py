@@ -6,24 +6,14 @@ It is one row of `queue_settings`, so a restart does not begin `unknown_service_
 import json
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, select, update
-
-from queued.store.backends.base import Upsert
-from queued.store.expressions import sql_literal
+from queued.store import key_values
 from queued.store.session import Session
-from queued.store.tables import settings
 
 _MOST_RECORDED = 100
 # This long after its wait has ended, a model is forgotten, so that a later rollout gets its own.
 _KEPT_SECONDS = 86400
 
-_NAMED = settings.c.name == sql_literal("unknown_services")
-_READ = select(settings.c.value).where(_NAMED)
-_WRITE = Upsert(
-    settings,
-    {"name": "unknown_services", "value": bindparam("text")},
-    update(settings).where(_NAMED).values(value=bindparam("text")),
-)
+_KEY = "unknown_services"
 
 
 class Wait(NamedTuple):
@@ -41,7 +31,8 @@ class Wait(NamedTuple):
 
 
 def read(session: Session) -> dict[str, Wait]:
-    return {model: Wait(*each) for model, each in json.loads(session.value(_READ) or "{}").items()}
+    stored = json.loads(key_values.read(session, _KEY) or "{}")
+    return {model: Wait(*each) for model, each in stored.items()}
 
 
 def note(session: Session, model: str, seconds: float, now: float) -> Wait:
@@ -51,5 +42,5 @@ def note(session: Session, model: str, seconds: float, now: float) -> Wait:
         return Wait(0, seconds)
     wait = Wait(waits[model].since if model in waits else now, seconds)
     if wait != waits.get(model):
-        session.backend.upsert(session, _WRITE, text=json.dumps(waits | {model: wait}))
+        key_values.write(session, _KEY, json.dumps(waits | {model: wait}))
     return wait

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from sqlalchemy import bindparam, func, insert, select
 
+from queued.formatting import counted
 from queued.model.errors import InvalidInput, SchemaError
 from queued.model.execution import WAITING
 from queued.model.new_task import NewTask
@@ -181,7 +182,7 @@ class _Scan:
 
     def _raise_problems(self) -> None:
         if count := self._problem_count:
-            rows = "1 row" if count == 1 else f"{count:,} rows"
+            rows = counted(count, "row")
             more = [f"and {count - _PROBLEMS_SHOWN:,} more"] if count > _PROBLEMS_SHOWN else []
             heading = f"nothing was copied, because of {rows} in {self._source.name}:"
             raise InvalidInput("\n  ".join([heading, *self._problems, *more]))

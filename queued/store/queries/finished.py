@@ -8,31 +8,24 @@ import json
 from time import monotonic
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Text, bindparam, case, delete, func, literal, select, update
+from sqlalchemy import ColumnElement, Text, case, func, literal, select
 
 from queued.model.overview import MAX_UNFOLDED, OTHER, CategoryCounts
 from queued.model.patterns import is_prefix
 from queued.model.rules import Rules
-from queued.store.backends.base import Upsert
+from queued.store import key_values
 from queued.store.database import Database
 from queued.store.expressions import position, sql_literal
 from queued.store.queries.search import in_category
 from queued.store.session import Session
-from queued.store.tables import q, settings
+from queued.store.tables import q
 
 # With fewer finished tasks than this, a status counts them all each time.
 MANY = 100_000
 # Beyond so many families and single categories, the smallest are counted together.
 _MOST_GROUPS = 200
 
-_OURS = settings.c.name == sql_literal("finished")
-_READ = select(settings.c.value).where(_OURS)
-_FORGET = delete(settings).where(_OURS)
-_WRITE = Upsert(
-    settings,
-    {"name": "finished", "value": bindparam("count")},
-    update(settings).where(_OURS).values(value=bindparam("count")),
-)
+_KEY = "finished"
 
 
 class FinishedCount(NamedTuple):
@@ -47,7 +40,7 @@ class FinishedCount(NamedTuple):
 
 
 def read(session: Session) -> FinishedCount | None:
-    text = session.value(_READ)
+    text = key_values.read(session, _KEY)
     if text is None:
         return None
     at, seconds, patterns, groups = json.loads(text)
@@ -60,13 +53,13 @@ def recount(database: Database, rules: Rules) -> None:
         found = _count(session, rules)
     with database.transaction() as session:
         if sum(group.complete + group.cancelled for group in found.groups) >= MANY:
-            session.backend.upsert(session, _WRITE, count=json.dumps(found))
+            key_values.write(session, _KEY, json.dumps(found))
         else:
             forget(session)
 
 
 def forget(session: Session) -> None:
-    session.run(_FORGET)
+    key_values.remove(session, _KEY)
 
 
 def _count(session: Session, rules: Rules) -> FinishedCount:

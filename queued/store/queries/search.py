@@ -18,7 +18,7 @@ from queued.store.expressions import (
     sql_literal,
 )
 from queued.store.session import Session
-from queued.store.statements import IDS
+from queued.store.statements import EXISTING, IDS
 from queued.store.tables import q, queue, trials
 
 _MESSAGE_LENGTH = 500
@@ -32,7 +32,6 @@ _SHORT: dict[str, Any] = {
 _BRIEF = select(*(_SHORT.get(name, q[name]).label(name) for name in PUBLIC_COLUMNS))
 _ONE = RECORD.where(q.id == _TASK)
 _STATE = select(q.status, q.run_at).where(q.id == _TASK)
-_EXISTING = select(q.id).where(IDS)
 _HISTORY = (
     select(*(trials.c[name] for name in Trial.__dataclass_fields__))
     .where(trials.c.task_id == _TASK)
@@ -111,7 +110,7 @@ def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
 
 def missing(session: Session, ids: tuple[int, ...]) -> list[int]:
     """Return the ids that no task has."""
-    return sorted(set(ids).difference(session.values(_EXISTING, ids=json_list(ids))))
+    return sorted(set(ids).difference(session.values(EXISTING, ids=json_list(ids))))
 
 
 def tasks(

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import bindparam, case, select
 
+from queued.formatting import utc
 from queued.model.checkpoints import FOREVER, SIGNAL, SLEEP
 from queued.model.errors import InvalidInput
 from queued.model.reports import Checkpoint, WaitingFor
@@ -42,7 +43,7 @@ def suspension(timeline: Sequence[Checkpoint], run_at: datetime) -> WaitingFor |
     for each in reversed(timeline):
         until = each.until.timestamp() if each.until else FOREVER
         if each.finished is None and abs(until - run_at.timestamp()) <= ROUNDING:
-            when = f" until {each.until:%Y-%m-%d %H:%M:%S} UTC" if each.until else ""
+            when = f" until {utc(each.until)}" if each.until else ""
             if each.kind == SLEEP:
                 return WaitingFor(SLEEP, f'asleep in "{each.name}"{when}', until=each.until)
             message = f'waiting for the signal "{each.name}"{when}; `queue signal` sends it'

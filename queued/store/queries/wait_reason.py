@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, literal_column, select
 
+from queued.formatting import replace_invalid, utc
 from queued.model.execution import WAITING
 from queued.model.patterns import matches, open_spans
 from queued.model.reports import Problem, WaitingFor
@@ -76,7 +77,7 @@ class _WaitDiagnosis:
         self.rules = rules
         self.task = task
         # SQLite takes a name that is not UTF-8. This is what a processor will repair it to.
-        self.name = task.run_category.encode(errors="surrogateescape").decode(errors="replace")
+        self.name = replace_invalid(task.run_category)
         self.now = session.now()
         self.alive = {
             each.id: each for each in processors.everyone(session) if each.expires > self.now
@@ -259,4 +260,4 @@ def _complaint(processor: ProcessorRow, problem: Problem) -> str:
 
 def _until(reason: str, words: str, instant: float, task_id: int | None = None) -> WaitingFor:
     until = datetime.fromtimestamp(instant, UTC)
-    return WaitingFor(reason, f"{words} {until:%Y-%m-%d %H:%M:%S} UTC", task_id, until)
+    return WaitingFor(reason, f"{words} {utc(until)}", task_id, until)

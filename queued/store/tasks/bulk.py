@@ -33,7 +33,6 @@ _CHUNK = 500
 _IS_ERROR = q.status == sql_literal("Error")
 _HOLDERS = select(q.id, q.run_category).where(in_list(q.run_category, "categories"), HOLDING)
 _OPEN_OR_HOLDING = trees.descendants(q.id).where(unindexed(UNFINISHED | flag(q.holds)))
-_OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
 _DESCENDANTS = trees.descendants(q.id, q.parent_id, q.status, q.replayed, q.finished)
 
 
@@ -136,7 +135,7 @@ def _cancel(transaction: Transaction, selected: Sequence[LockedTask], write: boo
     holders = session.rows(_HOLDERS, categories=json_list(held))
     still_held = {category for task_id, category in holders if task_id not in tasks}
     failing = _ancestors_that_fail(transaction, tasks)
-    relatives = session.values(_OPEN_DESCENDANTS, ids=json_list(failing)) if failing else []
+    relatives = session.values(trees.OPEN_DESCENDANTS, ids=json_list(failing)) if failing else []
     if write:
         lifecycle.cancel(transaction, list(tasks.values()), "cancelled on request")
     running = [task.id for task in tasks.values() if task.running and not task.final]

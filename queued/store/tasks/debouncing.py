@@ -15,15 +15,8 @@ from typing import Any
 from sqlalchemy import Double, bindparam, case, not_, null, select, update
 
 from queued.model.new_task import NewTask
-from queued.store.backends.base import KEY_HOLDER, Upsert
-from queued.store.expressions import (
-    Instant,
-    clock,
-    sql_literal,
-    to_epoch,
-    to_instant,
-    unindexed,
-)
+from queued.store.backends.portable import KEY_HOLDER, Upsert
+from queued.store.expressions import Instant, clock, sql_literal, to_epoch, to_instant, unindexed
 from queued.store.session import Session
 from queued.store.statements import FIRST_REVISION, NEXT_REVISION
 from queued.store.tables import flag, keys, q, queue

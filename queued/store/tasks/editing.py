@@ -8,12 +8,10 @@ A cycle reads a ready task without a lock, and claims it afterwards. So an edit 
 """
 
 import hashlib
-import pickle
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, case, delete, insert, or_, select, update
 
@@ -23,12 +21,13 @@ from queued.model.payload_edit import UnreadablePayload
 from queued.model.reports import Edits, OldPayload
 from queued.model.selection import Selection
 from queued.model.times import from_epoch
-from queued.model.values import load_object
+from queued.model.values import as_text, load_object
 from queued.store import schema
 from queued.store.database import Database
 from queued.store.expressions import byte_length, clock, in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
 from queued.store.session import Session
+from queued.store.spool import Spool
 from queued.store.statements import IDS, NEXT_REVISION
 from queued.store.tables import edits, q, queue
 
@@ -78,14 +77,14 @@ def apply(
 ) -> Edits:
     """Edit the selected tasks. `within` is a session in the caller's transaction."""
     result = Edits()
-    with tempfile.TemporaryFile() as spool:
+    with Spool[_Chunk]() as spool:
         with nullcontext(within) if within else database.session() as session:
             schema.require_upgraded(database, session, "editing a payload")
             if unknown := selection.ids and search.missing(session, selection.ids):
                 raise TaskNotFound(unknown[0])
             for chunk in _plan(session, selection, rewrite, result):
-                pickle.dump(chunk, spool)
-        for chunk in _read_back(spool):
+                spool.append(chunk)
+        for chunk in spool:
             if dry_run:
                 result.ids += chunk
                 continue
@@ -97,7 +96,7 @@ def apply(
 
 def checksum(stored: str | bytes | None) -> str:
     """Return a short text that changes when a stored payload does."""
-    return hashlib.sha256((_as_text(stored) or "").encode(errors="backslashreplace")).hexdigest()
+    return hashlib.sha256((as_text(stored) or "").encode(errors="backslashreplace")).hexdigest()
 
 
 def old_payloads(session: Session, task_id: int) -> list[OldPayload]:
@@ -105,9 +104,9 @@ def old_payloads(session: Session, task_id: int) -> list[OldPayload]:
     found = []
     for edited, stored in session.rows(_OLD_PAYLOADS, task=task_id) if _has_table(session) else ():
         try:
-            payload: object = load_object(_as_text(stored), "payload")
+            payload: object = load_object(as_text(stored), "payload")
         except InvalidInput:
-            payload = _as_text(stored)
+            payload = as_text(stored)
         found.append(OldPayload(from_epoch(edited), payload))
     return found
 
@@ -166,14 +165,7 @@ def _read_payloads(session: Session, ids: list[int]) -> Iterator[tuple[int, str 
         room -= size or 0
     for group in groups:
         for task_id, stored in session.rows(_PAYLOADS, ids=json_list(group)):
-            yield task_id, _as_text(stored)
-
-
-def _read_back(spool: IO[bytes]) -> Iterator[_Chunk]:
-    end = spool.tell()
-    spool.seek(0)
-    while spool.tell() < end:
-        yield pickle.load(spool)
+            yield task_id, as_text(stored)
 
 
 def _commit(database: Database, chunk: _Chunk, so_far: Edits) -> list[int]:
@@ -196,10 +188,6 @@ def _store(session: Session, chunk: _Chunk) -> list[int]:
         session.run(_KEEP_OLD, ids=json_list(new))
         session.backend.update_each(session, _REPLACE, q.payload, new)
     return list(new)
-
-
-def _as_text(stored: str | bytes | None) -> str | None:
-    return stored.decode(errors="surrogateescape") if isinstance(stored, bytes) else stored
 
 
 def _has_table(session: Session) -> bool:

@@ -23,9 +23,9 @@ from queued.model.task import is_final
 from queued.model.values import storable
 from queued.store import outbox
 from queued.store.coordination import blocking
-from queued.store.expressions import json_list, unindexed
+from queued.store.expressions import json_list
 from queued.store.statements import IDS, assign
-from queued.store.tables import UNFINISHED, flag, q, queue
+from queued.store.tables import flag, q, queue
 from queued.store.tasks import adding, history, transitions, trees, waking
 from queued.store.transaction import Transaction
 
@@ -73,7 +73,6 @@ class LockedTask(NamedTuple):
 
 _READ = select(*(q[name] for name in LockedTask._fields)).where(IDS).order_by(q.id)
 _LOCK = _READ.with_for_update(key_share=True)
-_OPEN_DESCENDANTS = trees.descendants(q.id).where(unindexed(UNFINISHED))
 _SET_CHILD_FAILED = update(queue).where(IDS, ~flag(q.child_failed)).values(child_failed=true())
 
 
@@ -276,7 +275,7 @@ def _cancel_descendants(transaction: Transaction, tasks: Iterable[LockedTask]) -
     parents = [task.id for task in tasks if task.executed]
     if not parents:
         return []
-    ids = transaction.session.values(_OPEN_DESCENDANTS, ids=json_list(parents))
+    ids = transaction.session.values(trees.OPEN_DESCENDANTS, ids=json_list(parents))
     descendants = [task for task in load(transaction, ids) if not task.stopping]
     return cancel(transaction, descendants, "an ancestor failed or was cancelled")
 

@@ -211,12 +211,12 @@ def _delete_unchanged(session: Session, chunk: Deletable, cutoff: float) -> int:
     wanted = {*chunk, *chunk.values()}
     unchanged = session.values(_LOCK_DELETABLE, ids=json_list(wanted), cutoff=cutoff)
     kept = {chunk.get(id_, id_) for id_ in wanted.difference(unchanged)}
-    doomed = [id_ for id_, root in chunk.items() if root not in kept]
-    ids = json_list(doomed)
+    deletable = [id_ for id_, root in chunk.items() if root not in kept]
+    ids = json_list(deletable)
     deleted = session.run(_DELETE, ids=ids)
     session.run(_DELETE_HISTORY, ids=ids)
-    checkpoints.drop(session, doomed)
-    editing.drop(session, doomed)
+    checkpoints.drop(session, deletable)
+    editing.drop(session, deletable)
     return deleted
 
 

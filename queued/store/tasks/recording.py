@@ -15,7 +15,7 @@ from queued.model.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import json_list, unindexed
 from queued.store.outbox import Event
 from queued.store.session import Session
-from queued.store.statements import HELD_BY_PROCESSOR, IDS, assign
+from queued.store.statements import EXISTING, HELD_BY_PROCESSOR, IDS, assign
 from queued.store.tables import flag, q, queue
 from queued.store.tasks import lifecycle, transitions, trees
 from queued.store.transaction import Transaction
@@ -25,10 +25,8 @@ _HAND_BACK_CLEANUP = (
     .where(IDS, HELD_BY_PROCESSOR)
     .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
-_EXISTING = select(q.id).where(IDS)
 _OPEN_STARTS = select(q.id, q.claim).where(IDS, HELD_BY_PROCESSOR)
-_STOPPING = _EXISTING.where(unindexed(flag(q.stopping) & q.holder.is_(None)))
-_LOCK_AVAILABLE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
+_STOPPING = EXISTING.where(unindexed(flag(q.stopping) & q.holder.is_(None)))
 _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
 
 
@@ -117,12 +115,6 @@ def rows_to_lock(result: LaneResult) -> set[int]:
     """Return the ids of the tasks that storing a result must lock."""
     rows = [*result.started, *result.unstarted]
     return {each for row in rows for each in (row.id, row.parent_id, row.root_id) if each}
-
-
-def locked_by_others(session: Session, ids: set[int]) -> set[int]:
-    """Lock what can be locked of these tasks without a wait, and return the ids of the rest."""
-    missed = ids.difference(session.values(_LOCK_AVAILABLE, ids=json_list(ids))) if ids else ids
-    return set(session.values(_EXISTING, ids=json_list(missed))) if missed else set()
 
 
 def _split_off_plain(

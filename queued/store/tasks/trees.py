@@ -64,6 +64,9 @@ def descendants(*columns: Any) -> Select[Any]:
     return select(*columns).select_from(found).join(queue, q.id == found.c.id)
 
 
+OPEN_DESCENDANTS = descendants(q.id).where(unindexed(UNFINISHED))
+
+
 def children_after(*columns: Any) -> Select[Any]:
     """Select from the children of the parameter `task` whose id is above `after`, in order."""
     return select(*columns).where(_IS_CHILD, q.id > bindparam("after")).order_by(q.parent_id, q.id)
@@ -92,8 +95,7 @@ def lock_unfinished(session: Session, ids: Iterable[int]) -> None:
     Locking the roots is not enough there, since it would not see a sibling's end.
     """
     roots = session.values(_ROOTS, ids=json_list(ids))
-    unfinished = descendants(q.id).where(unindexed(UNFINISHED))
-    wanted = json_list({*roots, *session.values(unfinished, ids=json_list(set(roots)))})
+    wanted = json_list({*roots, *session.values(OPEN_DESCENDANTS, ids=json_list(set(roots)))})
     seen = session.rows(_PROGRESS, ids=wanted)
     # Some databases fail here by themselves. Others return the latest version of what they lock.
     if session.rows(_LOCK_PROGRESS, ids=wanted) != seen:

@@ -20,8 +20,8 @@ from queued.model.errors import InvalidInput
 from queued.store.expressions import Instant, in_list, json_list
 from queued.store.session import Session
 from queued.store.signals import SIZE, checked_value, value_of
-from queued.store.statements import IDS, INLINE_BYTES
-from queued.store.tables import NOW, checkpoints, q, signals
+from queued.store.statements import INLINE_BYTES, locked_by_others
+from queued.store.tables import NOW, checkpoints, signals
 from queued.store.tasks import transitions
 from queued.store.tasks.checkpoints import has_tables
 from queued.store.transaction import Transaction
@@ -44,8 +44,6 @@ _WAITS = (
     .where(in_list(_s.id, "ids"))
     .limit(_WAITS_AT_ONCE)
 )
-_EXISTING = select(q.id).where(IDS)
-_LOCK_AVAILABLE = _EXISTING.with_for_update(key_share=True, skip_locked=True)
 _END_WAITS = (
     update(checkpoints)
     .where(in_list(_c.task_id, "ids"), _c.awaits == bindparam("signal", type_=Text))
@@ -88,7 +86,7 @@ def deliver(transaction: Transaction, skipped: Set[int]) -> Delivery:
         return Delivery(met_locks=True)
     waits = session.rows(_WAITS, ids=json_list(ids))
     tasks = {task_id for *_, task_id in waits}
-    locked = _lock_available(session, tasks) | (tasks & skipped)
+    locked = locked_by_others(session, tasks) | (tasks & skipped)
     waiting: dict[tuple[int, str], list[int]] = defaultdict(list)
     for id_, name, task_id in waits:
         if task_id not in locked:
@@ -115,12 +113,6 @@ def signalled_tasks(session: Session) -> set[int]:
 def has_signal(session: Session, task_id: int, names: Collection[str]) -> bool:
     """Tell whether any of the signals has come for which this locked task is being suspended."""
     return bool(names) and not set(names) <= set(session.values(_STILL_AWAITED, task=task_id))
-
-
-def _lock_available(session: Session, ids: set[int]) -> set[int]:
-    """Lock what can be locked of these tasks, and return those that someone else has locked."""
-    missed = ids.difference(session.values(_LOCK_AVAILABLE, ids=json_list(ids))) if ids else ids
-    return set(session.values(_EXISTING, ids=json_list(missed))) if missed else set()
 
 
 def _end_waits(

@@ -1,25 +1,12 @@
 """Implements the store's operations on MySQL and MariaDB."""
 
 import contextlib
-import re
 import select as polling
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import (
-    URL,
-    ColumnElement,
-    Engine,
-    Insert,
-    Select,
-    Table,
-    Update,
-    bindparam,
-    insert,
-    select,
-)
+from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update, insert
 
 from queued.model.errors import ConfigError, Conflict, DatabaseError, QueuedError, Refused
 from queued.model.execution import TaskRow
@@ -27,14 +14,12 @@ from queued.model.new_task import NewTask
 from queued.store.backends.base import (
     Backend,
     Capabilities,
-    Columns,
     KeyCheck,
     OpenSession,
     TransactionOptions,
     TransactionState,
-    Upsert,
 )
-from queued.store.backends.mysql import drivers, errors, ready, unique_keys
+from queued.store.backends.mysql import drivers, errors, ready, statements, unique_keys
 from queued.store.backends.mysql.compiler import compiler_for
 from queued.store.backends.mysql.connection import (
     READ_COMMITTED,
@@ -48,10 +33,10 @@ from queued.store.backends.mysql.literals import Sql, literal
 from queued.store.backends.mysql.notifier import MySQLNotifier
 from queued.store.backends.mysql.session import MySQLSession
 from queued.store.backends.notifier import Notifier
-from queued.store.expressions import in_list, json_list
+from queued.store.backends.portable import Columns, Upsert
+from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session
-from queued.store.statements import IDS, insert_task
-from queued.store.tables import lanes
+from queued.store.statements import insert_task
 
 # The smallest max_allowed_packet that either server has by default, until a connection has told.
 _USUAL_PACKET = 16 * 1024 * 1024
@@ -62,32 +47,6 @@ _SCHEMA_LOCK_SECONDS = 120
 _CASE_BRANCHES = 250
 # An upsert reports this as its id if the key was taken. Its row count could mean either.
 _KEY_TAKEN = 2**62
-# The statements that commit whatever came before them.
-_COMMITS = re.compile(
-    r"(\s|/\*.*?\*/|(--|#).*?\n)*"
-    r"(COMMIT|BEGIN(?!\s+NOT)|START|ALTER|RENAME|TRUNCATE|LOCK|GRANT|REVOKE|FLUSH|OPTIMIZE|REPAIR"
-    r"|ANALYZE\s+TABLE|CHECK\s+TABLE|(CREATE|DROP)(?!\s+(OR\s+REPLACE\s+)?TEMPORARY)"
-    r"|SET\s+(SESSION\s+|@@(SESSION\.)?)?AUTOCOMMIT)\b",
-    re.IGNORECASE | re.DOTALL,
-)
-_LANE_HOLDERS = select(lanes.c.run_category, lanes.c.holder).where(
-    in_list(lanes.c.run_category, "categories"), lanes.c.seat == bindparam("seat")
-)
-_TAKE_LANE = (
-    insert(lanes)
-    .prefix_with("IGNORE")
-    .values({name: bindparam(name) for name in ("run_category", "seat", "holder")})
-    .execution_options(bookkeeping=True)
-)
-_HAS_TABLE = (
-    "SELECT count(*) FROM information_schema.TABLES"
-    " WHERE TABLE_SCHEMA = %(database)s AND TABLE_NAME = %(name)s"
-)
-_OLD_TRANSACTIONS = (
-    "SELECT trx_mysql_thread_id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) AS age"
-    " FROM information_schema.INNODB_TRX WHERE trx_mysql_thread_id NOT IN (0, CONNECTION_ID())"
-    " HAVING age >= %(seconds)s ORDER BY age DESC"
-)
 
 
 class MySQL(Backend):
@@ -229,7 +188,7 @@ class MySQL(Backend):
         return "open" if connection.in_transaction else "idle"
 
     def commits(self, sql: str) -> bool:
-        return bool(_COMMITS.match(sql))
+        return bool(statements.COMMITS.match(sql))
 
     def end_sharing(self, session: Session) -> None:
         connection = _own(session).connection
@@ -288,7 +247,7 @@ class MySQL(Backend):
     def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
         # INSERT IGNORE would share its lock on the row, and two that then update it would deadlock.
         key = f"`{upsert.table.c[0].name}`"
-        sql = _own(session).render(_insert_values(upsert), **parameters)
+        sql = _own(session).render(statements.insert_values(upsert), **parameters)
         sql += f" ON DUPLICATE KEY UPDATE {key} = IF(LAST_INSERT_ID({_KEY_TAKEN}), {key}, NULL)"
         if session.script(sql).lastrowid != _KEY_TAKEN:
             session.writes += 1
@@ -302,7 +261,7 @@ class MySQL(Backend):
         changes = [f"`{name}` = VALUES(`{name}`)" for name in (others if overwrite else [key])]
         session.writes += overwrite
         _own(session).insert_or_update(
-            _insert_columns(columns),
+            statements.insert_columns(columns),
             (dict(zip(names, row, strict=True)) for row in rows),
             ", ".join(changes),
         )
@@ -323,24 +282,28 @@ class MySQL(Backend):
         for group in _own(session).in_groups(branches, _CASE_BRANCHES):
             own = Sql(f"CASE id {' '.join(group)} END")
             chosen, ids = json_list(ids[: len(group)]), ids[len(group) :]
-            session.run(_update_listed(statement, column), ids=chosen, own=own, **parameters)
+            session.run(
+                statements.update_listed(statement, column), ids=chosen, own=own, **parameters
+            )
 
     def update_selected(
         self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
     ) -> int:
         ids = json_list(session.values(chosen, **parameters))
-        return session.run(_update_listed(statement, None), **parameters | {"ids": ids})
+        return session.run(statements.update_listed(statement, None), **parameters | {"ids": ids})
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int
     ) -> list[str]:
         # An INSERT that loses keeps a lock on the row, which would delay its owner's release.
-        taken = set(session.values(_LANE_HOLDERS, categories=json_list(categories), seat=seat))
+        taken = set(
+            session.values(statements.LANE_HOLDERS, categories=json_list(categories), seat=seat)
+        )
         free = [name for name in categories if name not in taken]
         rows = ({"run_category": name, "seat": seat, "holder": holder} for name in free)
-        if _own(session).count_inserted(_TAKE_LANE, rows) == len(free):
+        if _own(session).count_inserted(statements.TAKE_LANE, rows) == len(free):
             return free
-        owners = set(session.rows(_LANE_HOLDERS, categories=json_list(free), seat=seat))
+        owners = set(session.rows(statements.LANE_HOLDERS, categories=json_list(free), seat=seat))
         return [name for name in free if (name, holder) in owners]
 
     def _insert(
@@ -368,7 +331,9 @@ class MySQL(Backend):
 
     def has_table(self, session: Session, name: str) -> bool:
         database = self.schema or self.url.database
-        return bool(_own(session).execute(_HAS_TABLE, database=database, name=name).fetchone()[0])
+        return bool(
+            _own(session).execute(statements.HAS_TABLE, database=database, name=name).fetchone()[0]
+        )
 
     def lock_schema(self, session: Session) -> None:
         # A lock on a row would not do, because every change of a table commits.
@@ -392,7 +357,7 @@ class MySQL(Backend):
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]] | None:
         try:
-            rows = _own(session).execute(_OLD_TRANSACTIONS, seconds=seconds).fetchall()
+            rows = _own(session).execute(statements.OLD_TRANSACTIONS, seconds=seconds).fetchall()
         except self.driver_error as error:
             if errors.code_of(error) != errors.NO_PRIVILEGE:
                 raise
@@ -420,22 +385,3 @@ def _release(session: Session, savepoint: str) -> bool:
             raise
         return False
     return True
-
-
-@cache
-def _insert_values(upsert: Upsert) -> Insert:
-    return insert(upsert.table).values(upsert.values)
-
-
-@cache
-def _insert_columns(columns: Columns) -> Insert:
-    return insert(columns[0].table).values({each.name: bindparam(each.name) for each in columns})
-
-
-@cache
-def _update_listed(statement: Update, column: ColumnElement[Any] | None) -> Update:
-    """Limit an UPDATE to the list `ids`, and make it set `column` to the parameter `own`."""
-    listed = statement.where(IDS)
-    return (
-        listed if column is None else listed.values({column: bindparam("own", type_=column.type)})
-    )

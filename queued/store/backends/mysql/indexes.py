@@ -55,7 +55,6 @@ _BY_CONDITION = [
     (q.holder > literal_column("0"), _CLAIMED),
     (q.holder.is_not(None), _CLAIMED),
     (q.parent_id.is_not(None) & UNFINISHED, _OPEN_CHILDREN),
-    (q.holder.is_not(None), _CLAIMED),
 ]
 
 

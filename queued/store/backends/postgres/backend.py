@@ -9,15 +9,7 @@ from importlib import import_module
 from typing import Any
 
 import psycopg
-from sqlalchemy import (
-    URL,
-    ColumnElement,
-    Engine,
-    Insert,
-    Table,
-    Update,
-    text,
-)
+from sqlalchemy import URL, ColumnElement, Engine, Insert, Table, Update, text
 from sqlalchemy.dialects import postgresql
 
 from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError, SerializationFailure
@@ -26,11 +18,11 @@ from queued.model.new_task import NewTask
 from queued.store.backends.base import (
     ROWS_CHANGED,
     Capabilities,
-    Columns,
     TransactionOptions,
     TransactionState,
 )
 from queued.store.backends.notifier import Notifier
+from queued.store.backends.portable import Columns
 from queued.store.backends.postgres import sql, urls
 from queued.store.backends.postgres.notifier import PostgresNotifier
 from queued.store.backends.postgres.pipeline import Pipeline

@@ -1,4 +1,4 @@
-"""A processor's statements on PostgreSQL, sent through libpq's pipeline.
+"""Sends a processor's statements to PostgreSQL through libpq's pipeline.
 
 A statement whose result nobody needs is sent without waiting for it. That saves a round trip, and
 the server works on it while we do something else.
@@ -50,11 +50,11 @@ class Result(NamedTuple):
 
 
 class Pipeline:
-    """Takes the connection over for good. After an error, close that."""
+    """Sends statements on a connection that only it may use. After an error, close that."""
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._connection = connection
-        self._line = connection.pgconn
+        self._libpq = connection.pgconn
         self._statements: dict[str, _Statement] = {}
         # Syncs are numbered, and a statement goes by the number of the sync that follows it.
         self._syncs_sent = self._syncs_read = 0
@@ -62,12 +62,12 @@ class Pipeline:
         self._wanted: dict[int, list[Any]] = {}
         self._followers: list[Callable[[], None]] = []
         self._readable, self._either = select.poll(), select.poll()
-        self._readable.register(self._line.socket, select.POLLIN)
-        self._either.register(self._line.socket, select.POLLIN | select.POLLOUT)
-        self._line.enter_pipeline_mode()
+        self._readable.register(self._libpq.socket, select.POLLIN)
+        self._either.register(self._libpq.socket, select.POLLIN | select.POLLOUT)
+        self._libpq.enter_pipeline_mode()
 
     def post(self, sql: str, arguments: Any) -> None:
-        """If it fails, the next `execute` says so."""
+        """Send a statement without waiting for it. If it fails, the next `execute` raises."""
         self._queue(sql, arguments)
         self._flush()
 
@@ -107,14 +107,14 @@ class Pipeline:
         statement = self._statements.get(sql) or self._prepare(sql)
         values = [_as_text(arguments[name]) for name in statement.parameters]
         if statement.name:
-            self._line.send_query_prepared(statement.name, values)
+            self._libpq.send_query_prepared(statement.name, values)
         else:
-            self._line.send_query_params(statement.sql, values)
+            self._libpq.send_query_params(statement.sql, values)
         self._sync()
         return statement
 
     def _sync(self) -> None:
-        self._line.pipeline_sync()
+        self._libpq.pipeline_sync()
         self._syncs_sent += 1
 
     def _limit_statements(self) -> None:
@@ -122,7 +122,7 @@ class Pipeline:
         if len(self._statements) > MAX_STATEMENTS:
             self._statements.clear()
             if self._connection.prepare_threshold is not None:
-                self._line.send_query_params(b"DEALLOCATE ALL", [])
+                self._libpq.send_query_params(b"DEALLOCATE ALL", [])
                 self._sync()
                 self._read_up_to(self._syncs_sent)
 
@@ -135,24 +135,24 @@ class Pipeline:
         text, name = _PLACEHOLDER.sub(numbered, sql).encode(), None
         if self._connection.prepare_threshold is not None:
             name = f"queued_{len(self._statements)}".encode()
-            self._line.send_prepare(name, text)
+            self._libpq.send_prepare(name, text)
         self._statements[sql] = _Statement(text, [*numbers], name, Transformer(self._connection))
         return self._statements[sql]
 
     def _flush(self) -> None:
-        while self._line.flush():
+        while self._libpq.flush():
             self._either.poll()
-            self._line.consume_input()
+            self._libpq.consume_input()
 
     def _read_up_to(self, sync: int) -> None:
-        line = self._line
+        libpq = self._libpq
         self._flush()
         while self._syncs_read < sync:
-            while line.is_busy():
+            while libpq.is_busy():
                 self._readable.poll()
-                line.consume_input()
-            if (result := line.get_result()) is None:
-                if line.status == pq.ConnStatus.BAD:
+                libpq.consume_input()
+            if (result := libpq.get_result()) is None:
+                if libpq.status == pq.ConnStatus.BAD:
                     raise psycopg.OperationalError("the connection was lost")
             elif result.status == _FAILED:
                 raise psycopg.errors.error_from_result(result)
@@ -164,5 +164,5 @@ class Pipeline:
 
 
 def _as_text(value: object) -> bytes | None:
-    """Our statements take only text, numbers and truth values."""
+    """Spell a parameter, which is only ever text, a number or a truth value."""
     return None if value is None else str(value).encode()

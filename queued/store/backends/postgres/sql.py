@@ -29,7 +29,8 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from queued.model import letter_case
 from queued.store import expressions
-from queued.store.backends.base import ROWS_CHANGED, Columns, TransactionOptions
+from queued.store.backends.base import ROWS_CHANGED, TransactionOptions
+from queued.store.backends.portable import Columns
 from queued.store.expressions import Instant, sql_literal, to_instant
 from queued.store.statements import ready_rows_of, stored_values
 from queued.store.tables import q, queue

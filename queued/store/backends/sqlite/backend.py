@@ -17,17 +17,16 @@ from sqlalchemy.dialects import sqlite
 from queued.model.errors import ConfigError, Conflict, DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
-from queued.store.backends.base import Capabilities, Columns, TransactionOptions, TransactionState
+from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
+from queued.store.backends.portable import Columns
 from queued.store.backends.returning import ReturningBackend
 from queued.store.backends.sqlite import sql
 from queued.store.backends.sqlite.lease_files import LeaseFiles
 from queued.store.backends.sqlite.notifier import SQLiteNotifier
 from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session, as_named
-from queued.store.statements import (
-    insert_task,
-)
+from queued.store.statements import insert_task
 
 _OLDEST_VERSION = (3, 35)
 # The release that fixed the WAL reset bug, and its backports by series.

@@ -10,7 +10,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from queued.model import letter_case
 from queued.store import expressions
-from queued.store.backends.base import Columns
+from queued.store.backends.portable import Columns
 from queued.store.expressions import Instant, elements, sql_literal, to_epoch
 from queued.store.statements import READY_ROWS
 
