@@ -12,6 +12,31 @@ from queued.store.coordination import hints
 from queued.testing import drain
 from tests.support.waiting import wait_until
 
+STALLING_PROCESSOR = """
+    import time
+    from pathlib import Path
+
+    from queued.cli import main
+    from queued.processor.dispatch import waiters
+    from queued.processor.dispatch.search import Cursor
+
+    stalled, add, refused = Path("stalled"), waiters.Waiters.add, set()
+
+    def add_and_count(self, category, *rest):
+        add(self, category, *rest)
+        refused.add(category)
+        if len(refused) >= 150:
+            stalled.touch()
+
+    def resumes_at(cursor):
+        return time.time() + 30 if cursor.reads and stalled.exists() else 0
+
+    waiters.Waiters.add = add_and_count
+    waiters._READS_PER_SECOND = 0.01
+    Cursor.resumes_at = property(resumes_at)
+    main()
+"""
+
 
 def tenants(count, model="echo", **options):
     return [{"model": model, "run_category": f"tenant:{n}", **options} for n in range(count)]
@@ -21,12 +46,14 @@ def limit_tenants(project, **limit):
     project.configure(limits={"api": limit}, categories={"tenant:*": {"limit": "api"}})
 
 
-def start_slow_search(project, *args):
-    """Start a processor for which a round among waiters, or reading them again, outlasts a test."""
-    slow = "from queued.processor.dispatch import search as s, waiters as w"
-    slow += "; s._SKIPS_PER_SECOND = s._FREE_SKIPS = 1; w._READS_PER_SECOND = 0.01"
-    slow += "; from queued.cli import main; main()"
-    project.spawn("-c", slow, "processor", *args, program=sys.executable)
+def start_stalling(project, *args):
+    """Start a processor whose search goes no further in a large family once 150 tenants wait."""
+    script = project.write("stalling.py", STALLING_PROCESSOR)
+    return project.spawn(script, "processor", *args, program=sys.executable)
+
+
+def wait_for_stall(project):
+    wait_until((project.path / "stalled").exists)
 
 
 def test_tenants_that_wait_delay_no_other_in_their_family(project, queue):
@@ -44,8 +71,8 @@ def test_tenants_that_wait_delay_no_other_in_their_family(project, queue):
 def test_a_task_that_becomes_due_does_not_wait_for_a_round_among_waiters(project, queue):
     limit_tenants(project, rate="1/h", per="category")
     queue.add_many(tenants(150) * 2)
-    start_slow_search(project)
-    wait_until(lambda: queue.count(status="Complete") == 150)
+    start_stalling(project)
+    wait_for_stall(project)
 
     project.wait_for(queue.add("echo", run_category="tenant:late", delay=1.5), "Complete")
 
@@ -62,21 +89,22 @@ def test_a_task_that_comes_first_in_any_other_way_does_not_wait_for_a_round_eith
     def free(category, **options):
         return queue.add("block", run_category=f"tenant:{category}", **options)
 
-    # These sort first, so the round has passed them when the tenants begin to wait.
-    replayed = free("!replayed")
-    signalled = queue.add("awaits", {"signal": "go"}, run_category="tenant:!signalled")
-    queue.pause("tenant:!paused")
-    resumed = free("!paused")
+    replayed = free("replayed")
+    signalled = queue.add("awaits", {"signal": "go"}, run_category="tenant:signalled")
+    queue.pause("tenant:paused")
+    resumed = free("paused")
+    start_stalling(project)
+    project.wait_for(replayed, "Complete")
+    wait_until(lambda: queue.get(signalled).run_at)
     waiting = queue.add_many(tenants(150) * 2)[150:]
     behind_cancelled, behind_rolled_back = free(7), free(8)
-    start_slow_search(project)
-    wait_until(lambda: queue.count(status="Complete") == 151)
+    wait_for_stall(project)
 
     queue.retry([replayed])
     project.wait_for(replayed, "Complete", number_of_trials=2)
     queue.signal("go")
     project.wait_for(signalled, "Complete")
-    queue.resume("tenant:!paused")
+    queue.resume("tenant:paused")
     project.wait_for(resumed, "Complete")
     with project.engine.connect() as connection:
         queue.cancel([waiting[8]], connection=connection)
@@ -99,13 +127,13 @@ def test_a_processor_hears_of_a_task_that_a_peer_has_woken(project):
     limit_tenants(project, rate="2/h", per="category")
     project.configure(processor={"poll_interval": "1h"})
     queue = project.queue
-    signalled = queue.add("awaits", {"signal": "go"}, run_category="tenant:!signalled")
+    signalled = queue.add("awaits", {"signal": "go"}, run_category="tenant:signalled")
+    serving = start_stalling(project, "--name", "tenants").popen
+    wait_until(lambda: queue.get(signalled).run_at)
     queue.add_many(tenants(150) * 3)
-    start_slow_search(project, "--name", "tenants")
-    wait_until(lambda: queue.count(status="Complete") == 300)
+    wait_for_stall(project)
     project.start("--name", "mail", "--category", "mail")
     project.wait_for(queue.add("echo", run_category="mail"), "Complete")
-    serving = project.processes[0].popen
 
     serving.send_signal(signal.SIGSTOP)
     queue.signal("go")
