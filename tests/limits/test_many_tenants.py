@@ -100,10 +100,10 @@ def test_a_task_that_comes_first_in_any_other_way_does_not_wait_for_a_round_eith
     behind_cancelled, behind_rolled_back = free(7), free(8)
     wait_for_stall(project)
 
-    queue.retry([replayed])
-    project.wait_for(replayed, "Complete", number_of_trials=2)
     queue.signal("go")
     project.wait_for(signalled, "Complete")
+    queue.retry([replayed])
+    project.wait_for(replayed, "Complete", number_of_trials=2)
     queue.resume("tenant:paused")
     project.wait_for(resumed, "Complete")
     with project.engine.connect() as connection:
