@@ -107,6 +107,8 @@ class OutcomeKind(IntEnum):
     SUSPENDED = 7
 
 
+# Looking a member up in its enum is slow, and this one is compared several times per task.
+RETURNED: Final = OutcomeKind.RETURNED
 # These give their trial back, and leave no row in the history.
 POSTPONING: Final = (OutcomeKind.SNOOZED, OutcomeKind.SUSPENDED)
 
@@ -137,7 +139,7 @@ class Outcome(NamedTuple):
     @property
     def is_plain_success(self) -> bool:
         """Tell whether the service returned, and left no children or messages to store."""
-        return self.kind == OutcomeKind.RETURNED and self.effects is None
+        return self.kind == RETURNED and self.effects is None
 
 
 def timed_out(seconds: float, duration: float) -> Outcome:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 from queued.model.execution import TaskRow
@@ -47,6 +48,7 @@ Options = dict[str, Any]
 # that is in use and is not a rate. It ignores unknown options, so newer fields are stored as one.
 _RELEASED_FIELDS = ("defaults", "categories", "services", "limits", "events")
 _NEWER_FIELDS_OPTION = "newer_fields"
+_REMEMBERED_NAMES = 4096
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Rules:
             pattern: Category(pattern, **_only(Category._fields, options))
             for pattern, options in self.categories.items()
         }
+        # A cycle asks several times about each of its lanes.
+        self._pattern_of = lru_cache(_REMEMBERED_NAMES)(partial(best_match, self._categories))
         self._policies: dict[tuple[str | None, str | None], Policy] = {}
         self._limits: dict[str | None, Limit] = {
             name: Limit(
@@ -86,7 +90,7 @@ class Rules:
     def category(self, name: str) -> Category:
         if not self._categories:
             return _PLAIN_CATEGORY
-        pattern = best_match(self._categories, name)
+        pattern = self._pattern_of(name)
         return _PLAIN_CATEGORY if pattern is None else self._categories[pattern]
 
     def policy(self, model: str, category: Category) -> Policy:
@@ -100,8 +104,13 @@ class Rules:
             self._policies[key] = Policy(**_only(Policy._fields, layers))
         return self._policies[key]
 
+    def policy_in(self, model: str, name: str) -> Policy:
+        """Return a service's policy in the category of this name."""
+        pattern = self._pattern_of(name) if self._categories else None
+        return self._policies.get((model, pattern)) or self.policy(model, self.category(name))
+
     def policy_for(self, row: TaskRow) -> Policy:
-        return self.policy(row.model, self.category(row.run_category))
+        return self.policy_in(row.model, row.run_category)
 
     def timeout_for(self, row: TaskRow) -> float | None:
         """Return the task's own timeout, or else that of its policy."""

@@ -1,9 +1,7 @@
 """Runs the daemon's main thread, which never waits for the database, so its timers always work."""
 
 import contextlib
-import gc
 import signal
-import sys
 from functools import partial
 from math import inf
 from threading import Event
@@ -15,6 +13,7 @@ from queued.logs import make_logger
 from queued.model.batch import Batch, StatusChange, unstarted
 from queued.model.errors import ConfigError, DatabaseError, LeaseLost
 from queued.model.rules import Rules
+from queued.processor import interpreter
 from queued.processor.background.listener import Listener
 from queued.processor.background.maintenance import (
     RECOUNT_INTERVAL,
@@ -133,7 +132,7 @@ class Daemon:
         loop.on_signal(signal.SIGCHLD, lambda: self._pool.reap(monotonic()))
 
     def run(self) -> None:
-        _tune_interpreter()
+        interpreter.tune(self._threads)
         try:
             self._reloader.load(self._reloader.config)
             # Cron often starts a processor for nothing, but a daemon will soon need two workers.
@@ -413,17 +412,6 @@ class Daemon:
         self._progress.close()
         if self._has_started:
             self._log.info("processor stopped")
-
-
-def _tune_interpreter() -> None:
-    # Neither the main thread nor the dispatch thread may keep the other waiting for long.
-    sys.setswitchinterval(0.001)
-    # What start-up has made is here to stay.
-    gc.freeze()
-    # Start-up's threshold would let the reference cycles that errors leave pile up. One much lower
-    # than this would collect in every large batch. A lost connection is old by then, and only a
-    # full collection frees it. That is cheap after the freeze, so it comes sooner than usual.
-    gc.set_threshold(2_000, 10, 1)
 
 
 def _raise(error: BaseException) -> NoReturn:

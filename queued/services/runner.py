@@ -17,7 +17,7 @@ from queued.model.errors import (
     Suspended,
     suggest,
 )
-from queued.model.execution import CLEANUP, Effects, Outcome, OutcomeKind, new_tuple
+from queued.model.execution import CLEANUP, RETURNED, Effects, Outcome, OutcomeKind, new_tuple
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
 from queued.services.context import ExecutionContext
@@ -89,7 +89,7 @@ class Runner:
         has_effects = context.children or context.messages
         effects = Effects(context.children, context.messages) if has_effects else None
         duration = monotonic() - began
-        values = OutcomeKind.RETURNED, duration, result, None, None, 0.0, effects, False, False
+        values = RETURNED, duration, result, None, None, 0.0, effects, False, False
         return new_tuple(Outcome, values)
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from queued.model.batch import BATCH_EXPIRY
-from queued.model.execution import OutcomeKind, new_tuple
+from queued.model.execution import RETURNED, new_tuple
 from queued.services.context import ExecutionContext
 from queued.services.framework import Framework
 from queued.services.runner import Runner, RunResult
@@ -72,7 +72,7 @@ class SerialExecutor:
                 # A retry, a child or new meta_data may change what comes next in the lane.
                 # Messages do not, so this is not quite `outcome.is_plain_success`.
                 ends_claim = (
-                    outcome.kind != OutcomeKind.RETURNED
+                    outcome.kind != RETURNED
                     or bool(context.children)
                     or context.changed_root
                 )

@@ -61,7 +61,7 @@ class BatchSizer:
         durations: dict[str, list[float]] = defaultdict(list)
         floors: dict[str, float] = {}
         for _, started, outcomes, unstarted, _ in results:
-            for row, outcome in zip(started, outcomes, strict=True):
+            for row, outcome in zip(started, outcomes):  # noqa: B905 (a keyword makes zip slow)
                 durations[row.model].append(outcome.duration)
             if started and unstarted:
                 # A failure or new children cut the claim short, so claiming more was a waste.

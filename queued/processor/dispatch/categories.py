@@ -1,7 +1,7 @@
 """Works out in which categories a processor may start tasks, as ranges of names."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -32,6 +32,10 @@ class NameRanges:
         """Return the name itself if it is in a range, else the next one that is, else END."""
         index = bisect_right(self._highs, name)
         return max(name, self.spans[index][0]) if index < len(self.spans) else END
+
+    def among(self, names: Iterable[str]) -> Iterable[str]:
+        """Return those of the names that are in a range."""
+        return names if self._is_everything else filter(self.__contains__, names)
 
     def __contains__(self, name: str) -> bool:
         return self._is_everything or self.first_from(name) == name

@@ -1,8 +1,9 @@
 """Chooses the categories whose turn it is, and the tasks to start in them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from queued.model.batch import LaneResult
@@ -30,11 +31,17 @@ from queued.store.transaction import Transaction
 _SEARCHES_PER_CYCLE = 4
 
 
-class Kind(Enum):
-    """Lists the kinds of worker. Each has its own capacity, and so its own search."""
+class Kind(IntEnum):
+    """Lists the kinds of worker. Each has its own capacity, and so its own search.
+
+    It is the key of a lookup for each lane, and a plain Enum is hashed in Python.
+    """
 
     ORDINARY = auto()
     SHARED = auto()
+
+
+_ORDINARY, _SHARED = Kind
 
 
 class Plan(NamedTuple):
@@ -167,10 +174,10 @@ class Planner:
                 )
                 search.seen_id = snapshot.newest_id
                 for name, model in added if self._limiter.waiters else ():
-                    limit = self._rules.policy(model, self._rules.category(name)).limit
+                    limit = self._rules.policy_in(model, name).limit
                     self._limiter.waiters.note_new_task(name, limit)
                 names = (name for name, model in added if self._kind_of(name, model) is kind)
-                search.note_work(filter(self._filter.open.__contains__, names), now)
+                search.note_work(self._filter.open.among(names), now)
 
     def _scan(self, cycle: Cycle, kind: Kind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""
@@ -235,12 +242,9 @@ class Planner:
 
     def _in_order(self, groups: Iterable[Sequence[str]]) -> list[str]:
         """Join lists of categories, the highest rank first, without those that must not start."""
-        names = [
-            name
-            for name in dict.fromkeys(name for group in groups for name in group)
-            if name in self._filter.open and name not in self._rebalancer.offered
-            if name not in self._contention.stalled
-        ]
+        offered, stalled = self._rebalancer.offered, self._contention.stalled
+        joined = self._filter.open.among(dict.fromkeys(chain.from_iterable(groups)))
+        names = [name for name in joined if name not in offered and name not in stalled]
         if len(self._filter.by_rank) > 1:
             names.sort(key=lambda name: -self._rules.category(name).rank)
         return names
@@ -326,12 +330,14 @@ class Planner:
             name: model for (name, _), model in owned.idle.items() if name not in without_work
         }
         released = owned.release_idle(transaction, may_keep)
-        for name, model in with_work.items():
-            if name not in packed.unserved and name in self._filter.open:
-                # Its next task is probably for the same kind of worker as its last.
-                likely = self._kind_of(name, model)
-                for kind, search in self._searches.items():
-                    search.note_work([name], transaction.now, is_likely=kind is likely)
+        # A category's next task is probably for the same kind of worker as its last.
+        by_kind: dict[Kind, list[str]] = {kind: [] for kind in self._searches}
+        for name in self._filter.open.among(with_work):
+            if name not in packed.unserved:
+                by_kind[self._kind_of(name, with_work[name])].append(name)
+        for likely, names in by_kind.items():
+            for kind, search in self._searches.items():
+                search.note_work(names, transaction.now, is_likely=kind is likely)
         has_more_seats = transaction.rules.has_concurrency and any(
             transaction.rules.category(name).concurrency > 1 for name, _ in started
         )
@@ -384,11 +390,10 @@ class Planner:
     def _kind_of(self, category: str, model: str | None) -> Kind:
         """Return the kind of worker that a category's task of this model is expected to need."""
         if len(self._searches) == 1 or model is None:
-            return Kind.ORDINARY
+            return _ORDINARY
         if category in self._moved:
             return self._moved[category]
-        is_shared = self._rules.policy(model, self._rules.category(category)).shared
-        return Kind.SHARED if is_shared else Kind.ORDINARY
+        return _SHARED if self._rules.policy_in(model, category).shared else _ORDINARY
 
 
 def _serves_any(packed: Packed, categories: Set[str]) -> bool:

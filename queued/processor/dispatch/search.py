@@ -96,7 +96,8 @@ class Cursor:
         self.position = after(page[-1][0]) if len(page) == size else None
         largest = max(wanted + 1, _LARGEST_IDLE_PAGE if self._skips_paid_at > scan.now else 0)
         self.page_size = max(_SMALLEST_PAGE, min(size * 8, largest))
-        return [entry for entry in page if entry[0] in self._ranges]
+        models = dict(page)
+        return [(name, models[name]) for name in self._ranges.among(models)]
 
     def begin_round(self, scan: Scan, position: str) -> None:
         self.position = position
@@ -107,7 +108,8 @@ class Cursor:
     def check(self, scan: Scan, name: str, model: str | None) -> bool:
         """Tell whether a category that this cursor has read is accepted, and keep count."""
         is_accepted = scan.accepts(name, model)
-        self.count_skips(scan.now, -_SKIPS_PER_FIND if is_accepted else 1)
+        if not is_accepted or self._skips_paid_at > scan.now:
+            self.count_skips(scan.now, -_SKIPS_PER_FIND if is_accepted else 1)
         return is_accepted
 
     def count_skips(self, now: float, count: int) -> None:
@@ -139,12 +141,12 @@ class FamilyTurns:
     def wake(self) -> None:
         self._top.round_is_due = True
 
-    def note_work(self, name: str, now: float, *, is_likely: bool) -> None:
-        """Note that a category may have work. If that is likely, a pause does not delay it."""
-        reader = self._reader_of(name)
-        reader.round_is_due = True
-        if is_likely and reader.is_paused(now):
-            reader.waiting[name] = None
+    def note_work(self, names: Iterable[str], now: float, *, is_likely: bool) -> None:
+        """Note that categories may have work. If that is likely, a pause does not delay them."""
+        for reader, group in groupby(names, self._reader_of):
+            reader.round_is_due = True
+            if is_likely and reader.is_paused(now):
+                reader.waiting.update(dict.fromkeys(group))
 
     def note_skip(self, name: str, now: float) -> None:
         """Note that a category that was taken could not start after all."""
@@ -235,7 +237,7 @@ class FamilyTurns:
                     top.page_size = _SMALLEST_PAGE
 
     def _reader_of(self, name: str) -> Cursor:
-        family = self._families.get(family_prefix(name))
+        family = self._families.get(family_prefix(name)) if self._families else None
         return family if family and family.reads else self._top
 
 
@@ -263,8 +265,8 @@ class CategorySearch:
             turns.wake()
 
     def note_work(self, names: Iterable[str], now: float, *, is_likely: bool = True) -> None:
-        for name in names:
-            self._turns_of(name).note_work(name, now, is_likely=is_likely)
+        for turns, group in groupby(names, self._turns_of):
+            turns.note_work(group, now, is_likely=is_likely)
 
     def note_skips(self, names: Iterable[str], now: float) -> None:
         for name in names:
@@ -294,4 +296,4 @@ class CategorySearch:
         return self._rules.category(name).rank
 
     def _turns_of(self, name: str) -> FamilyTurns:
-        return self._ranks[self._rank(name)]
+        return self._ranks[self._rank(name) if len(self._ranks) > 1 else 0]

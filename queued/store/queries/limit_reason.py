@@ -24,7 +24,7 @@ def limit_waits(
     limits = {
         category: limit
         for category, model in models.items()
-        if (limit := rules.limit(rules.policy(model, rules.category(category)).limit))
+        if (limit := rules.limit(rules.policy_in(model, category).limit))
     }
     allowances = {category: limit.allowance(category) for category, limit in limits.items()}
     usages = rate_limits.read(session, set(allowances.values()))

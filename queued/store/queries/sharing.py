@@ -28,7 +28,7 @@ def sharing_of(session: Session, rules: Rules, task_id: int) -> Sharing:
     if row is None:
         return Sharing.NO
     model, category, trials_before = row
-    if not rules.policy(model, rules.category(category)).shared:
+    if not rules.policy_in(model, category).shared:
         return Sharing.NO
     has_crashed = claiming.crashed_while_shared(session, {task_id: trials_before or 0})
     return Sharing.NO_LONGER if has_crashed else Sharing.YES

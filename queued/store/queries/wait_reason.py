@@ -198,7 +198,7 @@ class _WaitDiagnosis:
         ready: dict[str, str] = {}
         for low, high in self._open_spans(above_rank=rank):
             ready |= lanes.first_models(self.session, low, high, _MOST_OUTRANKING)
-        policies = {name: rules.policy(ready[name], rules.category(name)) for name in ready}
+        policies = {name: rules.policy_in(ready[name], name) for name in ready}
         names = [name for name, policy in policies.items() if policy.shared == is_shared]
         if not names:
             return None

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, func, literal, select, update
 
 from queued.model.batch import Batch, Lane, LaneClaim
 from queued.model.errors import Conflict, Refused
-from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow
+from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow, new_tuple
 from queued.store.backends.base import ROWS_CHANGED
 from queued.store.expressions import in_list, json_list, position, sql_literal, unindexed
 from queued.store.session import Session, as_named
@@ -51,7 +51,8 @@ _SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
 _STARTABLE_ROWS = TASK_ROW.where(IDS, unindexed(STARTABLE)).order_by(q.id)
 _READY_IDS = READY_ROWS.with_only_columns(q.id)
 _DOCUMENTS = select(q.payload, q.meta_data).where(IDS)
-_REVISION_OF = attrgetter("revision")
+_ID = attrgetter("id")
+_CLAIM_FIELDS = attrgetter("model", "status", "step", "executed", "revision")
 
 
 class Claimant(NamedTuple):
@@ -74,17 +75,7 @@ def claim(
     Raises Conflict if a task has changed since it was read. Without `check_now` that may come from
     a later statement, which saves a round trip, and a trigger's veto is taken for a conflict too.
     """
-    rules = transaction.rules
-    alike: dict[tuple[str, bool, bool, int], list[int]] = defaultdict(list)
-    for batch in chosen:
-        for _, rows in batch:
-            # Several rows are all plain, so the first stands for them all.
-            first = rows[0]
-            has_cleanup = rules.policy_for(first).has_cleanup
-            for revision, run in groupby(rows, _REVISION_OF):
-                kind = first.phase, first.is_trial, has_cleanup, revision or 0
-                alike[kind] += [row.id for row in run]
-    for (phase, is_trial, has_cleanup, revision), ids in alike.items():
+    for (phase, is_trial, has_cleanup, revision), ids in _alike(transaction, chosen).items():
         if phase == CLEANUP:
             holder = {
                 "processor": claimant.processor_id,
@@ -115,6 +106,21 @@ def claim(
         [_lane_claim(transaction, claimant.cycle, lane, rows) for lane, rows in batch]
         for batch in chosen
     ]
+
+
+def _alike(
+    transaction: Transaction, chosen: Sequence[Chosen]
+) -> dict[tuple[str, bool, bool, int], list[int]]:
+    """Group ids by what a claim depends on: phase, is_trial, has_cleanup and revision."""
+    alike: dict[tuple[str, bool, bool, int], list[int]] = defaultdict(list)
+    every_row = (row for batch in chosen for _, rows in batch for row in rows)
+    for _, run in groupby(every_row, _CLAIM_FIELDS):
+        rows = list(run)
+        first = rows[0]
+        # Only a service declares a cleanup, so the category makes no difference.
+        has_cleanup = transaction.rules.policy_for(first).has_cleanup
+        alike[first.phase, first.is_trial, has_cleanup, first.revision or 0] += map(_ID, rows)
+    return alike
 
 
 def claim_by_id(transaction: Transaction, ids: Sequence[int], claimant: Claimant | None) -> None:
@@ -186,11 +192,11 @@ def _grant_one_trial(transaction: Transaction, row: TaskRow, task: lifecycle.Loc
 
 def _lane_claim(transaction: Transaction, cycle: int, lane: Lane, rows: list[TaskRow]) -> LaneClaim:
     session = transaction.session
-    parent_id = rows[0].parent_id
-    ancestors = {} if parent_id is None else trees.lineage(session, parent_id)
-    inherited = [meta_data or "{}" for meta_data in ancestors.values()]
+    inherited = []
+    if (parent_id := rows[0].parent_id) is not None:
+        inherited = [meta_data or "{}" for meta_data in trees.lineage(session, parent_id).values()]
     whole = [_with_documents(session, row) if row.size > INLINE_BYTES else row for row in rows]
-    return LaneClaim(lane, whole, cycle, transaction.now, inherited)
+    return new_tuple(LaneClaim, (lane, whole, cycle, transaction.now, inherited))
 
 
 def _with_documents(session: Session, row: TaskRow) -> TaskRow:

@@ -85,7 +85,7 @@ def load(transaction: Transaction, ids: Iterable[int], *, lock: bool = True) -> 
 def policy_of(transaction: Transaction, task: LockedTask) -> Policy:
     """Return the policy of the task's service, with the task's own `max_executions`, if any."""
     rules = transaction.rules
-    policy = rules.policy(task.model, rules.category(task.run_category))
+    policy = rules.policy_in(task.model, task.run_category)
     if task.max_executions is None:
         return policy
     return policy._replace(max_executions=task.max_executions)
