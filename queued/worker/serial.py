@@ -72,9 +72,7 @@ class SerialExecutor:
                 # A retry, a child or new meta_data may change what comes next in the lane.
                 # Messages do not, so this is not quite `outcome.is_plain_success`.
                 ends_claim = (
-                    outcome.kind != RETURNED
-                    or bool(context.children)
-                    or context.changed_root
+                    outcome.kind != RETURNED or bool(context.children) or context.changed_root
                 )
                 channel.send(new_tuple(TaskEnded, (row.id, monotonic(), ends_claim, outcome)))
                 # Checking after the report lets the processor take the rest back without asking.

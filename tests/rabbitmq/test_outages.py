@@ -42,7 +42,9 @@ class Stream:
     def assert_is_whole(self):
         project, received = self.project, self.peer.read(self._events)
         wait_until(lambda: count(project, "status = 'Complete'") >= STREAM, timeout=60)
-        wait_until(lambda: unsent(project) == 0 and len(first_copies(received)) >= STREAM)
+        # Longer than the relay waits for a confirm before it connects again.
+        wait_until(lambda: unsent(project) == 0, "the outbox to empty", timeout=100)
+        wait_until(lambda: len(first_copies(received)) >= STREAM, "the broker to deliver them all")
         assert payloads(project) == [{"n": n} for n in range(STREAM)]
         ids = [id_ for (id_,) in project.sql("SELECT id FROM queue ORDER BY id")]
         assert [message.body["id"] for message in first_copies(received)] == ids

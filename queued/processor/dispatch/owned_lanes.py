@@ -116,9 +116,7 @@ class OwnedLanes:
         self._permits_follow = rules
         if self.busy and (self.permits or rules.newer_limits):
             claimed = permits.claimed_models(transaction.session, self._processor_id)
-            named = (
-                (name, rules.policy_in(model, name).limit) for name, model in claimed
-            )
+            named = ((name, rules.policy_in(model, name).limit) for name, model in claimed)
             limits = {name: limit for name, limit in named if limit and rules.limits_running(limit)}
             wanted = {lane: limits[lane[0]] for lane in self.busy if lane[0] in limits}
             self._replace_permits(transaction, wanted)
