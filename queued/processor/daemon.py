@@ -40,17 +40,15 @@ from queued.processor.release import Release
 from queued.processor.reload_requests import ReloadRequests
 from queued.processor.reloader import ConfigReloader
 from queued.processor.reporting import outcome_log
-from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.reporting.progress_bar import ProgressBar
-from queued.processor.results import ResultBuffer
+from queued.processor.reporting.reporter import Reporter
 from queued.processor.settings import Options, Settings
+from queued.processor.shutdown import FLUSH_TIMEOUT, Shutdown
 from queued.processor.systemd import Systemd
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.worker.protocol import TransactionTicket
 
-# How long a stopping daemon tries to store its last outcomes, once the tasks have had their time.
-_FLUSH_TIMEOUT = 3.0
 # No statement is taken to hang before it has run for this long.
 _HANG_SECONDS = 5.0
 
@@ -78,12 +76,10 @@ class Daemon:
         self._dispatch_connection = DedicatedConnection(database)
         self._maintenance_connection = DedicatedConnection(database)
 
-        self._tracing = None
-        if config.tracing:
-            from queued.processor.tracing import TracingBuffer
-
-            self._tracing = TracingBuffer(database, log, is_daemon=True)
-        self._results = ResultBuffer() if self._tracing is None else self._tracing
+        self._reporter = Reporter(
+            database, log, quiet=options.quiet, tracing=config.tracing, is_daemon=True
+        )
+        self._results = self._reporter.results
         self._dispatch = DispatchLoop(loop, self._threads, self._dispatch_connection, self._results)
         self._requests = TaskRequestHandler(
             loop, self._threads, DedicatedConnection(database), lambda: self._monitor.lease
@@ -116,16 +112,12 @@ class Daemon:
         self._parent_review = ParentReview(
             database, lambda: self._settings().rules, self._on_write, log
         )
-        self._metrics = MetricsBuffer()
         self._progress = ProgressBar(options)
 
         self._has_started = False
-        self._closing = False
         # Other threads set it when there may be new work.
         self._woken = False
-        self._tasks_started = 0
-        self._close_at = inf if options.max_time is None else monotonic() + options.max_time
-        self._interrupt_at = self._give_up_at = inf
+        self._shutdown = Shutdown(options, monotonic())
         loop.on_signal(signal.SIGTERM, self.stop)
         loop.on_signal(signal.SIGINT, self.stop)
         loop.on_signal(signal.SIGHUP, self._reloader.reload)
@@ -140,7 +132,7 @@ class Daemon:
                 self._pool.start_spare()
             while (next_at := self._step(monotonic())) is not None:
                 self._loop.wait(next_at, first=self._monitor.enforce)
-            self._shut_down()
+            self._finish()
         except StartupConnectionError as error:
             raise error.args[0] from None
         finally:
@@ -154,10 +146,9 @@ class Daemon:
 
     def stop(self) -> None:
         """Begin a graceful shutdown. A second call interrupts the running tasks at once."""
-        is_first = self._give_up_at == inf
+        is_first = not self._shutdown.was_requested
         grace = self._settings().processor.shutdown_timeout if is_first else 0
-        self._interrupt_at = monotonic() + grace
-        self._give_up_at = self._interrupt_at + _FLUSH_TIMEOUT
+        self._shutdown.request(monotonic(), grace)
         if is_first:
             self._log.info("processor stopping", running=self._pool.busy)
             self._systemd.say_stopping(grace)
@@ -175,7 +166,7 @@ class Daemon:
         self._threads.problems.report("pool", self._pool.problems())
         self._heartbeat.slots_in_use = self._pool.slots_in_use
         self._check_stop_conditions(now)
-        may_start = not self._closing and self._monitor.allows_tasks(now)
+        may_start = self._may_start(now)
         pool_at = self._pool.check(now, may_grow=may_start)
         is_over = self._is_over(now)
         cycle_at = inf if is_over else self._start_cycle_if_due(may_start, now)
@@ -191,9 +182,11 @@ class Daemon:
             self._abort_hung_connections(now),
             self._systemd.ping(now),
             self._monitor.kill_at,
-            self._interrupt_at,
-            self._give_up_at if self._closing else self._close_at,
+            self._shutdown.next_at,
         )
+
+    def _may_start(self, now: float) -> bool:
+        return not self._shutdown.is_closing and self._monitor.allows_tasks(now)
 
     def _collect_cycle(self) -> CycleResult | None:
         if self._woken:
@@ -208,15 +201,16 @@ class Daemon:
     def _start_batches(self, result: CycleResult, now: float) -> None:
         """Give a cycle's batches to the workers, or hand them back if they must not start."""
         self._pool.set_cancelled(set(result.cancelled), result.clock_offset)
-        self._tasks_started -= sum(len(each.unstarted) for each in result.stored.results.values())
-        may_start = not (result.recovered or self._closing) and self._monitor.allows_tasks(now)
+        stored = result.stored.results.values()
+        self._shutdown.tasks_started -= sum(len(each.unstarted) for each in stored)
+        may_start = not result.recovered and self._may_start(now)
         for batch in result.batches:
-            self._tasks_started += sum(len(claim.rows) for claim in batch)
+            self._shutdown.tasks_started += sum(len(claim.rows) for claim in batch)
             if may_start and self._pool.capacity():
                 self._pool.submit(batch, self._ticket(result.request.settings.rules, batch))
             else:
                 self._results.add_results(unstarted(batch))
-        self._tasks_started += len(result.shared)
+        self._shutdown.tasks_started += len(result.shared)
         left_over = self._pool.submit_shared(result.shared) if may_start else result.shared
         self._results.add_results(unstarted(list(left_over)))
         # With a near database, workers that are often idle show that more would not help.
@@ -231,7 +225,7 @@ class Daemon:
         return None
 
     def _start_cycle_if_due(self, may_start: bool, now: float) -> float:
-        tasks_left = self._tasks_left()
+        tasks_left = self._shutdown.tasks_left
         may_claim = may_start and tasks_left != 0
         request = CycleRequest(
             self._settings(),
@@ -239,15 +233,13 @@ class Daemon:
             capacity=self._pool.capacity() if may_claim else 0,
             slots=self._pool.free_slots() if may_claim else 0,
             max_tasks=tasks_left,
-            closing=self._closing,
+            closing=self._shutdown.is_closing,
         )
         return self._dispatch.start_if_due(request, now, running=self._pool.busy)
 
     def _report(self, result: CycleResult) -> None:
         if result.completed or result.changes or result.ticks:
-            log = self._log if self._tracing is None else self._tracing.cycle_log()
-            outcome_log.log_cycle(log, result, quiet=self._options.quiet)
-            self._metrics.add_cycle(result)
+            self._reporter.report_cycle(result)
             self._progress.advance(result)
             self._broker.poke()
 
@@ -299,7 +291,7 @@ class Daemon:
     def _start_background_work(self) -> None:
         threads, database = self._threads, self._database
         maintenance = Maintenance(
-            self._maintenance_connection, self._settings, self._heartbeat, self._metrics
+            self._maintenance_connection, self._settings, self._heartbeat, self._reporter.metrics
         )
         threads.repeat("rescuer", partial(self._rescuer.check_peers, threads.health))
         threads.repeat("maintenance", maintenance.step, first_after=0.5)
@@ -327,9 +319,8 @@ class Daemon:
         self._log.error("cannot start a worker", reason=problem)
 
     def _on_rescue(self, changes: list[StatusChange]) -> None:
-        log = self._log if self._tracing is None else self._tracing.record_takeover(changes)
-        outcome_log.log_changes(log, changes)
-        self._metrics.add_changes(self._settings().rules, changes)
+        self._reporter.log_takeover(changes)
+        self._reporter.metrics.add_changes(self._settings().rules, changes)
         self._on_write()
 
     def _on_write(self) -> None:
@@ -345,41 +336,36 @@ class Daemon:
     # Stopping
 
     def _check_stop_conditions(self, now: float) -> None:
-        if self._interrupt_at <= now:
-            self._interrupt_at = inf
+        if self._shutdown.take_due_interrupt(now):
             self._pool.interrupt("its processor was stopped")
-        if not self._closing and self._has_done_enough(now):
+        if not self._shutdown.is_closing and self._has_done_enough(now):
             self._close()
 
     def _has_done_enough(self, now: float) -> bool:
         """Tell whether --max-time, --max-tasks or --stop-when-empty calls for a stop."""
-        if self._close_at <= now:
+        if self._shutdown.is_past_max_time(now):
             return True
         if self._pool.busy or self._results:
             return False
-        if self._tasks_left() == 0:
+        if self._shutdown.tasks_left == 0:
             return True
         if self._options.stop_when_empty and self._dispatch.found_nothing:
             has_looked = self._parent_review.has_looked
             return has_looked and self._broker.has_caught_up() and not self._woken
         return False
 
-    def _tasks_left(self) -> int | None:
-        most = self._options.max_tasks
-        return None if most is None else most - self._tasks_started
-
     def _close(self) -> None:
         """Start no more tasks."""
-        if not self._closing:
-            self._closing = True
+        if not self._shutdown.is_closing:
+            self._shutdown.is_closing = True
             self._dispatch.wake()
 
     def _is_over(self, now: float) -> bool:
         """Tell whether a closing daemon has stored all outcomes, or has run out of time."""
         has_work = self._pool.busy or self._results or self._dispatch.is_claiming
-        return self._closing and (not has_work or self._give_up_at <= now)
+        return self._shutdown.is_closing and (not has_work or self._shutdown.must_give_up(now))
 
-    def _shut_down(self) -> None:
+    def _finish(self) -> None:
         """Stop the workers, give up the lease, and send the last messages."""
         self._systemd.say_stopping()
         pool, lease = self._pool, self._monitor.lease
@@ -393,22 +379,21 @@ class Daemon:
             with contextlib.suppress(DatabaseError):
                 if lease and not pool.busy:
                     connection = self._dispatch_connection
-                    self._metrics.store(connection, lease.transaction_options(DISPATCH))
+                    self._reporter.metrics.store(connection, lease.transaction_options(DISPATCH))
                     outcome_log.log_changes(self._log, leave(connection, lease))
             has_left.set()
             self._loop.wake()
 
         self._dispatch.run_last(give_up_lease)
-        database_deadline = monotonic() + _FLUSH_TIMEOUT
-        while (now := monotonic()) < database_deadline + _FLUSH_TIMEOUT:
+        database_deadline = monotonic() + FLUSH_TIMEOUT
+        while (now := monotonic()) < database_deadline + FLUSH_TIMEOUT:
             if pool.is_empty and (has_left.is_set() or now > database_deadline):
                 break
             self._loop.wait(
                 min(pool.check(now, may_grow=False), self._systemd.ping(now), now + 0.1)
             )
         self._broker.stop()
-        if self._tracing is not None:
-            self._tracing.close()
+        self._reporter.close()
         self._progress.close()
         if self._has_started:
             self._log.info("processor stopped")

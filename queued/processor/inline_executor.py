@@ -10,7 +10,7 @@ from typing import Any
 
 from queued.logs import make_logger
 from queued.model import execution
-from queued.model.batch import LaneClaim, LaneResult, StatusChange, TaskUpdate, unstarted
+from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.checkpoints import Answer, Verdict
 from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused, SchemaError
 from queued.model.requests import CheckpointRequest, Request
@@ -19,9 +19,7 @@ from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, leave, new_token
 from queued.processor.lease.rescuer import Rescuer
-from queued.processor.reporting import outcome_log
-from queued.processor.reporting.metrics import MetricsBuffer
-from queued.processor.results import ResultBuffer
+from queued.processor.reporting.reporter import Reporter
 from queued.processor.settings import Settings
 from queued.services.context import ExecutionContext
 from queued.services.registry import Registry
@@ -55,21 +53,16 @@ class InlineExecutor:
         self._cycles: dict[int, int] = {}
         self._database = database
         self._settings = settings
-        self._log = log = make_logger(quiet=True)
+        log = make_logger(quiet=True)
         self._runner = Runner(registry.services, registry.around_task)
-        self._tracing = None
-        if tracing:
-            from queued.processor.tracing import TracingBuffer
-
-            self._tracing = TracingBuffer(database, log, is_daemon=False)
-        self._results = ResultBuffer() if self._tracing is None else self._tracing
-        self._metrics = MetricsBuffer()
+        self._reporter = Reporter(database, log, quiet=True, tracing=tracing, is_daemon=False)
+        self._results = self._reporter.results
         self._last: CycleResult | None = None
         self._next_update_at = 0.0
         self._connection = DedicatedConnection(database)
         self._threads = BackgroundThreads(log, lambda e: log.error("upkeep failed", exc_info=e))
         self._heartbeat = Heartbeat(database, lambda: settings, self._threads.problems)
-        self._rescuer = Rescuer(self._heartbeat, lambda: settings, log, self._on_takeover)
+        self._rescuer = Rescuer(self._heartbeat, lambda: settings, log, self._reporter.log_takeover)
         token = new_token()
         self._rescuer.clear_predecessors([], token, _LOCK_WAIT)
         self._lease = self._heartbeat.register(token, _LOCK_WAIT)
@@ -101,7 +94,8 @@ class InlineExecutor:
         context.caller = get_ident()
         self._cycles[task.id] = claim.cycle
         run = partial(self._run, task, claim)
-        outcome, raised = run() if self._tracing is None else self._tracing.run_here(run, task)
+        tracing = self._reporter.tracing
+        outcome, raised = run() if tracing is None else tracing.run_here(run, task)
         del self._cycles[task.id]
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
@@ -132,7 +126,7 @@ class InlineExecutor:
                 if self._results or self._dispatcher.is_in_doubt:
                     self._run_cycle(closing=True)
                 options = self._lease.transaction_options(DISPATCH, _LOCK_WAIT)
-                self._metrics.store(self._connection, options)
+                self._reporter.metrics.store(self._connection, options)
                 self._threads.stopped.set()
                 leave(self._connection, self._lease, _LOCK_WAIT)
         finally:
@@ -143,8 +137,7 @@ class InlineExecutor:
                 self._connection,
             ):
                 connection.close()
-            if self._tracing is not None:
-                self._tracing.close()
+            self._reporter.close()
             if isinstance(self._database, HostedDatabase):
                 self._database.close()  # Or a test's database could not be dropped.
 
@@ -233,9 +226,7 @@ class InlineExecutor:
                 continue
             self._results.ack(result.stored)
             self._threads.problems.report("dispatch", self._dispatcher.problems())
-            log = self._log if self._tracing is None else self._tracing.cycle_log()
-            outcome_log.log_cycle(log, result, quiet=True)
-            self._metrics.add_cycle(result)
+            self._reporter.report_cycle(result)
             if result.recovered:
                 for batch in result.batches:
                     self._results.add_results(unstarted(batch))
@@ -244,10 +235,6 @@ class InlineExecutor:
             else:
                 self._last = result
                 return result
-
-    def _on_takeover(self, changes: list[StatusChange]) -> None:
-        log = self._log if self._tracing is None else self._tracing.record_takeover(changes)
-        outcome_log.log_changes(log, changes)
 
     def _renew(self) -> float:
         if self._heartbeat.is_due:
