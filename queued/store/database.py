@@ -172,17 +172,18 @@ class Database:
             while self.backend.is_stale(connection.connection.dbapi_connection):
                 connection.invalidate()
                 connection = self.engine.connect()
-        with connection:
+        try:
             session = self.session_on(connection.connection.dbapi_connection)
             try:
                 with self.errors():
                     connection.begin()
                     self.backend.begin(session, options)
             except BaseException:
-                # Or closing it would roll back, and on a broken connection that raises.
                 connection.invalidate()
                 raise
             yield connection, session
+        finally:
+            _close(connection)
 
     def notify(self, session: Session, sender: str = "") -> None:
         """Wake the processors when the session's transaction commits."""
@@ -207,6 +208,16 @@ class Database:
         connection = self.open_connection()
         self.backend.prepare(connection)
         return connection
+
+
+def _close(connection: Connection) -> None:
+    """Close a connection. That rolls back, which fails on a broken one, where nothing is lost."""
+    try:
+        connection.close()
+    except DBAPIError:
+        if not connection.closed:  # That depends on the version of SQLAlchemy.
+            connection.invalidate()
+            connection.close()
 
 
 def _can_connect_through(engine: Engine, url: URL) -> bool:

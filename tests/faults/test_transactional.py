@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from queued import Queue
 from tests.faults.hosts import SHORT_LEASE, failed_starts, start
 from tests.support.mysql import is_mysql
 from tests.support.waiting import wait_until
@@ -262,6 +263,16 @@ def test_a_connection_lost_as_the_transaction_begins_spares_the_worker(project, 
 
     assert failed_starts(project, task.id) == [(1, "DatabaseError")]
     assert entries(project, task.id) == [(2, 1)]
+
+
+@pytest.mark.servers_only
+def test_a_connection_lost_in_the_last_rollback_is_replaced_without_an_error(proxy):
+    with Queue(proxy.url) as queue:
+        with queue._database.shared_transaction():
+            lost = proxy.when(b"ROLLBACK", proxy.cut)
+
+        assert lost.is_set()
+        assert queue.get(queue.add("echo")).status == "Pending"
 
 
 @pytest.mark.servers_only
