@@ -65,4 +65,5 @@ bench: .venv/installed-test
 	.venv/bin/pip install --quiet --editable '.[lint,otel,rabbitmq,reload,web]'
 	@touch $@
 
+include chaos.mk
 include matrix.mk

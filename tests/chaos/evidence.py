@@ -79,7 +79,8 @@ class Evidence:
             self.lost_outcomes.add(process.pid)
         expected = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: 0}.get(ended_by)
         if code != expected or "\nTraceback" in log:
-            self.process_errors.append(f"processor {process.pid} exited with {code}: {log[-1500:]}")
+            excerpt = log[log.find("\nTraceback") :][:3000] if code == expected else log[-1500:]
+            self.process_errors.append(f"processor {process.pid} exited with {code}: {excerpt}")
 
 
 @dataclass(slots=True)

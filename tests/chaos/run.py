@@ -124,6 +124,8 @@ class _Run:
         began = time.monotonic()
         if self.options.upgrade:
             self._play_upgrade()
+        if self.options.has_tenants:
+            tenants.start_schedules(self.project)
         self.levels = Levels(self.hosts[0].process.pid)
         _let_begin(self.producers)
         self._strike(lambda: self.faults.struck.total() < self.options.faults)
@@ -138,13 +140,14 @@ class _Run:
     def _play_upgrade(self):
         """Upgrade under the release's workload and up to half of the faults."""
         options, seconds = self.options, self.options.seconds / 3
-        upgrade = Upgrade(self.project, self.hosts, self.faults, seconds, self._use_new_features)
+        upgrade = Upgrade(self.project, self.hosts, self.faults, seconds, self._use_new_settings)
         self._upgrade = upgrade
         _let_begin(self._early_producers)
         half = options.faults / 2
         self._strike(lambda: not upgrade.is_done and self.faults.struck.total() < half)
         while not upgrade.is_done:
             self._pass(_TICK)
+        self.faults.wait_until_mended()
         self._upgraded_file.touch()
         self._faults_in_upgrade = self.faults.struck.total()
 
@@ -171,17 +174,15 @@ class _Run:
         project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
         refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
         if not options.upgrade:
-            self._use_new_features()
+            self._use_new_settings()
 
-    def _use_new_features(self):
+    def _use_new_settings(self):
         self.project.configure(
             imports=["tests.chaos.services", "tests.chaos.newer_services"],
             processor={"tasks_per_worker": workload.SLOTS},
             categories=workload.CATEGORIES,
             limits=workload.LIMITS,
         )
-        if self.options.has_tenants:
-            tenants.start_schedules(self.project)
 
     def _start_early_producers(self):
         """Start the producers that add tasks during the upgrade. Half of them use the release."""

@@ -23,4 +23,5 @@ def test_every_promise_holds_through_an_upgrade(module_database, tmp_path):
     assert 0 < evidence.faults_in_upgrade < evidence.faults.total()
     assert any(start.processor in evidence.released_processors for start in timeline.starts)
     assert any(start.is_shared for start in timeline.starts)
+    assert "UnknownService" not in {failure.error_type for failure in evidence.history}
     assert timeline.process_events and timeline.debounced and evidence.ticks

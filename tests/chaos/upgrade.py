@@ -35,7 +35,6 @@ class Upgrade:
             yield from self._wait_out_pause()
             yield from self._restart(host)
         self._faults.keeps_freezes_short = False
-        self._faults.wait_until_mended()
         self._use_new_settings()
         for host in self._hosts:
             yield from self._reload(host)
