@@ -50,3 +50,12 @@ def relative(instant: datetime | None) -> str:
     import humanize
 
     return humanize.naturaltime(datetime.now(UTC) - instant) if instant else ""
+
+
+def short_duration(seconds: float) -> str:
+    """Return a length of time, as in "250 ms" or "3 minutes"."""
+    import humanize
+
+    if seconds < 60:
+        return humanize.metric(max(seconds, 0.001), "s", precision=2)
+    return humanize.naturaldelta(seconds)

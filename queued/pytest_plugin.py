@@ -1,4 +1,4 @@
-"""The fixture that pytest finds wherever queued is installed."""
+"""Provides the fixture that pytest finds wherever queued is installed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def temporary_queue(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Queue]:
-    """An empty queue in a SQLite file of its own. Run its tasks with `queued.testing.drain`."""
+    """Make an empty queue in its own SQLite file. `queued.testing.drain` runs its tasks."""
     from queued import Queue
     from queued.config.urls import file_url
 

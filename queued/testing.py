@@ -1,4 +1,4 @@
-"""Helpers for an application's own tests: `run` needs no database, and `drain` no daemon."""
+"""Runs tasks in an application's tests: `run` needs no database, and `drain` no daemon."""
 
 from __future__ import annotations
 

@@ -1,20 +1,16 @@
 """Puts a task's checkpoints, sleeps and waits into words, for `queue show` and the dashboard."""
 
-import humanize
-
-from queued.formatting import first_line, utc
+from queued.formatting import first_line, short_duration, utc
 from queued.model.checkpoints import SLEEP
 from queued.model.exact_numbers import dumps
 from queued.model.reports import Checkpoint
 
 
 def took(checkpoint: Checkpoint) -> str:
+    """Say how long it lasted, or nothing if it is under way."""
     if checkpoint.finished is None:
         return ""
-    seconds = (checkpoint.finished - checkpoint.started).total_seconds()
-    if seconds < 60:
-        return humanize.metric(max(seconds, 0.001), "s", precision=2)
-    return humanize.naturaldelta(seconds)
+    return short_duration((checkpoint.finished - checkpoint.started).total_seconds())
 
 
 def outcome(checkpoint: Checkpoint, task_is_final: bool) -> str:

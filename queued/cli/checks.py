@@ -79,8 +79,7 @@ def _services(app: App) -> Results:
         yield OK, f"{counted(len(known), 'service')}: {some(list(known), 5)}"
     else:
         yield WARNING, "there are none, so a processor here can run nothing; set imports"
-    sections = [rules.defaults, *rules.categories.values(), *rules.services.values()]
-    named = {each["on_failure"]: "on_failure" for each in sections if each.get("on_failure")}
+    named = dict.fromkeys(rules.failure_handlers(), "on_failure")
     named |= {each.model: f"[schedules.{name}]" for name, each in config.schedules.items()}
     if config.rabbitmq:
         named |= {each.model: "[[rabbitmq.consume]]" for each in config.rabbitmq.consume}

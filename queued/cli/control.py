@@ -27,7 +27,7 @@ def _selection_options(command: Command) -> Command:
         click.pass_obj,
         options.as_json,
         options.dry_run,
-        click.option("--all", "everything", is_flag=True, help="Every task that it applies to."),
+        options.everything,
         options.filters,
         click.argument("ids", type=options.TASK_ID, nargs=-1, metavar="[ID]..."),
     ):
@@ -78,12 +78,8 @@ def _change(
     from_start: bool = False,
     **filters: Any,
 ) -> None:
-    if not (ids or everything or any(value is not None for value in filters.values())):
-        raise InvalidInput(
-            f"say which tasks to {verb}: give ids, a filter such as --model, or --all"
-        )
-    if ids and everything:
-        raise InvalidInput("give ids or --all, not both")
+    has_filters = any(value is not None for value in filters.values())
+    options.check_selection(verb, ids, everything, has_filters)
     change = partial(app.queue.retry, from_start=True) if from_start else getattr(app.queue, verb)
     changes = change(ids or None, all=everything, dry_run=dry_run, **filters)
     if as_json:

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     help="Give a key this value. Repeatable.",
 )
 @options.filters
-@click.option("--all", "everything", is_flag=True, help="Every task that it applies to.")
+@options.everything
 @options.dry_run
 @options.as_json
 @click.pass_obj
@@ -65,10 +65,8 @@ def edit(
     has_filters = any(value is not None for value in given.values())
     if not any(change):
         raise InvalidInput("say what to change: give --set, --unset or --rename")
-    if not (ids or everything or has_filters):
-        raise InvalidInput("say which tasks to edit: give ids, a filter such as --model, or --all")
-    if ids and everything:
-        raise InvalidInput("give ids or --all, not both")
+    options.check_selection("edit", ids, everything, has_filters)
+
     example: list[str] = []
 
     def change_noting_example(payload: dict[str, Any]) -> dict[str, Any]:

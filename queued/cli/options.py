@@ -86,6 +86,9 @@ complete_category = _completing(lambda app: app.config.categories)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+everything = click.option(
+    "--all", "everything", is_flag=True, help="Every task that it applies to."
+)
 category = click.option(
     "--category",
     metavar="NAME",
@@ -136,3 +139,13 @@ def error_filters(command: Command) -> Command:
 def filters(command: Command) -> Command:
     """Add the filter options, under the names that the client's methods take."""
     return _status(error_filters(command))
+
+
+def check_selection(verb: str, ids: tuple[int, ...], everything: bool, has_filters: bool) -> None:
+    """Refuse a command that is to change tasks, and does not say clearly which."""
+    if not (ids or everything or has_filters):
+        raise InvalidInput(
+            f"say which tasks to {verb}: give ids, a filter such as --model, or --all"
+        )
+    if ids and everything:
+        raise InvalidInput("give ids or --all, not both")

@@ -78,7 +78,7 @@ class Adding(QueueBase):
         return self._producer.add_many(tasks, connection)
 
     def add_stream(self, tasks: Iterable[Mapping[str, Any]]) -> int:
-        """Do as `add_many` does, in constant memory. Returns how many tasks it was given."""
+        """Add all of the tasks or none, in constant memory. Returns how many it was given."""
         return self._producer.add_stream(tasks)
 
     def publish(self, routing_key: str, body: object, *, connection: Any = None) -> str:

@@ -46,8 +46,7 @@ def _services(config: Config) -> Iterator[CheckMessage]:
     except QueuedError as error:
         yield Error(str(error), id="queued.E002")
         return
-    sections = [rules.defaults, *rules.categories.values(), *rules.services.values()]
-    named = {each["on_failure"]: "on_failure" for each in sections if each.get("on_failure")}
+    named = dict.fromkeys(rules.failure_handlers(), "on_failure")
     named |= {each.model: f'The schedule "{name}"' for name, each in config.schedules.items()}
     named |= dict.fromkeys(config.services, 'QUEUED["services"]')
     known = {*declared, *(name for name, s in config.services.items() if s.target or s.command)}

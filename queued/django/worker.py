@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Django:
-    """Is the `Framework` of a configuration that comes from Django's settings."""
+    """Implements `Framework` for a configuration that comes from Django's settings."""
 
     def __init__(self) -> None:
         if not apps.ready:

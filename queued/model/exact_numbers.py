@@ -14,7 +14,7 @@ _SAFE_LENGTH = 16
 
 
 class ExactFloat(float):
-    """Is the float nearest to a JSON number, and prints as that number was written."""
+    """Holds the float nearest to a JSON number, and prints as that number was written."""
 
     __slots__ = ("text",)
     text: str

@@ -1,4 +1,4 @@
-"""The settings that decide how tasks run, as plain data that a processor also stores."""
+"""Holds the settings that decide how tasks run, as plain data that a processor also stores."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -13,7 +13,7 @@ from queued.model.windows import next_opening
 
 
 class Policy(NamedTuple):
-    """How one service's tasks run in one category."""
+    """Says how one service's tasks run in one category."""
 
     max_executions: int = 3
     backoff: float = 10.0
@@ -82,10 +82,9 @@ class Rules:
         }
         self.has_limits = bool(self._limits)
         entries = self._categories.values()
-        sections = [self.defaults, *self.categories.values(), *self.services.values()]
         self.ranks = sorted({0, *(entry.rank for entry in entries)}, reverse=True)
         self.has_concurrency = any(entry.concurrency > 1 for entry in entries)
-        self.has_shared = any(section.get("shared") for section in sections)
+        self.has_shared = any(section.get("shared") for section in self._sections())
 
     def category(self, name: str) -> Category:
         if not self._categories:
@@ -94,7 +93,7 @@ class Rules:
         return _PLAIN_CATEGORY if pattern is None else self._categories[pattern]
 
     def policy(self, model: str, category: Category) -> Policy:
-        """The service's settings, else the category's, else the defaults."""
+        """Return the service's settings, else the category's, else the defaults."""
         key = (model if model in self.services else None, category.pattern)
         if key not in self._policies:
             layers = self.defaults | self.categories.get(category.pattern or "", {})
@@ -123,8 +122,15 @@ class Rules:
         """Tell whether the limit of this name has `running`."""
         return name in self._limits and self._limits[name].running is not None
 
+    def failure_handlers(self) -> list[str]:
+        """List the services that any `on_failure` names."""
+        return [each["on_failure"] for each in self._sections() if each.get("on_failure")]
+
+    def _sections(self) -> list[Options]:
+        return [self.defaults, *self.categories.values(), *self.services.values()]
+
     def disagreements(self, other: Self) -> list[str]:
-        """The sections that processors on one database should share, and do not."""
+        """List the sections that processors on one database should share, and do not."""
         return [
             f"[{section}.{name}]"
             for section, ours, theirs in (

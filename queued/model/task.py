@@ -66,7 +66,7 @@ class TaskRecord:
 
     @property
     def final(self) -> bool:
-        """Whether the daemon is done with it."""
+        """Tell whether it has ended, and no trial of it is to come."""
         return is_final(self.status, self.run_at)
 
     @classmethod

@@ -32,7 +32,7 @@ from queued.worker.protocol import SpanReport
 
 
 class TracingBuffer(ResultBuffer):
-    """Is a result buffer that also ends a trial's span when its outcome arrives."""
+    """Buffers results, and ends a trial's span when its outcome arrives."""
 
     def __init__(self, database: Database, log: Any, *, is_daemon: bool) -> None:
         super().__init__()

@@ -41,10 +41,10 @@ class ReconnectingThread(ABC):
         return False
 
     def after_failure(self) -> None:  # noqa: B027
-        """Called after each attempt that failed."""
+        """Do what the subclass needs after each attempt that failed."""
 
     def on_exit(self) -> None:  # noqa: B027
-        """Called last, in the thread."""
+        """Release what the subclass holds. The thread calls it last."""
 
     def start(self) -> None:
         self._thread.start()

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast, overload
 from queued.model.checkpoints import SIGNAL, SLEEP, Answer, Record
 from queued.model.requests import CheckpointRequest, ReadCheckpoints
 from queued.model.times import Duration, Moment
-from queued.services.awaiting import Watched
+from queued.services.awaiting import MustBeAwaited
 from queued.services.checkpoints import Checkpoints, Operation, outcome_of_wait
 from queued.services.framework import sync_caller
 
@@ -27,11 +27,11 @@ def _must_be_awaited(method: Method) -> Method:
     """Make a forgotten `await` fail the task, which would otherwise go on as if it had waited."""
 
     @wraps(method)
-    def watched(self: "AsyncCheckpoints", /, *args: Any, **kwargs: Any) -> Watched:
+    def wrapper(self: "AsyncCheckpoints", /, *args: Any, **kwargs: Any) -> MustBeAwaited:
         on_dropped = partial(self._checkpoints.not_awaited.append, method.__name__)
-        return Watched(method(self, *args, **kwargs), on_dropped)
+        return MustBeAwaited(method(self, *args, **kwargs), on_dropped)
 
-    return cast(Method, watched)
+    return cast(Method, wrapper)
 
 
 class AsyncCheckpoints:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 
-class Watched(Coroutine[Any, Any, Any]):
+class MustBeAwaited(Coroutine[Any, Any, Any]):
     """Stands for a coroutine, and calls `on_dropped` if it is deleted without having been used."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], on_dropped: Callable[[], None]) -> None:

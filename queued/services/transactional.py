@@ -117,22 +117,22 @@ def _attempt(
     timeout, level = rules.timeout_for(row), rules.policy_for(row).isolation_level
     duration = 0.0
     try:
-        with service_transaction(database, token, timeout, level) as loan:
-            session = loan.session
+        with service_transaction(database, token, timeout, level) as shared:
+            session = shared.session
             reads_snapshot = database.backend.reads_snapshot(session)
             channel = _TransactionChannel(context.channel, session, reads_snapshot=reads_snapshot)
-            context.connection, context.channel = loan.connection, channel
+            context.connection, context.channel = shared.connection, channel
             outcome, raised = runner.run(task)
             if outcome.kind != OutcomeKind.RETURNED:
                 return outcome, raised
             duration = outcome.duration
-            loan.finish()
+            shared.finish()
             trees.lock_roots(session, [row.root_id or row.id])
             if reads_snapshot and row.parent_id is not None:
                 _require_current_tree(database, session, row.id)
             recording.write_updates(session, channel.held_back() or channel.updates)
-            changes = Transaction(session, database.backend, rules, session.now())
-            if not recording.end_start(changes, processor_id, cycle, row, outcome):
+            transaction = Transaction(session, database.backend, rules, session.now())
+            if not recording.end_start(transaction, processor_id, cycle, row, outcome):
                 raise LeaseLost("another processor took the task over")
             session.script("COMMIT")
             return Outcome(OutcomeKind.RETURNED, duration, stored=True), None

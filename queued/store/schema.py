@@ -24,7 +24,7 @@ CURRENT_VERSION = additions.VERSION
 _RETRY_FOR = 120.0
 _RETRY_PAUSE = 0.3
 
-_OLDEST_USER = select(Table(VERSION_TABLE, MetaData(), Column("version_num", Text)))
+_STORED_VERSION = select(Table(VERSION_TABLE, MetaData(), Column("version_num", Text)))
 _STEPS_DONE = select(migrations.c.version, migrations.c.step)
 
 _known_upgraded: WeakSet[Database] = WeakSet()
@@ -54,7 +54,7 @@ def require_upgraded(database: Database, session: Session, feature: str) -> None
 
 
 def ensure_usable_tables(database: Database, *, create: bool) -> None:
-    """Make sure of tables for a client, which takes older ones as they are."""
+    """Create the tables if they are missing. Older ones stay as they are, for a client."""
     with database.session() as session:
         if _has_tables(database, session):
             return
@@ -64,7 +64,7 @@ def ensure_usable_tables(database: Database, *, create: bool) -> None:
 
 
 def ensure_tables_within(database: Database, session: Session, *, create: bool) -> None:
-    """Do as `ensure_usable_tables`, in a caller's transaction that locks the whole database."""
+    """Create missing tables in a caller's transaction, which locks the whole database."""
     if _has_tables(database, session):
         return
     if not create:
@@ -114,7 +114,7 @@ def _has_tables(database: Database, session: Session) -> bool:
     # In this order, tables that a rival creates meanwhile are not taken for someone else's.
     has_queue = database.backend.has_table(session, "queue")
     has_version = database.backend.has_table(session, VERSION_TABLE)
-    version = session.value(_OLDEST_USER) if has_version else None
+    version = session.value(_STORED_VERSION) if has_version else None
     if version and version > RELEASED_VERSION:
         raise SchemaError(
             f"the tables in {database} are of version {version}, which this release of queued "

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from queued.formatting import short_duration
 from queued.model.reports import Activity
-from queued.web.formats import duration, number
+from queued.web.formats import number
 
 
 class Period(NamedTuple):
@@ -63,7 +64,7 @@ def charts(series: Sequence[Activity], period: Period) -> list[Chart]:
     failed = [bucket.failed for bucket in series]
     waits = [bucket.waited / (bucket.waits or 1) for bucket in series]
     sampled = sum(bucket.waits for bucket in series)
-    mean = duration(sum(bucket.waited for bucket in series) / sampled) if sampled else "None"
+    mean = short_duration(sum(bucket.waited for bucket in series) / sampled) if sampled else "None"
     return [
         Chart(
             "Throughput",
@@ -78,6 +79,6 @@ def charts(series: Sequence[Activity], period: Period) -> list[Chart]:
             "busy",
             mean,
             "on average" if sampled else "measured",
-            *plot(waits, duration),
+            *plot(waits, short_duration),
         ),
     ]

@@ -7,7 +7,15 @@ from functools import partial
 import humanize
 
 from queued import timeline
-from queued.formatting import counted, first_line, printable, relative, replace_invalid, utc
+from queued.formatting import (
+    counted,
+    first_line,
+    printable,
+    relative,
+    replace_invalid,
+    short_duration,
+    utc,
+)
 from queued.model.exact_numbers import dumps, load_marked, unmarked
 from queued.model.patterns import exactly
 
@@ -28,12 +36,6 @@ def sentence(error: Exception) -> str:
 def around_commands(message: str) -> list[str]:
     """Split a message into text and backticked `queue` commands, which alternate."""
     return re.split(r"`(queue [a-z -]+)`", message)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return humanize.metric(max(seconds, 0.001), "s", precision=2)
-    return humanize.naturaldelta(seconds)
 
 
 def document(stored: str, limit: int) -> str:
@@ -83,7 +85,7 @@ FILTERS = {
     "around_commands": around_commands,
     "counted": counted,
     "document": document,
-    "duration": duration,
+    "duration": short_duration,
     "exactly": exactly,
     "first_line": partial(first_line, most=300),
     "number": number,

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from queued.store.backends.mysql.unique_keys import Claim, settle
+from queued.store.backends.mysql.unique_keys import KeyClaim, settle
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.mariadb_only, pytest.mark.also_on_mysql]
@@ -124,7 +124,7 @@ def test_adds_that_wait_for_a_key_agree_when_its_taker_rolls_back(queue, produce
 
 
 def claim(task_id, created=None, held_until=None, finished=None):
-    return Claim("k", task_id, created, held_until, finished is None, finished, read_at=100)
+    return KeyClaim("k", task_id, created, held_until, finished is None, finished, read_at=100)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ class BatchSizer:
 
 @dataclass(slots=True)
 class _OpenBatch:
-    """A batch that is being filled, with the room that is left in it."""
+    """Holds a batch that is being filled, with the room that is left in it."""
 
     tasks: int
     seconds: float = BATCH_SECONDS

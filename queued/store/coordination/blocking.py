@@ -101,7 +101,7 @@ def pause_over(session: Session, category: str) -> str | None:
 def blocking_tasks(
     session: Session, rules: Rules, categories: Iterable[str]
 ) -> dict[str, tuple[TaskRow, bool]]:
-    """For each category that is held, find the task that holds it and whether that can start."""
+    """Return the task that holds each held category, and whether that task can start."""
     holding = [name for name in categories if rules.category(name).on_error == "hold"]
     found: dict[str, tuple[TaskRow, bool]] = {}
     rows = session.rows(_BLOCKING_TASKS, categories=json_list(holding)) if holding else []

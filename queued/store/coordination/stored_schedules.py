@@ -119,7 +119,7 @@ def lock_due(session: Session, now: float, stalled: Set[str]) -> list[DueSchedul
 
 
 def lock_if_due(session: Session, now: float, names: Iterable[str]) -> list[DueSchedule]:
-    """Do as `lock_due`, for these schedules."""
+    """Lock those of the named schedules that are due, and that nobody else has locked."""
     return as_named(DueSchedule, session.rows(_NAMED_DUE, now=now, names=json_list(names)))
 
 

@@ -23,8 +23,8 @@ class HostedTransaction:
         self.session = database.session_on_host(self._driver)
         self._send = self.session.script
         self.session.script = self._script  # type: ignore[method-assign]
-        lent = _Lent(database, self._driver)
-        pooled = NullPool(lambda: lent, reset_on_return=None).connect()
+        guarded = _HostConnection(database, self._driver)
+        pooled = NullPool(lambda: guarded, reset_on_return=None).connect()
         self.connection = Connection(database.engine, pooled)
         self.connection.commit = self.connection.rollback = _refuse  # type: ignore[method-assign]
         self.has_ended = False
@@ -47,7 +47,7 @@ class HostedTransaction:
         self._end.close()
 
 
-class _Lent:
+class _HostConnection:
     """Lets SQLAlchemy run statements on the host's connection, but not end its transaction."""
 
     def __init__(self, database: HostedDatabase, driver: Any) -> None:
@@ -84,12 +84,12 @@ def hosted_transaction(
             end.enter_context(host.transaction())
             if not is_nested:
                 host.after_commit(lambda: committed.append(True))
-            loan = HostedTransaction(database, end, is_nested)
+            hosted = HostedTransaction(database, end, is_nested)
             if not is_nested:
-                database.backend.adopt_transaction(loan.session, options)
-            with loan.connection:
-                yield loan
-            if not loan.has_ended:
+                database.backend.adopt_transaction(hosted.session, options)
+            with hosted.connection:
+                yield hosted
+            if not hosted.has_ended:
                 host.mark_for_rollback()
     except Exception as error:
         if committed:

@@ -40,7 +40,7 @@ def script(target: Target) -> str:
 
 
 def closing(target: Target) -> list[str]:
-    """Return what makes new tables count, after all steps, where creating them is not atomic."""
+    """Return the statement that marks new tables as whole, where creating them is not atomic."""
     return [target.insert_once(VERSION_TABLE, version_num="0001")] if target.is_mysql else []
 
 

@@ -56,7 +56,7 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         ancestors=list(trees.lineage(session, task.parent_id)),
         tree=tree,
         shared=sharing is Sharing.YES,
-        crashed_while_shared=sharing is Sharing.NO_LONGER,
+        crashed_while_shared=sharing is Sharing.CRASHED,
         checkpoints=checkpoints,
         old_payloads=editing.old_payloads(session, task_id),
         stopping=bool(is_stopping) and not task.final,

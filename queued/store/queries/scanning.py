@@ -111,7 +111,7 @@ def without_payload(
 def search_within(
     session: Session, selection: Selection, seconds: float, limit: int, *, newest_first: bool
 ) -> tuple[Selection, int | None]:
-    """Do as `without_payload` does, but stop after about so many seconds.
+    """Replace a `payload` filter with the ids that it selects in about so many seconds.
 
     It also returns the id up to which it has looked, if the time ran out.
     """

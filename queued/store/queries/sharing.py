@@ -20,7 +20,7 @@ class Sharing(Enum):
     NO = auto()
     YES = auto()
     # Its settings say so, but a shared worker ended while running it.
-    NO_LONGER = auto()
+    CRASHED = auto()
 
 
 def sharing_of(session: Session, rules: Rules, task_id: int) -> Sharing:
@@ -31,4 +31,4 @@ def sharing_of(session: Session, rules: Rules, task_id: int) -> Sharing:
     if not rules.policy_in(model, category).shared:
         return Sharing.NO
     has_crashed = claiming.crashed_while_shared(session, {task_id: trials_before or 0})
-    return Sharing.NO_LONGER if has_crashed else Sharing.YES
+    return Sharing.CRASHED if has_crashed else Sharing.YES

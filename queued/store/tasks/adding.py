@@ -24,20 +24,17 @@ def add(session: Session, task: NewTask, channel: str | None = None) -> int:
     return session.backend.add_task(session, task, channel)
 
 
-def add_many(session: Session, tasks: Iterable[NewTask]) -> Iterator[list[int]]:
-    """Insert a chunk at a time, in constant memory, and yield each chunk's ids."""
-    for keyed, run in groupby(tasks, lambda task: "unique_key" in task):
-        for chunk in chunks(run):
-            if keyed:
-                yield [add(session, task) for task in chunk]
-            else:
-                yield session.backend.insert_tasks(
-                    session, tuple(sorted(set().union(*chunk))), chunk
-                )
-
-
 def add_all(session: Session, tasks: Iterable[NewTask]) -> list[int]:
-    return [task_id for chunk in add_many(session, tasks) for task_id in chunk]
+    """Insert tasks in order, a chunk at a time, and return their ids."""
+    ids: list[int] = []
+    for has_key, run in groupby(tasks, lambda task: "unique_key" in task):
+        for chunk in chunks(run):
+            ids += [add(session, task) for task in chunk] if has_key else _insert(session, chunk)
+    return ids
+
+
+def _insert(session: Session, chunk: list[NewTask]) -> list[int]:
+    return session.backend.insert_tasks(session, tuple(sorted(set().union(*chunk))), chunk)
 
 
 def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:
@@ -76,5 +73,5 @@ def add_from_broker(session: Session, database: Database, tasks: Iterable[NewTas
     Nobody asks for the ids, so tasks with a unique_key need no statement each.
     """
     for chunk in chunks(tasks):
-        database.backend.insert_tasks(session, tuple(sorted(set().union(*chunk))), chunk)
+        _insert(session, chunk)
     database.notify(session)

@@ -1,4 +1,4 @@
-"""Decides which status a task gets next, and sees to all that follows for its tree and category.
+"""Decides which status a task gets next, and stores all that follows for its tree and category.
 
 Each function returns the changes that it made. Callers lock the trees first: see
 `trees.lock_roots`. The statements that write a status are in `transitions`.

@@ -130,7 +130,7 @@ class MySQL(Backend):
         session.timed_call(_connection_of(session).begin_with, options)
 
     def reads_snapshot(self, session: Session) -> bool:
-        connection = _own(session).connection
+        connection = _as_mysql(session).connection
         # REPEATABLE READ is the default, and nothing tells the level of a transaction under way.
         return connection is None or connection.isolation_level != READ_COMMITTED
 
@@ -179,7 +179,7 @@ class MySQL(Backend):
             return False, False
         # Not every driver knows whether one is open, and a second BEGIN would commit it.
         session.script("SAVEPOINT queued_probe")
-        if _release(session, "queued_probe"):
+        if _release_savepoint(session, "queued_probe"):
             return False, False
         session.script("BEGIN")
         return True, True
@@ -191,8 +191,10 @@ class MySQL(Backend):
         return bool(statements.COMMITS.match(sql))
 
     def end_sharing(self, session: Session) -> None:
-        connection = _own(session).connection
-        if (connection is None or connection.is_shared) and not _release(session, SHARED_SAVEPOINT):
+        connection = _as_mysql(session).connection
+        if (connection is None or connection.is_shared) and not _release_savepoint(
+            session, SHARED_SAVEPOINT
+        ):
             raise QueuedError(
                 "the service's transaction ended before the service did, through a rollback or a "
                 "deadlock that it caught; re-raise such an error, so that the task is retried"
@@ -205,25 +207,25 @@ class MySQL(Backend):
     def ready_categories(
         self, session: Session, low: str, high: str, count: int, newest: int, with_models: bool
     ) -> list[tuple[str, str | None]]:
-        return ready.categories(_own(session), low, high, count, newest, with_models)
+        return ready.categories(_as_mysql(session), low, high, count, newest, with_models)
 
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[TaskRow]:
-        return ready.ReadyTasks(_own(session), categories, depth, lock=lock).in_order()
+        return ready.ReadyTasks(_as_mysql(session), categories, depth, lock=lock).in_order()
 
     def insert_row(
         self, session: Session, statement: Insert, channel: str | None, /, **parameters: Any
     ) -> int | None:
-        row_id, is_new = self._insert(_own(session), statement, parameters)
+        row_id, is_new = self._insert(_as_mysql(session), statement, parameters)
         return row_id if is_new else None
 
     def add_task(self, session: Session, task: NewTask, channel: str | None) -> int:
-        return self._insert(_own(session), insert_task(tuple(task)), task)[0]
+        return self._insert(_as_mysql(session), insert_task(tuple(task)), task)[0]
 
     def add_taking_key(self, session: Session, task: NewTask) -> int:
         task_id = int(session.cursor(insert_task(tuple(task)), **task).lastrowid)
-        unique_keys.give(_own(session), task["unique_key"], task_id, None)
+        unique_keys.give(_as_mysql(session), task["unique_key"], task_id, None)
         return task_id
 
     def insert_tasks(
@@ -234,11 +236,11 @@ class MySQL(Backend):
             if has_key:
                 ids += (self.add_task(session, task, None) for task in run)
             else:
-                ids += _own(session).insert_rows(insert_task(columns), run)
+                ids += _as_mysql(session).insert_rows(insert_task(columns), run)
         return ids
 
     def check_unique_keys(self, session: Session) -> KeyCheck:
-        return unique_keys.check(_own(session))
+        return unique_keys.check(_as_mysql(session))
 
     @staticmethod
     def insert_if_absent(table: Table) -> Insert:
@@ -247,7 +249,7 @@ class MySQL(Backend):
     def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
         # INSERT IGNORE would share its lock on the row, and two that then update it would deadlock.
         key = f"`{upsert.table.c[0].name}`"
-        sql = _own(session).render(statements.insert_values(upsert), **parameters)
+        sql = _as_mysql(session).render(statements.insert_values(upsert), **parameters)
         sql += f" ON DUPLICATE KEY UPDATE {key} = IF(LAST_INSERT_ID({_KEY_TAKEN}), {key}, NULL)"
         if session.script(sql).lastrowid != _KEY_TAKEN:
             session.writes += 1
@@ -260,7 +262,7 @@ class MySQL(Backend):
         key, *others = names = [column.name for column in columns]
         changes = [f"`{name}` = VALUES(`{name}`)" for name in (others if overwrite else [key])]
         session.writes += overwrite
-        _own(session).insert_or_update(
+        _as_mysql(session).insert_or_update(
             statements.insert_columns(columns),
             (dict(zip(names, row, strict=True)) for row in rows),
             ", ".join(changes),
@@ -279,7 +281,7 @@ class MySQL(Backend):
         branches = session.timed_call(
             lambda: [f"WHEN {id_:d} THEN {literal(value)}" for id_, value in values_by_id.items()]
         )
-        for group in _own(session).in_groups(branches, _CASE_BRANCHES):
+        for group in _as_mysql(session).in_groups(branches, _CASE_BRANCHES):
             own = Sql(f"CASE id {' '.join(group)} END")
             chosen, ids = json_list(ids[: len(group)]), ids[len(group) :]
             session.run(
@@ -301,7 +303,7 @@ class MySQL(Backend):
         )
         free = [name for name in categories if name not in taken]
         rows = ({"run_category": name, "seat": seat, "holder": holder} for name in free)
-        if _own(session).count_inserted(statements.TAKE_LANE, rows) == len(free):
+        if _as_mysql(session).count_inserted(statements.TAKE_LANE, rows) == len(free):
             return free
         owners = set(session.rows(statements.LANE_HOLDERS, categories=json_list(free), seat=seat))
         return [name for name in free if (name, holder) in owners]
@@ -332,7 +334,9 @@ class MySQL(Backend):
     def has_table(self, session: Session, name: str) -> bool:
         database = self.schema or self.url.database
         return bool(
-            _own(session).execute(statements.HAS_TABLE, database=database, name=name).fetchone()[0]
+            _as_mysql(session)
+            .execute(statements.HAS_TABLE, database=database, name=name)
+            .fetchone()[0]
         )
 
     def lock_schema(self, session: Session) -> None:
@@ -357,7 +361,9 @@ class MySQL(Backend):
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]] | None:
         try:
-            rows = _own(session).execute(statements.OLD_TRANSACTIONS, seconds=seconds).fetchall()
+            rows = (
+                _as_mysql(session).execute(statements.OLD_TRANSACTIONS, seconds=seconds).fetchall()
+            )
         except self.driver_error as error:
             if errors.code_of(error) != errors.NO_PRIVILEGE:
                 raise
@@ -365,18 +371,18 @@ class MySQL(Backend):
         return [(f"KILL {connection_id}", float(age)) for connection_id, age in rows]
 
 
-def _own(session: Session) -> MySQLSession:
+def _as_mysql(session: Session) -> MySQLSession:
     assert isinstance(session, MySQLSession)
     return session
 
 
 def _connection_of(session: Session) -> OwnConnection:
-    connection = _own(session).connection
+    connection = _as_mysql(session).connection
     assert connection is not None
     return connection
 
 
-def _release(session: Session, savepoint: str) -> bool:
+def _release_savepoint(session: Session, savepoint: str) -> bool:
     """Release a savepoint. Returns False if it has gone with its transaction."""
     try:
         session.script(f"RELEASE SAVEPOINT {savepoint}")

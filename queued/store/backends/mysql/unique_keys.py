@@ -58,7 +58,7 @@ _MARK_CHECKED = (
 )
 
 
-class Claim(NamedTuple):
+class KeyClaim(NamedTuple):
     """Describes a task that holds or held a key, or an unchecked one that wants it."""
 
     key: str
@@ -74,7 +74,7 @@ class Claim(NamedTuple):
         return bool(self.is_unfinished) or (self.held_until or 0) > instant
 
 
-def settle(claims: Iterable[Claim]) -> tuple[Claim | None, dict[int, int]]:
+def settle(claims: Iterable[KeyClaim]) -> tuple[KeyClaim | None, dict[int, int]]:
     """Decide as a trigger would have, when each unchecked task of one key was inserted.
 
     Returns the last task to get the key, and for each duplicate the task that had it.
@@ -120,7 +120,7 @@ def check(session: MySQLSession) -> KeyCheck:
     keys = _lock_available(session, wanted) if wanted else []
     if not keys:
         return KeyCheck(0, {})
-    by_key: dict[str, list[Claim]] = defaultdict(list)
+    by_key: dict[str, list[KeyClaim]] = defaultdict(list)
     for claim in _claims(session, keys):
         by_key[claim.key].append(claim)
     unchecked = {key: _unchecked_ids(claims) for key, claims in by_key.items()}
@@ -160,7 +160,7 @@ def _timeout_rolls_back(session: MySQLSession) -> bool:
     return bool(session.script("SELECT @@innodb_rollback_on_timeout").fetchone()[0])
 
 
-def _claims_under_lock(session: MySQLSession, key: str) -> list[Claim]:
+def _claims_under_lock(session: MySQLSession, key: str) -> list[KeyClaim]:
     """Read the latest commits together with this transaction's own writes."""
     own = _claims(session, [key])
     if session.outside is None:
@@ -194,16 +194,16 @@ def _latest(session: MySQLSession, read: Callable[[MySQLSession], T]) -> T:
     return read_outside()
 
 
-def _holder(claims: list[Claim]) -> int | None:
+def _holder(claims: list[KeyClaim]) -> int | None:
     holder, _ = settle(claims)
     return holder.task_id if holder and holder.holds_at(holder.read_at) else None
 
 
-def _claims(session: MySQLSession, keys: Collection[str]) -> list[Claim]:
-    return [Claim(*row) for row in session.execute(_CLAIMS, keys=json_list(keys)).fetchall()]
+def _claims(session: MySQLSession, keys: Collection[str]) -> list[KeyClaim]:
+    return [KeyClaim(*row) for row in session.execute(_CLAIMS, keys=json_list(keys)).fetchall()]
 
 
-def _unchecked_ids(claims: Iterable[Claim]) -> set[int]:
+def _unchecked_ids(claims: Iterable[KeyClaim]) -> set[int]:
     return {claim.task_id for claim in claims if claim.created is not None}
 
 
