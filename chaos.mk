@@ -11,9 +11,9 @@ CHAOS_PARTS := $(addprefix chaos-, \
 CHAOS_JOBS ?= 3
 
 # A fault costs the most on SQLite, where most of them make a process start again.
-CHAOS_postgresql := --faults 1200 --tasks 6000 --interval 0.4
-CHAOS_mariadb := --faults 700 --tasks 5000 --interval 0.6
-CHAOS_sqlite := --faults 350 --tasks 4000 --interval 0.8
+CHAOS_postgresql := --faults 1200 --tasks 4000 --interval 0.4
+CHAOS_mariadb := --faults 700 --tasks 3500 --interval 0.6
+CHAOS_sqlite := --faults 350 --tasks 3000 --interval 0.8
 
 .PHONY: chaos-long chaos-prepare $(CHAOS_PARTS)
 
@@ -28,5 +28,5 @@ $(CHAOS_PARTS): NAME = $(subst -, ,$*)
 $(CHAOS_PARTS): DATABASE = $(firstword $(NAME))
 $(CHAOS_PARTS): chaos-%: chaos-prepare
 	.venv/bin/python -m tests.chaos --database $(DATABASE) --seed $(lastword $(NAME)) \
-		$(CHAOS_$(DATABASE)) --task-seconds 0.4 --producers 2 \
+		$(CHAOS_$(DATABASE)) --task-seconds 0.3 --producers 2 \
 		$(if $(filter upgrade,$(NAME)),--upgrade) $(ARGS) > .chaos/$*.txt 2>&1

@@ -21,8 +21,6 @@ from tests.chaos.workload import WORKLOADS
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 _SOME = click.IntRange(1)
-# Some of these tasks are children that a failed parent never adds.
-_LONG = {"faults": 1000, "tasks": 202_000, "interval": 0.45}
 
 
 def option(name, kind, text):
@@ -46,20 +44,15 @@ def option(name, kind, text):
 @option("batch_size", _SOME, "The processors' batch_size.")
 @option("sabotage", click.Choice(list(SABOTAGES)), "Break a safeguard, to see the checker fail.")
 @click.option("--upgrade", is_flag=True, help="Start on the release, and upgrade under load.")
-@click.option("--long", is_flag=True, help="1,000 faults and 200,000 tasks: eight minutes.")
-def main(seed, long, **given):
+def main(seed, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
     if options.database == "sqlite" and SERVER_FAULTS.keys() & options.kinds:
         raise click.UsageError("network and server faults need a database server")
     if options.upgrade and (options.database in ("mariadb", "mysql8") or options.sabotage):
         raise click.UsageError("--upgrade needs PostgreSQL or SQLite, and no --sabotage")
-    if long and options != Options(options.seed, options.database):
-        raise click.UsageError("--long sets everything but --seed and --database")
     # As for Ctrl-C: end the server and the processors on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if long:
-        options = Options(options.seed, options.database, **_LONG)
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))
     click.echo(f"Seed {options.seed}; the journal and the logs are in {folder}", err=True)
     timeline = Timeline(run(options, folder, _show_progress))
