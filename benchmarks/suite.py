@@ -3,52 +3,64 @@
 import compileall
 import contextlib
 import functools
+import signal
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.harness import environments
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.processes import STATE
+from benchmarks.harness.figures import Figure
+from benchmarks.harness.processes import ROOT, BenchmarkError
 from benchmarks.harness.scenario import Scenario
-from benchmarks.harness.systems import DBOS, HUEY, OBAN, PGQUEUER, PROCRASTINATE, QUEUED, Peer
+from benchmarks.harness.systems import PEERS, QUEUED, Peer
 from benchmarks.reporting import machine
 from benchmarks.reporting.results import Results
 from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 
+GRACE_SECONDS = 60  # added to twice a scenario's usual time, to make its limit
 
-def install_peers(oban_python: str | None) -> list[Peer]:
-    peers = [PGQUEUER, PROCRASTINATE, HUEY, DBOS]
-    for peer in peers:
-        peer.install()
-    if python := oban_python or environments.find_python(OBAN.package, minor=12):
-        OBAN.install(python)
-        return [*peers, OBAN]
-    print("Leaving Oban out: it needs Python 3.12 or later; see --oban-python.", file=sys.stderr)
-    return peers
+
+@dataclass(frozen=True)
+class Options:
+    runs: int | None = None  # None: as many as each scenario asks for
+    scale: float = 1
+    time_limits: bool = True
+    against: Sequence[Path] = ()
+    rows: Sequence[str] = ()
+
+
+class TookTooLong(BaseException):
+    """A scenario has passed its time limit. Like Ctrl-C, it gets past `except Exception`."""
+
+
+def install_peers() -> list[Peer]:
+    """Return the peers that are installed, or that could be."""
+    installed = []
+    for peer in PEERS:
+        try:
+            peer.install()
+        except BenchmarkError as error:
+            print(f"Leaving {peer.name} out: {error}", file=sys.stderr)
+        else:
+            installed.append(peer)
+    return installed
 
 
 def run_suite(
-    scenarios: Sequence[Scenario],
-    peers: Sequence[Peer],
-    runs: int,
-    scale: float,
-    against: Sequence[Path],
-    rows: Sequence[str],
-) -> list[str]:
-    """Return the names of those that failed."""
-    results, failed = Results(scale), []
-    conditions = machine.describe([QUEUED, *peers]) | {"Runs per median": str(runs)}
-    STATE.mkdir(exist_ok=True)
+    scenarios: Sequence[Scenario], peers: Sequence[Peer], results: Results, options: Options
+) -> None:
+    conditions = machine.describe([QUEUED, *peers])
     # As pip did for the peers: Python may have been told not to save bytecode itself.
-    compileall.compile_dir(STATE.parent / "queued", quiet=1)
+    compileall.compile_dir(ROOT / "queued", quiet=1)
     with contextlib.ExitStack() as stack:
         # Not the system's temporary folder, which may be in memory, where a sync costs nothing.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="run-", dir=STATE)))
+        scratch = tempfile.TemporaryDirectory(prefix="run-", dir=results.path.parent)
+        folder = Path(stack.enter_context(scratch))
 
         @functools.cache
         def server() -> Postgres:
@@ -63,20 +75,58 @@ def run_suite(
             conditions[kind.__name__] = started.sql("SELECT version()")[0][0].split("-")[0]
             return started
 
-        for scenario in scenarios:
+        began = time.monotonic()
+        for done, scenario in enumerate(scenarios, 1):
             print(f"{scenario.name}: {scenario.summary}", file=sys.stderr)
-            start, medians = time.monotonic(), results.peer_medians(scenario.name)
-            peer_names = [peer.name for peer in peers]
+            start = time.monotonic()
             bench = Bench(
-                runs, scale, peer_names, medians, scratch, server, mysql_server, against, rows
+                runs=options.runs or scenario.runs,
+                scale=options.scale,
+                peers=[peer.name for peer in peers],
+                peer_medians=results.peer_medians(scenario.name),
+                scratch=folder,
+                server=server,
+                mysql_server=mysql_server,
+                against=options.against,
+                rows=options.rows,
             )
-            try:
-                with bench.cleanup:
-                    figures = list(scenario.measure(bench))
-            except Exception:
-                traceback.print_exc()
-                figures = []  # so that no older result stands in for this one
-                failed.append(scenario.name)
-            results.save(scenario.name, figures, medians, conditions)
-            print(f"  {scenario.name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
-    return failed
+            usual = scenario.seconds * max(1, options.scale) * max(1, bench.runs / scenario.runs)
+            limit = 2 * usual + GRACE_SECONDS if options.time_limits else 0
+            figures = _measure(scenario, bench, limit)
+            results.save(scenario.name, figures, bench.failures, bench.peer_medians, conditions)
+            now, left = time.monotonic(), sum(each.seconds for each in scenarios[done:])
+            print(
+                f"  {scenario.name} {'FAILED after' if bench.failures else 'took'}"
+                f" {now - start:.0f} s. {(now - began) / 60:.1f} minutes have passed;"
+                f" at full size, about {left / 60:.0f} remain.",
+                file=sys.stderr,
+            )
+
+
+def _measure(scenario: Scenario, bench: Bench, limit: float) -> list[Figure]:
+    """Return the figures that it gave before any failure, which is noted in `bench.failures`."""
+    figures = []
+    try:
+        with _time_limit(limit), bench.cleanup:
+            for figure in scenario.measure(bench):
+                figures.append(figure)
+    except (Exception, TookTooLong) as error:
+        traceback.print_exc()
+        bench.failures.append(f"{error!r:.200}")
+    return figures
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Interrupt the block after that time, unless it is 0, and again if its cleaning up hangs."""
+
+    def interrupt(*_: object) -> None:
+        raise TookTooLong(f"stopped after {seconds:.0f} s; see --no-time-limits")
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 30)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

@@ -22,6 +22,7 @@ class Bench:
     mysql_server: Callable[[type[MariaDB | MySQL]], MariaDB | MySQL]  # likewise
     against: Sequence[Path] = ()  # the checkouts that take the release's place
     rows: Collection[str] = ()  # those to measure, if not all
+    failures: list[str] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def includes(self, row: str) -> bool:
@@ -49,9 +50,7 @@ class Bench:
     def compare(self, *contenders: Contender) -> Standings:
         """Run them in turns. A peer that is left out stands on its saved figures, if it has any."""
         present = [c for c in contenders if c.peer is None or c.peer in self.peers]
-        medians = interleave(present, self.runs)
-        for contender, median in zip(present, medians, strict=True):
-            if contender.peer:
-                self.peer_medians[median.label] = median
+        medians = interleave(present, self.runs, self.failures)
+        self.peer_medians |= {median.label: median for median in medians if median.peer}
         saved = [self.peer_medians.get(c.label) for c in contenders if c not in present]
         return Standings(medians + [replace(median, earlier=True) for median in saved if median])

@@ -13,6 +13,7 @@ from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.systems import QUEUED, Peer, System
 from benchmarks.harness.workload import Workload
 
+SLOW_PEER_SECONDS = 3  # some would need minutes for the whole backlog
 GAP = 0.02  # mean seconds of idleness before each timed add
 
 
@@ -24,14 +25,24 @@ def at_its_best(
     if peer.orders_across_processes or not ordered:
         variants[2] = "2 processes"
     return [
-        Contender(name, functools.partial(run, replace(peer, processes=count)), variant, peer.name)
+        Contender(
+            name,
+            functools.partial(run, replace(peer, processes=count)),
+            variant,
+            peer.name,
+            once=peer.slow or ordered,
+        )
         for count, variant in variants.items()
     ]
 
 
 def drain_copy(system: System, fixture: Database, workload: Workload) -> Metrics:
     with fixture.copy() as database:
-        result = drain(system, database, workload)
+        return _drain(system, database, workload)
+
+
+def _drain(system: System, database: Database, workload: Workload) -> Metrics:
+    result = drain(system, database, workload)
     return {"rate": result.rate, "MB": result.megabytes, "total MB": result.total_megabytes}
 
 
@@ -39,6 +50,16 @@ def draining(
     name: str, fixture: Database, workload: Workload, system: System = QUEUED
 ) -> Contender:
     return Contender(name, functools.partial(drain_copy, system, fixture, workload))
+
+
+def draining_in_place(database: Database, workload: Workload) -> Contender:
+    """queued on a table that takes too long to copy."""
+
+    def run() -> Metrics:
+        database.settle()
+        return _drain(QUEUED, database, workload)
+
+    return Contender("queued", run, once=True)
 
 
 def peer_draining(peer: Peer, new: NewDatabase, workload: Workload) -> list[Contender]:

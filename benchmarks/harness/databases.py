@@ -61,8 +61,11 @@ class SQLiteDatabase(Database):
         super().__init__(scratch)
         self.url = f"sqlite:///{self.folder / 'queue.db'}"
 
-    def copy(self) -> Database:
+    def settle(self) -> None:
         self.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def copy(self) -> Database:
+        self.settle()
         twin = SQLiteDatabase(self.folder.parent)
         shutil.copy(self.folder / "queue.db", twin.folder)
         os.sync()  # or the run's first commit would pay for the copy
@@ -88,6 +91,7 @@ class PostgresDatabase(Database):
 
     def settle(self) -> None:
         self.sql("VACUUM ANALYZE")
+        self.sql("CHECKPOINT")
 
     def prefer_indexes(self, connection: Connection) -> None:
         connection.execute(text("SET enable_seqscan = off; SET enable_sort = off; SET jit = off"))
@@ -116,6 +120,9 @@ class MySQLDatabase(Database):
             depth = "/*!80000 cte_max_recursion_depth */ /*M! max_recursive_iterations */"
             connection.exec_driver_sql(f"SET sql_mode = 'PIPES_AS_CONCAT', {depth} = 100000000")
             yield connection
+
+    def settle(self) -> None:
+        self.server.sql(f"FLUSH TABLES {self.name}.queue FOR EXPORT")  # It writes the pages out.
 
     def copy(self) -> Database:
         twin = MySQLDatabase(self.folder.parent, self.server)

@@ -8,6 +8,7 @@ from benchmarks.harness.systems import QUEUED, System
 from benchmarks.harness.workload import Workload
 
 NewDatabase = Callable[[], Database]
+ORDER_PAYLOAD = """'{"order": ' || n || ', "to": "Main Street"}'"""
 
 
 def backlog(new: NewDatabase, workload: Workload, system: System = QUEUED) -> Database:
@@ -34,7 +35,7 @@ def insert(database: Database, count: int, **columns: str) -> None:
     )
 
 
-def insert_finished(database: Database, count: int, run_category: str) -> None:
+def insert_finished(database: Database, count: int, run_category: str, **columns: str) -> None:
     instants = dict.fromkeys(["first_processed", "last_processed", "finished"], "CURRENT_TIMESTAMP")
     insert(
         database,
@@ -45,6 +46,7 @@ def insert_finished(database: Database, count: int, run_category: str) -> None:
         executed="true",
         processor_id="'earlier'",
         **instants,
+        **columns,
     )
 
 

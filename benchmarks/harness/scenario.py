@@ -18,14 +18,16 @@ class Scenario:
     name: str
     summary: str
     measure: Measure
-    by_default: bool
+    seconds: int  # roughly, at full size on two cores
+    runs: int  # per median
 
 
-def scenario(name: str, *, by_default: bool = True) -> Callable[[Measure], Scenario]:
+def scenario(name: str, *, seconds: int, runs: int = 1) -> Callable[[Measure], Scenario]:
     """Declare a function that yields figures. The first line of its docstring is its summary."""
 
     def declare(measure: Measure) -> Scenario:
-        return Scenario(name, (inspect.getdoc(measure) or name).split("\n")[0], measure, by_default)
+        summary = (inspect.getdoc(measure) or name).split("\n")[0]
+        return Scenario(name, summary, measure, seconds, runs)
 
     return declare
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import sysconfig
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from sqlalchemy import make_url
 
 from benchmarks.harness import environments, processes
 from benchmarks.harness.databases import Database
-from benchmarks.harness.processes import BenchmarkError, Command
+from benchmarks.harness.processes import ROOT, BenchmarkError, Command
 from benchmarks.harness.trace import Record, check_order
 from benchmarks.harness.workload import Workload
 from tests.support.released import RELEASE, Installation, install_checkout, released
@@ -75,13 +76,15 @@ class Peer(System):
     processes: int = 1
     orders_across_processes: bool = True
     driver: str | None = None  # if it is not named after the package
+    python_minor: int = 11  # the oldest Python 3 that it runs on
+    slow: bool = True  # then it is run only once
 
     @property
     def module(self) -> str:
         return self.driver or self.package
 
-    def install(self, python: str = sys.executable) -> Path:
-        return environments.install(self.package, self.requirements, python)
+    def install(self) -> Path:
+        return environments.install(self.package, self.requirements, self.python_minor)
 
     def program(self, name: str) -> Path:
         return self.install() / name
@@ -140,7 +143,7 @@ class Queued(System):
 
 QUEUED = Queued("queued", "queue", "status <> 'Complete'")
 SHARED = replace(QUEUED, imports=("benchmarks.shared_services",))
-PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"))
+PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"), slow=False)
 PROCRASTINATE = Peer(
     "Procrastinate",
     "procrastinate_jobs",
@@ -153,11 +156,23 @@ OBAN = Peer(
     "state <> 'completed'",
     ("oban", "psycopg[binary]", "uvloop"),
     orders_across_processes=False,
+    python_minor=12,
 )
 # Its table has no numeric id, so the driver adds a view that has one.
 DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
+DBOS_TASKS = replace(DBOS, driver="dbos_task")
 CELERY = Peer("Celery", "", "", ("celery", "gevent"))
 HUEY = Peer("Huey", "task", "true", ("huey", "peewee", "pymysql"))
+# queued's backend runs there too, from PYTHONPATH, so that both have the same Python and Django.
+_OUR_DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+DJANGO_TASKS_DB = Peer(
+    "django-tasks-db",
+    "",
+    "",
+    ("django>=6", "django-tasks-db", "dj-database-url", *_OUR_DEPENDENCIES),
+    python_minor=12,
+)
+PEERS = [PGQUEUER, PROCRASTINATE, OBAN, DBOS, CELERY, HUEY, DJANGO_TASKS_DB]
 
 
 def release() -> Queued:

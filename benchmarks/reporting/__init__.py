@@ -1,1 +1,1 @@
-"""Keeping results, and showing them as tables and a chart."""
+"""Keeping results, and showing them in the terminal, the manual and a chart."""

@@ -6,18 +6,21 @@ from pathlib import Path
 
 from benchmarks.harness import environments, processes
 from benchmarks.harness.figures import Figure
+from benchmarks.reporting.tables import rounded
 
 
-def write_chart(figures: Sequence[Figure], path: Path) -> bool:
-    """False if no figure belongs in it."""
+def install() -> Path:
+    """Return a Python that has matplotlib."""
+    return environments.install("chart", ["matplotlib"]) / "python"
+
+
+def write_chart(figures: Sequence[Figure], path: Path) -> None:
     panels: dict[str, dict[str, float]] = {}
     for figure in figures:
         if figure.chart:
             bars = panels.setdefault(f"{figure.chart} ({figure.unit})", {})
             for reading in (figure.ours, figure.reference):
-                if reading.value is not None:
-                    bars[reading.label] = reading.value
+                if reading and reading.value is not None:
+                    bars[reading.label] = rounded(reading.value)
     if panels:
-        python = environments.install("chart", ["matplotlib"]) / "python"
-        processes.run([python, "-m", "benchmarks.reporting.plot", json.dumps(panels), path])
-    return bool(panels)
+        processes.run([install(), "-m", "benchmarks.reporting.plot", json.dumps(panels), path])

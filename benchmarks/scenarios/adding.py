@@ -13,22 +13,23 @@ from benchmarks.harness.systems import PGQUEUER, QUEUED
 ORDER = 30
 
 
-@scenario("add")
+@scenario("add", seconds=9, runs=3)
 def one_by_one(bench: Bench) -> Iterator[Figure]:
     """`add` with a commit each, against PGQueuer."""
     yield _figure(bench, "`add`, one commit each", _pair(bench, 1500), at_least=1)
 
 
-@scenario("add-bulk")
+@scenario("add-bulk", seconds=7, runs=3)
 def in_bulk(bench: Bench) -> Iterator[Figure]:
     """`add_many` with 1,000 tasks per call, against PGQueuer."""
     yield _figure(bench, "`add_many`, 1,000 per call", _pair(bench, 20_000, 1000), at_least=2)
 
 
-@scenario("producers")
+@scenario("producers", seconds=10)
 def concurrent_producers(bench: Bench) -> Iterator[Figure]:
-    """`add` from 1, 4 and 16 processes at once, beside PGQueuer."""
-    for count, label in [(1, "1 producer"), (4, "4 producers"), (16, "16 producers")]:
+    """`add` from 4 and 16 processes at once, beside PGQueuer."""
+    for count in 4, 16:
+        label = f"{count} producers"
         pair = [replace(each, variant=label) for each in _pair(bench, 1600, producers=count)]
         yield _figure(bench, f"`add`, {label}", pair)
 

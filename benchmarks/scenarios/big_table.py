@@ -9,7 +9,7 @@ from benchmarks.harness.contenders import draining
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.drain import drain
 from benchmarks.harness.figures import Figure
-from benchmarks.harness.fixtures import empty_queue, insert, insert_finished, insert_workload
+from benchmarks.harness.fixtures import NewDatabase, empty_queue, insert, insert_workload, inserted
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import QUEUED
 from benchmarks.harness.workload import Workload
@@ -21,17 +21,18 @@ SAME_CATEGORIES = "'k' || (n % 8)"
 SAME_MEMORY = 1.1  # resident size differs by a few percent between identical runs
 
 
-@scenario("million-waiting")
+@scenario("million-waiting", seconds=30, runs=3)
 def million_waiting(bench: Bench) -> Iterator[Figure]:
     """The first 20,000 of a million waiting tasks, against a backlog of 20,000."""
     database = empty_queue(bench.postgres)
     workload = Workload(bench.size(MILLION), 8, stop_after=bench.size(TASKS))
     insert_workload(database, workload)
     database.settle()
-    yield from _against_small(bench, "A million waiting", draining("queued", database, workload))
+    big = draining("queued", database, workload)
+    yield from against_small(bench, bench.postgres, "a million waiting", big)
 
 
-@scenario("million-scheduled")
+@scenario("million-scheduled", seconds=18)
 def million_scheduled(bench: Bench) -> Iterator[Figure]:
     """20,000 tasks behind a million that are scheduled for later."""
     database = empty_queue(bench.postgres)
@@ -39,20 +40,11 @@ def million_scheduled(bench: Bench) -> Iterator[Figure]:
     insert(database, bench.size(MILLION), run_category=SAME_CATEGORIES, run_at=later)
     workload = insert_workload(database, Workload(bench.size(TASKS), 8))
     database.settle()
-    yield from _against_small(bench, "A million scheduled", draining("queued", database, workload))
+    big = draining("queued", database, workload)
+    yield from against_small(bench, bench.postgres, "a million scheduled", big)
 
 
-@scenario("million-finished")
-def million_finished(bench: Bench) -> Iterator[Figure]:
-    """20,000 tasks behind a million finished ones."""
-    database = empty_queue(bench.postgres)
-    insert_finished(database, bench.size(MILLION), SAME_CATEGORIES)
-    workload = insert_workload(database, Workload(bench.size(TASKS), 8))
-    database.settle()
-    yield from _against_small(bench, "A million finished", draining("queued", database, workload))
-
-
-@scenario("old-snapshot")
+@scenario("old-snapshot", seconds=30)
 def old_snapshot(bench: Bench) -> Iterator[Figure]:
     """200,000 tasks while another connection's snapshot keeps every dead row."""
     fixture = empty_queue(bench.postgres)
@@ -68,10 +60,12 @@ def old_snapshot(bench: Bench) -> Iterator[Figure]:
         Contender("queued", with_snapshot), draining("no snapshot", fixture, workload)
     )
     ours, normal = standings.best("queued"), standings.best("no snapshot")
-    yield Figure("200,000 tasks under an old snapshot", "tasks/s", ours, normal, at_least=0.7)
+    yield Figure(
+        "200,000 tasks under an old snapshot", "tasks/s", ours, normal, at_least=0.7, control=True
+    )
 
 
-@scenario("stale-statistics")
+@scenario("stale-statistics", seconds=8)
 def stale_statistics(bench: Bench) -> Iterator[Figure]:
     """A table analysed while empty and then filled, against one analysed when full."""
     stale = empty_queue(bench.postgres)
@@ -84,15 +78,15 @@ def stale_statistics(bench: Bench) -> Iterator[Figure]:
         draining("queued", stale, workload), draining("fresh statistics", fresh, workload)
     )
     ours, normal = standings.best("queued"), standings.best("fresh statistics")
-    yield Figure("Statistics from when the table was empty", "tasks/s", ours, normal)
+    yield Figure("Statistics from when the table was empty", "tasks/s", ours, normal, control=True)
 
 
-def _against_small(bench: Bench, name: str, big: Contender) -> Iterator[Figure]:
-    small = empty_queue(bench.postgres)
-    workload = insert_workload(small, Workload(bench.size(TASKS), 8))
-    small.settle()
+def against_small(bench: Bench, new: NewDatabase, state: str, big: Contender) -> Iterator[Figure]:
+    workload = Workload(bench.size(TASKS), 8)
+    small = inserted(new, workload)
+    name = f"{small.title}, {state}"
     standings = bench.compare(big, draining("20,000 in all", small, workload))
     rates = standings.best("queued"), standings.best("20,000 in all")
     sizes = standings.best("queued", metric="MB"), standings.best("20,000 in all", metric="MB")
-    yield Figure(name, "tasks/s", *rates, at_least=0.8)
-    yield Figure(f"{name}, the processor's memory", "MB", *sizes, at_most=SAME_MEMORY)
+    yield Figure(name, "tasks/s", *rates, at_least=0.8, control=True)
+    yield Figure(f"{name}, the processor's memory", "MB", *sizes, at_most=SAME_MEMORY, control=True)

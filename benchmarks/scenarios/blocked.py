@@ -1,6 +1,5 @@
 """Whether 100,000 categories that cannot run slow down those that can, on PostgreSQL."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -15,13 +14,14 @@ from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import QUEUED, Queued
 from benchmarks.harness.workload import Workload
+from queued import Queue
 
 ORDER = 60
 BLOCKED = 100_000
 ORDER_CATEGORY = "'order:' || n"
 
 
-@scenario("held")
+@scenario("held", seconds=45)
 def held(bench: Bench) -> Iterator[Figure]:
     """8 categories beside 100,000 that are held by a failed task, each with another behind it."""
     system = replace(QUEUED, settings='[categories."order:*"]\non_error = "hold"')
@@ -37,27 +37,27 @@ def held(bench: Bench) -> Iterator[Figure]:
     yield _against_unblocked(bench, "Beside 100,000 held categories", database, system)
 
 
-@scenario("paused")
+@scenario("paused", seconds=6)
 def paused(bench: Bench) -> Iterator[Figure]:
     """8 categories beside 100,000 that are paused by their prefix."""
     database = empty_queue(bench.postgres)
     _insert_blocked(database, bench.size(BLOCKED))
-    _pause(database, ["order:*"])
+    with Queue(database.url) as queue:
+        queue.pause("order:*")
     yield _against_unblocked(bench, "Beside 100,000 categories paused by prefix", database)
 
 
-@scenario("paused-each", by_default=False)
+@scenario("paused-each", seconds=8)
 def paused_each(bench: Bench) -> Iterator[Figure]:
-    """8 categories beside 100,000 that were paused one by one, which takes a while."""
+    """8 categories beside 100,000 that were paused one by one."""
     database = empty_queue(bench.postgres)
-    _insert_blocked(database, bench.size(BLOCKED))
-    # Only the fixture is spared the syncs: a copy does not inherit this.
-    database.sql(f'ALTER DATABASE "{database.folder.name}" SET synchronous_commit = off')
-    _pause(database, [f"order:{n}" for n in range(bench.size(BLOCKED))])
+    # These are the rows that `pause` leaves. Calling it for each would take minutes.
+    _insert_blocked(database, bench.size(BLOCKED), parked="true")
+    database.sql("INSERT INTO queue_pauses (pattern, prefix) SELECT run_category, false FROM queue")
     yield _against_unblocked(bench, "Beside 100,000 categories paused by name", database)
 
 
-@scenario("closed")
+@scenario("closed", seconds=7)
 def closed(bench: Bench) -> Iterator[Figure]:
     """8 categories beside 100,000 whose window is closed."""
     day = datetime.now(UTC) + timedelta(days=3)
@@ -67,17 +67,9 @@ def closed(bench: Bench) -> Iterator[Figure]:
     yield _against_unblocked(bench, "Beside 100,000 closed categories", database, system)
 
 
-def _insert_blocked(database: Database, count: int) -> None:
+def _insert_blocked(database: Database, count: int, **columns: str) -> None:
     # No task -1 is ever due, so the order check fails if one of these runs.
-    insert(database, count, run_category=ORDER_CATEGORY, payload="""'{"n": -1}'""")
-
-
-def _pause(database: Database, categories: list[str]) -> None:
-    from queued import Queue
-
-    with contextlib.closing(Queue(database.url)) as queue:
-        for category in categories:
-            queue.pause(category)
+    insert(database, count, run_category=ORDER_CATEGORY, payload="""'{"n": -1}'""", **columns)
 
 
 def _against_unblocked(
@@ -89,4 +81,5 @@ def _against_unblocked(
         contenders.append(draining(label, database, insert_workload(database, workload), system))
         database.settle()
     standings = bench.compare(*contenders)
-    return Figure(name, "tasks/s", standings.best("queued"), standings.best("none blocked"), 0.8)
+    rates = standings.best("queued"), standings.best("none blocked")
+    return Figure(name, "tasks/s", *rates, at_least=0.8, control=True)

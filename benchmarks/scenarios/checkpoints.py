@@ -26,7 +26,7 @@ ORDER = 24
 SYSTEM = replace(QUEUED, imports=(*QUEUED.imports, "benchmarks.checkpoint_services"))
 
 
-@scenario("checkpoints")
+@scenario("checkpoints", seconds=30)
 def five_checkpoints(bench: Bench) -> Iterator[Figure]:
     """Shared tasks of five no-op checkpoints, in 1,000 ordered categories, against DBOS."""
     workloads = {
@@ -45,7 +45,7 @@ def five_checkpoints(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"Tasks of five checkpoints, {kind}", "tasks/s", *rates, at_least=5)
 
 
-@scenario("suspended")
+@scenario("suspended", seconds=45)
 def beside_suspended(bench: Bench) -> Iterator[Figure]:
     """8 categories beside a million tasks that sleep or wait for a signal."""
     crowded = empty_queue(bench.postgres)
@@ -57,12 +57,12 @@ def beside_suspended(bench: Bench) -> Iterator[Figure]:
         database.settle()
     standings = bench.compare(*contenders)
     name, sides = "Beside a million suspended tasks", ("queued", "none suspended")
-    yield Figure(name, "tasks/s", *map(standings.best, sides), at_least=0.8)
+    yield Figure(name, "tasks/s", *map(standings.best, sides), at_least=0.8, control=True)
     sizes = (standings.best(side, metric="MB") for side in sides)
-    yield Figure(f"{name}, memory", "MB", *sizes, at_most=1.05)
+    yield Figure(f"{name}, the processor's memory", "MB", *sizes, at_most=1.05, control=True)
 
 
-@scenario("signal-latency")
+@scenario("signal-latency", seconds=14)
 def signal_latency(bench: Bench) -> Iterator[Figure]:
     """From `signal` until `wait_for` has returned, against add to start."""
     count = max(20, bench.size(150))
@@ -82,10 +82,10 @@ def signal_latency(bench: Bench) -> Iterator[Figure]:
         Contender("queued", after_signal), Contender("add to start", after_add)
     )
     times = (standings.best(name, metric="p50") for name in ("queued", "add to start"))
-    yield Figure("Signal to running again, p50", "ms", *times, at_most=2)
+    yield Figure("Signal to running again, p50", "ms", *times, at_most=2, control=True)
 
 
-@scenario("long-process")
+@scenario("long-process", seconds=20)
 def long_process(bench: Bench) -> Iterator[Figure]:
     """One task with 10,000 checkpoints against one with 1,000, and resuming it."""
 
@@ -103,9 +103,11 @@ def long_process(bench: Bench) -> Iterator[Figure]:
         *(Contender(name, functools.partial(run, size)) for name, size in sizes.items())
     )
     long, short = (standings.best(name, metric="first") for name in sizes)
-    yield Figure("A task with ten times the checkpoints", "s", long, short, at_most=12)
+    yield Figure("A task with 10,000 checkpoints", "s", long, short, at_most=12)
     resumed = standings.best("10,000", metric="resumed")
-    yield Figure("Resuming it, against its first run", "s", resumed, long)
+    yield Figure(
+        "Resuming that task", "s", resumed, replace(long, label="its first run"), control=True
+    )
 
 
 def _run_until_empty(database: Database) -> None:

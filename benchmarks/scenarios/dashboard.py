@@ -30,13 +30,13 @@ ORDER = 85
 REFRESH_SECONDS = 5  # as in the dashboard's script
 
 
-@scenario("dashboard")
+@scenario("dashboard", seconds=50)
 def on_postgres(bench: Bench) -> Iterator[Figure]:
     """The dashboard's slowest page on a million rows, and a drain with the overview open."""
     yield from _measure(bench, bench.postgres)
 
 
-@scenario("dashboard-sqlite", by_default=False)
+@scenario("dashboard-sqlite", seconds=45)
 def on_sqlite(bench: Bench) -> Iterator[Figure]:
     """The same on SQLite."""
     yield from _measure(bench, bench.sqlite)
@@ -47,7 +47,9 @@ def _measure(bench: Bench, new: NewDatabase) -> Iterator[Figure]:
     insert_finished(fixture, bench.size(550_000), orders)
     failure = {"status": "'Error'", "error_type": "'Error' || (n % 20)", "error": "'no paper'"}
     insert(fixture, bench.size(50_000), run_category=orders, **failure)
-    workload = insert_workload(fixture, Workload(bench.size(400_000), 8))
+    workload = insert_workload(
+        fixture, Workload(bench.size(400_000), 8, seconds=2 * REFRESH_SECONDS)
+    )
     fixture.settle()
     yield _slowest_page(bench, fixture)
     yield _cost_to_a_drain(bench, fixture, workload)
@@ -92,8 +94,8 @@ def _cost_to_a_drain(bench: Bench, fixture: Database, workload: Workload) -> Fig
         closed = threading.Event()
 
         def watch(port: int) -> None:
-            # The first visit falls within the drain, so the run always pays for a whole count.
-            closed.wait(REFRESH_SECONDS * bench.scale)
+            # The first visit falls within the drain.
+            closed.wait(REFRESH_SECONDS / 2 * bench.scale)
             _visit(port, "/")
             while not closed.wait(REFRESH_SECONDS):
                 _visit(port, "/")
@@ -110,7 +112,9 @@ def _cost_to_a_drain(bench: Bench, fixture: Database, workload: Workload) -> Fig
         Contender("queued", watched), draining("no dashboard", fixture, workload)
     )
     rates = standings.best("queued"), standings.best("no dashboard")
-    return Figure(f"{fixture.title}, with the dashboard open", "tasks/s", *rates, at_least=0.9)
+    return Figure(
+        f"{fixture.title}, with the dashboard open", "tasks/s", *rates, at_least=0.9, control=True
+    )
 
 
 @contextlib.contextmanager

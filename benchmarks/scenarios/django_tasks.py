@@ -5,19 +5,18 @@ import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from benchmarks.harness import environments, processes
+from benchmarks.harness import processes
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.databases import Database
 from benchmarks.harness.figures import Figure
-from benchmarks.harness.processes import ROOT, BenchmarkError, Command
+from benchmarks.harness.processes import BenchmarkError, Command
 from benchmarks.harness.scenario import scenario
+from benchmarks.harness.systems import DJANGO_TASKS_DB
 from benchmarks.harness.trace import Trace
 
 ORDER = 35
-_CI_PYTHON = ROOT / ".venv/django6/bin/python"
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Backend:
     count_done: str
     tasks: int
     processes: tuple[int, ...]
+    peer: str | None = None
 
 
 BACKENDS = [
@@ -44,11 +44,12 @@ BACKENDS = [
         "SELECT count(*) FROM django_tasks_database_dbtaskresult WHERE status = 'SUCCESSFUL'",
         tasks=1000,
         processes=(1, 2, 4),
+        peer=DJANGO_TASKS_DB.name,
     ),
 ]
 
 
-@scenario("django", by_default=False)
+@scenario("django", seconds=40, runs=3)
 def django_tasks(bench: Bench) -> Iterator[Figure]:
     """`django.tasks`: `enqueue` and the drain, against django-tasks-db."""
     adding, draining = [], []
@@ -56,14 +57,14 @@ def django_tasks(bench: Bench) -> Iterator[Figure]:
         empty = bench.postgres()
         _manage(backend, empty, "migrate")
         enqueue = functools.partial(_enqueue, backend, empty, bench.size(1500) + 1)
-        adding.append(Contender(backend.name, enqueue))
+        adding.append(Contender(backend.name, enqueue, peer=backend.peer))
         full, tasks = bench.cleanup.enter_context(empty.copy()), bench.size(backend.tasks) + 1
         _manage(backend, full, "fill", str(tasks))
         full.settle()
         for count in backend.processes:
             drain = functools.partial(_drain, backend, full, tasks, count)
-            variant = f"{count} running" if len(backend.processes) > 1 else ""
-            draining.append(Contender(backend.name, drain, variant))
+            variant = f"{count} worker{'s' * (count > 1)}" if len(backend.processes) > 1 else ""
+            draining.append(Contender(backend.name, drain, variant, backend.peer))
     for name, contenders, target in ("`enqueue`", adding, 1), ("drain", draining, 20):
         standings = bench.compare(*contenders)
         rates = standings.best("queued"), standings.best("django-tasks-db")
@@ -106,14 +107,4 @@ def _environment(backend: Backend, database: Database) -> dict[str, str]:
 
 
 def _command(*arguments: str) -> Command:
-    return [_python(), "-m", "benchmarks.django_site", *arguments]
-
-
-@functools.cache
-def _python() -> Path:
-    """One environment for both backends, so that they run on the same Python and Django."""
-    python = str(_CI_PYTHON) if _CI_PYTHON.exists() else environments.find_python("django", 12)
-    if python is None:
-        raise BenchmarkError("Django 6 needs Python 3.12; run: make .venv/django6/bin/python")
-    packages = [f"--editable={ROOT}", "django>=6", "django-tasks-db", "dj-database-url"]
-    return environments.install("django", packages, python) / "python"
+    return [DJANGO_TASKS_DB.program("python"), "-m", "benchmarks.django_site", *arguments]

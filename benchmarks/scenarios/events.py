@@ -35,7 +35,7 @@ GAP = 0.02  # seconds of idleness before each timed message
 WINDOW = 1000  # messages sent before the broker's own rate waits for confirms
 
 
-@scenario("events")
+@scenario("events", seconds=55)
 def events(bench: Bench) -> Iterator[Figure]:
     """With RabbitMQ's events on: the drain, and the time from commit to a subscriber."""
     url = bench.cleanup.enter_context(RabbitMQ()).url
@@ -71,7 +71,7 @@ def _throughput(
     if alone.value < off.value / 2:
         yield Figure(name, "tasks/s", on, Reading("the broker's confirms", alone.value), at_least=1)
     else:
-        yield Figure(name, "tasks/s", on, off, at_least=0.5)
+        yield Figure(name, "tasks/s", on, off, at_least=0.5, control=True)
 
 
 def _delay(
@@ -112,7 +112,7 @@ def _confirmed_rate(url: str, count: int) -> Metrics:
     with _bound_queue(url), contextlib.closing(Connection(Broker(url))) as connection:
         connection.open()
         confirms = Confirms()
-        connection.call("confirm_delivery", confirms.note)
+        connection.call("confirm_delivery", confirms.record)
         start = time.monotonic()
         for first in range(0, count, WINDOW):
             numbers = range(first, min(first + WINDOW, count))

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.contest import Contender, Metrics
-from benchmarks.harness.figures import Figure, Reading
+from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import inserted
 from benchmarks.harness.processes import daemon
 from benchmarks.harness.scenario import scenario
@@ -21,7 +21,7 @@ ORDER = 24
 SLOTS = 200
 
 
-@scenario("fairness")
+@scenario("fairness", seconds=8, runs=3)
 def behind_a_busy_family(bench: Bench) -> Iterator[Figure]:
     """One task added to `mail` while 5,000 `hook:N` categories are busy."""
     from queued import Queue
@@ -44,11 +44,11 @@ def behind_a_busy_family(bench: Bench) -> Iterator[Figure]:
         return {"starts": sum(added < record.start < started for record in records)}
 
     starts = bench.compare(Contender("queued", overtaken)).best("queued", metric="starts")
-    name = "Starts before one task in another family"
-    yield Figure(name, "tasks", starts, Reading("slots", SLOTS), at_most=3)
+    name = f"Starts before one task in another family, with {SLOTS} slots"
+    yield Figure(name, "tasks", starts, at_most=3 * SLOTS)
 
 
-@scenario("throttled")
+@scenario("throttled", seconds=11)
 def waiting_for_one_limit(bench: Bench) -> Iterator[Figure]:
     """The processor's CPU time while 20,000 categories wait for one rate limit."""
     workload = Workload(bench.size(20_000), bench.size(20_000), prefix="tenant:")
@@ -66,4 +66,4 @@ def waiting_for_one_limit(bench: Bench) -> Iterator[Figure]:
 
     used = bench.compare(Contender("queued", usage)).best("queued", metric="%")
     name = "20,000 categories wait for one limit"
-    yield Figure(name, "% of a core", used, Reading("a core", 100), at_most=0.03)
+    yield Figure(name, "% of a core", used, at_most=3)

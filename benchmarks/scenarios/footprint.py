@@ -17,11 +17,11 @@ from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import HUEY, PGQUEUER, QUEUED, Peer
 from benchmarks.harness.workload import Workload
 
-ORDER = 90
+ORDER = 49
 ONE_TASK = Workload(1)  # so that a worker has started
 
 
-@scenario("idle")
+@scenario("idle", seconds=19)
 def idle(bench: Bench) -> Iterator[Figure]:
     """The CPU and memory of an idle processor and its worker, on both databases."""
     # Idle processors do not disturb one another, so all the runs share one long wait.
@@ -47,7 +47,7 @@ def idle(bench: Bench) -> Iterator[Figure]:
             yield _within(f"{title}, idle worker", "MB", worker, 30)
 
 
-@scenario("startup")
+@scenario("startup", seconds=8, runs=3)
 def startup(bench: Bench) -> Iterator[Figure]:
     """`queue --help`, and a start from cron that finds the lock held."""
     ours = Contender("queued", lambda: {"ms": milliseconds([QUEUED.program("queue"), "--help"])})
@@ -81,5 +81,5 @@ def _megabytes(process: psutil.Process) -> float:
 
 
 def _within(name: str, unit: str, values: list[float], limit: float) -> Figure:
-    ours = Reading("queued", statistics.median(values))
-    return Figure(name, unit, ours, Reading("the limit", limit), at_most=1)
+    ours = Reading("queued", statistics.median(values), len(values))
+    return Figure(name, unit, ours, at_most=limit)

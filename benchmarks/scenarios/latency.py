@@ -15,14 +15,14 @@ from benchmarks.harness.workload import Workload
 ORDER = 40
 
 
-@scenario("latency")
+@scenario("latency", seconds=42, runs=3)
 def on_postgres(bench: Bench) -> Iterator[Figure]:
     """Add to start on PostgreSQL, against PGQueuer."""
     # A small batch is PGQueuer's quickest here.
     yield from _compare(bench, "PostgreSQL", bench.postgres, PGQUEUER, Workload(concurrency=10), 1)
 
 
-@scenario("latency-sqlite")
+@scenario("latency-sqlite", seconds=13)
 def on_sqlite(bench: Bench) -> Iterator[Figure]:
     """Add to start on SQLite, against Huey with its default polling."""
     yield from _compare(bench, "SQLite", bench.sqlite, HUEY, Workload(), 0.25)

@@ -8,60 +8,67 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.contenders import add_to_start, draining, peer_draining
+from benchmarks.harness.contenders import (
+    SLOW_PEER_SECONDS,
+    add_to_start,
+    draining,
+    draining_in_place,
+    peer_draining,
+)
 from benchmarks.harness.contest import Contender
 from benchmarks.harness.drain import working
 from benchmarks.harness.figures import Figure, Reading
-from benchmarks.harness.fixtures import backlog, empty_queue, insert_finished, insert_workload
+from benchmarks.harness.fixtures import backlog, empty_queue, inserted
+from benchmarks.harness.floor import bare_sql
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import HUEY, QUEUED
 from benchmarks.harness.workload import Workload
-from benchmarks.scenarios import big_table, footprint, overhead, throughput
+from benchmarks.scenarios import big_table, footprint
 
-ORDER = 110
+ORDER = 46
 TASKS = 20_000
 MILLION = 1_000_000
 
 
-@scenario("drain-mariadb")
+@scenario("drain-mariadb", seconds=40, runs=3)
 def on_mariadb(bench: Bench) -> Iterator[Figure]:
-    """MariaDB, 8 ordered categories, against queued on PostgreSQL, and against Huey."""
+    """MariaDB, 8 ordered categories, against bare SQL, Huey, and queued on PostgreSQL."""
     ours = Workload(bench.size(TASKS), categories=8)
-    theirs = Workload(ours.tasks, seconds=bench.seconds(throughput.SLOW_PEER_SECONDS))
+    theirs = Workload(bench.size(3000), seconds=bench.seconds(SLOW_PEER_SECONDS))
+    fixture = inserted(bench.mariadb, ours)
     standings = bench.compare(
-        draining("queued", backlog(bench.mariadb, ours), ours),
-        draining("on PostgreSQL", backlog(bench.postgres, ours), ours),
+        draining("queued", fixture, ours),
+        bare_sql(fixture, ours),
+        draining("on PostgreSQL", inserted(bench.postgres, ours), ours),
         *peer_draining(HUEY, bench.mariadb, theirs),
     )
-    name, rate = "MariaDB, 8 ordered categories", standings.best("queued")
-    yield Figure(name, "tasks/s", rate, standings.best("on PostgreSQL"), at_least=0.25)
-    yield Figure(name, "tasks/s", rate, standings.best("Huey unordered"))
-
-
-@scenario("floor-mysql")
-def floor(bench: Bench) -> Iterator[Figure]:
-    """Our share of the rate of bare SQL, on MariaDB and on MySQL."""
-    yield from overhead.share_of_floor(bench, [bench.mariadb, bench.mysql], at_least=0.5)
-
-
-@scenario("million-mariadb")
-def million(bench: Bench) -> Iterator[Figure]:
-    """20,000 tasks on MariaDB behind a million finished ones, and of a million waiting."""
-    finished, waiting, small = (empty_queue(bench.mariadb) for _ in range(3))
-    few = Workload(bench.size(TASKS), 8)
-    insert_finished(finished, bench.size(MILLION), big_table.SAME_CATEGORIES)
-    many = Workload(bench.size(MILLION), 8, stop_after=few.tasks)
-    standings = bench.compare(
-        draining("a million finished", finished, insert_workload(finished, few)),
-        draining("a million waiting", waiting, insert_workload(waiting, many)),
-        draining("20,000 in all", small, insert_workload(small, few)),
+    against = functools.partial(
+        Figure, "MariaDB, 8 ordered categories", "tasks/s", standings.best("queued")
     )
-    for name in "a million finished", "a million waiting":
-        rates = standings.best(name), standings.best("20,000 in all")
-        yield Figure(f"MariaDB, {name}", "tasks/s", *rates, at_least=0.8)
+    yield against(standings.best("bare SQL"), at_least=0.5)
+    yield against(standings.best("Huey unordered"))
+    yield against(standings.best("on PostgreSQL"), at_least=0.25, control=True)
 
 
-@scenario("latency-mariadb")
+@scenario("drain-mysql", seconds=28)
+def on_mysql(bench: Bench) -> Iterator[Figure]:
+    """MySQL, 8 ordered categories, against bare SQL."""
+    workload = Workload(bench.size(TASKS), categories=8)
+    fixture = inserted(bench.mysql, workload)
+    standings = bench.compare(draining("queued", fixture, workload), bare_sql(fixture, workload))
+    rates = standings.best("queued"), standings.best("bare SQL")
+    yield Figure("MySQL, 8 ordered categories", "tasks/s", *rates, at_least=0.5)
+
+
+@scenario("million-waiting-mariadb", seconds=45, runs=3)
+def million_waiting(bench: Bench) -> Iterator[Figure]:
+    """The first 20,000 of a million waiting tasks on MariaDB, against a backlog of 20,000."""
+    workload = Workload(bench.size(MILLION), 8, stop_after=bench.size(TASKS))
+    big = draining_in_place(inserted(bench.mariadb, workload), workload)
+    yield from big_table.against_small(bench, bench.mariadb, "a million waiting", big)
+
+
+@scenario("latency-mariadb", seconds=5)
 def latency(bench: Bench) -> Iterator[Figure]:
     """Add to start on MariaDB."""
     database = functools.partial(empty_queue, bench.mariadb)
@@ -69,10 +76,10 @@ def latency(bench: Bench) -> Iterator[Figure]:
         Contender("queued", lambda: add_to_start(QUEUED, database(), Workload(), bench.seconds(3)))
     )
     p50 = standings.best("queued", metric="p50")
-    yield Figure("MariaDB, add to start, p50", "ms", p50, Reading("the limit", 60), at_most=1)
+    yield Figure("MariaDB, add to start, p50", "ms", p50, at_most=60)
 
 
-@scenario("idle-mariadb")
+@scenario("idle-mariadb", seconds=13)
 def idle(bench: Bench) -> Iterator[Figure]:
     """The CPU of an idle processor on MariaDB, and what it causes in the server."""
     database = backlog(bench.mariadb, footprint.ONE_TASK)
@@ -82,9 +89,11 @@ def idle(bench: Bench) -> Iterator[Figure]:
         pids = daemons[0].process.pid, database.server.process.pid
         samples = [_cpu_percent(pids, bench.seconds(10)) for _ in range(bench.runs)]
     own, server = map(statistics.median, zip(*samples, strict=True))
-    unit, limit = "% of a core", Reading("the limit", 2)
-    yield Figure("MariaDB, idle, all processes", unit, Reading("queued", own), limit, at_most=1)
-    yield Figure("MariaDB, idle, the server", unit, Reading("MariaDB", server), limit)
+    unit = "% of a core"
+    yield Figure(
+        "MariaDB, idle, all processes", unit, Reading("queued", own, bench.runs), at_most=2
+    )
+    yield Figure("MariaDB, idle, the server", unit, Reading("MariaDB", server, bench.runs))
 
 
 def _cpu_percent(pids: tuple[int, ...], seconds: float) -> list[float]:

@@ -28,7 +28,7 @@ ONE_TASK = Workload(1)  # so that a worker has started
 BYSTANDER = -1
 
 
-@scenario("debounce")
+@scenario("debounce", seconds=9)
 def one_hot_key(bench: Bench) -> Iterator[Figure]:
     """`add` with `debounce` on one key, against a plain `add`, on both databases."""
     from queued import Queue
@@ -56,10 +56,10 @@ def one_hot_key(bench: Bench) -> Iterator[Figure]:
         )
         rates = standings.best("queued"), standings.best("a plain `add`")
         name = f"{fixture.title}, `add` with `debounce` on one key"
-        yield Figure(name, "adds/s", *rates, at_least=0.5)
+        yield Figure(name, "adds/s", *rates, at_least=0.5, control=True)
 
 
-@scenario("schedules-idle")
+@scenario("schedules-idle", seconds=22)
 def many_stored(bench: Bench) -> Iterator[Figure]:
     """An idle processor beside 100,000 stored schedules, on both databases."""
     count = bench.size(100_000)
@@ -87,12 +87,14 @@ def many_stored(bench: Bench) -> Iterator[Figure]:
                 for stored in (count, 0)
             )
             name = f"{title}, idle beside {count:,} schedules"
-            yield Figure(name, "% of a core", cpu, Reading("the limit", 2), at_most=1)
+            yield Figure(name, "% of a core", cpu, at_most=2)
             sizes = Reading("queued", ours), Reading("with none", without)
-            yield Figure(f"{name}, the processor's memory", "MB", *sizes, at_most=1.02)
+            yield Figure(
+                f"{name}, the processor's memory", "MB", *sizes, at_most=1.02, control=True
+            )
 
 
-@scenario("schedules-due")
+@scenario("schedules-due", seconds=10)
 def all_due_at_once(bench: Bench) -> Iterator[Figure]:
     """10,000 schedules that are due together, with three processors and another busy category."""
     from queued import Queue
@@ -138,12 +140,8 @@ def all_due_at_once(bench: Bench) -> Iterator[Figure]:
     standings = bench.compare(Contender("queued", run))
     seconds, gap = (standings.best("queued", metric=name) for name in ("seconds", "gap"))
     name = f"{count:,} schedules due at once"
-    yield Figure(
-        f"{name}, until each has run once", "s", seconds, Reading("a minute", 60), at_most=1
-    )
-    yield Figure(
-        f"{name}, another category's longest pause", "s", gap, Reading("the limit", 1), at_most=1
-    )
+    yield Figure(f"{name}, until each has run once", "s", seconds, at_most=60)
+    yield Figure(f"{name}, another category's longest pause", "s", gap, at_most=1)
 
 
 def _have_run(trace: Trace, ticks: int) -> bool:

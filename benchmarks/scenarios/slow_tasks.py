@@ -15,13 +15,13 @@ from benchmarks.harness.workload import Workload
 ORDER = 20
 
 
-@scenario("20ms")
+@scenario("20ms", seconds=12)
 def twenty_milliseconds(bench: Bench) -> Iterator[Figure]:
     """Tasks of 20 ms in 8 categories on 8 workers, against the ideal rate."""
     yield _eight_workers(bench, "", QUEUED, 0.9)
 
 
-@scenario("20ms-distant")
+@scenario("20ms-distant", seconds=18)
 def twenty_milliseconds_distant(bench: Bench) -> Iterator[Figure]:
     """The same with PostgreSQL 5 ms away."""
     port = bench.cleanup.enter_context(delayed(bench.server().port, 0.005))

@@ -13,7 +13,7 @@ from benchmarks.harness.contenders import draining
 from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.databases import Database
 from benchmarks.harness.drain import working
-from benchmarks.harness.figures import Figure, Reading
+from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import empty_queue, insert, insert_workload, inserted
 from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.scenario import scenario
@@ -28,7 +28,7 @@ def _with_limit(rate: str) -> Queued:
     return replace(QUEUED, settings=f'[categories."tenant:*"]\nlimit = "api"\n{limit}')
 
 
-@scenario("tenants")
+@scenario("tenants", seconds=18, runs=3)
 def within_their_allowances(bench: Bench) -> Iterator[Figure]:
     """10,000 tenants with three tasks each, and each with an allowance that it does not reach."""
     workload = Workload(bench.size(30_000), bench.size(10_000), prefix="tenant:")
@@ -41,7 +41,7 @@ def within_their_allowances(bench: Bench) -> Iterator[Figure]:
     yield Figure("10,000 tenants within their allowances", "tasks/s", *rates, at_least=0.6)
 
 
-@scenario("tenants-waiting")
+@scenario("tenants-waiting", seconds=25)
 def waiting_for_their_allowances(bench: Bench) -> Iterator[Figure]:
     """8 categories beside 20,000 tenants that have used their allowances up, and then nothing."""
     system, count = _with_limit("1/h"), bench.size(20_000)
@@ -74,7 +74,7 @@ def waiting_for_their_allowances(bench: Bench) -> Iterator[Figure]:
     )
     rates = standings.best("queued"), standings.best("none waiting")
     name = "Beside 20,000 tenants that wait, once each has been read"
-    yield Figure(name, "tasks/s", *rates, at_least=0.8)
+    yield Figure(name, "tasks/s", *rates, at_least=0.8, control=True)
     used = standings.best("queued", metric="%")
     name = "20,000 tenants wait for their allowances"
-    yield Figure(name, "% of a core", used, Reading("a core", 100), at_most=0.03)
+    yield Figure(name, "% of a core", used, at_most=3)

@@ -14,8 +14,10 @@ from benchmarks.harness.systems import QUEUED
 from benchmarks.harness.workload import Workload
 from tests.support.otlp import Receiver
 
+ORDER = 36
 
-@scenario("tracing")
+
+@scenario("tracing", seconds=7)
 def traced(bench: Bench) -> Iterator[Figure]:
     """No-op tasks with every trial exported to a local OTLP receiver, against tracing off."""
     workload = Workload(bench.size(20_000), 10)
@@ -23,7 +25,7 @@ def traced(bench: Bench) -> Iterator[Figure]:
     with Receiver(keeps_spans=False) as receiver, patch.dict(os.environ, receiver.env):
         standings = bench.compare(
             draining("on", fixture, workload, replace(QUEUED, settings="tracing = true")),
-            draining("off", fixture, workload),
+            draining("no tracing", fixture, workload),
         )
-    rates = standings.best("on"), standings.best("off")
-    yield Figure("No-op tasks with tracing, SQLite", "tasks/s", *rates)
+    rates = standings.best("on"), standings.best("no tracing")
+    yield Figure("No-op tasks with tracing, SQLite", "tasks/s", *rates, control=True)

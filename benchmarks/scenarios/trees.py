@@ -18,13 +18,13 @@ from benchmarks.harness.workload import Workload
 ORDER = 70
 
 
-@scenario("tree")
+@scenario("tree", seconds=18)
 def on_postgres(bench: Bench) -> Iterator[Figure]:
     """A parent with 100,000 children, against one with 10,000 and against flat tasks."""
     yield from _compare(bench, bench.postgres)
 
 
-@scenario("tree-sqlite", by_default=False)
+@scenario("tree-sqlite", seconds=13)
 def on_sqlite(bench: Bench) -> Iterator[Figure]:
     """The same on SQLite."""
     yield from _compare(bench, bench.sqlite)
@@ -43,7 +43,7 @@ def _compare(bench: Bench, new: NewDatabase) -> Iterator[Figure]:
     times = (standings.best(each, metric="seconds") for each in ("queued", "10,000 children"))
     yield Figure(f"{name}, the whole tree", "s", *times, at_most=12)
     rates = standings.best("queued"), standings.best("flat tasks")
-    yield Figure(f"{name}, their drain", "tasks/s", *rates, at_least=0.5)
+    yield Figure(f"{name}, their drain", "tasks/s", *rates, at_least=0.5, control=True)
 
 
 def _run_tree(empty: Database, children: int) -> Metrics:

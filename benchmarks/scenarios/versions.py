@@ -14,12 +14,12 @@ from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import QUEUED, Queued, checkout, release
 from benchmarks.harness.workload import Workload
 
-ORDER = 90
+ORDER = 45
 TASKS = 20_000
 ROUND_TRIP = 0.005
 
 
-@scenario("released", by_default=False)
+@scenario("released", seconds=105, runs=3)
 def beside_release(bench: Bench) -> Iterator[Figure]:
     """Beside the release. Rows: 8, 1, 1000, each, sqlite, latency, latency-sqlite."""
     systems = _systems(bench)
@@ -40,7 +40,7 @@ def beside_release(bench: Bench) -> Iterator[Figure]:
         yield from _latency(bench, "SQLite", bench.sqlite, systems)
 
 
-@scenario("distant", by_default=False)
+@scenario("distant", seconds=27)
 def distant_database(bench: Bench) -> Iterator[Figure]:
     """Beside the release, with PostgreSQL 5 ms away. Rows: no-op, 20ms."""
     port = bench.cleanup.enter_context(delayed(bench.server().port, ROUND_TRIP))
@@ -76,7 +76,9 @@ def _latency(bench: Bench, title: str, new: NewDatabase, systems: list[Queued]) 
         database = backlog(new, Workload(), release())
         return add_to_start(system, database, Workload(), bench.seconds(3))
 
-    standings = bench.compare(*(Contender(s.name, functools.partial(sample, s)) for s in systems))
+    standings = bench.compare(
+        *(Contender(s.name, functools.partial(sample, s), once=True) for s in systems)
+    )
     ours, *others = (standings.best(system.name, metric="p50") for system in systems)
     for theirs in others:
         yield Figure(f"{title}, add to start, p50", "ms", ours, theirs, at_most=1.1)
