@@ -122,7 +122,9 @@ class MySQLDatabase(Database):
             yield connection
 
     def settle(self) -> None:
-        self.server.sql(f"FLUSH TABLES {self.name}.queue FOR EXPORT")  # It writes the pages out.
+        # This writes out the changed pages, which a run would otherwise pay for.
+        tables = ", ".join(f"{self.name}.`{table}`" for (table,) in self.sql("SHOW TABLES"))
+        self.server.sql(f"FLUSH TABLES {tables} FOR EXPORT")
 
     def copy(self) -> Database:
         twin = MySQLDatabase(self.folder.parent, self.server)
@@ -135,6 +137,5 @@ class MySQLDatabase(Database):
             original = f"{self.name}.`{table}`"
             twin.sql(f"CREATE TABLE `{table}` LIKE {original}")
             twin.sql(f"INSERT INTO `{table}` ({columns}) SELECT {columns} FROM {original}")
-            # Or the run would pay for writing the copy's pages.
-            self.server.sql(f"FLUSH TABLES {twin.name}.`{table}` FOR EXPORT")
+        twin.settle()
         return twin
