@@ -28,5 +28,5 @@ $(CHAOS_PARTS): NAME = $(subst -, ,$*)
 $(CHAOS_PARTS): DATABASE = $(firstword $(NAME))
 $(CHAOS_PARTS): chaos-%: chaos-prepare
 	.venv/bin/python -m tests.chaos --database $(DATABASE) --seed $(lastword $(NAME)) \
-		$(CHAOS_$(DATABASE)) --task-seconds 0.3 --producers 2 \
+		$(CHAOS_$(DATABASE)) --work-seconds 3 --producers 2 \
 		$(if $(filter upgrade,$(NAME)),--upgrade) $(ARGS) > .chaos/$*.txt 2>&1

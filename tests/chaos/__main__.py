@@ -36,7 +36,7 @@ def option(name, kind, text):
 @option("interval", click.FloatRange(0.05), "Seconds between faults.")
 @click.option("--only", "kinds", type=click.Choice(list(FAULTS)), multiple=True, help="Repeatable.")
 @option("workload", click.Choice(list(WORKLOADS)), "What the tasks do.")
-@option("task_seconds", click.FloatRange(0), "How long half of the tasks wait, on average.")
+@option("work_seconds", click.FloatRange(0), "Make most adds' tasks take this long in all.")
 @option("processors", click.IntRange(2), "Each on a simulated host of its own.")
 @option("workers", _SOME, "Per processor.")
 @option("producers", _SOME, "Processes that add tasks.")

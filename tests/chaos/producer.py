@@ -15,7 +15,7 @@ from tests.chaos.workload import WORKLOADS, family, lengthen
 
 
 def produce(
-    url, name, seed, workload, tasks, task_seconds, seconds, lease, debounces, sabotage, until_file
+    url, name, seed, workload, tasks, work_seconds, seconds, lease, debounces, sabotage, until_file
 ):
     """With `until_file`, it keeps up the pace until that file exists, whatever it has added."""
     random, queue = Random(f"{seed} {name}"), Queue(url)
@@ -33,8 +33,8 @@ def produce(
         number += 1
         call = f"{name}.{number}"
         batch = WORKLOADS[workload](random, call, lease)
-        if task_seconds and number % 2:
-            lengthen(random, batch, task_seconds)
+        if work_seconds and number % 4:
+            lengthen(random, batch, work_seconds)
         sender.before_add(number, batch)
         journal.write("adding", call, batch)
         try:

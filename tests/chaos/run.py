@@ -51,8 +51,8 @@ class Options:
     interval: float = 0.6
     kinds: tuple[str, ...] = ()
     workload: str = "mixed"
-    # The mean time that the tasks of every other add wait, so that more faults meet running ones.
-    task_seconds: float = 0.0
+    # Three adds in four get this much work, so that more faults meet running tasks.
+    work_seconds: float = 0.0
     processors: int = 3
     workers: int = 2
     producers: int = 8
@@ -199,7 +199,7 @@ class _Run:
         order |= {"workload": options.workload, "lease": options.lease}
         order["tasks"] = math.ceil(options.tasks * options.share_of_workload / options.producers)
         order["debounces"] = options.has_tenants and name == "p0"
-        order |= {"sabotage": options.sabotage, "task_seconds": options.task_seconds}
+        order |= {"sabotage": options.sabotage, "work_seconds": options.work_seconds}
         order["seconds"] = options.seconds * options.share_of_workload
         order["until_file"] = None
         command = "-m", "tests.chaos.producer", json.dumps(order | changes)

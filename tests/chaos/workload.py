@@ -142,10 +142,12 @@ def family(task):
 
 
 def lengthen(random, tasks, mean):
-    """Make the instant ones among these tasks wait, for `mean` seconds on average."""
-    for task in (member for root in tasks for member in family(root)):
+    """Make the instant ones among these tasks wait, so that all take about `mean` seconds."""
+    members = [member for root in tasks for member in family(root)]
+    for task in members:
         if task["model"] in ("plain", "awaiting", "parent") and "timeout" not in task:
-            task["payload"].setdefault("seconds", round(random.uniform(0, 2 * mean), 2))
+            seconds = random.uniform(0.5, 1.5) * mean / len(members)
+            task["payload"].setdefault("seconds", round(seconds, 2))
 
 
 def _task(random, name, lease, depth, endless):
