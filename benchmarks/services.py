@@ -3,7 +3,7 @@
 import random
 
 from benchmarks.handler import handle
-from queued import Fail, Task, service
+from queued import Task, service
 
 # It does not compress, as little real text does at this size.
 RESULT = random.Random(0).randbytes(1024).hex()
@@ -18,11 +18,6 @@ def task(payload: dict) -> None:
 def with_result(payload: dict) -> str:
     handle(payload["n"])
     return RESULT
-
-
-@service("bench.fail")
-def fail(payload: dict) -> None:
-    raise Fail("holds its category")
 
 
 @service("bench.parent")

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from benchmarks.harness import processes
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.contenders import draining
 from benchmarks.harness.databases import Database
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import empty_queue, insert, insert_workload
-from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import QUEUED, Queued
 from benchmarks.harness.workload import Workload
@@ -21,19 +19,16 @@ BLOCKED = 100_000
 ORDER_CATEGORY = "'order:' || n"
 
 
-@scenario("held", seconds=45)
+@scenario("held", seconds=9)
 def held(bench: Bench) -> Iterator[Figure]:
     """8 categories beside 100,000 that are held by a failed task, each with another behind it."""
     system = replace(QUEUED, settings='[categories."order:*"]\non_error = "hold"')
     count = bench.size(BLOCKED)
     database = empty_queue(bench.postgres)
-    insert(database, count, model="'bench.fail'", run_category=ORDER_CATEGORY)
-    _insert_blocked(database, count)
-    database.settle()
-    processes.run(system.command(database, "processor", "--quiet", "--stop-when-empty"))
-    statuses = database.sql("SELECT status, count(*) FROM queue GROUP BY status ORDER BY status")
-    if statuses != [("Error", count), ("Pending", count)]:
-        raise BenchmarkError(f"{count} categories should be held, but the table has {statuses}")
+    # These are the rows that such failures leave. Having each task fail would take minutes.
+    failed = {"status": "'Error'", "error_type": "'Fail'", "error": "'no paper'", "holds": "true"}
+    insert(database, count, run_category=ORDER_CATEGORY, finished="now()", **failed)
+    _insert_blocked(database, count, parked="true")
     yield _against_unblocked(bench, "Beside 100,000 held categories", database, system)
 
 

@@ -26,7 +26,7 @@ ORDER = 24
 SYSTEM = replace(QUEUED, imports=(*QUEUED.imports, "benchmarks.checkpoint_services"))
 
 
-@scenario("checkpoints", seconds=30)
+@scenario("checkpoints", seconds=35)
 def five_checkpoints(bench: Bench) -> Iterator[Figure]:
     """Shared tasks of five no-op checkpoints, in 1,000 ordered categories, against DBOS."""
     workloads = {

@@ -30,7 +30,7 @@ ORDER = 85
 REFRESH_SECONDS = 5  # as in the dashboard's script
 
 
-@scenario("dashboard", seconds=50)
+@scenario("dashboard", seconds=60)
 def on_postgres(bench: Bench) -> Iterator[Figure]:
     """The dashboard's slowest page on a million rows, and a drain with the overview open."""
     yield from _measure(bench, bench.postgres)

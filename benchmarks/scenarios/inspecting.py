@@ -18,13 +18,13 @@ ORDER = 80
 ABOUT_THE_SAME = 1.25
 
 
-@scenario("inspect", seconds=22)
+@scenario("inspect", seconds=30)
 def on_postgres(bench: Bench) -> Iterator[Figure]:
     """`list`, `show` and `status` on a million rows in 100,000 categories."""
     yield from _compare(bench, bench.postgres)
 
 
-@scenario("inspect-sqlite", seconds=15)
+@scenario("inspect-sqlite", seconds=20)
 def on_sqlite(bench: Bench) -> Iterator[Figure]:
     """The same on SQLite."""
     yield from _compare(bench, bench.sqlite)
