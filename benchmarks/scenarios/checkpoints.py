@@ -42,7 +42,8 @@ def five_checkpoints(bench: Bench) -> Iterator[Figure]:
     )
     for kind in workloads:
         rates = standings.best(kind), standings.best("DBOS unordered")
-        yield Figure(f"Tasks of five checkpoints, {kind}", "tasks/s", *rates, at_least=5)
+        name = f"Tasks of five checkpoints, {kind}"
+        yield Figure(name, "tasks/s", *rates, at_least=5, control=kind != "sync")
 
 
 @scenario("suspended", seconds=45)
@@ -98,13 +99,13 @@ def long_process(bench: Bench) -> Iterator[Figure]:
             seconds: Metrics = queue.wait(task_id)
         return seconds
 
-    sizes = {"10,000": 10 * bench.size(1000), "1,000": bench.size(1000)}
+    sizes = {"queued": 10 * bench.size(1000), "1,000 checkpoints": bench.size(1000)}
     standings = bench.compare(
         *(Contender(name, functools.partial(run, size)) for name, size in sizes.items())
     )
     long, short = (standings.best(name, metric="first") for name in sizes)
     yield Figure("A task with 10,000 checkpoints", "s", long, short, at_most=12)
-    resumed = standings.best("10,000", metric="resumed")
+    resumed = standings.best("queued", metric="resumed")
     yield Figure(
         "Resuming that task", "s", resumed, replace(long, label="its first run"), control=True
     )

@@ -86,6 +86,7 @@ def _slowest_page(bench: Bench, database: Database) -> Figure:
         max(readings, key=lambda reading: reading.value or 0),
         standings.best("`queue status`", metric="ms"),
         at_most=1,
+        control=True,
     )
 
 
