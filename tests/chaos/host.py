@@ -26,7 +26,7 @@ class Host:
     def ready(self):
         """Whether its processor has started and is neither stopping nor frozen."""
         self._ready = self._ready or "processor started" in self.process.stderr
-        is_ending = self.process.pid in self.ended or not self.process.running
+        is_ending = self.process in self.ended or not self.process.running
         return self._ready and not is_ending and not self.frozen
 
     def start(self):
@@ -40,13 +40,13 @@ class Host:
 
     def supervise(self):
         if not self.process.running:
-            is_expected = self.process.pid in self.ended
+            is_expected = self.process in self.ended
             assert is_expected, f"a processor ended by itself:\n{self.process.stderr[-3000:]}"
             self.start()
 
     def end(self, how, *, for_good=False):
         """`for_good`: its successor has another lock, and so must wait for the lease."""
-        self.ended[self.process.pid] = how
+        self.ended[self.process] = how
         self._machine += for_good
         self.process.signal(how)
 

@@ -46,7 +46,7 @@ class Levels:
 
     def summary(self):
         """The processor, and whatever it kept for at least half of the time."""
-        enough = max(4, len(self._samples["processor", self._processor.pid]) / 2)
+        enough = max(4, len(self._samples["processor", self._processor]) / 2)
         levels = []
         for (role, _), samples in self._samples.items():
             if len(samples) >= enough:
@@ -57,5 +57,7 @@ class Levels:
         return levels
 
     def _add(self, role, process):
-        sample = process.memory_info().rss / _MIB, process.num_fds()
-        self._samples[role, process.pid].append(sample)
+        # The system drops and rereads the pages of files as it likes. Only Linux counts them apart.
+        memory = process.memory_info()
+        sample = (memory.rss - getattr(memory, "shared", 0)) / _MIB, process.num_fds()
+        self._samples[role, process].append(sample)

@@ -275,7 +275,7 @@ class _Run:
         for host in self.hosts:
             evidence.events["lost commit replies"] += host.proxy.lost_replies if host.proxy else 0
             for process in host.processes:
-                evidence.add_processor(process, host.ended.get(process.pid))
+                evidence.add_processor(process, host.ended.get(process))
                 if self._release and process.popen.args[0] == self._release.queue:
                     evidence.released_processors.add(process.pid)
         return evidence

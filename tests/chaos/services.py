@@ -14,7 +14,9 @@ from collections import defaultdict
 from queued import QueuedError, current_task, service
 from tests.chaos import journal
 
-_WORKER, _PROCESSOR = os.getpid(), os.getppid()
+# Process ids are used again in a long run, so a worker's number also has the second of its start.
+_WORKER = int(f"{time.monotonic():.0f}{os.getpid():07}")
+_PROCESSOR = os.getppid()
 BEAT = 0.02
 _waiting_threads = defaultdict(list)
 
