@@ -82,6 +82,10 @@ class TaskRow(NamedTuple):
             return False
         return not self.step and not self.executed and self.finished is None
 
+    def allowed_trials(self, policy: "Policy") -> int:
+        """Return its own `max_executions`, or else that of its policy. 0 is no limit."""
+        return policy.max_executions if self.max_executions is None else self.max_executions
+
     def is_plain(self, policy: "Policy") -> bool:
         """Tell whether this is a plain task, which is the one kind that takes the fast paths.
 

@@ -43,9 +43,9 @@ class RabbitMQService:
         if self._bridge:
             self._bridge.start()
 
-    def poke(self) -> None:
+    def note_commit(self) -> None:
         if self._bridge:
-            self._bridge.poke()
+            self._bridge.note_commit()
 
     def has_caught_up(self) -> bool:
         """Tell whether the waiting messages are tasks now. If not, a wake-up will follow."""

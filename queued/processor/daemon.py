@@ -241,7 +241,7 @@ class Daemon:
         if result.completed or result.changes or result.ticks:
             self._reporter.report_cycle(result)
             self._progress.advance(result)
-            self._broker.poke()
+            self._broker.note_commit()
 
     def _abort_hung_connections(self, now: float) -> float:
         """Make statements fail that have had no answer for too long, so that they are retried."""
@@ -325,7 +325,7 @@ class Daemon:
 
     def _on_write(self) -> None:
         """Note, from any thread, that someone has stored a task or a message."""
-        self._broker.poke()
+        self._broker.note_commit()
         self._wake_dispatch()
 
     def _wake_dispatch(self) -> None:

@@ -46,7 +46,7 @@ class Bridge:
         for thread in self._threads:
             thread.start()
 
-    def poke(self) -> None:
+    def note_commit(self) -> None:
         """Send what a commit may have left in the outbox, and wake the other processors."""
         self._relay.wake()
         self._notify_peers()

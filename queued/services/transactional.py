@@ -77,8 +77,7 @@ def run_in_transaction(
     """
     context = context_of(task)
     row, inherited, outer = context.row, context.inherited, context.channel
-    limit = row.max_executions
-    runs_once = (rules.policy_for(row).max_executions if limit is None else limit) == 1
+    runs_once = row.allowed_trials(rules.policy_for(row)) == 1
     for attempt in range(1 if runs_once else _ATTEMPTS):
         if attempt:
             time.sleep(random.uniform(0, min(0.01 * 2**attempt, _LONGEST_PAUSE)))

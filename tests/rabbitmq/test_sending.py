@@ -76,7 +76,7 @@ def test_several_processors_send_each_message_once_and_in_order(project, peer, s
     for first in range(0, 600, 30):
         publish_numbered(project, range(first, first + 30))
         for bridge in bridges:
-            bridge.poke()
+            bridge.note_commit()
 
     wait_until(lambda: len(received) >= 600)
     assert [message.body["n"] for message in received] == list(range(600))
@@ -90,7 +90,7 @@ def test_a_poke_sends_without_waiting_for_the_poll(project, peer, start_bridge):
 
     for n in range(5):
         project.queue.publish("tick", {})
-        bridge.poke()
+        bridge.note_commit()
         wait_until(lambda n=n: len(received) == n + 1)
 
 

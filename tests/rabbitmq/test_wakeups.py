@@ -58,9 +58,9 @@ def test_a_processors_commit_wakes_the_others_but_not_itself(start_bridge):
     one, other = start_bridge(), start_bridge()
     wait_until(lambda: one.wakes and other.wakes)
 
-    one.bridge.poke()
+    one.bridge.note_commit()
     wait_until(lambda: len(other.wakes) == 2)
-    other.bridge.poke()
+    other.bridge.note_commit()
     wait_until(lambda: len(one.wakes) >= 2)
 
     assert (len(one.wakes), len(other.wakes)) == (2, 2)

@@ -213,8 +213,8 @@ class BatchBuilder:
 
     def _has_no_start_to_spare(self, row: TaskRow, policy: Policy) -> bool:
         """Tell whether a task is on its last trial, or close to its deadline."""
-        allowed = policy.max_executions if row.max_executions is None else row.max_executions
-        if is_last_trial(row.number_of_trials + 1 - (row.trials_before or 0), allowed):
+        trial = row.number_of_trials + 1 - (row.trials_before or 0)
+        if is_last_trial(trial, row.allowed_trials(policy)):
             return True
         return row.deadline is not None and row.deadline < self.now + _NEAR_DEADLINE
 

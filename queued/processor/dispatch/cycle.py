@@ -12,7 +12,7 @@ from queued.model.errors import Conflict, DatabaseError, Refused
 from queued.model.reports import Problem
 from queued.model.rules import Rules
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
-from queued.processor.dispatch.isolator import Isolator, Suspects
+from queued.processor.dispatch.isolator import CycleWork, Isolator
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.planner import Cycle, Plan, Planner
@@ -33,7 +33,7 @@ from queued.store.tasks.recording import Recorded
 from queued.store.tasks.refusals import Attempts
 from queued.store.transaction import Transaction
 
-# A refusal that is about a row which the cycle itself made has no culprit until that row is stored.
+# A refusal about a row that the cycle itself made has no task to blame until that row is stored.
 _MOST_UNEXPLAINED = 3
 _NO_PARKING_SECONDS = 60.0
 
@@ -123,34 +123,34 @@ class Dispatcher:
 
         That second run claims nothing, so a run of refused claims does not hold up any outcomes.
         """
-        suspects = Suspects(request, self._lanes.copy())
+        work = CycleWork(request, self._lanes.copy())
         while True:
             try:
                 with self._connection.session() as session:
-                    result = self._run(session, suspects)
+                    result = self._run(session, work)
                 break
             except Refused:
                 self._in_doubt = None  # A refused commit has certainly not happened.
                 self._no_parking_until = monotonic() + _NO_PARKING_SECONDS
                 self._planner.note_rollback()
                 self._scheduler.forget_ticks()
-                self._unexplained = 0 if self._isolator.isolate(suspects) else self._unexplained + 1
+                self._unexplained = 0 if self._isolator.isolate(work) else self._unexplained + 1
                 if self._unexplained > _MOST_UNEXPLAINED:
                     raise
-                suspects = Suspects(replace(request, capacity=0, slots=0), self._lanes.copy())
-        if suspects.request is request:
+                work = CycleWork(replace(request, capacity=0, slots=0), self._lanes.copy())
+        if work.request is request:
             self._unexplained = 0
             return result
         return replace(result, request=request, searching=True)
 
-    def _run(self, session: Session, suspects: Suspects) -> CycleResult:
-        """Run the phases of one cycle, in one transaction, and note in `suspects` what it tries."""
+    def _run(self, session: Session, work: CycleWork) -> CycleResult:
+        """Run the phases of one cycle, in one transaction, and note in `work` what it tries."""
         # 1. Fence: from here on, no other processor can take over until the transaction ends.
-        request, lanes = suspects.request, suspects.lanes
+        request, lanes = work.request, work.lanes
         transaction, snapshot, read_ahead, timing = self._begin(session, request)
 
         # 2. Record: store the outcomes, which frees their lanes.
-        stored = suspects.stored = self._contention.storable(session, request.unstored)
+        stored = work.stored = self._contention.storable(session, request.unstored)
         results = stored.results.values()
         recorded = self._isolator.record(transaction, stored, lanes)
         self._planner.learn(results, transaction.rules)
@@ -170,7 +170,7 @@ class Dispatcher:
         cycle = Cycle(
             transaction, snapshot, can_start, lanes, known, results, scheduled.promoted_ids
         )
-        plan = suspects.plan = self._planner.plan(cycle)
+        plan = work.plan = self._planner.plan(cycle)
 
         # 5. Claim: mark the chosen tasks as Processing.
         claimant = Claimant(self._lease.id, request.settings.name, self._cycle)

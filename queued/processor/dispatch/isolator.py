@@ -22,12 +22,12 @@ from queued.store.statements import assign
 from queued.store.tasks import claiming, recording, refusals, timers, transitions, waking
 from queued.store.tasks.claiming import Claimant
 from queued.store.tasks.recording import Recorded
-from queued.store.tasks.refusals import Attempts, Changes, Culprit, isolate
+from queued.store.tasks.refusals import Attempts, Changes, RefusedChange, isolate
 from queued.store.transaction import Transaction
 
 
 @dataclass
-class Suspects:
+class CycleWork:
     """Holds what a cycle has taken on so far, in case the database refuses it."""
 
     request: CycleRequest
@@ -39,7 +39,7 @@ class Suspects:
 class Isolator:
     """Finds what a cycle was refused for, and keeps later cycles from repeating what it has done.
 
-    A culprit fails with the database's message. If that is refused too, it goes into `stalls`.
+    The task at fault fails with the database's message. If that is refused too, see `stalls`.
     """
 
     def __init__(
@@ -96,17 +96,17 @@ class Isolator:
 
     # After a refusal
 
-    def isolate(self, suspects: Suspects) -> bool:
+    def isolate(self, work: CycleWork) -> bool:
         """Go through a refused cycle's phases. Return whether any had something to blame."""
-        request = suspects.request
-        culprits = self._store_updates(suspects.stored)
-        culprits += self._store_results(suspects.stored)
-        culprits += self._run_timers(request)
-        culprits += self._rehearse_waking()
-        culprits += self._fire_schedules(request)
-        culprits += self._rehearse_unparking(suspects)
-        culprits += self._rehearse_claims(suspects)
-        return culprits > 0
+        request = work.request
+        blamed = self._store_updates(work.stored)
+        blamed += self._store_results(work.stored)
+        blamed += self._run_timers(request)
+        blamed += self._dry_run_waking()
+        blamed += self._fire_schedules(request)
+        blamed += self._dry_run_unparking(work)
+        blamed += self._dry_run_claims(work)
+        return blamed > 0
 
     def _store_updates(self, stored: Unstored) -> int:
         def write(keys: Sequence[int]) -> None:
@@ -124,7 +124,7 @@ class Isolator:
         is_meta = isinstance(update, MetaUpdate)
         sender = (isinstance(update, MetaUpdate) and update.set_by) or update.task_id
         what = "its update of meta_data" if is_meta else "its progress"
-        for start in self._attempts().rehearse(
+        for start in self._attempts().dry_run(
             lambda t: recording.open_starts(t.session, self._processor_id, [sender])
         ):
             self._failures.setdefault(start, execution.refused(what, error, final=False))
@@ -133,7 +133,7 @@ class Isolator:
         results = list(stored.results.values())
         if not results:
             return 0
-        still_open = self._attempts().rehearse(lambda t: self._still_open(t.session, results))
+        still_open = self._attempts().dry_run(lambda t: self._still_open(t.session, results))
         self._has_stored = True
         refused = isolate(
             [piece for each in still_open for piece in _one_by_one(each)], self._store
@@ -143,8 +143,8 @@ class Isolator:
             outcome = next(iter(piece.outcomes), None)
             what = "its outcome" if outcome else "handing it back unstarted"
             store = partial(self._store_for_changes, piece)
-            culprit = Culprit(row.id, what, error, self._processor_id, outcome, store)
-            self._fail(culprit, partial(self._store, [piece]), piece.claim.lane)
+            change = RefusedChange(row.id, what, error, self._processor_id, outcome, store)
+            self._fail(change, partial(self._store, [piece]), piece.claim.lane)
         return len(refused)
 
     def _store(self, pieces: Sequence[LaneResult]) -> None:
@@ -173,13 +173,15 @@ class Isolator:
         def expire(ids: Sequence[int]) -> None:
             self._recorded.changes.extend(self._attempts().commit(partial(timers.expire, ids=ids)))
 
-        overdue = attempts.rehearse(lambda t: timers.overdue(t, skip_locked=True, skipped=skipped))
+        overdue = attempts.dry_run(lambda t: timers.overdue(t, skip_locked=True, skipped=skipped))
         unexpired = isolate(overdue, expire)
         for task_id, error in unexpired:
             store = partial(timers.expire, ids=[task_id])
             outcome = execution.deadline_passed()
-            culprit = Culprit(task_id, "ending it at its deadline", error, None, outcome, store)
-            self._fail(culprit, partial(expire, [task_id]))
+            change = RefusedChange(
+                task_id, "ending it at its deadline", error, None, outcome, store
+            )
+            self._fail(change, partial(expire, [task_id]))
 
         def time_to_promote(transaction: Transaction) -> float:
             next_due = timers.next_timers(transaction.session, skipped).next_due
@@ -188,15 +190,15 @@ class Isolator:
         def promote(ids: Sequence[int]) -> None:
             self._attempts().commit(partial(transitions.promote, ids=ids, until=until))
 
-        until = attempts.rehearse(time_to_promote)
-        due = attempts.rehearse(lambda t: timers.due(t, until, skip_locked=True, skipped=skipped))
+        until = attempts.dry_run(time_to_promote)
+        due = attempts.dry_run(lambda t: timers.due(t, until, skip_locked=True, skipped=skipped))
         return len(unexpired) + self._fail_each(isolate(due, promote), "making it ready", promote)
 
-    def _rehearse_waking(self) -> int:
+    def _dry_run_waking(self) -> int:
         def wake(ids: Sequence[int]) -> None:
-            self._attempts().rehearse(partial(transitions.wake, ids=ids))
+            self._attempts().dry_run(partial(transitions.wake, ids=ids))
 
-        signalled = self._attempts().rehearse(lambda t: waking.signalled_tasks(t.session))
+        signalled = self._attempts().dry_run(lambda t: waking.signalled_tasks(t.session))
         refused = isolate(sorted(signalled - self._stalls.task_ids), wake)
         return self._fail_each(refused, "making it ready", wake)
 
@@ -219,28 +221,28 @@ class Isolator:
             return error
         return None
 
-    def _rehearse_unparking(self, suspects: Suspects) -> int:
+    def _dry_run_unparking(self, work: CycleWork) -> int:
         def unpark(ids: Sequence[int]) -> None:
-            self._attempts().rehearse(lambda t: assign(t.session, ids, parked=False))
+            self._attempts().dry_run(lambda t: assign(t.session, ids, parked=False))
 
-        names = (self._scheduler.unparking | _idle_categories(suspects)) - self._stalls.categories
-        parked = self._attempts().rehearse(lambda t: blocking.parked_in(t.session, names))
+        names = (self._scheduler.unparking | _idle_categories(work)) - self._stalls.categories
+        parked = self._attempts().dry_run(lambda t: blocking.parked_in(t.session, names))
         return self._fail_each(isolate(parked, unpark), "making it ready", unpark)
 
-    def _rehearse_claims(self, suspects: Suspects) -> int:
+    def _dry_run_claims(self, work: CycleWork) -> int:
         """Try the claims that were planned or, if it came to no plan, reading the candidates."""
-        settings, plan = suspects.request.settings, suspects.plan
+        settings, plan = work.request.settings, work.plan
         claimant = Claimant(self._processor_id, settings.name, 0) if plan else None
         if plan:
             chosen = (pair for batch in (plan.shared, *plan.batches) for pair in batch)
             ids = [row.id for _, rows in chosen for row in rows]
         else:
-            names, depth = _idle_categories(suspects), settings.processor.batch_size
-            ids = self._attempts().rehearse(lambda t: claiming.first_ready(t.session, names, depth))
+            names, depth = _idle_categories(work), settings.processor.batch_size
+            ids = self._attempts().dry_run(lambda t: claiming.first_ready(t.session, names, depth))
         accepted: list[int] = []
 
         def claim(some: Sequence[int]) -> None:
-            self._attempts().rehearse(partial(claiming.claim_by_id, ids=some, claimant=claimant))
+            self._attempts().dry_run(partial(claiming.claim_by_id, ids=some, claimant=claimant))
 
         def claim_with_earlier(some: Sequence[int]) -> None:
             # A unique index can refuse two claims together, and neither alone.
@@ -254,29 +256,31 @@ class Isolator:
         self, refused: list[tuple[int, Refused]], what: str, redo: Callable[[Sequence[int]], None]
     ) -> int:
         for task_id, error in refused:
-            self._fail(Culprit(task_id, what, error), partial(redo, [task_id]))
+            self._fail(RefusedChange(task_id, what, error), partial(redo, [task_id]))
         return len(refused)
 
-    def _fail(self, culprit: Culprit, redo: Callable[[], None], lane: Lane | None = None) -> None:
+    def _fail(
+        self, change: RefusedChange, redo: Callable[[], None], lane: Lane | None = None
+    ) -> None:
         """Fail a task, or else stall it until `redo`, or failing it, is no longer refused."""
-        if not self._has_failed(culprit):
-            problem = refusals.describe_stall(self._attempts(), culprit)
+        if not self._has_failed(change):
+            problem = refusals.describe_stall(self._attempts(), change)
             self._stalls.add(
-                culprit.task_id, Stall(problem, partial(self._retry, culprit, redo), lane)
+                change.task_id, Stall(problem, partial(self._retry, change, redo), lane)
             )
 
-    def _has_failed(self, culprit: Culprit) -> bool:
-        changes = refusals.fail(self._attempts(), culprit)
+    def _has_failed(self, change: RefusedChange) -> bool:
+        changes = refusals.fail(self._attempts(), change)
         self._recorded.changes.extend(changes or [])
         return changes is not None
 
-    def _retry(self, culprit: Culprit, redo: Callable[[], None]) -> bool:
+    def _retry(self, change: RefusedChange, redo: Callable[[], None]) -> bool:
         # This is asked first. Otherwise a repair just after `redo` would fail the task needlessly.
-        can_fail = refusals.can_fail(self._attempts(), culprit)
+        can_fail = refusals.can_fail(self._attempts(), change)
         try:
             redo()
         except Refused as error:
-            return can_fail and self._has_failed(culprit._replace(error=error))
+            return can_fail and self._has_failed(change._replace(error=error))
         return True
 
     def _still_open(self, session: Session, results: list[LaneResult]) -> list[LaneResult]:
@@ -320,6 +324,6 @@ def _one_by_one(result: LaneResult) -> list[LaneResult]:
     return pieces + [LaneResult(claim, [], [], [row]) for row in result.unstarted]
 
 
-def _idle_categories(suspects: Suspects) -> set[str]:
+def _idle_categories(work: CycleWork) -> set[str]:
     """Return the categories that a cycle was reading, if it was refused before it had a plan."""
-    return set() if suspects.plan else {name for name, _ in suspects.lanes.idle}
+    return set() if work.plan else {name for name, _ in work.lanes.idle}

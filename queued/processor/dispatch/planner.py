@@ -136,6 +136,7 @@ class Planner:
     def plan(self, cycle: Cycle) -> Plan:
         """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
         self._refresh(cycle)
+        self._note_new_tasks(cycle)
         scans = {kind: self._scan(cycle, kind) for kind in self._searches}
         acquired = self._acquire(cycle, scans)
         packed = self._choose(cycle, acquired)
@@ -166,13 +167,15 @@ class Planner:
         if self._contention.retry_at <= now:
             self._contention.locked.clear()
             self.search_again()
+
+    def _note_new_tasks(self, cycle: Cycle) -> None:
+        """Tell a paused search the categories of new tasks, which it would be slow to come to."""
+        session, now = cycle.transaction.session, cycle.transaction.now
+        newest_id = cycle.snapshot.newest_id
         for kind, search in self._searches.items():
-            # A paused search would take a while to come to the categories of new tasks.
-            if search.seen_id < snapshot.newest_id and search.resumes_at(now) is not None:
-                added = lanes.recently_added(
-                    transaction.session, search.seen_id, snapshot.newest_id
-                )
-                search.seen_id = snapshot.newest_id
+            if search.seen_id < newest_id and search.resumes_at(now) is not None:
+                added = lanes.recently_added(session, search.seen_id, newest_id)
+                search.seen_id = newest_id
                 for name, model in added if self._limiter.waiters else ():
                     limit = self._rules.policy_in(model, name).limit
                     self._limiter.waiters.note_new_task(name, limit)

@@ -19,7 +19,7 @@ _MOST_RECHECKED = 10_000
 
 
 @dataclass(slots=True)
-class _Line:
+class _WaitingList:
     """Holds the categories that wait for one allowance, the longest waiting first."""
 
     limit: str
@@ -37,11 +37,11 @@ class Waiters:
     def __init__(self) -> None:
         # The allowances that have no permit left, with their limits.
         self.full: dict[str, Limit] = {}
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[str, _WaitingList] = {}
         self._allowance_of: dict[str, str] = {}
         # A heap of opening times. An entry that differs from its line's is out of date.
         self._openings: list[tuple[float, str]] = []
-        self._open: OrderedDict[str, _Line] = OrderedDict()
+        self._open: OrderedDict[str, _WaitingList] = OrderedDict()
         self._closed: set[str] = set()
         # Categories, waiting or not, in which another task may have come first.
         self._to_recheck: OrderedDict[str, None] = OrderedDict()
@@ -127,7 +127,7 @@ class Waiters:
             self.remove(category)
             self._allowance_of[category] = allowance
         if allowance not in self._lines:
-            self._lines[allowance] = self._open[allowance] = _Line(limit)
+            self._lines[allowance] = self._open[allowance] = _WaitingList(limit)
         self._lines[allowance].categories[category] = now
 
     def remove(self, category: str) -> None:

@@ -12,7 +12,7 @@ from queued.store.connection import DedicatedConnection
 from queued.store.coordination import orphans, processors
 from queued.store.coordination.orphans import Orphans
 from queued.store.tasks import refusals
-from queued.store.tasks.refusals import Attempts, Culprit
+from queued.store.tasks.refusals import Attempts, RefusedChange
 
 
 def remove_processor(
@@ -56,12 +56,14 @@ def rescue_orphans(
         changes.extend(attempts.commit(partial(store, ids=ids)))
 
     store = partial(processors.interrupt, processor=left.processor_id, outcome=outcome)
-    claimed = attempts.rehearse(lambda t: processors.claimed_by(t.session, left.processor_id))
+    claimed = attempts.dry_run(lambda t: processors.claimed_by(t.session, left.processor_id))
     for task_id, error in refusals.isolate(claimed, interrupt):
         store_one = partial(store, ids=[task_id])
-        culprit = Culprit(task_id, "its interruption", error, left.processor_id, outcome, store_one)
-        if (failed := refusals.fail(attempts, culprit)) is None:
-            problems.append(refusals.describe_stall(attempts, culprit))
+        change = RefusedChange(
+            task_id, "its interruption", error, left.processor_id, outcome, store_one
+        )
+        if (failed := refusals.fail(attempts, change)) is None:
+            problems.append(refusals.describe_stall(attempts, change))
         changes += failed or []
     with connection.transaction(options) as session:
         stalled = {problem.run_category for problem in problems if problem.run_category}

@@ -6,13 +6,13 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, func, literal, select, update
+from sqlalchemy import bindparam, func, select, update
 
 from queued.model.batch import Batch, Lane, LaneClaim
 from queued.model.errors import Conflict, Refused
-from queued.model.execution import CLEANUP, RUN, SHARED_CRASH, TaskRow, new_tuple
+from queued.model.execution import CLEANUP, RUN, TaskRow, new_tuple
 from queued.store.backends.base import ROWS_CHANGED
-from queued.store.expressions import in_list, json_list, position, sql_literal, unindexed
+from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session, as_named
 from queued.store.statements import (
     IDS,
@@ -25,7 +25,7 @@ from queued.store.statements import (
     update_all,
 )
 from queued.store.tables import STARTABLE, q, queue, trials
-from queued.store.tasks import adoption, checkpoints, lifecycle, transitions, trees
+from queued.store.tasks import adoption, checkpoints, history, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 # The tasks chosen for one batch: each lane, with the rows to run in it.
@@ -44,9 +44,7 @@ _STILL_STARTABLE = select(q.id).where(IDS, unindexed(STARTABLE))
 _UNCHANGED = _STILL_STARTABLE.where(SAME_REVISION)
 _LOCK_AVAILABLE = _STILL_STARTABLE.with_for_update(key_share=True, skip_locked=True)
 _SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
-    in_list(trials.c.task_id, "ids"),
-    trials.c.error_type == "Interrupted",
-    position(trials.c.error, literal(SHARED_CRASH)) == 1,
+    in_list(trials.c.task_id, "ids"), history.IS_SHARED_CRASH
 )
 _STARTABLE_ROWS = TASK_ROW.where(IDS, unindexed(STARTABLE)).order_by(q.id)
 _READY_IDS = READY_ROWS.with_only_columns(q.id)

@@ -31,11 +31,11 @@ _INSERT = insert(trials).from_select(
         bindparam("error", type_=Text),
     ).where(IDS),
 )
-_IS_SHARED_CRASH = case(
-    (trials.c.error_type == "Interrupted", position(trials.c.error, literal(SHARED_CRASH)) == 1)
+IS_SHARED_CRASH = (trials.c.error_type == "Interrupted") & (
+    position(trials.c.error, literal(SHARED_CRASH)) == 1
 )
 _ROWS = (
-    select(trials.c.id, _IS_SHARED_CRASH)
+    select(trials.c.id, IS_SHARED_CRASH)
     .where(trials.c.task_id == bindparam("task"))
     .order_by(trials.c.id)
 )

@@ -63,7 +63,7 @@ class Attempts:
     def commit(self, work: Callable[[Transaction], T]) -> T:
         return self._run(work, "COMMIT")
 
-    def rehearse(self, work: Callable[[Transaction], T]) -> T:
+    def dry_run(self, work: Callable[[Transaction], T]) -> T:
         """Do the work and roll it back, which raises whatever committing it would."""
         return self._run(work, "ROLLBACK")
 
@@ -78,7 +78,7 @@ class Attempts:
         return result
 
 
-class Culprit(NamedTuple):
+class RefusedChange(NamedTuple):
     """Describes a change of one task that the database has refused."""
 
     task_id: int
@@ -92,45 +92,45 @@ class Culprit(NamedTuple):
     store: Work | None = None
 
 
-def fail(attempts: Attempts, culprit: Culprit) -> Changes | None:
+def fail(attempts: Attempts, change: RefusedChange) -> Changes | None:
     """Fail the task with the database's message. Return None if that is refused too."""
-    for work in _ways_to_fail(attempts, culprit):
+    for work in _ways_to_fail(attempts, change):
         with contextlib.suppress(Refused):
             return attempts.commit(work)
     return None
 
 
-def can_fail(attempts: Attempts, culprit: Culprit) -> bool:
+def can_fail(attempts: Attempts, change: RefusedChange) -> bool:
     """Tell whether the barest failure of the task could be stored, and store nothing."""
-    outcome = execution.refused(culprit.what, culprit.error, final=True)
+    outcome = execution.refused(change.what, change.error, final=True)
     try:
-        attempts.rehearse(partial(_with, _fallbacks(attempts.rules)[-1], _ending(culprit, outcome)))
+        attempts.dry_run(partial(_with, _fallbacks(attempts.rules)[-1], _ending(change, outcome)))
     except Refused:
         return False
     return True
 
 
-def describe_stall(attempts: Attempts, culprit: Culprit) -> Problem:
+def describe_stall(attempts: Attempts, change: RefusedChange) -> Problem:
     """Describe the stall that a task causes when not even its failure can be stored."""
-    category, _ = attempts.rehearse(partial(_place_of, culprit.task_id))
+    category, _ = attempts.dry_run(partial(_place_of, change.task_id))
     message = (
-        f'cannot go on with "{category}": for task {culprit.task_id}, {culprit.what} and then its '
-        f"failure were refused by {culprit.error}; correct the constraint or trigger"
+        f'cannot go on with "{category}": for task {change.task_id}, {change.what} and then its '
+        f"failure were refused by {change.error}; correct the constraint or trigger"
     )
-    return Problem("task", message, category, culprit.task_id)
+    return Problem("task", message, category, change.task_id)
 
 
-def _ways_to_fail(attempts: Attempts, culprit: Culprit) -> Iterator[Work]:
-    """Yield the ways to get past the culprit, from the one that gives up least."""
-    _, parent_id = attempts.rehearse(partial(_place_of, culprit.task_id))
-    lineage = attempts.rehearse(lambda t: trees.lineage(t.session, parent_id)) if parent_id else {}
-    for_parent = execution.refused("moving on after its children", culprit.error, final=True)
+def _ways_to_fail(attempts: Attempts, change: RefusedChange) -> Iterator[Work]:
+    """Yield the ways to get past a refused change, from the one that gives up least."""
+    _, parent_id = attempts.dry_run(partial(_place_of, change.task_id))
+    lineage = attempts.dry_run(lambda t: trees.lineage(t.session, parent_id)) if parent_id else {}
+    for_parent = execution.refused("moving on after its children", change.error, final=True)
     parents = [(ancestor, for_parent) for ancestor in reversed(lineage)]
     # A last child's end also moves its parent on, and that may be all that was refused.
-    if culprit.store:
+    if change.store:
         for parent in parents:
-            yield partial(_with, Fallback(failing_parent=parent), culprit.store)
-    endings = [_ending(culprit, outcome) for outcome in _failures(culprit)]
+            yield partial(_with, Fallback(failing_parent=parent), change.store)
+    endings = [_ending(change, outcome) for outcome in _failures(change)]
     fallbacks = _fallbacks(attempts.rules)
     for fallback in fallbacks:
         for ending in endings:
@@ -139,11 +139,11 @@ def _ways_to_fail(attempts: Attempts, culprit: Culprit) -> Iterator[Work]:
         yield partial(_with, fallbacks[-1]._replace(failing_parent=parent), endings[-1])
 
 
-def _failures(culprit: Culprit) -> list[Outcome]:
+def _failures(change: RefusedChange) -> list[Outcome]:
     """List the failures to try: with the task's own error, without it, and with no retry."""
-    original = culprit.outcome or Outcome(OutcomeKind.RETURNED)
-    is_final = culprit.holder is None or original.kind == OutcomeKind.FAILED_PERMANENTLY
-    failure = execution.refused(culprit.what, culprit.error, final=is_final)
+    original = change.outcome or Outcome(OutcomeKind.RETURNED)
+    is_final = change.holder is None or original.kind == OutcomeKind.FAILED_PERMANENTLY
+    failure = execution.refused(change.what, change.error, final=is_final)
     failure = failure._replace(duration=original.duration)
     failures = [failure, failure._replace(kind=OutcomeKind.FAILED_PERMANENTLY)]
     if original.error_type:
@@ -167,13 +167,13 @@ def _with(fallback: Fallback, work: Work, transaction: Transaction) -> Changes:
     return work(replace(transaction, fallback=fallback))
 
 
-def _ending(culprit: Culprit, outcome: Outcome) -> Work:
-    """Return the work that gives the culprit this outcome, unless it has moved on meanwhile."""
+def _ending(change: RefusedChange, outcome: Outcome) -> Work:
+    """Return the work that gives the task this outcome, unless it has moved on meanwhile."""
 
     def end(transaction: Transaction) -> Changes:
-        trees.lock_trees_of(transaction.session, [culprit.task_id])
-        tasks = lifecycle.load(transaction, [culprit.task_id])
-        if not tasks or tasks[0].holder != culprit.holder:
+        trees.lock_trees_of(transaction.session, [change.task_id])
+        tasks = lifecycle.load(transaction, [change.task_id])
+        if not tasks or tasks[0].holder != change.holder:
             return []
         (task,) = tasks
         if task.holder is None and task.final:
