@@ -5,7 +5,7 @@ import sys
 
 from queued.processor.background.threads import BackgroundThreads
 
-# More objects than a cycle has alive at once. Collecting among them took a tenth of its Python.
+# More objects than a cycle has alive at once. Scanning those would take a tenth of its time.
 _COLLECTION_THRESHOLD = 50_000
 _COLLECTION_INTERVAL = 5.0
 
