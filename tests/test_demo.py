@@ -10,8 +10,8 @@ from tests.support.project import REPOSITORY, Project
 def test_make_demo_ships_every_order_and_retries_one_label(tmp_path):
     shop = tmp_path / "examples" / "shop"
     shutil.copytree(REPOSITORY / "examples" / "shop", shop, ignore=lambda *_: [".queued"])
-    for name in ["Makefile", "matrix.mk"]:
-        shutil.copy(REPOSITORY / name, tmp_path)
+    for makefile in [REPOSITORY / "Makefile", *REPOSITORY.glob("*.mk")]:
+        shutil.copy(makefile, tmp_path)
     (tmp_path / ".venv").symlink_to(sys.prefix)
 
     with Project(tmp_path) as project:

@@ -271,7 +271,7 @@ def test_a_connection_lost_in_the_last_rollback_is_replaced_without_an_error(pro
         with queue._database.shared_transaction():
             lost = proxy.when(b"ROLLBACK", proxy.cut)
 
-        assert lost.is_set()
+        assert lost.wait(30)
         assert queue.get(queue.add("echo")).status == "Pending"
 
 
