@@ -397,13 +397,14 @@ def test_progress_shows_and_the_files_go_however_it_is_stopped(project, temporar
     wait_until(lambda: project.report("show", job)["progress"], "progress")
     pids = project.path / "pids"
     command, worker = map(int, wait_until(lambda: pids.exists() and pids.read_text()).split())
-    assert ending == "timeout" or list(temporary.iterdir())
+    assert ending == "timeout" or list(temporary.glob("queued-*"))
     if ending == "cancel":
         queue.cancel([job])
     elif ending != "timeout":
         os.kill(worker if ending == "worker killed" else processor.popen.pid, signal.SIGKILL)
 
-    wait_until(lambda: not list(temporary.iterdir()), "the files to be deleted")
+    # Another worker that is killed as it loads may leave the file with which Python tries TMPDIR.
+    wait_until(lambda: not list(temporary.glob("queued-*")), "the files to be deleted")
     wait_until(lambda: not is_alive(command), "the command to end")
     assert queue.get(job).meta_data == {"seen": 1}
 
