@@ -4,15 +4,16 @@ Each is stored in the same transaction as the change that it reports.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import NamedTuple
 
-from sqlalchemy import Integer, bindparam, case, delete, func, insert, literal_column, select
+from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
 
-from queued.model.message import ROUTING_KEYS, Message, new_ids
-from queued.store.expressions import byte_length, in_list, json_list
+from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
+from queued.store.expressions import byte_length, elements, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import outbox
 
@@ -20,10 +21,22 @@ __all__ = ["ROUTING_KEYS", "Event", "add", "add_events", "count_unsent"]
 
 _INLINE_BYTES = 4096
 _BATCH_BYTES = 4 * 1024 * 1024
+# This keeps a statement well within the size that a server accepts.
+_EVENTS_PER_INSERT = 500
 
 _ADD = insert(outbox).values({name: bindparam(name) for name in Message._fields})
 _TRACED_COLUMNS = (*Message._fields, "headers")
 _ADD_TRACED = insert(outbox).values({name: bindparam(name) for name in _TRACED_COLUMNS})
+# Each element is a message's id, followed by its body.
+_ELEMENT = elements("messages").c.value
+_ADD_LISTED = insert(outbox).from_select(
+    Message._fields,
+    select(
+        func.substr(_ELEMENT, literal_column("1"), literal_column(f"{ID_LENGTH}")),
+        bindparam("key", type_=Text),
+        func.substr(_ELEMENT, literal_column(f"{ID_LENGTH + 1}")),
+    ),
+)
 _COUNT = select(func.count()).select_from(outbox)
 _FIRST_ID = select(func.min(outbox.c.id))
 _LAST_ID = select(func.max(outbox.c.id))
@@ -72,12 +85,24 @@ def add(session: Session, messages: Iterable[tuple[str, ...]]) -> None:
 
 
 def add_events(session: Session, events: Iterable[Event], now: float) -> None:
-    """Store one message per event."""
-    events = list(events)
+    """Store one message per event, many to a statement. One each would slow a drain by a third."""
     time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
-    keys = (ROUTING_KEYS[event.status] for event in events)
-    bodies = (json.dumps({**event._asdict(), "time": time}) for event in events)
-    add(session, zip(new_ids(len(events)), keys, bodies, strict=True))
+    for status, run in groupby(events, attrgetter("status")):
+        bodies = _bodies(run, time)
+        while chunk := list(islice(bodies, _EVENTS_PER_INSERT)):
+            messages = (id_ + body for id_, body in zip(new_ids(len(chunk)), chunk, strict=True))
+            session.run(_ADD_LISTED, key=ROUTING_KEYS[status], messages=json_list(messages))
+
+
+def _bodies(events: Iterable[Event], time: str) -> Iterator[str]:
+    """Encode events as JSON. Most of a batch's differ only in the id, so the rest is reused."""
+    endings: dict[tuple[object, ...], str] = {}
+    for event in events:
+        rest = event[1:]
+        if rest not in endings:
+            fields = dict(zip(Event._fields[1:], rest, strict=True), time=time)
+            endings[rest] = json.dumps(fields).removeprefix("{")
+        yield f'{{"id": {event.id}, {endings[rest]}'
 
 
 def count_unsent(session: Session) -> int:
