@@ -20,6 +20,7 @@ Authorize = Callable[[WSGIEnvironment], bool]
 
 _TOKEN_COOKIE = "queued_csrf"
 _KNOWN_COOKIE = "queued_known"
+_SAFE_METHODS = {"GET", "HEAD", "OPTIONS"}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -103,20 +104,42 @@ class Access:
             )
 
     def _check_change(self) -> None:
-        if request.blueprint != "actions":
-            return
-        if self._read_only:
+        """Guard changes by their method, so that a new route needs no guard of its own."""
+        is_change = request.method not in _SAFE_METHODS
+        methods = (request.url_rule and request.url_rule.methods) or set()
+        # A route that takes changes answers GET with the form for them.
+        if self._read_only and (is_change or methods - _SAFE_METHODS):
             abort(403, "This dashboard is read-only. Use the queue command to change tasks.")
-        if request.method != "POST":
+        if not is_change:
             return
         # Check the origin as well as the token, because other ports and subdomains share cookies.
-        from_here = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
-        if not (from_here and _same(request.form.get("csrf_token", ""), _csrf_token())):
+        if not self._is_same_origin():
+            abort(
+                403,
+                "The form came from another site, so nothing was changed. If a proxy is in front "
+                "of the dashboard, have it send X-Forwarded-Proto and the original Host.",
+            )
+        if not _same(request.form.get("csrf_token", ""), _csrf_token()):
             abort(
                 403,
                 "The form has expired or came from another site, so nothing was changed. "
                 "Go back, reload the page and try again.",
             )
+
+    def _is_same_origin(self) -> bool:
+        """Tell whether the request comes from one of the dashboard's pages, or from no browser."""
+        if site := request.headers.get("Sec-Fetch-Site"):
+            return site == "same-origin"
+        # Browsers omit that header over plain HTTP, except to loopback.
+        if "Origin" not in request.headers:
+            return True
+        # Another site's page cannot add a forwarding header, so this check may believe them.
+        hosts = [_forwarded("Host") or request.host]
+        if is_loopback(_host_name(hosts[0])):
+            # A proxy may have put its upstream's address in place of the public name.
+            hosts += [name for name in self._hosts if not is_loopback(name)]
+        origin = _origin(request.headers["Origin"])
+        return origin is not None and origin in [_origin(f"{_scheme()}://{h}") for h in hosts]
 
 
 def is_loopback(host: str) -> bool:
@@ -133,10 +156,28 @@ def set_cookie(response: Response, name: str, value: str, max_age: int | None = 
         value,
         max_age,
         path=request.script_root or "/",
-        secure=request.is_secure or request.headers.get("X-Forwarded-Proto", "")[:5] == "https",
+        secure=_scheme() == "https",
         httponly=True,
         samesite="Lax",
     )
+
+
+def _forwarded(name: str) -> str:
+    """Return what the outermost proxy put in an X-Forwarded header, or an empty string."""
+    return request.headers.get(f"X-Forwarded-{name}", "").partition(",")[0].strip()
+
+
+def _scheme() -> str:
+    return "https" if request.is_secure or _forwarded("Proto") == "https" else "http"
+
+
+def _origin(url: str) -> tuple[str, str | None, int] | None:
+    """Return a URL's scheme, host name and port, or None if it is malformed."""
+    try:
+        parts = urlsplit(url)
+        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        return None
 
 
 def _client() -> str:

@@ -11,7 +11,7 @@ def assert_untouched(project):
 
 
 def test_djangos_runner(site):
-    assert "Ran 26 tests" in site.manage("test", "--noinput")
+    assert "Ran 27 tests" in site.manage("test", "--noinput")
 
     assert_untouched(site.project)
 
@@ -20,7 +20,7 @@ def test_djangos_runner(site):
 def test_django_6_in_parallel_with_the_task_backend(site):
     output = site.manage("test", "shop.tests", "shop.backend_tests", "--noinput", "--parallel=2")
 
-    assert "Ran 40 tests" in output
+    assert "Ran 41 tests" in output
     assert_untouched(site.project)
 
 
@@ -28,7 +28,7 @@ def test_django_6_in_parallel_with_the_task_backend(site):
 def test_a_test_database_in_a_file_is_copied_whole_for_parallel_runs(site):
     site.override(default_database={"TEST": {"NAME": "test.sqlite3"}})
 
-    assert "Ran 26 tests" in site.manage("test", "--noinput", "--parallel=2")
+    assert "Ran 27 tests" in site.manage("test", "--noinput", "--parallel=2")
 
     assert_untouched(site.project)
 

@@ -1,12 +1,20 @@
 import pytest
 
 from queued import InvalidInput
+from queued.store.tasks.editing import checksum
 from tests.support.dashboard import Visitor, add_failed
 
 pytestmark = pytest.mark.any_database
 
 PAGES = ["/", "/tasks", "/tasks/1", "/tasks/1/payload", "/errors", "/schedules", "/metrics"]
-CHANGES = ["/retry?id=1", "/cancel?id=1", "/pause?category=a", "/resume?category=b"]
+CHANGES = [
+    "/retry?id=1",
+    "/cancel?id=1",
+    "/pause?category=a",
+    "/resume?category=b",
+    "/signal?signal=paid",
+]
+UNSAFE_METHODS = ["POST", "PUT", "PATCH", "DELETE"]
 ELSEWHERE = {"REMOTE_ADDR": "192.0.2.7"}
 
 
@@ -20,6 +28,23 @@ def unchanged(project, queue):
 
 def codes(client, addresses, method="GET", **options):
     return {client.open(address, method=method, **options).status_code for address in addresses}
+
+
+def with_a_new_route(app):
+    """Add a route that has no guard of its own, and return the address of every route."""
+    app.add_url_rule("/new", "new", lambda: "changed", methods=UNSAFE_METHODS)
+    values = {"task_id": 1, "name": "payload", "filename": "base.css"}
+    routes = app.url_map.bind("localhost")
+    addresses = [
+        routes.build(rule.endpoint, {name: values[name] for name in rule.arguments})
+        for rule in app.url_map.iter_rules()
+    ]
+    assert {"/new", "/retry", "/tasks/1/edit"} < set(addresses)
+    return [f"{address}?id=1&category=a" for address in addresses]
+
+
+def edit_form(queue, **fields):
+    return {"payload": '{"n": 2}', "checksum": checksum(queue.document(1, "payload")), **fields}
 
 
 def test_only_known_host_names_are_answered(make_app, queue, unchanged):
@@ -89,10 +114,84 @@ def test_read_only_offers_no_change_and_accepts_none(make_app, queue, unchanged)
     visitor.client.set_cookie("queued_csrf", "token")
 
     assert codes(visitor.client, CHANGES, "POST", data={"csrf_token": "token"}) == {403}
+    assert codes(visitor.client, [*CHANGES, "/tasks/1/edit"]) == {403}
     assert unchanged()
     for address in "/", "/tasks", "/tasks/1", "/errors":
         assert "Read-only" in visitor.open(address).text("header")
         assert not visitor.page.select("main a[href*='back='], main [type=checkbox]")
+
+
+@pytest.mark.parametrize(
+    ("read_only", "token", "headers"),
+    [
+        (True, "token", {}),
+        (False, "", {}),
+        (False, "token", {"Sec-Fetch-Site": "same-site"}),
+        (False, "token", {"Origin": "http://localhost:8080"}),
+    ],
+)
+def test_every_route_is_guarded(make_app, queue, unchanged, read_only, token, headers):
+    app = make_app(queue, read_only=read_only)
+    addresses, client = with_a_new_route(app), app.test_client()
+    client.set_cookie("queued_csrf", "token")
+    form = edit_form(queue, csrf_token=token)
+
+    for method in UNSAFE_METHODS:
+        assert codes(client, addresses, method, data=form, headers=headers) == {403}
+    assert unchanged()
+
+
+def test_safe_methods_change_nothing(make_app, queue, unchanged):
+    app = make_app(queue)
+    addresses, client = with_a_new_route(app), app.test_client()
+    client.set_cookie("queued_csrf", "token")
+
+    for method in "GET", "HEAD", "OPTIONS":
+        found = codes(
+            client, addresses + CHANGES, method, data=edit_form(queue, csrf_token="token")
+        )
+        assert 200 in found and max(found) < 500
+    assert unchanged()
+
+
+TLS = {"X-Forwarded-Proto": "https"}
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "headers", "code"),
+    [
+        ("ops.example:8765", "http://ops.example:8765", {}, 303),
+        ("ops.example:80", "http://ops.example", {}, 303),
+        ("[2001:db8::1]:8765", "http://[2001:db8::1]:8765", {}, 303),
+        ("ops.example:8765", "http://ops.example:8080", {}, 403),
+        ("ops.example:8765", "http://ops.example", {}, 403),
+        ("ops.example:8765", "https://ops.example:8765", {}, 403),
+        ("ops.example", "http://www.ops.example", {}, 403),
+        ("127.0.0.1:8765", "http://127.0.0.1", {}, 403),
+        ("ops.example", "null", {}, 403),
+        ("ops.example", "", {}, 403),
+        ("ops.example", "http://ops.example:port", {}, 403),
+        # Behind a proxy that passes Host on, names it in another header, or drops it.
+        ("ops.example:443", "https://ops.example", TLS, 303),
+        ("ops.example", "http://ops.example", TLS, 403),
+        ("127.0.0.1:8765", "http://ops.example:81", {"X-Forwarded-Host": "ops.example:81"}, 303),
+        ("127.0.0.1:8765", "https://ops.example", TLS, 303),
+        ("127.0.0.1:8765", "https://ops.example:8443", TLS, 403),
+        ("127.0.0.1:8765", "https://other.example", TLS, 403),
+        ("127.0.0.1:8765", "https://other.example", {"Sec-Fetch-Site": "same-origin"}, 303),
+    ],
+)
+def test_the_origin_must_match_in_scheme_host_and_port(
+    make_app, queue, host, origin, headers, code
+):
+    app = make_app(queue, authorize=bool, allowed_hosts=["ops.example", "127.0.0.1"])
+    headers = {"Host": host, "Origin": origin, "Cookie": "queued_csrf=token", **headers}
+
+    done = app.test_client(use_cookies=False).post(
+        "/pause?category=a", data={"csrf_token": "token"}, headers=headers
+    )
+
+    assert (done.status_code, queue.paused()) == (code, ["a"] if code == 303 else [])
 
 
 def test_every_answer_carries_the_content_security_policy(visitor, unchanged):

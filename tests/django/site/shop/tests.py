@@ -14,7 +14,9 @@ from django.test import Client, SimpleTestCase, TestCase, TransactionTestCase
 
 from queued import InvalidInput, Queue
 from queued.django import async_queue, queue
+from queued.store.tasks.editing import checksum
 from queued.testing import drain
+from queued.web import create_app
 from shop.models import Order
 
 
@@ -154,6 +156,25 @@ class Dashboard(TestCase):
         self.user.user_permissions.add(Permission.objects.get(codename="use_dashboard"))
         self.assertContains(self.client.get(f"/ops/queue/tasks/{self.task}"), "kettle")
         self.assertContains(self.client.get("/ops/queue/"), 'href="/ops/queue/static/base.css"')
+
+    def test_every_change_needs_the_token_and_the_same_origin(self):
+        self.client.force_login(User.objects.create_superuser("root"))
+        self.client.cookies["queued_csrf"] = "token"
+        queue.cancel(self.task)
+        form = {"payload": "{}", "checksum": checksum(queue.document(self.task, "payload"))}
+        rules = [rule for rule in create_app(queue).url_map.iter_rules() if "POST" in rule.methods]
+        pages = [rule.rule.replace("<int:task_id>", str(self.task)) for rule in rules]
+
+        def post(page, token, origin):
+            address, data = f"/ops/queue{page}?id={self.task}", form | {"csrf_token": token}
+            return self.client.post(address, data, HTTP_ORIGIN=origin).status_code
+
+        for page in pages:
+            self.assertEqual(post(page, "", "http://testserver"), 403)
+            self.assertEqual(post(page, "token", "http://testserver:8080"), 403)
+        self.assertEqual(queue.get(self.task).status, "Cancelled")
+        self.assertIn(edit := f"/tasks/{self.task}/edit", pages)
+        self.assertEqual(post(edit, "token", "http://testserver"), 303)
 
     def test_it_answers_to_allowed_hosts_only(self):
         self.client.force_login(User.objects.create_superuser("root"))
