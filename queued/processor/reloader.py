@@ -84,6 +84,7 @@ class ConfigReloader:
         except OSError as error:
             raise ConfigError(f"cannot start a worker: {error}") from None
         self._candidate = _Candidate(config, release or self._release, worker)
+        self._systemd.say_loading(timeout)
 
     def reload(self) -> None:
         """Follow the links to the latest release, read its configuration, and load that."""

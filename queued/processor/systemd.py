@@ -9,6 +9,8 @@ from math import inf
 _VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 # Enough to store the last outcomes, stop the workers and send the last messages.
 _EXIT_SECONDS = 15
+# Enough for a worker to start before its imports, and to be ended if they hang.
+_WORKER_SECONDS = 30
 
 
 def without_systemd() -> dict[str, str]:
@@ -29,6 +31,10 @@ class Systemd:
     def say_reloading(self) -> None:
         """Say that a reload has begun. A unit of `Type=notify-reload` then waits for READY=1."""
         self.say(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+
+    def say_loading(self, seconds: float) -> None:
+        """Extend the time limit of a start or a reload, whose imports may take so many seconds."""
+        self.say(f"EXTEND_TIMEOUT_USEC={(seconds + _WORKER_SECONDS) * 1e6:.0f}")
 
     def say_stopping(self, seconds: float = 0) -> None:
         """Say that the processor exits once its tasks have had so many more seconds.

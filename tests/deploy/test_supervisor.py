@@ -47,3 +47,24 @@ def test_the_program_stands_by_restarts_and_stops_gently(project, queue, deploye
     assert supervisord.wait() == 0
     assert "stopped: queued (exit status 0)" in supervisord.stdout
     assert project.wait_for(running, "Complete").number_of_trials == 1
+
+
+def test_an_import_that_fails_at_first_is_tried_until_it_works(project, queue, deployed):
+    """Four failed starts are where supervisor gives up by default."""
+    project.add_services("""
+        import os
+
+        if not os.path.exists("server.open"):
+            raise ConnectionRefusedError("the server is not up yet")
+    """)
+    project.write("queued.conf", deployed("supervisor.conf"))
+    settings = project.write("supervisord.conf", SUPERVISORD)
+    task_id = queue.add("echo")
+
+    supervisord = project.spawn("-c", settings, program=require_program("supervisord"))
+
+    for count in 2, 4:
+        wait_until(lambda n=count: supervisord.stdout.count("exit status 78") >= n, "failed starts")
+    project.open_gate("server")
+    project.wait_for(task_id, "Complete")
+    assert "FATAL" not in supervisord.stdout

@@ -10,12 +10,14 @@ import uuid
 
 import pytest
 
+from queued.cli.root import BAD_CONFIGURATION
 from tests.support.ports import free_port
 from tests.support.programs import require_program
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.any_database
 
+UNITS = ["queued.service", "queued-web.service"]
 SERVICES = """
     import os
 
@@ -49,6 +51,40 @@ def start_unit(project, deployed, address, *flags):
     program, *args = shlex.split(command)
     env = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "300000"}
     return project.spawn(*args, *flags, program=program, env=env)
+
+
+def values(unit, key):
+    return " ".join(re.findall(rf"^{key}=(.*)", unit, re.MULTILINE)).split()
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_a_unit_starts_after_every_supported_server(deployed, name):
+    servers = {f"{each}.service" for each in ("postgresql", "mysql", "mysqld", "mariadb")}
+
+    assert servers <= set(values(deployed(name), "After"))
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_a_unit_is_restarted_without_a_limit_if_it_cannot_load(deployed, name):
+    unit = deployed(name)
+
+    assert values(unit, "Restart") == ["always"]
+    assert values(unit, "StartLimitIntervalSec") == ["0"]
+    assert str(BAD_CONFIGURATION) not in values(unit, "RestartPreventExitStatus")
+
+
+def test_a_start_and_a_reload_ask_for_the_time_that_import_timeout_allows(project, deployed):
+    project.configure(processor={"import_timeout": "20m"})
+    with notify_socket() as (manager, address):
+        processor = start_unit(project, deployed, address)
+        receive(manager, "EXTEND_TIMEOUT_USEC=1230000000")
+        receive(manager, "READY=1")
+        project.configure(processor={"import_timeout": "30m"})
+
+        processor.signal(signal.SIGHUP)
+
+        for state in "RELOADING=1", "EXTEND_TIMEOUT_USEC=1830000000", "READY=1":
+            receive(manager, state)
 
 
 def test_systemd_finds_no_fault_in_the_unit(project, deployed):
@@ -87,7 +123,7 @@ def test_a_task_that_outlasts_max_time_does_not_start_the_stop_timeout(project, 
         processor = start_unit(project, deployed, address, "--max-time", "5s")
         # Each ping is at least 0.1 s after the last, so these go on until after --max-time.
         said = [manager.recv(4096).decode() for _ in range(65)]
-        assert set(said) == {"READY=1", "WATCHDOG=1"}
+        assert set(said) == {"EXTEND_TIMEOUT_USEC=630000000", "READY=1", "WATCHDOG=1"}
 
         project.open_gate()
         receive(manager, "STOPPING=1")
