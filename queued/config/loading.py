@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from queued.config.errors import explain, explain_syntax, locate
 from queued.config.settings import Config
-from queued.config.urls import anchor_url
+from queued.config.urls import anchor_url, database_file
 from queued.model.errors import ConfigError
 
 _DEFAULT_FILES = ("queued.toml", "config.toml")
@@ -63,7 +63,20 @@ def load_config(
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
     config.set_origin(file and file.absolute(), folder)
+    if not file and not override:
+        _refuse_second_queue(config)
     return config
+
+
+def _refuse_second_queue(config: Config) -> None:
+    """Refuse to make a default database below a project, whose processors would never read it."""
+    meant = _file_above()
+    if meant and not os.path.exists(database_file(config.url) or ""):
+        raise ConfigError(
+            f"there is no configuration in {config.folder}, but there is {meant}; change to its "
+            "folder, or name it with --config or QUEUED_CONFIG. For a separate queue here, create "
+            "an empty queued.toml"
+        )
 
 
 def current_folder() -> Path | None:
@@ -77,8 +90,12 @@ def current_folder() -> Path | None:
 def overlooked_file() -> Path | None:
     """Return the file that was probably meant, when the current folder has no configuration."""
     misnamed = (Path(name).absolute() for name in ("queue.toml", "queued.toml.txt"))
+    return next(filter(os.path.isfile, misnamed), None) or _file_above()
+
+
+def _file_above() -> Path | None:
     above = (folder / "queued.toml" for folder in Path.cwd().parents)
-    return next(filter(os.path.isfile, [*misnamed, *above]), None)
+    return next(filter(os.path.isfile, above), None)
 
 
 def _read(file: Path) -> dict[str, Any]:

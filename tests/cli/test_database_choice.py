@@ -2,6 +2,7 @@
 
 import pytest
 
+from queued import AsyncQueue, ConfigError, Queue
 from tests.support.assertions import assert_clear_message
 from tests.support.ports import free_port
 
@@ -107,6 +108,44 @@ def test_a_tilde_in_a_sqlite_url_is_the_home_folder(project):
     project.invoke("--database-url", "sqlite:///~/shop.db", "status", env=home)
 
     assert databases(project) == ["home/shop.db"]
+
+
+@pytest.fixture
+def below(project):
+    folder = project.path / "shop" / "orders"
+    folder.mkdir(parents=True)
+    return folder
+
+
+@pytest.mark.parametrize("command", [("add", "echo", "--no-check"), ("processor",), ("web",)])
+def test_a_command_makes_no_second_queue_below_a_project(project, below, command):
+    done = project.run(*command, cwd=below, exit_code=78)
+
+    assert_clear_message(done, str(project.config_file), "--config")
+    assert list(below.iterdir()) == []
+
+
+@pytest.mark.parametrize("kind", [Queue, AsyncQueue])
+def test_a_client_makes_no_second_queue_below_a_project(project, below, monkeypatch, kind):
+    monkeypatch.chdir(below)
+
+    with pytest.raises(ConfigError) as raised:
+        kind.from_config()
+
+    assert str(project.config_file) in str(raised.value)
+    assert list(below.iterdir()) == []
+
+
+def test_a_queue_below_a_project_works_if_it_is_named_or_exists_already(project, below):
+    add = "add", "echo", "--no-check"
+    named = project.run("--database-url", "sqlite:///named.db", *add, cwd=below)
+    (below / "queued.toml").touch()
+    first = project.run(*add, cwd=below)
+    (below / "queued.toml").unlink()
+
+    second = project.run(*add, cwd=below)
+
+    assert (named.stdout, first.stdout, second.stdout) == ("1\n", "1\n", "2\n")
 
 
 def test_a_misnamed_file_is_pointed_out(project):
