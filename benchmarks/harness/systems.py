@@ -16,7 +16,7 @@ from benchmarks.harness.databases import Database
 from benchmarks.harness.processes import ROOT, BenchmarkError, Command
 from benchmarks.harness.trace import Record, check_order
 from benchmarks.harness.workload import Workload
-from tests.support.released import RELEASE, Installation, install_checkout, released
+from tests.support.released import RELEASES, Installation, install_checkout, released
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ PEERS = [PGQUEUER, PROCRASTINATE, OBAN, DBOS, CELERY, HUEY, DJANGO_TASKS_DB]
 
 def release() -> Queued:
     """queued as it was released."""
-    return replace(QUEUED, name=RELEASE, installation=released())
+    return replace(QUEUED, name=RELEASES["0.1.0"], installation=released("0.1.0"))
 
 
 def checkout(path: Path) -> Queued:

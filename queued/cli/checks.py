@@ -12,6 +12,7 @@ from queued.model.errors import QueuedError, suggest
 from queued.model.rules import Rules
 from queued.store import schema
 from queued.store.coordination import processors
+from queued.store.tables import CURRENT_VERSION
 
 OK = "ok"
 WARNING = "warning"
@@ -141,14 +142,12 @@ def _schema(app: App) -> Results:
         yield WARNING, "there are no tables yet; `queue db upgrade` or any first use creates them"
     elif version is None:
         yield PROBLEM, "the tables are missing; run `queue db upgrade`"
-    else:
+    elif version == CURRENT_VERSION:
         yield OK, f"version {version}"
-    if version == schema.RELEASED_VERSION:
-        need = f"version {schema.CURRENT_VERSION}"
-        if app.config.auto_migrate:
-            yield WARNING, f"new features need {need}; run `queue db upgrade`, or start a processor"
-        else:
-            yield PROBLEM, f"processors and new features need {need}; run `queue db upgrade`"
+    elif app.config.auto_migrate:
+        yield WARNING, f"version {version}; `queue db upgrade` or any first use upgrades them"
+    else:
+        yield PROBLEM, f"version {version} is too old for this release; run `queue db upgrade`"
 
 
 def _processors(app: App) -> Results:

@@ -78,7 +78,8 @@ def upgrade(app: App, sql: bool, as_json: bool) -> None:
       queue db upgrade
       queue db upgrade --sql > queued.sql
     """
-    from queued.store.schema import CURRENT_VERSION, ensure_tables
+    from queued.store.schema import ensure_tables
+    from queued.store.tables import CURRENT_VERSION
 
     if sql:
         version, script = _version_and_script(app)
@@ -88,7 +89,7 @@ def upgrade(app: App, sql: bool, as_json: bool) -> None:
             click.echo(script or f"-- The tables are up to date (version {version}).")
         return
     app.announce_database()
-    version = ensure_tables(app.database, create=True, upgrade=True)
+    version = ensure_tables(app.database)
     if as_json:
         say_json({"from": version, "to": CURRENT_VERSION})
     elif version == CURRENT_VERSION:

@@ -25,7 +25,7 @@ from queued.model.selection import Filters, Selection, check_id
 from queued.model.task import TaskRecord, Trial
 from queued.model.times import Duration
 from queued.model.values import as_text, check_integer, check_pattern
-from queued.store import activity, schema, timings
+from queued.store import activity, timings
 from queued.store.coordination import blocking
 from queued.store.queries import details, scanning, search, status
 
@@ -182,5 +182,4 @@ class Inspecting(QueueBase):
         minutes = None if minutes is None else check_integer(minutes, "minutes", minimum=1)
         ago = check_integer(ago, "ago", minimum=0)
         with self._database.session() as session:
-            is_kept = schema.is_upgraded(self._database, session)
-            return timings.read(session, minutes, ago) if is_kept else []
+            return timings.read(session, minutes, ago)

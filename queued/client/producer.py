@@ -45,9 +45,9 @@ class Producer:
         return (with_headers(task, headers) for task in tasks) if headers else tasks
 
     def ready(self) -> Database:
-        """Return the database, once it has its tables. The first use creates them."""
+        """Return the database, once its tables are current. The first use sees to that."""
         if not self.has_tables:
-            schema.ensure_usable_tables(self.database, create=self._auto_migrate)
+            schema.ensure_tables(self.database, migrate=self._auto_migrate)
             self.has_tables = True
         return self.database
 
@@ -90,25 +90,16 @@ class Producer:
             return self.write(lambda session: adding.add(session, task))
 
     def _add_debounced(self, task: NewTask, connection: Any) -> int:
-        def insert(session: Session) -> int:
-            self._check_upgraded(session, [task])
-            return adding.add(session, task)
-
         if connection is None:
             database = self.ready()
             row_locks = database.backend.capabilities.row_locks
             scope = database.session if row_locks else database.transaction
             task_id = None
             with contextlib.suppress(SerializationFailure), scope() as session:
-                self._check_upgraded(session, [task])
                 task_id = debouncing.postpone_waiting(session, task)
             if task_id:
                 return task_id
-        return self.write_on(connection, insert)
-
-    def _check_upgraded(self, session: Session, tasks: Iterable[NewTask]) -> None:
-        if any("debounce" in task for task in tasks):
-            schema.require_upgraded(self.database, session, "debounce")
+        return self.write_on(connection, lambda session: adding.add(session, task))
 
     def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
         # All checked first: nothing is half stored in a caller's transaction, and no lock is held
@@ -122,7 +113,6 @@ class Producer:
         tasks = list(self._traced(tasks))
 
         def insert(session: Session) -> list[int]:
-            self._check_upgraded(session, tasks)
             session.backend.check_sizes(tasks)
             if connection is None:
                 adding.lock_unique_keys(session, tasks)
@@ -141,7 +131,6 @@ class Producer:
 
             def insert(session: Session) -> None:
                 for chunk in spool:
-                    self._check_upgraded(session, chunk)
                     adding.add_all(session, chunk)
 
             self.write(insert)
@@ -149,19 +138,11 @@ class Producer:
 
     def publish(self, message: Message, connection: Any) -> None:
         headers = self._current_trace and self._current_trace()
-
-        def insert(session: Session) -> None:
-            # Tables that are not upgraded have no place for the context, and tracing fails no call.
-            if headers and schema.is_upgraded(self.database, session):
-                outbox.add(session, [(*message, dump_json(headers, "the headers"))])
-            else:
-                outbox.add(session, [message])
-
-        self.write_on(connection, insert)
+        row = (*message, dump_json(headers, "the headers")) if headers else message
+        self.write_on(connection, lambda session: outbox.add(session, [row]))
 
     def signal(self, name: str, value: str, connection: Any) -> bool:
         def insert(session: Session, channel: str | None = None) -> bool:
-            schema.require_upgraded(self.database, session, "a signal")
             return signals.add(session, name, value, channel)
 
         if connection is None and self.database.notifier.channel:
@@ -190,7 +171,7 @@ class Producer:
         with caller_transaction.session(self.database, connection) as session:
             if not self.has_tables:
                 # SQLite has one writer, and that is the caller. Its rollback would undo this too.
-                schema.ensure_tables_within(self.database, session, create=self._auto_migrate)
+                schema.ensure_tables_within(self.database, session, migrate=self._auto_migrate)
             yield session
 
 

@@ -13,7 +13,6 @@ from queued.model.new_task import new_task
 from queued.model.reports import ScheduleStatus
 from queued.model.schedule import NewSchedule
 from queued.model.values import check_integer, check_name
-from queued.store import schema
 from queued.store.coordination import schedules, stored_schedules
 from queued.store.queries import schedule_list
 from queued.store.session import Session
@@ -46,14 +45,12 @@ class Schedules:
         self, producer: Producer, configured: Mapping[str, ScheduleSettings] | None
     ) -> None:
         self._producer = producer
-        self._database = producer.database
         self._configured = configured or {}
         self._has_file = configured is not None
 
     def store(self, schedule: NewSchedule, connection: Any) -> None:
         def write(session: Session) -> None:
             self._refuse_configured(session, schedule.name)
-            schema.require_upgraded(self._database, session, "a stored schedule")
             stored_schedules.store(session, schedule)
 
         self._producer.write_on(connection, write)
@@ -62,7 +59,6 @@ class Schedules:
         name = check_name(name, "a schedule's name")
 
         def write(session: Session) -> bool:
-            schema.require_upgraded(self._database, session, "a stored schedule")
             was_stored = stored_schedules.remove(session, name)
             if not was_stored:
                 self._refuse_configured(session, name)
@@ -76,7 +72,6 @@ class Schedules:
         def write(session: Session) -> int | None:
             if name in self._configured:
                 return schedules.run_now(session, name, self._configured[name])
-            schema.require_upgraded(self._database, session, "a stored schedule")
             return stored_schedules.run_now(session, name)
 
         if task_id := self._producer.write(write):
@@ -94,7 +89,6 @@ class Schedules:
             return schedule_list.page(
                 session,
                 self._configured,
-                has_stored=schema.is_upgraded(self._database, session),
                 upcoming=upcoming,
                 search=search,
                 offset=offset,

@@ -17,13 +17,13 @@ from queued.client.queue import Queue
 from queued.config import Config
 from queued.django.host import DjangoHost, PinnedHost
 from queued.django.settings import database_alias, read_config
-from queued.model.errors import SchemaError
 from queued.model.new_task import NewTask
 from queued.store import schema
 from queued.store.backends import django_databases
 from queued.store.database import Database
 from queued.store.external.hosted_database import BorrowedDatabase, HostedDatabase
 from queued.store.session import Session
+from queued.store.tables import CURRENT_VERSION
 from queued.store.tasks import adding
 
 P = ParamSpec("P")
@@ -70,10 +70,11 @@ class _Producer(Producer):
     def ready(self) -> Database:
         if not self.has_tables:
             with self.database.session() as session:
-                if schema.stored_version(self.database, session) is None:
-                    alias = self._host.alias
-                    flag = "" if alias == DEFAULT_DB_ALIAS else f" --database {alias}"
-                    raise SchemaError(f"queued's tables are missing; run `manage.py migrate{flag}`")
+                version = schema.stored_version(self.database, session)
+            if version != CURRENT_VERSION:
+                alias = self._host.alias
+                flag = "" if alias == DEFAULT_DB_ALIAS else f" --database {alias}"
+                raise schema.outdated(self.database, version, f"manage.py migrate{flag}")
             self.has_tables = True
         return self.database
 

@@ -25,22 +25,23 @@ def _create_or_upgrade(alias: str) -> str | None:
     from queued.store import schema
     from queued.store.database import Database
     from queued.store.external.hosted_database import BorrowedDatabase
+    from queued.store.tables import CURRENT_VERSION
 
     config = read_config()
     database: Database = BorrowedDatabase(DjangoHost(alias), config.url, config.schema_name)
     with database.session() as session:
         version = schema.stored_version(database, session)
-    if version == schema.CURRENT_VERSION:
+    if version == CURRENT_VERSION:
         return None
     if database.backend.capabilities.is_file:
         # On Django's connection, since the database may be in memory. Ours would also turn the
         # write-ahead log on, which Django leaves out when it copies a file for parallel tests.
         with database.transaction() as session:
-            schema.ensure_tables_within(database, session, create=True)
+            schema.ensure_tables_within(database, session)
     else:
         database = Database(config.url, config.schema_name, notify=False)
     with contextlib.closing(database):
-        schema.ensure_tables(database, create=True, upgrade=True)
+        schema.ensure_tables(database)
     return f"{'Upgraded' if version else 'Created'} queued's tables."
 
 

@@ -47,6 +47,10 @@ class SchemaError(QueuedError):
     """The tables are missing, of another version, or not queued's."""
 
 
+class OlderProcessorRunning(SchemaError):
+    """The tables cannot be upgraded, because a processor of an older release holds a lease."""
+
+
 class LeaseLost(QueuedError):
     """Another processor took over, so what this one writes is refused."""
 

@@ -12,7 +12,7 @@ from queued.logs import make_logger
 from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.checkpoints import Answer, Verdict
-from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused, SchemaError
+from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused
 from queued.model.requests import CheckpointRequest, Request
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
@@ -26,7 +26,6 @@ from queued.services.registry import Registry
 from queued.services.runner import Runner, RunResult
 from queued.services.task import Task, context_of
 from queued.services.transactional import run_in_transaction
-from queued.store import schema
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.store.external.hosted_database import HostedDatabase
@@ -44,9 +43,6 @@ class InlineExecutor:
     def __init__(
         self, database: Database, settings: Settings, registry: Registry, *, tracing: bool = False
     ) -> None:
-        if settings.rules.newer_limits:
-            with database.session() as session:
-                schema.require_upgraded(database, session, "`running` or `per` in [limits]")
         # The tasks that have been claimed, and not yet executed.
         self.claimed: dict[Task, LaneClaim] = {}
         # For each task that is running, the cycle that claimed it.
@@ -174,11 +170,10 @@ class InlineExecutor:
         while monotonic() < give_up:
             try:
                 with database.session() as session:
-                    schema.require_upgraded(database, session, "a checkpoint, sleep or wait")
                     database.backend.begin(session, self._lease.transaction_options())
                     (answer,) = checkpoints.answer(session, [call])
                     session.script("COMMIT")
-            except (Refused, SchemaError) as error:
+            except Refused as error:
                 return Verdict.REFUSED, str(error)
             except DatabaseError as error:
                 answer, problem = None, str(error)

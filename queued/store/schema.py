@@ -1,24 +1,22 @@
-"""Creates and upgrades the tables, and tells which version they have.
+"""Checks the version of the tables when a database is opened, and creates or upgrades them.
 
-`queue_version` names the oldest release that can still use the tables, so an upgrade leaves it
-alone. `queue_migrations` records the steps that have run since.
+`queue_version` holds their version, and `queue_migrations` the steps that have run. All other code
+may assume current tables.
 """
 
 import time
 from collections.abc import Iterable
-from weakref import WeakSet
 
 from sqlalchemy import Column, MetaData, Table, Text, select
 
-from queued.model.errors import Conflict, SchemaError
+from queued.formatting import some
+from queued.model.errors import Conflict, OlderProcessorRunning, Refused, SchemaError
 from queued.store.database import Database
-from queued.store.migrations import additions, initial
+from queued.store.migrations import format_0002, format_0003, initial
+from queued.store.migrations.format_0003 import LEASE_GUARD
 from queued.store.migrations.steps import Step, Target
 from queued.store.session import Session
-from queued.store.tables import VERSION_TABLE, migrations
-
-RELEASED_VERSION = "0001"
-CURRENT_VERSION = additions.VERSION
+from queued.store.tables import CURRENT_VERSION, VERSION_TABLE, migrations, processors
 
 # Seconds for which a step is tried again while others hold its locks, and between the attempts.
 _RETRY_FOR = 120.0
@@ -26,96 +24,19 @@ _RETRY_PAUSE = 0.3
 
 _STORED_VERSION = select(Table(VERSION_TABLE, MetaData(), Column("version_num", Text)))
 _STEPS_DONE = select(migrations.c.version, migrations.c.step)
-
-_known_upgraded: WeakSet[Database] = WeakSet()
+_LEASES = select(processors.c.id, processors.c.name, processors.c.expires)
 
 
 def stored_version(database: Database, session: Session) -> str | None:
-    """Return the newest version that the tables have in full, or None if there are none."""
-    if not _has_tables(database, session):
-        return None
-    return RELEASED_VERSION if _pending_steps(database, session) else CURRENT_VERSION
+    """Return the newest version that the tables have in full, or None if there are none.
 
-
-def is_upgraded(database: Database, session: Session) -> bool:
-    """Tell whether all that migration 0002 adds is there. Only a yes is remembered."""
-    if database not in _known_upgraded and not _pending_steps(database, session):
-        _known_upgraded.add(database)
-    return database in _known_upgraded
-
-
-def require_upgraded(database: Database, session: Session, feature: str) -> None:
-    """Raise SchemaError unless the tables are upgraded. `feature` names what needs that."""
-    if not is_upgraded(database, session):
-        raise SchemaError(
-            f"{feature} needs version {CURRENT_VERSION} of queued's tables, and those in "
-            f"{database} are older; run `queue db upgrade`"
-        )
-
-
-def ensure_usable_tables(database: Database, *, create: bool) -> None:
-    """Create the tables if they are missing. Older ones stay as they are, for a client."""
-    with database.session() as session:
-        if _has_tables(database, session):
-            return
-    if not create:
-        raise _outdated(database, None)
-    _create_tables(database)
-
-
-def ensure_tables_within(database: Database, session: Session, *, create: bool) -> None:
-    """Create missing tables in a caller's transaction, which locks the whole database."""
-    if _has_tables(database, session):
-        return
-    if not create:
-        raise _outdated(database, None)
-    target = _target(database)
-    _run(session, initial.statements(target))
-    _run(session, _recorded(additions.steps(target), target))
-
-
-def ensure_tables(database: Database, *, create: bool, upgrade: bool) -> str | None:
-    """Bring the tables up to date, or raise if that is not allowed. Return their former version."""
-    with database.session() as session:
-        version = stored_version(database, session)
-    if version == CURRENT_VERSION:
-        return version
-    if not (upgrade if version else create):
-        raise _outdated(database, version)
-    if version:
-        _upgrade_tables(database)
-    else:
-        _create_tables(database)
-    return version
-
-
-def creation_sql(database: Database) -> str:
-    """Return the script that creates the tables, without connecting to the database."""
-    target = _target(database)
-    added = _recorded(additions.steps(target), target)
-    return (
-        _script(["BEGIN"])
-        + initial.script(target)
-        + _script([*added, *initial.closing(target), "COMMIT"])
-    )
-
-
-def upgrade_sql(database: Database, session: Session) -> str:
-    """Return the script that brings existing tables up to date. It is empty if they are."""
-    target = _target(database)
-    statements: list[str] = []
-    for step in _pending_steps(database, session):
-        statements += ["BEGIN", *target.limit_lock_waits(), *_recorded([step], target), "COMMIT"]
-    return _script(statements)
-
-
-def _has_tables(database: Database, session: Session) -> bool:
-    """Tell whether our tables exist. Raise if they are too new, or if `queue` is not ours."""
+    It raises if they are too new, or if `queue` is not ours.
+    """
     # In this order, tables that a rival creates meanwhile are not taken for someone else's.
     has_queue = database.backend.has_table(session, "queue")
     has_version = database.backend.has_table(session, VERSION_TABLE)
-    version = session.value(_STORED_VERSION) if has_version else None
-    if version and version > RELEASED_VERSION:
+    version: str | None = session.value(_STORED_VERSION) if has_version else None
+    if version and version > CURRENT_VERSION:
         raise SchemaError(
             f"the tables in {database} are of version {version}, which this release of queued "
             "cannot use; upgrade queued"
@@ -127,14 +48,102 @@ def _has_tables(database: Database, session: Session) -> bool:
         raise SchemaError(
             f'{database} has a table "queue" that is not queued\'s, so it is left alone; {remedy}'
         )
-    return bool(version)
+    if version in (None, CURRENT_VERSION):
+        return version
+    # Migration 0002 leaves `queue_version` at 0001.
+    pending = {step.version for step in _pending_steps(database, session)}
+    return version if format_0002.VERSION in pending else format_0002.VERSION
+
+
+def ensure_tables(database: Database, *, migrate: bool = True) -> str | None:
+    """Bring the tables up to date, or raise if that is not allowed. Return their former version."""
+    with database.session() as session:
+        version = stored_version(database, session)
+    if version == CURRENT_VERSION:
+        return version
+    if not migrate:
+        raise outdated(database, version)
+    if version is None:
+        _create_tables(database)
+    _upgrade_tables(database)
+    return version
+
+
+def ensure_tables_within(database: Database, session: Session, *, migrate: bool = True) -> None:
+    """Do as `ensure_tables` in a caller's transaction, which locks the whole database."""
+    version = stored_version(database, session)
+    if version == CURRENT_VERSION:
+        return
+    if not migrate:
+        raise outdated(database, version)
+    target = _target(database)
+    if version is None:
+        _run(session, initial.statements(target))
+    refuse_older_processors(database, session)
+    _run(session, [*_recorded(_pending_steps(database, session), target), *_closing(target)])
+
+
+def outdated(
+    database: Database, version: str | None, command: str = "queue db upgrade"
+) -> SchemaError:
+    """Return the error for tables that are missing or old, and that `command` brings up to date."""
+    state = f"of the older version {version}" if version else "missing"
+    return SchemaError(f"queued's tables in {database} are {state}; run `{command}`")
+
+
+def refuse_older_processors(database: Database, session: Session) -> None:
+    """Raise OlderProcessorRunning if a live lease stands in the way of the upgrade.
+
+    The migration's constraint has the last word, but it cannot name them or see a lease file.
+    """
+    if LEASE_GUARD not in (step.name for step in _pending_steps(database, session)):
+        return
+    now = session.now()
+    names = [
+        f'"{name}"'
+        for processor_id, name, expires in session.rows(_LEASES)
+        if max(expires, database.backend.lease_extended_until(processor_id)) > now
+    ]
+    if names:
+        raise _older_processor_running(database, some(sorted(names)))
+
+
+def creation_sql(database: Database) -> str:
+    """Return the script that creates the tables, without connecting to the database."""
+    target = _target(database)
+    added = _recorded(_all_steps(target), target)
+    return (
+        _script(["BEGIN"]) + initial.script(target) + _script([*added, *_closing(target), "COMMIT"])
+    )
+
+
+def upgrade_sql(database: Database, session: Session) -> str:
+    """Return the script that brings existing tables up to date. It is empty if they are."""
+    if stored_version(database, session) == CURRENT_VERSION:
+        return ""
+    target = _target(database)
+    statements: list[str] = []
+    for step in _pending_steps(database, session):
+        statements += ["BEGIN", *target.limit_lock_waits(), *_recorded([step], target), "COMMIT"]
+    return _script([*statements, *_closing(target)])
+
+
+def _all_steps(target: Target) -> list[Step]:
+    return [*format_0002.steps(target), *format_0003.steps(target)]
 
 
 def _pending_steps(database: Database, session: Session) -> list[Step]:
     has_record = database.backend.has_table(session, migrations.name)
     done = set(map(tuple, session.rows(_STEPS_DONE))) if has_record else set()
-    steps = additions.steps(_target(database))
-    return [step for step in steps if (step.version, step.name) not in done]
+    return [step for step in _all_steps(_target(database)) if (step.version, step.name) not in done]
+
+
+def _closing(target: Target) -> list[str]:
+    """Return the statements that mark the tables as current, once every step has run."""
+    return [
+        f"UPDATE {target.qualified(VERSION_TABLE)} SET version_num = '{CURRENT_VERSION}'",
+        target.insert_once(VERSION_TABLE, version_num=CURRENT_VERSION),
+    ]
 
 
 def _create_tables(database: Database) -> None:
@@ -142,10 +151,10 @@ def _create_tables(database: Database) -> None:
     target = _target(database)
     with database.errors(), database.shared_transaction() as (connection, session):
         database.backend.lock_schema(session)
-        if not _has_tables(database, session):
+        if stored_version(database, session) is None:
             initial.run(target, connection)
-        _run(session, _recorded(_pending_steps(database, session), target))
-        _run(session, initial.closing(target))
+            _run(session, _recorded(_pending_steps(database, session), target))
+            _run(session, _closing(target))
         session.script("COMMIT")
 
 
@@ -163,19 +172,24 @@ def _upgrade_tables(database: Database) -> None:
                     "end it, and run `queue db upgrade` again"
                 ) from None
             time.sleep(_RETRY_PAUSE)
+        except Refused as error:
+            if LEASE_GUARD in str(error):
+                raise _older_processor_running(database, "one has just started") from None
+            raise SchemaError(f"cannot upgrade queued's tables in {error}") from None
 
 
 def _run_next_step(database: Database) -> bool:
-    """Run and record one step, while other upgrades wait. Return False if none was left."""
+    """Run and record one step, while other upgrades wait. Return False once all is done."""
     target = _target(database)
     with database.transaction() as session:
         _run(session, target.limit_lock_waits())
         database.backend.lock_schema(session)
-        pending = _pending_steps(database, session)
-        if not pending:
+        if stored_version(database, session) == CURRENT_VERSION:
             return False
-        _run(session, _recorded(pending[:1], target))
-    return True
+        refuse_older_processors(database, session)
+        pending = _pending_steps(database, session)
+        _run(session, _recorded(pending[:1], target) if pending else _closing(target))
+    return bool(pending)
 
 
 def _target(database: Database) -> Target:
@@ -196,6 +210,8 @@ def _script(statements: Iterable[str]) -> str:
     return "".join(f"{sql};\n\n" for sql in statements)
 
 
-def _outdated(database: Database, version: str | None) -> SchemaError:
-    state = f"of the older version {version}" if version else "missing"
-    return SchemaError(f"queued's tables in {database} are {state}; run `queue db upgrade`")
+def _older_processor_running(database: Database, which: str) -> OlderProcessorRunning:
+    return OlderProcessorRunning(
+        f"queued's tables in {database} cannot be upgraded while a processor of an older release "
+        f"runs ({which}); stop it, or restart it on this release"
+    )

@@ -26,6 +26,7 @@ from queued.model.histogram import BUCKETS
 from queued.store.expressions import Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
+CURRENT_VERSION = "0003"
 # Only where the database has no notifications.
 WAKEUPS_TABLE = "queue_wakeups"
 
@@ -129,6 +130,7 @@ processors = _table(
     started=Instant,
     renewed=Instant,
     expires=Instant,
+    version=Text,  # of the tables that it was written for. Without one, it can have no lease
 )
 # Each processor's last dispatch cycle. A long cycle must not lock the row that holds the lease.
 turns = _table("queue_turns", holder=BigInteger, number=BigInteger)

@@ -11,7 +11,7 @@ from queued.store.database import Database
 @pytest.fixture
 def store(database_url):
     with contextlib.closing(Database(database_url)) as database:
-        schema.ensure_tables(database, create=True, upgrade=True)
+        schema.ensure_tables(database)
         yield database
 
 

@@ -17,7 +17,7 @@ def test_an_interrupted_creation_is_finished_by_the_next_use(project, queue, don
         project.sql(statement)
 
     assert queue.get(queue.add("echo")).status == "Pending"
-    assert project.report("db", "upgrade") == {"from": "0002", "to": "0002"}
+    assert project.report("db", "upgrade") == {"from": "0003", "to": "0003"}
 
 
 def test_the_script_makes_tables_that_need_nothing_more(project):

@@ -51,7 +51,7 @@ HALF_A_SECOND = 0.5
 @pytest.fixture
 def store(database_url):
     with contextlib.closing(Database(database_url)) as database:
-        schema.ensure_tables(database, create=True, upgrade=True)
+        schema.ensure_tables(database)
         yield database
 
 

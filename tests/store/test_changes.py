@@ -10,7 +10,7 @@ from queued import DatabaseError
 from queued.store import schema
 from queued.store.database import Database
 from queued.store.expressions import Instant
-from queued.store.migrations import additions
+from queued.store.migrations import format_0003
 from queued.store.migrations.changes import Kind, add_column, create_index, create_table
 from queued.store.migrations.steps import Step
 
@@ -26,6 +26,7 @@ numbered = Table("queue_numbered", MetaData(), Column("id", BigInteger), Column(
 ADD = insert(notes).values(
     signal=bindparam("signal"), body=bindparam("body"), due=bindparam("due", type_=Instant)
 )
+NOT_FINISHED = "UPDATE queue_version SET version_num = '0001'"
 
 
 def new_steps(target):
@@ -37,9 +38,9 @@ def new_steps(target):
     ]
     index = create_index(target, "queue", "queue_extra", ["extra"], "extra IS NOT NULL")
     return [
-        Step("0002", "test tables", tables),
-        Step("0002", "test column", add_column(target, "queue", "extra", Kind.NAME)),
-        Step("0002", "test index", index),
+        Step("0003", "test tables", tables),
+        Step("0003", "test column", add_column(target, "queue", "extra", Kind.NAME)),
+        Step("0003", "test index", index),
     ]
 
 
@@ -47,10 +48,11 @@ def new_steps(target):
 def store(request, database_url, monkeypatch):
     with contextlib.closing(Database(database_url)) as database:
         if request.param == "upgraded":
-            schema.ensure_tables(database, create=True, upgrade=True)
-        own_steps = additions.steps
-        monkeypatch.setattr(additions, "steps", lambda to: [*own_steps(to), *new_steps(to)])
-        schema.ensure_tables(database, create=True, upgrade=True)
+            schema.ensure_tables(database)
+            database.write(lambda session: session.script(NOT_FINISHED))
+        own_steps = format_0003.steps
+        monkeypatch.setattr(format_0003, "steps", lambda to: [*own_steps(to), *new_steps(to)])
+        schema.ensure_tables(database)
         yield database
 
 
@@ -72,6 +74,7 @@ def test_names_are_exact_text_is_long_and_times_are_right(store):
 def test_a_step_that_committed_but_was_not_recorded_can_be_run_again(store):
     with store.transaction() as session:
         session.script("DELETE FROM queue_migrations")
+        session.script(NOT_FINISHED)
 
-    assert schema.ensure_tables(store, create=True, upgrade=True) == "0001"
-    assert schema.ensure_tables(store, create=True, upgrade=True) == schema.CURRENT_VERSION
+    assert schema.ensure_tables(store) == "0001"
+    assert schema.ensure_tables(store) == schema.CURRENT_VERSION

@@ -22,7 +22,7 @@ def test_events_keep_their_order_and_their_text(database_url):
     ]
 
     with contextlib.closing(Database(database_url)) as database:
-        schema.ensure_tables(database, create=True, upgrade=True)
+        schema.ensure_tables(database)
         with database.transaction() as session:
             outbox.add_events(session, iter(events), 0.5)
             stored = outbox.oldest(session, 2000)

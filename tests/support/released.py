@@ -1,4 +1,4 @@
-"""Installs the released code, or any other checkout, so that it can run beside this code.
+"""Installs an earlier release, or any other checkout, so that tests and benchmarks can run it.
 
 Each gets a bare virtual environment that borrows the present one's dependencies. Workers are
 started with their processor's Python, so they run the same code as it does.
@@ -21,7 +21,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-RELEASE = "661afd3"
+# The commit of each release.
+RELEASES = {"0.1.0": "661afd3", "0.2.0": "02d0dc4"}
 REPOSITORY = Path(__file__).parents[2]
 CACHE = REPOSITORY / ".release_cache"
 
@@ -52,9 +53,10 @@ class Installation:
 
 
 @functools.cache
-def released() -> Installation:
-    """The release, taken from this repository's history."""
-    return _install(RELEASE, _extract_release)
+def released(number: str) -> Installation:
+    """The release with this number, taken from this repository's history."""
+    commit = RELEASES[number]
+    return _install(commit, functools.partial(_extract_commit, commit))
 
 
 def install_checkout(checkout: Path) -> Installation:
@@ -63,12 +65,12 @@ def install_checkout(checkout: Path) -> Installation:
     return _install(str(package), lambda target: target.symlink_to(package))
 
 
-def _extract_release(package: Path) -> None:
-    command = ["git", "archive", "--format=zip", f"{RELEASE}:queued"]
+def _extract_commit(commit: str, package: Path) -> None:
+    command = ["git", "archive", "--format=zip", f"{commit}:queued"]
     archive = subprocess.run(command, cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         raise RuntimeError(
-            f"cannot read commit {RELEASE}: {archive.stderr.decode().strip()}; "
+            f"cannot read commit {commit}: {archive.stderr.decode().strip()}; "
             "in a shallow clone, run `git fetch --unshallow`"
         )
     zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(package)

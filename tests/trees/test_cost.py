@@ -22,7 +22,7 @@ ROWS_READ = (
 @pytest.fixture
 def store(database_url):
     with contextlib.closing(Database(database_url)) as database:
-        schema.ensure_tables(database, create=True, upgrade=True)
+        schema.ensure_tables(database)
         yield database
 
 

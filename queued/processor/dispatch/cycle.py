@@ -22,7 +22,6 @@ from queued.processor.dispatch.scheduler import Scheduled, Scheduler
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.processor.results import Unstored
-from queued.store import schema
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import processors
 from queued.store.coordination.processors import QueueSnapshot
@@ -77,9 +76,6 @@ class Dispatcher:
         # The lanes as of the last commit, and the number of the latest cycle.
         self._lanes = OwnedLanes(lease.id)
         self._cycle = 0
-        # Older tables are looked at again once per poll_interval, and not in every cycle.
-        self._is_upgraded = False
-        self._check_version_at = 0.0
         self._connection_lost = False
         # A cycle whose COMMIT was sent, and not answered.
         self._in_doubt: tuple[CycleResult, OwnedLanes] | None = None
@@ -214,15 +210,10 @@ class Dispatcher:
         """Begin the transaction, and write the cycle's number. A takeover raises LeaseLost."""
         backend = self._database.backend
         self._cycle += 1
-        if not self._is_upgraded and self._check_version_at <= monotonic():
-            self._is_upgraded = schema.is_upgraded(self._database, session)
-            self._check_version_at = monotonic() + request.settings.processor.poll_interval
         began = monotonic()
         backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request)
-        snapshot = processors.open_cycle(
-            session, self._lease.id, self._cycle, upgraded=self._is_upgraded
-        )
+        snapshot = processors.open_cycle(session, self._lease.id, self._cycle)
         answered = monotonic()
         may_park = self._no_parking_until <= answered
         transaction = Transaction(session, backend, self._rules, snapshot.now, may_park=may_park)

@@ -52,8 +52,7 @@ class RateLimiter:
         if rules is not self._rules:  # A reload may have raised a limit, or removed it.
             self._rules = rules
             waiters.open_all()
-            # Only a daemon is sure to have upgraded tables, if no limit needs them.
-            self._delete_at = 0 if request.settings.is_daemon or rules.newer_limits else inf
+            self._delete_at = 0
         elif request.skip_delay:
             waiters.open_all()
         owned.match_permits_to_rules(transaction)

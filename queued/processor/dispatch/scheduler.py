@@ -59,8 +59,6 @@ class Scheduler:
         self._next_ticks: dict[str, float] = {}
         # Whether the stored schedules are known to agree with the settings and the next ticks.
         self._is_in_step = False
-        # Whether a snapshot has shown any. Until then, the tables may be too old to have them.
-        self._has_stored_schedules = False
         self._review_at = 0.0
         self._review_cursor = ""
         self._has_reviewed_all = False
@@ -73,7 +71,7 @@ class Scheduler:
         """Fire those of these schedules that are due."""
         known = self._settings.schedules if self._settings else {}
         session, now = transaction.session, transaction.now
-        stored = set(names) - known.keys() if self._has_stored_schedules else ()
+        stored = set(names) - known.keys()
         due = stored_schedules.lock_if_due(session, now, stored) if stored else []
         return stored_schedules.fire(session, due, now, known) | {
             name: schedules.fire_if_due(
@@ -186,7 +184,6 @@ class Scheduler:
     ) -> tuple[dict[str, Tick], float]:
         """Fire one batch of the stored schedules. Returns their ticks, and when to go on."""
         session, now, stalled = transaction.session, transaction.now, self._stalls.schedules
-        self._has_stored_schedules = True
         if next_tick > now:
             return {}, next_tick
         due = stored_schedules.lock_due(session, now, stalled)

@@ -61,7 +61,7 @@ class LeaseRenewer:
     def _register(self) -> Lease:
         if not self._has_registered:
             database = self._heartbeat.connection.database
-            schema.ensure_tables(database, create=self._auto_migrate, upgrade=self._auto_migrate)
+            schema.ensure_tables(database, migrate=self._auto_migrate)
         token = new_token()
         # The token is written down first: a registration whose reply is lost may have stored it.
         dead_tokens = self._lock.add_token(token)

@@ -15,7 +15,7 @@ from queued.model.outage import LogThrottle
 from queued.model.overview import OTHER
 from queued.model.rules import Rules
 from queued.processor.dispatch.messages import CycleResult
-from queued.store import activity, schema, timings
+from queued.store import activity, timings
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 
@@ -96,7 +96,7 @@ class MetricsBuffer:
         try:
             with connection.transaction(options) as session:
                 activity.add(session, by_pattern)
-                if by_service and schema.is_upgraded(connection.database, session):
+                if by_service:
                     timings.add(session, by_service)
         except Refused as error:
             if self._warnings.allows("refused"):

@@ -36,7 +36,7 @@ _DELETE = delete(hints).where(_IDS)
 
 def add(session: Session, rules: Rules, categories: Collection[str]) -> None:
     """Store a hint about these categories, if there are limits for any to wait for."""
-    if categories and rules.has_limits and _has_table(session):
+    if categories and rules.has_limits:
         names = json.dumps(list(islice(categories, _MOST_CATEGORIES)))
         session.post(_ADD, names=names)
 
@@ -53,7 +53,7 @@ def add_resumed(session: Session, rules: Rules, patterns: Collection[str]) -> No
 
 def delete_old(session: Session, now: float) -> None:
     """Delete the hints that every processor has had time to read. It waits for no lock."""
-    old = session.values(_OLD, now=now - _KEPT_SECONDS) if _has_table(session) else []
+    old = session.values(_OLD, now=now - _KEPT_SECONDS)
     if old and (locked := session.values(_LOCK, ids=json_list(old))):
         session.post(_DELETE, ids=json_list(locked))
 
@@ -62,15 +62,11 @@ class HintReader:
     """Reads each hint once, although their ids become visible out of order."""
 
     def __init__(self) -> None:
-        self._has_table = False
         self._newest = 0
         self._missing: list[int] = []
 
     def read(self, session: Session) -> list[str]:
         """Return the categories of the hints that have come since the last call."""
-        self._has_table = self._has_table or _has_table(session)
-        if not self._has_table:
-            return []
         rows = session.rows(_UNREAD, newest=self._newest, ids=json_list(self._missing))
         found: dict[int, str] = dict(rows)
         newest = max([self._newest, *found])
@@ -78,7 +74,3 @@ class HintReader:
         missing = [each for each in (*self._missing, *passed) if each not in found]
         self._newest, self._missing = newest, missing[-_MOST_MISSING:]
         return [name for names in found.values() for name in json.loads(names)]
-
-
-def _has_table(session: Session) -> bool:
-    return session.backend.has_table(session, hints.name)

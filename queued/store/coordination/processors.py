@@ -17,7 +17,17 @@ from queued.store.coordination import hints, problems, reloads
 from queued.store.expressions import clock, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
-from queued.store.tables import flag, lanes, pauses, processors, q, signals, stored_schedules, turns
+from queued.store.tables import (
+    CURRENT_VERSION,
+    flag,
+    lanes,
+    pauses,
+    processors,
+    q,
+    signals,
+    stored_schedules,
+    turns,
+)
 from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.timers import HAS_DEADLINE
 from queued.store.transaction import Transaction
@@ -55,7 +65,9 @@ _LEASE = {
     "expires": to_instant(to_epoch(clock()) + bindparam("lease", type_=Double)),
 }
 _DESCRIPTION: dict[str, Any] = {name: bindparam(name) for name in (*ProcessorInfo._fields, "rules")}
-_REGISTER = insert(processors).values(**_DESCRIPTION, **_LEASE, started=clock())
+_REGISTER = insert(processors).values(
+    **_DESCRIPTION, **_LEASE, started=clock(), version=CURRENT_VERSION
+)
 _FIRST_CYCLE = insert(turns).values(holder=PROCESSOR, number=0)
 _RENEW = update(processors).where(processors.c.id == PROCESSOR).values(_LEASE)
 _DESCRIBE = update(processors).where(processors.c.id == PROCESSOR).values(_DESCRIPTION)
@@ -182,10 +194,9 @@ class QueueSnapshot(NamedTuple):
     stopping: object
     paused: object
     parked: object
-    # The rest needs upgraded tables.
-    new_signals: object = None
+    new_signals: object
     # The earliest tick of any stored schedule.
-    next_tick: float | None = None
+    next_tick: float | None
 
 
 def _first(column: Any, *conditions: Any) -> Any:
@@ -194,6 +205,7 @@ def _first(column: Any, *conditions: Any) -> Any:
 
 
 _OPEN = update(turns).where(turns.c.holder == PROCESSOR).values(number=bindparam("number"))
+_NEW_SIGNAL = select(signals.c.id).where(signals.c.delivered.is_(None))
 _SNAPSHOT = (
     to_epoch(clock()),
     to_epoch(_first(q.run_at, q.run_at.is_not(None))),
@@ -202,10 +214,6 @@ _SNAPSHOT = (
     _first(q.holder, flag(q.stopping)),
     _first(pauses.c.pattern),
     _first(q.run_category, flag(q.parked)),
-)
-_NEW_SIGNAL = select(signals.c.id).where(signals.c.delivered.is_(None))
-_UPGRADED_SNAPSHOT = (
-    *_SNAPSHOT,
     _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
     to_epoch(_first(stored_schedules.c.next_at)),
 )
@@ -217,17 +225,13 @@ _TAKEN_OVER = (
 )
 
 
-def open_cycle(
-    session: Session, processor_id: int, number: int, *, upgraded: bool = False
-) -> QueueSnapshot:
+def open_cycle(session: Session, processor_id: int, number: int) -> QueueSnapshot:
     """Fence a dispatch cycle: lock the processor's row in `queue_turns`, or raise LeaseLost.
 
-    A takeover deletes that row, so no write of the cycle can come after a takeover. `upgraded` says
-    whether the tables are new enough for signals and stored schedules.
+    A takeover deletes that row, so no write of the cycle can come after a takeover.
     """
-    columns = _UPGRADED_SNAPSHOT if upgraded else _SNAPSHOT
     if rows := session.backend.update_returning(
-        session, _OPEN, columns, processor=processor_id, number=number
+        session, _OPEN, _SNAPSHOT, processor=processor_id, number=number
     ):
         return QueueSnapshot(*rows[0])
     raise LeaseLost(_TAKEN_OVER)

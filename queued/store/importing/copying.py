@@ -78,18 +78,18 @@ class ImportReport:
 def import_table(
     database: Database, source: SourceTable, rules: Rules, *, create: bool, dry_run: bool
 ) -> ImportReport:
-    """Check every row, and then copy all or nothing. `create` allows creating our tables."""
+    """Check every row, and then copy all or nothing. `create` allows migrating our tables."""
     with database.session() as session:
         _refuse_own_place(database, session, source)
         source.check_ids(session)
-        has_record = schema.stored_version(database, session) == schema.CURRENT_VERSION
+        has_record = database.backend.has_table(session, imports.name)
         # This takes no lock, so a table with a bad row costs the running queue nothing.
         check = _Scan(session, source, has_record=has_record)
         for _ in check.groups():
             pass
     if dry_run:
         return check.report
-    schema.ensure_tables(database, create=create, upgrade=False)
+    schema.ensure_tables(database, migrate=create)
     with database.transaction() as session:
         database.backend.lock_name(session, "import")
         scan = _Scan(session, source, has_record=True)

@@ -1,5 +1,5 @@
 """Defines the tables, in the SQL of each database.
 
-Migration 0001 creates the released tables, through Alembic. Migration 0002 only adds to them, in
-steps that are safe while the tables are in use.
+Migration 0001 creates the tables of release 0.1.0, and 0002 adds those of 0.2.0. What they produce
+never changes. New steps go into `format_0003`.
 """

@@ -78,6 +78,27 @@ def add_column(target: Target, table: str, name: str, kind: Kind) -> list[str]:
     return [f"ALTER TABLE {target.qualified(table)} ADD COLUMN {repeatable}{column}"]
 
 
+def unless_column_exists(target: Target, table: str, column: str, statement: str) -> list[str]:
+    """Make an ALTER TABLE repeatable that adds this column, whatever else it changes.
+
+    Only MySQL needs that, since the statement commits there before its step is recorded.
+    """
+    if not target.is_mysql:
+        return [statement]
+    schema = f"'{target.schema}'" if target.schema else "DATABASE()"
+    exists = (
+        "SELECT 1 FROM information_schema.columns"
+        f" WHERE table_schema = {schema} AND table_name = '{table}' AND column_name = '{column}'"
+    )
+    quoted = statement.replace("'", "''")
+    return [
+        f"SET @queue_change = IF(EXISTS ({exists}), 'DO 0', '{quoted}')",
+        "PREPARE queue_change FROM @queue_change",
+        "EXECUTE queue_change",
+        "DEALLOCATE PREPARE queue_change",
+    ]
+
+
 def create_index(
     target: Target, table: str, name: str, columns: Sequence[str], where: str | None = None
 ) -> list[str]:

@@ -9,7 +9,6 @@ from sqlalchemy import Connection
 
 from queued.store.migrations import mysql
 from queued.store.migrations.steps import Target
-from queued.store.tables import VERSION_TABLE
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -37,11 +36,6 @@ def script(target: Target) -> str:
     config.output_buffer = output
     command.upgrade(config, "head", sql=True)
     return output.getvalue()
-
-
-def closing(target: Target) -> list[str]:
-    """Return the statement that marks new tables as whole, where creating them is not atomic."""
-    return [target.insert_once(VERSION_TABLE, version_num="0001")] if target.is_mysql else []
 
 
 def statements(target: Target) -> list[str]:

@@ -22,6 +22,13 @@ class Target(NamedTuple):
     def is_mysql(self) -> bool:
         return self.dialect == "mysql"
 
+    @property
+    def now(self) -> str:
+        """Return the SQL for the present instant, as the tables store one."""
+        if self.is_mysql:
+            return "UTC_TIMESTAMP(6)"
+        return "clock_timestamp()" if self.is_postgres else "strftime('%Y-%m-%d %H:%M:%f', 'now')"
+
     def quoted(self, name: str) -> str:
         return f"`{name}`" if self.is_mysql else f'"{name}"'
 

@@ -35,7 +35,6 @@ def page(
     session: Session,
     configured: Mapping[str, ScheduleSettings],
     *,
-    has_stored: bool,
     upcoming: int,
     search: str | None,
     offset: int,
@@ -45,7 +44,7 @@ def page(
     limit = MAX_INTEGER if limit is None else limit
     names = [name for name, each in configured.items() if _matches(search or "", name, each)]
     rows = [schedules.describe(session, name, configured[name]) for name in names[offset:][:limit]]
-    if has_stored and len(rows) < limit:
+    if len(rows) < limit:
         rest = {"offset": max(0, offset - len(names)), "limit": limit - len(rows)}
         found = session.mappings(_stored_matching(search) if search else _ALL, **rest)
         rows += (row | {"stored": True} for row in found)

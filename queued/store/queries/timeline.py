@@ -15,7 +15,7 @@ from queued.model.values import load_json
 from queued.store.expressions import byte_length
 from queued.store.session import Row, Session
 from queued.store.tables import checkpoints
-from queued.store.tasks.checkpoints import ROUNDING, has_tables
+from queued.store.tasks.checkpoints import ROUNDING
 
 _LARGEST_SHOWN = 64 * 1024
 
@@ -34,7 +34,7 @@ _ALL = (
 
 def read(session: Session, task_id: int) -> list[Checkpoint]:
     """List what a task has recorded, oldest first."""
-    rows = session.rows(_ALL, task=task_id) if has_tables(session) else []
+    rows = session.rows(_ALL, task=task_id)
     return [_checkpoint(row) for row in rows]
 
 

@@ -56,11 +56,6 @@ _DELETE = delete(checkpoints).where(_OF_TASKS)
 ROUNDING = 0.002
 
 
-def has_tables(session: Session) -> bool:
-    """Tell whether the tables for checkpoints and signals exist. Older tables lack them."""
-    return session.backend.has_table(session, checkpoints.name)
-
-
 def writes(calls: Collection[Call]) -> bool:
     return any(type(call.request) is not ReadCheckpoints for call in calls)
 
@@ -105,13 +100,12 @@ def answer(session: Session, calls: Sequence[Call]) -> list[Answer | None]:
 
 def skip_waiting(session: Session, ids: Collection[int], until: float, now: float) -> None:
     """Bring forward the tasks' sleeps and timeouts that end by `until`. This is for tests."""
-    if has_tables(session):
-        session.run(_SKIP, ids=json_list(ids), limit=until + ROUNDING, now=now - ROUNDING)
+    session.run(_SKIP, ids=json_list(ids), limit=until + ROUNDING, now=now - ROUNDING)
 
 
 def drop(session: Session, ids: Collection[int]) -> None:
     """Delete all that these locked tasks have recorded."""
-    if ids and has_tables(session):
+    if ids:
         session.run(_DELETE, ids=json_list(ids))
 
 

@@ -22,7 +22,6 @@ from queued.model.reports import Edits, OldPayload
 from queued.model.selection import Selection
 from queued.model.times import from_epoch
 from queued.model.values import as_text, load_object
-from queued.store import schema
 from queued.store.database import Database
 from queued.store.expressions import byte_length, clock, in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
@@ -79,7 +78,6 @@ def apply(
     result = Edits()
     with Spool[_Chunk]() as spool:
         with nullcontext(within) if within else database.session() as session:
-            schema.require_upgraded(database, session, "editing a payload")
             if unknown := selection.ids and search.missing(session, selection.ids):
                 raise TaskNotFound(unknown[0])
             for chunk in _plan(session, selection, rewrite, result):
@@ -102,7 +100,7 @@ def checksum(stored: str | bytes | None) -> str:
 def old_payloads(session: Session, task_id: int) -> list[OldPayload]:
     """List the payloads that a task had before each of its edits, oldest first."""
     found = []
-    for edited, stored in session.rows(_OLD_PAYLOADS, task=task_id) if _has_table(session) else ():
+    for edited, stored in session.rows(_OLD_PAYLOADS, task=task_id):
         try:
             payload: object = load_object(as_text(stored), "payload")
         except InvalidInput:
@@ -113,7 +111,7 @@ def old_payloads(session: Session, task_id: int) -> list[OldPayload]:
 
 def drop(session: Session, ids: list[int]) -> None:
     """Delete the old payloads of tasks that are being deleted."""
-    if ids and _has_table(session):
+    if ids:
         session.run(_DELETE_OLD, ids=json_list(ids))
 
 
@@ -188,7 +186,3 @@ def _store(session: Session, chunk: _Chunk) -> list[int]:
         session.run(_KEEP_OLD, ids=json_list(new))
         session.backend.update_each(session, _REPLACE, q.payload, new)
     return list(new)
-
-
-def _has_table(session: Session) -> bool:
-    return session.backend.has_table(session, edits.name)

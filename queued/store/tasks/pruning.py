@@ -237,8 +237,7 @@ def _delete_free_keys(database: Database) -> Iterator[int]:
 
 
 def _delete_signals(database: Database, cutoff: float) -> Iterator[int]:
-    with database.session() as session:
-        cursor = 0 if checkpoints.has_tables(session) else None
+    cursor: int | None = 0
     while cursor is not None:
         cursor = database.write(partial(signals.delete_old, cutoff=cutoff, cursor=cursor))
         if cursor is not None:

@@ -23,7 +23,6 @@ from queued.store.signals import SIZE, checked_value, value_of
 from queued.store.statements import INLINE_BYTES, locked_by_others
 from queued.store.tables import NOW, checkpoints, signals
 from queued.store.tasks import transitions
-from queued.store.tasks.checkpoints import has_tables
 from queued.store.transaction import Transaction
 
 _SIGNALS_AT_ONCE = 200
@@ -106,7 +105,7 @@ def deliver(transaction: Transaction, skipped: Set[int]) -> Delivery:
 
 def signalled_tasks(session: Session) -> set[int]:
     """Return the tasks that `deliver` would wake next."""
-    ids = session.values(_UNDELIVERED) if has_tables(session) else []
+    ids = session.values(_UNDELIVERED)
     return {task_id for *_, task_id in session.rows(_WAITS, ids=json_list(ids))} if ids else set()
 
 

@@ -1,9 +1,4 @@
-"""Defines migration 0002, which holds all that has been added since release 661afd3.
-
-That release must keep working on the result, so a step may only add a table, a nullable column or
-an index. It must neither rewrite nor index `queue`, which would block producers. `changes` spells
-each kind of step for every database.
-"""
+"""Defines migration 0002, which release 0.2.0 added. What it produces never changes."""
 
 from queued.store.migrations.changes import Kind, add_column, create_index, create_table
 from queued.store.migrations.steps import Step, Target
