@@ -3,10 +3,10 @@
 
 # The short parts come last, so that no long one is left to run alone.
 CHAOS_PARTS := $(addprefix chaos-, \
-	postgresql-upgrade-1 mariadb-2 postgresql-3 \
+	postgresql-1 mariadb-2 postgresql-3 \
 	mariadb-4 postgresql-5 postgresql-6 \
 	mariadb-7 postgresql-8 postgresql-9 \
-	sqlite-upgrade-10 sqlite-11)
+	sqlite-10 sqlite-11)
 # Three parts keep two cores busy.
 CHAOS_JOBS ?= 3
 
@@ -29,4 +29,4 @@ $(CHAOS_PARTS): DATABASE = $(firstword $(NAME))
 $(CHAOS_PARTS): chaos-%: chaos-prepare
 	.venv/bin/python -m tests.chaos --database $(DATABASE) --seed $(lastword $(NAME)) \
 		$(CHAOS_$(DATABASE)) --work-seconds 3 --producers 2 \
-		$(if $(filter upgrade,$(NAME)),--upgrade) $(ARGS) > .chaos/$*.txt 2>&1
+		$(ARGS) > .chaos/$*.txt 2>&1

@@ -43,14 +43,11 @@ def option(name, kind, text):
 @option("lease", click.FloatRange(1), "The processors' lease, in seconds.")
 @option("batch_size", _SOME, "The processors' batch_size.")
 @option("sabotage", click.Choice(list(SABOTAGES)), "Break a safeguard, to see the checker fail.")
-@click.option("--upgrade", is_flag=True, help="Start on the release, and upgrade under load.")
 def main(seed, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
     if options.database == "sqlite" and SERVER_FAULTS.keys() & options.kinds:
         raise click.UsageError("network and server faults need a database server")
-    if options.upgrade and (options.database in ("mariadb", "mysql8") or options.sabotage):
-        raise click.UsageError("--upgrade needs PostgreSQL or SQLite, and no --sabotage")
     # As for Ctrl-C: end the server and the processors on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))

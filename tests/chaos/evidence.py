@@ -65,9 +65,6 @@ class Evidence:
     ticks: list[tuple[str, str, int]] = field(default_factory=list)
     # Processors that lost outcomes: killed, taken over, or stopped during an outage.
     lost_outcomes: set[int] = field(default_factory=set)
-    # In a run with an upgrade: the processors that ran the release, and the faults until its end.
-    released_processors: set[int] = field(default_factory=set)
-    faults_in_upgrade: int = 0
     events: Counter = field(default_factory=Counter)
     process_errors: list[str] = field(default_factory=list)
 

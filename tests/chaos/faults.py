@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from collections import Counter
-from itertools import islice
 
 import psutil
 
@@ -44,8 +43,6 @@ class Faults:
 
     def __init__(self, random, kinds, count, hosts, server, lease):
         self.struck = Counter()
-        # While this is set, no freeze lasts for more than a quarter of a lease.
-        self.keeps_freezes_short = False
         self._random, self._hosts, self._server, self._lease = random, hosts, server, lease
         # Whatever is broken now, with the thread that is going to repair it.
         self._mending = {}
@@ -58,8 +55,7 @@ class Faults:
         """The first fault to come that finds something to strike now."""
         hosts = self._random.sample(self._hosts, len(self._hosts))
         chance = self._random.random()
-        postponed = "freeze_past_lease" if self.keeps_freezes_short else None
-        for kind in islice((kind for kind in self._to_come if kind != postponed), _LOOK_AHEAD):
+        for kind in self._to_come[:_LOOK_AHEAD]:
             if any(getattr(self, kind)(host, chance) for host in hosts):
                 self._to_come.remove(kind)
                 self.struck[kind] += 1
@@ -91,8 +87,7 @@ class Faults:
         return ready
 
     def freeze(self, host, chance):
-        leases = min(chance**3, 0.25) if self.keeps_freezes_short else chance**3
-        return host.ready and self._break(host, host.freeze, host.thaw, leases)
+        return host.ready and self._break(host, host.freeze, host.thaw, chance**3)
 
     def freeze_past_lease(self, host, chance):
         return host.ready and self._break(host, host.freeze, host.thaw, 1.5 + chance / 2)

@@ -3,12 +3,12 @@
 import signal
 import sys
 
+from tests.support.project import QUEUE
+
 
 class Host:
-    def __init__(self, project, name, proxy, sabotage, program):
+    def __init__(self, project, name, proxy, sabotage):
         self.name, self.proxy = name, proxy
-        # The `queue` command of the next start.
-        self.program = program
         # Every process that it has run, and those that were told to end, with the signal.
         self.processes = []
         self.ended = {}
@@ -30,7 +30,7 @@ class Host:
         return self._ready and not is_ending and not self.frozen
 
     def start(self):
-        command = [self.program]
+        command = [QUEUE]
         if self._sabotage:
             command = [sys.executable, "-m", "tests.chaos.sabotage", self._sabotage]
         command += ["--database-url", self.proxy.url if self.proxy else self._project.database_url]

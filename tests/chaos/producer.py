@@ -1,7 +1,6 @@
-"""One producer process: adds its share of the tasks at an even pace. It runs on the release too."""
+"""One producer process: adds its share of the tasks at an even pace."""
 
 import json
-import os
 import sys
 import time
 from random import Random
@@ -14,10 +13,7 @@ from tests.chaos.tenants import Debouncer
 from tests.chaos.workload import WORKLOADS, family, lengthen
 
 
-def produce(
-    url, name, seed, workload, tasks, work_seconds, seconds, lease, debounces, sabotage, until_file
-):
-    """With `until_file`, it keeps up the pace until that file exists, whatever it has added."""
+def produce(url, name, seed, workload, tasks, work_seconds, seconds, lease, debounces, sabotage):
     random, queue = Random(f"{seed} {name}"), Queue(url)
     sender = Sender(queue)
     if sabotage in PRODUCER_SABOTAGES:
@@ -28,7 +24,7 @@ def produce(
     if debounces:
         debouncer.start()
     began, added, number = time.monotonic(), 0, 0
-    while not os.path.exists(until_file) if until_file else added < tasks:
+    while added < tasks:
         time.sleep(max(0, began + seconds * added / tasks - time.monotonic()))
         number += 1
         call = f"{name}.{number}"

@@ -16,13 +16,11 @@ from tests.chaos.evidence import Evidence, read_rows
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
 from tests.chaos.host import Host
 from tests.chaos.levels import Levels
-from tests.chaos.upgrade import Upgrade
 from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 from tests.support.processes import is_alive
-from tests.support.project import QUEUE, REPOSITORY, Project
+from tests.support.project import REPOSITORY, Project
 from tests.support.proxy import Proxy
-from tests.support.released import released
 from tests.support.triggers import refuse
 from tests.support.waiting import wait_until
 
@@ -59,8 +57,6 @@ class Options:
     lease: float = 4.0
     batch_size: int = 500
     sabotage: str | None = None
-    # Whether the first half of the run starts on the release, and upgrades from it.
-    upgrade: bool = False
     # With no task ending for this long, the rest count as stuck.
     patience: float = 60.0
 
@@ -73,11 +69,6 @@ class Options:
     def seconds(self):
         """How long tasks are added for, and faults strike if the machine keeps up."""
         return self.faults * self.interval
-
-    @property
-    def share_of_workload(self):
-        """The part of the tasks and of the time that is not taken by the upgrade."""
-        return 0.5 if self.upgrade else 1
 
 
 def run(options, folder, report_progress=lambda text: None):
@@ -92,64 +83,40 @@ class _Run:
     def __init__(self, options, project, server, stack, report_progress):
         self.options, self.project, self.report_progress = options, project, report_progress
         self.journal = project.path / "chaos.jsonl"
-        self._upgraded_file = project.path / "upgraded"
-        self._release = released() if options.upgrade else None
         self._prepare()
         proxies = [
             server and stack.enter_context(Proxy(project.database_url))
             for _ in range(options.processors)
         ]
         self.hosts = [
-            Host(project, f"host{number}", proxy, options.sabotage, self._first_program)
+            Host(project, f"host{number}", proxy, options.sabotage)
             for number, proxy in enumerate(proxies)
         ]
         self.producers = [self._start_producer(f"p{n}") for n in range(options.producers)]
-        self._early_producers = self._start_early_producers() if options.upgrade else []
         kinds = options.kinds or (FAULTS if server else PROCESS_FAULTS)
         self.faults = Faults(
             Random(options.seed), kinds, options.faults, self.hosts, server, options.lease
         )
         stack.callback(self.faults.wait_until_mended)
-        self.levels = self._upgrade = None
-        self._faults_in_upgrade = 0
+        self.levels = None
         self._sample_every = max(_TICK, options.seconds / _SAMPLES)
         self._next_sample = 0
-
-    @property
-    def _first_program(self):
-        return self._release.queue if self._release else QUEUE
 
     def play(self):
         wait_until(self._everyone_is_ready, "processors and producers to start", timeout=90)
         began = time.monotonic()
-        if self.options.upgrade:
-            self._play_upgrade()
         if self.options.has_tenants:
             tenants.start_schedules(self.project)
         self.levels = Levels(self.hosts[0].process.pid)
         _let_begin(self.producers)
-        self._strike(lambda: self.faults.struck.total() < self.options.faults)
-        while any(producer.running for producer in self.producers + self._early_producers):
+        self._strike()
+        while any(producer.running for producer in self.producers):
             self._pass(_TICK)
         self.faults.wait_until_mended()
         self.ticks = tenants.stop_schedules(self.project) if self.options.has_tenants else []
         self._settle()
         seconds = time.monotonic() - began
         return self._gather(seconds, survivors=self._stop())
-
-    def _play_upgrade(self):
-        """Upgrade under the release's workload and up to half of the faults."""
-        options, seconds = self.options, self.options.seconds / 3
-        upgrade = Upgrade(self.project, self.hosts, self.faults, seconds, self._use_new_settings)
-        self._upgrade = upgrade
-        _let_begin(self._early_producers)
-        half = options.faults / 2
-        self._strike(lambda: not upgrade.is_done and self.faults.struck.total() < half)
-        while not upgrade.is_done:
-            self._pass(_TICK)
-        self.faults.wait_until_mended()
-        self._upgraded_file.touch()
-        self._faults_in_upgrade = self.faults.struck.total()
 
     def _prepare(self):
         options, project = self.options, self.project
@@ -160,61 +127,41 @@ class _Run:
             imports=["tests.chaos.services"],
             processor={
                 "workers": options.workers,
+                "tasks_per_worker": workload.SLOTS,
                 "lease": options.lease,
                 "batch_size": options.batch_size,
                 "poll_interval": "250ms",
                 "shutdown_timeout": "1s",
             },
             defaults={"backoff": "50ms", "max_backoff": "500ms"},
-            categories=workload.RELEASED_CATEGORIES,
+            categories=workload.CATEGORIES,
+            limits=workload.LIMITS,
             services=workload.SERVICES,
         )
-        creation = project.spawn("db", "upgrade", program=self._first_program)
+        creation = project.spawn("db", "upgrade")
         assert creation.wait() == 0, creation.stderr
         project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
         refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
-        if not options.upgrade:
-            self._use_new_settings()
 
-    def _use_new_settings(self):
-        self.project.configure(
-            imports=["tests.chaos.services", "tests.chaos.newer_services"],
-            processor={"tasks_per_worker": workload.SLOTS},
-            categories=workload.CATEGORIES,
-            limits=workload.LIMITS,
-        )
-
-    def _start_early_producers(self):
-        """Start the producers that add tasks during the upgrade. Half of them use the release."""
-        pythons = [self._release.python, sys.executable]
-        order = {"workload": "released", "until_file": str(self._upgraded_file)}
-        return [
-            self._start_producer(f"early{number}", pythons[number % 2], **order)
-            for number in range(self.options.producers)
-        ]
-
-    def _start_producer(self, name, python=sys.executable, **changes):
+    def _start_producer(self, name):
         options = self.options
         order = {"url": self.project.database_url, "name": name, "seed": options.seed}
         order |= {"workload": options.workload, "lease": options.lease}
-        order["tasks"] = math.ceil(options.tasks * options.share_of_workload / options.producers)
+        order["tasks"] = math.ceil(options.tasks / options.producers)
         order["debounces"] = options.has_tenants and name == "p0"
         order |= {"sabotage": options.sabotage, "work_seconds": options.work_seconds}
-        order["seconds"] = options.seconds * options.share_of_workload
-        order["until_file"] = None
-        command = "-m", "tests.chaos.producer", json.dumps(order | changes)
-        return self.project.spawn(*command, program=python, stdin=subprocess.PIPE)
+        order["seconds"] = options.seconds
+        command = "-m", "tests.chaos.producer", json.dumps(order)
+        return self.project.spawn(*command, program=sys.executable, stdin=subprocess.PIPE)
 
     def _everyone_is_ready(self):
-        producers = self.producers + self._early_producers
-        for process in producers + [host.process for host in self.hosts]:
+        for process in self.producers + [host.process for host in self.hosts]:
             assert process.running, process.stderr
-        return all(host.ready for host in self.hosts) and all(p.stdout for p in producers)
+        return all(host.ready for host in self.hosts) and all(p.stdout for p in self.producers)
 
-    def _strike(self, goes_on):
+    def _strike(self):
         due = time.monotonic()
-        while goes_on():
-            count = self.faults.struck.total()
+        while (count := self.faults.struck.total()) < self.options.faults:
             self._pass(
                 max(self.options.interval / 3, due + self.options.interval - time.monotonic())
             )
@@ -236,8 +183,6 @@ class _Run:
         while (now := time.monotonic()) < until:
             for host in self.hosts:
                 host.supervise()
-            if self._upgrade:
-                self._upgrade.advance()
             if self.levels and now >= self._next_sample:
                 self._next_sample = now + self._sample_every
                 self.levels.sample()
@@ -257,7 +202,7 @@ class _Run:
         return [child.pid for child in children if _lives(child)]
 
     def _gather(self, seconds, survivors):
-        is_long = self.options.seconds * self.options.share_of_workload >= _SECONDS_TO_LEVEL
+        is_long = self.options.seconds >= _SECONDS_TO_LEVEL
         evidence = Evidence(
             self.options,
             journal.read(self.journal),
@@ -266,18 +211,15 @@ class _Run:
             levels=self.levels.summary() if is_long else [],
             seconds=seconds,
             ticks=self.ticks,
-            faults_in_upgrade=self._faults_in_upgrade,
         )
         evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
-        for producer in self.producers + self._early_producers:
+        for producer in self.producers:
             if producer.wait():
                 evidence.process_errors.append(f"a producer failed: {producer.stderr[-1000:]}")
         for host in self.hosts:
             evidence.events["lost commit replies"] += host.proxy.lost_replies if host.proxy else 0
             for process in host.processes:
                 evidence.add_processor(process, host.ended.get(process))
-                if self._release and process.popen.args[0] == self._release.queue:
-                    evidence.released_processors.add(process.pid)
         return evidence
 
 

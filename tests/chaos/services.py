@@ -1,7 +1,4 @@
-"""Services that do what their payload says, and write each start and end to the journal.
-
-The release can load them too.
-"""
+"""Services that do what their payload says, and write each start and end to the journal."""
 
 import asyncio
 import contextlib
@@ -12,7 +9,7 @@ import time
 from collections import defaultdict
 
 from queued import QueuedError, current_task, service
-from tests.chaos import journal
+from tests.chaos import journal, processes
 
 # Process ids are used again in a long run, so a worker's number also has the second of its start.
 _WORKER = int(f"{time.monotonic():.0f}{os.getpid():07}")
@@ -153,3 +150,42 @@ class Parent:
     def cleanup(self, task):
         with witnessed(task):
             pass
+
+
+@service("awaiting", shared=True)
+async def awaiting(payload):
+    task = current_task()
+    with witnessed(task) as start:
+        if payload.get("blocks_loop"):
+            return act(task, start)
+        until = begin(task)
+        while time.monotonic() < until:
+            await asyncio.sleep(BEAT)
+            journal.write("beat", *start)
+        return finish(task)
+
+
+@service("process")
+def process():
+    return processes.run(current_task())
+
+
+@service("process.thread", shared=True)
+def process_on_thread():
+    return processes.run(current_task())
+
+
+@service("process.async", shared=True)
+async def process_on_loop():
+    return await processes.run_async(current_task())
+
+
+@service("debounced")
+def debounced(payload):
+    time.sleep(0.03)
+    journal.write("debounce", "ran", payload["key"], payload["version"], current_task().id)
+
+
+@service("tick")
+def tick(payload):
+    pass

@@ -40,9 +40,6 @@ def summary(timeline, violations):
         "Recoveries": _listed(evidence.events),
         "Levels": f"\n{'':<24}".join(map(str, evidence.levels)) or "the run is too short to tell",
     }
-    if evidence.options.upgrade:
-        old = sum(start.processor in evidence.released_processors for start in timeline.starts)
-        figures["Upgrade"] = f"{old:,} starts on the release, {evidence.faults_in_upgrade:,} faults"
     lines = [f"{name:<24}{value}" for name, value in figures.items()] + [""]
     for check in CHECKS:
         findings = violations.get(check.__name__, [])

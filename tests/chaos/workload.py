@@ -12,8 +12,9 @@ LIMITS = {
     "families": {"running": FAMILY_RUNNING, "per": "family"},
     "metered": {"rate": f"{METERED_STARTS}/{METERED_PERIOD}s", "per": "category"},
 }
-RELEASED_CATEGORIES = {"held:*": {"on_error": "hold"}, "wide": {"concurrency": SEATS}}
-CATEGORIES = RELEASED_CATEGORIES | {
+CATEGORIES = {
+    "held:*": {"on_error": "hold"},
+    "wide": {"concurrency": SEATS},
     "tenant*": {"limit": "families"},
     "metered:*": {"limit": "metered"},
     # Their sync services run on threads, with their hooks. Transactional ones must not.
@@ -31,17 +32,6 @@ def mixed(random, name, lease):
     if random.random() < 0.1:
         return shared(random, name, lease)
     return _in_lines(random, name, lease)
-
-
-def released(random, name, lease):
-    """As much of `mixed` as the release can run, and keep every promise for."""
-    tasks = _in_lines(random, name, lease)
-    for task in (member for root in tasks for member in family(root)):
-        if task["model"] == "awaiting":
-            task["model"] = "plain"
-        for trouble in ("forks", "leaves_thread", "unstorable"):
-            task["payload"].pop(trouble, None)
-    return tasks
 
 
 def _in_lines(random, name, lease):
@@ -126,7 +116,6 @@ def processes(random, name, lease):
 WORKLOADS = {
     "processes": processes,
     "mixed": mixed,
-    "released": released,
     "limited": limited,
     "shared": shared,
     "slow": slow,
