@@ -1,14 +1,26 @@
 """Builds the messages that go to the broker, and reads those that come from it."""
 
+import base64
 import hashlib
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from queued.model.errors import InvalidInput
-from queued.model.values import MAX_NAME_LENGTH, VERBATIM, check_name, dump_json, load_object
+from queued.model.values import (
+    MAX_JSON_BYTES,
+    MAX_NAME_LENGTH,
+    VERBATIM,
+    check_name,
+    dump_json,
+    load_object,
+)
 
 ROUTING_KEYS = {"Complete": "task.complete", "Error": "task.error", "Cancelled": "task.cancelled"}
 ID_LENGTH = 32
+# In base64 and quotes, so many bytes are within the limit of a payload.
+_PART_BYTES = MAX_JSON_BYTES // 4 * 3 - 3
+_QUOTED_BYTES = 500
 
 
 class Message(NamedTuple):
@@ -41,8 +53,26 @@ def read_payload(body: bytes) -> dict[str, Any]:
     return load_object(body.decode("utf-8-sig", "surrogateescape"), "the body", VERBATIM)
 
 
-def deduplication_key(queue: str, message_id: str | bytes) -> str:
-    """Return the `unique_key` that all copies of a message in that queue share."""
+def payloads_keeping(body: bytes) -> Iterator[list[tuple[str, str]]]:
+    """Yield the ways to keep a bad message's body, the plainest first.
+
+    Each is a list of payloads, with a remark on what each holds. The last way is valid JSON within
+    the limit, which a database is least likely to refuse. It is no object, so it can never run.
+    """
+    if b"\0" not in body and (text := body.decode(errors="replace")).encode() == body:
+        yield [(text, "The payload is the message's body.")]
+    starts = range(0, len(body) or 1, _PART_BYTES)
+    parts = []
+    for number, start in enumerate(starts, 1):
+        encoded = base64.b64encode(body[start : start + _PART_BYTES]).decode()
+        which = f"part {number} of {len(starts)} of " if len(starts) > 1 else ""
+        remark = f"The payload is {which}the message's body, in base64. The body begins: "
+        parts.append((f'"{encoded}"', remark + repr(body[:_QUOTED_BYTES])))
+    yield parts
+
+
+def deduplication_key(queue: str, message_id: str | bytes, content: bytes = b"") -> str:
+    """Return the `unique_key` of that queue's messages with this id, and any given content."""
     raw = message_id.encode() if isinstance(message_id, str) else message_id
-    digest = hashlib.sha256(queue.encode() + b"\0" + raw).hexdigest()
+    digest = hashlib.sha256(queue.encode() + b"\0" + raw + content).hexdigest()
     return f"rabbitmq:{digest[:32]}"

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from queued.config.rabbitmq import Consume
 from queued.config.settings import Config
 from queued.model.errors import DatabaseError, InvalidInput, Refused
-from queued.model.message import ROUTING_KEYS, deduplication_key, read_payload
+from queued.model.execution import Outcome, OutcomeKind
+from queued.model.message import ROUTING_KEYS, deduplication_key, payloads_keeping, read_payload
 from queued.model.new_task import NewTask, new_task
 from queued.model.trace_headers import valid_headers
 from queued.rabbitmq.connection import Broker, Connection
@@ -17,7 +19,8 @@ from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import named_locks
 from queued.store.database import Database
-from queued.store.tasks import adding
+from queued.store.session import Session
+from queued.store.tasks import adding, rejected
 
 _PREFETCH = 200
 _STANDBY = 0.5
@@ -26,6 +29,8 @@ _IDLE = 60
 _TRANSACTION = TransactionOptions(lock_wait=10, max_idle=10)
 # Short enough for a run from cron to log the cause before it gives up on the broker.
 _CHECK = TransactionOptions(lock_wait=2, max_idle=10)
+
+_Add = Callable[[Session, Database], None]
 
 
 class Delivery(NamedTuple):
@@ -164,43 +169,70 @@ class Consumer(ReconnectingThread):
             session.script("ROLLBACK")
 
     def _accept(self, connection: Connection, batch: list[Delivery]) -> bool:
-        """Store or reject each message. Return False if asked to stop before that was done."""
-        tasks = []
-        valid = []
+        """Store each message, in order. Return False if asked to stop before that was done."""
+        good: list[tuple[Delivery, NewTask | None]] = []
         for delivery in batch:
             try:
-                if task := self._task_for(delivery):
-                    tasks.append(task)
-                valid.append(delivery)
+                good.append((delivery, self._task_for(delivery)))
             except InvalidInput as error:
-                self._reject(connection, delivery, error)
-        if tasks:
-            try:
-                if not self._store(connection, tasks):
+                if not (self._add(connection, good) and self._reject(connection, delivery, error)):
                     return False
-            except Refused as error:
-                if len(valid) > 1:
-                    return all(self._accept(connection, [delivery]) for delivery in valid)
-                self._reject(connection, valid[0], error)
-                return True
-            self._added()
-        if valid:
-            connection.channel.basic_ack(valid[-1].tag, multiple=True)
+                good = []
+        return self._add(connection, good)
+
+    def _add(self, connection: Connection, good: list[tuple[Delivery, NewTask | None]]) -> bool:
+        """Add the tasks of messages and acknowledge them. Return False if asked to stop first."""
+        tasks = [task for _, task in good if task]
+        try:
+            if tasks and not self._store(connection, partial(adding.add_from_broker, tasks=tasks)):
+                return False
+        except Refused as error:
+            if len(good) > 1:
+                return all(self._add(connection, [each]) for each in good)
+            return self._reject(connection, good[0][0], error)
+        if good:
+            connection.channel.basic_ack(good[-1][0].tag, multiple=True)
         return True
 
-    def _reject(self, connection: Connection, delivery: Delivery, error: Exception) -> None:
-        self.log.warning("message rejected", **_origin(delivery), error=str(error))
+    def _reject(self, connection: Connection, delivery: Delivery, cause: Exception) -> bool:
+        """Store a message as a final error, and reject it. Return False if asked to stop first.
+
+        AMQP does not tell whether a queue has a dead-letter exchange, so it always gets both.
+        """
+        for payloads in payloads_keeping(delivery.body):
+            failed = [
+                (self._failed_task(delivery, payload, part), _failure(cause, remark))
+                for part, (payload, remark) in enumerate(payloads)
+            ]
+            try:
+                if not self._store(connection, partial(rejected.add_failed, tasks=failed)):
+                    return False
+                break
+            except Refused as error:
+                refusal = str(error)
+        else:
+            self.log.error("cannot keep a rejected message", **_origin(delivery), error=refusal)
+        self.log.warning("message rejected", **_origin(delivery), error=str(cause))
         connection.channel.basic_reject(delivery.tag, requeue=False)
+        return True
 
     def _task_for(self, delivery: Delivery) -> NewTask | None:
-        settings = self._settings
         payload = read_payload(delivery.body)
         if (
             delivery.exchange == self._own_exchange
             and delivery.routing_key in ROUTING_KEYS.values()
-            and payload.get("model") == settings.model
+            and payload.get("model") == self._settings.model
         ):
             return None  # The event of a task that this consumer added: an endless loop.
+        return self._new_task(delivery, payload)
+
+    def _failed_task(self, delivery: Delivery, payload: str, part: int) -> NewTask:
+        # The key has the content, so that a corrected message with the same id is no repeat.
+        content = f"\0{part}\0{payload}".encode()
+        return self._new_task(delivery, None, content) | {"payload": payload}
+
+    def _new_task(self, delivery: Delivery, payload: object, content: bytes = b"") -> NewTask:
+        settings = self._settings
         trace = valid_headers(delivery.headers or {}) if self._tracing else {}
         task = {
             "model": settings.model,
@@ -209,12 +241,12 @@ class Consumer(ReconnectingThread):
             "meta_data": {"rabbitmq": _origin(delivery), **trace},
         }
         if delivery.message_id and settings.deduplicate_for:
-            key = deduplication_key(settings.queue, delivery.message_id)
+            key = deduplication_key(settings.queue, delivery.message_id, content)
             return new_task(task | {"unique_key": key, "unique_for": settings.deduplicate_for})
         return new_task(task)
 
-    def _store(self, connection: Connection, tasks: list[NewTask]) -> bool:
-        """Add the tasks, retrying until that works. Return False if asked to stop first.
+    def _store(self, connection: Connection, add: _Add) -> bool:
+        """Add tasks, retrying until that works. Return False if asked to stop first.
 
         The messages are kept meanwhile, because a quorum queue drops one that is requeued too
         often. Raises Refused if the database refuses these tasks, but would take another.
@@ -223,11 +255,12 @@ class Consumer(ReconnectingThread):
         while True:
             try:
                 with self._db_connection.transaction(_TRANSACTION) as session:
-                    adding.add_from_broker(session, self._database, tasks)
+                    add(session, self._database)
                 self.on_success()
+                self._added()
                 return True
             except DatabaseError as error:
-                if isinstance(error, Refused) and self._is_refused_again(tasks):
+                if isinstance(error, Refused) and self._is_refused_again(add):
                     raise
                 self.log_error_once(str(error))
             if connection.wait(lambda: self.stopping, self.retry_delay()):
@@ -237,7 +270,7 @@ class Consumer(ReconnectingThread):
                 with self._db_connection.session() as session:
                     session.now()
 
-    def _is_refused_again(self, tasks: list[NewTask]) -> bool:
+    def _is_refused_again(self, add: _Add) -> bool:
         """Tell whether the database takes an empty task, and yet refuses these right after it.
 
         The order matters: a refusal of every task may have ended a moment ago.
@@ -249,11 +282,17 @@ class Consumer(ReconnectingThread):
         try:
             with self._db_connection.session() as session:
                 self._database.backend.begin(session, _CHECK)
-                adding.add_from_broker(session, self._database, tasks)
+                add(session, self._database)
                 session.script("ROLLBACK")
         except DatabaseError as error:
             return isinstance(error, Refused)
         return False
+
+
+def _failure(cause: Exception, remark: str) -> Outcome:
+    error_type = "DatabaseError" if isinstance(cause, Refused) else "InvalidPayload"
+    error = f"the message cannot be a task: {cause}\n{remark}"
+    return Outcome(OutcomeKind.FAILED_PERMANENTLY, error_type=error_type, error=error)
 
 
 def _origin(delivery: Delivery) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """The other side: a plain pika client that subscribes to events and sends messages."""
 
+import base64
 import json
 from typing import NamedTuple
 
@@ -110,3 +111,9 @@ def count(project, where="true"):
 
 def unsent(project):
     return project.queue.status().unsent_messages
+
+
+def kept_body(project, task):
+    """The body, or the part of it, that the failed task of a bad message holds."""
+    text = project.queue.document(task.id)
+    return base64.b64decode(json.loads(text)) if "in base64" in task.error else text.encode()

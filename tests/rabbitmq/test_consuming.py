@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from queued.rabbitmq.connection import Broker, Connection
-from tests.rabbitmq.peer import consume, count, payloads
+from tests.rabbitmq.peer import consume, count, kept_body, payloads
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
@@ -79,7 +79,7 @@ def test_one_message_in_two_queues_is_two_tasks(project, peer, start_bridge):
     assert sorted(task.model for task in project.queue.list()) == ["invoice", "label"]
 
 
-def test_bad_messages_are_rejected_and_logged_and_the_rest_go_on(project, peer, start_bridge):
+def test_bad_messages_are_kept_and_dead_lettered_and_the_rest_go_on(project, peer, start_bridge):
     bad = {
         "text": (b"hello", "not valid JSON"),
         "empty": (b"", "not valid JSON"),
@@ -106,10 +106,57 @@ def test_bad_messages_are_rejected_and_logged_and_the_rest_go_on(project, peer, 
 
     wait_until(lambda: peer.state(dead).message_count == len(bad) + 1)
     running.bridge.catch_up(30)
-    assert payloads(project) == [{"n": 1}, {}, {"n": "\0\ud800"}]
+    added = [task.payload for task in project.queue.list(status="Pending")]
+    assert added == [{"n": 1}, {}, {"n": "\0\ud800"}]
+    failed = project.queue.list(status="Error")
+    assert [task.meta_data["rabbitmq"]["message_id"] for task in failed] == [*bad, "last"]
+    for task, (body, words) in zip(failed, bad.values(), strict=False):
+        assert (task.final, task.error_type) == (True, "InvalidPayload") and words in task.error
+        assert kept_body(project, task) == body
     errors = {entry["message_id"]: entry["error"] for entry in running.logs("message rejected")}
     assert [id_ for id_, (_, words) in bad.items() if words not in errors[id_]] == []
     assert running.logs(FAILING) == []
+
+
+@pytest.mark.parametrize(
+    "body", [bytes(range(256)) * 30_000, b"x" * 16_777_000], ids=["binary", "long text"]
+)
+def test_a_body_that_no_row_can_take_is_kept_in_parts(project, peer, start_bridge, body):
+    """The text is only too long for MariaDB."""
+    consume(project, peer)
+    peer.declare()
+    peer.send(("big", body), ("next", {"n": 1}))
+
+    start_bridge()
+
+    wait_until(lambda: project.queue.count(status="Pending"))
+    parts = project.queue.list(status="Error")
+    assert b"".join(kept_body(project, part) for part in parts) == body
+
+
+def test_a_bad_message_fails_once_like_any_task_and_runs_only_when_repaired(project, peer):
+    project.configure(defaults={"on_failure": "echo"})
+    consume(project, peer, model="block")
+    project.open_gate()
+    peer.declare()
+    project.start()
+    queue = project.queue
+
+    peer.send(("a", b'{"order": 7'), ("a", b'{"order": 7'), ("a", {"order": 8}))
+
+    (corrected,) = wait_until(lambda: queue.list(model="block", status="Complete"))
+    (bad,) = queue.list(status="Error")
+    (report,) = queue.list(model="echo")
+    assert (report.payload["id"], corrected.payload) == (bad.id, {"order": 8})
+    edit = project.invoke("edit", bad.id, "--set", "order=7", exit_code=1)
+    assert "not a JSON object" in edit.stderr
+    queue.retry(bad.id)
+    project.wait_for(bad.id, "Error", number_of_trials=1, error_type="InvalidPayload")
+    assert queue.document(bad.id) == '{"order": 7'
+    assert bad.id not in project.starts()
+    project.sql("UPDATE queue SET payload = '{}' WHERE id = :id", id=bad.id)
+    queue.retry(bad.id)
+    project.wait_for(bad.id, "Complete")
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])

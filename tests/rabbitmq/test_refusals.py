@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.rabbitmq.peer import consume, payloads
+from tests.rabbitmq.peer import consume, kept_body, payloads
 from tests.support.rabbitmq import PASSWORD
 from tests.support.waiting import wait_until
 
@@ -74,17 +74,28 @@ def test_messages_that_were_fetched_are_kept_while_every_task_is_refused(
     wait_until(lambda: payloads(project) == [{"n": n} for n in range(3)])
 
 
-def test_a_message_whose_task_alone_is_refused_holds_up_no_other(project, peer, start_bridge):
+@pytest.mark.parametrize(
+    ("condition", "kept"),
+    [("NEW.payload LIKE '%2}'", [b'{"n": 2}']), ("NEW.meta_data LIKE '%\"m2\"%'", [])],
+    ids=["payload", "origin"],
+)
+def test_a_message_whose_task_alone_is_refused_holds_up_no_other(
+    project, peer, start_bridge, condition, kept
+):
     consume(project, peer)
     project.queue.list()
     dead = peer.declare("dead")
     peer.declare(**{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": dead})
     peer.send_numbered(range(4))
 
-    with refusing(project, "NEW.payload LIKE '%2%'"):
+    with refusing(project, condition):
         running = start_bridge()
-        wait_until(lambda: payloads(project) == [{"n": 0}, {"n": 1}, {"n": 3}])
+        wait_until(lambda: project.queue.count(status="Pending") == 3)
 
+    added = [task.payload for task in project.queue.list(status="Pending")]
+    assert added == [{"n": 0}, {"n": 1}, {"n": 3}]
+    assert [kept_body(project, task) for task in project.queue.list(status="Error")] == kept
+    assert bool(running.logs("cannot keep a rejected message")) == (not kept)
     (rejected,) = running.logs("message rejected")
     assert rejected["message_id"] == "m2" and "closed" in rejected["error"]
     wait_until(lambda: peer.state(dead).message_count == 1)
