@@ -11,10 +11,7 @@ from queued.store.database import Database
 from queued.store.session import Session
 
 _POLL_SECONDS = 0.2
-# A processor that renews its lease this long after a request, and has not seen it, never will.
-_NOTICE_SECONDS = 8.0
 _IN_APPLICATION = "it runs in an application's own process, so restart that"
-_OLD_RELEASE = "it does not take requests, so it is probably an older release; send it SIGHUP"
 
 
 class _Request(NamedTuple):
@@ -22,7 +19,6 @@ class _Request(NamedTuple):
 
     processor: ProcessorRow
     number: int
-    sent: float
 
 
 def reload(database: Database, name: str | None, *, wait: float | None) -> list[Reload]:
@@ -51,7 +47,7 @@ def reload(database: Database, name: str | None, *, wait: float | None) -> list[
 
 
 def _ask(database: Database, processor: ProcessorRow) -> _Request:
-    return database.write(lambda s: _Request(processor, reloads.ask(s, processor.id), s.now()))
+    return database.write(lambda s: _Request(processor, reloads.ask(s, processor.id)))
 
 
 def _ask_again_if_new(database: Database, request: _Request) -> _Request:
@@ -76,8 +72,6 @@ def _progress(session: Session, request: _Request) -> Reload:
         return _report(processor, "stopped")
     if current.expires <= session.now():
         return _report(processor, "silent", "its lease has run out; restart it")
-    if not is_seen and current.renewed > request.sent + _NOTICE_SECONDS:
-        return _report(processor, "silent", _OLD_RELEASE)
     return _report(processor, "loading" if is_seen else "asked")
 
 

@@ -53,7 +53,7 @@ def standard_cron(text: str) -> str:
             fields = [_field(field, *kind) for field, kind in zip(fields, kinds, strict=True)]
     except InvalidInput as error:
         raise InvalidInput(f'"{text}" is not a cron line here: {error}') from None
-    # A valid line stays as it is, because older processors compare the stored line by its text.
+    # A valid line stays as it is, because a stored line whose text differs counts as changed.
     standard = text if fields == text.split() else " ".join(fields)
     parse_cron(standard)
     return standard

@@ -27,7 +27,7 @@ _SPAN = re.compile(rf"\s*{_DAY_AND_TIME}-{_DAY_AND_TIME}\s*")
 def standard_window(text: str) -> str:
     """Return the window as `parse_window` reads it, or refuse it with the spelling that works.
 
-    This spelling is what is stored in the rules, which older processors read too.
+    This spelling is what is stored in the rules.
     """
     with suppress(InvalidInput):
         parse_window(text)

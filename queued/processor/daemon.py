@@ -104,6 +104,7 @@ class Daemon:
             self._rescuer,
             lock,
             lambda lease: loop.call(partial(self._on_lease, lease)),
+            log,
             auto_migrate=config.auto_migrate,
             fail_fast=options.stop_when_empty,
         )

@@ -3,7 +3,6 @@
 import pytest
 
 from queued import Processor
-from queued.client import reloading
 from tests.support import manual
 
 SERVICE = """
@@ -34,13 +33,9 @@ def test_reload_waits_for_new_code_and_reports_a_refusal(project):
 
 
 @pytest.mark.any_database
-def test_a_processor_that_takes_no_requests_is_named(project, monkeypatch):
-    project.configure(processor={"lease": "3s"})
-    monkeypatch.setattr(reloading, "_NOTICE_SECONDS", 0)
-    with project._forgetting_imports(), Processor(project.queue, name="old"):
+def test_a_processor_in_an_application_is_skipped(project):
+    with project._forgetting_imports(), Processor(project.queue):
         assert [each.state for each in project.queue.reload(wait=True)] == ["skipped"]
-        project.sql("UPDATE queue_processors SET workers = 4")
-        assert "send it SIGHUP" in project.invoke("reload", "--wait", exit_code=1).stderr
 
 
 def test_an_unknown_service_waits_in_its_place_for_a_processor_that_knows_it(project):

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from threading import Event
+from typing import Any
 
-from queued.model.errors import Conflict, DatabaseError
+from queued.model.errors import Conflict, DatabaseError, OlderProcessorRunning
 from queued.processor.lease.heartbeat import Heartbeat, Lease, new_token
 from queued.processor.lease.rescuer import Rescuer
 from queued.processor.lock import ProcessorLock
 from queued.store import schema
+from queued.store.tables import CURRENT_VERSION
+
+# How often to look whether the processors of an older release have stopped.
+_UPGRADE_INTERVAL = 0.5
 
 
 class StartupConnectionError(Exception):
@@ -23,6 +28,7 @@ class LeaseRenewer:
         rescuer: Rescuer,
         lock: ProcessorLock,
         on_lease: Callable[[Lease | None], None],
+        log: Any,
         *,
         auto_migrate: bool,
         fail_fast: bool,
@@ -37,7 +43,9 @@ class LeaseRenewer:
         self._on_lease = on_lease
         self._auto_migrate = auto_migrate
         self._fail_fast = fail_fast
+        self._log = log
         self._has_registered = False
+        self._logged_wait = ""
 
     def step(self) -> float:
         """Register, renew or publish problems, and return the time until the next step."""
@@ -49,6 +57,11 @@ class LeaseRenewer:
             return self._heartbeat.until_next_step()
         try:
             lease = self._heartbeat.renew() if self._heartbeat.lease else self._register()
+        except OlderProcessorRunning as error:
+            if str(error) != self._logged_wait:
+                self._log.warning("waiting to upgrade the tables", reason=str(error))
+            self._logged_wait = str(error)
+            return _UPGRADE_INTERVAL
         except DatabaseError as error:
             if self._fail_fast and not self._has_registered and not isinstance(error, Conflict):
                 raise StartupConnectionError(error) from None
@@ -61,7 +74,9 @@ class LeaseRenewer:
     def _register(self) -> Lease:
         if not self._has_registered:
             database = self._heartbeat.connection.database
-            schema.ensure_tables(database, migrate=self._auto_migrate)
+            version = schema.ensure_tables(database, migrate=self._auto_migrate)
+            if version not in (None, CURRENT_VERSION):
+                self._log.info("tables upgraded", version=CURRENT_VERSION)
         token = new_token()
         # The token is written down first: a registration whose reply is lost may have stored it.
         dead_tokens = self._lock.add_token(token)

@@ -1,7 +1,7 @@
 """Records which lanes count towards the `running` of a limit.
 
 A lane that does has a *permit*: its row names the limit. Nothing else is counted, so whatever
-removes a lane, a takeover by an older release included, also gives its permit back.
+removes a lane, a takeover included, also gives its permit back.
 """
 
 from collections import Counter, defaultdict
