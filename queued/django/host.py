@@ -7,6 +7,13 @@ from typing import Any
 from django import db
 from django.db import connections, transaction
 
+from queued.django.settings import database_alias
+
+
+def ssl_context() -> Any:
+    """Return the SSLContext in the database's OPTIONS. queued's URL names this function."""
+    return connections.settings[database_alias()]["OPTIONS"]["ssl"]
+
 
 class DjangoHost:
     """Lends the calling thread's connection to one database."""
@@ -45,6 +52,18 @@ class DjangoHost:
                 yield
         finally:
             vars(wrapper).pop("close_if_unusable_or_obsolete", None)
+
+    @contextlib.contextmanager
+    def checking(self, check: Callable[[str], None]) -> Iterator[None]:
+        def execute_checked(execute: Callable[..., Any], sql: Any, *arguments: Any) -> Any:
+            if hasattr(sql, "as_string"):  # It was composed with psycopg.sql.
+                check(sql.as_string(self.wrapper.connection))
+            else:
+                check(sql.decode(errors="replace") if isinstance(sql, bytes) else str(sql))
+            return execute(sql, *arguments)
+
+        with self.wrapper.execute_wrapper(execute_checked):
+            yield
 
     def needs_rollback(self) -> bool:
         return bool(self.wrapper.needs_rollback)

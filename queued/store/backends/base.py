@@ -4,6 +4,7 @@ An operation with a body is portable: it needs neither RETURNING nor LATERAL. A 
 only to be quicker. `tests/store/test_backend_contract.py` states what each one must do.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -69,6 +70,8 @@ class Backend(ABC):
     driver_error: type[Exception]
     # The placeholders to compile to, if not SQLAlchemy's choice for the driver.
     paramstyle: Any = None
+    # Matches text, quoted names and comments. A group holds any SQL in them that runs all the same.
+    quoted = re.compile(r"""'[^']*'|"[^"]*"|/\*.*?\*/|--[^\n]*""", re.DOTALL)
 
     def __init__(self, url: URL, schema: str | None) -> None:
         self.url = url
@@ -191,8 +194,8 @@ class Backend(ABC):
     def transaction_state(self, connection: Any) -> TransactionState:
         """Tell whether one of our connections is in a transaction, and whether that can commit."""
 
-    def commits(self, sql: str) -> bool:
-        """Tell whether a service's statement, though it is no COMMIT, would commit."""
+    def commits(self, statement: str) -> bool:
+        """Tell whether a statement, without its `quoted` parts, commits though it is no COMMIT."""
         return False
 
     def end_sharing(self, session: Session) -> None:  # noqa: B027

@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
@@ -50,15 +51,28 @@ def url_of(connection: Any, schema: str | None) -> str:
                 "on MySQL, schema names another database, which Django's tests would share with "
                 "the project; remove it"
             )
-        if isinstance(tls := options.pop("ssl", None), Mapping):
-            options |= {f"ssl_{name}": value for name, value in tls.items()}
         # PyMySQL can stand in for mysqlclient.
-        scheme = "mysql+mysqldb" if connection.Database.__name__ == "MySQLdb" else "mysql"
+        is_mysqlclient = connection.Database.__name__ == "MySQLdb"
+        options = _spelled_out(options.pop("ssl", None), is_mysqlclient) | options
+        scheme = "mysql+mysqldb" if is_mysqlclient else "mysql"
         return _server_url(scheme, settings, options, socket_option="unix_socket")
     raise ConfigError(
         f'the database "{connection.alias}" is {connection.display_name}; set "database" to the '
         "alias of one on PostgreSQL, MySQL, MariaDB or SQLite"
     )
+
+
+def _spelled_out(tls: object, is_mysqlclient: bool) -> dict[str, Any]:
+    """Turn MySQL's option "ssl" into options that a URL can hold."""
+    if isinstance(tls, Mapping):
+        given = {f"ssl_{name}": value for name, value in tls.items()}
+        # With mysqlclient, Django's own connections check the host name only if ssl_mode says so.
+        return given and given | ({"ssl_mode": "REQUIRED"} if is_mysqlclient else {"ssl": True})
+    if tls is None or isinstance(tls, int):
+        return {"ssl": tls if is_mysqlclient else tls or None}
+    if isinstance(tls, ssl.SSLContext):
+        return {"ssl_context": "queued.django.host:ssl_context"}
+    raise ConfigError('the option "ssl" in DATABASES must be a dictionary, True or an SSLContext')
 
 
 def _file_of(connection: Any) -> str:
@@ -72,12 +86,14 @@ def _server_url(
     scheme: str, settings: Mapping[str, Any], options: Mapping[str, Any], socket_option: str
 ) -> str:
     query = {
-        name: str(int(value) if isinstance(value, bool) else value)
+        name: _as_text(value)
         for name, value in options.items()
-        if name not in _NOT_FOR_THE_DRIVER and isinstance(value, str | int | float | os.PathLike)
+        if name not in _NOT_FOR_THE_DRIVER
+        and isinstance(value, str | bytes | int | float | os.PathLike)
+        and value != ""
     }
     user, password, name = (
-        quote(str(settings[key] or ""), safe="") for key in ("USER", "PASSWORD", "NAME")
+        quote(_as_text(settings[key] or ""), safe="") for key in ("USER", "PASSWORD", "NAME")
     )
     login = f"{user}:{password}@" if password else f"{user}@" if user else ""
     host, port = settings["HOST"] or "", str(settings["PORT"] or "")
@@ -88,3 +104,9 @@ def _server_url(
         given = {socket_option if host.startswith("/") else "host": host, "port": port}
         query |= {key: value for key, value in given.items() if value}
     return f"{scheme}://{login}{address}/{name}?{urlencode(query, quote_via=quote)}".rstrip("?")
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return os.fsdecode(value)
+    return str(int(value) if isinstance(value, bool) else value)

@@ -32,6 +32,9 @@ class Host(Protocol):
     def transaction(self) -> AbstractContextManager[None]:
         """Commit the block, or roll it back if it raises. It nests."""
 
+    def checking(self, check: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Pass each of the framework's statements in the block to `check`, before it runs."""
+
     def needs_rollback(self) -> bool: ...
 
     def mark_for_rollback(self) -> None:

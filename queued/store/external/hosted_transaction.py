@@ -3,12 +3,14 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, NullPool
+from sqlalchemy import Connection, NullPool, event
 
 from queued.model.errors import QueuedError
 from queued.store.backends.base import TransactionOptions
+from queued.store.external import statement_guard
 from queued.store.external.hosted_database import HostedDatabase
 
 
@@ -27,6 +29,9 @@ class HostedTransaction:
         pooled = NullPool(lambda: guarded, reset_on_return=None).connect()
         self.connection = Connection(database.engine, pooled)
         self.connection.commit = self.connection.rollback = _refuse  # type: ignore[method-assign]
+        check = partial(statement_guard.check, database.backend)
+        event.listen(self.connection, "before_cursor_execute", lambda *call: check(call[2]))
+        end.enter_context(self._host.checking(check))
         self.has_ended = False
 
     def finish(self) -> None:

@@ -1,7 +1,6 @@
 """Lets a service write in one of our transactions, but not end it."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -10,11 +9,11 @@ from sqlalchemy import Connection, event
 from queued.model.errors import QueuedError
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database
+from queued.store.external import statement_guard
 from queued.store.external.hosted_database import HostedDatabase
 from queued.store.external.hosted_transaction import HostedTransaction, hosted_transaction
 from queued.store.session import Session
 
-_COMMIT = re.compile(r"\s*(COMMIT|END)\b", re.IGNORECASE)
 # So that the processor ends the trial first, and the error says Timeout.
 _TIMEOUT_SLACK = 2.0
 
@@ -47,13 +46,7 @@ class ServiceTransaction:
 
     def _check_statement(self, _connection: object, _cursor: object, sql: str, *_: object) -> None:
         self._require_open()
-        if _COMMIT.match(sql):
-            _refuse()
-        if self.session.backend.commits(sql):
-            raise QueuedError(
-                "this statement would commit a transactional service's transaction, as every "
-                "change of a table does on this database; run it on a connection of its own"
-            )
+        statement_guard.check(self.session.backend, sql)
 
     def _require_open(self) -> None:
         if self.connection.invalidated:

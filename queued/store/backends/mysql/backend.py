@@ -53,8 +53,10 @@ class MySQL(Backend):
     """Keeps the queue on a MySQL or MariaDB server, in InnoDB tables."""
 
     capabilities = Capabilities(row_locks=True, is_file=False)
+    quoted = statements.QUOTED
 
     def __init__(self, url: URL, schema: str | None) -> None:
+        url = url.set(database=drivers.database_of(url))
         if not url.database:
             raise ConfigError("database_url must name a database, as in mysql://user@host/shop")
         super().__init__(url, schema)
@@ -71,7 +73,7 @@ class MySQL(Backend):
 
     def connect_like(self, engine: Engine) -> OwnConnection:
         if engine.driver != self.url.get_driver_name():
-            return self.connect()
+            return OwnConnection(drivers.connect_like(self.url, engine), self.driver_error)
         borrowed = engine.pool.recreate().connect()
         connection = borrowed.dbapi_connection
         borrowed.detach()
@@ -187,8 +189,8 @@ class MySQL(Backend):
     def transaction_state(self, connection: OwnConnection) -> TransactionState:
         return "open" if connection.in_transaction else "idle"
 
-    def commits(self, sql: str) -> bool:
-        return bool(statements.COMMITS.match(sql))
+    def commits(self, statement: str) -> bool:
+        return bool(statements.COMMITS.match(statement))
 
     def end_sharing(self, session: Session) -> None:
         connection = _as_mysql(session).connection

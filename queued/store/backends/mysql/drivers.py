@@ -4,19 +4,37 @@ import contextlib
 import os
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from inspect import signature
 from typing import Any
 
-from sqlalchemy import URL
+from sqlalchemy import URL, Engine
+from sqlalchemy.util import asbool
 
 from queued.model.errors import ConfigError
+from queued.store.backends.engine_arguments import connect_arguments
+from queued.store.backends.mysql import option_files, tls
 
 # By SQLAlchemy's name for the driver: its module, and what installs that.
 _PACKAGES = {"pymysql": ("pymysql", "'queued[mysql]'"), "mysqldb": ("MySQLdb", "mysqlclient")}
 _CONNECT_SECONDS = 5
+_FOUND_ROWS = 2
+_FIXED = {"charset": "utf8mb4", "use_unicode": True}
+_SYNONYMS = {"db": "database", "passwd": "password", "username": "user"}
+# The options that every driver has, and that say where to connect and as whom.
+_LOGIN = {
+    *("host", "port", "unix_socket", "user", "password", "database"),
+    *("read_default_file", "read_default_group", "connect_timeout", "server_public_key"),
+}
+# A URL has only text.
+_TYPES: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(
+        ("port", "client_flag", "connect_timeout", "read_timeout", "write_timeout"), int
+    ),
+    **dict.fromkeys(("compress", "local_infile", "multi_statements"), asbool),
+}
 # Without these, a dead peer is noticed only after minutes or hours.
 _TCP_OPTIONS = {
     "TCP_KEEPIDLE": 10,
@@ -37,23 +55,73 @@ def load(url: URL) -> Any:
         ) from None
 
 
+def database_of(url: URL) -> str | None:
+    """Return the database that a URL names: in an option, in its path, or in an option file."""
+    options = _options_of(url)
+    return options.get("database") or option_files.read(options).get("database")
+
+
 def connect(url: URL, **defaults: Any) -> Any:
     """Open a driver connection, whose row counts are of rows matched and not of rows changed."""
-    driver = load(url)
-    _, given = url.get_dialect()(dbapi=driver).create_connect_args(url)  # type: ignore[call-arg]
-    options = {"connect_timeout": _CONNECT_SECONDS, **defaults, **given, "charset": "utf8mb4"}
+    return _connect(url, defaults | _options_of(url))
+
+
+def connect_like(url: URL, engine: Engine) -> Any:
+    """Open a connection with the address, login and TLS options of another driver's Engine."""
+    theirs = _with_usual_names(connect_arguments(engine))
+    return _connect(url, {k: v for k, v in theirs.items() if k in _LOGIN or tls.is_option(k)})
+
+
+def _options_of(url: URL) -> dict[str, Any]:
+    given = url.translate_connect_args(username="user") | _with_usual_names(url.query)
     try:
-        if url.get_driver_name() == "mysqldb":
-            return driver.connect(**options)
-        return _connect_pymysql(driver, options)
-    except TypeError as error:
+        return {name: _TYPES.get(name, _unchanged)(value) for name, value in given.items()}
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"an option in database_url has a wrong value: {error}") from None
+
+
+def _with_usual_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {_SYNONYMS.get(name, name): value for name, value in options.items()}
+
+
+def _unchanged(value: object) -> object:
+    return value
+
+
+def _connect(url: URL, given: dict[str, Any]) -> Any:
+    driver = load(url)
+    is_mysqlclient = url.get_driver_name() == "mysqldb"
+    from_file = option_files.read(given)
+    # mysqlclient's library applies the rest of a file's TLS options by itself.
+    usable = tls.is_known if is_mysqlclient else tls.is_option
+    security = tls.Tls(
+        {name: value for name, value in from_file.items() if usable(name)},
+        {name: value for name, value in given.items() if tls.is_option(name)},
+    )
+    options = {name: value for name, value in given.items() if not tls.is_option(name)}
+    options = {"connect_timeout": _CONNECT_SECONDS, **options, **_FIXED}
+    options["client_flag"] = options.get("client_flag", 0) | _FOUND_ROWS
+    try:
+        security.check_files()
+        if is_mysqlclient:
+            connection = driver.connect(**options, **security.for_mysqlclient())
+        else:
+            options["password"] = options.get("password") or from_file.get("password", "")
+            connection = _connect_pymysql(driver, options | security.for_pymysql())
+        security.check_offered(connection)
+    except (TypeError, NotImplementedError) as error:
         raise ConfigError(f"the driver does not take an option in database_url: {error}") from None
     except (OSError, RuntimeError) as error:  # A certificate, or a way to log in that is missing.
         raise driver.OperationalError(0, str(error)) from None
+    return connection
 
 
 def _connect_pymysql(driver: Any, options: dict[str, Any]) -> Any:
     signature(driver.Connection).bind(**options)
+    # It would encode a password as Latin-1, though other clients send UTF-8.
+    for name in ("password", "server_public_key"):
+        if isinstance(options.get(name), str):
+            options[name] = options[name].encode()
     # Its connect_timeout does not cover the server's greeting.
     waiting = {"read_timeout": options["connect_timeout"]}
     connection = _pymysql_class(driver)(**options | waiting)

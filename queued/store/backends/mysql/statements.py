@@ -11,12 +11,20 @@ from queued.store.expressions import in_list
 from queued.store.statements import IDS
 from queued.store.tables import lanes
 
+# Text, quoted names and comments. The group has what the server runs all the same.
+QUOTED = re.compile(
+    r"""/\*M?!\d*(.*?)\*/|\b(?:EXECUTE\s+IMMEDIATE|PREPARE\s+\S+\s+FROM)\s*['"]((?:[^'"\\]|\\.)*+)"""
+    r"""(?:['"])|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|`[^`]*`|/\*.*?\*/|(?:--\s|#)[^\n]*""",
+    re.IGNORECASE | re.DOTALL,
+)
 # The statements that commit whatever came before them.
 COMMITS = re.compile(
-    r"(\s|/\*.*?\*/|(--|#).*?\n)*"
+    r"(SET\s+STATEMENT\s.*?\sFOR\s+|BEGIN\s+NOT\s+ATOMIC\s+)*"
     r"(COMMIT|BEGIN(?!\s+NOT)|START|ALTER|RENAME|TRUNCATE|LOCK|GRANT|REVOKE|FLUSH|OPTIMIZE|REPAIR"
-    r"|ANALYZE\s+TABLE|CHECK\s+TABLE|(CREATE|DROP)(?!\s+(OR\s+REPLACE\s+)?TEMPORARY)"
-    r"|SET\s+(SESSION\s+|@@(SESSION\.)?)?AUTOCOMMIT)\b",
+    r"|RESET|(UN)?INSTALL|CHANGE|STOP|BACKUP|CACHE\s+INDEX|LOAD\s+INDEX|SET\s+PASSWORD"
+    r"|(ANALYZE|CHECK)\s+(LOCAL\s+|NO_WRITE_TO_BINLOG\s+)?(TABLES?|VIEW)"
+    r"|(CREATE|DROP)(?!\s+(OR\s+REPLACE\s+)?TEMPORARY|\s+PREPARE)"
+    r"|SET\s(.*[\s,.])?(@@)?AUTOCOMMIT(?=\s*:?=))\b",
     re.IGNORECASE | re.DOTALL,
 )
 LANE_HOLDERS = select(lanes.c.run_category, lanes.c.holder).where(

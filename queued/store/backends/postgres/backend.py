@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select as polling
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -62,6 +63,11 @@ class Postgres(ReturningBackend):
 
     capabilities = Capabilities(row_locks=True, is_file=False)
     driver_error = psycopg.Error
+    quoted = re.compile(
+        r"""\b[eE]'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|/\*.*?\*/|--[^\n]*"""
+        r"|(?<!\w)(\$\w*\$).*?\1",
+        re.DOTALL,
+    )
 
     def connect(self, url: URL | None = None) -> psycopg.Connection[Any]:
         return _connect(urls.connection_options(url or self.url))
@@ -70,6 +76,7 @@ class Postgres(ReturningBackend):
         from queued.store.backends.postgres import engines
 
         if engine.driver not in engines.DRIVERS:
+            engines.refuse_other_tls(engine)
             return self.connect()
         return engines.connect_like(engine, _connect)
 

@@ -16,6 +16,9 @@ import psycopg
 from sqlalchemy import Engine
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from queued.model.errors import ConfigError
+from queued.store.backends.engine_arguments import connect_arguments
+
 DRIVERS = ("asyncpg", "psycopg", "psycopg2")
 
 _SETTINGS = ("role", "search_path")
@@ -52,6 +55,16 @@ def connect_like(
     for name, value in settings.items():
         connection.execute(_COPY_SETTING, {"name": name, "value": value}, prepare=False)
     return connection
+
+
+def refuse_other_tls(engine: Engine) -> None:
+    """Raise if an Engine on none of DRIVERS has TLS options that its URL does not show."""
+    given = {name for name, value in connect_arguments(engine).items() if value}
+    if hidden := [name for name in given - engine.url.query.keys() if name.startswith("ssl")]:
+        raise ConfigError(
+            f"queued cannot apply {', '.join(hidden)} of a {engine.driver} Engine; give Queue a "
+            "URL with sslmode and sslrootcert instead"
+        )
 
 
 def _describe_on_own_loop(engine: Engine) -> _Description:
