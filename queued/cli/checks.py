@@ -10,8 +10,7 @@ from queued.cli.output import duration
 from queued.formatting import counted, some
 from queued.model.errors import QueuedError, suggest
 from queued.model.rules import Rules
-from queued.store import schema
-from queued.store.coordination import processors
+from queued.store import schema, shared_rules
 from queued.store.tables import CURRENT_VERSION
 
 OK = "ok"
@@ -156,7 +155,7 @@ def _processors(app: App) -> Results:
     else:
         yield WARNING, "none is alive; start `queue processor`, unless cron does"
     with app.database.session() as session:
-        shared = processors.shared_rules(session)
+        shared = shared_rules.read(session)
     if alive and shared != Rules() and (differing := shared.disagreements(app.config.rules())):
         remedy = "send them SIGHUP, and give every host the same file"
         yield WARNING, f"they use other settings for {some(differing)}; {remedy}"

@@ -44,7 +44,8 @@ def retry(app: App, **given: Any) -> None:
     """Run failed tasks again, with a fresh set of trials.
 
     Choose them by id, by filters or with --all. Filters choose among the tasks in Error, unless
-    --status says otherwise. The history, the count of trials and the checkpoints are kept.
+    --status says otherwise. The history, the count of trials and the checkpoints are kept. A
+    Complete task without children is skipped, unless you give --from-start or --status complete.
 
     \b
     Example:
@@ -86,8 +87,12 @@ def _change(
         say_json({**fields_of(changes), "dry_run": dry_run})
     else:
         _print_changes(changes, verb, dry_run)
+    if changes.skipped:
+        again = command_line("retry", "--from-start", *map(str, changes.skipped[:10]))
+        remark(f"Skipped what is Complete: {some(changes.skipped)}. To do its work again: {again}")
     if not any(filters.values()):
-        left = [app.queue.get(task_id) for task_id in sorted(set(ids).difference(changes.ids))]
+        others = set(ids).difference(changes.ids, changes.skipped)
+        left = [app.queue.get(task_id) for task_id in sorted(others)]
         for task in left:
             remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")
         if any(task.status != _TARGET_STATUS[verb] for task in left):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from queued.client.producer import Producer
 from queued.model.rules import Rules
-from queued.store.coordination import processors
+from queued.store import shared_rules
 from queued.store.database import Database
 from queued.store.session import Session
 
@@ -111,5 +111,5 @@ def replace_producer(queue: QueueBase, producer: Producer) -> None:
 def rules_of(queue: QueueBase, session: Session | None = None) -> Rules:
     """Return the rules that processors go by or, before any has run, the configuration's."""
     with nullcontext(session) if session else queue._database.session() as opened:
-        shared = processors.shared_rules(opened)
+        shared = shared_rules.read(opened)
     return queue.config.rules() if shared == Rules() and queue._has_config else shared

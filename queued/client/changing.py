@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from queued.client import reloading
 from queued.client.base import QueueBase, rules_of
@@ -22,9 +22,6 @@ from queued.store.coordination import blocking, hints
 from queued.store.queries import finished
 from queued.store.session import Session
 from queued.store.tasks import bulk, editing, pruning
-
-if TYPE_CHECKING:
-    pass
 
 
 class Changing(QueueBase):
@@ -42,12 +39,14 @@ class Changing(QueueBase):
     ) -> Changes:
         """Run tasks again with a fresh set of trials. Without ids or a status: those in Error.
 
-        They keep their checkpoints, unless they are Complete or `from_start` is set.
+        They keep their checkpoints, unless they are Complete or `from_start` is set. A Complete
+        task without children is skipped, unless `from_start` is set or `status` names Complete.
         """
         selection = Selection.of(ids, **filters).required("retry", unless=all)
         if selection.ids is None and selection.statuses is None:
             selection = replace(selection, statuses=("Error",))
-        replay = bulk.REPLAY_FROM_START if from_start else bulk.REPLAY
+        repeat_complete = from_start or "Complete" in (selection.statuses or ())
+        replay = bulk.replay(from_start=from_start, repeat_complete=repeat_complete)
         return self._apply(replay, selection, dry_run, connection)
 
     def cancel(

@@ -3,7 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from queued.config.fields import (
     ANY_CASE,
@@ -25,6 +32,7 @@ from queued.config.fields import (
 from queued.config.rabbitmq import RabbitMQ
 from queued.config.urls import file_url
 from queued.model.errors import ConfigError, suggest
+from queued.model.retry import check_backoff_factor
 from queued.model.rules import Options, Policy, Rules
 from queued.model.sources import ServiceSource, Sources
 from queued.model.values import MAX_INTEGER, check_isolation_level, is_schema_name
@@ -77,8 +85,9 @@ class TaskSettings(Section):
     max_executions: Integer = Field(
         _DEFAULT.max_executions, ge=0, description="Trials (attempts) allowed; 0 is no limit."
     )
-    backoff: Seconds = Field(
-        _DEFAULT.backoff, description="The wait before the first retry. It doubles with each trial."
+    backoff: Seconds = Field(_DEFAULT.backoff, description="The wait before the first retry.")
+    backoff_factor: Annotated[float, BeforeValidator(check_backoff_factor)] = Field(
+        2, description="Each further wait is this many times the last; 1 keeps it steady."
     )
     max_backoff: Seconds = Field(_DEFAULT.max_backoff, description="The longest such wait.")
     timeout: PositiveSeconds | None = Field(None, description="Time allowed per trial.")
@@ -94,8 +103,11 @@ class TaskSettings(Section):
 class CategorySettings(TaskSettings):
     """Holds one entry of `[categories]`."""
 
-    on_error: Annotated[Literal["continue", "hold"], ANY_CASE] = Field(
-        "continue", description="With `hold`, a task that failed or snoozed blocks the category."
+    on_error: Annotated[Literal["continue", "wait", "hold"], ANY_CASE] | None = Field(
+        None,
+        description="After a failure: `continue`, `wait` for the retries, or `hold` until it "
+        "succeeds. If unset, `wait` for a name with a colon and a `concurrency` of 1, else "
+        "`continue`.",
     )
     concurrency: Count = Field(
         1, description="Tasks at once, across all hosts. Above 1 gives up order."
@@ -109,9 +121,9 @@ class CategorySettings(TaskSettings):
     timezone: Zone = Field("UTC", description="The zone of `windows`.")
 
     @model_validator(mode="after")
-    def _refuse_hold_without_order(self) -> Self:
-        if self.on_error == "hold" and self.concurrency > 1:
-            raise ValueError('on_error = "hold" needs order, so concurrency must be 1')
+    def _refuse_blocking_without_order(self) -> Self:
+        if self.on_error in ("wait", "hold") and self.concurrency > 1:
+            raise ValueError(f'on_error = "{self.on_error}" needs order, so concurrency must be 1')
         return self
 
 
@@ -291,6 +303,7 @@ class Config(Section):
                 for name, settings in self.categories.items()
             },
             services=services,
+            loaded=sorted(declared or ()),
             limits={name: limit.rate for name, limit in self.limits.items() if limit.rate},
             newer_limits={
                 name: limit.model_dump(include={"running", "per"}, exclude_none=True)

@@ -99,7 +99,7 @@ def _with_default_queue(given: dict[str, Any]) -> dict[str, Any]:
     """Let the tasks of Django's default queue run side by side, unless they have other settings."""
     categories = given.get("categories", {})
     own = categories.get(DEFAULT_QUEUE_CATEGORY, {}) if isinstance(categories, Mapping) else None
-    if not isinstance(own, Mapping) or str(own.get("on_error")).lower() == "hold":
+    if not isinstance(own, Mapping) or str(own.get("on_error")).lower() in ("wait", "hold"):
         return given
     entry = {"concurrency": MAX_INTEGER, **own}
     return given | {"categories": {**categories, DEFAULT_QUEUE_CATEGORY: entry}}

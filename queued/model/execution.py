@@ -186,5 +186,8 @@ def refused(what: str, cause: Exception, *, final: bool) -> Outcome:
 
 
 def child_failed(child_id: int) -> Outcome:
-    message = f"child task {child_id} did not succeed, and break_on_child_fail is set"
+    message = (
+        f"child task {child_id} did not succeed, and break_on_child_fail is set; "
+        "`queue retry` of this task replays its failed and cancelled children"
+    )
     return Outcome(OutcomeKind.FAILED_PERMANENTLY, error_type="ChildFailed", error=message)

@@ -108,9 +108,15 @@ class Overview:
         notes += [
             each[0].upper() + each[1:] for processor in alive for each in processor.complaints()
         ]
-        if self.held:
+        retrying = {name for name in self.held if self.rules.on_error(name) == "wait"}
+        if retrying:
             notes.append(
-                f"Held by a task that failed, snoozed or waits: {_some(self.held)}. "
+                f"Held until a failed task's retries are over: {_some(retrying)}. "
+                "`queue errors` shows why it failed; `queue retry` tries it again at once."
+            )
+        if held := self.held - retrying:
+            notes.append(
+                f"Held by a task that failed, snoozed or waits: {_some(held)}. "
                 "`queue show` of a task in the category names it; `queue retry` of a failed one, "
                 "or `queue cancel`, unblocks the category."
             )

@@ -10,6 +10,11 @@ from queued.model.task import TaskRecord, Trial
 
 _COMPLAINTS = 3
 MOST_BLOCKED = 1000
+# What the task that blocks a category must do for it to move on, by its `on_error`.
+END_OF_BLOCK = {
+    "hold": "succeeds or is cancelled",
+    "wait": "succeeds, fails for good or is cancelled",
+}
 
 
 @dataclass(frozen=True)
@@ -208,6 +213,8 @@ class TaskDetails:
     # If it holds its category: how many tasks are due behind it, counted up to MOST_BLOCKED.
     blocks: int | None = None
     old_payloads: list[OldPayload] = field(default_factory=list)
+    # What a failure means for its category: continue, wait or hold.
+    on_error: str = "continue"
 
     def blocking(self) -> str | None:
         """Say in words what the task blocks. None if it does not hold its category."""
@@ -215,8 +222,8 @@ class TaskDetails:
             return None
         count = f"at least {self.blocks:,}" if self.blocks >= MOST_BLOCKED else f"{self.blocks:,}"
         return (
-            f'nothing else in "{self.task.run_category}" starts until this task succeeds or is '
-            f"cancelled; tasks due behind it: {count}"
+            f'nothing else in "{self.task.run_category}" starts until this task '
+            f"{END_OF_BLOCK[self.on_error]}; tasks due behind it: {count}"
         )
 
     def sharing(self) -> str | None:
@@ -239,6 +246,8 @@ class Changes:
     # Of a retry: the selected tasks that were Complete, and the parents that stay final.
     repeated: list[int] = field(default_factory=list)
     final_parents: list[int] = field(default_factory=list)
+    # Of a retry: the selected tasks that were left alone, as they are Complete and have no child.
+    skipped: list[int] = field(default_factory=list)
     # Of a cancel: the ancestors that fail through break_on_child_fail, and how many more tasks of
     # their trees that cancels.
     failed_ancestors: list[int] = field(default_factory=list)

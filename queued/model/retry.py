@@ -1,7 +1,10 @@
 """Decides what follows a start that did not succeed."""
 
+from contextlib import suppress
+from math import inf
 from typing import NamedTuple
 
+from queued.model.errors import InvalidInput
 from queued.model.execution import POSTPONING, Outcome, OutcomeKind
 from queued.model.rules import Policy
 
@@ -28,17 +31,28 @@ def decide_retry(
         return RetryDecision("Error")
     if outcome.kind == OutcomeKind.INTERRUPTED:
         return RetryDecision("Pending")
-    return RetryDecision("Error", backoff(trials_used, policy.backoff, policy.max_backoff, jitter))
+    return RetryDecision("Error", backoff(trials_used, policy, jitter))
 
 
 def is_last_trial(trial: int, max_executions: int) -> bool:
     return 0 < max_executions <= trial
 
 
-def backoff(trial: int, first: float, longest: float, jitter: float) -> float:
-    """Return the wait before the next trial, which doubles each time.
+def backoff(trial: int, policy: Policy, jitter: float) -> float:
+    """Return the wait before the next trial, which grows by `backoff_factor` each time.
 
     Up to a quarter is added, so that tasks that failed together do not retry together.
     """
-    doubled = first * 2.0 ** min(max(trial - 1, 0), 64)
-    return min(doubled * (1 + jitter / 4), longest)
+    try:
+        grown = policy.backoff and policy.backoff * policy.backoff_factor ** max(trial - 1, 0)
+    except OverflowError:
+        grown = inf
+    return min(grown * (1 + jitter / 4), policy.max_backoff)
+
+
+def check_backoff_factor(given: object) -> float:
+    """Return the factor as a number. It may be text, which is what the environment gives."""
+    with suppress(ValueError):
+        if 1 <= (factor := float(str(given))) < inf:
+            return factor
+    raise InvalidInput(f"backoff_factor must be a number of at least 1, such as 2, not {given!r}")

@@ -1,7 +1,7 @@
 """Holds the settings that decide how tasks run, as plain data that a processor also stores."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -15,8 +15,9 @@ from queued.model.windows import next_opening
 class Policy(NamedTuple):
     """Says how one service's tasks run in one category."""
 
-    max_executions: int = 3
+    max_executions: int = 10
     backoff: float = 10.0
+    backoff_factor: float = 2.0
     max_backoff: float = 3600.0
     timeout: float | None = None
     on_failure: str | None = None
@@ -32,7 +33,8 @@ class Category(NamedTuple):
     """Holds the settings of the `[categories]` entry that applies to a category."""
 
     pattern: str | None = None
-    on_error: str = "continue"
+    # If unset, it depends on the name: see `Rules.on_error`.
+    on_error: str | None = None
     concurrency: int = 1
     windows: tuple[str, ...] = ()
     timezone: str = "UTC"
@@ -63,6 +65,8 @@ class Rules:
     newer_limits: dict[str, Options] = field(default_factory=dict)
     # The routing keys of the events to send; none without a broker.
     events: list[str] = field(default_factory=list)
+    # The models whose entry in `services` includes what their code declares.
+    loaded: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._categories = {
@@ -91,6 +95,34 @@ class Rules:
             return _PLAIN_CATEGORY
         pattern = self._pattern_of(name)
         return _PLAIN_CATEGORY if pattern is None else self._categories[pattern]
+
+    def on_error(self, name: str) -> str:
+        """Return what a failure means for a category: "continue", "wait" or "hold".
+
+        A name with a colon stands for one thing, such as an order, whose changes must not swap.
+        """
+        category = self.category(name)
+        return category.on_error or (
+            "wait" if ":" in name and category.concurrency == 1 else "continue"
+        )
+
+    def is_blocked_by(self, name: str, status: str, run_at: float | None) -> bool:
+        """Tell whether a task in this state, which has not succeeded, blocks its category."""
+        on_error = self.on_error(name)
+        if on_error != "wait":
+            return on_error == "hold"
+        # Neither a final error nor a snooze has a retry to come.
+        return run_at is not None if status == "Error" else run_at is None
+
+    def with_services_of(self, other: Self) -> Self:
+        """Return these rules, with the services that only the other's processor has loaded."""
+        theirs = {
+            model: other.services[model] | self.services.get(model, {})
+            for model in set(other.loaded).difference(self.loaded)
+        }
+        return replace(
+            self, services=self.services | theirs, loaded=sorted({*self.loaded, *theirs})
+        )
 
     def policy(self, model: str, category: Category) -> Policy:
         """Return the service's settings, else the category's, else the defaults."""

@@ -17,7 +17,7 @@ from queued.processor.settings import Settings, checked_categories, checked_name
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry, with_entry_points
 from queued.services.task import Task
-from queued.store.coordination import processors
+from queued.store import shared_rules
 
 
 class Processor:
@@ -111,6 +111,6 @@ class Processor:
             return self._queue.config.rules(declared)
         # With no configuration of its own, it keeps the daemons' holds, windows and limits.
         with producer_of(self._queue).ready().session() as session:
-            shared = processors.shared_rules(session)
+            shared = shared_rules.read(session)
         services = {name: declared[name] | shared.services.get(name, {}) for name in declared}
         return replace(shared, services=shared.services | services)

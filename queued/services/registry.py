@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from queued.model.errors import ConfigError, InvalidInput, suggest
 from queued.model.new_task import check_timeout
+from queued.model.retry import check_backoff_factor
 from queued.model.service_ids import remember
 from queued.model.sources import Sources
 from queued.model.times import Duration, parse_duration
@@ -39,6 +40,7 @@ def service(
     max_executions: int | None = None,
     timeout: Duration | None = None,
     backoff: Duration | None = None,
+    backoff_factor: float | None = None,
     max_backoff: Duration | None = None,
     on_failure: str | None = None,
     limit: str | None = None,
@@ -56,6 +58,7 @@ def service(
         ),
         "timeout": None if timeout is None else check_timeout(timeout, "timeout"),
         "backoff": None if backoff is None else parse_duration(backoff),
+        "backoff_factor": None if backoff_factor is None else check_backoff_factor(backoff_factor),
         "max_backoff": None if max_backoff is None else parse_duration(max_backoff),
         "on_failure": None if on_failure is None else check_name(on_failure, "on_failure"),
         "limit": None if limit is None else check_name(limit, "limit"),

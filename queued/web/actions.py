@@ -164,10 +164,16 @@ def _change_existing(change: Callable[..., Changes], ids: list[int], filters: Fi
 
 def _left_out(ids: list[int], statuses: dict[int, str], changes: Changes) -> list[str]:
     deleted = [each for each in ids if each not in statuses]
-    others = [f"#{each} ({status})" for each, status in statuses.items() if each not in changes.ids]
+    explained = {*changes.ids, *changes.skipped}
+    others = [f"#{each} ({status})" for each, status in statuses.items() if each not in explained]
     why = "Left alone because of their status, or because they have changed since they were shown"
     found = [
         (deleted, f"Deleted meanwhile: {_numbered(deleted)}."),
+        (
+            changes.skipped,
+            f"Skipped, as they are Complete: {_numbered(changes.skipped)}. "
+            'To repeat one, choose "Run again" on its page.',
+        ),
         (others, f"{why}: {some(others)}."),
     ]
     return [sentence for applies, sentence in found if applies]

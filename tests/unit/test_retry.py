@@ -1,5 +1,6 @@
 import pytest
 
+from queued import InvalidInput, service
 from queued.model.execution import Outcome, OutcomeKind
 from queued.model.retry import backoff, decide_retry
 from queued.model.rules import Policy
@@ -39,5 +40,31 @@ def test_without_a_limit_a_task_is_retried_for_ever_at_the_longest_backoff():
 
 
 def test_jitter_adds_up_to_a_quarter_but_never_passes_the_longest_backoff():
-    assert backoff(3, first=10, longest=3600, jitter=1) == 50
-    assert backoff(3, first=10, longest=45, jitter=1) == 45
+    assert backoff(3, POLICY, jitter=1) == 50
+    assert backoff(3, POLICY._replace(max_backoff=45), jitter=1) == 45
+
+
+def test_by_default_ten_trials_span_about_an_hour_and_a_half():
+    failure = Outcome(OutcomeKind.RAISED)
+
+    *waits, last = (decide_retry(failure, n, Policy(), jitter=0.25).delay for n in range(1, 11))
+
+    assert last is None
+    assert sum(waits) == pytest.approx(90 * 60, rel=0.01)
+
+
+@pytest.mark.parametrize(("factor", "waits"), [(1, [10, 10, 10]), (1.5, [10, 15, 22.5])])
+def test_the_factor_sets_how_fast_the_wait_grows(factor, waits):
+    policy = POLICY._replace(backoff_factor=factor)
+
+    assert [backoff(trial, policy, jitter=0) for trial in (1, 2, 3)] == waits
+
+
+def test_no_backoff_stays_none_however_many_trials_there_are():
+    assert backoff(10**6, POLICY._replace(backoff=0), jitter=1) == 0
+
+
+@pytest.mark.parametrize("factor", [0.5, 0, "fast", True, float("nan"), float("inf")])
+def test_a_factor_that_is_no_number_from_one_up_is_refused(factor):
+    with pytest.raises(InvalidInput, match="backoff_factor must be a number of at least 1"):
+        service("shop.label", backoff_factor=factor)

@@ -42,10 +42,10 @@ def read_candidates(
 ) -> Candidates:
     """Read as many tasks per seat as `depths` says. In a held category, only the holder starts.
 
-    The categories in `known` have been read already.
+    The categories in `known` have been read already, and none of them is held.
     """
     session, rules = transaction.session, transaction.rules
-    holders = blocking.blocking_tasks(session, rules, seats) if rules.categories else {}
+    holders = blocking.blocking_tasks(session, rules, seats.keys() - known.keys())
     _park(transaction, [name for name, (_, can_start) in holders.items() if not can_start])
     unblocked = [name for name in seats if name not in holders]
     if any_parked:

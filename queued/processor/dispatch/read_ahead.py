@@ -17,7 +17,9 @@ def categories_going_on(unstored: Unstored) -> dict[str, str]:
     found = {}
     for claim, _, outcomes, unstarted, frees_lane in unstored.results.values():
         row = claim.rows[0]
-        if unstarted or not (frees_lane and outcomes[-1].is_plain_success) or row.parent_id:
+        if unstarted or not (frees_lane and outcomes[-1].is_plain_success):
+            return {}
+        if row.parent_id or row.holds:
             return {}
         found[row.run_category] = row.model
     return {} if unstored.updates else found

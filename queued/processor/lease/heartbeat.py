@@ -14,6 +14,7 @@ from queued.model.reports import Problem
 from queued.processor.lease.removal import remove_processor
 from queued.processor.problems import Problems
 from queued.processor.settings import Settings
+from queued.store import shared_rules
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.coordination import problems, processors
@@ -103,7 +104,7 @@ class Heartbeat:
                 session, _info(settings, token), settings.rules, seconds
             )
             if settings.shares_rules:
-                processors.share_rules(session, settings.rules)
+                shared_rules.write(session, settings.rules)
         self._stored_settings = settings
         self._published = [], Slots()
         self.lease = Lease(processor_id, token, since, seconds)
@@ -132,7 +133,7 @@ class Heartbeat:
             is_ours = processors.renew(session, lease.id, lease.seconds)
             if is_ours and settings is not self._stored_settings:
                 processors.describe(session, lease.id, _info(settings, lease.token), settings.rules)
-                processors.share_rules(session, settings.rules)
+                shared_rules.write(session, settings.rules)
         self._stored_settings = settings
         return is_ours
 

@@ -26,7 +26,7 @@ _REVIEW_PAGE = 500
 _CATEGORIES = in_list(q.run_category, "categories")
 _PATTERN = pauses.c.pattern
 _BLOCKING_TASKS = (
-    TASK_ROW.add_columns(unindexed(STARTABLE))
+    TASK_ROW.add_columns(q.run_at, unindexed(STARTABLE))
     .where(_CATEGORIES, HOLDING)
     .order_by(q.run_category, *RUN_ORDER)
 )
@@ -102,12 +102,14 @@ def blocking_tasks(
     session: Session, rules: Rules, categories: Iterable[str]
 ) -> dict[str, tuple[TaskRow, bool]]:
     """Return the task that holds each held category, and whether that task can start."""
-    holding = [name for name in categories if rules.category(name).on_error == "hold"]
+    holding = [name for name in categories if rules.on_error(name) != "continue"]
     found: dict[str, tuple[TaskRow, bool]] = {}
     rows = session.rows(_BLOCKING_TASKS, categories=json_list(holding)) if holding else []
-    for *columns, startable in rows:
+    for *columns, run_at, startable in rows:
         row = TaskRow(*columns)
-        found.setdefault(row.run_category, (row, bool(startable)))
+        # The task may have been marked under another `on_error`.
+        if rules.is_blocked_by(row.run_category, row.status, run_at):
+            found.setdefault(row.run_category, (row, bool(startable)))
     return found
 
 

@@ -11,7 +11,6 @@ from queued.model.batch import StatusChange
 from queued.model.errors import LeaseLost
 from queued.model.execution import Outcome
 from queued.model.rules import Rules
-from queued.store import key_values
 from queued.store.backends.base import Backend
 from queued.store.coordination import hints, problems, reloads
 from queued.store.expressions import clock, to_epoch, to_instant
@@ -82,7 +81,6 @@ _CLAIMED = select(q.id).where(q.holder == PROCESSOR)
 _FREE_LANES = delete(lanes).where(lanes.c.holder == PROCESSOR)
 _UNREGISTER = delete(processors).where(processors.c.id == PROCESSOR)
 _FENCE = delete(turns).where(turns.c.holder == PROCESSOR)
-_RULES_KEY = "rules"
 
 
 def register(session: Session, info: ProcessorInfo, rules: Rules, lease: float) -> int:
@@ -119,16 +117,6 @@ def everyone(session: Session) -> list[ProcessorRow]:
 def rules_of(session: Session, processor: int) -> Rules | None:
     text = session.value(_RULES, processor=processor)
     return Rules.from_json(text) if text else None
-
-
-def share_rules(session: Session, rules: Rules) -> None:
-    """Store the rules for clients, which know neither the services nor, perhaps, the settings."""
-    key_values.write(session, _RULES_KEY, rules.to_json())
-
-
-def shared_rules(session: Session) -> Rules:
-    text = key_values.read(session, _RULES_KEY)
-    return Rules.from_json(text) if text else Rules()
 
 
 def remove(

@@ -61,13 +61,15 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         old_payloads=editing.old_payloads(session, task_id),
         stopping=bool(is_stopping) and not task.final,
         blocks=_blocked_by(session, rules, task) if holds else None,
+        on_error=rules.on_error(replace_invalid(task.run_category)),
     )
 
 
 def _blocked_by(session: Session, rules: Rules, task: TaskRecord) -> int | None:
     """Count the tasks that are due behind one that is marked as holding its category."""
     name = replace_invalid(task.run_category)
-    if rules.category(name).on_error != "hold":
+    run_at = task.run_at.timestamp() if task.run_at else None
+    if not rules.is_blocked_by(name, task.status, run_at):
         return None
     found = sum(len(session.values(each, category=name, task=task.id)) for each in _BEHIND)
     return min(found, MOST_BLOCKED)

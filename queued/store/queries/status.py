@@ -56,7 +56,11 @@ _UNFINISHED_COUNTS = union_all(
         _IS_UNTIMED,
     ),
 )
-_HELD = select(q.run_category, q.id).where(HOLDING).order_by(q.run_category, *RUN_ORDER)
+_HELD = (
+    select(q.id, q.run_category, q.status, q.run_at)
+    .where(HOLDING)
+    .order_by(q.run_category, *RUN_ORDER)
+)
 
 
 def status(
@@ -75,11 +79,12 @@ def status(
         counts = merged([*kept.groups, *unfinished])
     else:
         counts = as_named(CategoryCounts, session.rows(_COUNTS.where(*chosen), now=now))
-    holding: dict[str, int] = dict(reversed(session.rows(_HELD.where(*chosen))))
-    held = {name for name in holding if rules.category(name).on_error == "hold"}
-    overview = Overview(
-        rules, now, blocking.all_pauses(session), held, {n: holding[n] for n in held}
-    )
+    holders = {
+        name: task_id
+        for task_id, name, *state in reversed(session.rows(_HELD.where(*chosen)))
+        if rules.is_blocked_by(name, *state)
+    }
+    overview = Overview(rules, now, blocking.all_pauses(session), set(holders), holders)
     registered = processor_statuses(session)
     return QueueStatus(
         categories=overview.lines(counts, category, fold),

@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, literal_column, select
 from queued.formatting import replace_invalid, utc
 from queued.model.execution import WAITING
 from queued.model.patterns import matches, open_spans
-from queued.model.reports import Problem, WaitingFor
+from queued.model.reports import END_OF_BLOCK, Problem, WaitingFor
 from queued.model.rules import Rules
 from queued.model.task import is_final
 from queued.store.coordination import blocking, lanes, problems, processors, unknown_services
@@ -113,11 +113,17 @@ class _WaitDiagnosis:
         if pattern := blocking.pause_over(self.session, self.name):
             return WaitingFor("paused", f'"{pattern}" is paused; `queue resume` lifts that')
         if self.blocker and self.blocker.id != self.task.id:
-            message = f"held by task {self.blocker.id}, until that succeeds or is cancelled"
-            return WaitingFor("held", message, self.blocker.id)
+            return self._held_by(_Task(*self.session.rows(_ONE, task=self.blocker.id)[0]))
         if (opens := self.rules.category(self.name).opens_at(self.now)) > self.now:
             return _until("window", "the window opens at", opens)
         return None
+
+    def _held_by(self, blocker: _Task) -> WaitingFor:
+        on_error = self.rules.on_error(self.name)
+        words = f"held by task {blocker.id}, until that {END_OF_BLOCK[on_error]}"
+        if on_error == "wait" and blocker.run_at:
+            return _until("held", f"{words}; its next trial is at", blocker.run_at, blocker.id)
+        return WaitingFor("held", words, blocker.id)
 
     def stalled(self) -> WaitingFor | None:
         """Look for a refused task in the category, or a processor that can store nothing."""

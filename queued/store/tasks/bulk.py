@@ -16,7 +16,7 @@ from queued.model.execution import WAITING
 from queued.model.reports import Changes
 from queued.model.rules import Rules
 from queued.model.selection import Selection
-from queued.store.coordination import hints
+from queued.store.coordination import blocking, hints
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
@@ -48,6 +48,7 @@ class BulkResult(NamedTuple):
     final_parents: Collection[int] = ()
     failed_ancestors: Collection[int] = ()
     relatives: Collection[int] = ()
+    skipped: Collection[int] = ()
 
 
 class BulkOperation(NamedTuple):
@@ -120,6 +121,7 @@ def apply(
         released=sorted(totals["released"]),
         repeated=sorted(totals["repeated"]),
         final_parents=sorted(totals["final_parents"] - changed),
+        skipped=sorted(totals["skipped"]),
         failed_ancestors=sorted(totals["failed_ancestors"] - changed),
         relatives=len(totals["relatives"] - totals["failed_ancestors"] - changed),
     )
@@ -156,13 +158,21 @@ def _ancestors_that_fail(transaction: Transaction, cancelled: dict[int, LockedTa
 
 
 def _replay(
-    transaction: Transaction, selected: Sequence[LockedTask], write: bool, from_start: bool = False
+    transaction: Transaction,
+    selected: Sequence[LockedTask],
+    write: bool,
+    *,
+    from_start: bool,
+    repeat_complete: bool,
 ) -> BulkResult:
     """Give tasks a fresh set of trials, with those of their descendants that did not succeed."""
     session = transaction.session
     executed = [task.id for task in selected if task.executed]
     family = session.rows(_DESCENDANTS, ids=json_list(executed)) if executed else []
     parent_of = {task_id: parent_id for task_id, parent_id, *_ in family}
+    complete = {task.id for task in selected if task.status == "Complete"}
+    skipped = set() if repeat_complete else complete.difference(parent_of.values())
+    selected = [task for task in selected if task.id not in skipped]
     below = lifecycle.load(transaction, _with_ancestors(_to_repeat(family), parent_of), lock=write)
     tasks = {t.id: t for t in (*selected, *below) if t.final or t.status == "Error"}
     parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
@@ -175,6 +185,7 @@ def _replay(
         and trees.unfinished_child(session, task.id) is None
     ]
     if write and tasks:
+        _keep_ahead_of_retries(transaction, tasks.values())
         transitions.replay(transaction, tasks)
         transaction.reordered.update(task.run_category for task in tasks.values())
         afresh = [task.id for task in tasks.values() if from_start or task.status == "Complete"]
@@ -190,9 +201,23 @@ def _replay(
         [*tasks, *stuck],
         [],
         {task.run_category for task in tasks.values() if task.holds},
-        repeated=[task.id for task in selected if task.status == "Complete"],
+        repeated=complete - skipped,
+        skipped=skipped,
         final_parents=[task.id for task in above if task.final],
     )
+
+
+def _keep_ahead_of_retries(transaction: Transaction, tasks: Collection[LockedTask]) -> None:
+    """Let replayed tasks hold their category too, if it waits for the retry of a later task.
+
+    Holders run in their order, so an old change cannot land on top of the newer one.
+    """
+    rules = transaction.rules
+    waiting = {task.run_category for task in tasks if rules.on_error(task.run_category) == "wait"}
+    holders = blocking.blocking_tasks(transaction.session, rules, waiting)
+    first = {name: row.id for name, (row, _) in holders.items()}
+    if earlier := [task.id for task in tasks if task.id < first.get(task.run_category, 0)]:
+        assign(transaction.session, earlier, holds=True)
 
 
 def _to_repeat(family: Sequence[Row]) -> Iterator[int]:
@@ -235,6 +260,11 @@ def _resume_executed(
     lifecycle.unblock_categories(transaction, waiting)
 
 
+def replay(*, from_start: bool, repeat_complete: bool) -> BulkOperation:
+    """Describe a retry. Unless `repeat_complete`, it skips Complete tasks without children."""
+    applies_to = ~UNFINISHED | _IS_ERROR | (q.step == sql_literal(WAITING))
+    carry_out = partial(_replay, from_start=from_start, repeat_complete=repeat_complete)
+    return BulkOperation(applies_to, carry_out)
+
+
 CANCEL = BulkOperation(UNFINISHED | _IS_ERROR, _cancel)
-REPLAY = BulkOperation(~UNFINISHED | _IS_ERROR | (q.step == sql_literal(WAITING)), _replay)
-REPLAY_FROM_START = REPLAY._replace(carry_out=partial(_replay, from_start=True))

@@ -156,7 +156,7 @@ def crashed_while_shared(session: Session, replayed_at: Mapping[int, int]) -> se
 def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
     """Prepare a task that SQL has replayed or given a parent, or whose main code has succeeded.
 
-    Returns None if it cannot start: it has changed, or has gone back to waiting for its children.
+    Returns None if it cannot start: it has changed, waits for children again, or fails for one.
     """
     if row.needs_adopting:
         return adoption.adopt_or_fail(transaction, row)
@@ -171,6 +171,8 @@ def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
     if row.executed and trees.unfinished_child(transaction.session, row.id) is not None:
         transitions.wait_for_children(transaction, [row.id])
         lifecycle.unblock_categories(transaction, [task])
+        return None
+    if row.executed and lifecycle.fail_for_child(transaction, task):
         return None
     return row
 

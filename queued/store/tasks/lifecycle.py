@@ -21,7 +21,7 @@ from queued.model.retry import RetryDecision, decide_retry
 from queued.model.rules import Policy
 from queued.model.task import is_final
 from queued.model.values import storable
-from queued.store import outbox
+from queued.store import outbox, shared_rules
 from queued.store.coordination import blocking
 from queued.store.expressions import json_list
 from queued.store.statements import IDS, assign
@@ -134,7 +134,7 @@ def finalize(
     transaction.reordered.update(task.run_category for task in tasks if task.holder is None)
     changes = _announce(transaction, tasks, status, outcome)
     if status == "Error":
-        _hold_categories(transaction, tasks)
+        _update_holds(transaction, tasks, status, None)
         _add_failure_tasks(transaction, tasks, outcome)
     else:
         unblock_categories(transaction, tasks)
@@ -185,6 +185,19 @@ def update_parents(
     return changes
 
 
+def fail_for_child(transaction: Transaction, parent: LockedTask) -> Changes:
+    """Fail a parent that is about to move on, if it breaks on a child that has not succeeded.
+
+    It has failed for that child before, and SQL has replayed it without the child.
+    """
+    if not (parent.break_on_child_fail and parent.child_failed):
+        return []
+    child = trees.failed_child(transaction.session, parent.id)
+    if child is None:
+        return []
+    return finalize(transaction, [parent], "Error", execution.child_failed(child))
+
+
 def unblock_categories(transaction: Transaction, tasks: Iterable[LockedTask]) -> None:
     """Bring back the parked tasks of the categories that these tasks were holding."""
     held = {task.run_category for task in tasks if task.holds}
@@ -224,6 +237,8 @@ def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
     if parent.child_failed:
         # SQL may have replayed or deleted the child that failed.
         trees.correct_child_failed(transaction.session, [parent.id])
+        if changes := fail_for_child(transaction, parent):
+            return changes
     failing = transaction.fallback.failing_parent
     if failing and failing[0] == parent.id:
         return finalize(transaction, [parent], "Error", failing[1])
@@ -257,7 +272,7 @@ def _postpone(
     else:
         transitions.postpone(transaction, ids, decision, step=None, **_error(outcome))
     if decision.delay is not None:
-        _hold_categories(transaction, tasks)
+        _update_holds(transaction, tasks, decision.status, transaction.now + decision.delay)
     return _announce(transaction, tasks, decision.status, outcome, decision.delay)
 
 
@@ -280,22 +295,32 @@ def _cancel_descendants(transaction: Transaction, tasks: Iterable[LockedTask]) -
     return cancel(transaction, descendants, "an ancestor failed or was cancelled")
 
 
-def _hold_categories(transaction: Transaction, tasks: Iterable[LockedTask]) -> None:
-    category = transaction.rules.category
-    ids = [task.id for task in tasks if category(task.run_category).on_error == "hold"]
-    if ids:
-        assign(transaction.session, ids, holds=True)
+def _update_holds(
+    transaction: Transaction, tasks: Sequence[LockedTask], status: str, run_at: float | None
+) -> None:
+    """Store whether tasks that have failed or snoozed block their categories in their new state."""
+    is_blocked_by = transaction.rules.is_blocked_by
+    holding = {task.id for task in tasks if is_blocked_by(task.run_category, status, run_at)}
+    if holding:
+        assign(transaction.session, holding, holds=True)
+    if releasing := [task for task in tasks if task.holds and task.id not in holding]:
+        assign(transaction.session, [task.id for task in releasing], holds=False)
+        unblock_categories(transaction, releasing)
 
 
 def _add_failure_tasks(
-    transaction: Transaction, tasks: Iterable[LockedTask], outcome: Outcome
+    transaction: Transaction, tasks: Sequence[LockedTask], outcome: Outcome
 ) -> None:
     """Add the `on_failure` task of each. A handler that fails gets none, so there is no loop."""
     if transaction.fallback.skips_failure_tasks:
         return
+    rules = transaction.rules
+    if not {task.model for task in tasks}.issubset(rules.loaded):
+        # A deadline or a child can fail a task whose service only another processor has.
+        rules = rules.with_services_of(shared_rules.read(transaction.session))
     added = []
     for task in tasks:
-        handler = policy_of(transaction, task).on_failure
+        handler = rules.policy_in(task.model, task.run_category).on_failure
         if handler not in (None, task.model) and task.run_category != ON_FAILURE_CATEGORY:
             about = {"id": task.id, "model": task.model, "run_category": task.run_category}
             given = {"model": handler, "run_category": ON_FAILURE_CATEGORY}

@@ -47,6 +47,12 @@ _PAGE = (
     .order_by(q.id)
     .limit(_CHUNK)
 )
+_AGES = (
+    select(q.id, q.created, unindexed(UNFINISHED))
+    .where(q.id > bindparam("cursor"))
+    .order_by(q.id)
+    .limit(_CHUNK)
+)
 _CHILDREN = trees.children_after(q.id, _DELETABLE, trees.FIRST_CHILD).limit(_CHUNK)
 _LOCK_DELETABLE = select(q.id).where(IDS, _DELETABLE).with_for_update(skip_locked=True)
 _DELETE = delete(queue).where(IDS)
@@ -236,7 +242,22 @@ def _delete_free_keys(database: Database) -> Iterator[int]:
         yield 0
 
 
+def _oldest_unfinished(database: Database, cutoff: float) -> Generator[int, None, float]:
+    """Return when the oldest unfinished task was added, or `cutoff` if that is earlier."""
+    cursor = 0
+    while True:
+        with database.session() as session:
+            page = session.rows(_AGES, cursor=cursor)
+        added = [created for _, created, is_unfinished in page if is_unfinished]
+        if added or len(page) < _CHUNK or all(created >= cutoff for _, created, _ in page):
+            return min([cutoff, *added])
+        cursor = page[-1][0]
+        yield 0
+
+
 def _delete_signals(database: Database, cutoff: float) -> Iterator[int]:
+    """Delete the old signals, except those that an unfinished task may have yet to read."""
+    cutoff = yield from _oldest_unfinished(database, cutoff)
     cursor: int | None = 0
     while cursor is not None:
         cursor = database.write(partial(signals.delete_old, cutoff=cutoff, cursor=cursor))
