@@ -95,7 +95,7 @@ def _change(
         left = [app.queue.get(task_id) for task_id in sorted(others)]
         for task in left:
             remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")
-        if any(task.status != _TARGET_STATUS[verb] for task in left):
+        if changes.skipped or any(task.status != _TARGET_STATUS[verb] for task in left):
             raise SystemExit(1)
 
 

@@ -281,3 +281,23 @@ def test_a_serial_backlog_beside_idle_workers_is_pointed_out(project, queue, cau
     assert '8 tasks wait in "serial"' in note and "2 of 3 workers are idle" in note
     assert (cause(running), cause(waiting[-1])) == (None, ("behind", running))
     queue.cancel(category="serial")
+
+
+@pytest.mark.parametrize(
+    "asked", [["--from-start"], ["--status", "complete"]], ids=lambda asked: asked[0]
+)
+def test_a_complete_task_runs_again_only_when_that_is_asked_for(project, queue, asked):
+    task_id = queue.add("echo", run_category="done")
+    project.wait_for(task_id, "Complete")
+
+    assert queue.retry(task_id).skipped == [task_id]
+    refused = project.invoke("retry", task_id, exit_code=1)
+
+    assert f"Skipped what is Complete: {task_id}" in refused.stderr
+    assert "--from-start" in refused.stderr
+    assert queue.get(task_id).status == "Complete"
+    assert project.starts(id=task_id) == [task_id]
+
+    project.invoke("retry", task_id, *asked)
+
+    project.wait_for(task_id, "Complete", number_of_trials=2)

@@ -51,6 +51,16 @@ def swap_two_neighbours(evidence, timeline):
         journal[a], journal[b] = journal[b], journal[a]
 
 
+@caught_by(checker.order_kept)
+def start_a_task_before_its_neighbours_retry(evidence, timeline):
+    first, second = _neighbours(timeline)
+    for start in first, second:
+        _change(evidence, start.task, run_category="order:7")
+    evidence.history.append(FailedStart(first.task.row.id, first.step, first.trial, "ValueError"))
+    event, task_id, step, trial, *rest = evidence.journal[first.first]
+    evidence.journal.append([event, task_id, step, trial + 1, *rest])
+
+
 @caught_by(checker.every_start_counts)
 def start_a_task_uncounted(evidence, timeline):
     start = _uneventful(timeline)[0].starts[0]

@@ -6,8 +6,10 @@ claimed. Producers race each other, so a lower id alone does not show that.
 
 from bisect import bisect_left, insort
 from collections import defaultdict
+from itertools import pairwise
 
-from tests.chaos.evidence import RUN
+from tests.chaos.evidence import CLEANUP, RUN
+from tests.chaos.workload import waits_for_retries
 
 _JOINS, _LEAVES, _STARTS = range(3)
 
@@ -22,6 +24,28 @@ def order_kept(timeline):
                 by_category[task.row.run_category] += _events(task, counts)
         for events in by_category.values():
             yield from _overtakings(events)
+    yield from _starts_before_a_retry(timeline)
+
+
+def _starts_before_a_retry(timeline):
+    """Under `wait`, the start that follows a stored failure in its category is the retry."""
+    by_category = defaultdict(list)
+    for start in timeline.starts:
+        if waits_for_retries(start.task.row.run_category):
+            by_category[start.task.row.run_category].append(start)
+    for starts in by_category.values():
+        for failed, following in pairwise(starts):
+            if following.task is not failed.task and _was_retried(failed):
+                yield f"{following.task} started before the retry of {failed.task}"
+
+
+def _was_retried(start):
+    # An interruption is no failure, and a refused outcome is known only after its whole batch.
+    if start.step == CLEANUP or start.error_type in (None, "Interrupted", "DatabaseError"):
+        return False
+    # A suspension gives its trial back, so only the last start of a trial is the one that failed.
+    later = [each for each in start.task.steps(start.step) if each.first > start.first]
+    return bool(later) and later[0].trial > start.trial
 
 
 def _events(task, counts):

@@ -13,6 +13,7 @@ LIMITS = {
     "metered": {"rate": f"{METERED_STARTS}/{METERED_PERIOD}s", "per": "category"},
 }
 CATEGORIES = {
+    "line:2": {"on_error": "continue"},
     "held:*": {"on_error": "hold"},
     "wide": {"concurrency": SEATS},
     "tenant*": {"limit": "families"},
@@ -21,6 +22,10 @@ CATEGORIES = {
     "line:1*": {"shared": True},
 }
 SERVICES = {"command": {"command": ["bash", str(Path(__file__).with_name("command.sh"))]}}
+
+
+def waits_for_retries(category):
+    return ":" in category and category != "line:2"
 
 
 def mixed(random, name, lease):

@@ -223,3 +223,36 @@ def test_cancelling_a_broken_tree_moves_the_category_that_it_holds(forest):
     forest.settle()
 
     assert forest.steps() == ["root", "bad", "root cleanup", "behind"]
+
+
+@pytest.mark.parametrize("parent", [plain, hooked])
+@pytest.mark.parametrize("category", ["same", "another"])
+def test_a_broken_parent_that_sql_replays_fails_again_for_its_cancelled_child(
+    forest, parent, category
+):
+    where = {} if category == "same" else {"run_category": f"{forest.category}-children"}
+    children = plain("bad", run="fail", **where), plain("unstarted", **where)
+    root = forest.grow(parent("root", *children, break_on_child_fail=True))["root"]
+
+    forest.project.sql(
+        "UPDATE queue SET status = 'Pending' WHERE status = 'Error' AND run_at IS NULL"
+        f" AND coalesce(root_id, id) = {root.id}"
+    )
+
+    tasks = forest.settle()
+    assert forest.statuses() == {"root": "Error", "bad": "Complete", "unstarted": "Cancelled"}
+    assert tasks["root"].error.startswith(f"child task {tasks['unstarted'].id} did not succeed")
+    assert "root completed" not in forest.steps()
+
+    forest.queue.retry(root.id)
+
+    assert {task.status for task in forest.settle().values()} == {"Complete"}
+
+
+def test_a_failure_says_that_the_children_of_its_step_were_discarded(forest):
+    tasks = forest.grow(hooked("root", later=[plain("refund")], completed="fail"))
+
+    assert list(tasks) == ["root"]
+    assert tasks["root"].error.startswith("no such file")
+    assert "added 1 child, which was discarded" in tasks["root"].error
+    assert "undo" in tasks["root"].error
