@@ -39,11 +39,13 @@ def lock(app: App, name: str, command: tuple[str, ...], wait_for_lock: bool, qui
     """
     from filelock import FileLock, Timeout
 
+    from queued.private_files import create_lock_file
+
     file = _lock_file(app, name)
     descriptors = list[int]()
     held = FileLock(file, fallback_to_soft=False, on_acquired=descriptors.append)
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+        create_lock_file(file)
         held.acquire(blocking=wait_for_lock)
     except Timeout:
         if not quiet:

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from queued.config.settings import Config
 from queued.config.urls import database_identity
 from queued.model.errors import ConfigError
+from queued.private_files import FILE_MODE, create_lock_file
 
 _KEPT_TOKENS = 25
 
@@ -33,12 +34,13 @@ class ProcessorLock:
 
     def acquire(self) -> bool:
         with self._explaining_errors():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            create_lock_file(self.path)
             try:
                 self._lock.acquire(blocking=False)
             except Timeout:
                 return False
-            self.guard_fd = os.open(self.path.with_suffix(".guard"), os.O_RDWR | os.O_CREAT, 0o666)
+            guard = self.path.with_suffix(".guard")
+            self.guard_fd = os.open(guard, os.O_RDWR | os.O_CREAT, FILE_MODE)
         return True
 
     def also_hold(self, config: Config) -> None:
@@ -53,7 +55,7 @@ class ProcessorLock:
             self._other_lock = FileLock(path, fallback_to_soft=False)
             # Two processors of one name still run each category in order, so go on without it.
             with contextlib.suppress(OSError, NotImplementedError):
-                path.parent.mkdir(parents=True, exist_ok=True)
+                create_lock_file(path)
                 self._other_lock.acquire(blocking=False)
 
     def workers_are_gone(self) -> bool:

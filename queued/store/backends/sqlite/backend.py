@@ -17,6 +17,7 @@ from sqlalchemy.dialects import sqlite
 from queued.model.errors import ConfigError, Conflict, DatabaseError, Refused
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
+from queued.private_files import create_file, create_folder
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns
@@ -69,12 +70,15 @@ class SQLite(ReturningBackend):
 
     def connect(self) -> sqlite3.Connection:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            create_folder(self.path.parent)
         except OSError as error:
             raise DatabaseError(
                 f"cannot create the folder of the database {self.path}: {error.strerror}; "
                 "check state_dir or database_url"
             ) from None
+        # SQLite copies the mode to the -wal and -shm files, and reports a file it cannot open.
+        with suppress(OSError):
+            create_file(self.path)
         return sqlite3.connect(
             self.path, timeout=_READ_TIMEOUT, isolation_level=None, check_same_thread=False
         )

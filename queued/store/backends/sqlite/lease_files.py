@@ -9,6 +9,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from queued.private_files import create_lock_file
+
 
 class LeaseFiles:
     """Keeps one empty file for each processor that is waiting for the write lock."""
@@ -19,7 +21,7 @@ class LeaseFiles:
     def extend(self, processor_id: int, until: float) -> bool:
         file = self._file(processor_id)
         try:
-            file.open("a").close()
+            create_lock_file(file)
             os.utime(file, (until, until))
         except OSError:
             return False
