@@ -1,7 +1,9 @@
 """The dashboard on a million rows: how long its pages take, and what an open one costs a drain."""
 
+import base64
 import contextlib
 import http.client
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -27,6 +29,8 @@ from benchmarks.harness.workload import Workload
 from tests.support.ports import free_port
 
 ORDER = 85
+_PASSWORD = secrets.token_hex()
+_AUTHORIZATION = f"Basic {base64.b64encode(f'me:{_PASSWORD}'.encode()).decode()}"
 REFRESH_SECONDS = 5  # as in the dashboard's script
 
 
@@ -122,7 +126,8 @@ def _cost_to_a_drain(bench: Bench, fixture: Database, workload: Workload) -> Fig
 def _dashboard(database: Database) -> Iterator[int]:
     port, log = free_port(), database.folder / "web.log"
     log.unlink(missing_ok=True)
-    with daemon(QUEUED.command(database, "web", "--port", str(port)), log, {}) as server:
+    command = QUEUED.command(database, "web", "--port", str(port))
+    with daemon(command, log, {"QUEUED_WEB_PASSWORD": _PASSWORD}) as server:
         while "dashboard started" not in log.read_text():
             server.check_alive()
             time.sleep(0.05)
@@ -134,7 +139,7 @@ def _visit(port: int, page: str) -> float:
     """In milliseconds."""
     start = time.monotonic()
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", page)
+        connection.request("GET", page, headers={"Authorization": _AUTHORIZATION})
         response = connection.getresponse()
         body = response.read()
     if response.status != 200:

@@ -37,7 +37,7 @@ BARE_SCANS = {
 
 
 def _overview(queue: Queue) -> Callable[[], object]:
-    client = create_app(queue).test_client()
+    client = create_app(queue, authorize=lambda environ: True).test_client()
 
     def visit() -> None:
         client.application.extensions["cache"].clear()

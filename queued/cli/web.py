@@ -5,6 +5,7 @@ import os
 import click
 
 from queued.cli.app import App
+from queued.cli.output import say
 
 
 @click.command()
@@ -13,7 +14,7 @@ from queued.cli.app import App
     default="127.0.0.1",
     show_default=True,
     metavar="ADDRESS",
-    help="Where to listen. Any address but loopback needs a password.",
+    help="Where to listen. Any address but loopback needs QUEUED_WEB_PASSWORD.",
 )
 @click.option(
     "--port",
@@ -23,13 +24,13 @@ from queued.cli.app import App
     metavar="PORT",
     help="0 picks a free one.",
 )
-@click.option("--read-only", is_flag=True, help="Refuse retry, cancel, pause and resume.")
+@click.option("--read-only", is_flag=True, help="Refuse every change.")
 @click.option(
     "--allow-host",
     "allowed_hosts",
     multiple=True,
     metavar="NAME",
-    help="A host name that browsers reach it by. Repeatable; needs a password.",
+    help="A host name that browsers reach it by. Repeatable; needs QUEUED_WEB_PASSWORD.",
 )
 @click.option("--prefix", default="", metavar="PATH", help="Serve under a path, as in /queue.")
 @click.pass_obj
@@ -38,16 +39,30 @@ def web(
 ) -> None:
     """Serve the dashboard, and metrics for Prometheus.
 
-    The password is read from QUEUED_WEB_PASSWORD. Any user name goes with it.
+    The password is read from QUEUED_WEB_PASSWORD, and any user name goes with it. Without that, a
+    random one is kept in state_dir, and a link that signs in is printed.
 
     \b
     Example:
       queue web --port 8765 --read-only
     """
-    from queued.web import create_app
-    from queued.web.server import check_address, serve
+    import secrets
 
-    password = os.environ.get("QUEUED_WEB_PASSWORD") or None
+    from queued.web.access import PASSWORD_FILE, Access
+    from queued.web.app import build_app
+    from queued.web.server import check_address, serve, stored_password
+
+    password = os.environ.get("QUEUED_WEB_PASSWORD")
     names = check_address(host, allowed_hosts, has_password=bool(password))
-    dashboard = create_app(app.queue, password=password, read_only=read_only, allowed_hosts=names)
-    serve(dashboard, host, port, prefix)
+    queue, file = app.queue, app.config.state_path / PASSWORD_FILE
+    # A link ends up in histories and logs, so it has a token that expires with this process.
+    token = None if password else secrets.token_urlsafe()
+    password = password or stored_password(file)
+    access = Access(password, None, names, read_only=read_only, link_token=token)
+
+    def announce(url: str) -> None:
+        if token:
+            say(f"Sign in at {url}?token={token}")
+            say(f"Or use any user name, and the password in {file}")
+
+    serve(build_app(queue, access), host, port, prefix, announce)

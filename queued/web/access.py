@@ -1,5 +1,7 @@
 """Decides who may see the dashboard and who may change tasks, and sets the security headers."""
 
+import hmac
+import inspect
 import math
 import re
 import secrets
@@ -8,7 +10,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from urllib.parse import urlsplit
 from wsgiref.types import WSGIEnvironment
 
-from flask import Flask, Response, abort, g, request
+from flask import Flask, Response, abort, g, make_response, redirect, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import TooManyRequests, Unauthorized
 
@@ -17,6 +19,8 @@ from queued.model.errors import InvalidInput
 from queued.web.throttle import Throttle
 
 Authorize = Callable[[WSGIEnvironment], bool]
+
+PASSWORD_FILE = "web-password"
 
 _TOKEN_COOKIE = "queued_csrf"
 _KNOWN_COOKIE = "queued_known"
@@ -33,33 +37,42 @@ _HEADERS = {
 
 
 class Access:
-    """Checks each request's host name, credentials and CSRF token."""
+    """Checks each request's host name, credentials and CSRF token.
+
+    `link_token` is given when queued has made the password itself. It signs a browser in, and
+    the metrics then need no password on loopback.
+    """
 
     def __init__(
         self,
         password: str | None,
-        authorize: Authorize | None,
-        allowed_hosts: Iterable[str],
+        authorize: Authorize | None = None,
+        allowed_hosts: Iterable[str] = (),
+        *,
         read_only: bool,
+        link_token: str | None = None,
     ) -> None:
         if password == "":
             raise InvalidInput("the dashboard's password is empty; give one, or None")
+        if not (authorize is None or callable(authorize)):
+            raise InvalidInput("authorize must be a function of the WSGI environment, or None")
         names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
         self._hosts = {_checked_host(name) for name in names}
         self._password = password
         self._authorize = authorize
-        self._local_only = password is None and authorize is None
+        self._link_token = link_token
+        self._is_configured = authorize is not None or (password is not None and not link_token)
         self._read_only = read_only
         self._throttle = Throttle()
         # A browser that has signed in gets this, so that another's guesses do not lock it out.
         self._known = secrets.token_urlsafe()
-        if self._local_only and self._hosts:
+        if self._hosts and not self._is_configured:
             raise InvalidInput(
                 "allowed_hosts opens the dashboard to other machines; give password or authorize"
             )
 
     def install(self, app: Flask) -> None:
-        for check in self._check_host, self._check_visitor, self._check_change:
+        for check in self._check_host, self._follow_link, self._check_visitor, self._check_change:
             app.before_request(check)
         app.after_request(_add_headers)
         app.jinja_env.globals.update(csrf_token=_csrf_token, read_only=self._read_only)
@@ -70,7 +83,7 @@ class Access:
         Another site could point its own name at this address (DNS rebinding), and read the pages.
         """
         name = _host_name(request.host)
-        if is_loopback(name) or name in self._hosts or (_address(name) and not self._local_only):
+        if is_loopback(name) or name in self._hosts or (_address(name) and self._is_configured):
             return
         abort(
             400,
@@ -78,17 +91,57 @@ class Access:
             "or with allowed_hosts where the dashboard is mounted.",
         )
 
+    def _follow_link(self) -> Response | None:
+        """Exchange the token of the sign-in link for a cookie, and drop it from the address."""
+        if not (self._link_token and self._password and "token" in request.args):
+            return None
+        response = make_response(redirect(f"{request.script_root}/", 303))
+        if _same(request.args["token"], self._link_token):
+            set_cookie(response, *self._session_cookie(self._password))
+        return response
+
+    def _session_cookie(self, password: str) -> tuple[str, str]:
+        """Return the name and value of the cookie that the link sets. Both outlast a restart.
+
+        All ports of a host share cookies, so each password has its own name. A read-only
+        dashboard's cookie does not open a writable one.
+        """
+        role = b"read" if self._read_only else b"write"
+        digest = hmac.new(password.encode(), role, "sha256").hexdigest()
+        return f"queued_session_{digest[:8]}", digest[8:]
+
     def _check_visitor(self) -> None:
         if request.endpoint in ("static", "monitoring.health"):
             return
-        if self._local_only and not is_loopback(request.remote_addr or ""):
-            abort(403, "Without a password, the dashboard serves only the machine it runs on.")
+        if request.endpoint == "monitoring.metrics" and not self._is_configured and _is_local():
+            return
+        if self._password is None and self._authorize is None:
+            abort(
+                403,
+                "Access to this dashboard is not configured. Give create_app a password, or an "
+                "authorize function that decides who gets in.",
+            )
         if self._password is not None:
             self._check_password(self._password)
-        if self._authorize and not self._authorize(request.environ):
-            abort(403, "You may not see this dashboard. Sign in to the application first.")
+        if self._authorize is not None:
+            is_allowed = self._authorize(request.environ)
+            # A coroutine is true, whatever it would have returned.
+            if inspect.iscoroutine(is_allowed):
+                is_allowed.close()
+                raise TypeError("authorize must return its answer; make it a plain function")
+            if not is_allowed:
+                abort(403, "You may not see this dashboard. Sign in to the application first.")
 
     def _check_password(self, password: str) -> None:
+        advice = "Sign in with any user name and the dashboard's password."
+        if self._link_token:
+            name, value = self._session_cookie(password)
+            if _same(request.cookies.get(name, ""), value):
+                return
+            advice = (
+                "Open the link that queue web printed when it last started. Or sign in with any "
+                f"user name and the password in the file {PASSWORD_FILE}, in state_dir."
+            )
         given = (request.authorization and request.authorization.password) or ""
         is_right = _same(given, password)
         if given and not _same(request.cookies.get(_KNOWN_COOKIE, ""), self._known):
@@ -98,10 +151,8 @@ class Access:
             if is_right:
                 g.known = self._known
         if not is_right:
-            raise Unauthorized(
-                "Sign in with any user name and the dashboard's password.",
-                www_authenticate=WWWAuthenticate("basic", {"realm": "queued"}),
-            )
+            challenge = WWWAuthenticate("basic", {"realm": "queued"})
+            raise Unauthorized(advice, www_authenticate=challenge)
 
     def _check_change(self) -> None:
         """Guard changes by their method, so that a new route needs no guard of its own."""
@@ -165,6 +216,14 @@ def set_cookie(response: Response, name: str, value: str, max_age: int | None = 
 def _forwarded(name: str) -> str:
     """Return what the outermost proxy put in an X-Forwarded header, or an empty string."""
     return request.headers.get(f"X-Forwarded-{name}", "").partition(",")[0].strip()
+
+
+def _is_local() -> bool:
+    """Tell whether the request comes from this machine, and no proxy says otherwise."""
+    senders = [request.remote_addr or ""]
+    for header in "X-Forwarded-For", "X-Real-IP":
+        senders += request.headers.get(header, "").replace(",", " ").split()
+    return "Forwarded" not in request.headers and all(map(is_loopback, senders))
 
 
 def _scheme() -> str:

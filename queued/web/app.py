@@ -33,9 +33,14 @@ def create_app(
 ) -> Flask:
     """Return the dashboard as a WSGI application, which can be mounted under any prefix.
 
-    It serves only its own machine unless it has a `password`, or an `authorize` function that
-    is given each request's WSGI environment. `allowed_hosts` are the names it is reached by.
+    Its pages need a `password`, or an `authorize` function that is given each request's WSGI
+    environment. With neither, it serves only /healthz, and /metrics on loopback.
+    `allowed_hosts` are the names it is reached by.
     """
+    return build_app(queue, Access(password, authorize, allowed_hosts, read_only=read_only))
+
+
+def build_app(queue: Queue, access: Access) -> Flask:
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": formats.visible}
@@ -44,7 +49,7 @@ def create_app(
         here=navigation.here, take_notice=navigation.take_notice, statuses=list(Status)
     )
     attach(app, queue)
-    Access(password, authorize, allowed_hosts, read_only).install(app)
+    access.install(app)
     app.before_request(_require_database)
     app.after_request(navigation.keep_scheme)
     app.url_defaults(_replace_invalid_text)

@@ -1,17 +1,21 @@
-"""Runs the HTTP server for `queue web`."""
+"""Runs the HTTP server for `queue web`, and keeps its password."""
 
 import logging
+import secrets
 import signal
 import socket
-from collections.abc import Sequence
+import stat
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from wsgiref.types import WSGIApplication
 
 from waitress.server import create_server
 
 from queued.logs import make_logger
 from queued.logs.handler import StructlogHandler
-from queued.model.errors import InvalidInput, QueuedError
+from queued.model.errors import ConfigError, InvalidInput, QueuedError
+from queued.private_files import create_file, create_folder
 from queued.web.access import is_loopback
 from queued.web.app import MAX_REQUEST_BYTES
 
@@ -31,8 +35,27 @@ def check_address(host: str, allowed_hosts: Sequence[str], *, has_password: bool
     return [*allowed_hosts, host, socket.gethostname()]
 
 
-def serve(app: WSGIApplication, host: str, port: int, prefix: str) -> None:
-    """Serve the application until SIGTERM or SIGINT."""
+def stored_password(file: Path) -> str:
+    """Return the password in this file. If there is no file, first make one with a random one."""
+    try:
+        create_folder(file.parent)
+        create_file(file, secrets.token_urlsafe().encode(), 0o600)
+        password, mode = file.read_text(errors="replace").strip(), file.stat().st_mode
+    except OSError as error:
+        raise ConfigError(
+            f"cannot keep the dashboard's password in {file}: {error.strerror}; check state_dir "
+            "and its owner, or set QUEUED_WEB_PASSWORD"
+        ) from None
+    if not password or mode & (stat.S_IROTH | stat.S_IWOTH):
+        fault = "is open to every user" if password else "is empty"
+        raise ConfigError(f"{file} {fault}; delete it to get a new password")
+    return password
+
+
+def serve(
+    app: WSGIApplication, host: str, port: int, prefix: str, announce: Callable[[str], None]
+) -> None:
+    """Serve the application until SIGTERM or SIGINT. `announce` is given its URL at the start."""
     log = make_logger()
     logging.getLogger().addHandler(StructlogHandler(lambda: log))
     # It warns whenever a request waits for a thread.
@@ -45,7 +68,7 @@ def serve(app: WSGIApplication, host: str, port: int, prefix: str) -> None:
         url_prefix=prefix,
         threads=8,
         ident="queued",
-        # X-Forwarded-Proto marks the sender's cookies as secure. No other such header is read.
+        # The access checks read a proxy's headers, but never take one as proof of who is asking.
         clear_untrusted_proxy_headers=False,
         max_request_body_size=MAX_REQUEST_BYTES,
     )
@@ -53,9 +76,9 @@ def serve(app: WSGIApplication, host: str, port: int, prefix: str) -> None:
     authority = f"[{name}]" if ":" in name else name
     with suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        log.info(
-            "dashboard started", url=f"http://{authority}:{listener.getsockname()[1]}{prefix}/"
-        )
+        url = f"http://{authority}:{listener.getsockname()[1]}{prefix}/"
+        announce(url)
+        log.info("dashboard started", url=url)
         server.run()
     log.info("dashboard stopped")
 

@@ -14,7 +14,7 @@ from queued.services import checkpoints
 from queued.store.tasks import checkpoints as store
 from queued.store.tasks import waking
 from tests.checkpoints.support import add, calls, recorded
-from tests.support.dashboard import Visitor
+from tests.support.dashboard import Visitor, open_app
 
 
 @pytest.fixture
@@ -101,12 +101,10 @@ def test_the_command_line_shows_the_timeline_and_sends_the_signal(project, drain
 
 @pytest.mark.any_database
 def test_the_dashboard_shows_the_timeline_and_sends_the_signal(project, drain):
-    from queued.web import create_app
-
     steps = ["call", "<b>charge</b>"], ["wait", "paid&7"], ["fail", 1]
     task_id = add(project, "sync", *steps, max_executions=1)
     drain()
-    visitor = Visitor(create_app(project.queue))
+    visitor = Visitor(open_app(project.queue))
     visitor.open(f"/tasks/{task_id}")
     assert visitor.texts("#checkpoints li b") == ["<b>charge</b>", "paid&7"]
     visitor.click("Send the signal paid&7")

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from queued.web import create_app
+from tests.support.dashboard import open_app
 from tests.support.triggers import MESSAGE, allow, refuse
 from tests.support.waiting import wait_until
 
@@ -48,7 +48,7 @@ def test_workers_that_cannot_start_are_reported(project, source, cause):
     assert reason(project, task_id)["reason"] == "no_worker"
     assert cause in reason(project, task_id)["message"]
     assert "cannot start a worker" in project.invoke("status").stdout
-    client = create_app(queue).test_client()
+    client = open_app(queue).test_client()
     assert cause in client.get("/").text
     assert 'queued_problems{kind="worker"} 1.0' in client.get("/metrics").text
 

@@ -4,9 +4,8 @@ from itertools import accumulate
 
 import pytest
 
-from queued.web import create_app
 from tests.limits.conftest import SERVICES
-from tests.support.dashboard import Visitor
+from tests.support.dashboard import Visitor, open_app
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.also_on_mysql
@@ -115,7 +114,7 @@ def test_each_category_has_its_own_rate_and_is_told_when_it_opens(project, queue
     words = 'the rate limit "hourly" (2/h) for the category "hourly:<7>" allows the next start at'
     assert project.report("show", first[2])["waiting_for"]["message"].startswith(words)
     assert words in " ".join(project.invoke("show", first[2]).stdout.split())
-    assert words in Visitor(create_app(queue)).open(f"/tasks/{first[2]}").text()
+    assert words in Visitor(open_app(queue)).open(f"/tasks/{first[2]}").text()
 
 
 def test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted(project, queue):

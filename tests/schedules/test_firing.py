@@ -11,8 +11,7 @@ from queued.services import registry
 from queued.store.coordination import schedules
 from queued.store.session import Session
 from queued.testing import drain
-from queued.web import create_app
-from tests.support.dashboard import Visitor
+from tests.support.dashboard import Visitor, open_app
 from tests.support.triggers import allow, refuse
 from tests.support.waiting import wait_until
 
@@ -56,7 +55,7 @@ def test_ticks_are_skipped_while_the_last_task_is_unfinished(
     if name == "nightly":
         assert tick() == (0, 0, False, False)
     assert [tick(), tick(), tick()] == [(1, 0, False, True), (1, 1, True, True), (1, 2, True, True)]
-    assert "Skipping: 2 ticks" in Visitor(create_app(queue)).open("/schedules").text()
+    assert "Skipping: 2 ticks" in Visitor(open_app(queue)).open("/schedules").text()
     queue.cancel(all=True)
     assert [state(), tick()] == [(1, 2, False, True), (2, 0, False, True)]
 

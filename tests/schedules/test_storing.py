@@ -10,9 +10,8 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from queued import AsyncQueue, InvalidInput, Queue
 from queued.store.coordination import schedules
-from queued.web import create_app
 from tests.client.test_async import engines
-from tests.support.dashboard import Visitor
+from tests.support.dashboard import Visitor, open_app
 
 YEARLY = "0 3 1 1 *"
 
@@ -186,7 +185,7 @@ def test_the_commands(project, queue, make_due, processor):
 def test_the_dashboard_has_pages_and_a_search(queue):
     for n in range(60):
         queue.schedule(f"<b>report:{n:02}", YEARLY, "echo")
-    visitor = Visitor(create_app(queue))
+    visitor = Visitor(open_app(queue))
 
     assert len(visitor.open("/schedules").rows()) == 50
     assert [row[0] for row in visitor.click("Next").rows()][::10] == [
@@ -196,14 +195,14 @@ def test_the_dashboard_has_pages_and_a_search(queue):
     assert len(visitor.open("/schedules?search=REPORT").click("Next").rows()) == 10
     assert "No schedule matches" in visitor.open("/schedules?search=nothing").text()
     visitor.open("/schedules?page=0", 400)
-    assert "Run now" not in Visitor(create_app(queue, read_only=True)).open("/schedules").text()
+    assert "Run now" not in Visitor(open_app(queue, read_only=True)).open("/schedules").text()
 
 
 @pytest.mark.parametrize("name", ["nightly", "report:7"])
 def test_run_now_adds_one_task_and_leaves_the_next_tick(queue, name):
     queue.schedule("report:7", YEARLY, "echo", {"tenant": 7})
     [before] = queue.schedules(search=name)
-    visitor = Visitor(create_app(queue))
+    visitor = Visitor(open_app(queue))
 
     def run_now():
         return (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from queued.web import create_app
+from tests.support.dashboard import open_app
 from tests.support.waiting import wait_until
 
 
@@ -15,7 +15,7 @@ def reason(queue, task_id):
 
 
 def page(queue, path):
-    return create_app(queue).test_client().get(path).text
+    return open_app(queue).test_client().get(path).text
 
 
 def test_slots_in_use_are_shown_and_a_task_waits_for_one(project, queue):

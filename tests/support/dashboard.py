@@ -1,11 +1,20 @@
 """Visiting the dashboard without a browser, and starting `queue web`."""
 
+import re
 from urllib.parse import urljoin
 
 from bs4 import BeautifulSoup
 
+from queued.web import create_app
+
 # What Jinja, HTML, a URL or a Prometheus label would each take for its own syntax.
 MARKUP = """<img src=x onerror="document.title='ran'">{{ 7*7 }}&amp; `a` ?#%\\ é"""
+
+
+def open_app(queue, **options):
+    """The dashboard, letting everyone in unless the options say otherwise."""
+    access = {} if "password" in options else {"authorize": lambda environ: True}
+    return create_app(queue, **access | options)
 
 
 def text(element):
@@ -66,3 +75,7 @@ def start_web(project, *args, **options):
     """The process, and the address that it serves."""
     server = project.spawn("web", "--port", 0, *args, **options)
     return server, server.wait_for_log("dashboard started")["url"]
+
+
+def sign_in_link(server):
+    return re.search(r"http://\S+", server.stdout)[0]

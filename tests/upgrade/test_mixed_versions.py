@@ -76,7 +76,7 @@ TOUR = """
     queue.publish("order.placed", {})
 
     pages = ["/", "/tasks", f"/tasks/{waiting}", f"/tasks/{parent}", "/errors", "/schedules"]
-    browser = create_app(queue).test_client()
+    browser = create_app(queue, authorize=lambda environ: True).test_client()
     for page in [*pages, "/metrics"]:
         assert browser.get(page).status_code == 200, page
 

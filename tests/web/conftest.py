@@ -1,17 +1,16 @@
 import pytest
 from jinja2 import FileSystemBytecodeCache
 
-from queued.web import create_app
-from tests.support.dashboard import Visitor
+from tests.support.dashboard import Visitor, open_app
 
 
 @pytest.fixture(scope="session")
 def make_app(tmp_path_factory):
-    """`create_app`, but the templates are compiled once for all tests."""
+    """`open_app`, but the templates are compiled once for all tests."""
     compiled = FileSystemBytecodeCache(tmp_path_factory.mktemp("templates"))
 
     def make(queue, **options):
-        app = create_app(queue, **options)
+        app = open_app(queue, **options)
         app.jinja_env.bytecode_cache = compiled
         return app
 

@@ -2,6 +2,7 @@ import pytest
 
 from queued import InvalidInput
 from queued.store.tasks.editing import checksum
+from queued.web import create_app
 from tests.support.dashboard import Visitor, add_failed
 
 pytestmark = pytest.mark.any_database
@@ -49,19 +50,39 @@ def edit_form(queue, **fields):
 
 def test_only_known_host_names_are_answered(make_app, queue, unchanged):
     local = make_app(queue).test_client()
+    unconfigured = create_app(queue).test_client()
     named = make_app(queue, authorize=bool, allowed_hosts=["https://Ops.example/"]).test_client()
 
     for host in "localhost", "LOCALHOST:8765", "127.0.0.1:8765", "[::1]:8765":
         assert codes(local, PAGES, headers={"Host": host}) == {200}
-    for host in "ops.example", "localhost.ops.example", "127.0.0.1.example", "192.0.2.1", "a b[":
+    for host in "ops.example", "localhost.ops.example", "127.0.0.1.example", "a b[":
         assert codes(local, [*PAGES, "/healthz"], headers={"Host": host}) == {400}
+    assert codes(unconfigured, [*PAGES, "/healthz"], headers={"Host": "192.0.2.1"}) == {400}
     for host, code in ("ops.example:443", 200), ("192.0.2.1", 200), ("www.ops.example", 400):
         assert codes(named, PAGES, headers={"Host": host}) == {code}
     assert "--allow-host" in local.get("/", headers={"Host": "ops.example"}).text
 
 
-def test_without_a_password_other_machines_are_refused(visitor, unchanged):
-    assert codes(visitor.client, PAGES + CHANGES, environ_base=ELSEWHERE) == {403}
+def test_without_password_or_authorize_only_the_monitoring_routes_answer(queue, unchanged):
+    app = create_app(queue)
+    addresses, client = with_a_new_route(app), app.test_client()
+
+    served = {each.partition("?")[0] for each in addresses if codes(client, [each]) != {403}}
+
+    assert served == {"/healthz", "/metrics", "/static/base.css"}
+    assert codes(client, served) == {200}
+    assert "Give create_app a password, or an authorize function" in client.get("/").text
+    assert codes(client, PAGES + CHANGES, environ_base=ELSEWHERE) == {403}
+    for header in "X-Forwarded-For", "X-Real-IP", "Forwarded":
+        assert codes(client, ["/metrics"], headers={header: "192.0.2.7"}) == {403}
+
+
+def test_an_async_authorize_lets_nobody_in(make_app, queue, unchanged, caplog):
+    async def refuse(environ):
+        return False
+
+    assert codes(make_app(queue, authorize=refuse).test_client(), PAGES) == {500}
+    assert "make it a plain function" in caplog.text
 
 
 def test_a_password_guards_all_but_the_health_check(make_app, queue, unchanged):
@@ -85,13 +106,14 @@ def test_the_application_can_decide_who_gets_in(make_app, queue, unchanged):
     ("options", "message"),
     [
         ({"password": ""}, "password is empty"),
+        ({"authorize": False}, "must be a function"),
         ({"allowed_hosts": ["ops.example"]}, "give password or authorize"),
         ({"allowed_hosts": ["*"], "password": "x"}, "not a host name"),
     ],
 )
-def test_unsafe_options_are_refused(make_app, queue, options, message):
+def test_unsafe_options_are_refused(queue, options, message):
     with pytest.raises(InvalidInput, match=message):
-        make_app(queue, **options)
+        create_app(queue, **options)
 
 
 def test_a_change_needs_a_post_with_the_token_from_our_own_page(visitor, unchanged):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.dashboard import MARKUP, add_failed, start_web
+from tests.support.dashboard import MARKUP, add_failed, sign_in_link, start_web
 from tests.support.programs import require_program
 from tests.support.proxy import Proxy
 
@@ -49,6 +49,50 @@ def tab_to(page, name):
         if target.evaluate("element => element === document.activeElement"):
             return
     raise AssertionError(f"the keyboard does not reach {name}")
+
+
+def test_the_printed_link_signs_in_and_leaves_no_token_behind(project, browser):
+    task_id = add_failed(project)
+    server, url = start_web(project, "--prefix", "/queue")
+    with browser.new_context() as context:
+        page, requests = context.new_page(), []
+        page.on("request", lambda request: requests.append(request))
+
+        page.goto(sign_in_link(server))
+
+        assert page.url == url
+        page.get_by_role("link", name="Errors", exact=True).click()
+        page.get_by_role("link", name="Retry these").click()
+        page.get_by_role("button", name="Retry 1 task").click()
+        expect(page.get_by_role("status")).to_have_text("Retried 1 task.")
+        history = context.new_cdp_session(page).send("Page.getNavigationHistory")["entries"]
+        seen = [each["url"] for each in history]
+        seen += [f"{each.url} {each.headers.get('referer')}" for each in requests[1:]]
+        assert [each for each in seen if "token=" in each] == []
+        assert page.evaluate("document.cookie") == ""
+    assert project.queue.get(task_id).status == "Pending"
+
+
+def test_over_plain_http_a_form_on_another_port_changes_nothing(project, browser):
+    """The browser sends no Sec-Fetch-Site to a name that is not loopback, and shares cookies."""
+    options, env = ["--allow-host", "ops.test"], {"QUEUED_WEB_PASSWORD": "sesame"}
+    url = start_web(project, *options, env=env)[1].replace("127.0.0.1", "ops.test")
+    neighbour = start_web(project, *options, env=env)[1].replace("127.0.0.1", "ops.test")
+    launch = {"executable_path": require_program("chromium")}
+    launch["args"] = ["--host-resolver-rules=MAP ops.test 127.0.0.1", "--no-proxy-server"]
+    credentials = {"username": "me", "password": "sesame"}
+    with browser.browser_type.launch(**launch) as resolving:
+        page = resolving.new_page(http_credentials=credentials, bypass_csp=True)
+        for origin, status, paused in (neighbour, 403, []), (url, 303, ["a"]):
+            page.goto(f"{origin}pause?category=a")
+            form = page.locator("form[method=post]")
+            form.evaluate("(form, action) => form.action = action", f"{url}pause?category=a")
+
+            with page.expect_response(lambda each: each.request.method == "POST") as answer:
+                form.get_by_role("button").click()
+
+            assert "sec-fetch-site" not in answer.value.request.all_headers()
+            assert (answer.value.status, project.queue.paused()) == (status, paused)
 
 
 def test_errors_are_retried_with_the_keyboard_alone(module_project, page, url):
@@ -215,9 +259,9 @@ def test_what_is_typed_goes_with_a_filter_and_with_a_pause(module_project, page)
 def test_an_outage_shows_its_cause_and_the_age_and_ends_by_itself(project, browser):
     with Proxy(project.database_url) as proxy, browser.new_context() as context:
         project.configure(database_url=proxy.url)
-        address = start_web(project)[1]
+        server, address = start_web(project)
         early, late = context.new_page(), context.new_page()
-        early.goto(address)
+        early.goto(sign_in_link(server))
 
         proxy.stall()
         assert context.request.get(f"{address}healthz").status == 503

@@ -7,9 +7,9 @@ import sys
 import httpx
 import pytest
 
-from queued import InvalidInput
-from queued.web.server import check_address
-from tests.support.dashboard import start_web
+from queued import ConfigError, InvalidInput
+from queued.web.server import check_address, stored_password
+from tests.support.dashboard import sign_in_link, start_web
 from tests.support.ports import free_port
 from tests.support.programs import require_program
 from tests.support.project import QUEUE, REPOSITORY
@@ -23,12 +23,61 @@ def test_it_serves_on_loopback_with_its_options_until_sigterm(project):
 
     assert url.startswith("http://127.0.0.1:") and url.endswith("/queue/")
     with httpx.Client(base_url=url, headers={"Host": "ops.example"}, trust_env=False) as client:
-        assert client.get("").status_code == 401
+        assert [client.get(page).status_code for page in ("", "metrics")] == [401, 401]
         client.auth = ("me", "sesame")
         assert 'href="/queue/tasks"' in client.get("").text
         assert client.get("pause?category=a").status_code == 403
     assert server.stop() == 0
     assert "sesame" not in server.stderr
+    assert server.stdout == ""
+
+
+def test_without_a_password_it_keeps_a_random_one_and_prints_a_link(project):
+    server, url = start_web(project)
+    file = project.path / ".queued" / "web-password"
+    password, link = file.read_text(), sign_in_link(server)
+
+    assert (file.stat().st_mode & 0o777, len(password) > 32) == (0o600, True)
+    assert password not in server.stdout + server.stderr
+    assert "token" not in server.stderr and str(file) in server.stdout
+    with httpx.Client(base_url=url, follow_redirects=True, trust_env=False) as client:
+        for page, status in ("tasks", 401), ("?token=", 401), ("healthz", 200), ("metrics", 200):
+            assert client.get(page).status_code == status
+        assert client.get("metrics", headers={"X-Forwarded-For": "192.0.2.7"}).status_code == 401
+        assert "web-password" in client.get("").text
+        assert client.get("tasks", auth=("me", password)).status_code == 200
+        assert client.get(link).raise_for_status().url == url
+        assert password not in str(client.cookies)
+
+        server.stop()
+        restarted = start_web(project)[1]
+        assert client.get(restarted).status_code == 200
+        client.cookies.clear()
+        assert client.get(link.replace(url, restarted)).status_code == 401
+        assert client.get(restarted, auth=("me", password)).status_code == 200
+
+
+def test_the_link_of_a_read_only_dashboard_does_not_open_a_writable_one(project):
+    viewer, writable = start_web(project, "--read-only")[0], start_web(project)[1]
+
+    with httpx.Client(follow_redirects=True, trust_env=False) as client:
+        assert client.get(sign_in_link(viewer)).status_code == 200
+        assert client.get(writable).status_code == 401
+
+
+def test_a_password_file_that_cannot_be_used_is_explained(tmp_path):
+    file = tmp_path / "web-password"
+    file.write_text("mine\n")
+    file.chmod(0o600)
+    assert stored_password(file) == "mine"
+
+    for text, mode, fault in ("\n", 0o600, "is empty"), ("mine", 0o644, "open to every user"):
+        file.write_text(text)
+        file.chmod(mode)
+        with pytest.raises(ConfigError, match=f"{fault}; delete it"):
+            stored_password(file)
+    with pytest.raises(ConfigError, match="or set QUEUED_WEB_PASSWORD"):
+        stored_password(file / "web-password")
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "ops.example"])

@@ -12,9 +12,10 @@ import httpx
 import pytest
 from asgiref.wsgi import WsgiToAsgi
 
+from queued.web import create_app
 from queued.web.throttle import FREE_GUESSES, LONGEST_WAIT, Throttle
 from tests.support.clock import Clock
-from tests.support.dashboard import add_failed, start_web
+from tests.support.dashboard import add_failed, sign_in_link, start_web
 from tests.support.firefox import Firefox
 from tests.support.ports import free_port
 from tests.support.programs import require_program
@@ -93,7 +94,10 @@ def test_behind_a_tls_proxy_redirects_and_cookies_stay_secure(project):
             assert client.get(site + start).raise_for_status().url == site + end
         client.get(f"{site}/retry?id=1")
         form = {"csrf_token": client.cookies["queued_csrf"]}
-        done = client.post(f"{site}/retry?id=1&back=/errors", data=form)
+        retry = f"{site}/retry?id=1&back=/errors"
+        for origin in f"http://127.0.0.1:{port}", "https://127.0.0.1":
+            assert client.post(retry, data=form, headers={"Origin": origin}).status_code == 403
+        done = client.post(retry, data=form, headers={"Origin": f"https://127.0.0.1:{port}"})
 
         assert (done.url, "Retried 1 task." in done.text) == (f"{site}/errors", True)
         assert {cookie.secure for cookie in client.cookies.jar} == {True}
@@ -103,13 +107,15 @@ def test_behind_a_tls_proxy_redirects_and_cookies_stay_secure(project):
     ("address", "status"),
     [("127.0.0.1", 200), ("::ffff:127.0.0.1", 200), ("192.0.2.7", 403), ("2001:db8::1", 403)],
 )
-def test_under_asgi_only_loopback_gets_in_without_a_password(make_app, queue, address, status):
+def test_under_asgi_only_loopback_gets_the_metrics_without_a_password(queue, address, status):
     # The address exists only in the ASGI scope; nothing connects to it.
-    transport = httpx.ASGITransport(WsgiToAsgi(make_app(queue)), client=(address, 5000))
+    transport = httpx.ASGITransport(WsgiToAsgi(create_app(queue)), client=(address, 5000))
 
     async def visit():
         async with httpx.AsyncClient(transport=transport) as client:
-            return await client.get("http://localhost/", headers={"X-Forwarded-For": "127.0.0.1"})
+            return await client.get(
+                "http://localhost/metrics", headers={"X-Forwarded-For": "127.0.0.1"}
+            )
 
     assert asyncio.run(visit()).status_code == status
 
@@ -140,7 +146,7 @@ def test_wrong_passwords_are_slowed_down_but_lock_out_no_one_else(make_app, queu
 
 def test_in_firefox_ticks_follow_their_task_and_pages_refresh(project, queue):
     queue.add_many([{"model": "echo"}] * 3)
-    url = start_web(project)[1]
+    server, url = start_web(project)
     ticked = "[...document.querySelectorAll('tbody :checked')].map(box => box.value)"
 
     with Firefox(project) as firefox:
@@ -148,6 +154,7 @@ def test_in_firefox_ticks_follow_their_task_and_pages_refresh(project, queue):
         def shows(text):
             wait_until(lambda: text in firefox.evaluate("document.body?.innerText ?? ''"), text)
 
+        firefox.call("Navigate", url=sign_in_link(server))
         firefox.call("Navigate", url=f"{url}tasks")
         firefox.click("[name=id][value='2']")
         queue.add("echo")
