@@ -76,6 +76,16 @@ def test_a_password_is_not_taken_for_an_address(url):
     assert "cret" not in str(error.value)
 
 
+@pytest.mark.parametrize(
+    "url", ["postgresql://u@127.0.0.1/s&password=secret", "mysql://127.0.0.1/s;Password=secret"]
+)
+def test_a_password_is_not_taken_for_a_part_of_the_name(url):
+    with pytest.raises(ConfigError, match="start options with") as error:
+        Queue(url)
+
+    assert "secret" not in str(error.value)
+
+
 @pytest.mark.postgresql_only
 def test_a_processor_finds_the_host_that_is_up(project, postgres):
     name = sqlalchemy.make_url(project.database_url).database

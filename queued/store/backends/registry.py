@@ -1,5 +1,6 @@
 """Finds the backend for a URL. A new database needs one entry here."""
 
+import re
 from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -76,6 +77,11 @@ def parse_url(given: str | URL, setting: str = "database_url") -> URL:
             f"{setting} should look like postgresql://user:password@host/name, "
             "mysql://user:password@host/name or sqlite:///queue.db, "
             "with any @, / or : in the password percent-encoded"
+        )
+    # Messages name the database, and would show the password.
+    if re.search("[&;]password=", url.database or "", re.IGNORECASE):
+        raise ConfigError(
+            f'{setting} has a password in the database\'s name; start options with "?"'
         )
     return url
 
