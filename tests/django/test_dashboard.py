@@ -6,6 +6,8 @@ import httpx
 import pytest
 from bs4 import BeautifulSoup
 
+from tests.support.dashboard import sign_in_link
+
 SERVERS = {
     "wsgi": ["-m", "gunicorn", "--bind=fd://{fd}", "mysite.wsgi"],
     "asgi": ["-m", "uvicorn", "--fd={fd}", "mysite.asgi:application"],
@@ -41,3 +43,14 @@ def test_a_superuser_cancels_a_task_but_only_with_the_forms_token(site, server):
         assert browser.get("/ops/queue/healthz").status_code == 200
         site.project.sql("ALTER TABLE queue RENAME TO elsewhere")
         assert browser.get("/ops/queue/healthz").status_code == 503
+
+
+@pytest.mark.any_database
+def test_manage_py_serves_it_behind_a_random_password(site):
+    site.manage("migrate")
+    server = site.project.spawn("manage.py", "queue", "web", "--port", 0, program=site.python)
+    url = server.wait_for_log("dashboard started")["url"]
+
+    with httpx.Client(base_url=url, follow_redirects=True, trust_env=False) as browser:
+        assert [browser.get(page).status_code for page in ("", "metrics")] == [401, 200]
+        assert browser.get(sign_in_link(server)).status_code == 200
