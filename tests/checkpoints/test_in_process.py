@@ -63,10 +63,30 @@ def test_more_signals_and_waits_than_one_cycle_takes_are_all_delivered(project, 
     assert [task.status for task in drain(skip_delays=False)] == ["Complete"] * 5
 
 
+def test_cleanup_keeps_a_signal_that_a_workflow_has_yet_to_read(project, drain):
+    project.queue.signal("before")
+    time.sleep(0.005)  # SQLite's clock counts milliseconds.
+    add(project, "sync", ["wait", "first"], ["wait", "early"])
+    drain()
+    project.queue.signal("early", 2)
+    drain()
+    time.sleep(0.005)
+
+    project.queue.cleanup(timedelta(0))
+
+    assert project.sql("SELECT name FROM queue_signals") == [("early",)]
+    project.queue.signal("first", 1)
+    assert drain()[0].result == [1, 2]
+    time.sleep(0.005)
+    project.queue.cleanup(timedelta(0))
+    assert project.sql("SELECT name FROM queue_signals") == []
+
+
 def test_cleanup_deletes_checkpoints_and_old_signals_but_none_that_is_awaited(project, drain):
     add(project, "sync", ["call", "a"])
-    waiting = add(project, "sync", ["wait", "old"], ["wait", "awaited"])
     project.queue.signal("old", 1)
+    time.sleep(0.005)
+    waiting = add(project, "sync", ["wait", "old"], ["wait", "awaited"])
     drain()
     project.queue.signal("awaited", 2)
     project.queue.cleanup("1h")

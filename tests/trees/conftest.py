@@ -13,7 +13,7 @@ def running_project(module_project):
         categories={
             "wide:*": {"concurrency": 3},
             "held:*": {"on_error": "hold"},
-            "patient:*": {"backoff": "1h"},
+            "patient:*": {"backoff": "1h", "on_error": "continue"},
         },
     )
     module_project.start()
