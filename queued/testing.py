@@ -226,7 +226,7 @@ def _service(given: object, step: str, args: dict[str, Any]) -> Service:
     if step != RUN and not hasattr(given, step):
         raise InvalidInput(f"{name} has no method {step}")
     model, declared = (known.model, known.declared) if known else (name, None)
-    return Service(model, given, declared, args)
+    return Service(model, given, declared, args, copies_args=False)
 
 
 def _row(given: Mapping[str, Any]) -> Row:

@@ -19,6 +19,7 @@ from django.utils.json import normalize_json
 import queued.django
 from queued.django import task_results
 from queued.model.errors import InvalidPayload, Snooze
+from queued.model.values import dump_json, load_json
 from queued.services.registry import service
 from queued.services.task import Task as RunningTask
 from queued.services.task import current_task
@@ -52,15 +53,15 @@ def _service(declared: Task[..., Any]) -> Callable[[], Any]:
         if result:
             task_started.send(_sender(result), task_result=result)
         try:
-            value = normalize_json(_call(declared, task, result))
+            value = _normalized(_call(declared, task, result))
         except Snooze:
             raise
         except (Exception, SystemExit) as error:
             result = _failed(result or _running_result(declared, task, with_history=False), error)
-            task_finished.send(_sender(result), task_result=result)
+            task_finished.send_robust(_sender(result), task_result=result)
             raise
         if result:
-            task_finished.send(_sender(result), task_result=_succeeded(result, value))
+            task_finished.send_robust(_sender(result), task_result=_succeeded(result, value))
         return value
 
     return run
@@ -74,15 +75,16 @@ def _async_service(declared: Task[..., Any]) -> Callable[[], Any]:
             result = await sync_to_async(_running_result)(declared, task)
             await task_started.asend(_sender(result), task_result=result)
         try:
-            value = normalize_json(await _call(declared, task, result))
+            value = _normalized(await _call(declared, task, result))
         except Snooze:
             raise
         except (Exception, SystemExit) as error:
             result = _failed(result or _running_result(declared, task, with_history=False), error)
-            await task_finished.asend(_sender(result), task_result=result)
+            await task_finished.asend_robust(_sender(result), task_result=result)
             raise
         if result:
-            await task_finished.asend(_sender(result), task_result=_succeeded(result, value))
+            result = _succeeded(result, value)
+            await task_finished.asend_robust(_sender(result), task_result=result)
         return value
 
     return run
@@ -140,7 +142,19 @@ def _call(declared: Task[..., Any], task: RunningTask, result: TaskResult[..., A
     return declared.func(*context, *args, **kwargs)
 
 
-def _succeeded(result: TaskResult[..., Any], value: Any) -> TaskResult[..., Any]:
+def _normalized(value: Any) -> Any:
+    """Return a result in Django's JSON form, if it has one. The work is done, so never raise."""
+    try:
+        return normalize_json(value)
+    except Exception:
+        return value
+
+
+def _succeeded(result: TaskResult[..., Any], returned: Any) -> TaskResult[..., Any]:
+    try:
+        value = load_json(dump_json(returned, "the result", "result"), "the result")
+    except Exception:
+        value = None
     status = TaskResultStatus.SUCCESSFUL
     task_results.update(result, status=status, finished_at=timezone.now(), _return_value=value)
     return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,16 +14,21 @@ import django
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.apps import apps
 from django.conf import settings
-from django.db import connections
+from django.core.cache import caches
+from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
+from django.utils import timezone, translation
 
+from queued.django import connections
 from queued.django.host import DjangoHost
 from queued.django.settings import SERVICE_MODULES, database_alias, has_backend
 from queued.services.framework import sync_caller
-from queued.services.service import Service
+from queued.services.service import Scope, Service
 from queued.services.task import Task, context_of
 
 if TYPE_CHECKING:
     from queued.store.database import Database
+
+_this_thread = threading.local()
 
 
 class Django:
@@ -38,17 +44,32 @@ class Django:
             _find_django_tasks()
 
     def adapt(self, service: Service) -> Service:
+        connections.track_connections()  # By now, the project's own receivers are connected.
         return _DjangoService(service)
 
     def adapt_hook(self, around_task: Callable[[Task], Any]) -> Callable[[Task], Any]:
         def hook(task: Task) -> Any:
-            _close_old_connections()
             if not context_of(task).caller:
                 # An async hook's queries run on this thread, and so after this call.
-                SyncToAsync.single_thread_executor.submit(_close_old_connections)
+                SyncToAsync.single_thread_executor.submit(connections.reset_connections)
             return around_task(task)
 
         return hook
+
+    @staticmethod
+    def save_thread_state() -> Callable[[], None]:
+        language, zone = translation.get_language(), timezone.get_current_timezone()
+        prefix, urlconf = get_script_prefix(), get_urlconf()
+
+        def restore() -> None:
+            if translation.get_language() != language:
+                translation.activate(language) if language else translation.deactivate_all()
+            if timezone.get_current_timezone() != zone:
+                timezone.activate(zone)
+            set_script_prefix(prefix)
+            set_urlconf(urlconf)
+
+        return restore
 
     @staticmethod
     def database(url: str, schema: str | None) -> Database:
@@ -58,24 +79,28 @@ class Django:
 
 
 class _DjangoService(Service):
-    """Drops broken and old connections before and after each call of a service."""
+    """Gives each task usable connections, and undoes what it does to them."""
+
+    scope = Scope(connections.lend_connections, connections.reset_connections)
 
     def __init__(self, service: Service) -> None:
         vars(self).update(vars(service))
 
     def call(self, step: str, task: Task) -> Any:
-        _close_old_connections()
+        context = context_of(task)
+        if not context.caller:
+            _reuse_caches()
+        blocks = connections.open_blocks()
         try:
             value = super().call(step, task)
             if value is None or not isinstance(value, Awaitable):
                 return value
-            context = context_of(task)
             if context.caller or context.connection is not None:
                 # The ORM must stay on this thread, which has a test's or the task's transaction.
                 return async_to_sync(_with_callers_connections)(value)
             return _with_own_connections(value)
         finally:
-            _close_old_connections()
+            connections.refuse_open_blocks(blocks)
 
 
 async def _with_callers_connections(value: Awaitable[Any]) -> Any:
@@ -94,25 +119,26 @@ async def _with_own_connections(value: Awaitable[Any]) -> Any:
             return await value
         finally:
             if context in SyncToAsync.context_to_thread_executor:
-                await sync_to_async(connections.close_all)()
+                await sync_to_async(connections.close_connections)()
 
 
 async def _call_on_any_thread(function: Callable[[], Any]) -> Any:
     def call() -> Any:
-        _close_old_connections()
+        connections.lend_connections()
         try:
             return function()
         finally:
-            _close_old_connections()
+            connections.reset_connections()
 
     return await asyncio.to_thread(call)
 
 
-def _close_old_connections() -> None:
+def _reuse_caches() -> None:
+    """Give a task its thread's cache clients. Django would connect anew in each task's context."""
     if asyncio._get_running_loop() is None:
-        for connection in connections.all(initialized_only=True):
-            if not connection.in_atomic_block:
-                connection.close_if_unusable_or_obsolete()
+        kept = vars(_this_thread)
+        for alias in caches:
+            caches[alias] = kept[alias] if alias in kept else kept.setdefault(alias, caches[alias])
 
 
 def _find_django_tasks() -> None:

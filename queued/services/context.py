@@ -50,6 +50,7 @@ class ExecutionContext:
         "checkpoints",
         "children",
         "connection",
+        "has_returned",
         "inherited",
         "messages",
         "pid",
@@ -73,6 +74,8 @@ class ExecutionContext:
         self.checkpoints: Checkpoints | None = None
         # True once the service has changed the meta_data of the tree's root.
         self.changed_root = False
+        # True once the service has returned to an around_task hook.
+        self.has_returned = False
         # The process that runs the task. The channel and the connection work only there.
         self.pid = os.getpid()
         # Outside a worker, the thread that ran the task. It may use the channel after the end.

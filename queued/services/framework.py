@@ -27,5 +27,9 @@ class Framework(Protocol):
         """Return a hook that finds those connections usable."""
 
     @staticmethod
+    def save_thread_state() -> Callable[[], None]:
+        """Return a function that gives another thread the framework's settings of this one."""
+
+    @staticmethod
     def database(url: str, schema: str | None) -> Database:
         """Return the database on which a transactional service's transaction is the framework's."""

@@ -5,8 +5,9 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context, copy_context
 from dataclasses import replace
 from pkgutil import resolve_name
 from types import ModuleType
@@ -19,6 +20,7 @@ from queued.model.service_ids import remember
 from queued.model.sources import Sources
 from queued.model.times import Duration, parse_duration
 from queued.model.values import check_integer, check_isolation_level, check_name
+from queued.services import baseline
 from queued.services.framework import Framework
 from queued.services.loop import await_if_needed
 from queued.services.payload_checker import PayloadChecker
@@ -127,7 +129,7 @@ class Registry:
                 framework = resolve_name(sources.framework)()
         if start := _resolve_hook(hooks, "worker_start"):
             with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
-                await_if_needed(start())
+                _call_start_hook(start)
         self.services = _load_services(sources)
         self.around_task = _resolve_hook(hooks, "around_task")
         self.worker_stop = _resolve_hook(hooks, "worker_stop")
@@ -139,6 +141,17 @@ class Registry:
 
     def options(self) -> dict[str, dict[str, Any]]:
         return {model: known.options for model, known in self.services.items()}
+
+
+def _call_start_hook(start: Callable[[], Any]) -> None:
+    """Call the hook. An async one has a context of its own, whose variables are kept."""
+
+    async def context_after(started: Awaitable[Any]) -> Context:
+        await started
+        return copy_context()
+
+    if isinstance(started := start(), Awaitable):
+        baseline.apply(await_if_needed(context_after(started)))
 
 
 def _load_services(sources: Sources) -> dict[str, Service]:

@@ -5,7 +5,9 @@ import os
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
+from inspect import GEN_CREATED, getgeneratorstate
 from time import monotonic
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
 from queued.model.errors import (
@@ -20,6 +22,7 @@ from queued.model.errors import (
 from queued.model.execution import CLEANUP, RETURNED, Effects, Outcome, OutcomeKind, new_tuple
 from queued.model.values import dump_json, load_object, storable
 from queued.services.around import around
+from queued.services.baseline import run_isolated
 from queued.services.context import ExecutionContext
 from queued.services.loop import await_if_needed
 from queued.services.service import Service
@@ -27,6 +30,11 @@ from queued.services.task import Task, context_of, running
 
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _HOW_TO_REGISTER = "; add its module to imports in the configuration, then reload the processor"
+_HOOK_FAILED_LATE = (
+    "The around_task hook raised this after the service had returned, so the task is not run "
+    "again. If its work has been lost, use `queue retry`."
+)
+_LAZY_TYPES = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType})
 _LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/events.py")
 
 
@@ -42,6 +50,10 @@ class ReturnedFalse(Exception):
     """Fails a task whose `run` or `child_tasks_completed` method returned False."""
 
 
+class NeverRan(Fail):
+    """Fails a task whose service returned its work as a coroutine or a generator, not yet run."""
+
+
 class Runner:
     """Calls a task's service, inside the around_task hook. It keeps no state between calls."""
 
@@ -53,14 +65,24 @@ class Runner:
 
     def run(self, task: Task) -> RunResult:
         """Run the task's current phase. Whatever the service raises is returned, not raised."""
+        return run_isolated(self.run_here, task)
+
+    def run_here(self, task: Task) -> RunResult:
+        """Do as `run`, in a context that the caller has made for this task alone."""
         began = monotonic()
         token = running.set(task)
+        service = self._services.get(task.model)
+        scope = service and service.scope
         try:
+            if scope:
+                scope.begin()
             value = self._call_with_hook(self._read_documents(task), task)
-            context_of(task).check_return()
+            check_return(task, value)
         except BaseException as error:
             return self._failed(task, error, began)
         finally:
+            if scope and context_of(task).pid == os.getpid():
+                scope.finish()
             running.reset(token)
         return self._succeeded(task, value, began), None
 
@@ -80,7 +102,15 @@ class Runner:
     def _call_with_hook(self, step: str, task: Task) -> Any:
         if self._around_task is None:
             return await_if_needed(self._call_service(step, task))
-        return around(self._around_task(task), lambda: self._call_service(step, task))
+        return around(self._around_task(task), lambda: self._call_for_hook(step, task))
+
+    def _call_for_hook(self, step: str, task: Task) -> Any:
+        """Call the service and note its return, since the hook may still raise after that."""
+        value = self._call_service(step, task)
+        if isinstance(value, Awaitable):
+            return _note_return_later(value, task)
+        context_of(task).has_returned = True
+        return value
 
     def _succeeded(self, task: Task, value: Any, began: float) -> Outcome:
         context = context_of(task)
@@ -98,7 +128,13 @@ class Runner:
         if context.checkpoints:
             error = context.checkpoints.final_error(error) or error
         raised = _unwrapped(error)
-        return failure(raised, monotonic() - began), raised
+        outcome = failure(raised, monotonic() - began)
+        is_done = context.has_returned and context.connection is None
+        if is_done and outcome.kind == OutcomeKind.RAISED:
+            # A retry would repeat the work. A success would be wrong if the hook was to commit it.
+            text = storable(f"{outcome.error}\n\n{_HOOK_FAILED_LATE}")
+            outcome = outcome._replace(kind=OutcomeKind.FAILED_PERMANENTLY, error=text)
+        return outcome, raised
 
     def _call_service(self, step: str, task: Task) -> Any:
         """Call the service, and return its value, which is an awaitable if it is async."""
@@ -111,6 +147,29 @@ class Runner:
         if isinstance(value, Awaitable):
             return _refuse_false_later(value, step)
         return _refuse_false(value, step)
+
+
+def check_return(task: Task, value: Any) -> None:
+    """Raise if a service has returned although its work is not done."""
+    context_of(task).check_return()
+    if type(value) not in _LAZY_TYPES:
+        return
+    if isinstance(value, CoroutineType):
+        value.close()
+        raise NeverRan(f"the service returned {value.__name__}() without awaiting it; add await")
+    # A generator expression is a result, and the code around it has run.
+    is_started = isinstance(value, GeneratorType) and getgeneratorstate(value) != GEN_CREATED
+    if not is_started and value.__name__ != "<genexpr>":
+        raise NeverRan(
+            f"the service returned the generator {value.__name__}(), whose code never ran; "
+            "return instead of yield, or make it a list"
+        )
+
+
+async def _note_return_later(value: Awaitable[Any], task: Task) -> Any:
+    result = await value
+    context_of(task).has_returned = True
+    return result
 
 
 def end_task(context: ExecutionContext, raised: BaseException | None) -> None:

@@ -3,13 +3,16 @@
 import inspect
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
+from copy import deepcopy
 from functools import cached_property, partial
 from inspect import Parameter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from queued.model.errors import ConfigError
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN
+from queued.services import baseline
 from queued.services.payloads import payload_reader, payload_type, signature_of
 from queued.services.task import Task
 
@@ -23,8 +26,18 @@ def describe(target: Any) -> str:
     return str(target)
 
 
+class Scope(NamedTuple):
+    """Holds what a framework does on a task's thread, before and after the around_task hook."""
+
+    begin: Callable[[], None]
+    # It does not raise.
+    finish: Callable[[], None]
+
+
 class Service:
     """Wraps the class, instance or function that runs the tasks of one model."""
+
+    scope: Scope | None = None
 
     def __init__(
         self,
@@ -32,12 +45,18 @@ class Service:
         target: Any,
         declared: dict[str, Any] | None = None,
         args: dict[str, Any] | None = None,
+        *,
+        copies_args: bool = True,
     ) -> None:
         self.model = model
         self.target = target
         self.declared = declared or {}
         self._args = args or {}
+        self._copies_args = copies_args
         self._steps: dict[str, Step] | None = None
+        # What the constructor has set, and whether a task's context has that.
+        self._changes: baseline.Changes = {}
+        self._has_changes = ContextVar("queued.has_changes", default=False)
         self._building = threading.Lock()
         self._entry = next((name for name in ("execute", RUN) if hasattr(target, name)), None)
         if self._entry is None and (inspect.isclass(target) or not callable(target)):
@@ -122,12 +141,22 @@ class Service:
         """Call one phase, building the service on first use. An async one returns an awaitable."""
         if self._steps is None:
             with self._building:
-                self._steps = self._steps or self._build()
+                self._steps = self._steps or self._set_up()
+        if self._changes and not self._has_changes.get():
+            baseline.catch_up(self._changes)
         return self._steps[step](task) if step in self._steps else None
+
+    def _set_up(self) -> dict[str, Step]:
+        """Build the service, and keep the context variables that this sets for all tasks."""
+        steps: dict[str, Step] = {}
+        if changes := baseline.set_up(lambda: steps.update(self._build())):
+            self._changes = {**changes, self._has_changes: True}
+            baseline.keep({self._has_changes: True})
+        return steps
 
     def _build(self) -> dict[str, Step]:
         if self._entry is None:
-            return {RUN: _with_payload(self.target, self._args)}
+            return {RUN: _with_payload(self.target, self._args, copies=self._copies_args)}
         instance: Any = self.target(**self._args) if inspect.isclass(self.target) else self.target
         hooks = (name for name in (CHILDREN_HOOK, CLEANUP) if hasattr(instance, name))
         steps = {name: getattr(instance, name) for name in hooks}
@@ -164,8 +193,15 @@ def check_arguments(target: Any, /, *positional: Any, **named: Any) -> None:
     outermost.bind(*positional, **named)
 
 
-def _with_payload(function: Callable[..., Any], args: dict[str, Any]) -> Step:
+def _with_payload(function: Callable[..., Any], args: dict[str, Any], copies: bool = False) -> Step:
+    """Bind a function's arguments. With `copies`, a call cannot change those of the next."""
+
+    def with_copies(*positional: Any, **named: Any) -> Any:
+        return function(*positional, **named, **deepcopy(args))
+
     call = partial(function, **args) if args else function
+    if copies and any(isinstance(value, dict | list | set) for value in args.values()):
+        call = with_copies
     if (payload := _payload_parameter(function, args)) is None:
         return lambda task: call()
     read = payload_reader(function, payload)

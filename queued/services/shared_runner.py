@@ -12,16 +12,16 @@ from typing import Any
 from queued.model.execution import Outcome, TaskRow
 from queued.services.around import around_sync, checked_manager
 from queued.services.command import Command
-from queued.services.runner import Runner
+from queued.services.runner import Runner, check_return
 from queued.services.service import Service
-from queued.services.task import Task, context_of, running
+from queued.services.task import Task, running
 
 # A value, or the exception that was raised instead. SystemExit must not reach the loop by itself.
 _Attempt = tuple[Any, BaseException | None]
 
 
 class SharedRunner(Runner):
-    """Calls services for a shared worker. `run` is for its threads, and `run_async` for its loop.
+    """Calls services for a shared worker. `run_here` is for threads, `run_async` for its loop.
 
     Whatever a thread's service or hook gives to be awaited runs on that loop too, so that all
     tasks can use the same async clients.
@@ -56,18 +56,18 @@ class SharedRunner(Runner):
                 value = await self._call_service(step, task)
             else:
                 manager = await _resolved(self._around_task(task))
-                value = await _around(manager, partial(self._call_service, step, task))
-            context_of(task).check_return()
+                value = await _around(manager, partial(self._call_for_hook, step, task))
+            check_return(task, value)
         except BaseException as error:
             return self._failed(task, error, began)[0]
         return self._succeeded(task, value, began)
 
     def _call_with_hook(self, step: str, task: Task) -> Any:
         def call() -> Any:
-            return self._wait_for(self._call_service(step, task), task.id)
+            return self._wait_for(self._call_for_hook(step, task), task.id)
 
         if self._around_task is None:
-            return call()
+            return self._wait_for(self._call_service(step, task), task.id)
         manager = checked_manager(self._wait_for(self._around_task(task), task.id))
         if isinstance(manager, AbstractContextManager):
             return around_sync(manager, call)

@@ -11,10 +11,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures.thread import _threads_queues
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
+from queued.services.baseline import Baseline
 from queued.services.service import Service
 from queued.services.task import Task, running, task_here
 
@@ -61,7 +62,10 @@ def tie_threads_to_tasks() -> None:
     ) -> Future[Any]:
         # A subclass may send the job to another interpreter, which cannot be given a task.
         if type(self).__name__ != "InterpreterPoolExecutor":
-            job = _on_behalf_of(_owner_of_new_thread(), job)
+            job = partial(job, *args, **kwargs)
+            if task := _owner_of_new_thread():
+                job = partial(_run_job, job)
+            return submit_job(self, _on_behalf_of(task, job))
         return submit_job(self, job, *args, **kwargs)
 
     threading.Thread.start = start  # type: ignore[method-assign]
@@ -70,6 +74,11 @@ def tie_threads_to_tasks() -> None:
     # Before Python 3.12.8, a multiprocessing child that a pool's thread has forked tries to join
     # that thread as it exits, and so exits with status 1.
     os.register_at_fork(after_in_child=_threads_queues.clear)  # type: ignore[attr-defined]
+
+
+def _run_job(job: Callable[[], Any]) -> Any:
+    """Run a task's job in a context of its own, because the pool's thread also serves others."""
+    return Baseline().new_context().run(job)
 
 
 def _owner_of_new_thread() -> Task | None:

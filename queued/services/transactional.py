@@ -9,6 +9,7 @@ from queued.model.errors import DatabaseError, LeaseLost, QueuedError, Refused, 
 from queued.model.execution import Outcome, OutcomeKind
 from queued.model.requests import Request
 from queued.model.rules import Rules
+from queued.services.baseline import run_isolated
 from queued.services.context import Channel, ExecutionContext
 from queued.services.runner import Runner, RunResult, failure
 from queued.services.task import Task, context_of, worker_current
@@ -82,7 +83,10 @@ def run_in_transaction(
         if attempt:
             time.sleep(random.uniform(0, min(0.01 * 2**attempt, _LONGEST_PAUSE)))
             task = _started_over(task, ExecutionContext(row, inherited, outer))
-        outcome, raised = _attempt(runner, task, database, rules, processor_id, cycle, token)
+        # The context lasts beyond the commit, for the sake of a framework's callbacks.
+        outcome, raised = run_isolated(
+            _attempt, runner, task, database, rules, processor_id, cycle, token
+        )
         if not database.is_serialization_failure(raised):
             break
     channel = context_of(task).channel
@@ -121,7 +125,7 @@ def _attempt(
             reads_snapshot = database.backend.reads_snapshot(session)
             channel = _TransactionChannel(context.channel, session, reads_snapshot=reads_snapshot)
             context.connection, context.channel = shared.connection, channel
-            outcome, raised = runner.run(task)
+            outcome, raised = runner.run_here(task)
             if outcome.kind != OutcomeKind.RETURNED:
                 return outcome, raised
             duration = outcome.duration

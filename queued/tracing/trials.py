@@ -1,5 +1,6 @@
 """Describes one start of a task as a span, by the messaging conventions. It uses the API alone."""
 
+import logging
 from typing import Any, NamedTuple, Self
 
 from opentelemetry import trace
@@ -82,4 +83,12 @@ def close_span(span: Span, outcome: Outcome) -> None:
     if status:
         span.set_status(status)
         span.add_event("exception", exception_event(outcome))
-    span.end()
+    end_span(span)
+
+
+def end_span(span: Span) -> None:
+    """End a task's span. If the application's span processor raises, the outcome stands."""
+    try:
+        span.end()
+    except Exception:
+        logging.getLogger("queued").exception("A span processor failed after a task")

@@ -67,7 +67,7 @@ def _choose_executor(
         from queued.worker.shared import SharedExecutor  # Importing asyncio takes a while.
 
         open_standard_streams()
-        return SharedExecutor(channel, registry, settings.slots, tracing).serve
+        return SharedExecutor(channel, registry, settings, tracing).serve
     runner = Runner(registry.services, registry.around_task)
     return SerialExecutor(channel, runner, settings, journal, tracing).serve
 

@@ -5,12 +5,13 @@ import contextlib
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import partial
+from pkgutil import resolve_name
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from queued.model.execution import Outcome, new_tuple
+from queued.services.baseline import Baseline
 from queued.services.command_stopper import CommandStopper, command_stopper
 from queued.services.context import ExecutionContext
 from queued.services.loop import event_loop
@@ -20,7 +21,14 @@ from queued.services.shared_runner import SharedRunner
 from queued.services.task import Task
 from queued.worker.channel import ProcessorChannel
 from queued.worker.loop_monitor import LoopMonitor
-from queued.worker.protocol import BatchBegan, CannotStop, RunShared, StopTask, TaskEnded
+from queued.worker.protocol import (
+    BatchBegan,
+    CannotStop,
+    RunShared,
+    StopTask,
+    TaskEnded,
+    WorkerSettings,
+)
 from queued.worker.shared_channel import SharedChannel
 
 if TYPE_CHECKING:
@@ -37,21 +45,21 @@ class SharedExecutor:
         self,
         channel: ProcessorChannel,
         registry: Registry,
-        slots: int,
+        settings: WorkerSettings,
         tracing: "WorkerTracing | None" = None,
     ) -> None:
+        slots, framework = settings.slots, settings.sources.framework
         self._channel = channel
         self._task_channel = SharedChannel(channel)
         self._loop = event_loop()
         # asyncio's own pool has too few threads for so many tasks' `to_thread` and DNS calls.
         self._loop.set_default_executor(ThreadPoolExecutor(slots + 4, "asyncio"))
         self._runner = SharedRunner(registry.services, registry.around_task, self._loop)
-        run, run_async = self._runner.run, self._runner.run_async
+        run, run_async = self._runner.run_here, self._runner.run_async
         self._run = partial(tracing.run, run) if tracing else run
         self._run_async = partial(tracing.run_async, run_async) if tracing else run_async
         self._threads = ThreadPoolExecutor(slots, "task")
-        # Each task starts from the context that loading the services has left.
-        self._context = copy_context()
+        self._baseline = Baseline(resolve_name(framework).save_thread_state if framework else None)
         # The tasks that are on threads. A command has its stopper.
         self._on_threads: dict[int, CommandStopper | None] = {}
         self._is_closed = threading.Event()
@@ -91,9 +99,12 @@ class SharedExecutor:
                 for_loop.append(task)
                 continue
             self._on_threads[row.id] = CommandStopper() if self._runner.is_command(row) else None
-            self._threads.submit(self._context.copy().run, self._run_on_thread, row.id, task)
+            self._threads.submit(self._start_on_thread, row.id, task)
         if for_loop:
             self._loop.call_soon_threadsafe(self._start_on_loop, for_loop)
+
+    def _start_on_thread(self, task_id: int, task: Task) -> None:
+        self._baseline.new_context().run(self._run_on_thread, task_id, task)
 
     def _run_on_thread(self, task_id: int, task: Task) -> None:
         command_stopper.set(self._on_threads[task_id])
@@ -104,7 +115,7 @@ class SharedExecutor:
     def _start_on_loop(self, tasks: list[Task]) -> None:
         for task in tasks:
             coroutine = self._run_on_loop(task.id, task)
-            future = self._loop.create_task(coroutine, context=self._context.copy())
+            future = self._loop.create_task(coroutine, context=self._baseline.new_context())
             future.add_done_callback(partial(self._report_if_never_run, task.id))
             self._runner.cancellable[task.id] = future
 

@@ -18,7 +18,7 @@ from queued.services.runner import RunResult
 from queued.services.task import Task, context_of
 from queued.tracing import current_headers
 from queued.tracing.transfer import dump_span, dump_start
-from queued.tracing.trials import SCOPE, Start, close_span, has_provider
+from queued.tracing.trials import SCOPE, Start, close_span, end_span, has_provider
 from queued.worker.channel import ProcessorChannel
 from queued.worker.protocol import SpanReport
 
@@ -76,7 +76,7 @@ class WorkerTracing(SpanProcessor):
 
     def _close(self, span: trace.Span, outcome: Outcome) -> None:
         if self._forwards:
-            span.end()  # The processor adds the outcome, which it may overrule.
+            end_span(span)  # The processor adds the outcome, which it may overrule.
             return
         close_span(span, outcome)
         if trial := self._trials.get(span.get_span_context().span_id):

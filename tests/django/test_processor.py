@@ -82,7 +82,7 @@ def test_django_tasks_run_side_by_side_and_in_order_by_queue_name(site):
         for result in results:
             queue.wait(int(result.id), 60)
             result.refresh()
-        tasks.return_a_set.enqueue()
+        tasks.add.enqueue(1, "a")
         print(json.dumps([result.return_value for result in results]))
     """
 
@@ -90,7 +90,7 @@ def test_django_tasks_run_side_by_side_and_in_order_by_queue_name(site):
 
     assert values == [None, None, *"edcba", ["8", 1], ["9", 1], "found"]
     assert site.project.sql("SELECT item FROM shop_order ORDER BY id") == [(n,) for n in "edcba"]
-    processor.wait_for_log("Task id=11 path=shop.tasks.return_a_set state=FAILED")
+    processor.wait_for_log("Task id=11 path=shop.tasks.add state=FAILED")
 
 
 @pytest.mark.any_database

@@ -107,13 +107,13 @@ class BackendTests(TestCase):
             self.assertRaises(TaskResultDoesNotExist, default_task_backend.get_result, wrong)
         self.assertRaises(TaskResultMismatch, tasks.create.get_result, tasks.add.enqueue(1).id)
 
-    def test_what_has_no_json_form_is_refused(self):
+    def test_arguments_need_a_json_form_but_a_result_never_fails_its_task(self):
         self.assertRaises(TypeError, tasks.add.enqueue, timezone.now())
         self.assertRaises(InvalidTask, tasks.add.using, queue_name="x" * 256)
         result = tasks.return_a_set.enqueue()
-        self.assertRaises(TypeError, drain, queue)
+        drain(queue)
         result.refresh()
-        self.assertEqual(result.errors[0].exception_class, TypeError)
+        self.assertEqual((result.return_value, result.attempts), ([1], 1))
 
     def test_arguments_and_results_are_stored_as_on_other_backends(self):
         result = tasks.add.enqueue(({7: b"a"},), b=[None])

@@ -1,0 +1,145 @@
+"""Keeps what a task does to Django's connections from the next task, and drops old connections."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from django.db import Error, connections
+from django.db.backends.signals import connection_created
+
+from queued.model.errors import QueuedError
+from queued.services.task import task_here
+from queued.store.backends.connection_state import ConnectionState, state_of
+
+
+class _Tracker:
+    """Follows one of Django's connections, through each driver connection that it opens."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._is_used = True
+        self._wrapper = wrapper
+        self._state: ConnectionState | None = None
+        wrapper.create_cursor = partial(self._create_cursor, wrapper.create_cursor)
+        if _has_pool(wrapper):
+            wrapper.close = partial(self._return_to_pool, wrapper.close)
+
+    def state(self) -> ConnectionState:
+        """Return the state of the open connection, which is read on the first call."""
+        wrapper = self._wrapper
+        if self._state is None or self._state.connection is not wrapper.connection:
+            with wrapper.wrap_database_errors:
+                self._state = state_of(wrapper.vendor, wrapper.connection)
+        return self._state
+
+    def reset(self) -> None:
+        """Make the connection as it was when it had just been opened, or else close it."""
+        wrapper, state = self._wrapper, self._state
+        if self._is_used and state and state.connection is wrapper.connection:
+            if not _try_reset(state):
+                wrapper.close()
+            elif state.drops_set_up:
+                connection_created.send(sender=type(wrapper), connection=wrapper)
+            self._is_used = False
+
+    def _create_cursor(self, create_cursor: Callable[..., Any], name: str | None = None) -> Any:
+        self._is_used = True
+        return create_cursor(name)
+
+    def _return_to_pool(self, close: Callable[[], None]) -> None:
+        state, self._state = self._state, None
+        if state and state.connection is self._wrapper.connection and not _try_reset(state):
+            state.connection.close()  # The pool then replaces it.
+        close()
+
+
+def track_connections() -> None:
+    """Have each connection that a task opens remembered, once the project has set it up."""
+    connection_created.disconnect(_on_connected)
+    connection_created.connect(_on_connected)
+
+
+def state_of_connection(wrapper: Any) -> ConnectionState:
+    """Return the state that an open connection had before any task used it."""
+    tracker: _Tracker = vars(wrapper).get("queued_tracker") or _Tracker(wrapper)
+    wrapper.queued_tracker = tracker
+    return tracker.state()
+
+
+def lend_connections() -> None:
+    """Get this thread's connections ready for a task, and close those that are broken or old."""
+    for wrapper in _outside_transactions():
+        wrapper.close_if_unusable_or_obsolete()
+        try:
+            _lend(wrapper)
+        except Error:  # It was lost while idle.
+            wrapper.close()
+
+
+def reset_connections() -> None:
+    """Undo what a task has done to this thread's connections. Its outcome does not depend on it."""
+    for wrapper in _outside_transactions():
+        try:
+            wrapper.close_if_unusable_or_obsolete()
+            if tracker := vars(wrapper).get("queued_tracker"):
+                tracker.reset()
+        except Exception:
+            logging.getLogger("queued").exception("A connection could not be reset after a task")
+            del connections[wrapper.alias]
+
+
+def close_connections() -> None:
+    """Close the connections of a thread that ends with its task, whose outcome stands."""
+    try:
+        connections.close_all()
+    except Exception:
+        logging.getLogger("queued").exception("A connection could not be closed after a task")
+
+
+def open_blocks() -> list[Any]:
+    """Return this thread's open atomic blocks, the innermost last."""
+    return [block for wrapper in _wrappers() for block in wrapper.atomic_blocks]
+
+
+def refuse_open_blocks(expected: list[Any]) -> None:
+    """Roll back the atomic blocks that a service has left open, in which later tasks would run."""
+    if left_open := [block for block in open_blocks() if block not in expected]:
+        error = QueuedError(
+            "the service left an atomic block open, so its writes were rolled back; "
+            "use `with transaction.atomic():`"
+        )
+        for block in reversed(left_open):
+            block.__exit__(type(error), error, None)
+        raise error
+
+
+def _on_connected(connection: Any, **_: object) -> None:
+    if task_here():
+        _lend(connection)
+
+
+def _lend(wrapper: Any) -> None:
+    outlives_task = wrapper.settings_dict["CONN_MAX_AGE"] != 0 or _has_pool(wrapper)
+    if wrapper.connection is not None and outlives_task:
+        state_of_connection(wrapper).lend()
+
+
+def _try_reset(state: ConnectionState) -> bool:
+    try:
+        state.take_back()
+        return state.reset()
+    except Exception:  # The connection is broken, and may be of any driver.
+        return False
+
+
+def _has_pool(wrapper: Any) -> bool:
+    return bool(wrapper.settings_dict["OPTIONS"].get("pool"))
+
+
+def _wrappers() -> list[Any]:
+    return [] if asyncio._get_running_loop() else connections.all(initialized_only=True)
+
+
+def _outside_transactions() -> list[Any]:
+    return [wrapper for wrapper in _wrappers() if not wrapper.in_atomic_block]

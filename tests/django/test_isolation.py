@@ -1,0 +1,127 @@
+"""Nothing that a task sets in Django reaches the next one, and its work is done once."""
+
+import json
+
+import pytest
+
+STATE = """
+from django.core.cache import caches
+from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
+from django.utils import timezone, translation
+
+timezone.activate("Europe/Oslo")
+
+def switch():
+    zone = timezone.get_current_timezone_name()
+    seen = [translation.get_language(), zone, get_script_prefix(), get_urlconf()]
+    translation.activate("de")
+    timezone.activate("Asia/Tokyo")
+    set_script_prefix("/acme/")
+    set_urlconf("acme.urls")
+    return seen
+
+async def switch_async():
+    return switch()
+
+for name, function in ("sync", switch), ("async", switch_async):
+    service(name)(function)
+    service(f"{name}.shared", shared=True)(function)
+    service(f"{name}.transactional", transactional=True)(function)
+
+@service("cache")
+def cache():
+    client = caches["default"]
+    client.uses = getattr(client, "uses", 0) + 1
+    return client.uses
+
+@service("callback", transactional=True)
+def callback():
+    translation.activate("de")
+    transaction.on_commit(lambda: create({"item": translation.get_language()}))
+
+@service("unclosed", max_executions=1)
+def unclosed():
+    transaction.atomic().__enter__()
+    create({"item": "lost"})
+
+service("unclosed.transactional", transactional=True, max_executions=1)(unclosed)
+"""
+MAILS = """
+import datetime
+
+from queued import Fail
+
+@task
+def mail(kind):
+    Order.objects.create(item=f"{kind} {time.time()}")
+    if kind == "fail":
+        raise Fail("no address")
+    return datetime.datetime(2026, 1, 2) if kind == "date" else object()
+
+@task
+async def mail_async():
+    await Order.objects.acreate(item=f"async {time.time()}")
+    return datetime.date(2026, 1, 2)
+
+@django.dispatch.receiver(django.tasks.signals.task_finished)
+def report(task_result, **_):
+    raise ConnectionError("no metrics")
+"""
+
+
+def append(site, file, source):
+    with (site.project.path / file).open("a") as module:
+        module.write(source)
+
+
+def items(site):
+    return sorted(item.split()[0] for (item,) in site.project.sql("SELECT item FROM shop_order"))
+
+
+@pytest.mark.any_database
+def test_each_kind_of_task_starts_from_the_state_after_the_imports(site):
+    append(site, "shop/services.py", STATE)
+    site.override(FORCE_SCRIPT_NAME="/shop", QUEUED={"processor": {"shared_workers": 1}})
+    site.manage("migrate")
+    kinds = ["", ".shared", ".transactional"]
+    models = [name + kind for name in ("sync", "async") for kind in kinds]
+    ids = [site.queue.add(model) for model in models * 2]
+    caches = [site.queue.add("cache") for _ in range(2)]
+    unclosed = [site.queue.add(model) for model in ("unclosed", "unclosed.transactional")]
+    site.queue.add("callback")
+
+    site.manage("queue", "processor", "--stop-when-empty", "--workers=1")
+
+    assert [site.queue.wait(each) for each in ids] == [
+        ["en-us", "Europe/Oslo", "/shop/", None]
+    ] * 12
+    assert [site.queue.wait(each) for each in caches] == [1, 2]
+    assert all("left an atomic block open" in site.queue.get(each).error for each in unclosed)
+    assert items(site) == ["de"]
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("site", ["6"], indirect=True)
+def test_neither_its_result_nor_a_receiver_repeats_a_django_task(site):
+    append(site, "shop/tasks.py", MAILS)
+    site.manage("migrate")
+    for kind in "date", "object", "fail":
+        site.queue.add("shop.tasks.mail", {"args": [kind]})
+    site.queue.add("shop.tasks.mail_async")
+
+    output = site.manage("queue", "processor", "--stop-when-empty")
+
+    assert items(site) == ["async", "date", "fail", "object"]
+    assert "no metrics" in output
+    script = """if True:
+        import json
+        from django.tasks import default_task_backend as backend
+
+        results = [backend.get_result(id) for id in "124"]
+        print(json.dumps([[r.status, r.return_value, len(r.errors)] for r in results]))
+    """
+    assert json.loads(site.manage("shell", "-v0", "-c", script)) == [
+        ["SUCCESSFUL", "2026-01-02T00:00:00", 0],
+        ["SUCCESSFUL", None, 0],
+        ["SUCCESSFUL", "2026-01-02", 0],
+    ]
