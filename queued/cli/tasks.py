@@ -43,7 +43,16 @@ def list_tasks(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     Example:
       queue list --status error --category 'order:*' --since 2h
     """
-    found = app.queue.list(limit=limit + 1 if limit else None, newest_first=True, **filters)
+    from queued.client.base import producer_of
+    from queued.model.selection import Selection
+    from queued.store.queries import scanning, search
+
+    wanted = Selection.of(**filters)
+    most = limit + 1 if limit else None
+    columns = search.RECORD if as_json else search.PREVIEW
+    with producer_of(app.queue).ready().session() as session:
+        wanted = scanning.without_payload(session, wanted, limit=most, newest_first=True)
+        found = search.tasks(session, wanted, most, newest_first=True, columns=columns)
     tasks = found[: limit or None]
     if as_json:
         say_json(tasks)

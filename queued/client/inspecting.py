@@ -24,7 +24,7 @@ from queued.model.reports import (
 from queued.model.selection import Filters, Selection, check_id
 from queued.model.task import TaskRecord, Trial
 from queued.model.times import Duration
-from queued.model.values import as_text, check_integer, check_pattern
+from queued.model.values import check_integer, check_pattern
 from queued.store import activity, timings
 from queued.store.coordination import blocking
 from queued.store.queries import details, scanning, search, status
@@ -50,11 +50,7 @@ class Inspecting(QueueBase):
         if name not in ("payload", "meta_data", "result"):
             raise InvalidInput(f"name must be payload, meta_data or result, not {name!r}")
         with self._database.session() as session:
-            row = search.document(session, task_id, name)
-        if row is None:
-            raise TaskNotFound(task_id)
-        text: str | None = as_text(row[0])
-        return text
+            return search.document(session, task_id, name, any_size=True)
 
     def now(self) -> datetime:
         """Return the time on the database's clock, by which tasks are dated."""
@@ -79,7 +75,10 @@ class Inspecting(QueueBase):
             selection = scanning.without_payload(
                 session, selection, limit=limit, newest_first=newest_first
             )
-            return search.tasks(session, selection, limit, newest_first=newest_first, brief=brief)
+            columns = search.BRIEF if brief else search.RECORD
+            return search.tasks(
+                session, selection, limit, newest_first=newest_first, columns=columns
+            )
 
     def count(self, **filters: Unpack[Filters]) -> int:
         selection = Selection.of(**filters)

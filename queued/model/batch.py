@@ -12,6 +12,9 @@ BATCH_SECONDS = 0.01
 # A worker starts no task of a batch later than this. The slack is for a busy machine.
 BATCH_EXPIRY = 0.05
 BATCH_BYTES = 1024 * 1024
+# With so much of payloads and meta_data, a cycle claims no more shared tasks, and a shared worker
+# takes no more.
+SHARED_BYTES = 64 * 1024 * 1024
 
 
 class LaneClaim(NamedTuple):

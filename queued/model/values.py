@@ -19,8 +19,10 @@ MAX_NAME_LENGTH = 255
 MAX_TREE_DEPTH = 100
 MAX_ERROR_LENGTH = 64 * 1024
 MAX_INTEGER = 2**31 - 1
+# The database returns this in place of a document that is over the limit. It is not JSON.
+NOT_READ = "(not read, because it is larger than the limit of 8 MiB)"
 
-
+_ROOM_FOR_COUNT = 40
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
@@ -92,6 +94,8 @@ def dump_object(value: object, what: str) -> str:
 
 
 def load_json(text: str, what: str, decoder: json.JSONDecoder | None = None) -> Any:
+    if text == NOT_READ:
+        raise _too_large(what)
     if not _is_unicode(text):
         raise InvalidInput(f"{what} is not valid UTF-8; convert it before you store it")
     try:
@@ -152,10 +156,21 @@ def as_text(stored: T | bytes) -> T | str:
 
 
 def storable(text: str) -> str:
-    """Make any text fit a column: escape NUL and lone surrogates, and cut a huge text's middle."""
-    if len(text) > MAX_ERROR_LENGTH:
-        half = MAX_ERROR_LENGTH // 2
-        text = f"{text[:half]}\n[{len(text) - 2 * half} characters cut]\n{text[-half:]}"
+    """Make any text fit a column: escape NUL and lone surrogates, and cut a huge text's middle.
+
+    The result is within the limit, so a second call leaves it and its count as they are.
+    """
+    if len(text) <= MAX_ERROR_LENGTH and len(whole := _escaped(text)) <= MAX_ERROR_LENGTH:
+        return whole
+    kept = min(len(text), MAX_ERROR_LENGTH - _ROOM_FOR_COUNT) // 2
+    while True:
+        cut = _escaped(f"{text[:kept]}\n[{len(text) - 2 * kept} characters cut]\n{text[-kept:]}")
+        if len(cut) <= MAX_ERROR_LENGTH:
+            return cut
+        kept //= 2  # Escapes have made it too long.
+
+
+def _escaped(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
@@ -172,9 +187,7 @@ def _check_limits(text: str, what: str) -> None:
     if len(text) <= 2 * MAX_JSON_DEPTH:
         return
     if len(text) > MAX_JSON_BYTES // 4 and len(text.encode()) > MAX_JSON_BYTES:
-        raise InvalidInput(
-            f"{what} is larger than the limit of 8 MiB; store the data elsewhere and pass its name"
-        )
+        raise _too_large(what)
     if text.count("{") + text.count("[") > MAX_JSON_DEPTH and _depth(text) > MAX_JSON_DEPTH:
         raise _too_deep(what)
 
@@ -190,6 +203,12 @@ def _depth(text: str) -> int:
             for inner in (item.values() if type(item) is dict else item)
         ]
     return depth
+
+
+def _too_large(what: str) -> InvalidInput:
+    return InvalidInput(
+        f"{what} is larger than the limit of 8 MiB; store the data elsewhere and pass its name"
+    )
 
 
 def _too_deep(what: str) -> InvalidInput:

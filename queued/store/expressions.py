@@ -17,14 +17,18 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     bindparam,
+    case,
     false,
     func,
     literal_column,
+    type_coerce,
 )
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
+
+from queued.model.values import MAX_JSON_BYTES, NOT_READ
 
 
 class Instant(TypeDecorator[float]):
@@ -38,6 +42,29 @@ class Instant(TypeDecorator[float]):
 
     def column_expression(self, column: Any) -> Any:
         return to_epoch(column)
+
+
+class Document(TypeDecorator[str]):
+    """Holds JSON that any program may have stored. A SELECT returns NOT_READ for what is too large.
+
+    So no query can exhaust the memory by one value. `unchecked` is the way around that.
+    """
+
+    impl = Text
+    cache_ok = True
+
+    def column_expression(self, column: Any) -> Any:
+        return case((is_too_large(column), sql_literal(NOT_READ)), else_=unchecked(column))
+
+
+def is_too_large(document: Any) -> ColumnElement[bool]:
+    condition: ColumnElement[bool] = byte_length(document) > literal_column(str(MAX_JSON_BYTES))
+    return condition
+
+
+def unchecked(document: Any) -> ColumnElement[str]:
+    """Select a document whatever its size."""
+    return type_coerce(document, Text)
 
 
 def _dialect_function(returns: TypeEngine[Any]) -> Any:

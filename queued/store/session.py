@@ -199,6 +199,9 @@ class Session:
         self.busy_since = time.monotonic()
         try:
             return call(*arguments)
+        except MemoryError:
+            # A database that runs in this process holds copies of a whole row to change it.
+            raise Refused("the database: a row is too large for this process's memory") from None
         except (UnicodeEncodeError, OverflowError) as error:
             raise Refused(f"the database's driver: {error}") from None
         finally:

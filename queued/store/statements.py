@@ -33,6 +33,7 @@ from queued.store.expressions import (
     sql_literal,
     to_epoch,
     to_instant,
+    unchecked,
     unindexed,
 )
 from queued.store.session import Session
@@ -62,8 +63,8 @@ NEXT_REVISION = case(
 SAME_REVISION = unindexed(func.coalesce(REVISION, _ZERO) == bindparam("revision", type_=BigInteger))
 _IS_SMALL = literal_column(str(INLINE_BYTES)) >= _SIZE
 _COMPUTED = {
-    "payload": case((_IS_SMALL, q.payload)),
-    "meta_data": case((_IS_SMALL, q.meta_data)),
+    "payload": case((_IS_SMALL, unchecked(q.payload))),
+    "meta_data": case((_IS_SMALL, unchecked(q.meta_data))),
     "size": _SIZE,
     "revision": REVISION,
     "due": func.coalesce(q.due, q.created),

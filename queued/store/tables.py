@@ -23,7 +23,7 @@ from sqlalchemy import (
 
 from queued.model.execution import CHILDREN_HOOK, CLEANUP
 from queued.model.histogram import BUCKETS
-from queued.store.expressions import Instant, sql_literal
+from queued.store.expressions import Document, Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
 CURRENT_VERSION = "0003"
@@ -43,8 +43,8 @@ queue = _table(
     model=Text,
     status=Text,
     run_category=Text,
-    payload=Text,
-    meta_data=Text,
+    payload=Document,
+    meta_data=Document,
     number_of_trials=Integer,
     priority=Integer,
     run_at=Instant,
@@ -61,7 +61,7 @@ queue = _table(
     first_processed=Instant,
     last_processed=Instant,
     finished=Instant,
-    result=Text,
+    result=Document,
     error_type=Text,
     error=Text,
     # The rest is private.
@@ -115,7 +115,7 @@ signals = _table(
     "queue_signals", id=BigInteger, name=Text, value=Text, created=Instant, delivered=Instant
 )
 # The payload that a task had before each edit.
-edits = _table("queue_edits", id=BigInteger, task_id=BigInteger, edited=Instant, payload=Text)
+edits = _table("queue_edits", id=BigInteger, task_id=BigInteger, edited=Instant, payload=Document)
 keys = _table("queue_keys", unique_key=Text, task_id=BigInteger, held_until=Instant)
 processors = _table(
     "queue_processors",

@@ -10,6 +10,7 @@ from queued.model.errors import InvalidInput
 from queued.model.exact_numbers import dumps
 from queued.model.selection import Selection
 from queued.model.values import USER_INPUT, VERBATIM, dump_object, load_json, load_object
+from queued.store.queries import search
 from queued.store.tasks.editing import apply, checksum
 from queued.web import formats, navigation
 from queued.web.context import cache, queue
@@ -35,7 +36,8 @@ def edit(task_id: int) -> Response | tuple[str, int]:
         except InvalidInput as error:
             problem = formats.sentence(error)
     else:
-        stored = queue().document(task_id, "payload")
+        with producer_of(queue()).ready().session() as session:
+            stored = search.document(session, task_id, "payload")
         text, seen = _editable(stored), checksum(stored)
         if len(quote(text, safe=" ", errors="replace")) + 3 * text.count("\n") > LARGEST_PAYLOAD:
             raise InvalidInput("this payload is too large for a form; change it with `queue edit`")

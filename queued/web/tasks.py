@@ -12,6 +12,7 @@ from queued.model.errors import InvalidInput, TaskNotFound
 from queued.model.selection import Filters, Selection
 from queued.model.task import TaskRecord
 from queued.store.queries.scanning import search_within
+from queued.store.queries.search import BRIEF, document
 from queued.store.queries.search import tasks as read_tasks
 from queued.web import formats
 from queued.web.context import queue
@@ -94,7 +95,7 @@ def _list_briefly(
         found, reached = search_within(
             session, wanted, SEARCH_SECONDS, limit, newest_first=newest_first
         )
-        return read_tasks(session, found, limit, newest_first=newest_first, brief=True), reached
+        return read_tasks(session, found, limit, newest_first=newest_first, columns=BRIEF), reached
 
 
 @blueprint.get("/find")
@@ -142,7 +143,8 @@ def _ended_parent(task: TaskRecord) -> TaskRecord | None:
 
 
 def _stored(task_id: int, name: str) -> str:
-    text = queue().document(task_id, name)
+    with producer_of(queue()).ready().session() as session:
+        text = document(session, task_id, name)
     return ("null" if name == "result" else "{}") if text is None else text
 
 

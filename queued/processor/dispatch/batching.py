@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from queued.model.batch import BATCH_BYTES, BATCH_SECONDS, Lane, LaneResult
+from queued.model.batch import BATCH_BYTES, BATCH_SECONDS, SHARED_BYTES, Lane, LaneResult
 from queued.model.execution import CLEANUP, TaskRow
 from queued.model.retry import is_last_trial
 from queued.model.rules import Policy, Rules
@@ -117,6 +117,7 @@ class BatchBuilder:
     def __post_init__(self) -> None:
         self._chosen: list[Chosen] = []
         self._shared: Chosen = []
+        self._shared_bytes = 0
         self._open: list[_OpenBatch] = []
         self._needs_retry = False
         self._wants_more_rows = False
@@ -194,6 +195,9 @@ class BatchBuilder:
         taken = self._take_one(lane, row, policy)
         if taken:
             self._shared.append((lane, taken))
+            self._shared_bytes += row.size
+            if self._shared_bytes >= SHARED_BYTES:
+                self.slots = len(self._shared)
             self.budget -= 1
         return len(taken)
 

@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 
 from queued.model import execution
-from queued.model.batch import LaneClaim, LaneResult, unstarted
+from queued.model.batch import SHARED_BYTES, LaneClaim, LaneResult, unstarted
 from queued.model.execution import Outcome, new_tuple
 from queued.processor.pool.handle import (
     PoolServices,
@@ -51,6 +51,8 @@ class SharedWorker(WorkerHandle):
         self.is_retired = False
         self._grace = grace
         self._tasks: dict[int, _Slot] = {}
+        # The size of their payloads and meta_data.
+        self._bytes = 0
         # The tasks of each message that the worker has not yet said it has read.
         self._unread: deque[Sequence[LaneClaim]] = deque()
         # No task is due before this, though the one that set it may have ended.
@@ -66,7 +68,7 @@ class SharedWorker(WorkerHandle):
     def free_slots(self) -> int:
         is_ready = self.state in (WorkerState.IDLE, WorkerState.BUSY)
         can_start = is_ready and not (self.is_retired or self._is_loop_blocked)
-        return self.slots - len(self._tasks) if can_start else 0
+        return self.slots - len(self._tasks) if can_start and self._bytes < SHARED_BYTES else 0
 
     def run(self, claims: Sequence[LaneClaim], conditions: StopConditions) -> None:
         now = monotonic()
@@ -75,12 +77,14 @@ class SharedWorker(WorkerHandle):
             row = claim.rows[0]
             due = conditions.time_limit(row, now)
             self._tasks[row.id] = _Slot(claim, now, due)
+            self._bytes += row.size
             self._next_due = min(self._next_due, due)
         self._unread.append(claims)
         self.process.send(protocol.RunShared([(each.rows[0], each.inherited) for each in claims]))
 
     def disown(self) -> None:
         self._tasks.clear()
+        self._bytes = 0
         self._unread.clear()
 
     def cycle_of(self, task_id: int) -> int | None:
@@ -149,6 +153,7 @@ class SharedWorker(WorkerHandle):
         slot = self._tasks.pop(message.task_id, None)
         if slot is None:
             raise UnexpectedMessage
+        self._bytes -= slot.claim.rows[0].size
         outcome = message.outcome
         if slot.stop_outcome is not None:
             outcome = slot.stop_outcome._replace(duration=outcome.duration)

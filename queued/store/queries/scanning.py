@@ -13,11 +13,24 @@ from itertools import chain, islice
 from time import monotonic
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Text, and_, bindparam, func, literal, null, or_, select, true
+from sqlalchemy import (
+    ColumnElement,
+    Text,
+    and_,
+    bindparam,
+    case,
+    false,
+    func,
+    literal,
+    null,
+    or_,
+    select,
+    true,
+)
 
 from queued.model.payload_filter import Condition, has_values
 from queued.model.selection import Selection
-from queued.store.expressions import position
+from queued.store.expressions import byte_length, is_too_large, position, unchecked
 from queued.store.queries import search
 from queued.store.session import Session
 from queued.store.tables import q
@@ -42,6 +55,10 @@ _RANGE = select(
     select(func.max(q.id)).where(*_BETWEEN).scalar_subquery(),
 )
 _LARGEST_ID = 2**63 - 1
+# A step reads its long payloads one at a time, since all of them together can take gigabytes.
+_IS_LONG = byte_length(q.payload) > 64 * 1024
+_SHORT_PAYLOAD = case((~_IS_LONG, unchecked(q.payload)))
+_PAYLOAD = select(q.payload).where(q.id == bindparam("task", type_=q.id.type))
 
 
 class Step(NamedTuple):
@@ -64,7 +81,7 @@ def steps(
     """
     wanted = selection.payload or ()
     query = (
-        select(q.id, q.payload if wanted else null())
+        select(q.id, _SHORT_PAYLOAD if wanted else null(), _IS_LONG if wanted else null())
         .where(*_BETWEEN, *also, *search.conditions(replace(selection, payload=None)))
         .where(_may_have(wanted))
         .order_by(q.id.desc() if newest_first else q.id)
@@ -76,7 +93,11 @@ def steps(
         width = min(high - low, _IDS_PER_STEP - 1)
         start, end = (high - width, high) if newest_first else (low, low + width)
         rows = session.rows(query, low=start, high=end)
-        ids = [id_ for id_, payload in rows if not wanted or has_values(payload, wanted)]
+        ids = [
+            id_
+            for id_, short, is_long in rows
+            if not wanted or has_values(_payload(session, id_) if is_long else short, wanted)
+        ]
         is_full = len(rows) == _ROWS_PER_STEP
         reached = rows[-1][0] if is_full else start if newest_first else end
         low, high = (low, reached - 1) if newest_first else (reached + 1, high)
@@ -134,13 +155,19 @@ def count(session: Session, selection: Selection) -> int:
     return sum(len(step.ids) for step in steps(session, selection))
 
 
+def _payload(session: Session, task_id: int) -> str | None:
+    payload: str | None = session.value(_PAYLOAD, task=task_id)
+    return payload
+
+
 def _may_have(conditions: Sequence[Condition]) -> ColumnElement[bool]:
     """Build a test of the payload's text that every matching task passes, and few others."""
     hints = [or_(*dict(_hints(key, value) for value in each).values()) for key, each in conditions]
     if not hints:
         return true()
     escapes_plain_text = or_(*(_contains(q.payload, f"\\u00{digit}") for digit in "234567"))
-    return or_(and_(*hints), _contains(q.payload, "\\u00") & escapes_plain_text)
+    may_have = or_(and_(*hints), _contains(q.payload, "\\u00") & escapes_plain_text)
+    return case((is_too_large(q.payload), false()), else_=may_have)
 
 
 def _hints(key: str, value: object) -> tuple[object, ColumnElement[bool]]:

@@ -2,26 +2,43 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, bindparam, func, literal, null, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    Text,
+    bindparam,
+    case,
+    func,
+    literal,
+    null,
+    or_,
+    select,
+)
 
+from queued.model.errors import TaskNotFound
 from queued.model.patterns import is_prefix, span, stem
 from queued.model.reports import ErrorGroup
 from queued.model.selection import Selection
 from queued.model.task import PUBLIC_COLUMNS, TaskRecord, Trial
 from queued.model.times import from_epoch
+from queued.model.values import NOT_READ, as_text
 from queued.store.expressions import (
     Instant,
     as_unicode,
+    byte_length,
     contains_in_any_case,
     in_list,
+    is_too_large,
     json_list,
     sql_literal,
+    unchecked,
 )
 from queued.store.session import Session
 from queued.store.statements import EXISTING, IDS
 from queued.store.tables import q, queue, trials
 
 _MESSAGE_LENGTH = 500
+_PREVIEW_BYTES = 64 * 1024
 
 _TASK = bindparam("task", type_=q.id.type)
 RECORD = select(*(q[name] for name in PUBLIC_COLUMNS))
@@ -29,7 +46,17 @@ _SHORT: dict[str, Any] = {
     **dict.fromkeys(("payload", "meta_data", "result"), null()),
     "error": func.substr(q.error, 1, _MESSAGE_LENGTH),
 }
-_BRIEF = select(*(_SHORT.get(name, q[name]).label(name) for name in PUBLIC_COLUMNS))
+BRIEF = select(*(_SHORT.get(name, q[name]).label(name) for name in PUBLIC_COLUMNS))
+_CUT = _SHORT | {
+    column.name: case(
+        (is_too_large(column), sql_literal(NOT_READ)),
+        (byte_length(column) > _PREVIEW_BYTES, func.substr(column, 1, _MESSAGE_LENGTH)),
+        else_=unchecked(column),
+    )
+    for column in (q.payload, q.result)
+}
+# Like BRIEF, with the payload and the result. Of a long one, it has only the text's beginning.
+PREVIEW = select(*(_CUT.get(name, q[name]).label(name) for name in PUBLIC_COLUMNS))
 _ONE = RECORD.where(q.id == _TASK)
 _STATE = select(q.status, q.run_at).where(q.id == _TASK)
 _HISTORY = (
@@ -98,9 +125,13 @@ def task(session: Session, task_id: int) -> TaskRecord | None:
     return TaskRecord.from_row(columns) if columns else None
 
 
-def document(session: Session, task_id: int, name: str) -> tuple[Any, ...] | None:
-    """Return a row with the text of a task's payload, meta_data or result."""
-    return session.row(select(q[name]).where(q.id == _TASK), task=task_id)
+def document(session: Session, task_id: int, name: str, *, any_size: bool = False) -> str | None:
+    """Return the text of a task's payload, meta_data or result, or raise TaskNotFound."""
+    column = unchecked(q[name]) if any_size else q[name]
+    if row := session.row(select(column).where(q.id == _TASK), task=task_id):
+        text: str | None = as_text(row[0])
+        return text
+    raise TaskNotFound(task_id)
 
 
 def state(session: Session, task_id: int) -> tuple[Any, ...] | None:
@@ -114,9 +145,15 @@ def missing(session: Session, ids: tuple[int, ...]) -> list[int]:
 
 
 def tasks(
-    session: Session, selection: Selection, limit: int | None, *, newest_first: bool, brief: bool
+    session: Session,
+    selection: Selection,
+    limit: int | None,
+    *,
+    newest_first: bool,
+    columns: Select[Any],
 ) -> list[TaskRecord]:
-    query = (_BRIEF if brief else RECORD).where(*conditions(selection))
+    """List the selected tasks. `columns` is RECORD, PREVIEW or BRIEF."""
+    query = columns.where(*conditions(selection))
     query = query.order_by(q.id.desc() if newest_first else q.id).limit(limit)
     return [TaskRecord.from_row(row) for row in session.mappings(query)]
 

@@ -24,7 +24,7 @@ expressions.define_functions(
         expressions.to_epoch: "(round((julianday({0}) - 2440587.5) * 86400000) / 1000)",
         expressions.clock: f"strftime({_TIME_FORMAT}, 'now')",
         expressions.statement_time: f"strftime({_TIME_FORMAT}, 'now')",
-        expressions.byte_length: "length({0})",
+        expressions.byte_length: "length(CAST({0} AS BLOB))",
         expressions.position: "instr({0}, {1})",
         expressions.as_unicode: "as_unicode(CAST(coalesce({0}, '') AS BLOB))",
         expressions.equals_in_order: "{0} = {1}",
