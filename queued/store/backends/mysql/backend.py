@@ -32,6 +32,7 @@ from queued.store.backends.mysql.connection import (
 from queued.store.backends.mysql.literals import Sql, literal
 from queued.store.backends.mysql.notifier import MySQLNotifier
 from queued.store.backends.mysql.session import MySQLSession
+from queued.store.backends.mysql.settings import SettingsSwitch
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert
 from queued.store.expressions import json_list
@@ -65,7 +66,6 @@ class MySQL(Backend):
         self.compiler = compiler_for(schema)
         # What the latest connection has told of the server.
         self.max_allowed_packet = _USUAL_PACKET
-        self.id_step = 1
         self._knows_server = False
 
     def connect(self, url: URL | None = None, **defaults: Any) -> OwnConnection:
@@ -82,7 +82,6 @@ class MySQL(Backend):
     def prepare(self, connection: OwnConnection) -> None:
         connection.prepare()
         self.max_allowed_packet = connection.max_allowed_packet
-        self.id_step = connection.id_step
 
     def session(self, compiler: Compiler, connection: OwnConnection) -> MySQLSession:
         return MySQLSession(self, connection.execute, connection=connection)
@@ -150,14 +149,12 @@ class MySQL(Backend):
 
     def caller_session(self, session: Session, outside: OpenSession) -> Session:
         # The driver would take a percent sign for a placeholder.
-        return MySQLSession(
-            self, lambda sql: session.script(sql.replace("%", "%%")), outside=outside
-        )
+        send = SettingsSwitch(lambda sql: session.script(sql.replace("%", "%%")))
+        return MySQLSession(self, send, outside=outside)
 
     def prepare_borrowed(self, session: Session, connection: Any) -> None:
         if not self._knows_server:
-            facts = "SELECT @@max_allowed_packet, @@auto_increment_increment"
-            self.max_allowed_packet, self.id_step = map(int, session.script(facts).fetchone())
+            self.max_allowed_packet = _as_mysql(session).facts.max_allowed_packet
             self._knows_server = True
 
     def adopt_transaction(self, session: Session, options: TransactionOptions) -> None:
@@ -170,7 +167,7 @@ class MySQL(Backend):
     def other_database(self, session: Session) -> str | None:
         if self.schema:
             return None
-        (name,) = session.script("SELECT DATABASE()").fetchone()
+        name = _as_mysql(session).facts.database
         if name is None:
             return "no database"
         return None if name.lower() == f"{self.url.database}".lower() else f'the database "{name}"'

@@ -11,6 +11,7 @@ from typing import Any
 from queued.model.errors import ConfigError
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.mysql import drivers
+from queued.store.backends.mysql.settings import SettingsSwitch, assignments
 
 # A service's transaction has this savepoint for as long as nothing has ended the transaction.
 SHARED_SAVEPOINT = "queued_shared"
@@ -50,12 +51,14 @@ class OwnConnection:
         self.product = ""
         self.version = ""
         self.max_allowed_packet = 0
-        self.id_step = 1
         self._driver_error = driver_error
         self._process = os.getpid()
         self._cursor = drivers.plain_cursor(raw)
         self._settings: Mapping[str, object] = {}
         self._token: str | None = None
+        self._switch = SettingsSwitch(self._send)
+        # True while a service has the connection, with the settings that the server gave it.
+        self._has_their_settings = False
         self._at_end: list[str] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -70,12 +73,13 @@ class OwnConnection:
         drivers.notice_dead_peers(self.raw)
         self.raw.set_character_set("utf8mb4")
         self.raw.autocommit(True)
-        facts = "SELECT VERSION(), @@max_allowed_packet, @@auto_increment_increment"
-        version, self.max_allowed_packet, self.id_step = self.execute(facts).fetchone()
-        self.product, self.version = supported_version(version)
+        self.execute(assignments(_USUAL))
+        facts = self._switch.facts
+        self.max_allowed_packet = facts.max_allowed_packet
+        self.product, self.version = supported_version(facts.version)
         # At REPEATABLE READ, a processor's locks would also block producers.
         self.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        self.execute(_set(_SETTINGS[self.product] | _USUAL))
+        self.execute(assignments(_SETTINGS[self.product] | facts.ours))
 
     def execute(self, sql: str) -> Any:
         """Run a finished statement, and return the cursor."""
@@ -83,19 +87,25 @@ class OwnConnection:
             self.commit()
         elif sql == "ROLLBACK":
             self.rollback()
+        elif self._has_their_settings:
+            return self._switch(sql)
         else:
             self._cursor.execute(sql)
             self.in_transaction |= sql == "BEGIN"
+        return self._cursor
+
+    def _send(self, sql: str) -> Any:
+        self._cursor.execute(sql)
         return self._cursor
 
     def begin_with(self, options: TransactionOptions) -> None:
         """Begin a transaction. Settings that the last one had too cost no round trip."""
         lasting, temporary = self._settings_for(options)
         if temporary or lasting != self._settings:
-            self.execute(_set(lasting | temporary))
+            self.execute(assignments(lasting | temporary))
             self._settings = lasting
         if temporary:
-            self.at_end(_set({name: _USUAL.get(name, "DEFAULT") for name in temporary}))
+            self.at_end(assignments({name: _USUAL.get(name, "DEFAULT") for name in temporary}))
         if options.token != self._token:
             release = [f"RELEASE_LOCK({_token_lock(self._token)})"] if self._token else []
             take = [f"GET_LOCK({_token_lock(options.token)}, 0)"] if options.token else []
@@ -109,12 +119,17 @@ class OwnConnection:
         self.is_shared = options.shared
         if options.shared:
             self.execute(f"SAVEPOINT {SHARED_SAVEPOINT}")
+        # A service's SQL is written for the server's sql_mode. A migration has no token.
+        if options.shared and options.token is not None and (facts := self._switch.facts).ours:
+            self.execute(assignments(facts.theirs))
+            self.at_end(assignments(facts.ours))
+            self._has_their_settings = True
 
     def limit_silence(self) -> None:
         """Make the server end this transaction if it falls silent for a few seconds."""
         name = "idle_transaction_timeout" if self.product == "MariaDB" else "wait_timeout"
-        self.execute(_set({name: _SILENCE_SECONDS}))
-        self.at_end(_set({name: "DEFAULT"}))
+        self.execute(assignments({name: _SILENCE_SECONDS}))
+        self.at_end(assignments({name: "DEFAULT"}))
         self.forget_settings()
 
     def at_end(self, sql: str) -> None:
@@ -136,7 +151,7 @@ class OwnConnection:
 
     def _end(self, sql: str) -> None:
         self._cursor.execute(sql)
-        self.in_transaction = False
+        self.in_transaction = self._has_their_settings = False
         try:
             while self._at_end:
                 self._cursor.execute(self._at_end.pop())
@@ -206,7 +221,3 @@ def _token_lock(token: str, connection_id: str = "CONNECTION_ID()") -> str:
 
 def _whole_seconds(seconds: float) -> int:
     return max(1, ceil(min(seconds, _LONGEST_TIMEOUT)))
-
-
-def _set(settings: Mapping[str, object]) -> str:
-    return "SET " + ", ".join(f"SESSION {name} = {value}" for name, value in settings.items())

@@ -11,6 +11,7 @@ from sqlalchemy import ClauseElement, Insert
 from queued.store.backends.mysql import errors
 from queued.store.backends.mysql.connection import OwnConnection
 from queued.store.backends.mysql.literals import Literals
+from queued.store.backends.mysql.settings import Facts, SettingsSwitch
 from queued.store.session import Row, Session
 
 if TYPE_CHECKING:
@@ -40,6 +41,12 @@ class MySQLSession(Session):
         # One of our own connections, or else what opens a session beside the application's.
         self.connection = connection
         self.outside = outside
+
+    @property
+    def facts(self) -> Facts:
+        """Describe the application's connection that this session is on."""
+        assert isinstance(self._send, SettingsSwitch)
+        return self._send.facts
 
     def rows(self, statement: ClauseElement, /, **given: Any) -> list[Row]:
         return list(self.cursor(statement, **given).fetchall())
@@ -72,11 +79,13 @@ class MySQLSession(Session):
         compiled = self._compiler.compile(statement)
         self.writes += compiled.is_write
         ids: list[int] = []
-        step = self.backend.id_step
+        step = 0
         for sql, count in self._inserts(compiled.sql, map(compiled.arguments, rows)):
             # The server reserves the ids of a list of VALUES at once.
             first = self.script(sql).lastrowid
-            ids += range(first, first + count * step, step)
+            if count > 1 and not step:
+                (step,) = self.script("SELECT @@auto_increment_increment").fetchone()
+            ids += (first + position * step for position in range(count))
         return ids
 
     def count_inserted(self, statement: Insert, rows: Iterable[Mapping[str, Any]]) -> int:
