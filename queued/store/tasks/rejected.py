@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from queued.model.execution import Outcome
 from queued.model.new_task import NewTask
-from queued.store.coordination import processors
+from queued.store import shared_rules
 from queued.store.database import Database
 from queued.store.expressions import json_list, unindexed
 from queued.store.session import Session
@@ -23,7 +23,7 @@ def add_failed(
     session: Session, database: Database, tasks: Iterable[tuple[NewTask, Outcome]]
 ) -> None:
     """Add tasks and fail each for good, which sends its event and adds its `on_failure` task."""
-    rules = processors.shared_rules(session)
+    rules = shared_rules.read(session)
     transaction = Transaction(session, database.backend, rules, session.now())
     for task, outcome in tasks:
         ids = session.values(_NEW, ids=json_list([adding.add(session, task)]))
