@@ -8,9 +8,13 @@ MYSQL_CELLS := matrix-mysql80 matrix-mysql84
 SERVER_CELLS := $(POSTGRES_CELLS) $(MYSQL_CELLS) matrix-rabbitmq4
 CELLS := $(PYTHON_CELLS) $(DEPENDENCY_CELLS) $(SERVER_CELLS)
 
-.PHONY: matrix $(CELLS) test-rabbitmq4
+.PHONY: matrix $(CELLS) matrix-every-database test-rabbitmq4
 
-matrix: $(CELLS)
+matrix: $(CELLS) matrix-every-database
+
+# The whole suite, with each test on all the databases that it can run on.
+matrix-every-database: .venv/mysql/bin/mysqld .venv/django6/installed
+	CI=true $(MAKE) test ARGS="--every-database $(ARGS)"
 
 # What the cells run.
 
@@ -37,7 +41,7 @@ DATABASE_CORE := tests/store/test_backend_contract.py tests/store/test_creation.
 	tests/limits/test_across_hosts.py::test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted
 
 $(PYTHON_CELLS): TESTS = --database=sqlite $(PYTHON_CORE)
-$(DEPENDENCY_CELLS): TESTS = -k 'not mysql8' $(DEPENDENCY_CORE)
+$(DEPENDENCY_CELLS): TESTS = --every-database -k 'not mysql8' $(DEPENDENCY_CORE)
 $(POSTGRES_CELLS): TESTS = --database=postgresql $(DATABASE_CORE)
 $(MYSQL_CELLS): TESTS = --database=mysql8 $(DATABASE_CORE)
 matrix-rabbitmq4: TESTS = tests/rabbitmq/test_consuming.py tests/rabbitmq/test_refusals.py \

@@ -1,17 +1,14 @@
-"""Fixtures for every test.
+"""Fixtures for every test, and the choice of the databases that it runs on.
 
-A test that uses `database_url`, `project` or `queue` runs once per database. To run it once in
-all, mark the test or its module: `any_database` if the database does not matter, or `sqlite_only`
-or `postgresql_only` or `mariadb_only` if it needs that one. `servers_only` leaves SQLite out.
-`without_mariadb` is for what the release or another program cannot do there.
-`also_on_mysql` adds MySQL 8, as the database "mysql8", wherever a test runs on MariaDB.
-`--database=NAME` leaves out the runs on the other databases. With "mysql8", every test that runs
-on MariaDB runs on MySQL instead.
+A test that uses `database_url`, `project` or `queue` runs on one database, unless one of the
+`MARKS` or its folder says otherwise. `--every-database` runs it on all that it can run on, and
+`--database=NAME` on that one.
 """
 
 import contextlib
 import os
 import sys
+import zlib
 
 import pytest
 
@@ -23,44 +20,72 @@ DATABASES = ["sqlite", "postgresql", "mariadb"]
 SERVERS = {"postgresql": "postgres", "mariadb": "mariadb", "mysql8": "mysql8"}  # their fixtures
 QUICK = {"fsync": "off", "full_page_writes": "off", "shared_buffers": "32MB"}
 
+MARKS = {
+    "every_database": "the database matters, so it runs on SQLite, PostgreSQL and MariaDB",
+    "also_on_mysql": "as every_database, and on MySQL too, which differs from MariaDB here",
+    "servers_only": "as every_database, but it needs a server",
+    "any_database": "the database plays no part, so it always runs on SQLite",
+    "without_mariadb": "cannot apply to MariaDB or MySQL",
+    **{f"{database}_only": "needs this database" for database in DATABASES},
+}
+# These folders test SQL and locking, so their tests need no `every_database`.
+EVERY_DATABASE_FOLDERS = {"client", "debounce", "faults", "store", "upgrade"}
+# These test what lies above the engine. The other folders' modules are spread over the databases.
+SQLITE_FOLDERS = {"cli", "deploy", "docs", "services", "testing", "web"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--database", choices=[*DATABASES, "mysql8"], help="run on this one alone")
+    parser.addoption("--every-database", action="store_true", help="run each test on all four")
 
 
 def pytest_configure(config):
-    for database in DATABASES:
-        config.addinivalue_line("markers", f"{database}_only: needs this database")
-    config.addinivalue_line("markers", "any_database: one will do, so it runs on SQLite")
-    config.addinivalue_line("markers", "servers_only: needs a database server")
-    config.addinivalue_line("markers", "without_mariadb: cannot apply to MariaDB")
-    config.addinivalue_line("markers", "also_on_mysql: runs on MySQL as well as on MariaDB")
+    for name, meaning in MARKS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
 def pytest_generate_tests(metafunc):
-    only = [name for name in DATABASES if metafunc.definition.get_closest_marker(f"{name}_only")]
-    if not only and metafunc.definition.get_closest_marker("any_database"):
-        only = ["sqlite"]
-    if not only and metafunc.definition.get_closest_marker("servers_only"):
-        only = [name for name in DATABASES if name in SERVERS]
-    chosen = only or DATABASES
-    if metafunc.definition.get_closest_marker("without_mariadb"):
-        chosen = [name for name in chosen if name != "mariadb"]
-    wants_mysql = metafunc.config.getoption("database") == "mysql8"
-    if "mariadb" in chosen and (
-        wants_mysql or metafunc.definition.get_closest_marker("also_on_mysql")
-    ):
-        chosen = [*chosen, "mysql8"]
     for name, scope in [("database", "function"), ("module_database", "module")]:
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, chosen, scope=scope)
+            metafunc.parametrize(name, _chosen_databases(metafunc.definition), scope=scope)
+
+
+def _possible_databases(marks):
+    """List the databases that a test with these marks can run on."""
+    possible = [name for name in DATABASES if f"{name}_only" in marks]
+    if not possible and "any_database" in marks:
+        possible = ["sqlite"]
+    if not possible:
+        possible = [name for name in DATABASES if name in SERVERS or "servers_only" not in marks]
+    if "without_mariadb" in marks:
+        return [name for name in possible if name != "mariadb"]
+    return [*possible, "mysql8"] if "mariadb" in possible else possible
+
+
+def _chosen_databases(test):
+    """List the databases that a test runs on in this session."""
+    marks = {mark.name for mark in test.iter_markers()}
+    if any(mark.name == "every_database" for mark in test.own_markers):
+        marks.discard("any_database")  # It is an exception in its module.
+    possible = _possible_databases(marks)
+    options = test.config.option
+    if options.every_database or options.database or "also_on_mysql" in marks:
+        return possible
+    possible = [name for name in possible if name != "mysql8"]
+    folder = test.path.parent.name
+    if marks & {"every_database", "servers_only"} or folder in EVERY_DATABASE_FOLDERS:
+        return possible
+    if folder in SQLITE_FOLDERS:
+        return possible[:1]
+    # The same for a whole module, whose tests may share a processor, and in every session.
+    return [possible[zlib.crc32(test.path.name.encode()) % len(possible)]]
 
 
 def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("database"):
         others = [item for item in items if _database_of(item) not in (wanted, None)]
         config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+        items[:] = [item for item in items if _database_of(item) in (wanted, None)]
 
 
 def _database_of(item):
