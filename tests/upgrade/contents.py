@@ -1,5 +1,7 @@
 """Reads a database's definitions and rows, so that two states can be compared."""
 
+import re
+
 import sqlalchemy
 
 _POSTGRES_DEFINITIONS = """
@@ -26,9 +28,15 @@ def definitions(project):
     schema = project.settings.get("schema")
     if project.engine.name == "sqlite":
         found = project.sql("SELECT coalesce(sql, name) FROM sqlite_master")
+    elif project.engine.name == "mysql":
+        prefix = f"{schema}." if schema else ""
+        created = (
+            project.sql(f"SHOW CREATE TABLE {prefix}{t}")[0][1] for t in table_names(project)
+        )
+        found = [(re.sub(r" AUTO_INCREMENT=\d+", "", each),) for each in created]
     else:
         found = project.sql(_POSTGRES_DEFINITIONS, schema=schema or "public")
-    for table in "queue_version", "queue_migrations":
+    for table in {"queue_version", "queue_migrations"}.intersection(table_names(project)):
         found += project.sql(
             f"SELECT * FROM {schema}.{table}" if schema else f"SELECT * FROM {table}"
         )

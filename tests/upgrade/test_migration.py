@@ -1,8 +1,8 @@
 """The upgrade itself: its result, its script, and what happens beside it or cuts it short."""
 
+import contextlib
 import json
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,37 +12,20 @@ from queued import Processor, Queue
 from queued.model.errors import Conflict, SchemaError
 from queued.store import schema
 from queued.store.database import Database
-from queued.store.migrations import additions
+from queued.store.migrations import format_0003
 from queued.store.migrations.steps import Step
+from queued.web import create_app
 from tests.support.assertions import assert_clear_message
 from tests.support.old_tables import create_flat_table
 from tests.support.programs import require_program
 from tests.support.project import Project
-from tests.support.released import released
 from tests.support.waiting import wait_until
-from tests.upgrade.contents import definitions, table_names
+from tests.upgrade.conftest import Release
+from tests.upgrade.contents import definitions
 
-pytestmark = pytest.mark.without_mariadb  # The release does not run on it.
+pytestmark = pytest.mark.also_on_mysql
 
-# Dies without a word once the upgrade has sent a statement that starts with the given words.
-INTERRUPTED_UPGRADE = """
-    import os, signal, sys
-
-    from queued.store import schema
-    from queued.store.database import Database
-    from queued.store.session import Session
-
-    send = Session.script
-
-    def send_and_die(session, sql):
-        result = send(session, sql)
-        if sql.startswith(sys.argv[2]):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-
-    Session.script = send_and_die
-    schema.ensure_tables(Database(sys.argv[1]), create=True, upgrade=True)
-"""
+PLAIN_INSERT = sqlalchemy.text("INSERT INTO queue (model) VALUES ('echo')")
 
 
 @pytest.fixture
@@ -51,8 +34,8 @@ def fresh(project, database, request, tmp_path):
 
     def create():
         url = None
-        if database == "postgresql":
-            server = request.getfixturevalue("postgres")
+        if database != "sqlite":
+            server = request.getfixturevalue("database_server")
             url = server.create_database()
             request.addfinalizer(lambda: server.drop_database(url))
         with Project(tmp_path / "fresh", url) as other:
@@ -72,18 +55,18 @@ def store(project):
 
 @pytest.fixture
 def steps_that_alter_queue(monkeypatch):
-    """Extends the migration with a step that needs a lock on `queue`."""
-    own_steps = additions.steps
+    """Extends the migration with a last step that needs a lock on `queue`."""
+    own_steps = format_0003.steps
 
     def steps(target):
-        column = Step("0002", "test column", ["ALTER TABLE queue ADD COLUMN extra TEXT"])
+        column = Step("0003", "test column", ["ALTER TABLE queue ADD COLUMN extra TEXT"])
         return [*own_steps(target), column]
 
-    monkeypatch.setattr(additions, "steps", steps)
+    monkeypatch.setattr(format_0003, "steps", steps)
 
 
 def upgrade(store):
-    return schema.ensure_tables(store, create=True, upgrade=True)
+    return schema.ensure_tables(store)
 
 
 def run_script(project, script):
@@ -91,32 +74,53 @@ def run_script(project, script):
         # As an administrator would: psql sends each statement by itself.
         command = [require_program("psql"), "-X", "-v", "ON_ERROR_STOP=1", project.database_url]
         subprocess.run(command, input=script, text=True, check=True, capture_output=True)
-        return
-    with project.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        driver = connection.connection.driver_connection
-        getattr(driver, "executescript", driver.execute)(script)
+    else:
+        project.run_script(script)
 
 
 def test_upgraded_tables_equal_fresh_ones(project, release, fresh):
-    assert project.report("db", "upgrade") == {"from": "0001", "to": "0002"}
+    assert project.report("db", "upgrade") == {"from": release.format, "to": "0003"}
 
     assert definitions(project) == fresh()
-    assert project.sql("SELECT * FROM queue_version") == [("0001",)]
-    assert project.report("db", "upgrade") == {"from": "0002", "to": "0002"}
+    assert project.sql("SELECT * FROM queue_version") == [("0003",)]
+    assert project.report("db", "upgrade") == {"from": "0003", "to": "0003"}
 
 
-@pytest.mark.parametrize("start", [None, "0001"])
-def test_the_script_gives_the_same_tables(project, database, fresh, start):
+def test_the_script_creates_the_same_tables(project, database, fresh):
     project.configure(schema="jobs" if database == "postgresql" else None)
-    if start:
-        assert project.spawn("db", "upgrade", program=released().queue).wait() == 0
 
     printed = project.report("db", "upgrade", "--sql")
     run_script(project, printed["sql"])
 
-    assert printed["from"] == start
+    assert printed["from"] is None
+    assert definitions(project) == fresh()
+
+
+def test_the_script_upgrades_to_the_same_tables(project, database, fresh, release_number):
+    project.configure(schema="jobs" if database == "postgresql" else None)
+    release = Release(project, release_number)
+    release.run("add", "echo", "--no-check", "--unique", "once")
+
+    printed = project.report("db", "upgrade", "--sql")
+    run_script(project, printed["sql"])
+
+    assert printed["from"] == release.format
     assert definitions(project) == fresh()
     assert project.report("db", "upgrade", "--sql")["sql"] == ""
+    assert project.queue.add("echo", unique_key="once") == 1
+
+
+@pytest.mark.sqlite_only
+def test_a_callers_transaction_upgrades_the_tables_or_leaves_them(project, release, queue, fresh):
+    with project.engine.connect() as connection:
+        queue.add("echo", connection=connection)
+        connection.rollback()
+    assert release.report("list") == []
+
+    with project.engine.begin() as connection:
+        queue.add("echo", connection=connection)
+
+    assert definitions(project) == fresh()
 
 
 @pytest.mark.sqlite_only
@@ -127,24 +131,44 @@ def test_tables_created_in_a_callers_transaction_equal_fresh_ones(project, queue
     assert definitions(project) == fresh()
 
 
-def test_a_killed_upgrade_can_be_run_again(project, release, fresh):
-    project.write("interrupted.py", INTERRUPTED_UPGRADE)
+class Interruption(BaseException):
+    pass
 
-    for last_statement in "CREATE TABLE", "INSERT INTO queue_migrations", "COMMIT":
-        arguments = "interrupted.py", project.database_url, last_statement
-        assert project.spawn(*arguments, program=sys.executable).wait() == -9
-        project.queue.add("echo")
-    project.invoke("db", "upgrade")
 
+def test_an_upgrade_that_is_cut_off_after_any_statement_can_be_run_again(
+    project, release, store, fresh, monkeypatch
+):
+    release.run("add", "echo", "--no-check", "--unique", "once")
+    run, sent, cut_after = schema._run, [], set()
+
+    def run_and_disconnect(session, statements):
+        """Break off once after each statement, which its two predecessors tell from its like."""
+        for sql in statements:
+            run(session, [sql])
+            sent.append(sql)
+            if tuple(sent[-3:]) not in cut_after:
+                cut_after.add(tuple(sent[-3:]))
+                raise Interruption
+
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "_run", run_and_disconnect)
+        while project.sql("SELECT * FROM queue_version") != [("0003",)]:
+            sent.clear()
+            with contextlib.suppress(Interruption):
+                upgrade(store)
+            project.sql(PLAIN_INSERT.text)
+
+    assert len(cut_after) > 5
     assert definitions(project) == fresh()
-    assert release.run("add", "echo", "--no-check") == "4\n"
+    assert project.queue.add("echo", unique_key="once") == 1
+    assert project.queue.count() > len(cut_after)
 
 
 def test_racing_upgrades_all_succeed(project, release, store, fresh, steps_that_alter_queue):
     with ThreadPoolExecutor() as threads:
         found = list(threads.map(upgrade, [store] * 4))
 
-    assert "0001" in found
+    assert release.format in found
     assert definitions(project) == fresh()
 
 
@@ -158,13 +182,13 @@ def test_producers_pass_an_upgrade_that_waits_for_an_open_transaction(
 
     with ThreadPoolExecutor() as threads:
         with project.engine.begin() as connection:
-            queue.add("echo", connection=connection)
+            connection.execute(PLAIN_INSERT)
             upgrading = threads.submit(upgrade, store)
             wait_until(lambda: project.sql(waiting), "the upgrade to wait for its lock")
 
-            assert threads.submit(queue.add, "echo").result(timeout=30) == 2
+            assert threads.submit(project.sql, PLAIN_INSERT.text).result(timeout=30) == []
             assert not upgrading.done()
-        assert upgrading.result() == "0001"
+        assert upgrading.result() == release.format
 
     assert queue.count() == 2
     assert definitions(project) == fresh()
@@ -175,11 +199,11 @@ def test_producers_pass_an_upgrade_that_waits_for_an_open_transaction(
 def test_an_upgrade_waits_for_a_producers_write_lock(project, release, queue, store, fresh):
     with ThreadPoolExecutor() as threads:
         with project.engine.begin() as connection:
-            queue.add("echo", connection=connection)
+            connection.execute(PLAIN_INSERT)
             upgrading = threads.submit(upgrade, store)
             wait_until(store.engine.pool.checkedout, "the upgrade to connect")
-            queue.add("echo", connection=connection)
-        assert upgrading.result() == "0001"
+            connection.execute(PLAIN_INSERT)
+        assert upgrading.result() == release.format
 
     assert queue.count() == 2
     assert definitions(project) == fresh()
@@ -191,98 +215,105 @@ def test_an_upgrade_that_gives_up_goes_on_later(
 ):
     monkeypatch.setattr(schema, "_RETRY_FOR", 0)
     with project.engine.begin() as connection:
-        queue.add("echo", connection=connection)
+        connection.execute(PLAIN_INSERT)
         with pytest.raises(Conflict, match="run `queue db upgrade` again"):
             upgrade(store)
     left = project.report("db", "upgrade", "--sql")
-    assert left["from"] == "0001"
-    assert "ADD COLUMN extra" in left["sql"] and "CREATE TABLE" not in left["sql"]
+    assert left["from"] == "0002"
+    assert "ADD COLUMN extra" in left["sql"] and "queue_processors" not in left["sql"]
 
     upgrade(store)
 
     assert definitions(project) == fresh()
 
 
-def test_a_new_feature_is_refused_until_someone_upgrades(project, release, store):
-    with store.session() as session:
-        assert not schema.is_upgraded(store, session)
-        with pytest.raises(SchemaError, match=r"debounce needs .* run `queue db upgrade`"):
-            schema.require_upgraded(store, session, "debounce")
-
-        project.invoke("db", "upgrade")
-
-        schema.require_upgraded(store, session, "debounce")
-        assert schema.is_upgraded(store, session)
-
-
-@pytest.mark.any_database
-def test_allowances_ask_a_processor_in_an_application_for_the_upgrade(project, release):
-    project.configure(imports=[], limits={"api": {"running": 2}})
-
-    with pytest.raises(SchemaError, match=r"`running` or `per` .* run `queue db upgrade`"):
-        Processor(project.queue).get_task()
-
-
-def test_a_later_releases_tables_are_refused_only_if_it_says_so(project):
+def test_the_release_refuses_upgraded_tables(project, release):
     project.invoke("db", "upgrade")
-    project.sql("INSERT INTO queue_migrations VALUES ('0003', 'something new')")
-    assert project.report("db", "upgrade") == {"from": "0002", "to": "0002"}
 
-    project.sql("UPDATE queue_version SET version_num = '0002'")
+    for command in ["status"], ["db", "upgrade"], ["processor"]:
+        process = project.spawn(*command, program=release.installation.queue)
+        assert process.wait() == 78
+        assert "0003" in process.stderr
 
-    for command in ["status"], ["db", "upgrade"]:
+
+def test_a_later_releases_tables_are_refused(project):
+    project.invoke("db", "upgrade")
+    project.sql("UPDATE queue_version SET version_num = '0004'")
+
+    for command in ["status"], ["db", "upgrade"], ["db", "upgrade", "--sql"]:
         assert_clear_message(project.invoke(*command, exit_code=78), "upgrade queued")
 
 
 @pytest.mark.any_database
-def test_an_import_asks_for_the_upgrade(project, release):
-    create_flat_table(project, [{}])
-
-    assert_clear_message(project.invoke("db", "import", "tasks", exit_code=78), "queue db upgrade")
-
-
-def test_a_daemon_upgrades_only_if_auto_migrate_allows(project, release, queue):
-    task_id = queue.add("echo")
+@pytest.mark.parametrize(
+    "command",
+    [["status"], ["add", "echo"], ["processor", "--stop-when-empty"], ["db", "import", "tasks"]],
+    ids=lambda command: command[0],
+)
+def test_a_command_upgrades_only_if_auto_migrate_allows(project, last_release, command):
+    create_flat_table(project, [{"model": "echo"}])
     project.configure(auto_migrate=False)
-    assert_clear_message(project.run("processor", exit_code=78), "queue db upgrade")
-    assert "queue_migrations" not in table_names(project)
+    before = definitions(project)
+    assert_clear_message(project.run(*command, exit_code=78), "0002", "queue db upgrade")
+    assert definitions(project) == before
 
     project.configure(auto_migrate=None)
-    project.drain()
+    project.run(*command)
 
-    assert queue.get(task_id).status == "Complete"
-    assert project.report("db", "upgrade")["from"] == "0002"
+    assert project.report("db", "upgrade")["from"] == "0003"
 
 
-def test_doctor_says_what_older_tables_lack(project, release):
-    def levels(exit_code):
+def test_a_client_upgrades_only_if_auto_migrate_allows(project, release):
+    with Queue(project.database_url, auto_migrate=False) as careful:
+        with pytest.raises(SchemaError, match=f"{release.format}; run `queue db upgrade`"):
+            careful.add("echo")
+        with project.engine.begin() as mine, pytest.raises(SchemaError, match="db upgrade"):
+            careful.add("echo", connection=mine)
+        with pytest.raises(SchemaError, match="db upgrade"):
+            Processor(careful).get_task()
+        assert create_app(careful).test_client().get("/healthz").status_code == 503
+
+        with project.engine.begin() as mine:
+            assert project.queue.add("echo", connection=mine) == 1
+
+        assert careful.add("echo") == 2
+
+
+def test_doctor_reports_older_tables_and_leaves_them(project, release):
+    def findings(exit_code):
         found = json.loads(project.invoke("doctor", "--json", exit_code=exit_code).stdout)
-        assert "tasks" in [each["check"] for each in found]
-        remarks = [each for each in found if each["check"] == "schema"]
-        assert all("queue db upgrade" in each["message"] for each in remarks[1:])
-        return [each["level"] for each in remarks]
+        return [(each["level"], each["message"]) for each in found if each["check"] == "schema"]
 
-    assert levels(0) == ["ok", "warning"]
-    project.configure(auto_migrate=False)
-    assert levels(1) == ["ok", "problem"]
-    project.invoke("db", "upgrade")
-    assert levels(0) == ["ok"]
+    for auto_migrate, exit_code, level in (True, 0, "warning"), (False, 1, "problem"):
+        project.configure(auto_migrate=auto_migrate)
+        [(found, message)] = findings(exit_code)
+        assert (found, "queue db upgrade" in message) == (level, True)
+
+    assert project.report("db", "upgrade")["from"] == release.format
+    assert findings(0) == [("ok", "version 0003")]
 
 
 @pytest.mark.postgresql_only
-def test_a_producer_needs_no_new_grant(project, release, postgres):
+def test_roles_keep_their_grants_and_only_the_owner_upgrades(project, release, postgres):
     name = sqlalchemy.make_url(project.database_url).database
-    role = f"producer_{name}"
-    postgres.sql(f'CREATE ROLE "{role}" LOGIN')
-    project.sql(f'GRANT SELECT, INSERT ON queue TO "{role}"')
-    project.sql(f'GRANT SELECT ON queue_version, queue_keys TO "{role}"')
+    producer, processor = f"producer_{name}", f"processor_{name}"
+    for role in producer, processor:
+        postgres.sql(f'CREATE ROLE "{role}" LOGIN')
+    project.sql(f'GRANT SELECT, INSERT ON queue TO "{producer}"')
+    project.sql(f'GRANT SELECT ON queue_version, queue_keys TO "{producer}"')
+    grant_all = (
+        f'GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO "{processor}"'
+    )
+    project.sql(grant_all)
+    for role in producer, processor:
+        with Queue(postgres.url(name, role)) as client, pytest.raises(SchemaError, match="owner"):
+            client.add("echo")
 
     project.invoke("db", "upgrade")
+    if release.format == "0001":
+        project.sql(grant_all)
 
-    with Queue(postgres.url(name, role)) as producer:
-        first, twin = (producer.add("echo", unique_key="once") for _ in range(2))
-        assert producer.get(twin).id == first
-    store = Database(postgres.url(name, role))
-    with store.session() as session:
-        assert schema.is_upgraded(store, session)
-    store.close()
+    with Queue(postgres.url(name, producer)) as client:
+        first, twin = (client.add("echo", unique_key="once") for _ in range(2))
+        project.drain(env={"QUEUED_DATABASE_URL": postgres.url(name, processor)})
+        assert (twin, client.get(first).status) == (first, "Complete")

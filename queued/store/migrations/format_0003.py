@@ -21,6 +21,7 @@ def steps(target: Target) -> list[Step]:
     """Return the steps in the order in which they run. `queue_version` is set after the last."""
     return [
         _shut_out_older_processors(target),
+        _hold_for_retries(target),
     ]
 
 
@@ -31,15 +32,35 @@ def _shut_out_older_processors(target: Target) -> Step:
     One whose lease has run out keeps its row, so that its tasks are taken over by its own rules.
     """
     processors, turns = target.qualified("queue_processors"), target.qualified("queue_turns")
-    check = f"{LEASE_GUARD} CHECK (version IS NOT NULL OR expires <= renewed)"
-    added = f"version TEXT CONSTRAINT {check}"
-    if target.is_mysql:
-        added = f"version VARCHAR(32), ADD CONSTRAINT {check}"
-    alter = f"ALTER TABLE {processors} ADD COLUMN {added}"
+    alter = f"ALTER TABLE {processors} ADD COLUMN version VARCHAR(32)"
+    if target.is_postgres or target.is_mysql:
+        alter += f", ADD CONSTRAINT {LEASE_GUARD} CHECK (version IS NOT NULL OR expires <= renewed)"
+        guard = unless_column_exists(target, "queue_processors", "version", alter)
+    else:
+        # A processor's own connections to SQLite ignore CHECK constraints.
+        triggers = (
+            f"CREATE TRIGGER queue_lease_{event.lower()} BEFORE {event} ON {processors}"
+            " WHEN NEW.version IS NULL AND NEW.expires > NEW.renewed"
+            f" BEGIN SELECT RAISE(ABORT, '{LEASE_GUARD}'); END"
+            for event in ("INSERT", "UPDATE")
+        )
+        guard = [alter, *triggers, f"UPDATE {processors} SET expires = expires"]
     statements = [
         f"UPDATE {processors} SET expires = renewed WHERE expires <= {target.now}",
-        *unless_column_exists(target, "queue_processors", "version", alter),
+        *guard,
         # This fences off its dispatch cycles, as a takeover does.
         f"DELETE FROM {turns} WHERE holder IN (SELECT id FROM {processors} WHERE version IS NULL)",
     ]
     return Step(VERSION, LEASE_GUARD, statements)
+
+
+def _hold_for_retries(target: Target) -> Step:
+    """Return the step that gives `on_error = "wait"` effect for the retries that are to come.
+
+    The mark counts only in a category whose rules agree, so the step need not know them.
+    """
+    statement = (
+        f"UPDATE {target.qualified('queue')} SET holds = true WHERE run_at IS NOT NULL"
+        " AND status = 'Error' AND replace(run_category, ':', '') <> run_category"
+    )
+    return Step(VERSION, "hold categories for their retries", [statement])
