@@ -16,6 +16,7 @@ from queued.model.checkpoints import CHECKPOINT, SIGNAL, Record, Verdict
 from queued.model.errors import InvalidInput, QueuedError, Snooze, Stopped, Suspended, suggest
 from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
 from queued.model.new_task import NewTask
+from queued.model.printed import Printed
 from queued.model.requests import (
     CountChildren,
     ReadCheckpoints,
@@ -211,6 +212,9 @@ class _Channel:
 
     def flush(self) -> None:
         """Do nothing: each update has been noted."""
+
+    def report_output(self, printed: Printed) -> None:
+        """Do nothing: no worker can be killed here."""
 
     def logger(self) -> Any:
         return structlog.get_logger()

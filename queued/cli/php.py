@@ -71,17 +71,31 @@ def import_(
     report = import_table(
         app.database, source, app.config.rules(), create=app.config.auto_migrate, dry_run=dry_run
     )
+    # Only a table that says which tasks have run their main code is of a queue with hooks.
+    lacking_steps = _commands_without_steps(app, report) if "executed" in source.columns else []
     if as_json:
         about = {"table": source.name, "dry_run": dry_run, "columns": source.columns}
-        say_json({**about, "unread_columns": source.unread_columns, **vars(report)})
+        about |= {"unread_columns": source.unread_columns, "commands_without_steps": lacking_steps}
+        say_json(about | vars(report))
         return
     tasks = counted(report.copied, "task")
     say(f"{'Would copy' if dry_run else 'Copied'} {tasks} from {source.name}.")
     for model, count in report.models.most_common():
         say(f"{count:>9,} to run by {model}")
     _remark_on(report)
+    if lacking_steps:
+        remark(
+            f"These commands are not started for hooks, so a task that has any will fail: "
+            f"{', '.join(lacking_steps)}. Give each "
+            'steps = ["child_tasks_completed", "cleanup"], or steps = ["run"] if it has no hooks.'
+        )
     if source.unread_columns:
         remark(f"Columns that are not read: {', '.join(source.unread_columns)}. See --column.")
+
+
+def _commands_without_steps(app: App, report: ImportReport) -> list[str]:
+    services = app.config.services.items()
+    return [name for name, s in services if name in report.models and s.command and not s.steps]
 
 
 def _remark_on(report: ImportReport) -> None:

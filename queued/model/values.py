@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from queued.model.errors import InvalidInput
 from queued.model.exact_numbers import marked, read_keeping_spelling, read_keeping_value, unmarked
@@ -24,6 +24,12 @@ NOT_READ = "(not read, because it is larger than the limit of 8 MiB)"
 
 _ROOM_FOR_COUNT = 40
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+class Unstorable(NamedTuple):
+    """Stands for a result that another program could not pass on. `dump_json` refuses it."""
+
+    cause: str
 
 
 def _refuse_constant(name: str) -> None:
@@ -66,6 +72,8 @@ def _is_plain(value: Any) -> bool:
 
 def dump_json(value: object, what: str, purpose: "Purpose" = "input") -> str:
     """Return JSON text that every database can store."""
+    if type(value) is Unstorable:
+        raise InvalidInput(value.cause)
     try:
         if _is_plain(value):
             text = _encode(value)

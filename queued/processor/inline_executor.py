@@ -13,6 +13,7 @@ from queued.model import execution
 from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.model.checkpoints import Answer, Verdict
 from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused
+from queued.model.printed import Printed
 from queued.model.requests import CheckpointRequest, Request
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
@@ -155,6 +156,9 @@ class InlineExecutor:
             with contextlib.suppress(DatabaseError, LeaseLost):
                 self._run_cycle()
             self._next_update_at = monotonic() + _UPDATE_INTERVAL
+
+    def report_output(self, printed: Printed) -> None:
+        """Do nothing: no worker can be killed here."""
 
     def logger(self) -> Any:
         import structlog

@@ -2,38 +2,33 @@
 
 import contextlib
 import os
-import selectors
 import shlex
 import signal
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
-from queued.model.errors import Fail, InvalidInput
+from queued.model.errors import Fail, InvalidInput, Snooze
 from queued.model.exact_numbers import dumps
-from queued.model.execution import RUN
+from queued.model.execution import CLEANUP, RUN
+from queued.model.printed import PRINTED_HEADING, Printed
 from queued.model.task import PUBLIC_COLUMNS
-from queued.model.values import MAX_JSON_BYTES, VERBATIM, dump_json, load_json, load_object
+from queued.model.values import VERBATIM, Unstorable, dump_json, load_json, load_object
 from queued.services.command_folder import delete_abandoned_folders, private_folder
-from queued.services.command_output import CommandOutput
+from queued.services.command_output import CommandFailed, CommandOutput
 from queued.services.command_stopper import command_stopper
+from queued.services.command_streams import CommandStreams
+from queued.services.service import ListsItsSteps
 from queued.services.task import Task, context_of
 
-_STDERR_BYTES = 32 * 1024
-# A program that the command left running may keep its pipes open for ever.
-_LINGER_SECONDS = 1.0
-# How often to look for new lines in the output file, and for the command's exit.
-_CHECK_SECONDS = 0.1
+
+class MissingSteps(Fail):
+    """Fails a task whose hook is due, although its command is not configured to have hooks."""
 
 
-class CommandFailed(Exception):
-    """Fails a task whose command could not start, did not exit with 0, or wrote an invalid line."""
-
-
-class Command:
+class Command(ListsItsSteps):
     """Starts a program for each step, with the payload on stdin and the result on stdout.
 
     It keeps nothing about a task, so several threads can use it at once.
@@ -42,9 +37,7 @@ class Command:
     def __init__(self, arguments: list[str], folder: str, steps: Iterable[str] = ()) -> None:
         self._arguments = arguments
         self._folder = folder
-        # A service has a hook if it has a method of that name.
-        for step in set(steps) - {RUN}:
-            setattr(self, step, self.execute)
+        self.steps = list(steps)
         delete_abandoned_folders()
 
     def __str__(self) -> str:
@@ -58,16 +51,41 @@ class Command:
         payload = dump_json(columns["payload"], "payload").encode() + b"\n"
         with self._files(columns) as (task_file, output_file):
             output = CommandOutput(output_file, task)
+            channel = context_of(task).channel
 
             def follow_output() -> None:
                 output.read_new_lines()
-                context_of(task).channel.flush()
+                channel.flush()
 
+            streams = CommandStreams(lambda data: channel.report_output(Printed(task.id, data)))
             with self._start(task, task_file, output_file) as process:
-                stdout, stderr = _communicate(process, payload, follow_output)
+                streams.communicate(process, payload, follow_output)
             output.read_new_lines(command_ended=True)
-        self._raise_unless_succeeded(task, output, process.returncode, stdout, stderr)
-        return _result(task, stdout)
+        if error := self._error(output, process.returncode, streams):
+            _log(task.log.info if isinstance(error, Snooze) else task.log.warning, streams.tails())
+            raise error
+        if output.has_result:
+            _log(task.log.info, streams.tails())
+            return output.result
+        _log(task.log.info, {"stderr": streams.tails()["stderr"]})
+        return _result(streams)
+
+    def child_tasks_completed(self, task: Task) -> Any:
+        """Start the command for a hook, if `steps` lists that hook."""
+        if task.step in self.steps:
+            return self.execute(task)
+        # An imported parent is given both hooks. A replay alone also leads here, with none due.
+        is_due = context_of(task).row.step == task.step
+        if not self.steps and (is_due or task.error_type == MissingSteps.__name__):
+            raise MissingSteps(
+                f"its step {task.step} is due, but the {self} is started only for run; add "
+                f'steps = ["child_tasks_completed", "{CLEANUP}"] to [services.\'{task.model}\'], '
+                f'or steps = ["{RUN}"] to do without hooks, and then reload the processor and '
+                "retry the task"
+            )
+        return None
+
+    cleanup = child_tasks_completed
 
     @contextlib.contextmanager
     def _files(self, columns: dict[str, Any]) -> Iterator[tuple[Path, Path]]:
@@ -95,6 +113,7 @@ class Command:
             "QUEUED_MODEL": task.model,
             "QUEUED_CATEGORY": task.run_category,
             "QUEUED_STEP": task.step,
+            "QUEUED_STEPS": ",".join(self.steps),
             "QUEUED_TASK": str(task_file),
             "QUEUED_OUTPUT": str(output_file),
         }
@@ -126,28 +145,28 @@ class Command:
             raise CommandFailed(f"the {self} was stopped before it started")
         return process
 
-    def _raise_unless_succeeded(
-        self, task: Task, output: CommandOutput, code: int, stdout: bytearray, stderr: bytearray
-    ) -> None:
-        """Raise what ends the step. A snooze or a fail stands whatever the exit status is."""
-        message = _text(stderr).strip()
-        if code and (output.problem or not output.ending):
+    def _error(self, output: CommandOutput, code: int, streams: CommandStreams) -> Exception | None:
+        """Return what ends the step, or None for a success. A line wins over the exit status."""
+        tails = streams.tails()
+        ending = output.ending
+        if isinstance(ending, Fail):
+            return ending
+        if ending and not output.problem:
+            if isinstance(ending, CommandFailed) and (printed := _lines(*tails.values())):
+                return type(ending)(f"{ending}\n\n{PRINTED_HEADING}\n{printed}")
+            return ending
+        how = None
+        if code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        elif code:
             how = f"exited with {code}"
-            if code < 0:
-                how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            # PHP prints its fatal errors on stdout.
-            message = message or _text(stdout[-_STDERR_BYTES:]).strip()
-            exit_problem = f"the {self} {how}{message and ': '}{message}"
-        else:
-            exit_problem = None
-            if message:
-                task.log.info("command wrote to stderr", stderr=message)
-        if isinstance(output.ending, Fail):
-            raise output.ending
-        if problems := "\n".join(filter(None, [output.problem, exit_problem])):
-            raise CommandFailed(problems)
-        if output.ending:
-            raise output.ending
+        elif output.results_due and not output.problem:
+            how = "exited without its result"
+        # Stdout explains a failure if it is not meant for the result, or if nothing else does.
+        is_log = output.results_due or output.has_result or not tails["stderr"]
+        printed = _lines(*tails.values()) if is_log else tails["stderr"]
+        problems = _lines(output.problem, how and f"the {self} {how}{printed and ': '}{printed}")
+        return CommandFailed(problems) if problems else None
 
 
 def _describe(task: Task) -> dict[str, Any]:
@@ -162,68 +181,20 @@ def _describe(task: Task) -> dict[str, Any]:
     return columns | {"child_counts": task.child_counts}
 
 
-def _result(task: Task, stdout: bytearray) -> Any:
-    if len(stdout) > MAX_JSON_BYTES:
-        task.log.warning("result dropped", reason="stdout is larger than the limit of 8 MiB")
-        return None
-    text = _text(stdout).rstrip("\r\n")
+def _result(streams: CommandStreams) -> Any:
+    if (text := streams.whole_stdout()) is None:
+        return Unstorable("stdout is larger than the limit of 8 MiB")
     try:
         return load_json(text, "stdout", VERBATIM)
     except InvalidInput:
         return text or None
 
 
-def _communicate(
-    process: subprocess.Popen[bytes], payload: bytes, while_running: Callable[[], None]
-) -> tuple[bytearray, bytearray]:
-    """Feed stdin, keep the ends of stdout and stderr, and wait for the exit.
-
-    `Popen.communicate` would keep all of the output, and could not call `while_running`.
-    """
-    assert process.stdin and process.stdout and process.stderr
-    output = bytearray()
-    errors = bytearray()
-    unsent = memoryview(payload)
-    os.set_blocking(process.stdin.fileno(), False)
-    give_up = None
-    with selectors.PollSelector() as pipes:
-        pipes.register(process.stdin, selectors.EVENT_WRITE)
-        pipes.register(process.stdout, selectors.EVENT_READ, (output, MAX_JSON_BYTES + 1))
-        pipes.register(process.stderr, selectors.EVENT_READ, (errors, _STDERR_BYTES))
-        while pipes.get_map():
-            is_last_round = give_up is not None and monotonic() > give_up
-            for key, _ in pipes.select(_CHECK_SECONDS):
-                if key.fileobj is process.stdin:
-                    if not (unsent := _send(key.fd, unsent)):
-                        pipes.unregister(process.stdin)
-                        process.stdin.close()
-                elif chunk := os.read(key.fd, 1 << 16):
-                    kept, size = key.data
-                    kept += chunk
-                    del kept[:-size]
-                else:
-                    pipes.unregister(key.fileobj)
-            if is_last_round:
-                break
-            if give_up is None and process.poll() is not None:
-                give_up = monotonic() + _LINGER_SECONDS
-            while_running()
-    # A command can close its streams and go on.
-    while process.poll() is None:
-        while_running()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_CHECK_SECONDS)
-    return output, errors
+def _log(log: Callable[..., Any], tails: dict[str, str]) -> None:
+    for stream, text in tails.items():
+        if text:
+            log(f"command wrote to {stream}", **{stream: text})
 
 
-def _send(pipe: int, data: memoryview) -> memoryview:
-    """Write what fits, and return the rest. A command need not read its payload."""
-    try:
-        return data[os.write(pipe, data) :]
-    except BrokenPipeError:
-        return data[:0]
-
-
-def _text(output: bytearray) -> str:
-    # PHP echoes the byte order mark of a script that was saved with one.
-    return output.decode("utf-8-sig", "backslashreplace")
+def _lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))

@@ -1,31 +1,40 @@
 """Reads the lines that a command appends to QUEUED_OUTPUT, and makes the call that each names."""
 
-import json
 import os
 from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
+from types import new_class
 from typing import Any, BinaryIO
 
 from queued.model.errors import Fail, InvalidInput, Snooze, suggest
-from queued.model.exact_numbers import read_keeping_spelling
-from queued.model.values import MAX_JSON_BYTES
+from queued.model.values import MAX_JSON_BYTES, USER_INPUT, Unstorable, check_name
 from queued.services.task import Task
 
 _TASK_METHODS = ("add_child", "update_meta", "progress", "publish")
-_CALLS = (*_TASK_METHODS, "snooze", "fail")
+_OUTCOMES = ("snooze", "fail", "error", "result", "unstorable_result", "expect_result")
+_CALLS = (*_TASK_METHODS, *_OUTCOMES)
 # This leaves room for a payload and meta_data at their limit, written with escapes.
 _MAX_LINE_BYTES = 4 * MAX_JSON_BYTES
 _CHUNK_BYTES = 1 << 20
 _REMEMBERED_BYTES = 4096
 
 
+class CommandFailed(Exception):
+    """Fails a trial whose command could not start, did not succeed, or wrote an invalid line."""
+
+
 class CommandOutput:
     """Follows one command's output file while the command runs."""
 
     def __init__(self, path: Path, task: Task) -> None:
-        # The first snooze or fail, which decides how the step ends.
-        self.ending: Fail | Snooze | None = None
+        # The first snooze, fail or error, which decides how the step ends.
+        self.ending: Fail | Snooze | CommandFailed | None = None
+        # The last result, if a line has given one.
+        self.result: Any = None
+        self.has_result = False
+        # How many results the command has promised and not given. It may start several programs.
+        self.results_due = 0
         # What is wrong with the file. Nothing is read after that.
         self.problem: str | None = None
         self._path = path
@@ -70,7 +79,7 @@ class CommandOutput:
         if text := _decode(self._unfinished_line):
             try:
                 self._call(*_parse(text))
-            except (Fail, Snooze) as ending:
+            except (Fail, Snooze, CommandFailed) as ending:
                 self.ending = self.ending or ending
         self._unfinished_line.clear()
         self._line_number += 1
@@ -83,8 +92,38 @@ class CommandOutput:
         if name == "snooze":
             arguments = value if isinstance(value, dict) else {"seconds": value}
             raise Snooze(**_checked(name, Snooze, arguments))
-        method = getattr(self._task, name)
-        method(**_checked(name, method, value))
+        if name == "error":
+            raise _error(**_checked(name, _error, value))
+        if name == "expect_result":
+            if not isinstance(value, bool):
+                raise InvalidInput("expect_result takes true or false")
+            self.results_due = max(0, self.results_due + (1 if value else -1))
+        elif name == "result":
+            self._set_result(value)
+        elif name == "unstorable_result":
+            if not isinstance(value, str):
+                raise InvalidInput("unstorable_result takes the cause as text")
+            self._set_result(Unstorable(value))
+        else:
+            method = getattr(self._task, name)
+            method(**_checked(name, method, value))
+
+    def _set_result(self, result: Any) -> None:
+        self.result = result
+        self.has_result = True
+        self.results_due = max(0, self.results_due - 1)
+
+
+def _error(
+    message: object, type: object = "CommandFailed", trace: object = "", final: bool = False
+) -> Exception:
+    """Return an exception for an `error` line. The name of its class becomes the error_type."""
+    if not (isinstance(message, str) and isinstance(trace, str)):
+        raise InvalidInput("the message and the trace of an error must be text")
+    bases = (CommandFailed, Fail) if final else (CommandFailed,)
+    kind = new_class(check_name(type, "type"), bases)
+    error: Exception = kind(f"{message.strip() or '(no message)'}\n\n{trace}".strip())
+    return error
 
 
 def _decode(line: bytearray) -> str:
@@ -97,7 +136,9 @@ def _decode(line: bytearray) -> str:
 def _parse(text: str) -> tuple[str, Any]:
     """Return the name of a line's call, and its value."""
     try:
-        line = json.loads(text, parse_float=read_keeping_spelling)
+        line = USER_INPUT.decode(text)
+    except InvalidInput:
+        raise
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "it is too deep or has too long a number")
         raise InvalidInput(

@@ -13,6 +13,7 @@ from queued.model.batch import TaskUpdate
 from queued.model.errors import QueuedError
 from queued.model.execution import TaskRow
 from queued.model.new_task import NewTask
+from queued.model.printed import Printed
 from queued.model.requests import Request
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Channel(Protocol):
 
     def flush(self) -> None:
         """Store the updates that would otherwise wait for the task's next call."""
+
+    def report_output(self, printed: Printed) -> None:
+        """Pass on what a command has printed, for the case that its worker is killed."""
 
     def logger(self) -> Any:
         """Return the structlog logger from which the task's own is made."""

@@ -34,6 +34,12 @@ class Scope(NamedTuple):
     finish: Callable[[], None]
 
 
+class ListsItsSteps:
+    """Marks a target that has a method for every hook, and whose `steps` says which are in use."""
+
+    steps: list[str]
+
+
 class Service:
     """Wraps the class, instance or function that runs the tasks of one model."""
 
@@ -64,7 +70,7 @@ class Service:
                 "needs a method execute(payload) or run(task), or to be a function"
             )
         hooks = {"has_completed": CHILDREN_HOOK, "has_cleanup": CLEANUP}
-        self.options = self.declared | {key: True for key in hooks if hasattr(target, hooks[key])}
+        self.options = self.declared | {key: True for key in hooks if _uses(target, hooks[key])}
 
     def check(self) -> None:
         """Raise ConfigError if the service would fail, or silently do nothing, for every task."""
@@ -162,6 +168,10 @@ class Service:
         steps = {name: getattr(instance, name) for name in hooks}
         steps[RUN] = instance.run if self._entry == RUN else _with_payload(instance.execute, {})
         return steps
+
+
+def _uses(target: Any, hook: str) -> bool:
+    return hook in target.steps if isinstance(target, ListsItsSteps) else hasattr(target, hook)
 
 
 def _payload_parameter(function: Callable[..., Any], args: dict[str, Any]) -> Parameter | None:

@@ -7,6 +7,7 @@ from typing import Any
 from queued.model.batch import MetaUpdate, TaskUpdate
 from queued.model.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
 from queued.model.execution import Outcome, OutcomeKind
+from queued.model.printed import Printed
 from queued.model.requests import Request
 from queued.model.rules import Rules
 from queued.services.baseline import run_isolated
@@ -57,6 +58,9 @@ class _TransactionChannel:
 
     def flush(self) -> None:
         """Do nothing: updates wait for the transaction's end."""
+
+    def report_output(self, printed: Printed) -> None:
+        self._outer.report_output(printed)
 
     def logger(self) -> Any:
         return self._outer.logger()

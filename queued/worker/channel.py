@@ -12,6 +12,7 @@ from typing import Any
 from queued.logs import make_logger
 from queued.model.batch import TaskUpdate
 from queued.model.errors import QueuedError
+from queued.model.printed import Printed
 from queued.model.requests import Request
 from queued.worker import protocol
 
@@ -90,6 +91,9 @@ class ProcessorChannel:
 
     def flush(self) -> None:
         """Do nothing: each update has been sent."""
+
+    def report_output(self, printed: Printed) -> None:
+        self.send(printed)
 
     def logger(self) -> Any:
         if self._logger is None:

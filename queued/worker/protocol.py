@@ -18,6 +18,7 @@ from zlib import crc32
 
 from queued.model.batch import TaskUpdate
 from queued.model.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
+from queued.model.printed import Printed
 from queued.model.requests import Request
 from queued.model.sources import Sources
 
@@ -144,6 +145,7 @@ FromWorker = (
     | CannotStop
     | LoopBlocked
     | SpanReport
+    | Printed
     | TaskUpdate
     | Request
 )

@@ -19,6 +19,7 @@ class SharedChannel:
     def __init__(self, channel: ProcessorChannel) -> None:
         self.update = channel.update
         self.flush = channel.flush
+        self.report_output = channel.report_output
         self.logger = channel.logger
         self._channel = channel
 

@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import make_url
 
 from queued import Fail, Snooze, testing
+from queued.model.exact_numbers import ExactFloat
 from queued.services.command import Command, CommandFailed
 from tests.support.manual import blocks, run_console, stale_excerpts
 from tests.support.old_tables import create_flat_table, create_tree_table
@@ -143,6 +144,51 @@ def test_an_existing_class_finishes_an_imported_tree(project):
     assert (root.status, root.result) == ("Complete", ["import", True, {"a.xml": 3}])
     cleaned = {file.name for file in project.path.glob("cleaned-*")}
     assert cleaned == {f"cleaned-{child.id}", f"cleaned-{root.id}"}
+
+
+@pytest.mark.parametrize("where", ["worker", "this process"])
+def test_without_steps_the_import_and_the_tasks_say_why_no_hook_can_run(project, where):
+    project.write("job.php", OLD_WORKER)
+    service = {"command": [require_program("php"), "job.php"]}
+    project.configure(services={"Import": service})
+    rows = [
+        {"status": "processing", "executed": 1, "queue_group": "half run"},
+        {"parent_id": 1, "status": "done", "executed": 1},
+        {"queue_group": "new", "meta_data": '{"file": "a.xml"}'},
+    ]
+    create_tree_table(project, [row | {"task_worker_class": "Import"} for row in rows])
+
+    def drain():
+        project.drain() if where == "worker" else testing.drain(project.queue, raise_errors=False)
+        return [project.queue.get(task_id) for task_id in (1, 3)]
+
+    said = project.invoke("db", "import", "tasks").stderr
+
+    assert f"will fail: Import. Give each steps = {json.dumps(HOOKS)}" in said
+    for _ in "as imported", "retried with no change":
+        for task in drain():
+            assert (task.status, task.final, task.error_type) == ("Error", True, "MissingSteps")
+            assert f"add steps = {json.dumps(HOOKS)} to [services.'Import']" in task.error
+        project.invoke("retry", 1, 3)
+    project.configure(services={"Import": service | {"steps": HOOKS}})
+    project.drain()
+    assert [project.queue.get(task_id).result[0] for task_id in (1, 3)] == ["half run", "new"]
+    assert {file.name for file in project.path.glob("cleaned-*")} == {"cleaned-1", "cleaned-3"}
+
+
+def test_an_imported_job_runs_again_until_it_returns_true(project):
+    poll = "return [null, 0, true][$task->number_of_trials - 1];"
+    project.write("job.php", OLD_WORKER.replace("return true;", poll))
+    command = [require_program("php"), "job.php"]
+    project.configure(services={"Import": {"command": command, "steps": HOOKS}})
+    row = {"task_worker_class": "Import", "meta_data": '{"file": "a.xml"}'}
+    create_tree_table(project, [row, row | {"max_executions": 2}])
+
+    project.invoke("db", "import", "tasks")
+    done, spent = testing.drain(project.queue, raise_errors=False)
+
+    assert (done.status, done.number_of_trials) == ("Complete", 3)
+    assert (spent.status, spent.number_of_trials, spent.error_type) == ("Error", 2, "ReturnedFalse")
 
 
 @pytest.mark.also_on_mysql
@@ -292,6 +338,122 @@ def test_add_refuses_what_cannot_be_stored(produce, queue):
     assert list(queue.list()) == []
 
 
+LOSSY = {
+    "new class { public $a = 1; private $total = 5; }": "property $total is not public",
+    "new Child()": "property $id is not public",
+    "[[new class { protected $total = 5; }]]": "[v][0][0] is a",
+    "fn () => 1": "is a Closure",
+    "(fn () => yield 1)()": "is a Generator",
+    "new SplQueue()": "is a SplQueue",
+    "new class extends ArrayObject { public $a = 1; }": "content would be lost",
+    "new Exception('a')": "content would be lost",
+    "new Wrapper(new Child())": "property $id is not public",
+    "new Wrapper(null)": "contains itself",
+    "(function () { $a = new stdClass(); return $a->a = $a; })()": "contains itself",
+    "array_reduce(range(1, 101), fn ($inner) => [$inner])": "deeper than the limit",
+    "STDIN": "[v] is a resource",
+    "-INF": "[v] is NAN or INF",
+    r'"caf\xe9"': "[v] is not UTF-8",
+    r'["caf\xe9" => 1]': "Malformed UTF-8",
+    "str_repeat('x', 9_000_000)": "limit of 8 MiB",
+}
+LOSSY_CLASSES = """
+    class Entity { private $id = 7; }
+    class Child extends Entity {}
+    class Wrapper implements JsonSerializable {
+        function __construct(private $inner) {}
+        function jsonSerialize(): mixed { return $this->inner ?? new self(null); }
+    }
+"""
+
+
+def refusals(call):
+    """PHP code that makes the call with each lossy `$value`, and has the messages in `$said`."""
+    return f"""
+        foreach ([{", ".join(LOSSY)}] as $value) {{
+            try {{
+                {call};
+                $said[] = 'accepted';
+            }} catch (InvalidArgumentException $error) {{
+                $said[] = $error->getMessage();
+            }}
+        }}
+    """
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("argument", ["payload", "meta_data"])
+def test_add_refuses_a_value_that_would_lose_anything(produce, queue, argument):
+    said = produce(LOSSY_CLASSES + refusals(f"$queue->add('echo', {argument}: ['v' => $value])"))
+
+    for cause, message in zip(LOSSY.values(), said, strict=True):
+        assert cause in message
+    assert list(queue.list()) == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "addChild('a', ['v' => $value])",
+        "addChild('a', meta_data: ['v' => $value])",
+        "updateMeta('k', ['v' => $value])",
+        "publish('k', ['v' => $value])",
+    ],
+)
+def test_a_job_cannot_pass_on_a_value_that_would_lose_anything(job, call):
+    body = f"{LOSSY_CLASSES} {refusals(f'$task->{call}')} return $said;"
+
+    run = job(f"function run($task) {{ return body($task); }} }} function body($task) {{ {body}")
+
+    for cause, message in zip(LOSSY.values(), run.result, strict=True):
+        assert cause in message
+    assert (run.children, run.meta_data, run.messages) == ([], {}, [])
+
+
+@pytest.mark.also_on_mysql
+def test_a_job_receives_what_was_added(produce, project):
+    value = r"""[
+        'floats' => [0.1 + 0.2, 1.0, -0.0, 1e300, 5e-324, 2 ** -44], 'most' => PHP_INT_MAX,
+        'least' => PHP_INT_MIN, 'text' => "\0 \\\" 1.0000000000000000000001 é🙂", 'empty' => [],
+        'sparse' => [2 => 'a', 0 => 'b'], "\0key" => null, '' => false,
+        'deep' => array_reduce(range(1, 99), fn ($inner) => [$inner]),
+    ]"""
+    check = f"Queued\\run(fn ($payload) => serialize($payload) === serialize({value}));"
+    project.configure(services={"check": {"command": php_arguments(check)}})
+
+    produce(f"ini_set('serialize_precision', '6'); $said = $queue->add('check', {value});")
+
+    assert [task.result for task in testing.drain(project.queue)] == [True]
+
+
+@pytest.mark.any_database
+def test_an_object_that_shows_all_that_it_holds_is_stored(produce, queue):
+    task_id = produce("""
+        class Money implements JsonSerializable {
+            private $cents = 1990;
+            function jsonSerialize(): mixed { return $this->cents; }
+        }
+        class Order { public $total; public $lines; public $at; }
+        $order = new Order();
+        [$order->total, $order->lines] = [new Money(), [new stdClass(), new ArrayObject([1])]];
+        $order->at = new DateTimeImmutable('2041-01-31 22:00 UTC');
+        $said = $queue->add('echo', $order);
+    """)
+
+    at = {"date": "2041-01-31 22:00:00.000000", "timezone_type": 3, "timezone": "UTC"}
+    assert queue.get(task_id).payload == {"total": 1990, "lines": [{}, {"0": 1}], "at": at}
+
+
+def test_a_number_that_php_would_round_reaches_a_job_as_text(job):
+    rounded = ["99999999999999.99", "-0.12345678901234567890", "9223372036854775808"]
+    kept = ["19.90", "0.10000000000000001", "1.50000000000000000000"]
+    numbers = json.loads(f"[{', '.join(rounded + kept)}]", parse_float=ExactFloat)
+
+    run = job("function execute($payload) { return $payload['n']; }", {"n": numbers})
+
+    assert run.result == [*rounded, 19.9, 0.1, 1.5]
+
+
 def test_a_job_has_the_calls_of_a_python_service(job):
     run = job(
         r"""
@@ -327,6 +489,9 @@ def test_a_job_has_the_calls_of_a_python_service(job):
         ("function execute(?object $payload) { return $payload->n; }", 1),
         ("function execute() { return false; }", False),
         ("function execute() { return NAN; }", None),
+        ("function execute() { file_put_contents('php://stdout', 1); return 5; }", 5),
+        ("function execute() { fwrite(STDOUT, 'log'); return ['total' => 5]; }", {"total": 5}),
+        ("function execute() { fwrite(STDOUT, 'log'); }", None),
         ("function __invoke(array $payload) { ob_start(); return '007'; }", "007"),
     ],
 )
@@ -349,7 +514,7 @@ def test_a_job_gets_the_payload_that_it_asks_for_and_returns_the_result(job, met
         ("die('no connection');", CommandFailed, "no connection\nthe job ended the program"),
         ("ini_set('memory_limit', '8M'); str_repeat('x', 10 ** 8);", CommandFailed, "memory size"),
         ("$task->paylod;", CommandFailed, 'has no "paylod"'),
-        ("$task->addChild('a', dealy: 1);", CommandFailed, 'line 1 .* did you mean "delay"'),
+        ("$task->addChild('a', dealy: 1);", CommandFailed, 'line 2 .* did you mean "delay"'),
     ],
 )
 def test_how_a_job_fails(job, body, raised, message):

@@ -248,6 +248,20 @@ def test_output_as_programs_write_it_reads_the_same(writing, content):
     assert run.progress == [(3, None)]
 
 
+def test_the_manuals_lines_give_a_result_or_an_error_apart_from_stdout(writing):
+    lines = blocks("services.md", language="json")[1].text.encode().splitlines(True)
+    expect, result, _, error = lines
+
+    assert writing(expect + result, "echo log").result == {"total": 5}
+    with pytest.raises(CommandFailed, match=r"exited without its result: out\nerr$"):
+        writing(expect, "echo out; echo err >&2")
+    with pytest.raises(CommandFailed, match="exited with 3"):
+        writing(result, "exit 3")
+    with pytest.raises(CommandFailed, match=r"(?s)^no answer\n.*starting$") as raised:
+        writing(result + error, "echo starting")
+    assert raised.typename == "CarrierDown"
+
+
 def test_a_line_may_arrive_in_pieces(writing):
     rest = r"""sleep 0.3; printf '\251"}}}' >> "$QUEUED_OUTPUT" """
 
@@ -274,6 +288,12 @@ def test_a_line_may_arrive_in_pieces(writing):
         (b'{"snooze": 1, "limit": "api"}', "limit must be true or false"),
         (b'{"snooze": "soon"}', "not a duration"),
         (b'{"fail": null}', "the reason as text"),
+        (b'{"add_child": {"model": "a", "payload": {"n": 1, "n": 2}}}', '"n" is given twice'),
+        (b'{"error": {"type": "Down"}}', 'needs the key "message"'),
+        (b'{"error": {"type": "", "message": "m"}}', "type must be text"),
+        (b'{"error": {"message": 7}}', "must be text"),
+        (b'{"expect_result": 1}', "takes true or false"),
+        (b'{"unstorable_result": null}', "the cause as text"),
     ],
     ids=lambda value: repr(value)[:40],
 )
@@ -407,6 +427,39 @@ def test_progress_shows_and_the_files_go_however_it_is_stopped(project, temporar
     wait_until(lambda: not list(temporary.glob("queued-*")), "the files to be deleted")
     wait_until(lambda: not is_alive(command), "the command to end")
     assert queue.get(job).meta_data == {"seen": 1}
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("ending", ["timeout", "cancel", "worker killed", "shutdown", "crash"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_what_a_command_printed_is_in_the_log_and_the_error(project, ending, shared):
+    script = """
+        yes | head -c 20000000; echo to stdout; echo to stderr >&2
+        echo $$ $PPID > pids
+        while sleep 0.05; do echo '{"progress": {"done": 1}}' >> "$QUEUED_OUTPUT"; done
+    """
+    project.configure(defaults={"shared": shared}, processor={"shutdown_timeout": 0.1})
+    project.configure(services={"job": {"command": ["sh", "-c", script], "max_executions": 1}})
+    queue = project.queue
+    job = queue.add("job", timeout=3 if ending == "timeout" else None)
+    processor = project.start()
+
+    wait_until(lambda: project.report("show", job)["progress"], "progress")
+    command, worker = map(int, (project.path / "pids").read_text().split())
+    if ending == "cancel":
+        queue.cancel([job])
+    elif ending == "shutdown":
+        processor.popen.terminate()
+    elif ending != "timeout":
+        os.kill(worker if ending == "worker killed" else command, signal.SIGKILL)
+
+    error = wait_until(lambda: queue.get(job).error, "the error")
+    assert "to stderr" in error
+    assert "to stdout" in error or ending == "crash"
+    assert len(error) < MAX_ERROR_LENGTH
+    lines = processor.logs(id=job, level="warning")
+    logged = "".join(line.get(key, "") for line in lines for key in ("stdout", "stderr", "output"))
+    assert (logged.count("to stdout"), logged.count("to stderr")) == (1, 1)
 
 
 @pytest.mark.any_database

@@ -12,7 +12,8 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from queued.model.batch import TaskUpdate
-from queued.model.execution import Outcome
+from queued.model.execution import Outcome, TaskRow
+from queued.model.printed import PRINTED_HEADING, Printed, keep_end, printed_text
 from queued.model.requests import Request
 from queued.processor.event_loop import EventLoop
 from queued.processor.pool.process import WorkerProcess
@@ -67,6 +68,8 @@ class WorkerHandle(ABC):
         self._pool = pool
         self._kill_outcome: Outcome | None = None
         self._kill_at = inf
+        # By task id, the end of what a running command has printed.
+        self._printed: dict[int, bytearray] = {}
         self.process = WorkerProcess(pool.loop, self.read_messages, pool.lifeline)
         self.process.send(replace(settings, slots=slots))
 
@@ -156,6 +159,8 @@ class WorkerHandle(ABC):
         """Act on a message. Those about tasks are dropped once the pool has disowned them."""
         if isinstance(message, TaskUpdate) and self.running:
             self._pool.results.add_update(message)
+        elif isinstance(message, Printed):
+            keep_end(self._printed.setdefault(message.task_id, bytearray()), message.data)
         elif isinstance(message, protocol.SpanReport):
             self._pool.results.add_span(message)
         elif isinstance(message, Request):
@@ -170,6 +175,15 @@ class WorkerHandle(ABC):
             self.problem = message.problem
         elif isinstance(message, protocol.BadFrame | protocol.ToWorker):
             self._kill_for_invalid_message()
+
+    def _with_printed(self, row: TaskRow, outcome: Outcome, *, log: bool = True) -> Outcome:
+        """Add what a task's command had printed to the outcome of a task that was stopped."""
+        if not (text := printed_text(self._printed.pop(row.id, bytearray())).strip()):
+            return outcome
+        if log:
+            about = {"id": row.id, "model": row.model, "category": row.run_category}
+            self._pool.log.warning("command was stopped", **about, trial=row.trial, output=text)
+        return outcome._replace(error=f"{outcome.error}\n\n{PRINTED_HEADING}\n{text}")
 
     def _kill_for_invalid_message(self) -> None:
         how = "sent an invalid message, perhaps because a service wrote to the worker's pipe"

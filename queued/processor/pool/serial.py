@@ -70,6 +70,8 @@ class SerialWorker(WorkerHandle):
     def _report_unfinished(self, outcome: Outcome) -> None:
         if self._batch:
             outcome = outcome._replace(duration=monotonic() - self._batch.since)
+            if row := self._batch.current:
+                outcome = self._with_printed(row, outcome)
             self._pool.results.add_results(self._batch.finish(outcome))
             self._batch = None
 
@@ -79,6 +81,7 @@ class SerialWorker(WorkerHandle):
         elif isinstance(message, protocol.BatchEnded) and self._batch:
             self._pool.results.add_results(self._batch.finish())
             self._batch = None
+            self._printed.clear()
             self.process.watch_pipe(False)
             if self.state == WorkerState.BUSY:
                 self.state = WorkerState.IDLE

@@ -157,6 +157,9 @@ class SharedWorker(WorkerHandle):
         outcome = message.outcome
         if slot.stop_outcome is not None:
             outcome = slot.stop_outcome._replace(duration=outcome.duration)
+            # The worker has lived to log the output itself.
+            outcome = self._with_printed(slot.claim.rows[0], outcome, log=False)
+        self._printed.pop(message.task_id, None)
         self._report(slot.claim, outcome)
 
     def _outcome_of_crash(self, how: str) -> Outcome:
@@ -169,7 +172,7 @@ class SharedWorker(WorkerHandle):
             if task_id in never_read:
                 self._pool.results.add_results(unstarted([slot.claim]))
             else:
-                ending = slot.stop_outcome or outcome
+                ending = self._with_printed(slot.claim.rows[0], slot.stop_outcome or outcome)
                 self._report(slot.claim, ending._replace(duration=now - slot.started))
         self.disown()
 
