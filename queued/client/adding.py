@@ -147,11 +147,16 @@ class Adding(QueueBase):
         timezone: str | ZoneInfo | None = None,
         connection: Any = None,
     ) -> None:
-        """Store a schedule, or replace the one of that name. The zone is UTC unless given."""
+        """Store a schedule, or replace the one of that name.
+
+        The zone is UTC unless given. Under Django it is the stored one, or else TIME_ZONE.
+        """
         from queued.client.scheduling import new_schedule
 
         task = {"model": model, "payload": payload, "run_category": run_category}
-        self._schedules().store(new_schedule(name, cron, timezone, **task), connection)
+        implied = self.config.framework_zone if timezone is None else None
+        schedule = new_schedule(name, cron, implied or timezone, **task)
+        self._schedules().store(schedule, connection, keeps_zone=bool(implied))
 
     def unschedule(self, name: str, *, connection: Any = None) -> bool:
         """Remove a stored schedule. False if there was none."""

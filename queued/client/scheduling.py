@@ -48,10 +48,10 @@ class Schedules:
         self._configured = configured or {}
         self._has_file = configured is not None
 
-    def store(self, schedule: NewSchedule, connection: Any) -> None:
+    def store(self, schedule: NewSchedule, connection: Any, *, keeps_zone: bool) -> None:
         def write(session: Session) -> None:
             self._refuse_configured(session, schedule.name)
-            stored_schedules.store(session, schedule)
+            stored_schedules.store(session, schedule, keeps_zone=keeps_zone)
 
         self._producer.write_on(connection, write)
 

@@ -240,6 +240,7 @@ class Config(Section):
     _file: Path | None = PrivateAttr(None)
     _folder: Path = PrivateAttr(default=Path())
     _framework: str | None = PrivateAttr(None)
+    _zone: str | None = PrivateAttr(None)
 
     @field_validator("schema_name")
     @classmethod
@@ -264,11 +265,19 @@ class Config(Section):
         remedy = suggest(limit, self.limits) or f'; add [limits.{limit}] with rate = "5/s"'
         return f'names the unknown limit "{limit}"{remedy}'
 
-    def set_origin(self, file: Path | None, folder: Path, framework: str | None = None) -> None:
+    def set_origin(
+        self, file: Path | None, folder: Path, framework: str | None = None, zone: str | None = None
+    ) -> None:
         """Note where it was read from. `framework` is as in `Sources`."""
         self._file = file
         self._folder = folder
         self._framework = framework
+        self._zone = zone
+
+    @property
+    def framework_zone(self) -> str | None:
+        """Return the application's own time zone, if its framework has a setting for that."""
+        return self._zone
 
     @property
     def file(self) -> Path | None:

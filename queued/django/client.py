@@ -145,7 +145,7 @@ _current = _Current()
 
 @receiver(setting_changed)
 def _forget_settings(*, setting: str, **_: object) -> None:
-    if setting in ("QUEUED", "TASKS", "DATABASES"):
+    if setting in ("QUEUED", "TASKS", "DATABASES", "TIME_ZONE"):
         _current.forget()
 
 

@@ -58,6 +58,8 @@ def read_config() -> Config:
             "to another alias in DATABASES"
         )
     connection = connections[database_alias()]
+    zone = settings.TIME_ZONE or "UTC"
+    given = _with_zone(given, zone)
     try:
         given["database_url"] = django_databases.url_of(connection, given.get("schema"))
         config = Config.model_validate(_with_default_queue(given) if has_backend() else given)
@@ -68,7 +70,7 @@ def read_config() -> Config:
         raise ConfigError(f"QUEUED: {error}") from None
     folder = Path(getattr(settings, "BASE_DIR", "")).absolute()
     config.set_origin(
-        _settings_file() or folder / "settings", folder, "queued.django.worker:Django"
+        _settings_file() or folder / "settings", folder, "queued.django.worker:Django", zone
     )
     return config
 
@@ -93,6 +95,21 @@ def wait_for_write_lock() -> None:
             options = connection.settings_dict["OPTIONS"]
             options.setdefault("transaction_mode", "IMMEDIATE")
             options.setdefault("timeout", _WRITE_LOCK_SECONDS)
+
+
+def _with_zone(given: dict[str, Any], zone: str) -> dict[str, Any]:
+    """Give this zone to each schedule, and each category with windows, that names none."""
+
+    def completed(entry: object) -> object:
+        if isinstance(entry, Mapping) and entry.keys() & {"cron", "windows"}:
+            return {"timezone": zone, **entry}
+        return entry
+
+    return given | {
+        section: {name: completed(entry) for name, entry in entries.items()}
+        for section in ("schedules", "categories")
+        if isinstance(entries := given.get(section), Mapping)
+    }
 
 
 def _with_default_queue(given: dict[str, Any]) -> dict[str, Any]:

@@ -69,8 +69,11 @@ _NAMED_DUE = _DUE.where(_NAMES, unindexed(_s.next_at <= NOW))
 _EARLIEST = select(_s.next_at).where(_NOT_STALLED).order_by(_s.next_at).limit(literal_column("1"))
 
 
-def store(session: Session, schedule: NewSchedule) -> None:
-    """Add a schedule or replace it. It keeps its next tick unless its ticks have changed."""
+def store(session: Session, schedule: NewSchedule, *, keeps_zone: bool = False) -> None:
+    """Add a schedule or replace it. It keeps its next tick unless its ticks have changed.
+
+    With `keeps_zone`, the given zone is only for a schedule that is new.
+    """
     timing = Timing(schedule.cron, schedule.timezone)
     values = schedule._asdict()
     values["schedule"] = values.pop("name")
@@ -81,6 +84,9 @@ def store(session: Session, schedule: NewSchedule) -> None:
         # Another transaction can delete it between the two statements.
         if stored := session.row(_LOCK, schedule=schedule.name):
             break
+    if keeps_zone:
+        values["timezone"] = stored[1]
+        timing = Timing(schedule.cron, stored[1])
     if timing.has_same_ticks(Timing(*stored[:2])):
         session.run(_REPLACE, **values)
     else:
