@@ -32,7 +32,7 @@ _TICK = "{:%a %Y-%m-%d %H:%M:%S %Z}"
     shell_complete=options.complete_category,
     help="The category of its tasks. Default: default.",
 )
-@click.option("--timezone", metavar="ZONE", help="The zone of CRON. Default: UTC.")
+@click.option("--timezone", metavar="ZONE", help="The zone of CRON. Default: UTC, or Django's.")
 @click.option("--no-check", is_flag=True, help="Accept a MODEL that is not a service here.")
 @options.as_json
 @click.pass_obj
