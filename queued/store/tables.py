@@ -139,7 +139,7 @@ lanes = _table(
 )
 pauses = _table("queue_pauses", pattern=Text, prefix=Boolean)
 # One row for each allowance. Its times are in seconds since 1970.
-limits = _table("queue_limits", name=Text, starts=Text, idle_at=Double)
+limits = _table("queue_limits", name=Text, starts=Text, closed_until=Double, idle_at=Double)
 # `categories` is a JSON list.
 hints = _table("queue_hints", id=BigInteger, categories=Text, created=Instant)
 schedules = _table("queue_schedules", name=Text, spec=Text, next_at=Instant, task_id=BigInteger)

@@ -7,6 +7,7 @@ import pytest
 
 from queued.store.backends import django_databases, registry
 from queued.store.backends.postgres.urls import connection_options
+from tests.support.released import released
 
 CHECK = """if True:
     import json, sys
@@ -80,15 +81,20 @@ def test_the_queue_can_be_in_another_database(site):
     assert site.manage(*add).strip() == "1"
 
 
-def test_migrate_upgrades_older_tables_and_keeps_their_tasks(site):
-    site.project.invoke("--database-url", site.project.database_url, "add", "count")
-    site.project.sql("DELETE FROM queue_migrations WHERE step = 'create queue_imports'")
-    site.project.sql("DROP TABLE queue_imports")
+def test_migrate_upgrades_older_tables_once_their_processor_has_stopped(site):
+    project = site.project
+    old = {"program": released("0.2.0").queue, "env": {"QUEUED_DATABASE_URL": project.database_url}}
+    processor = project.start("--name", "old", **old)
+    project.sql("INSERT INTO queue (model, run_at) VALUES ('count', '2999-01-01 00:00:00')")
+    count = "shell", "-v0", "-c", "from queued.django import queue; print(queue.count())"
+    assert "0002; run `manage.py migrate`" in site.manage(*count, exit_code=1)
+    refusal = site.manage("migrate", "shop", exit_code=1)
+    assert '"old"' in refusal and "Traceback" not in refusal
+    assert processor.stop() == 0
 
     assert "Upgraded queued's tables" in site.manage("migrate", "shop")
 
-    assert site.project.sql("SELECT count(*) FROM queue_imports") == [(0,)]
-    assert site.queue.count() == 1
+    assert site.manage(*count).strip() == "1"
 
 
 @pytest.mark.parametrize("host", ["db.example.com", "/run/postgresql", "::1", "db1,db2"])

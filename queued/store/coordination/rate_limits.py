@@ -1,24 +1,22 @@
 """Stores the usage of each allowance, which all processors share, many rows at a time.
 
-A limit without `per` has one row, which stays. It is in the form that release 661afd3 uses, and
-needs no upgrade of the tables. Any other row has `idle_at`, after which it is deleted.
+A limit without `per` has one row, which stays. Any other has `idle_at`, after which it is deleted.
 """
 
 import json
+import sys
 from collections.abc import Collection, Iterable, Mapping
 
-from sqlalchemy import Double, Integer, bindparam, delete, select
+from sqlalchemy import Double, Integer, bindparam, delete, null, select, update
 
 from queued.model.limit import Limit, Usage
 from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Row, Session
 from queued.store.tables import limits
 
-_LASTING = (limits.c.name, limits.c.starts)
-_EXPIRING = (*_LASTING, limits.c.idle_at)
+_COLUMNS = (limits.c.name, limits.c.starts, limits.c.closed_until, limits.c.idle_at)
 _NAMES = in_list(limits.c.name, "names")
-_ALL = select(*_LASTING)
-_READ = _ALL.where(_NAMES)
+_READ = select(limits.c.name, limits.c.starts, limits.c.closed_until).where(_NAMES)
 _FIRST_IDLE = (
     select(limits.c.name, limits.c.idle_at)
     .where(limits.c.idle_at.is_not(None))
@@ -31,24 +29,41 @@ _LOCK_IDLE = (
     .with_for_update(skip_locked=True)
 )
 _DELETE = delete(limits).where(_NAMES)
+_END_CLOSURES = (
+    update(limits)
+    .where(limits.c.closed_until <= bindparam("until", type_=Double))
+    .values(closed_until=null())
+)
 
 
 def read(session: Session, allowances: Collection[str]) -> dict[str, Usage]:
     """Return the usage of those of the allowances that have any."""
-    return _decoded(session.rows(_READ, names=json_list(allowances))) if allowances else {}
+    rows = session.rows(_READ, names=json_list(allowances)) if allowances else []
+    logs = json.loads(f"[{','.join(starts for _, starts, _ in rows)}]")
+    return {
+        name: Usage(log, closed_until or 0.0)
+        for (name, _, closed_until), log in zip(rows, logs, strict=True)
+    }
 
 
 def lock(session: Session, allowances: Mapping[str, Limit]) -> None:
     """Keep other processors from these allowances until the commit."""
     if session.backend.capabilities.row_locks:
-        rows = ((name, "[]", 0.0 if limit.per else None) for name, limit in allowances.items())
+        rows = (
+            (name, "[]", None, 0.0 if limit.per else None) for name, limit in allowances.items()
+        )
         _upsert(session, rows, overwrite=False)
 
 
 def write(session: Session, usages: Iterable[tuple[str, Limit, Usage]]) -> None:
     """Store the usage of allowances, each given with its name and its limit."""
     rows = (
-        (name, _encoded(usage), limit.idle_at(usage) if limit.per else None)
+        (
+            name,
+            json.dumps(usage.starts),
+            usage.closed_until or None,
+            limit.idle_at(usage) if limit.per else None,
+        )
         for name, limit, usage in usages
     )
     _upsert(session, rows, overwrite=True)
@@ -68,34 +83,10 @@ def end_closures(session: Session, until: float) -> bool:
 
     It reads every row, and is only for tests that skip delays.
     """
-    usages = _decoded(session.rows(_ALL))
-    closed = sorted(name for name, usage in usages.items() if 0 < usage.closed_until <= until)
-    rows = [(name, _encoded(Usage(usages[name].starts))) for name in closed]
-    if rows:
-        session.backend.upsert_rows(session, _LASTING, rows, overwrite=True)
-    return bool(rows)
+    return bool(session.run(_END_CLOSURES, until=min(until, sys.float_info.max)))
 
 
 def _upsert(session: Session, rows: Iterable[Row], *, overwrite: bool) -> None:
     # In one order for everyone, or two processors could wait for each other.
-    ordered = sorted(rows)
-    lasting = [row[:2] for row in ordered if row[2] is None]
-    expiring = [row for row in ordered if row[2] is not None]
-    if lasting:
-        session.backend.upsert_rows(session, _LASTING, lasting, overwrite=overwrite)
-    if expiring:
-        session.backend.upsert_rows(session, _EXPIRING, expiring, overwrite=overwrite)
-
-
-def _encoded(usage: Usage) -> str:
-    """Return the list of starts. A closure comes first in it, as no starts at the time it ends."""
-    starts, closed_until = usage
-    return json.dumps([(closed_until, 0), *starts] if closed_until else starts)
-
-
-def _decoded(rows: list[Row]) -> dict[str, Usage]:
-    logs = json.loads(f"[{','.join(text for _, text in rows)}]")
-    return {
-        name: Usage(log[1:], log[0][0]) if log and not log[0][1] else Usage(log)
-        for (name, _), log in zip(rows, logs, strict=True)
-    }
+    if ordered := sorted(rows):
+        session.backend.upsert_rows(session, _COLUMNS, ordered, overwrite=overwrite)

@@ -9,7 +9,7 @@ column or table, but it must not rewrite the rows of finished tasks, or break a 
 - A step is plain SQL, so that `queue db upgrade --sql` can print it.
 """
 
-from queued.store.migrations.changes import unless_column_exists
+from queued.store.migrations.changes import Kind, add_column, unless_column_exists
 from queued.store.migrations.steps import Step, Target
 
 VERSION = "0003"
@@ -21,6 +21,7 @@ def steps(target: Target) -> list[Step]:
     """Return the steps in the order in which they run. `queue_version` is set after the last."""
     return [
         _shut_out_older_processors(target),
+        _give_closures_a_column(target),
         _hold_for_retries(target),
     ]
 
@@ -64,3 +65,19 @@ def _hold_for_retries(target: Target) -> Step:
         " AND status = 'Error' AND replace(run_category, ':', '') <> run_category"
     )
     return Step(VERSION, "hold categories for their retries", [statement])
+
+
+def _give_closures_a_column(target: Target) -> Step:
+    """Return the step that moves each closure of a limit, `[until, 0]`, out of its `starts`."""
+    if target.is_postgres:
+        until, count = (f"(starts::jsonb -> 0 ->> {n})::float8" for n in (0, 1))
+        rest = "(starts::jsonb - 0)::text"
+    else:
+        until, count = (f"json_extract(starts, '$[0][{n}]')" for n in (0, 1))
+        rest = "json_remove(starts, '$[0]')"
+    statements = [
+        *add_column(target, "queue_limits", "closed_until", Kind.NUMBER),
+        f"UPDATE {target.qualified('queue_limits')}"
+        f" SET closed_until = {until}, starts = {rest} WHERE {count} = 0",
+    ]
+    return Step(VERSION, "add queue_limits.closed_until", statements)
