@@ -81,16 +81,22 @@ def _chosen_databases(test):
     return [possible[zlib.crc32(test.path.name.encode()) % len(possible)]]
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("database"):
         others = [item for item in items if _database_of(item) not in (wanted, None)]
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if _database_of(item) in (wanted, None)]
+    # pytest groups by a parameter's position, and would set a module's database up many times.
+    items.sort(key=lambda item: (item.path, _parameters(item).get("module_database", "")))
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _database_of(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("database") or parameters.get("module_database")
+    return _parameters(item).get("database") or _parameters(item).get("module_database")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -43,6 +43,7 @@ def test_a_fresh_project_on_django_6_runs_one_of_djangos_tasks(project):
     follow(project, "Django's tasks", scripts)
 
 
+@pytest.mark.every_database
 def test_orders_get_labels_and_a_refused_one_leaves_no_task(example, serve):
     project = example("django")
     project.config_file.unlink()

@@ -12,6 +12,9 @@ from alembic.migration import MigrationContext
 from queued import DatabaseError, Queue, QueuedError
 from tests.support.manual import blocks, run_console, save_files
 
+pytestmark = pytest.mark.every_database
+
+
 PAGE = "shared-database.md"
 
 

@@ -55,6 +55,7 @@ def test_without_hold_a_failed_task_is_overtaken(project, cause, category):
 
 
 @pytest.mark.parametrize("trials", [1, 5], ids=["final", "retrying"])
+@pytest.mark.every_database
 def test_a_failed_task_holds_until_it_succeeds(project, queue, let_others_run, cause, trials):
     category = f"order:retried-{trials}"
     failing, follower = fail_then_echo(project, category, {"times": 1}, max_executions=trials)
@@ -91,6 +92,7 @@ def test_cancelling_the_holder_releases_the_category(project, queue):
 
 
 @pytest.mark.parametrize("name", ["replay", "delete"])
+@pytest.mark.every_database
 def test_plain_sql_releases_it_too(project, let_others_run, name):
     failing, follower = fail_then_echo(project, f"order:{name}", {"times": 1}, max_executions=1)
     let_others_run()
@@ -113,6 +115,7 @@ def test_a_snoozed_task_holds_and_a_delayed_one_does_not(project, queue, let_oth
     assert cause(delayed) == cause(snoozed) == ("delayed", None)
 
 
+@pytest.mark.every_database
 def test_cleanup_spares_a_holder(project, queue):
     failing, _ = fail_then_echo(project, "order:old", max_executions=1)
     project.sql(f"UPDATE queue SET finished = '2020-01-01' WHERE id = {failing}")
@@ -120,6 +123,7 @@ def test_cleanup_spares_a_holder(project, queue):
     assert queue.cleanup("1d") == 0
 
 
+@pytest.mark.every_database
 def test_many_blocked_categories_do_not_stop_another(project, queue, let_others_run):
     queue.pause("paused:*")
     queue.add_many(
@@ -157,6 +161,7 @@ def test_a_pause_lets_the_running_task_end_and_starts_no_more(
     project.wait_for(follower, "Complete")
 
 
+@pytest.mark.every_database
 def test_resume_lifts_the_pauses_that_it_covers_and_no_wider_one(project, queue, let_others_run):
     for pattern in ("sms:*", "sms:eu"):
         queue.pause(pattern)

@@ -2,6 +2,8 @@
 
 from itertools import accumulate
 
+import pytest
+
 from tests.support.waiting import wait_until
 
 PROCESSORS = 2
@@ -50,6 +52,7 @@ def test_concurrency_is_filled_and_never_exceeded(project, queue, let_others_run
     assert most_at_once(project, "wide") == 4
 
 
+@pytest.mark.every_database
 def test_a_limit_is_shared_by_all_that_name_it_and_keeps_order(project, queue):
     tasks = [{"model": "echo", "run_category": f"shop:{n % 2}"} for n in range(10)]
     ids = queue.add_many([*tasks, *[{"model": "priced", "run_category": "prices"}] * 4])
@@ -77,6 +80,7 @@ def test_a_task_that_waits_for_a_limit_keeps_its_place_and_its_trials(
     assert 3500 < (details.waiting_for.until - started).total_seconds() < 3700
 
 
+@pytest.mark.every_database
 def test_each_tick_adds_one_task_unless_the_last_is_unfinished(queue):
     wait_until(lambda: queue.count(category="tick") >= 3)
 

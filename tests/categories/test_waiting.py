@@ -5,6 +5,9 @@ import pytest
 from queued.model.rules import Rules
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.every_database
+
+
 SETTINGS = {
     "categories": {
         "plain": {"on_error": "wait"},

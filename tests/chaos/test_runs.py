@@ -12,7 +12,7 @@ from tests.chaos.run import Options, run
 from tests.chaos.summary import summary
 from tests.support.mysql import ServerMissing
 
-pytestmark = [pytest.mark.timeout(300), pytest.mark.also_on_mysql]
+pytestmark = pytest.mark.timeout(300)
 
 SHORT = {"seed": 1, "tasks": 2000, "interval": 0.4, "lease": 2.0}
 SMALL = {"seed": 1, "workload": "slow", "producers": 1, "processors": 2, "lease": 1.0}
@@ -29,6 +29,7 @@ def evidence(module_database, tmp_path_factory):
         pytest.skip(str(missing))
 
 
+@pytest.mark.every_database
 def test_every_promise_holds_under_every_kind_of_fault(evidence):
     timeline = Timeline(evidence)
 

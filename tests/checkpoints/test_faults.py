@@ -41,6 +41,7 @@ def test_after_kill_9_only_the_call_under_way_repeats(project, victim):
         assert calls(project, task_id) == ["a", "b", "b"]
 
 
+@pytest.mark.every_database
 def test_a_trial_that_has_lost_its_task_records_nothing_and_goes_no_further(project):
     steps = ["call", "a"], ["call", "b", None, "gate"], ["call", "c"]
     ids = [add(project, kind, *steps) for kind in ("sync", "shared.async")]
@@ -114,6 +115,7 @@ def test_a_lost_commit_reply_repeats_no_call(project, database_url):
     assert recorded(project, task_id) == calls(project, task_id) == ["a", "b"]
 
 
+@pytest.mark.every_database
 def test_open_transactions_hold_up_only_their_own_signal_or_task(project, queue, database):
     if database == "sqlite":
         queue.signal("slow", 1)  # It has one writer, so nothing can overtake a transaction.
@@ -146,6 +148,7 @@ def test_a_checkpoint_that_the_database_refuses_fails_only_its_task(project, que
     assert [queue.get(each).error_type for each in ids] == [None, "DatabaseError", None]
 
 
+@pytest.mark.every_database
 def test_a_wake_that_the_database_refuses_fails_only_its_task(project, queue):
     ids = [add(project, "sync", ["wait", "go"], priority=number) for number in range(3)]
     project.drain()

@@ -51,6 +51,7 @@ def test_resuming_reads_all_checkpoints_at_once(project, drain, monkeypatch):
     assert (drain()[0].status, len(asked)) == ("Complete", 1)
 
 
+@pytest.mark.every_database
 def test_more_signals_and_waits_than_one_cycle_takes_are_all_delivered(project, drain, monkeypatch):
     monkeypatch.setattr(waking, "_WAITS_AT_ONCE", 2)
     monkeypatch.setattr(waking, "_WAITS", waking._WAITS.limit(2))
@@ -63,6 +64,7 @@ def test_more_signals_and_waits_than_one_cycle_takes_are_all_delivered(project, 
     assert [task.status for task in drain(skip_delays=False)] == ["Complete"] * 5
 
 
+@pytest.mark.every_database
 def test_cleanup_keeps_a_signal_that_a_workflow_has_yet_to_read(project, drain):
     project.queue.signal("before")
     time.sleep(0.005)  # SQLite's clock counts milliseconds.
@@ -82,6 +84,7 @@ def test_cleanup_keeps_a_signal_that_a_workflow_has_yet_to_read(project, drain):
     assert project.sql("SELECT name FROM queue_signals") == []
 
 
+@pytest.mark.every_database
 def test_cleanup_deletes_checkpoints_and_old_signals_but_none_that_is_awaited(project, drain):
     add(project, "sync", ["call", "a"])
     project.queue.signal("old", 1)

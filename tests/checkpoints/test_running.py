@@ -17,12 +17,11 @@ from tests.checkpoints.support import (
 )
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.also_on_mysql
-
 INSERT = "INSERT INTO queue_signals (name, value) VALUES (:name, :value)"
 
 
 @pytest.mark.parametrize("model", KINDS)
+@pytest.mark.every_database
 def test_a_process_survives_a_failure_a_wait_and_a_sleep(running, model):
     paid = unique("paid")
     steps = (
@@ -58,6 +57,7 @@ def test_a_timeout_is_repeated_even_after_the_signal_has_come(running, model):
     assert running.wait_for(task_id, "Complete").result == ["timed out", 7]
 
 
+@pytest.mark.every_database
 def test_a_signal_reaches_all_that_wait_now_or_later(running):
     go = unique("go")
     early = [add(running, model, ["wait", go]) for model in KINDS]
@@ -69,6 +69,7 @@ def test_a_signal_reaches_all_that_wait_now_or_later(running):
     assert [running.starts(id=each) for each in late] == [[each] for each in late]
 
 
+@pytest.mark.every_database
 def test_a_signal_between_the_start_of_the_wait_and_the_suspension_is_not_missed(running):
     go, gate = unique("go"), unique("gate")
     task_id = add(running, "sync", ["wait", go], linger=gate)
@@ -80,6 +81,7 @@ def test_a_signal_between_the_start_of_the_wait_and_the_suspension_is_not_missed
     assert running.wait_for(task_id, "Complete").result == [1]
 
 
+@pytest.mark.every_database
 def test_a_signal_that_was_delivered_unseen_by_its_wait_is_found_at_the_suspension(running):
     go, gate = unique("go"), unique("gate")
     task_id = add(running, "sync", ["wait", go], linger=gate)
@@ -92,6 +94,7 @@ def test_a_signal_that_was_delivered_unseen_by_its_wait_is_found_at_the_suspensi
     assert running.wait_for(task_id, "Complete").result == [1]
 
 
+@pytest.mark.every_database
 def test_a_signal_commits_or_rolls_back_with_the_senders_transaction(running):
     go = unique("go")
     task_id = add(running, "sync", ["wait", go])
@@ -105,6 +108,7 @@ def test_a_signal_commits_or_rolls_back_with_the_senders_transaction(running):
     assert running.wait_for(task_id, "Complete").result == ["kept"]
 
 
+@pytest.mark.also_on_mysql
 def test_a_plain_insert_is_a_signal_and_a_duplicate_is_a_key_violation(running):
     import sqlalchemy
 
@@ -119,6 +123,7 @@ def test_a_plain_insert_is_a_signal_and_a_duplicate_is_a_key_violation(running):
         running.sql(INSERT, name=go, value="2")
 
 
+@pytest.mark.every_database
 def test_a_signal_that_is_not_json_fails_its_task_until_it_is_corrected(running):
     go = unique("go")
     task_id = add(running, "sync", ["call", "a"], ["wait", go])
@@ -132,6 +137,7 @@ def test_a_signal_that_is_not_json_fails_its_task_until_it_is_corrected(running)
     assert running.wait_for(task_id, "Complete").result == [["a", 1], "A1"]
 
 
+@pytest.mark.every_database
 def test_a_large_value_and_a_large_result_arrive_whole(running):
     go, large = unique("go"), "é\0" * 50_000
     task_id = add(running, "shared.async", ["call", "a", large], ["wait", go])
@@ -222,6 +228,7 @@ def test_a_deadline_ends_a_wait(running):
 
 
 @pytest.mark.parametrize(("from_start", "expected"), [(False, ["a"]), (True, ["a", "a"])])
+@pytest.mark.every_database
 def test_retry_keeps_checkpoints_unless_told_otherwise(running, from_start, expected):
     task_id = add(running, "sync", ["call", "a"], ["fail", 1], max_executions=1)
     running.wait_for(task_id, "Error")
@@ -248,6 +255,7 @@ def test_misuse_is_a_final_error(running, model, words):
     assert (task.error_type, words in task.error) == ("CheckpointError", True)
 
 
+@pytest.mark.every_database
 def test_many_signals_race_with_their_waits_and_timeouts(running):
     names = [unique("race") for _ in range(60)]
     ids = []

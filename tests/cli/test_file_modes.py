@@ -24,6 +24,7 @@ def assert_private(folder, umask, suffixes):
     assert sorted(os.path.splitext(name)[1] for name in modes) == suffixes
 
 
+@pytest.mark.every_database
 def test_state_dir_and_its_locks(project, umask):
     project.drain()
     project.run("lock", "nightly", "--", "true")

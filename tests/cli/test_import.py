@@ -51,6 +51,7 @@ def refusal(project, *args, exit_code=2):
     return project.invoke("db", "import", *args, exit_code=exit_code).stderr
 
 
+@pytest.mark.every_database
 def test_unfinished_rows_are_copied_in_order_with_their_trials(project):
     model = r"App\Services\Étiquette🙂"
     create_flat_table(
@@ -87,6 +88,7 @@ def test_a_dry_run_does_not_even_create_the_tables(project):
     assert sa.inspect(project.engine).get_table_names() == ["tasks"]
 
 
+@pytest.mark.every_database
 def test_nothing_is_copied_twice_even_after_a_cleanup(project):
     create_flat_table(project, [{}] * 4)
     project.invoke("db", "import", "tasks")
@@ -102,6 +104,7 @@ def test_nothing_is_copied_twice_even_after_a_cleanup(project):
     assert [task.model for task in tasks_of(project)] == ["late"]
 
 
+@pytest.mark.every_database
 def test_imports_at_the_same_time_copy_each_row_once(project):
     create_flat_table(project, [{}] * 2000)
 
@@ -111,6 +114,7 @@ def test_imports_at_the_same_time_copy_each_row_once(project):
     assert project.sql("SELECT count(*) FROM queue") == [(2000,)]
 
 
+@pytest.mark.every_database
 def test_a_failure_half_way_leaves_nothing(project, monkeypatch):
     create_flat_table(project, [{}] * 7)
 
@@ -198,6 +202,7 @@ def test_unusual_trees_are_copied_whole(project):
     ]
 
 
+@pytest.mark.every_database
 def test_a_deadline_is_read_in_the_given_zone(project):
     summer, repeated = datetime(2041, 7, 1, 12), datetime(2041, 10, 27, 2, 30)
     create_tree_table(
@@ -304,6 +309,7 @@ def test_a_wrong_argument_is_explained(project, args, message):
     assert message in refusal(project, *args)
 
 
+@pytest.mark.every_database
 def test_the_old_table_may_be_called_queue(project, database):
     create_flat_table(project, [{"payload": '{"n": 1}'}], name="queue")
 

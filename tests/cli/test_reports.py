@@ -26,6 +26,7 @@ def project(module_project):
     return project
 
 
+@pytest.mark.every_database
 def test_status_counts_each_category_and_names_the_processors(project):
     status = project.report("status")
 
@@ -98,6 +99,7 @@ def test_show_exits_1_for_a_task_that_does_not_exist(project, task_id):
     assert_clear_message(project.invoke("show", task_id, exit_code=1), str(task_id))
 
 
+@pytest.mark.every_database
 def test_a_row_with_broken_json_can_still_be_listed_and_shown(project):
     project.sql("UPDATE queue SET payload = '{broken' WHERE id = :id", id=WAITING)
 

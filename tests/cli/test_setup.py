@@ -45,6 +45,7 @@ def test_schedules_gives_the_next_times_in_their_own_zone(project):
     assert project.invoke("schedules").stdout.count("02:30:00 JST") == 3
 
 
+@pytest.mark.every_database
 def test_the_printed_script_makes_working_tables_and_then_has_nothing_to_do(project):
     project.configure(auto_migrate=False)
 
@@ -86,6 +87,7 @@ def test_doctor_warns_of_the_wal_reset_bug(project, queue, monkeypatch, version,
     assert faults(project, 0).get("database", "").count("WAL reset bug") == warns
 
 
+@pytest.mark.every_database
 def test_doctor_creates_nothing(project, tmp_path):
     assert "queue db upgrade" in "".join(faults(project, 0).values())
 
@@ -144,6 +146,7 @@ def test_doctor_names_a_transaction_that_holds_up_vacuum(project, queue, monkeyp
         assert f"pg_terminate_backend({pid})" in faults(project, 0)["transactions"]
 
 
+@pytest.mark.every_database
 def test_health_counts_a_long_wait_unless_it_is_meant(project, queue):
     queue.add("echo", run_category="mail")
     project.sql("UPDATE queue SET created = '2020-01-01 00:00:00'")

@@ -19,6 +19,7 @@ def items(site):
     return sorted(item for (item,) in site.project.sql("SELECT item FROM shop_order"))
 
 
+@pytest.mark.every_database
 def test_a_transactional_service_commits_the_orm_once_however_its_first_trial_ends(site, database):
     assert "Created queued's tables" in site.manage("migrate")
     endings = ["raise", "kill", "swallow", "commit", "callback"]

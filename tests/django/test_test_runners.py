@@ -10,6 +10,7 @@ def assert_untouched(project):
     assert sqlalchemy.inspect(project.engine).get_table_names() == []
 
 
+@pytest.mark.every_database
 def test_djangos_runner(site):
     assert "Ran 27 tests" in site.manage("test", "--noinput")
 
@@ -34,6 +35,7 @@ def test_a_test_database_in_a_file_is_copied_whole_for_parallel_runs(site):
 
 
 @pytest.mark.without_mariadb
+@pytest.mark.every_database
 def test_pytest_django(site, database):
     site.project.write(
         "shop/test_functions.py",

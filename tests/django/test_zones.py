@@ -6,6 +6,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+pytestmark = pytest.mark.every_database
+
+
 TOKYO = "Asia/Tokyo"
 AT_START_UP = """if True:
     from queued.django import queue

@@ -9,8 +9,6 @@ from tests.support.dashboard import open_app
 from tests.support.triggers import MESSAGE, allow, refuse
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.also_on_mysql
-
 
 def unhealthy(project):
     def report():

@@ -6,7 +6,7 @@ import pytest
 from tests.faults.hosts import assert_quiet, failed_starts, start, wait_for_end
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.servers_only, pytest.mark.also_on_mysql]
+pytestmark = pytest.mark.servers_only
 
 SERVICES = """
     from probes import note, pass_gate

@@ -8,7 +8,7 @@ from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.servers_only, pytest.mark.also_on_mysql]
+pytestmark = pytest.mark.servers_only
 
 _WRITABLE = "SET GLOBAL read_only = OFF"
 # What PostgreSQL answers when a table's file cannot grow. If its log cannot, it crashes.

@@ -12,8 +12,6 @@ from tests.support.mysql import is_mysql
 from tests.support.triggers import MESSAGE, allow, refuse
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.also_on_mysql
-
 SERVICES = """
     from queued import current_task, service
 
@@ -84,6 +82,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("run", [run_in_process, lambda p: p.drain()], ids=["inline", "daemon"])
+@pytest.mark.also_on_mysql
 def test_each_kind_of_refusal_fails_only_its_task(project, queue, run):
     bad, good = {}, []
     for name, (_, task, _) in CASES.items():
@@ -182,6 +181,7 @@ def test_a_claim_that_a_trigger_discards_fails_its_task(project, queue):
     assert queue.get(good).status == "Complete"
 
 
+@pytest.mark.also_on_mysql
 def test_a_unique_index_fails_the_second_of_two_outcomes(project, queue):
     ids = queue.add_many([{"model": "act", "payload": {"result": n}} for n in (1, 2, 2, 3)])
     column = "result(100)" if is_mysql(project.database_url) else "result"
@@ -362,6 +362,7 @@ def refer_to(project, task_id, deferred=""):
 @pytest.mark.parametrize(
     ("children", "deferred"), [(2, ""), (2, "DEFERRABLE INITIALLY DEFERRED"), (1500, "")]
 )
+@pytest.mark.also_on_mysql
 def test_cleanup_keeps_a_tree_that_a_foreign_key_needs(project, queue, caplog, children, deferred):
     finish_long_ago(project, queue, [None, None, None, 3, *[2] * children])
     refer_to(project, 2, deferred)

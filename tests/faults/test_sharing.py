@@ -5,7 +5,7 @@ import pytest
 from tests.faults.hosts import live_processors, start
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.servers_only, pytest.mark.also_on_mysql]
+pytestmark = pytest.mark.servers_only
 
 SERVICES = """
     import time

@@ -17,8 +17,6 @@ from tests.support.mysql import is_mysql
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.also_on_mysql
-
 
 def test_another_processor_takes_over_once_the_lease_has_run_out(project, queue):
     interrupted, behind = queue.add("gated"), queue.add("echo")
@@ -87,6 +85,7 @@ def test_a_frozen_processor_loses_its_workers_and_its_late_success_is_refused(pr
 
 
 @pytest.mark.servers_only
+@pytest.mark.also_on_mysql
 def test_a_processor_frozen_inside_its_transaction_does_not_block_the_takeover(
     project, queue, proxy
 ):

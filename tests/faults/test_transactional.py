@@ -9,8 +9,6 @@ from tests.faults.hosts import SHORT_LEASE, failed_starts, start
 from tests.support.mysql import is_mysql
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.also_on_mysql
-
 SERVICES = '''
     import contextlib, os, time
 
@@ -61,6 +59,7 @@ def run(shop, code, **options):
     return shop.wait_for(shop.queue.add("book", {"then": code}, **options), "Complete")
 
 
+@pytest.mark.also_on_mysql
 def test_the_writes_the_result_and_the_children_commit_together(shop):
     task = run(shop, "task.add_child('book'); task.update_meta('seen', task.child_counts)")
 
@@ -117,6 +116,7 @@ def test_a_cancel_leaves_no_write_or_loses_to_the_success(shop):
         "s = Session(c); s.connection(); s.rollback()",
     ],
 )
+@pytest.mark.also_on_mysql
 def test_a_service_cannot_end_the_transaction_and_write_on(shop, ending):
     task = run(shop, f"{ending}; book(2)")
 
@@ -160,6 +160,7 @@ def test_ignoring_a_failed_statement_fails_the_trial_with_the_remedy(shop):
 
 @pytest.mark.servers_only
 @pytest.mark.parametrize("then", ["book(2)", "pass", "1 / 0"])
+@pytest.mark.also_on_mysql
 def test_a_lost_connection_fails_the_trial_and_spares_the_worker(shop, then):
     kill = "c.execute(text('SELECT pg_terminate_backend(pg_backend_pid())'))"
     if is_mysql(shop.database_url):
@@ -171,6 +172,7 @@ def test_a_lost_connection_fails_the_trial_and_spares_the_worker(shop, then):
 
 
 @pytest.mark.servers_only
+@pytest.mark.also_on_mysql
 def test_a_timeout_also_ends_the_statement_and_frees_its_locks(shop):
     code = "c.execute(text('LOCK ledger')); c.execute(text('SELECT pg_sleep(600)'))"
     if is_mysql(shop.database_url):
@@ -186,6 +188,7 @@ def test_a_timeout_also_ends_the_statement_and_frees_its_locks(shop):
     "statement",
     ["CREATE TABLE other (n int)", "/* first */ truncate ledger", "BEGIN", "SET autocommit = 1"],
 )
+@pytest.mark.also_on_mysql
 def test_a_statement_that_would_commit_silently_is_refused(shop, statement):
     task = run(shop, f"c.exec_driver_sql({statement!r})")
 
@@ -194,6 +197,7 @@ def test_a_statement_that_would_commit_silently_is_refused(shop, statement):
 
 
 @pytest.mark.mariadb_only
+@pytest.mark.also_on_mysql
 def test_a_service_has_the_servers_time_zone_and_may_make_temporary_tables(shop):
     zone = "c.exec_driver_sql('SELECT @@time_zone').scalar()"
     temporary = "c.exec_driver_sql('CREATE TEMPORARY TABLE notes (n int)')"
@@ -203,6 +207,7 @@ def test_a_service_has_the_servers_time_zone_and_may_make_temporary_tables(shop)
 
 
 @pytest.mark.mariadb_only
+@pytest.mark.also_on_mysql
 def test_nothing_commits_after_a_deadlock_that_the_service_caught(shop):
     shop.sql("CREATE TABLE locks (id int PRIMARY KEY)")
     shop.sql("INSERT INTO locks VALUES (1), (2)")

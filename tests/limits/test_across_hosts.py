@@ -8,8 +8,6 @@ from tests.limits.conftest import SERVICES
 from tests.support.dashboard import Visitor, open_app
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.also_on_mysql
-
 LIMITS = {
     "all": {"running": 3},
     "mixed": {"running": 3},
@@ -82,6 +80,7 @@ def most_at_once(project, prefix):
     ],
     ids=["one", "both kinds of worker", "per family", "per category"],
 )
+@pytest.mark.every_database
 def test_running_is_filled_and_never_exceeded(
     project, queue, gate, models, categories, allowances, whose
 ):
@@ -101,6 +100,7 @@ def test_running_is_filled_and_never_exceeded(
     assert {prefix: most_at_once(project, prefix) for prefix in allowances} == allowances
 
 
+@pytest.mark.every_database
 def test_each_category_has_its_own_rate_and_is_told_when_it_opens(project, queue):
     first = queue.add_many([{"model": "echo", "run_category": "hourly:<7>"}] * 3)
     started = project.wait_for(first[1], "Complete").last_processed
@@ -117,6 +117,7 @@ def test_each_category_has_its_own_rate_and_is_told_when_it_opens(project, queue
     assert words in Visitor(open_app(queue)).open(f"/tasks/{first[2]}").text()
 
 
+@pytest.mark.every_database
 def test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted(project, queue):
     ids = queue.add_many({"model": "echo", "run_category": f"brief:{n % 5}"} for n in range(14))
 
@@ -128,6 +129,7 @@ def test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted(project, queue
 
 
 @pytest.mark.parametrize("model", ["refused", "shared_refused", "command_refused"])
+@pytest.mark.every_database
 def test_a_snooze_closes_only_its_own_allowance(project, queue, model):
     category = f"each:{model}"
     snoozer = queue.add(model, {"seconds": "10m"}, run_category=category)

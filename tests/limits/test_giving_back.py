@@ -45,6 +45,7 @@ def test_after_a_crash_a_cancel_a_sleep_or_a_failure(project, queue):
         project.wait_for(queue.add("echo", run_category=category), "Complete")
 
 
+@pytest.mark.every_database
 def test_a_task_whose_row_is_deleted_counts_until_it_really_ends(project, queue):
     project.start()
     running, waiting = blocked_pair(project)
@@ -58,6 +59,7 @@ def test_a_task_whose_row_is_deleted_counts_until_it_really_ends(project, queue)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.every_database
 def test_after_a_takeover(project, fault):
     old = start(project, "old", lease=SHORT_LEASE)
     _, waiting = blocked_pair(project)

@@ -36,6 +36,7 @@ def quick(count, **payload):
     return [{"model": "quick", "payload": payload}] * count
 
 
+@pytest.mark.every_database
 def test_after_kill_9_nothing_survives_and_a_restart_resumes_at_once(project, queue):
     interrupted = queue.add("quick", {"block": True})
     behind = queue.add("echo")

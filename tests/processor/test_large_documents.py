@@ -73,6 +73,7 @@ def test_a_payload_of_300_mb_fails_alone_in_a_processor_of_limited_memory(projec
 
 
 @pytest.mark.also_on_mysql
+@pytest.mark.every_database
 def test_a_document_or_a_signal_over_the_limit_fails_its_task(project, queue, database):
     project.add_services(SERVICES)
     at_limit = insert(project, database, MAX_JSON_BYTES - len('{"a":""}'))
@@ -94,6 +95,7 @@ def test_a_document_or_a_signal_over_the_limit_fails_its_task(project, queue, da
 
 @pytest.mark.also_on_mysql
 @pytest.mark.parametrize("column", ["payload", "meta_data", "result"])
+@pytest.mark.every_database
 def test_looking_at_a_task_does_not_read_what_is_too_large(project, queue, database, column):
     task_id = insert(project, database, 15 * MB, column)
     project.sql("UPDATE queue SET status = 'Error'")
@@ -116,6 +118,7 @@ def test_looking_at_a_task_does_not_read_what_is_too_large(project, queue, datab
 
 
 @pytest.mark.also_on_mysql
+@pytest.mark.every_database
 def test_a_list_and_a_search_do_not_hold_all_large_payloads_at_once(project, queue):
     queue.add_many({"model": "echo", "payload": {"n": 7, "a": "x" * MB}} for _ in range(20))
     project.invoke("list")

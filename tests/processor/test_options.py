@@ -5,6 +5,7 @@ import pytest
 from tests.support.assertions import assert_clear_message
 
 
+@pytest.mark.every_database
 def test_category_filters_take_exact_names_and_prefixes_only(project, queue):
     wanted = ["mail", "order_:1", "order_:é"]
     others = ["Mail", "mail2", "order_", "orderX:1", "ORDER_:1", "order_;", "zoo"]

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.every_database
+
 
 @pytest.fixture(scope="module")
 def project(module_project):

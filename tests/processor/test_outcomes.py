@@ -67,6 +67,7 @@ def wait_for_final_error(project, task_id):
     return project.wait_for(task_id, "Error", run_at=None)
 
 
+@pytest.mark.every_database
 def test_a_task_that_returns_is_complete_with_its_result(project, queue):
     task = project.wait_for(queue.add("echo", {"order": 7}), "Complete")
 
@@ -98,6 +99,7 @@ def test_each_outcome_is_logged_once(project, queue, processor):
     assert processor.stdout == ""
 
 
+@pytest.mark.every_database
 def test_a_task_that_raises_waits_for_its_retry_with_the_traceback(project, queue):
     task = project.wait_for(queue.add("fail", run_category="patient:1"), "Error")
 
@@ -124,6 +126,7 @@ def test_backoff_doubles_with_jitter_up_to_its_maximum(project, queue):
             assert max(waits) - min(waits) > 1
 
 
+@pytest.mark.every_database
 def test_failed_trials_stay_in_the_history_after_a_success(project, queue):
     task = project.wait_for(queue.add("fail", {"times": 2}), "Complete")
 
@@ -200,6 +203,7 @@ def test_a_snoozed_task_runs_again_even_on_its_only_trial(project, queue):
     assert project.wait_for(task_id, "Complete").number_of_trials == 1
 
 
+@pytest.mark.every_database
 def test_a_delayed_task_starts_no_sooner_than_asked(project, queue):
     run_at = from_now(seconds=0.4)
     task = project.wait_for(queue.add("echo", run_at=run_at), "Complete")
@@ -211,6 +215,7 @@ def test_a_delayed_task_starts_no_sooner_than_asked(project, queue):
 @pytest.mark.parametrize(
     ("seconds", "options"), [(-1, {}), (0.2, {"delay": 600})], ids=["past", "while delayed"]
 )
+@pytest.mark.every_database
 def test_a_deadline_fails_a_waiting_task_without_a_trial(project, queue, seconds, options):
     task_id = queue.add("echo", deadline=from_now(seconds=seconds), **options)
 
@@ -231,6 +236,7 @@ def test_a_deadline_ends_both_a_running_task_and_a_wait_for_a_retry(project, que
 
 
 @pytest.mark.parametrize(("failures", "status"), [(1, "Complete"), (9, "Error")])
+@pytest.mark.every_database
 def test_a_replay_by_update_grants_one_more_trial(project, queue, failures, status):
     task_id = queue.add("fail", {"times": failures}, max_executions=1)
     wait_for_final_error(project, task_id)
@@ -246,6 +252,7 @@ def test_a_replay_by_update_grants_one_more_trial(project, queue, failures, stat
 
 
 @pytest.mark.parametrize("kind", ["object", "nan", "huge"])
+@pytest.mark.every_database
 def test_a_result_that_cannot_be_stored_does_not_fail_the_task(project, queue, kind):
     task = project.wait_for(queue.add("unstorable", {"kind": kind}), "Complete")
 

@@ -15,6 +15,9 @@ import pytest
 
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.every_database
+
+
 REAL_SECONDS = float(os.environ.get("OUTAGE_SECONDS", 0))
 KEYS, VERSIONS = (100, 10) if REAL_SECONDS else (20, 4)
 SERVICES = """

@@ -2,6 +2,9 @@
 
 import pytest
 
+pytestmark = pytest.mark.every_database
+
+
 STRINGS = {
     "nul": "a\x00b",
     "lone surrogate": "a\ud800b",

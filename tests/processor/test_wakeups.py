@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.every_database
 def test_an_add_wakes_an_idle_processor_long_before_its_next_poll(project, queue):
     project.configure(processor={"poll_interval": "1h", "lease": "10h"})
     processor = project.start()

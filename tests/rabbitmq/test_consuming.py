@@ -34,6 +34,7 @@ def test_a_message_becomes_a_task_and_is_acknowledged(project, peer, start_bridg
     assert (peer.state().consumer_count, peer.state().message_count) == (0, 0)
 
 
+@pytest.mark.every_database
 def test_a_repeat_adds_no_task_even_after_the_first_was_deleted(project, peer, start_bridge):
     consume(project, peer)
     peer.declare()
@@ -79,6 +80,7 @@ def test_one_message_in_two_queues_is_two_tasks(project, peer, start_bridge):
     assert sorted(task.model for task in project.queue.list()) == ["invoice", "label"]
 
 
+@pytest.mark.every_database
 def test_bad_messages_are_kept_and_dead_lettered_and_the_rest_go_on(project, peer, start_bridge):
     bad = {
         "text": (b"hello", "not valid JSON"),
@@ -121,6 +123,7 @@ def test_bad_messages_are_kept_and_dead_lettered_and_the_rest_go_on(project, pee
 @pytest.mark.parametrize(
     "body", [bytes(range(256)) * 30_000, b"x" * 16_777_000], ids=["binary", "long text"]
 )
+@pytest.mark.every_database
 def test_a_body_that_no_row_can_take_is_kept_in_parts(project, peer, start_bridge, body):
     """The text is only too long for MariaDB."""
     consume(project, peer)
@@ -134,6 +137,7 @@ def test_a_body_that_no_row_can_take_is_kept_in_parts(project, peer, start_bridg
     assert b"".join(kept_body(project, part) for part in parts) == body
 
 
+@pytest.mark.every_database
 def test_a_bad_message_fails_once_like_any_task_and_runs_only_when_repaired(project, peer):
     project.configure(defaults={"on_failure": "echo"})
     consume(project, peer, model="block")

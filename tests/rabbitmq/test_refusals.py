@@ -79,6 +79,7 @@ def test_messages_that_were_fetched_are_kept_while_every_task_is_refused(
     [("NEW.payload LIKE '%2}'", [b'{"n": 2}']), ("NEW.meta_data LIKE '%\"m2\"%'", [])],
     ids=["payload", "origin"],
 )
+@pytest.mark.every_database
 def test_a_message_whose_task_alone_is_refused_holds_up_no_other(
     project, peer, start_bridge, condition, kept
 ):

@@ -30,6 +30,7 @@ def test_a_published_message_is_persistent_json_and_then_leaves_the_outbox(
     wait_until(lambda: unsent(project) == 0)
 
 
+@pytest.mark.every_database
 def test_a_message_goes_with_the_callers_transaction(project, peer, start_bridge):
     received = peer.subscribe()
     start_bridge()
@@ -69,6 +70,7 @@ def test_large_and_small_messages_keep_their_order(project, peer, start_bridge):
     assert [len(message.body) for message in received] == sizes
 
 
+@pytest.mark.every_database
 def test_several_processors_send_each_message_once_and_in_order(project, peer, start_bridge):
     received = peer.subscribe()
     bridges = [start_bridge().bridge for _ in range(3)]

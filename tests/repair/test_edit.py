@@ -10,8 +10,6 @@ from queued.model.payload_edit import KeyEdits
 from queued.store.queries import scanning
 from queued.store.tasks import claiming
 
-pytestmark = pytest.mark.also_on_mysql
-
 SERVICES = """
     from queued import service
 
@@ -29,6 +27,7 @@ def payloads(queue):
     return [task.payload for task in queue.list()]
 
 
+@pytest.mark.every_database
 def test_only_the_payloads_of_tasks_that_are_not_running_change(project, queue):
     statuses = ["Pending", "Error", "Cancelled", "Processing", "Complete"]
     ids = [queue.add("m", {"order_id": 7, "junk": 1}) for _ in statuses]
@@ -53,6 +52,7 @@ def test_only_the_payloads_of_tasks_that_are_not_running_change(project, queue):
     assert '{"order_id": 7, "junk": 1}' in project.invoke("show", ids[0]).stdout
 
 
+@pytest.mark.every_database
 def test_odd_payloads_keep_their_digits_or_are_reported(project, queue):
     queue.count()
     for text in '{"a": 1.10, "b": 0.12345678901234567890123}', None, "{oops", "[1]":
@@ -67,6 +67,7 @@ def test_odd_payloads_keep_their_digits_or_are_reported(project, queue):
     ]
 
 
+@pytest.mark.every_database
 def test_a_bad_result_for_the_last_task_changes_none(project, queue, monkeypatch):
     monkeypatch.setattr(scanning, "_ROWS_PER_STEP", 2)
     ids = queue.add_many({"model": "m", "payload": {"n": n}} for n in range(5))
@@ -123,6 +124,7 @@ def test_keys_may_be_nested(edits, before, after):
     assert edits(before) == after
 
 
+@pytest.mark.every_database
 def test_a_task_that_starts_or_changes_meanwhile_is_skipped(project):
     project.add_services(SERVICES)
     queue = project.queue
@@ -164,6 +166,7 @@ def test_an_edit_between_a_cycles_read_and_its_claim_is_what_runs(
     assert (done.result, done.number_of_trials) == ({"v": earlier_edits + 1}, 1)
 
 
+@pytest.mark.every_database
 def test_beside_a_processor_each_task_runs_the_payload_that_it_keeps(project):
     project.add_services(SERVICES)
     queue = project.queue

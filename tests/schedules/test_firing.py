@@ -18,6 +18,7 @@ from tests.support.waiting import wait_until
 YEARLY = "0 3 1 1 *"
 
 
+@pytest.mark.every_database
 def test_missed_ticks_become_one_task(queue, make_due, processor):
     queue.schedule("a", YEARLY, "echo", {"tenant": 7}, run_category="tenant:7")
     processor.get_task()
@@ -34,6 +35,7 @@ def test_missed_ticks_become_one_task(queue, make_due, processor):
 
 
 @pytest.mark.parametrize("name", ["stored", "nightly"])
+@pytest.mark.every_database
 def test_ticks_are_skipped_while_the_last_task_is_unfinished(
     project, queue, make_due, processor, name
 ):

@@ -20,6 +20,7 @@ def names(found):
     return [each.name for each in found]
 
 
+@pytest.mark.every_database
 def test_a_schedule_is_stored_listed_and_removed(queue):
     paris = ZoneInfo("Europe/Paris")
     queue.schedule("report:7", YEARLY, "echo", {"tenant": 7}, run_category="t:7", timezone=paris)
@@ -46,6 +47,7 @@ def test_a_schedule_is_stored_listed_and_removed(queue):
         (YEARLY, "Asia/Tokyo", False),
     ],
 )
+@pytest.mark.every_database
 def test_a_replacement_keeps_the_next_tick_of_the_same_line(
     queue, make_due, cron, timezone, is_kept
 ):
@@ -100,6 +102,7 @@ def test_a_client_without_the_file_knows_its_names_from_the_processors(project, 
 
 
 @pytest.mark.parametrize("kind", ["sqlalchemy", "driver"])
+@pytest.mark.every_database
 def test_they_share_the_fate_of_the_callers_transaction(project, queue, kind):
     opened = project.engine.connect() if kind == "sqlalchemy" else project.engine.raw_connection()
     mine = opened if kind == "sqlalchemy" else opened.driver_connection
@@ -137,6 +140,7 @@ def test_the_async_client(project):
         asyncio.run(main(engine))
 
 
+@pytest.mark.every_database
 def test_rivals_can_store_and_remove_one_name(queue):
     def change(n):
         return queue.schedule("a", f"{n} 3 * * *", "echo") if n % 3 else queue.unschedule("a")

@@ -36,6 +36,7 @@ def test_many_tasks_run_at_once_up_to_the_slots_and_each_is_its_own_current_task
         assert processor.logs(f"about task {task_id}", id=task_id)
 
 
+@pytest.mark.every_database
 def test_a_category_that_mixes_kinds_runs_one_task_at_a_time_in_order(project, queue):
     models = itertools.cycle(["async", "echo", "sync", "sync", "async", "echo", "echo"])
     ids = queue.add_many({"model": next(models), "run_category": f"c:{n % 5}"} for n in range(150))

@@ -7,6 +7,7 @@ import pytest
 from tests.trees.forest import hooked, plain
 
 
+@pytest.mark.every_database
 def test_a_tree_runs_depth_first_and_before_the_next_one(forest):
     first = hooked("first", hooked("a", plain("a1"), plain("a2", plain("a21"))), plain("b"))
 
@@ -38,6 +39,7 @@ def test_children_inherit_category_and_priority_unless_given_their_own(forest):
     assert [step for step in forest.steps() if step != "away"] == ["root", "urgent", "heir", "zero"]
 
 
+@pytest.mark.every_database
 def test_a_child_keeps_the_options_that_it_was_given(forest):
     options = {"max_executions": 10, "timeout": 90, "break_on_child_fail": True}
 
@@ -163,6 +165,7 @@ def test_children_added_by_the_hook_are_waited_for_and_do_not_repeat_it(forest):
     assert (tasks["root"].status, tasks["root"].child_failed) == ("Complete", True)
 
 
+@pytest.mark.every_database
 def test_transactional_services_make_the_same_tree(forest):
     transactional = {"model": "transactional"}
     child = hooked("child", run=["set_root kept 1, raise"]) | transactional
@@ -204,6 +207,7 @@ def test_each_child_in_turn_sees_what_the_one_before_wrote_to_the_root(forest):
     assert seen == [None, *map(str, range(29))]
 
 
+@pytest.mark.every_database
 def test_siblings_side_by_side_lose_none_of_the_roots_keys(forest):
     children = [plain(f"c{n}", run=f"set_root k{n} v", run_category="wide:keys") for n in range(30)]
 

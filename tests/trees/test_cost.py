@@ -13,6 +13,9 @@ from queued.store.tasks import adding, lifecycle
 from queued.store.transaction import Transaction
 from tests.support.mysql import rows_read
 
+pytestmark = pytest.mark.every_database
+
+
 ROWS_READ = (
     "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
     " WHERE starts_with(relname, 'queue')"

@@ -47,6 +47,7 @@ def stored(project):
     return [task_id for (task_id,) in project.sql("SELECT id FROM queue ORDER BY id")]
 
 
+@pytest.mark.every_database
 def test_old_trees_go_whole_with_their_history_and_young_ones_stay(project, queue):
     old, _ = run(queue, node(node(node(fails=True)), node()), node(fails=True))
     age(project, days=200)
@@ -77,6 +78,7 @@ def test_the_moment_is_an_age_a_date_or_a_datetime_and_never_the_future(project,
     assert len(stored(project)) == 2
 
 
+@pytest.mark.every_database
 def test_one_member_that_is_unfinished_or_young_keeps_its_whole_tree(project, queue):
     run(queue, node(node(), node(delay="1h")))
     (replayed,) = run(queue, node(node(node(fails=True))))
@@ -113,6 +115,7 @@ def test_a_tree_stays_while_it_holds_a_category(own_forest):
     assert forest.queue.cleanup("30d") == 2
 
 
+@pytest.mark.every_database
 def test_children_whose_parent_was_deleted_by_hand_go_too(project, queue):
     (root,) = run(queue, node(node(node())))
     project.sql("DELETE FROM queue WHERE id = :id", id=root)
@@ -121,6 +124,7 @@ def test_children_whose_parent_was_deleted_by_hand_go_too(project, queue):
     assert (queue.cleanup("30d"), stored(project)) == (2, [])
 
 
+@pytest.mark.every_database
 def test_a_key_outlives_its_task_for_as_long_as_unique_for_says(project, queue):
     held, _ = run(queue, node(unique_key="held", unique_for="1h"), node(unique_key="free"))
     age(project, days=40)
@@ -143,6 +147,7 @@ def large_tree(project, queue):
         yield lambda: filter(None, pruning.delete_finished(database, time.time()))
 
 
+@pytest.mark.every_database
 def test_a_large_tree_goes_in_short_steps_from_below_so_that_a_cut_run_resumes(project, large_tree):
     cut_short = large_tree()
     assert [next(cut_short) for _ in range(3)] == [1000] * 3
@@ -152,6 +157,7 @@ def test_a_large_tree_goes_in_short_steps_from_below_so_that_a_cut_run_resumes(p
     assert (list(large_tree()), stored(project)) == ([1000, 1000, 1], [])
 
 
+@pytest.mark.every_database
 def test_a_task_replayed_while_its_tree_is_being_deleted_keeps_its_ancestors(project, large_tree):
     steps = large_tree()
     next(steps)

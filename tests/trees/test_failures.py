@@ -29,6 +29,7 @@ def test_a_child_that_succeeds_on_a_retry_breaks_nothing(forest):
     assert (root.status, root.child_failed) == ("Complete", False)
 
 
+@pytest.mark.every_database
 def test_a_break_climbs_as_far_as_the_flag_and_cancels_what_is_unfinished(forest):
     inner = hooked("inner", plain("bad", run="fail"), hooked("unstarted"), break_on_child_fail=True)
     outer = hooked("outer", plain("done"), inner, plain("uncle"), break_on_child_fail=True)
@@ -72,6 +73,7 @@ def test_a_cancelled_child_counts_as_failed(forest, breaks, status):
     assert (root.status, root.child_failed) == (status, True)
 
 
+@pytest.mark.every_database
 def test_cancelling_a_root_cancels_its_descendants_and_cleans_up_from_below(forest):
     middle = hooked("middle", hooked("stuck", run="gate never"), hooked("unstarted"))
     root = forest.plant(hooked("root", plain("done"), middle))
@@ -150,6 +152,7 @@ def test_a_cleanup_that_kills_its_worker_starts_three_times_at_most(forest):
     assert cleanups(forest) == [("task", "Complete")] * 3
 
 
+@pytest.mark.every_database
 def test_retry_of_a_parent_replays_what_failed_and_then_its_hook_but_not_its_run(forest):
     middle = hooked("middle", plain("bad", run="fail"), plain("next"), break_on_child_fail=True)
     forest.grow(hooked("root", plain("done"), middle, plain("last"), break_on_child_fail=True))
@@ -176,6 +179,7 @@ def test_a_child_replayed_alone_never_reopens_a_final_ancestor(forest):
     assert forest.steps() == ["root", "bad", "root cleanup", "bad"]
 
 
+@pytest.mark.every_database
 def test_a_tree_replayed_with_sql_runs_its_children_before_the_hook(forest):
     bad = plain("bad", run="fail", run_category="replayed elsewhere")
     root = forest.grow(hooked("root", bad, break_on_child_fail=True))["root"]

@@ -52,6 +52,7 @@ def test_children_that_are_stored_and_cancelled_at_once_end_after_their_creation
     assert all(child.created <= child.finished for child in children)
 
 
+@pytest.mark.every_database
 def test_the_hook_can_count_and_stream_more_children_than_one_page(own_forest):
     project = own_forest.project
     project.add_services("""
@@ -117,6 +118,7 @@ def two_last_children(local_queue):
         yield lambda: pool.map(run_child, (left, right))
 
 
+@pytest.mark.every_database
 def test_two_last_children_that_end_together_wake_their_parent_once(local_queue, two_last_children):
     with Processor(local_queue, categories=["default"]) as processor:
         for _ in range(5):

@@ -13,6 +13,7 @@ def leaf(local_queue):
     service("leaf")(lambda: current_task().meta_data)
 
 
+@pytest.mark.every_database
 def test_a_running_plain_task_cannot_be_given_a_child(project, local_queue):
     parent = local_queue.add("leaf", break_on_child_fail=True)
     with Processor(local_queue) as processor:
@@ -39,6 +40,7 @@ def test_a_task_without_a_real_parent_fails_and_the_next_one_runs(project, local
     assert [task.status for task in drain(local_queue)] == ["Complete"]
 
 
+@pytest.mark.every_database
 def test_a_waiting_parent_waits_for_an_inserted_child_too(project, local_queue):
     service("parent")(lambda: current_task().add_child("leaf"))
     parent = local_queue.add("parent", meta_data={"tenant": 7})

@@ -1,5 +1,7 @@
 """Retrying parts of a tree one after another, and children that SQL deletes or finishes."""
 
+import pytest
+
 from queued import Processor, service
 from queued.processor.background import parent_review
 from tests.trees.forest import hooked, plain
@@ -48,6 +50,7 @@ def test_a_cancel_says_which_ancestors_it_fails(forest):
     assert [name for name, task in forest.tasks().items() if not task.final] == ["root", "spared"]
 
 
+@pytest.mark.every_database
 def test_a_running_processor_moves_on_parents_whose_children_sql_has_ended(forest):
     forest.plant(
         hooked("emptied", plain("deleted", **LATER)),
@@ -86,6 +89,7 @@ def test_a_retry_moves_such_a_parent_on_at_once_and_a_drain_does_not_leave_one(o
     assert forest.statuses() == {"first": "Complete", "second": "Complete"}
 
 
+@pytest.mark.every_database
 def test_the_search_reaches_every_range_of_ids_in_process(project, local_queue, monkeypatch):
     monkeypatch.setattr(parent_review, "IDS_PER_STEP", 3)
     monkeypatch.setattr(parent_review, "_LONGEST_REST", 0)

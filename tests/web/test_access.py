@@ -63,6 +63,7 @@ def test_only_known_host_names_are_answered(make_app, queue, unchanged):
     assert "--allow-host" in local.get("/", headers={"Host": "ops.example"}).text
 
 
+@pytest.mark.every_database
 def test_without_password_or_authorize_only_the_monitoring_routes_answer(queue, unchanged):
     app = create_app(queue)
     addresses, client = with_a_new_route(app), app.test_client()

@@ -32,6 +32,7 @@ def test_it_serves_on_loopback_with_its_options_until_sigterm(project):
     assert server.stdout == ""
 
 
+@pytest.mark.every_database
 def test_without_a_password_it_keeps_a_random_one_and_prints_a_link(project):
     server, url = start_web(project)
     file = project.path / ".queued" / "web-password"

@@ -48,6 +48,7 @@ def visitor(module_project, make_app):
     return Visitor(make_app(queue))
 
 
+@pytest.mark.every_database
 def test_the_overview_shows_states_processors_and_activity(visitor):
     lines = {line[0]: line[1:7] for line in visitor.open("/").rows("#categories")}
 

@@ -35,6 +35,7 @@ def project(project):
     return project
 
 
+@pytest.mark.every_database
 def test_runs_waits_and_failures_are_counted_by_service(project, visitor):
     queue = project.queue
     add_work(queue)

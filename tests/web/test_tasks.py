@@ -82,6 +82,7 @@ def test_task_text_stays_text_and_survives_links(project, queue, visitor):
     assert MARKUP in visitor.open("/tasks/1").text("#waiting")
 
 
+@pytest.mark.every_database
 def test_rows_that_other_programs_wrote_are_shown(project, queue, visitor):
     queue.count()
     for payload in "{broken", '{"a": "\\ud800\\u202e"}', None:
