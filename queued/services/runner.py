@@ -10,6 +10,7 @@ from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
+from queued.formatting import counted
 from queued.model.errors import (
     Fail,
     InvalidInput,
@@ -134,6 +135,8 @@ class Runner:
             # A retry would repeat the work. A success would be wrong if the hook was to commit it.
             text = storable(f"{outcome.error}\n\n{_HOOK_FAILED_LATE}")
             outcome = outcome._replace(kind=OutcomeKind.FAILED_PERMANENTLY, error=text)
+        if outcome.error_type and (context.children or context.messages):
+            outcome = outcome._replace(error=storable(f"{outcome.error}\n\n{_discarded(context)}"))
         return outcome, raised
 
     def _call_service(self, step: str, task: Task) -> Any:
@@ -187,6 +190,17 @@ def _exit_forked_child(raised: BaseException | None) -> NoReturn:
             traceback.print_exception(raised)
         sys.stdout.flush()
     os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
+def _discarded(context: ExecutionContext) -> str:
+    """Say what a failed step had added, which is stored only with a success."""
+    children, messages = len(context.children), len(context.messages)
+    added = [counted(children, "child", "children")] if children else []
+    added += [counted(messages, "message")] if messages else []
+    return (
+        f"This step had added {' and '.join(added)}, which it has discarded by failing."
+        " To undo work after a failure, use an on_failure service, or cleanup."
+    )
 
 
 def _refuse_false(value: Any, step: str) -> Any:

@@ -258,5 +258,5 @@ def test_a_failure_says_that_the_children_of_its_step_were_discarded(forest):
 
     assert list(tasks) == ["root"]
     assert tasks["root"].error.startswith("no such file")
-    assert "added 1 child, which was discarded" in tasks["root"].error
+    assert "added 1 child, which it has discarded" in tasks["root"].error
     assert "undo" in tasks["root"].error
