@@ -313,12 +313,7 @@ class Config(Section):
             },
             services=services,
             loaded=sorted(declared or ()),
-            limits={name: limit.rate for name, limit in self.limits.items() if limit.rate},
-            newer_limits={
-                name: limit.model_dump(include={"running", "per"}, exclude_none=True)
-                for name, limit in self.limits.items()
-                if limit.running or limit.per
-            },
+            limits={name: each.model_dump(exclude_none=True) for name, each in self.limits.items()},
             events=list(self.rabbitmq.events) if self.rabbitmq else [],
         )
 

@@ -46,10 +46,6 @@ class Category(NamedTuple):
 
 Options = dict[str, Any]
 
-# Release 661afd3 reads the stored rules too. It crashes on any other top-level key, and on a limit
-# that is in use and is not a rate. It ignores unknown options, so newer fields are stored as one.
-_RELEASED_FIELDS = ("defaults", "categories", "services", "limits", "events")
-_NEWER_FIELDS_OPTION = "newer_fields"
 _REMEMBERED_NAMES = 4096
 
 
@@ -60,9 +56,7 @@ class Rules:
     defaults: Options = field(default_factory=dict)
     categories: dict[str, Options] = field(default_factory=dict)
     services: dict[str, Options] = field(default_factory=dict)
-    # The rate of each limit that has one, and `running` and `per` of each that has either.
-    limits: dict[str, str] = field(default_factory=dict)
-    newer_limits: dict[str, Options] = field(default_factory=dict)
+    limits: dict[str, Options] = field(default_factory=dict)
     # The routing keys of the events to send; none without a broker.
     events: list[str] = field(default_factory=list)
     # The models whose entry in `services` includes what their code declares.
@@ -79,10 +73,10 @@ class Rules:
         self._limits: dict[str | None, Limit] = {
             name: Limit(
                 name,
-                parse_rate(self.limits[name]) if name in self.limits else None,
-                **_only(("running", "per"), self.newer_limits.get(name, {})),
+                parse_rate(options["rate"]) if "rate" in options else None,
+                **_only(("running", "per"), options),
             )
-            for name in {*self.limits, *self.newer_limits}
+            for name, options in self.limits.items()
         }
         self.has_limits = bool(self._limits)
         entries = self._categories.values()
@@ -177,23 +171,25 @@ class Rules:
         return {limit.name: limit for limit in self._limits.values()}
 
     def to_json(self) -> str:
-        """Return the stored form, which the released code can read too."""
-        values = asdict(self)
-        stored = _only(_RELEASED_FIELDS, values)
-        newer = {name: value for name, value in values.items() if name not in stored}
-        stored["defaults"][_NEWER_FIELDS_OPTION] = newer
-        return json.dumps(stored)
+        return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         """Read the stored form, and ignore what a later release has added to it."""
         stored = json.loads(text)
-        newer = stored.get("defaults", {}).pop(_NEWER_FIELDS_OPTION, {})
-        known = tuple(each.name for each in fields(cls))
-        return cls(**_only(known, stored | newer))
+        stored["limits"] = _stored_limits(stored)
+        return cls(**_only(tuple(each.name for each in fields(cls)), stored))
 
 
 _PLAIN_CATEGORY = Category()
+
+
+def _stored_limits(stored: Options) -> dict[str, Options]:
+    """Return each limit's options. Up to 0.2.0, all but its rate were stored among the defaults."""
+    limits: dict[str, Options] = stored["defaults"].pop("newer_fields", {}).get("newer_limits", {})
+    for name, given in stored["limits"].items():
+        limits[name] = limits.get(name, {}) | ({"rate": given} if isinstance(given, str) else given)
+    return limits
 
 
 def _only(names: tuple[str, ...], options: Options) -> Options:

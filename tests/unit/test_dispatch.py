@@ -104,9 +104,9 @@ def test_each_shared_task_takes_one_slot_and_ends_an_ordinary_claim():
     assert ids(packed) == [[4]]
 
 
-@pytest.mark.parametrize(("newer", "claimed"), [({}, [1, 2]), ({"api": {"running": 5}}, [1])])
-def test_a_claim_stays_under_one_limit_if_that_counts_running_tasks(newer, claimed):
-    rules = Rules(services={"call": {"limit": "api"}}, limits={"api": "9/s"}, newer_limits=newer)
+@pytest.mark.parametrize(("more", "claimed"), [({}, [1, 2]), ({"running": 5}, [1])])
+def test_a_claim_stays_under_one_limit_if_that_counts_running_tasks(more, claimed):
+    rules = Rules(services={"call": {"limit": "api"}}, limits={"api": {"rate": "9/s", **more}})
     sizer = trained_sizer()
     sizer.seconds = lambda model: 1e-5
     builder = BatchBuilder(rules, 0, sizer, 1, 0, 100, 100, (), lambda *_: True, lambda row: row)

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from queued import Queue, testing
+from queued.client.base import rules_of
+from queued.model.rules import Rules
 from tests.support.waiting import wait_until
 from tests.upgrade.contents import columns, rows
 
@@ -228,3 +230,16 @@ def test_a_retry_that_was_stored_gets_the_new_defaults(project, release):
 
     assert project.starts(category="order:7") == [*[failing[0]] * 5, waiting]
     assert project.starts(category="loose:7") == [failing[1], passing, *[failing[1]] * 4]
+
+
+@pytest.mark.any_database
+def test_the_limits_that_were_stored_are_read(project, last_release):
+    limits = {"a": {"rate": "5/s"}, "b": {"running": 2}, "c": {"rate": "1/h", "per": "family"}}
+    project.configure(limits=limits, defaults={"backoff": 1})
+    last_release.drain()
+
+    with Queue(project.database_url) as queue:
+        rules = rules_of(queue)
+
+    assert (rules.limits, rules.defaults) == (limits, {"backoff": 1})
+    assert Rules.from_json(rules.to_json()) == rules

@@ -114,7 +114,7 @@ class OwnedLanes:
         if rules is self._permits_follow:
             return
         self._permits_follow = rules
-        if self.busy and (self.permits or rules.newer_limits):
+        if self.busy and (self.permits or any(map(rules.limits_running, rules.limits))):
             claimed = permits.claimed_models(transaction.session, self._processor_id)
             named = ((name, rules.policy_in(model, name).limit) for name, model in claimed)
             limits = {name: limit for name, limit in named if limit and rules.limits_running(limit)}

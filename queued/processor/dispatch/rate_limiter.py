@@ -172,7 +172,7 @@ class RateLimiter:
     def _delete_idle(self, transaction: Transaction, poll_interval: float) -> None:
         now = transaction.now
         next_idle = rate_limits.delete_idle(transaction.session, now, _IDLE_PAGE)
-        if next_idle is None and not self._rules.newer_limits:
+        if next_idle is None and not any("per" in each for each in self._rules.limits.values()):
             self._delete_at = inf
         elif next_idle is None or next_idle > now:
             self._delete_at = now + _POLLS_BETWEEN_DELETES * poll_interval

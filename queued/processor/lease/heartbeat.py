@@ -22,9 +22,8 @@ from queued.store.coordination.problems import Slots
 from queued.store.coordination.processors import ProcessorInfo
 from queued.store.database import Database
 
-# Added to a processor's token, it names the transactions of its dispatch cycles. Other releases
-# look for this text, to end them in a takeover.
-DISPATCH = " turns"
+# Added to a processor's token, it names the transactions of its dispatch cycles.
+DISPATCH = " dispatch"
 LOCK_WAIT = 1.0
 
 _RENEWALS_PER_LEASE = 5

@@ -39,7 +39,7 @@ class Tick(NamedTuple):
 class _History(NamedTuple):
     """Holds the time of a schedule's last tick, and the ticks skipped since its last task.
 
-    It is kept in `queue_settings`, so that tables which are not upgraded can hold it.
+    It is kept in `queue_settings`.
     """
 
     last_tick: float | None = None

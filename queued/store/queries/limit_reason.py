@@ -49,7 +49,8 @@ def _wait(
         words = f'the limit "{limit.name}"{whose} was closed by a snooze, and opens at'
         return LimitWait("rate_limit", words, opens_at)
     if opens_at > now:
-        what = f'the rate limit "{limit.name}" ({rules.limits[limit.name]}){whose}'
+        rate = rules.limits[limit.name]["rate"]
+        what = f'the rate limit "{limit.name}" ({rate}){whose}'
         return LimitWait("rate_limit", f"{what} allows the next start at", opens_at)
     if limit.running and running >= limit.running:
         what = f'the limit "{limit.name}" ({limit.running:,} at once){whose}'
