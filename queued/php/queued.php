@@ -147,6 +147,10 @@ final class Queue
                 'sqlite' => ['?', $value],
             };
         }
+        if ($name === 'payload' || $name === 'meta_data') {
+            // All ASCII, so that the connection's character set does not matter.
+            return ['?', Json::encodeObject($name, $value, flags: 0)];
+        }
         if ($value instanceof \DateTimeInterface) {
             self::checkRange("the year of $name", (int) $value->format('Y'), 1970, 9998);
             $utc = gmdate('Y-m-d H:i:s', $value->getTimestamp()) . $value->format('.v');
@@ -154,10 +158,6 @@ final class Queue
         }
         if (is_bool($value)) {
             return ['?', $value ? '1' : '0'];
-        }
-        if (is_array($value) || is_object($value)) {
-            // All ASCII, so that the connection's character set does not matter.
-            return ['?', Json::encodeObject($name, $value, flags: 0)];
         }
         $least = ['priority' => -2147483647, 'timeout' => 0.001][$name] ?? 0;
         self::checkRange($name, $value, $least, 2147483647);

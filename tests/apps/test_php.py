@@ -437,11 +437,12 @@ def test_an_object_that_shows_all_that_it_holds_is_stored(produce, queue):
         $order = new Order();
         [$order->total, $order->lines] = [new Money(), [new stdClass(), new ArrayObject([1])]];
         $order->at = new DateTimeImmutable('2041-01-31 22:00 UTC');
-        $said = $queue->add('echo', $order);
+        $said = $queue->add('echo', $order, meta_data: $order->at);
     """)
 
     at = {"date": "2041-01-31 22:00:00.000000", "timezone_type": 3, "timezone": "UTC"}
     assert queue.get(task_id).payload == {"total": 1990, "lines": [{}, {"0": 1}], "at": at}
+    assert queue.get(task_id).meta_data == at
 
 
 def test_a_number_that_php_would_round_reaches_a_job_as_text(job):
