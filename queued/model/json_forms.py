@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from queued.model.aliases import Aliases
@@ -37,9 +38,18 @@ def json_form(value: Any, purpose: Purpose) -> Any:
         raise ValueError("NaN and Infinity are not JSON")
     if isinstance(value, datetime) and (offset := value.utcoffset()) and offset.seconds % 60:
         value = value.astimezone(UTC)  # ISO 8601 has no seconds in an offset.
+    if isinstance(value, time) and value.tzinfo and not _has_plain_offset(value):
+        raise ValueError("a time of day can keep only a fixed offset; pass its zone's name apart")
+    if isinstance(value, re.Pattern) and re.compile(value.pattern).flags != value.flags:
+        raise ValueError("a pattern would lose its flags; write them into it, as in (?i)")
     if _field_names(value) is None:
         return _dumped(value, by_alias=True)
     return _record_form(value, purpose)
+
+
+def _has_plain_offset(value: time) -> bool:
+    offset = value.utcoffset()
+    return offset is not None and not offset.seconds % 60
 
 
 def _object_form(value: Mapping[Any, Any], purpose: Purpose) -> dict[str, Any]:
@@ -53,6 +63,9 @@ def _object_form(value: Mapping[Any, Any], purpose: Purpose) -> dict[str, Any]:
         text = str.__str__(form) if isinstance(form, str) else json.dumps(form, allow_nan=False)
         if text in result:
             raise ValueError(f'two keys would both become "{text:.60}"; keep one')
+        # The data of a web form, as Django and Flask give it.
+        if hasattr(value, "getlist") and len(value.getlist(key)) > 1:
+            raise ValueError(f'the key "{text:.60}" has several values; make them a list')
         result[text] = json_form(item, purpose)
     return result
 
@@ -65,6 +78,21 @@ def _field_names(value: object) -> list[str] | None:
         return [field.name for field in dataclasses.fields(value)]
     fields = getattr(type(value), "model_fields", None)
     return None if fields is None else list(fields)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return all that a model or a dataclass holds: its fields, and what else has been set."""
+    kind = type(value)
+    others = {
+        **getattr(value, "__dict__", {}),
+        **(getattr(value, "__pydantic_extra__", None) or {}),
+        **(getattr(value, "__pydantic_private__", None) or {}),
+    }
+    return {name: getattr(value, name, None) for name in _field_names(value) or ()} | {
+        name: item
+        for name, item in others.items()
+        if not name.startswith("__") and not isinstance(getattr(kind, name, None), cached_property)
+    }
 
 
 def _dumped(value: object, *, by_alias: bool) -> Any:
@@ -121,6 +149,10 @@ def _record_form(value: Any, purpose: Purpose) -> Any:
     kind: type = type(value)
     reader = None if purpose == "message" else _reader_of(kind)
     if reader is None:
+        if purpose == "input" and dataclasses.is_dataclass(value):
+            # No class will read it, so each field must be storable by itself.
+            for field in dataclasses.fields(value):
+                json_form(getattr(value, field.name), purpose)
         return _dumped(value, by_alias=True)
     adapter, aliases = reader
     # pydantic dumps a standard dataclass by field names, whatever its aliases are.
@@ -154,8 +186,8 @@ def _check_round_trip(value: object, form: Any, adapter: Any, *, is_validated: b
         raise ValueError(f"{cause}; {_AS_IT_IS}") from None
     if changed := _first_change(value, received, name, may_convert=not is_validated):
         raise ValueError(
-            f"{changed} would arrive changed, as happens to an excluded field, a subclass's field, "
-            f"or one that a validator or serializer alters; {_AS_IT_IS}"
+            f"{changed} would arrive changed, as happens to an excluded or private field, "
+            f"a subclass's field, or one that a validator or serializer alters; {_AS_IT_IS}"
         )
 
 
@@ -166,7 +198,11 @@ def _first_change(sent: Any, received: Any, path: str, *, may_convert: bool) -> 
     if names is not None and _field_names(received) is not None:
         if not (isinstance(sent, type(received)) or isinstance(received, type(sent))):
             return path
-        pairs = ((name, getattr(sent, name, None), getattr(received, name, None)) for name in names)
+        held = _attributes(sent).items()
+        pairs = ((name, item, getattr(received, name, None)) for name, item in held)
+    elif names is not None and isinstance(received, Mapping):
+        json_form(sent, "input")  # It arrives as a dict, which must hold all of it.
+        return None
     elif isinstance(sent, Mapping) and isinstance(received, Mapping):
         if len(sent) != len(received):
             return path

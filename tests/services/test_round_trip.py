@@ -3,18 +3,23 @@
 import json
 import pickle
 import random
+import re
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, IntEnum, StrEnum
+from functools import cached_property
+from threading import Thread
 from typing import Annotated, Any, TypedDict
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
+from django.utils.datastructures import MultiValueDict
 from pydantic import AliasChoices, AliasGenerator, AliasPath, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel, to_pascal
+from werkzeug.datastructures import MultiDict
 
 from queued import Fail, InvalidInput, current_task, testing
 from queued.model.values import VERBATIM, dump_json, load_object
@@ -271,6 +276,60 @@ def stamped():
 def test_what_would_arrive_changed_is_refused(value, cause):
     with pytest.raises(InvalidInput, match=cause):
         dump_json({"it": value}, "payload")
+
+
+@dataclass
+class Holder:
+    value: Any
+
+
+@dataclass
+class UnreadableHolder:
+    value: Any
+    lock: Thread | None = None
+
+
+class Login(BaseModel):
+    user: str = "ada"
+    note: str = Field("", exclude=True)
+    _tenant: str = "main"
+
+    @cached_property
+    def greeting(self):
+        return f"Hello, {self.user}"
+
+
+def with_attribute(value, name):
+    setattr(value, name, "acme")
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (with_attribute(Holder(1), "tenant"), "Holder.tenant would arrive changed"),
+        (with_attribute(Login(), "_tenant"), "Login._tenant would arrive changed"),
+        (Holder(Login(note="urgent")), "Login.note would arrive changed"),
+        (UnreadableHolder(Login(note="urgent")), "Login.note would arrive changed"),
+        (UnreadableHolder({1: "a", "1": "b"}), "two keys"),
+        (MultiValueDict({"sku": [1, 2]}), "several values"),
+        (MultiDict([("sku", 1), ("sku", 2)]), "several values"),
+        (time(9, tzinfo=ZoneInfo("Europe/Oslo")), "only a fixed offset"),
+        (re.compile("sku", re.IGNORECASE), "lose its flags"),
+    ],
+)
+def test_what_would_lose_a_part_is_refused(value, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        dump_json({"it": value}, "payload")
+
+
+def test_what_the_reader_makes_again_is_no_loss():
+    login = Login()
+    assert login.greeting
+
+    text = dump_json([Holder(login), MultiDict({"sku": 1})], "payload")
+
+    assert text == '[{"value":{"user":"ada"}},{"sku":1}]'
 
 
 def test_a_standard_dataclass_may_hold_values_that_still_need_converting():
