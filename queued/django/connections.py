@@ -25,13 +25,18 @@ class _Tracker:
         if _has_pool(wrapper):
             wrapper.close = partial(self._return_to_pool, wrapper.close)
 
-    def state(self) -> ConnectionState:
-        """Return the state of the open connection, which is read on the first call."""
-        wrapper = self._wrapper
-        if self._state is None or self._state.connection is not wrapper.connection:
+    def state(self, *, keep: bool = True) -> ConnectionState:
+        """Return the open connection's state as first read or, without `keep`, as it is now."""
+        wrapper, state = self._wrapper, self._state
+        if not (keep and state and state.connection is wrapper.connection):
             with wrapper.wrap_database_errors:
-                self._state = state_of(wrapper.vendor, wrapper.connection)
-        return self._state
+                state = state_of(wrapper.vendor, wrapper.connection)
+        self._state = state if keep else None
+        return state
+
+    def lend(self) -> None:
+        self.state().lend()
+        self._is_used = False
 
     def reset(self) -> None:
         """Make the connection as it was when it had just been opened, or else close it."""
@@ -60,11 +65,15 @@ def track_connections() -> None:
     connection_created.connect(_on_connected)
 
 
-def state_of_connection(wrapper: Any) -> ConnectionState:
-    """Return the state that an open connection had before any task used it."""
+def state_of_connection(wrapper: Any, *, keep: bool) -> ConnectionState:
+    """Return an open connection's state from before any task or, without `keep`, as it is now."""
+    return _tracker_of(wrapper).state(keep=keep)
+
+
+def _tracker_of(wrapper: Any) -> _Tracker:
     tracker: _Tracker = vars(wrapper).get("queued_tracker") or _Tracker(wrapper)
     wrapper.queued_tracker = tracker
-    return tracker.state()
+    return tracker
 
 
 def lend_connections() -> None:
@@ -122,7 +131,7 @@ def _on_connected(connection: Any, **_: object) -> None:
 def _lend(wrapper: Any) -> None:
     outlives_task = wrapper.settings_dict["CONN_MAX_AGE"] != 0 or _has_pool(wrapper)
     if wrapper.connection is not None and outlives_task:
-        state_of_connection(wrapper).lend()
+        _tracker_of(wrapper).lend()
 
 
 def _try_reset(state: ConnectionState) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 from django import db
 from django.db import connections, transaction
 
+from queued.django.connections import reset_connections, state_of_connection
 from queued.django.settings import database_alias
+from queued.store.backends.connection_state import ConnectionState
 
 
 def ssl_context() -> Any:
@@ -35,6 +37,13 @@ class DjangoHost:
     def refresh(self) -> None:
         if not self.wrapper.in_atomic_block:
             self.wrapper.close_if_unusable_or_obsolete()
+
+    def state(self) -> ConnectionState:
+        self.connection()
+        return state_of_connection(self.wrapper, keep=not self.in_transaction())
+
+    def reset(self) -> None:
+        reset_connections()
 
     def in_transaction(self) -> bool:
         wrapper = self.wrapper

@@ -50,8 +50,9 @@ class Django:
     def adapt_hook(self, around_task: Callable[[Task], Any]) -> Callable[[Task], Any]:
         def hook(task: Task) -> Any:
             if not context_of(task).caller:
-                # An async hook's queries run on this thread, and so after this call.
+                # An async hook's queries run on this thread, and so after these calls.
                 SyncToAsync.single_thread_executor.submit(connections.reset_connections)
+                SyncToAsync.single_thread_executor.submit(connections.lend_connections)
             return around_task(task)
 
         return hook

@@ -81,6 +81,11 @@ class Database:
         address, mark, options = nameless.partition("?")
         return f"{address}/{quote(url.database or '', safe='')}{mark}{options}"
 
+    @property
+    def uses_application_engine(self) -> bool:
+        """Tell whether an application's Engine sets its connections up."""
+        return self._source is not None
+
     def close(self) -> None:
         self.engine.dispose()
 
@@ -161,11 +166,13 @@ class Database:
 
     @contextlib.contextmanager
     def shared_transaction(
-        self, options: TransactionOptions = _SHARED
+        self,
+        options: TransactionOptions = _SHARED,
+        before: Callable[[Connection], object] = lambda connection: None,
     ) -> Iterator[tuple[Connection, Session]]:
         """Begin a transaction that Alembic or a service can also use, through SQLAlchemy.
 
-        It is rolled back unless the session has committed it.
+        It is rolled back unless the session has committed it. `before` sees the connection first.
         """
         with self.errors():
             connection = self.engine.connect()
@@ -176,6 +183,7 @@ class Database:
             session = self.session_on(connection.connection.dbapi_connection)
             try:
                 with self.errors():
+                    before(connection)
                     connection.begin()
                     self.backend.begin(session, options)
             except BaseException:

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.support.sessions import add_tasks, assert_isolated, session_of
+
 STATE = """
 from django.core.cache import caches
 from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
@@ -45,6 +47,34 @@ def unclosed():
     create({"item": "lost"})
 
 service("unclosed.transactional", transactional=True, max_executions=1)(unclosed)
+"""
+SQL = """
+from asgiref.sync import sync_to_async
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
+@receiver(connection_created)
+def set_up(connection, **_):
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("SET app.tenant = 'shop'")
+
+def run(payload):
+    values = []
+    with connection.cursor() as cursor:
+        for statement in payload["sql"]:
+            cursor.execute(statement)
+            values += [row[0] for row in cursor.fetchall()] if cursor.description else []
+    if payload.get("fail"):
+        raise ValueError
+    return [*values, "é😀\\\\"]
+
+service("sql")(run)
+service("sql.shared", shared=True)(run)
+service("sql.transactional", transactional=True)(run)
+
+@service("sql.async")
+async def run_async(payload):
+    return await sync_to_async(run)(payload)
 """
 MAILS = """
 import datetime
@@ -98,6 +128,39 @@ def test_each_kind_of_task_starts_from_the_state_after_the_imports(site):
     assert [site.queue.wait(each) for each in caches] == [1, 2]
     assert all("left an atomic block open" in site.queue.get(each).error for each in unclosed)
     assert items(site) == ["de"]
+
+
+def assert_sessions_are_reset(site, **settings):
+    append(site, "shop/services.py", SQL)
+    processor = {"workers": 1, "shared_workers": 1, "tasks_per_worker": 1}
+    site.override(default_database=settings, QUEUED={"processor": processor})
+    site.manage("migrate")
+    session = session_of(site.project)
+    models = ["sql", "sql.shared", "sql.transactional", "sql.async"]
+    looks = [add_tasks(site.queue, session, model) for model in models]
+    same = [site.queue.add(model, {"sql": [session.identity]}) for model in models[::2] * 2]
+
+    site.manage("queue", "processor", "--stop-when-empty")
+
+    for each in looks:
+        assert_isolated(site.queue, each)
+    return {site.queue.wait(each)[0] for each in same[2:]}
+
+
+@pytest.mark.also_on_mysql
+def test_a_persistent_connection_is_reset_after_each_task(site):
+    assert len(assert_sessions_are_reset(site, CONN_MAX_AGE=None)) == 1
+
+
+def test_a_task_does_not_change_how_its_own_success_is_stored(site):
+    assert_sessions_are_reset(site)
+
+
+@pytest.mark.postgresql_only
+def test_a_connection_is_reset_before_it_returns_to_the_pool(site):
+    pool = {"min_size": 1, "max_size": 1}
+
+    assert len(assert_sessions_are_reset(site, OPTIONS={"pool": pool})) == 1
 
 
 @pytest.mark.any_database

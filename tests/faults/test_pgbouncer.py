@@ -8,10 +8,12 @@ import pytest
 import sqlalchemy
 
 from queued import Queue
+from tests.faults import test_connection_state
 from tests.faults.hosts import assert_quiet, start
 from tests.support.ports import free_port
 from tests.support.postgres import unprivileged
 from tests.support.programs import require_program
+from tests.support.sessions import add_tasks, assert_isolated, session_of
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgresql_only
@@ -80,6 +82,21 @@ def test_everything_works_through_the_pooler_alone(project, pooler):
         processor.wait_for_log("no wake-ups, so polling only")
         assert processor.stderr.count("listen_url") == 1
     assert any(processor.logs("task executed") for processor in processors)
+
+
+def test_a_task_leaves_nothing_on_the_poolers_connections(project, pooler):
+    project.add_services(test_connection_state.SERVICES)
+    session = session_of(project)
+    processor = start(project, "a", through=pooler)
+
+    assert_isolated(pooler.queue, add_tasks(pooler.queue, session, "sql"))
+
+    processor.stop()
+    # Open transactions take a server connection each.
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(psycopg.connect(pooler.url)) for _ in range(3)]
+        seen = [[each.execute(sql).fetchone() for sql in session.queries] for each in clients]
+    assert seen == [[project.sql(sql)[0] for sql in session.queries]] * 3
 
 
 @pytest.mark.parametrize("pooler", [("session", 20)], indirect=True)

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from queued.model.errors import Conflict, DatabaseError
 from queued.store.backends.base import Backend, TransactionOptions
+from queued.store.backends.connection_state import ConnectionState
 from queued.store.database import Database
 from queued.store.session import Session
 
@@ -26,6 +27,15 @@ class Host(Protocol):
 
     def refresh(self) -> None:
         """Drop the connection if it is broken or too old, unless it is in a transaction."""
+
+    def state(self) -> ConnectionState:
+        """Connect, and return the connection's state from before any task.
+
+        Inside a transaction of the host's, that is its present state.
+        """
+
+    def reset(self) -> None:
+        """Undo what a task has done to the host's connections, and never raise."""
 
     def in_transaction(self) -> bool: ...
 

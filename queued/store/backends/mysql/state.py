@@ -38,7 +38,7 @@ _VARIABLES = (
     "time_zone",
     "unique_checks",
 )
-_READ_STATE = f"SELECT DATABASE(), CURRENT_ROLE(), @@{', @@'.join(_VARIABLES)}"
+_READ_STATE = f"SELECT DATABASE(), CURRENT_ROLE(), @@{', @@'.join(_VARIABLES)} LIMIT 1"
 _SET_STATE = (
     f"SET SESSION {' = %s, '.join(_VARIABLES)} = %s, timestamp = DEFAULT"
     " /*M! , max_statement_time = DEFAULT */"

@@ -54,7 +54,6 @@ _REMEDIES = {
 }
 
 
-_LONGEST_TIMEOUT_MS = 2**31 - 1
 _STATES: dict[str, TransactionState] = {"IDLE": "idle", "INERROR": "aborted"}
 
 
@@ -109,13 +108,7 @@ class Postgres(ReturningBackend):
             duplicate.shutdown(socket.SHUT_RDWR)
 
     def begin(self, session: Session, options: TransactionOptions) -> None:
-        self._start(session, sql.begin(options), options)
-
-    def _start(self, session: Session, scripts: list[str], options: TransactionOptions) -> None:
-        session.post_scripts(scripts)
-        if options.timeout:
-            milliseconds = min(options.timeout * 1000, _LONGEST_TIMEOUT_MS)
-            session.run(sql.SET_TIMEOUT, milliseconds=f"{milliseconds:.0f}")
+        session.post_scripts(sql.begin(options))
 
     def reads_snapshot(self, session: Session) -> bool:
         return bool(session.value(sql.READS_SNAPSHOT))
@@ -145,7 +138,7 @@ class Postgres(ReturningBackend):
     def adopt_transaction(self, session: Session, options: TransactionOptions) -> None:
         if options.isolation_level:
             session.script(f"SET TRANSACTION ISOLATION LEVEL {options.isolation_level}")
-        self._start(session, sql.begin(options)[1:], options)
+        session.post_scripts(sql.settings(options))
 
     def transaction_state(self, connection: psycopg.Connection[Any]) -> TransactionState:
         return _STATES.get(connection.info.transaction_status.name, "open")

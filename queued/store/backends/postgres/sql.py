@@ -101,11 +101,12 @@ READS_SNAPSHOT = text(
 )
 LOCK_NAME = text("SELECT pg_advisory_xact_lock(hashtext(:name))")
 # A server can miss the end of its client, and would then keep that client's locks for hours.
-SET_TIMEOUT = text(
-    "SELECT set_config(name, :milliseconds, true)"
+_SET_TIMEOUT = (
+    "SELECT set_config(name, '{:.0f}', true)"
     " FROM (VALUES ('statement_timeout'), ('idle_in_transaction_session_timeout')) AS s (name)"
     " WHERE current_setting(name) = '0'"
 )
+_LONGEST_TIMEOUT_MS = 2**31 - 1
 # Deferred checks can wait for other writers, and must do so before rows of the queue are locked.
 END_SHARING = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 
@@ -113,18 +114,26 @@ END_SHARING = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL idle_in_transaction_sess
 @lru_cache
 def begin(options: TransactionOptions) -> list[str]:
     """Build the statements that begin a transaction."""
-    lock_timeout = f"{options.lock_wait * 1000:.0f}"
-    settings = {} if options.shared else {**_PLAN_SETTINGS, "lock_timeout": lock_timeout}
-    if options.max_idle:
-        settings["idle_in_transaction_session_timeout"] = f"{options.max_idle * 1000:.0f}"
-    if options.token:
-        settings["application_name"] = f"queued {options.token}"
-    if not options.durable:
-        settings["synchronous_commit"] = "off"
-    # For the transaction only, because a pooler in transaction mode keeps no session settings.
-    calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
     level = f" ISOLATION LEVEL {options.isolation_level.upper()}" if options.isolation_level else ""
-    return [f"BEGIN{level}", *([f"SELECT {calls}"] if calls else [])]
+    return [f"BEGIN{level}", *settings(options)]
+
+
+def settings(options: TransactionOptions) -> list[str]:
+    """Build the statements that give an open transaction its settings."""
+    lock_timeout = f"{options.lock_wait * 1000:.0f}"
+    values = {} if options.shared else {**_PLAN_SETTINGS, "lock_timeout": lock_timeout}
+    if options.max_idle:
+        values["idle_in_transaction_session_timeout"] = f"{options.max_idle * 1000:.0f}"
+    if options.token:
+        values["application_name"] = f"queued {options.token}"
+    if not options.durable:
+        values["synchronous_commit"] = "off"
+    # For the transaction only, because a pooler in transaction mode keeps no session settings.
+    calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items())
+    statements = [f"SELECT {calls}"] if calls else []
+    if options.timeout:
+        statements.append(_SET_TIMEOUT.format(min(options.timeout * 1000, _LONGEST_TIMEOUT_MS)))
+    return statements
 
 
 @cache
