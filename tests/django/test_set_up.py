@@ -81,6 +81,7 @@ def test_the_queue_can_be_in_another_database(site):
     assert site.manage(*add).strip() == "1"
 
 
+@pytest.mark.every_database
 def test_migrate_upgrades_older_tables_once_their_processor_has_stopped(site):
     project = site.project
     old = {"program": released("0.2.0").queue, "env": {"QUEUED_DATABASE_URL": project.database_url}}

@@ -375,6 +375,7 @@ SERVICES = """
 """
 
 
+@pytest.mark.every_database
 def test_digits_survive_sql_the_command_line_files_commands_and_updates(project):
     project.add_services(SERVICES)
     project.configure(services={"cat": {"command": ["cat"]}})
