@@ -18,9 +18,10 @@ demo: .venv/installed
 	$(QUEUE) list
 	$(QUEUE) status
 
+# The tests start thousands of processes, which may not be allowed to cache what they compile.
 test: .venv/installed-test
-	.venv/bin/python -m compileall -q queued
-	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile $(ARGS)
+	.venv/bin/python -m compileall -q queued tests/support tests/chaos
+	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile --durations 20 $(ARGS)
 
 # The unit tier, the backends' contract, and the folders whose tests seldom start a processor.
 FAST := tests/unit tests/store tests/client tests/testing tests/services tests/test_config.py

@@ -6,6 +6,7 @@ A test that uses `database_url`, `project` or `queue` runs on one database, unle
 """
 
 import contextlib
+import gc
 import os
 import sys
 import zlib
@@ -89,6 +90,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _database_of(item) in (wanted, None)]
     # pytest groups by a parameter's position, and would set a module's database up many times.
     items.sort(key=lambda item: (item.path, _parameters(item).get("module_database", "")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collected tests stay to the end, and would slow every full collection.
 
 
 def _parameters(item):

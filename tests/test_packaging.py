@@ -1,6 +1,7 @@
 """Installed as a user would, with only its declared dependencies, away from the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,8 @@ pytestmark = [pytest.mark.any_database, pytest.mark.timeout(600)]
 
 
 def run(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # Compile each dependency only once.
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
