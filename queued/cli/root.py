@@ -1,6 +1,7 @@
 """Groups the commands, and gives each kind of error its exit code."""
 
 import io
+import re
 import sys
 from importlib import import_module
 from typing import Any
@@ -67,6 +68,10 @@ _SUGGESTIONS = {
     }.items()
     for typed in synonyms
 }
+# A URL's password, even if the URL was cut short or taken for a path. "password" is our example.
+_PASSWORD = re.compile(
+    r"(:/+[^\s:/\[]*:)(?!password@)(?:\S*(?=@)|(?!\d+\b)\S+)|(password=)[^\s&\"']+", re.IGNORECASE
+)
 
 
 class Commands(click.Group):
@@ -111,9 +116,17 @@ class Commands(click.Group):
                     f"{error.message} Put -- before the command, as in: queue lock NAME -- ls -l"
                 )
             raise
+        except click.ClickException as error:
+            vars(error)["message"] = _without_passwords(error.message)
+            raise
         except QueuedError as error:
-            click.echo(f"Error: {printable(str(error), lines=True)}", err=True)
+            click.echo(f"Error: {printable(_without_passwords(str(error)), lines=True)}", err=True)
             ctx.exit(_exit_code(error))
+
+
+def _without_passwords(message: str) -> str:
+    """Hide the password of a URL that was typed in the wrong place, which its error repeats."""
+    return _PASSWORD.sub(r"\1\2***", message)
 
 
 def _exit_code(error: QueuedError) -> int:
