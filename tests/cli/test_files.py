@@ -105,12 +105,19 @@ def test_items_and_cells_may_straddle_what_is_read_at_once(read):
 
 # What it is, the line and flag that the refusal names, and the flags that then read it rightly.
 AMBIGUOUS = {
-    "title": ("Orders\n\n" + CSV, "line 1", ["--skip-lines 2"], "--skip-lines=2"),
-    "padded title": ("Orders,\n" + CSV, "line 1", ["--skip-lines 1"], "--skip-lines=1"),
+    "title": ("Orders\n\n" + CSV, "line 1", ["title", "--skip-lines"], "--skip-lines=2"),
+    "padded title": ("Orders,\n" + CSV, "line 2", ["--skip-lines"], "--skip-lines=1"),
     "title with a comma": (
         "Orders, May\n" + SEMICOLONS,
-        "line 1",
-        ["--skip-lines 1"],
+        "line 2",
+        ["--skip-lines"],
+        "--skip-lines=1",
+    ),
+    "title as wide as the table": ("Orders, May\n\n" + CSV, "line 1", ["title"], "--skip-lines=2"),
+    "title over semicolons": (
+        "Orders\n" + SEMICOLONS,
+        "line 2",
+        ["further down"],
         "--skip-lines=1",
     ),
     "no header": (HEADLESS, "line 1", ["--columns"], "--columns=order,customer"),
@@ -143,7 +150,7 @@ def test_a_doubt_is_refused_with_the_flag_that_settles_it(read, kind):
     [
         ("a;b,c\n1;2,3\n", "--delimiter", "--delimiter=;", {"a": "1", "b,c": "2,3"}),
         ("sku,2025\nx,1\n", "--as-is", "--as-is", {"sku": "x", "2025": "1"}),
-        ("Skus\n\nsku\nx\ny\n", "--skip-lines 2", "--skip-lines=2", {"sku": "y"}),
+        ("Skus\n\nsku\nx\ny\n", "--skip-lines", "--skip-lines=2", {"sku": "y"}),
         ("a,b,n\nx,y,1\nTotal,,1", "totals", "--as-is", {"a": "Total", "b": "", "n": "1"}),
         ("a,n\n,(kg)\n", "units", "--as-is", {"a": "", "n": "(kg)"}),
     ],
@@ -176,7 +183,13 @@ def test_a_footer_is_refused_by_its_line(read, footer, line):
 
 @pytest.mark.parametrize(
     "rows",
-    ["x,a,1\nAna Ruiz,,", "x,a,1\n\nAna Ruiz,,\ny,b,2", "\nx,a,1\n\nAna Ruiz,,", "Total Oil,,1"],
+    [
+        "x,a,1\nAna Ruiz,,",
+        "x,a,1\n\nAna Ruiz,,\ny,b,2",
+        "\nx,a,1\n\nAna Ruiz,,",
+        "Total Oil,,1",
+        "Sum,,4",
+    ],
 )
 def test_a_row_with_few_values_is_data(read, rows):
     assert len(read("sku,note,n\n" + rows)) == rows.count(",") // 2
@@ -209,7 +222,7 @@ WRONG = {
     "endless item": (lambda: '{"a": "' + "x" * 70_000_000, "8 MiB"),
     "large cell": (lambda: "a,b\nx," + "x" * 9_000_000, "line 2: the row is larger"),
     "workbook": (lambda: b"PK\x03\x04\x14\x00", "save it as CSV"),
-    "gzip": (lambda: gzip.compress(CSV.encode()), "zcat"),
+    "gzip": (lambda: gzip.compress(CSV.encode()), "unpack it"),
 }
 
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from queued.cli.files.csv_layout import Layout
-from queued.cli.files.csv_rows import read_csv
+from queued.cli.files.csv_rows import Layout, read_csv
 from queued.cli.files.json_items import read_json
 from queued.cli.files.source import BadLine, Source
 from queued.model.errors import InvalidInput

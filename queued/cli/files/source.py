@@ -3,19 +3,16 @@
 import io
 import json
 from collections import deque
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from queued.model.errors import InvalidInput
+from queued.model.values import MAX_JSON_BYTES
 
 # What an empty line may hold. A BOM is left by `cat a b`, and Ctrl-Z by DOS's `copy a+b`.
 BLANKS = " \t\r\n\ufeff\x1a\xa0"
 
 _PIECE = 64 * 1024
-_NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or a zip archive; save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"\x1f\x8b": "compressed; pipe it through zcat into --file -",
-}
 
 
 class BadLine(InvalidInput):
@@ -30,11 +27,7 @@ class Source:
         # The number of the line that the next piece belongs to.
         self.line = 1
         buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-        start = buffered.peek(4)[:4]
-        for signature, what in _NOT_TEXT.items():
-            if start.startswith(signature):
-                raise InvalidInput(f"{name} is {what}")
-        self._encoding = encoding or json.detect_encoding(start)
+        self._encoding = encoding or json.detect_encoding(buffered.peek(4)[:4])
         try:
             self._text = io.TextIOWrapper(buffered, self._encoding, newline="")
         except LookupError:
@@ -48,23 +41,38 @@ class Source:
         self.line += piece.endswith(("\n", "\r"))
         return piece
 
+    def lines(self) -> Iterator[str]:
+        while line := self.piece():
+            while not line.endswith(("\n", "\r")) and (more := self.piece()):
+                line += more
+                if len(line) > MAX_JSON_BYTES:
+                    raise self.error_at(self.line, "the row is larger than the limit of 8 MiB")
+            yield line
+
     def skip_lines(self, count: int) -> None:
         while self.line <= count and self.piece():
             pass
 
-    def preview(self, most: int) -> list[str]:
-        """Return the next pieces, up to about `most` characters, without consuming them."""
+    def preview(self) -> list[str]:
+        """Return the next pieces, some 64 KiB of them, without consuming them."""
         size = sum(map(len, self._unread))
-        while size < most and (piece := self._decode()):
+        while size < _PIECE and (piece := self._decode()):
             self._unread.append(piece)
             size += len(piece)
         return list(self._unread)
 
     def starts_with(self, *texts: str) -> bool:
-        return "".join(self.preview(_PIECE)).lstrip(BLANKS).startswith(texts)
+        return "".join(self.preview()).lstrip(BLANKS).startswith(texts)
 
     def error_at(self, line: int, problem: str) -> BadLine:
         return BadLine(f"{self.name}, line {line}: {problem}")
+
+    def not_text(self, line: int) -> BadLine:
+        return self.error_at(
+            line,
+            f"this is not {self._encoding.removesuffix('-sig').upper()} text; name its encoding, "
+            "as in --encoding cp1252, or if it is a workbook save it as CSV, or unpack it",
+        )
 
     def _decode(self) -> str:
         try:
@@ -73,11 +81,7 @@ class Source:
                 piece += self._text.readline(1)  # Keep a CRLF in one piece.
         except UnicodeError as error:
             before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            raise self.error_at(
-                self._lines_decoded + before.count(b"\n") + 1,
-                f"this is not {self._encoding.removesuffix('-sig').upper()} text; name the file's "
-                "encoding, as in --encoding cp1252 (Excel in Western Europe and the Americas)",
-            ) from None
+            raise self.not_text(self._lines_decoded + before.count(b"\n") + 1) from None
         if not self._lines_decoded:
             piece = piece.lstrip("\ufeff")
         self._lines_decoded += piece.endswith(("\n", "\r"))
