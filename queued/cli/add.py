@@ -17,13 +17,11 @@ _LONG_WAITS = ("no_processor", "paused", "held", "window")
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    from queued.model.values import USER_INPUT, load_object
+    from queued.model.values import USER_INPUT, NotJson, load_object
 
     try:
         return load_object(text, "it", USER_INPUT)
-    except InvalidInput as error:
-        if "not valid JSON" not in str(error) or "range" in str(error):
-            raise
+    except NotJson as error:
         if os.path.isfile(text):
             raise InvalidInput(
                 "it is a file's name; to add its rows, put --file before it"

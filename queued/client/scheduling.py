@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from queued.client.producer import Producer
 from queued.config.fields import check_cron, parse_zone
 from queued.config.settings import ScheduleSettings
-from queued.model.cron_spelling import standard_cron
+from queued.model.cron import standard_cron
 from queued.model.errors import InvalidInput
 from queued.model.new_task import new_task
 from queued.model.reports import ScheduleStatus

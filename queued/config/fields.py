@@ -14,13 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from queued.model.cron import ticks
-from queued.model.cron_spelling import standard_cron
+from queued.model.cron import standard_cron, ticks
 from queued.model.errors import InvalidInput, suggest
 from queued.model.rate import parse_rate
 from queued.model.times import parse_duration
 from queued.model.values import MAX_INTEGER, check_name, dump_object
-from queued.model.window_spelling import standard_window
+from queued.model.windows import parse_window
 
 
 def parse_zone(name: str) -> ZoneInfo:
@@ -79,7 +78,7 @@ PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, _checked_by(lambda name: check_name(name, "the name"))]
 Zone = Annotated[str, _checked_by(parse_zone)]
-WindowText = Annotated[str, AfterValidator(standard_window)]
+WindowText = Annotated[str, _checked_by(parse_window)]
 RateText = Annotated[str, BeforeValidator(lambda rate: f"{rate}"), _checked_by(parse_rate)]
 CronLine = Annotated[str, AfterValidator(standard_cron), _checked_by(check_cron)]
 Target = Annotated[str, _checked_by(_check_target)]

@@ -9,6 +9,7 @@ from queued.model.values import (
     MAX_JSON_DEPTH,
     USER_INPUT,
     VERBATIM,
+    NotJson,
     dump_object,
     load_json,
     load_object,
@@ -82,9 +83,7 @@ def parse_setting(text: str) -> tuple[str, object]:
         raise InvalidInput(f'"{text:.80}" has no value; write KEY=JSON, as in copies=2')
     try:
         return parse_key(key), load_json(value, f'the value of "{key:.80}"', USER_INPUT)
-    except InvalidInput as error:
-        if "not valid JSON" not in str(error):
-            raise
+    except NotJson as error:
         raise InvalidInput(f"""{error}; text needs quotes, as in 'carrier="DHL"'""") from None
 
 

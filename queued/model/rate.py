@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from queued.model.errors import InvalidInput
-from queued.model.times import parse_duration
+from queued.model.times import AmbiguousDuration, parse_duration
 
 # Recent starts, oldest first, as (instant, how many).
 StartLog = list[tuple[float, int]]
@@ -50,9 +50,9 @@ def parse_rate(text: str) -> Rate:
     count, _, period = (part.strip() for part in text.partition("/"))
     try:
         rate = Rate(int(count), parse_duration(period if period[:1].isdigit() else f"1 {period}"))
-    except ValueError as error:
-        if "two ways" in str(error):
-            raise InvalidInput(f'"{text}" is not a rate: its period {error}') from None
+    except AmbiguousDuration as error:
+        raise InvalidInput(f'"{text}" is not a rate: its period {error}') from None
+    except ValueError:
         rate = Rate(0, 0)
     if not period or rate.starts_allowed < 1 or not rate.period:
         raise InvalidInput(f'"{text}" is not a rate; write one like "5/s", "100/h" or "20/10m"')

@@ -15,13 +15,18 @@ YEARS = range(1970, 9999)
 _EARLIEST = datetime(YEARS[0], 1, 1, tzinfo=UTC)
 _LATEST = datetime(YEARS[-1], 12, 31, 23, 59, 59, tzinfo=UTC)
 
-_NUMBER = re.compile(r"[-+]?[\d_]*\.?\d+\.?(e[-+]?\d+)?")
-_TWO_PART_CLOCK = re.compile(r"\+?\s*(\d+):(\d\d)")
-_UNIT_M = re.compile(r"([\d.]+)\s*(m)(?![a-z])", re.IGNORECASE)
-# Beside these, an M can only be minutes.
-_UNIT_OF_A_CLOCK = re.compile(r"\d\s*[hs]", re.IGNORECASE)
-_YEARS_LAST = re.compile(r"\d\s*y[a-z]*[\s,]*$", re.IGNORECASE)
+# 12:00; or 6M and 1y6m, unless hours or seconds beside the M show that it is minutes.
+_TWO_MEANINGS = re.compile(
+    r"[+\s]*\d+:[\d.]+$"
+    r"|(?!.*\d\s*[hs])(?=[+\s]*[\d.]).*\d\s*((?-i:M)|y[a-z]*[\s,]*[\d.]+\s*m)(?![a-z])",
+    re.IGNORECASE,
+)
 _BAD_NUMBER = re.compile(r"\.\d*\.|(?<![\da-z])\.(?!\d)|\|", re.IGNORECASE)
+_UNIT = re.compile(r"\d\s*[ymwdhs]", re.IGNORECASE)
+
+
+class AmbiguousDuration(InvalidInput):
+    """Reports a duration that has two meanings."""
 
 
 def parse_duration(value: Duration) -> float:
@@ -43,31 +48,15 @@ def _read_duration(text: str, *, as_timedelta: bool = False) -> object:
     import pytimeparse2
 
     text = text.strip()
-    if clock := _TWO_PART_CLOCK.fullmatch(text):
-        first, second = map(int, clock.groups())
-        long, short = (f"{first}{a}{f'{second}{b}' if second else ''}" for a, b in ("hm", "ms"))
-        raise InvalidInput(
-            f'"{text}" can be read in two ways; write "{long}" for hours or "{short}" for minutes'
+    if _TWO_MEANINGS.match(text):
+        raise AmbiguousDuration(
+            f'"{text}" can be read in two ways; write each unit, as in "6mo", "6min" or "1h30m"'
         )
-    for unit in () if _UNIT_OF_A_CLOCK.search(text) else _UNIT_M.finditer(text):
-        before, after = text[: unit.start()], text[unit.end() :]
-        if (unit[2] == "M" or _YEARS_LAST.search(before)) and pytimeparse2.parse(text) is not None:
-            minutes, months = (f"{before}{unit[1]}{name}{after}" for name in ("min", "mo"))
-            if not before:
-                minutes = f"{unit[1]}m{after}"
-            elif not _YEARS_LAST.search(before):
-                months = f"{unit[1]}mo {before}{after}"  # The larger unit goes first.
-            raise InvalidInput(
-                f'"{text}" can be read in two ways; write "{minutes}" for {unit[1]} minutes '
-                f'or "{months}" for {unit[1]} months'
-            )
     # pytimeparse2 would read "1.2.3h" as 0, and without the space, "1mo15d" as "1mo5d".
     if _BAD_NUMBER.search(text):
         return None
-    spaced = re.sub(r"(?<=[a-df-z])(?=[\d.])", " ", text.lower())
-    return pytimeparse2.parse(
-        spaced.replace(" . ", " ").removesuffix(" ."), as_timedelta=as_timedelta
-    )
+    spaced = re.sub(r"(?<=[a-df-z])(?=\.?\d)", " ", text.lower())
+    return pytimeparse2.parse(spaced, as_timedelta=as_timedelta)
 
 
 def parse_instant(value: Moment, zone: tzinfo | None = None) -> datetime:
@@ -94,8 +83,9 @@ def parse_instant(value: Moment, zone: tzinfo | None = None) -> datetime:
 def parse_past(value: Moment | timedelta, now: datetime) -> datetime:
     """Return an instant, given an age ("30d", "6 months ago") or a date (UTC unless it says)."""
     age: object = value if isinstance(value, timedelta) else None
-    if isinstance(value, str):
-        age = _read_age(re.sub(r"(?i)\s*ago$", "", value.strip()))
+    # Only an age with a unit counts: "30" may mean days, and as seconds would delete too much.
+    if isinstance(value, str) and (_UNIT.search(value) or value == "0"):
+        age = _read_duration(re.sub(r"(?i)\s*ago\s*$", "", value), as_timedelta=True)
     try:
         instant = parse_instant(value if age is None else now - age, UTC)  # type: ignore[arg-type, operator]
     except InvalidInput as error:
@@ -105,23 +95,6 @@ def parse_past(value: Moment | timedelta, now: datetime) -> datetime:
     if instant > now:
         raise InvalidInput(f'"{value}" is in the future; write a past date, or an age like "30d"')
     return instant
-
-
-def _read_age(text: str) -> object:
-    """Return the age that the text gives, or None if it may be a date."""
-    if _NUMBER.fullmatch(text.lower()) and text.strip("0."):
-        # 30 could be days and 20260101 a date: read as seconds, either would delete too much.
-        raise InvalidInput(
-            f'"{text}" has no unit; write an age such as "30d" for days or "30s" for seconds, '
-            "or a date such as 2026-01-31"
-        )
-    age = _read_duration(text, as_timedelta=True)
-    if age is not None and re.fullmatch(r"[\d:.]*:[\d.]+", text):
-        raise InvalidInput(
-            f'"{text}" could be an age or a time of day; write an age such as "12h30m", '
-            'or a date such as "2026-01-31 12:30"'
-        )
-    return age
 
 
 def _read_date(text: str) -> datetime:

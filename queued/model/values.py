@@ -26,6 +26,10 @@ _ROOM_FOR_COUNT = 40
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
+class NotJson(InvalidInput):
+    """Reports text that does not have the syntax of JSON."""
+
+
 class Unstorable(NamedTuple):
     """Stands for a result that another program could not pass on. `dump_json` refuses it."""
 
@@ -114,7 +118,8 @@ def load_json(text: str, what: str, decoder: json.JSONDecoder | None = None) -> 
     except RecursionError:
         raise _too_deep(what) from None
     except ValueError as error:
-        raise InvalidInput(f"{what} is not valid JSON: {error}") from None
+        kind = NotJson if isinstance(error, json.JSONDecodeError) else InvalidInput
+        raise kind(f"{what} is not valid JSON: {error}") from None
 
 
 def load_object(

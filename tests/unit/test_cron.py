@@ -3,8 +3,7 @@ from itertools import combinations, islice
 
 import pytest
 
-from queued.model.cron import meaning, ticks
-from queued.model.cron_spelling import standard_cron
+from queued.model.cron import meaning, standard_cron, ticks
 from queued.model.errors import InvalidInput
 
 
@@ -73,7 +72,10 @@ def test_lines_for_different_days_differ_in_meaning():
     ("written", "standard"),
     [
         ("0  3 * * mon-fri", "0  3 * * mon-fri"),
-        ("0 9 * * Monday, Friday", "0 9 * * Mon,Fri"),
+        ("0 9 * * Monday,Friday", "0 9 * * MON,FRI"),
+        ("0 9 * April-July FRI#3", "0 9 * APR-JUL FRI#3"),
+        ("0 22-4/2 LW jul *", "0 22,0,2,4 LW JUL *"),
+        ("0 9 * * 7-2", "0 9 * * 0,1,2"),
         ("0 9 * * SAT-SUN", "0 9 * * 6,0"),
         ("0 22-2 * November-February *", "0 22,23,0,1,2 * 11,12,1,2 *"),
         ("0 15 10 ? * MON-FRI *", "0 15 10 * * MON-FRI"),
@@ -90,24 +92,26 @@ def test_another_schedulers_line_is_read(written, standard):
 
 
 @pytest.mark.parametrize(
-    ("written", "remedies"),
+    ("written", "cause"),
     [
-        ("0 0 9 ? * 2-6", ["0 0 9 * * MON-FRI", "0 0 9 * * TUE-SAT"]),
-        ("cron(0 9 ? * 6#3 *)", ["0 9 * * FRI#3"]),
-        ("0 0 9 * * ? 2030", ["0 0 9 * * *"]),
-        ("@every 15m", ["*/15 * * * *"]),
-        ("rate(2 hours)", ["0 */2 * * *"]),
-        ("*/120 * * * *", ["0 */2 * * *"]),
-        ("0 0 */45 * *", ["*/10 * * * *"]),
-        ("CRON_TZ=Europe/Paris 0 3 * * *", ["0 3 * * *"]),
-        ("0 3 * * * /usr/bin/report", ["0 3 * * *"]),
-        ("H/15 H(2-4) * * *", ["*/15 2 * * *"]),
-        ("Mon..Fri *-*-* 09:30:00", ["30 9 * * Mon-Fri"]),
+        ("0 0 9 ? * 2-6", "name the days"),
+        ("cron(0 9 ? * 6#3 *)", "name the days"),
+        ("0 0 9 * * ? 2030", "can only be"),
+        ("@every 15m", "five fields"),
+        ("@reboot", "five fields"),
+        ("rate(2 hours)", "five fields"),
+        ("*/120 * * * *", "from 1 to 60"),
+        ("0 0 */45 * *", "from 1 to 31"),
+        ("0 22-2/0 * * *", "from 1 to 24"),
+        ("0 25-2 * * *", "bad hour"),
+        ("0 0 15W * *", "bad day-of-month"),
+        ("0 9 * * Mon, Fri", "bad month"),
+        ("CRON_TZ=Europe/Paris 0 3 * * *", "bad second"),
+        ("0 3 * * * /usr/bin/report", "bad day-of-week"),
+        ("H/15 H(2-4) * * *", "bad minute"),
+        ("Mon..Fri *-*-* 09:30:00", "five fields"),
     ],
 )
-def test_a_line_that_cannot_be_read_is_refused_with_a_spelling_that_can(written, remedies):
-    with pytest.raises(InvalidInput) as refusal:
+def test_a_line_that_cannot_be_read_is_refused_with_the_cause_and_an_example(written, cause):
+    with pytest.raises(InvalidInput, match=f"{cause}.*write one like"):
         standard_cron(written)
-
-    for remedy in remedies:
-        assert f'"{standard_cron(remedy)}"' in str(refusal.value)

@@ -38,19 +38,9 @@ def test_a_duration_with_one_meaning_is_read(text, seconds):
 
 
 @pytest.mark.parametrize("read", [parse_duration, age, lambda text: parse_rate(f"5/{text}")])
-@pytest.mark.parametrize(
-    ("text", "spellings"),
-    [
-        ("6M", '"6m".*"6mo"'),
-        ("6 M", '"6m".*"6mo"'),
-        ("1y6m", '"1y6min".*"1y6mo"'),
-        ("1d6M", '"1d6min".*"6mo 1d"'),
-        ("12:00", '"12h".*"12m"'),
-        ("1:30", '"1h30m".*"1m30s"'),
-    ],
-)
-def test_a_duration_with_two_meanings_is_refused_with_both_spellings(read, text, spellings):
-    with pytest.raises(InvalidInput, match=spellings):
+@pytest.mark.parametrize("text", ["6M", "6 M", "1y6m", "1d6M", "12:00", "1:30"])
+def test_a_duration_with_two_meanings_is_refused(read, text):
+    with pytest.raises(InvalidInput, match="two ways"):
         read(text)
 
 
@@ -62,7 +52,7 @@ def test_a_malformed_duration_is_refused(text):
 
 @pytest.mark.parametrize("text", ["30", "30.0", "+30", "30 ago", "1e3", "2026.01", "12:00:00"])
 def test_an_age_needs_a_unit(text):
-    with pytest.raises(InvalidInput, match="write an age such as"):
+    with pytest.raises(InvalidInput, match="an age such as"):
         age(text)
 
 

@@ -3,7 +3,6 @@ from datetime import datetime
 import pytest
 
 from queued.model.errors import InvalidInput
-from queued.model.window_spelling import standard_window
 from queued.model.windows import next_opening, parse_window
 
 
@@ -25,7 +24,13 @@ def test_days_are_listed_or_given_as_a_range(text, days):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "Mon", "Mo 09:00-17:00", "09:00-09:00", "24:00-01:00", "09:00-24:01", "9-17"]
+    "text",
+    [
+        *("", "M 09:00-17:00", "09:00-09:00", "24:00-01:00", "09:00-24:01", "9-17", "Mon-Fri 9-5"),
+        *("9:00-11pm", "13pm-2pm", "123:00-17:00", "1-5 09:00-17:00", "not Mon 09:00-17:00"),
+        *("Mon 09:00-12:00, 13:00-17:00", "09:00-17:00 Europe/Paris", "Fri 22:00-Mon 06:00"),
+        *("09:00:00-17:00:00", "22:00-06:00 Sat", "daily 10pm-midnight", "24/7"),
+    ],
 )
 def test_other_text_is_refused(text):
     with pytest.raises(InvalidInput, match="is not a window"):
@@ -65,36 +70,15 @@ def test_a_window_keeps_its_local_hours_when_summer_time_begins():
     ("written", "standard"),
     [
         ("Mon\u2013Fri 09:00\u201317:00", "Mon-Fri 09:00-17:00"),
-        ("Mon..Fri 09:00:00 to 17:00:00", "Mon-Fri 09:00-17:00"),
         ("Mo-Fr 0900-1700", "Mon-Fri 09:00-17:00"),
-        ("weekdays 9am - 5:30 PM", "Mon-Fri 09:00-17:30"),
-        ("22:00-06:00 Sat Sun", "Sat,Sun 22:00-06:00"),
-        ("Mondays and Thurs: 9h-17h30", "Monday,Thur 09:00-17:30"),
-        ("daily 10pm-midnight", "22:00-24:00"),
-        ("Mon 22:00 - Tue 06:00", "Mon 22:00-06:00"),
-        ("sun:05:00-sun:09:00", "Sun 05:00-09:00"),
-        ("Sun 12:00-23:59:59", "Sun 12:00-24:00"),
+        ("weekdays 9am to 5:30pm", "Mon-Fri 09:00-17:30"),
+        ("Weekdays 12 AM - 12:30 PM", "Mon-Fri 00:00-12:30"),
+        ("daily 10pm-12am", "22:00-24:00"),
+        ("11am-11:15pm", "11:00-23:15"),
+        ("Monday,Thur 09:00-17:30", "Mon,Thu 09:00-17:30"),
         ("weekends", "Sat,Sun 00:00-24:00"),
-        ("Sun 00:00-00:00", "Sun 00:00-24:00"),
+        ("Mon", "Mon 00:00-24:00"),
     ],
 )
-def test_another_spelling_is_stored_as_the_standard_one(written, standard):
-    assert standard_window(written) == standard
-
-
-@pytest.mark.parametrize(
-    ("written", "remedy"),
-    [
-        ("Mon-Fri 9-5", '"Mon-Fri 09:00-17:00"'),
-        ("Mon 09:00-12:00, 13:00-17:00", '"Mon 09:00-12:00", "Mon 13:00-17:00"'),
-        ("09:00-17:00 Europe/Paris", 'timezone = "Europe/Paris"'),
-        ("1-5 09:00-17:00", '"Mon-Fri 09:00-17:00"'),
-        ("Fri 22:00-Mon 06:00", '"Fri 22:00-24:00", "Sat,Sun 00:00-24:00", "Mon 00:00-06:00"'),
-        ("09:00-09:00", "00:00-24:00"),
-        ("not Mon 09:00-17:00", "write one like"),
-        ("", "write one like"),
-    ],
-)
-def test_a_doubtful_window_is_refused_with_the_spelling_that_works(written, remedy):
-    with pytest.raises(InvalidInput, match=remedy):
-        standard_window(written)
+def test_another_spelling_means_the_same(written, standard):
+    assert parse_window(written) == parse_window(standard)
