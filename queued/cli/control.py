@@ -90,8 +90,10 @@ def _change(
     if changes.skipped:
         again = command_line("retry", "--from-start", *map(str, changes.skipped[:10]))
         remark(f"Skipped what is Complete: {some(changes.skipped)}. To do its work again: {again}")
+    if changes.replaced:
+        remark(f"Replaced by a newer debounced task, so not retried: {some(changes.replaced)}.")
     if not any(filters.values()):
-        others = set(ids).difference(changes.ids, changes.skipped)
+        others = set(ids).difference(changes.ids, changes.skipped, changes.replaced)
         left = [app.queue.get(task_id) for task_id in sorted(others)]
         for task in left:
             remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")

@@ -114,8 +114,7 @@ class Producer:
 
         def insert(session: Session) -> list[int]:
             session.backend.check_sizes(tasks)
-            if connection is None:
-                adding.lock_unique_keys(session, tasks)
+            adding.lock_unique_keys(session, tasks)
             return adding.add_all(session, tasks)
 
         return self.write_on(connection, insert) if tasks else []

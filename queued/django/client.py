@@ -1,7 +1,7 @@
 """Provides the clients whose calls join Django's current transaction."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, cast
 
 from asgiref.sync import sync_to_async
@@ -92,12 +92,6 @@ class _Producer(Producer):
             (traced,) = self._traced([task])
             return self.write_on(connection, lambda session: adding.add(session, traced))
         return super().add(task, connection)
-
-    def add_many(self, given: Iterable[Mapping[str, Any]], connection: Any) -> list[int]:
-        # Without a connection it may take a lock that is meant for a short transaction of ours.
-        if connection is None and self._host.in_transaction():
-            connection = self._host.wrapper
-        return super().add_many(given, connection)
 
     @contextlib.contextmanager
     def borrow(self, connection: Any) -> Iterator[Session]:

@@ -248,6 +248,8 @@ class Changes:
     final_parents: list[int] = field(default_factory=list)
     # Of a retry: the selected tasks that were left alone, as they are Complete and have no child.
     skipped: list[int] = field(default_factory=list)
+    # Of a retry: the selected tasks that are Cancelled instead, as a debounced task has their key.
+    replaced: list[int] = field(default_factory=list)
     # Of a cancel: the ancestors that fail through break_on_child_fail, and how many more tasks of
     # their trees that cancels.
     failed_ancestors: list[int] = field(default_factory=list)

@@ -86,7 +86,7 @@ final class Queue
     }
 
     /**
-     * Add a task. Return its id, or that of the unfinished task that holds its unique_key.
+     * Add a task. Return its id, or that of the model's task that holds its unique_key.
      *
      * `delay` and `timeout` are seconds.
      */
@@ -117,11 +117,11 @@ final class Queue
         $this->pdo->setAttribute(\PDO::ATTR_ERRMODE, \PDO::ERRMODE_EXCEPTION);
         try {
             if ($unique_key !== null && $this->driver === 'mysql') {
-                return $this->holderOnMysql($values['unique_key']) ?: $this->insert($values);
+                return $this->holderOnMysql($values) ?: $this->insert($values);
             }
             do {
                 // The holder can be deleted between the two statements; then the key is free.
-                $id = $this->insert($values) ?: $this->holderOf($values['unique_key']);
+                $id = $this->insert($values) ?: $this->holderOf($values);
             } while (!$id);
             return $id;
         } catch (\PDOException $error) {
@@ -198,14 +198,19 @@ final class Queue
         return $insert->rowCount() ? (int) $this->pdo->lastInsertId() : 0;
     }
 
-    private function holderOf(array $key): int
+    private function holderOf(array $values): int
     {
-        [$expression, $parameter] = $key;
-        $select = $this->pdo->prepare(
-            "SELECT task_id FROM {$this->prefix}queue_keys WHERE unique_key = $expression"
-        );
-        $select->execute([$parameter]);
+        $select = $this->pdo->prepare($this->keyQuery($values));
+        $select->execute([$values['unique_key'][1], $values['model'][1]]);
         return (int) $select->fetchColumn();
+    }
+
+    /** Build the query for the row that names a key's holder. It takes the key and the model. */
+    private function keyQuery(array $values): string
+    {
+        return "SELECT task_id, held_until FROM {$this->prefix}queue_keys"
+            . " WHERE unique_key = {$values['unique_key'][0]} AND model IN ({$values['model'][0]}, '')"
+            . ' ORDER BY task_id DESC LIMIT 1';
     }
 
     /**
@@ -214,28 +219,28 @@ final class Queue
      * A transaction may see an old snapshot, in which a finished task still holds its key. A locking
      * read would see the truth, but would hold up the processors until that transaction ends.
      */
-    private function holderOnMysql(array $key): int
+    private function holderOnMysql(array $values): int
     {
         if ($this->pdo->inTransaction()) {
             return 0;
         }
-        [$expression, $parameter] = $key;
-        [$tasks, $keys] = ["{$this->prefix}queue", "{$this->prefix}queue_keys"];
+        [$key, $model, $tasks] = [$values['unique_key'], $values['model'], "{$this->prefix}queue"];
         // The second half finds a task whose key no processor has checked yet, and that will get it.
         $select = $this->pdo->prepare(<<<SQL
-            SELECT k.task_id AS id FROM $keys AS k LEFT JOIN $tasks AS holder ON holder.id = k.task_id
-            WHERE k.unique_key = $expression
-            AND (k.held_until > UTC_TIMESTAMP(6) OR (holder.finished IS NULL AND holder.replayed = 0))
+            WITH k AS ({$this->keyQuery($values)})
+            SELECT k.task_id AS id FROM k LEFT JOIN $tasks AS holder ON holder.id = k.task_id
+            WHERE k.held_until > UTC_TIMESTAMP(6) OR (holder.finished IS NULL AND holder.replayed = 0)
             UNION ALL
             SELECT added.id FROM $tasks AS added
-            LEFT JOIN $keys AS k ON k.unique_key = added.unchecked_key
+            LEFT JOIN k ON true
             LEFT JOIN $tasks AS holder ON holder.id = k.task_id
-            WHERE added.unchecked_key = $expression AND added.finished IS NULL AND added.replayed = 0
+            WHERE added.unchecked_key = $key[0] AND added.model = $model[0]
+            AND added.finished IS NULL AND added.replayed = 0
             AND (holder.id IS NULL OR holder.finished <= added.created OR holder.replayed = 1)
             AND (k.held_until IS NULL OR k.held_until <= added.created)
             ORDER BY id LIMIT 1
             SQL);
-        $select->execute([$parameter, $parameter]);
+        $select->execute([$key[1], $model[1], $key[1], $model[1]]);
         return (int) $select->fetchColumn();
     }
 }

@@ -99,6 +99,8 @@ class Session:
         self.busy_since: float | None = None
         # Counts the statements that have changed rows, or were sent without waiting to find out.
         self.writes = 0
+        # Whether it is in an application's transaction, which may keep its locks for long.
+        self.is_callers = False
         self._compiler = compiler
         self._execute = execute
         self._execute_many = execute_many

@@ -34,7 +34,8 @@ _DELETE = delete(signals).where(in_list(_s.id, "ids"))
 def add(session: Session, name: str, value: str, channel: str | None) -> bool:
     """Store a signal, and notify `channel`, if given. Returns False if the name is taken."""
     backend = session.backend
-    added = backend.insert_row(session, _insert(type(backend)), channel, name=name, value=value)
+    with backend.inserting_once(session, f"signal {name}"):
+        added = backend.insert_row(session, _insert(type(backend)), channel, name=name, value=value)
     return bool(added)
 
 

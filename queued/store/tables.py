@@ -80,6 +80,7 @@ queue = _table(
     cleanup_starts=Integer,
     trials_before=Integer,  # trials that no longer count, after a replay
     replayed=Boolean,  # was final once, so it has given up its unique_key
+    replaced_by=BigInteger,  # the debounced task that has taken its unique_key over
     unique_for=Double,
     due=Instant,  # when it last became due, if later than `created`
     progress_done=Double,
@@ -116,7 +117,17 @@ signals = _table(
 )
 # The payload that a task had before each edit.
 edits = _table("queue_edits", id=BigInteger, task_id=BigInteger, edited=Instant, payload=Document)
-keys = _table("queue_keys", unique_key=Text, task_id=BigInteger, held_until=Instant)
+# Of the rows for one key and model, that with the highest `task_id` names the holder.
+keys = _table(
+    "queue_keys",
+    unique_key=Text,
+    model=Text,  # empty for all models, if the task was gone when migration 0003 ran
+    slot=BigInteger,  # 0 in the row that unique adds compete for, and otherwise the task's id
+    task_id=BigInteger,
+    held_until=Instant,
+    pending_id=BigInteger,  # a debounced task's id, until it has taken the key over
+    debounce_max=Double,
+)
 processors = _table(
     "queue_processors",
     id=BigInteger,

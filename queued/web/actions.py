@@ -164,7 +164,7 @@ def _change_existing(change: Callable[..., Changes], ids: list[int], filters: Fi
 
 def _left_out(ids: list[int], statuses: dict[int, str], changes: Changes) -> list[str]:
     deleted = [each for each in ids if each not in statuses]
-    explained = {*changes.ids, *changes.skipped}
+    explained = {*changes.ids, *changes.skipped, *changes.replaced}
     others = [f"#{each} ({status})" for each, status in statuses.items() if each not in explained]
     why = "Left alone because of their status, or because they have changed since they were shown"
     found = [
@@ -173,6 +173,10 @@ def _left_out(ids: list[int], statuses: dict[int, str], changes: Changes) -> lis
             changes.skipped,
             f"Skipped, as they are Complete: {_numbered(changes.skipped)}. "
             'To repeat one, choose "Run again" on its page.',
+        ),
+        (
+            changes.replaced,
+            f"Replaced by a newer debounced task, so not retried: {_numbered(changes.replaced)}.",
         ),
         (others, f"{why}: {some(others)}."),
     ]

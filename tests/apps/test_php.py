@@ -241,6 +241,20 @@ def test_a_unique_key_is_shared_with_python_and_is_free_once_its_task_is_final(p
     assert min(later) > other
 
 
+@pytest.mark.also_on_mysql
+def test_each_model_has_its_own_keys(produce, queue):
+    debounced = queue.add("echo", unique_key="k", debounce="1h")
+
+    held, first, second, *again = produce("""
+        foreach (['echo', 'é', 'Echo', 'é', 'Echo'] as $model) {
+            $said[] = $queue->add($model, unique_key: 'k');
+        }
+    """)
+
+    assert debounced == held < first < second
+    assert again == [first, second]
+
+
 def test_a_duplicate_in_a_transaction_never_runs(produce, queue):
     holder = queue.add("echo", unique_key="held")
 

@@ -137,12 +137,12 @@ def test_a_retry_waits_for_a_cleanup_that_is_under_way(project, queue):
 def test_a_unique_key_is_held_through_backoff_and_an_early_retry(project, queue):
     task_id = queue.add("fail", unique_key="k", run_category="keyed", max_executions=2)
     project.wait_for(task_id, "Error")
-    assert queue.add("echo", unique_key="k") == task_id
+    assert queue.add("fail", unique_key="k") == task_id
 
     queue.retry(task_id)
 
     assert not project.wait_for(task_id, "Error", number_of_trials=2).final
-    assert queue.add("echo", unique_key="k") == task_id
+    assert queue.add("fail", unique_key="k") == task_id
 
 
 def test_more_tasks_than_one_transaction_takes_are_all_changed(queue):

@@ -131,6 +131,12 @@ def lose_a_keys_last_payload(evidence, timeline):
     evidence.journal.append(["debounce", "added", key, 99, task_id])
 
 
+@caught_by(checker.last_payloads_ran)
+def retry_a_replaced_payload(evidence, timeline):
+    events = [("added", 1, -1), ("added", 2, -2), ("ran", 2, -2), ("ran", 1, -1)]
+    evidence.journal += (["debounce", event, "forged", *rest] for event, *rest in events)
+
+
 @caught_by(checker.ticks_fired_once)
 def fire_a_tick_twice(evidence, timeline):
     evidence.ticks.append(evidence.ticks[0])

@@ -51,13 +51,12 @@ def forgotten_ticks():
 
 def late_replacements():
     """A debounced add gives its payload to a holder that has already started."""
-    patch("queued.store.tasks.debouncing._lock_if_unstarted", lambda *_: True).start()
     from queued.store.tables import q, queue
     from queued.store.tasks import debouncing
 
-    replace = (
-        queue.update().where(debouncing._TASK).values({q.payload: sqlalchemy.bindparam("payload")})
-    )
+    is_holder = q.id == sqlalchemy.bindparam("task")
+    replace = queue.update().where(is_holder).values({q.payload: sqlalchemy.bindparam("payload")})
+    patch.object(debouncing, "_REPLACEABLE", sqlalchemy.select(q.id).where(is_holder)).start()
     patch.object(debouncing, "_REPLACE", replace).start()
 
 

@@ -44,15 +44,22 @@ def test_the_most_counts_from_the_first_add(project, queue, add, ran):
     assert ran == [2]
 
 
-def test_the_service_and_the_deadline_go_with_the_payload(queue, add):
+def test_the_deadline_goes_with_the_payload(queue, add):
     soon = datetime.now(UTC) + timedelta(minutes=1)
-    task_id = add(1, "1h", model="flaky", deadline=soon, run_category="a", priority=3)
+    task_id = add(1, "1h", deadline=soon, run_category="a", priority=3)
 
     add(2, "1h", run_category="b")
 
     task = queue.get(task_id)
-    assert (task.model, task.payload, task.deadline) == ("index", {"n": 2}, None)
+    assert (task.payload, task.deadline) == ({"n": 2}, None)
     assert (task.run_category, task.priority) == ("a", 3)
+
+
+def test_each_model_has_its_own_burst(queue, add):
+    first, other = add(1, "1h"), add(2, "1h", model="flaky")
+
+    assert (add(3, "1h"), add(4, "1h", model="flaky")) == (first, other)
+    assert [queue.get(each).payload["n"] for each in (first, other)] == [3, 4]
 
 
 def test_a_ready_holder_gets_the_payload_and_waits_again(queue, add, ran):
@@ -89,8 +96,8 @@ def test_a_running_holder_is_followed_by_one_task_that_takes_the_key(queue, add,
     assert ran == [1, 4]
 
 
-@pytest.mark.parametrize(("added_meanwhile", "expected"), [(False, [3]), (True, [1, 3])])
-def test_a_holder_that_is_handed_back(queue, add, ran, added_meanwhile, expected):
+@pytest.mark.parametrize("added_meanwhile", [False, True])
+def test_a_holder_that_is_handed_back(queue, add, ran, added_meanwhile):
     add(1)
     with Processor(queue) as processor:
         assert processor.get_task()
@@ -99,7 +106,7 @@ def test_a_holder_that_is_handed_back(queue, add, ran, added_meanwhile, expected
     add(3)
     drain(queue)
 
-    assert ran == expected
+    assert ran == [3]
 
 
 @pytest.mark.parametrize("model", ["flaky", "snoozing"])
@@ -108,7 +115,7 @@ def test_a_holder_that_waits_to_start_again_keeps_its_payload(queue, add, model)
     drain(queue, skip_delays=False, raise_errors=False)
     before = queue.get(first)
 
-    assert add(2) == add(3) != first
+    assert add(2, model=model) == add(3, model=model) != first
     assert queue.get(first) == before
     assert queue.details(first).waiting_for.reason in ("retry", "delayed")
 

@@ -2,10 +2,8 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from concurrent.futures import TimeoutError as StillWaiting
 
 import pytest
-from sqlalchemy.exc import DBAPIError
 
 from queued import Processor
 from queued.model.errors import Conflict
@@ -66,23 +64,16 @@ def test_an_add_between_the_read_and_the_claim(
     assert (queue.get(holder).status, queue.get(holder).number_of_trials) == ("Complete", 1)
 
 
+@pytest.mark.servers_only
 @pytest.mark.also_on_mysql
-def test_an_add_that_waits_for_the_claims_commit(queue, add, ran, around_first_claim):
-    holder = add(1)
-    adds = []
+def test_an_add_between_the_claim_and_its_commit(queue, add, ran, around_first_claim):
+    ids = [add(1)]
 
-    def start_adding():
-        adds.append(threads.submit(add, 2))
-        with pytest.raises(StillWaiting):
-            adds[0].result(timeout=0.3)
-
-    around_first_claim(after=start_adding)
-    with ThreadPoolExecutor() as threads:
-        drain(queue)
-        assert adds[0].result() != holder
+    around_first_claim(after=lambda: ids.append(add(2)))
     drain(queue)
 
     assert ran == [1, 2]
+    assert [queue.get(task_id).payload["n"] for task_id in ids] == [1, 2]
 
 
 @pytest.mark.servers_only
@@ -93,10 +84,8 @@ def test_a_holder_does_not_start_under_an_open_add(project, queue, add, ran, end
     queue.add("index", {"n": 0}, run_category="other")
     with project.engine.connect() as mine, Processor(queue) as processor:
         add(2, connection=mine)
-        for _ in range(3):
-            with contextlib.suppress(Conflict):
-                if task := processor.get_task():
-                    processor.execute(task)
+        processor.execute(processor.get_task())
+        assert processor.get_task() is None
         assert ran == [0]
         getattr(mine, end)()
     drain(queue)
@@ -132,12 +121,7 @@ def test_an_add_under_an_old_snapshot(project, queue, add, ran, since_snapshot, 
             drain(queue)
         if since_snapshot != "started":
             add(2)
-        try:
-            add(3, connection=mine)
-        except DBAPIError as error:
-            assert error.orig.sqlstate == "40001"
-            mine.rollback()
-            add(3, connection=mine)
+        add(3, connection=mine)
         mine.commit()
     drain(queue)
 
@@ -146,7 +130,7 @@ def test_an_add_under_an_old_snapshot(project, queue, add, ran, since_snapshot, 
 
 @pytest.mark.also_on_mysql
 @pytest.mark.parametrize("holder_has_started", [False, True])
-def test_rival_adds_make_one_task(project, queue, add, holder_has_started):
+def test_rival_adds_leave_one_task(project, queue, add, holder_has_started):
     def add_in_turn(n):
         if n % 2:
             return add(n, "1h")
@@ -159,8 +143,10 @@ def test_rival_adds_make_one_task(project, queue, add, holder_has_started):
             assert processor.get_task()
         ids = set(threads.map(add_in_turn, range(40)))
 
-        assert {task.id for task in queue.list(status="Pending")} == ids
-        assert len(ids) == 1
+        with Processor(queue, "peer") as peer:
+            assert peer.get_task() is None
+
+        assert [task.id for task in queue.list(status="Pending")] == [max(ids)]
 
 
 def test_producers_race_two_daemons(project, queue):
@@ -173,6 +159,9 @@ def test_producers_race_two_daemons(project, queue):
     with ThreadPoolExecutor() as threads:
         for ids in list(threads.map(produce, "xyz")):
             last_for_task = {task_id: n for n, task_id in ids.items()}
-            assert {i: queue.wait(i, 30)["n"] for i in last_for_task} == last_for_task
+            assert queue.wait(ids[149], 30) == {"n": 149}
+            for task in map(queue.get, last_for_task):
+                if task.status != "Cancelled":
+                    assert task.result == {"n": last_for_task[task.id]}
     for daemon in daemons:
         daemon.close()

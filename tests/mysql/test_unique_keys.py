@@ -32,6 +32,16 @@ def test_of_plain_inserts_the_first_holds_the_key_and_the_rest_are_cancelled(pro
     assert queue.add("echo", unique_key="k") > behind
 
 
+def test_plain_inserts_of_different_models_are_no_duplicates(project, queue):
+    first = queue.add("other", unique_key="k", delay="1h")
+    second = insert(project)
+
+    project.drain()
+
+    assert project.starts() == [second]
+    assert queue.add("other", unique_key="k") == first
+
+
 def test_a_duplicate_stays_one_though_the_holder_ends_before_the_check(project, queue):
     holder = queue.add("echo", unique_key="k")
     duplicate = insert(project)
@@ -124,7 +134,7 @@ def test_adds_that_wait_for_a_key_agree_when_its_taker_rolls_back(queue, produce
 
 
 def claim(task_id, created=None, held_until=None, finished=None):
-    return KeyClaim("k", task_id, created, held_until, finished is None, finished, read_at=100)
+    return KeyClaim("k", "m", task_id, created, held_until, finished is None, finished, read_at=100)
 
 
 @pytest.mark.parametrize(

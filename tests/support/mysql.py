@@ -183,7 +183,11 @@ class MariaDB(_Server):
         if not all(found):
             raise ServerMissing("MariaDB is not installed: put mariadbd on the PATH")
         self.binary, self._installer = map(Path, found)
-        self.always = {"innodb-log-file-size": "96M" if durable else "32M"}
+        self.always = {
+            "innodb-log-file-size": "96M" if durable else "32M",
+            # Newer releases have this on by default, and the oldest do not know it.
+            "loose-innodb-snapshot-isolation": "ON",
+        }
         self.quick = {"debug-no-sync": "ON"}
         super().__init__(durable, **settings)
 

@@ -19,7 +19,7 @@ from queued.store.coordination import blocking
 from queued.store.coordination.schedules import Tick
 from queued.store.session import Session
 from queued.store.statements import assign
-from queued.store.tasks import claiming, recording, refusals, timers, transitions, waking
+from queued.store.tasks import claiming, recording, refusals, takeovers, timers, transitions, waking
 from queued.store.tasks.claiming import Claimant
 from queued.store.tasks.recording import Recorded
 from queued.store.tasks.refusals import Attempts, Changes, RefusedChange, isolate
@@ -101,6 +101,7 @@ class Isolator:
         request = work.request
         blamed = self._store_updates(work.stored)
         blamed += self._store_results(work.stored)
+        blamed += self._dry_run_takeovers()
         blamed += self._run_timers(request)
         blamed += self._dry_run_waking()
         blamed += self._fire_schedules(request)
@@ -166,6 +167,14 @@ class Isolator:
     def _store_for_changes(self, piece: LaneResult, transaction: Transaction) -> Changes:
         completed, changes = self._record_open([piece], transaction)
         return [recording.completion(row, outcome) for row, outcome in completed] + changes
+
+    def _dry_run_takeovers(self) -> int:
+        def take_over(ids: Sequence[int]) -> None:
+            self._attempts().dry_run(partial(takeovers.take_over, ids=ids))
+
+        pending = self._attempts().dry_run(lambda t: takeovers.pending(t.session))
+        refused = isolate([i for i in pending if i not in self._stalls.task_ids], take_over)
+        return self._fail_each(refused, "taking over its unique_key", take_over)
 
     def _run_timers(self, request: CycleRequest) -> int:
         attempts, skipped = self._attempts(), self._stalls.task_ids

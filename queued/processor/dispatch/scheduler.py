@@ -14,7 +14,7 @@ from queued.processor.settings import Settings
 from queued.store.coordination import blocking, schedules, stored_schedules
 from queued.store.coordination.processors import QueueSnapshot
 from queued.store.coordination.schedules import Tick
-from queued.store.tasks import duplicates, timers, waking
+from queued.store.tasks import duplicates, takeovers, timers, waking
 from queued.store.tasks.recording import Recorded
 from queued.store.tasks.timers import SweepResult, Timers
 from queued.store.tasks.waking import Delivery
@@ -90,10 +90,15 @@ class Scheduler:
     ) -> Scheduled:
         session, stalled = transaction.session, self._stalls.task_ids
         upcoming = Timers(snapshot.next_due, snapshot.next_deadline)
-        # A retry or a delayed child may be due before any other task.
-        if recorded.changes or stalled:
-            upcoming = timers.next_timers(session, stalled)
         checked = duplicates.cancel_duplicates(transaction)
+        taken = _NOTHING_DUE
+        if snapshot.pending_keys:
+            taken = takeovers.take_over_pending(transaction, stalled)
+        # A retry, a delayed child or a merged task may be due before any other task.
+        if recorded.changes or taken.changes or stalled:
+            upcoming = timers.next_timers(session, stalled)
+        if not taken.caught_up:  # The tasks that are due may all be pending.
+            upcoming = Timers(None, None)
         expired = self._expire(transaction, upcoming.next_deadline)
         delivery = waking.deliver(transaction, stalled) if snapshot.new_signals else _NO_SIGNALS
         if delivery.woke_any and (upcoming.next_due or inf) <= transaction.now:
@@ -107,7 +112,10 @@ class Scheduler:
         if timer_at <= transaction.now and not moved:  # Someone else has those tasks locked.
             self._contention.note_conflict()
             timer_at = transaction.now + LOCKED_RETRY
-        if checked.found_any:  # There may be more to check.
+        if snapshot.pending_keys and not taken.found_any:  # A lock is in the way.
+            timer_at = min(timer_at, transaction.now + LOCKED_RETRY)
+        has_settled_keys = checked.found_any or taken.found_any
+        if has_settled_keys:  # There may be more.
             timer_at = transaction.now
         if delivery.has_more or delivery.met_locks:
             timer_at = min(timer_at, transaction.now + (0 if delivery.has_more else LOCKED_RETRY))
@@ -120,13 +128,13 @@ class Scheduler:
         can_review = bool(snapshot.parked) and not self._contention.skip_locked
         unparked = can_review and self._review_parked(transaction, request.settings, lanes)
         return Scheduled(
-            changes=[*checked.changes, *expired.changes],
+            changes=[*checked.changes, *taken.changes, *expired.changes],
             ticks=ticks,
             promoted=promoted.found_any or delivery.woke_any,
             promoted_ids=[*promoted.made_ready, *delivery.woken],
-            made_work=checked.found_any or delivery.woke_any or moved or unparked or bool(ticks),
-            caught_up=expired.caught_up and promoted.caught_up,
-            unfinished=checked.found_any
+            made_work=has_settled_keys or delivery.woke_any or moved or unparked or bool(ticks),
+            caught_up=taken.caught_up and expired.caught_up and promoted.caught_up,
+            unfinished=has_settled_keys
             or delivery.has_more
             or tick_at <= transaction.now
             or (can_review and not self._has_reviewed_all),

@@ -7,7 +7,7 @@ only to be quicker. `tests/store/test_backend_contract.py` states what each one 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update
@@ -150,6 +150,13 @@ class Backend(ABC):
         """Make other transactions that lock this name wait until this one ends."""
         self.upsert(session, portable.LOCK_NAME, lock=f"lock:{name}")
 
+    def inserting_once(self, session: Session, name: str) -> AbstractContextManager[None]:
+        """Surround an insert of a named row that other transactions may be inserting too.
+
+        Then it does not fail if it has to wait for one of them, and that one rolls back.
+        """
+        return nullcontext()
+
     # Leases, where one writer can keep all processors from renewing them
 
     def extend_lease(self, processor_id: int, seconds: float) -> bool:
@@ -262,16 +269,33 @@ class Backend(ABC):
             if not task_id and "unique_key" not in task:
                 raise Refused(TASK_DISCARDED)
             # The holder can be deleted between the two statements; then the key is free.
-            task_id = task_id or session.value(portable.KEY_HOLDER, key=task["unique_key"])
+            task_id = task_id or session.value(
+                portable.KEY_HOLDER, key=task["unique_key"], model=task["model"]
+            )
             if task_id:
                 return task_id
 
-    def add_taking_key(self, session: Session, task: NewTask) -> int:
-        """Insert a task that takes its unique_key from any holder. The key's row must be locked."""
-        session.run(portable.FREE_KEY, key=task["unique_key"])
+    def add_debounced(self, session: Session, task: NewTask) -> int:
+        """Insert a task that has a revision, which neither takes nor respects its unique_key."""
         if task_id := self.insert_row(session, insert_task(tuple(task)), None, **task):
             return task_id
         raise Refused(TASK_DISCARDED)
+
+    def lock_free_keys(self, session: Session, keys: Sequence[tuple[str, str]]) -> None:  # noqa: B027
+        """Lock those of the unique keys that are free, in the order given. Each has its model."""
+
+    def lock_task_if_free(
+        self, session: Session, chosen: Select[Any], query: Select[Any], /, **parameters: Any
+    ) -> int | None:
+        """Lock the task whose id `chosen` gives, if `query` selects it by the parameter `task`.
+
+        It returns that id, or None where the lock would mean a wait or a serialization failure.
+        """
+        if session.is_callers and self.reads_snapshot(session):
+            return None
+        task_id = session.value(chosen, **parameters)
+        locked = task_id and session.value(portable.lock_if_free(query), task=task_id, **parameters)
+        return locked or None
 
     def check_sizes(self, tasks: Iterable[NewTask]) -> None:  # noqa: B027
         """Raise `Refused` if a task is too large for this server, before any of them is stored."""
@@ -338,15 +362,11 @@ class Backend(ABC):
     def update_one_task(
         self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
     ) -> int | None:
-        """Run an UPDATE of `queue` on the task whose id a query of another table gives, if any.
+        """Run an UPDATE of `queue` on the task that a query selects, if any, and return its id.
 
-        Returns that id if the task met the statement's condition. Define both once, in a module.
+        Where that takes more than one statement, it does nothing. Define both once, in a module.
         """
-        task_id: int | None = session.value(chosen, **parameters)
-        is_updated = task_id and session.run(
-            portable.update_by_id(statement), task=task_id, **parameters
-        )
-        return task_id if is_updated else None
+        return None
 
     def update_returning(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, Insert, Select, Table, Update, bindparam, null, select, update
+from sqlalchemy import ColumnElement, Insert, Select, Table, Update, bindparam, func, select, update
 
+from queued.store.expressions import sql_literal
 from queued.store.statements import READY_ROWS
 from queued.store.tables import keys, lanes, q, settings
 
@@ -25,9 +26,8 @@ class Upsert:
     otherwise: Update | None = None
 
 
-KEY_HOLDER = select(keys.c.task_id).where(keys.c.unique_key == bindparam("key"))
-FREE_KEY = (
-    update(keys).where(keys.c.unique_key == bindparam("key")).values(task_id=0, held_until=null())
+KEY_HOLDER = select(func.max(keys.c.task_id)).where(
+    keys.c.unique_key == bindparam("key"), keys.c.model.in_([bindparam("model"), sql_literal("")])
 )
 LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
 TAKE_LANE = Upsert(lanes, {name: bindparam(name) for name in ("run_category", "seat", "holder")})
@@ -61,8 +61,9 @@ def update_one(statement: Update, column: ColumnElement[Any]) -> Update:
 
 
 @cache
-def update_by_id(statement: Update) -> Update:
-    return statement.where(q.id == bindparam("task"))
+def lock_if_free(query: Select[Any]) -> Select[Any]:
+    """Make a query of tasks lock them, and skip those that another transaction has locked."""
+    return query.with_for_update(key_share=True, skip_locked=True)
 
 
 @cache

@@ -44,7 +44,7 @@ def _returning(statement: Update, columns: Columns) -> ClauseElement:
 
 @cache
 def _update_chosen(statement: Update, chosen: Select[Any]) -> ClauseElement:
-    return statement.where(q.id == chosen.scalar_subquery()).returning(q.id)
+    return statement.where(q.id == chosen.correlate(None).scalar_subquery()).returning(q.id)
 
 
 @cache

@@ -19,6 +19,7 @@ from queued.store.statements import PROCESSOR
 from queued.store.tables import (
     CURRENT_VERSION,
     flag,
+    keys,
     lanes,
     pauses,
     processors,
@@ -183,6 +184,7 @@ class QueueSnapshot(NamedTuple):
     paused: object
     parked: object
     new_signals: object
+    pending_keys: object
     # The earliest tick of any stored schedule.
     next_tick: float | None
 
@@ -203,6 +205,7 @@ _SNAPSHOT = (
     _first(pauses.c.pattern),
     _first(q.run_category, flag(q.parked)),
     _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
+    _first(keys.c.pending_id, keys.c.pending_id.is_not(None)),
     to_epoch(_first(stored_schedules.c.next_at)),
 )
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))

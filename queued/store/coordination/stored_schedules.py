@@ -79,8 +79,9 @@ def store(session: Session, schedule: NewSchedule, *, keeps_zone: bool = False) 
     values["schedule"] = values.pop("name")
     while True:
         first = timing.next_tick(session.now())
-        if session.backend.upsert(session, _CREATE, next_at=first, **values):
-            return
+        with session.backend.inserting_once(session, f"schedule {schedule.name}"):
+            if session.backend.upsert(session, _CREATE, next_at=first, **values):
+                return
         # Another transaction can delete it between the two statements.
         if stored := session.row(_LOCK, schedule=schedule.name):
             break

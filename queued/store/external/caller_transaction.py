@@ -35,6 +35,7 @@ def session(database: Database, given: Any) -> Iterator[Session]:
     if other := database.backend.other_database(joined):
         raise _elsewhere(database, other)
     began, must_commit = database.backend.join_transaction(joined, driver)
+    joined.is_callers = not must_commit
     try:
         yield joined
     except BaseException:

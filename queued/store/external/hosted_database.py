@@ -124,6 +124,7 @@ class BorrowedDatabase(HostedDatabase):
             plain = self.session_on_host(connection)
             nested = _NestedTransactions(self.host, plain, connection)
             session = copy.copy(plain)
+            session.is_callers = self.host.in_transaction()
             session.script = nested.script  # type: ignore[method-assign]
             try:
                 yield session

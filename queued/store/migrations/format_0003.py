@@ -9,6 +9,7 @@ column or table, but it must not rewrite the rows of finished tasks, or break a 
 - A step is plain SQL, so that `queue db upgrade --sql` can print it.
 """
 
+from queued.store.migrations import keys_per_model
 from queued.store.migrations.changes import Kind, add_column, unless_column_exists
 from queued.store.migrations.steps import Step, Target
 
@@ -21,6 +22,7 @@ def steps(target: Target) -> list[Step]:
     """Return the steps in the order in which they run. `queue_version` is set after the last."""
     return [
         _shut_out_older_processors(target),
+        *keys_per_model.steps(target, VERSION),
         _give_closures_a_column(target),
         _hold_for_retries(target),
     ]

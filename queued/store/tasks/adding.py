@@ -38,9 +38,11 @@ def _insert(session: Session, chunk: list[NewTask]) -> list[int]:
 
 
 def lock_unique_keys(session: Session, tasks: Sequence[NewTask]) -> None:
-    """Make batches that take several unique keys go one after another, or two could deadlock."""
-    if sum("unique_key" in task for task in tasks) > 1:
-        session.backend.lock_name(session, "unique keys")
+    """Lock the free keys of a batch in sorted order, so that two batches cannot deadlock."""
+    unique = (task for task in tasks if "unique_key" in task and "debounce" not in task)
+    wanted = {(task["unique_key"], task["model"]) for task in unique}
+    if len(wanted) > 1:
+        session.backend.lock_free_keys(session, sorted(wanted))
 
 
 def chunks(tasks: Iterable[NewTask]) -> Iterator[list[NewTask]]:

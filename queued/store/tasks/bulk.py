@@ -49,6 +49,7 @@ class BulkResult(NamedTuple):
     failed_ancestors: Collection[int] = ()
     relatives: Collection[int] = ()
     skipped: Collection[int] = ()
+    replaced: Collection[int] = ()
 
 
 class BulkOperation(NamedTuple):
@@ -122,6 +123,7 @@ def apply(
         repeated=sorted(totals["repeated"]),
         final_parents=sorted(totals["final_parents"] - changed),
         skipped=sorted(totals["skipped"]),
+        replaced=sorted(totals["replaced"]),
         failed_ancestors=sorted(totals["failed_ancestors"] - changed),
         relatives=len(totals["relatives"] - totals["failed_ancestors"] - changed),
     )
@@ -172,7 +174,10 @@ def _replay(
     parent_of = {task_id: parent_id for task_id, parent_id, *_ in family}
     complete = {task.id for task in selected if task.status == "Complete"}
     skipped = set() if repeat_complete else complete.difference(parent_of.values())
-    selected = [task for task in selected if task.id not in skipped]
+    replaced = [task for task in selected if task.is_replaced and task.id not in skipped]
+    if write:
+        lifecycle.cancel_replaced(transaction, replaced)
+    selected = [task for task in selected if task.id not in skipped and not task.is_replaced]
     below = lifecycle.load(transaction, _with_ancestors(_to_repeat(family), parent_of), lock=write)
     tasks = {t.id: t for t in (*selected, *below) if t.final or t.status == "Error"}
     parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
@@ -203,6 +208,7 @@ def _replay(
         {task.run_category for task in tasks.values() if task.holds},
         repeated=complete - skipped,
         skipped=skipped,
+        replaced=[task.id for task in replaced],
         final_parents=[task.id for task in above if task.final],
     )
 

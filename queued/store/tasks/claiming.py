@@ -166,6 +166,9 @@ def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
     task = next(iter(lifecycle.load(transaction, [row.id])), None)
     if task is None or task.status != row.status or task.holder is not None:
         return None
+    if task.is_replaced:
+        lifecycle.cancel_replaced(transaction, [task])
+        return None
     if row.finished is not None:
         row = _grant_one_trial(transaction, row, task)
     if row.executed and trees.unfinished_child(transaction.session, row.id) is not None:

@@ -60,10 +60,16 @@ class LockedTask(NamedTuple):
     holder: int | None
     claim: int | None
     stopping: bool
+    replaced_by: int | None
 
     @property
     def final(self) -> bool:
         return is_final(self.status, self.run_at)
+
+    @property
+    def is_replaced(self) -> bool:
+        """Tell whether a debounced task has taken its key over before its main code succeeded."""
+        return self.replaced_by is not None and not self.executed
 
     @property
     def running(self) -> bool:
@@ -104,7 +110,7 @@ def end_start(
         history.add(transaction, {t.id: t.number_of_trials for t in tasks}, **_error(outcome))
     changes: Changes = []
     postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
-    ended: list[tuple[LockedTask, str]] = []
+    ended: list[tuple[LockedTask, str, Outcome]] = []
     for task in tasks:
         if task.step == CLEANUP:
             changes.append(_end_cleanup(transaction, task, outcome))
@@ -113,14 +119,16 @@ def end_start(
         else:
             decision = _decide(transaction, task, outcome)
             if is_final(decision.status, decision.delay):
-                ended.append((task, decision.status))
+                ended.append((task, decision.status, outcome))
+            elif task.is_replaced and outcome.kind != OutcomeKind.SUSPENDED:
+                ended.append((task, "Cancelled", _replacement_of(task, outcome.duration)))
             else:
                 postponed[decision].append(task)
     for decision, group in postponed.items():
         changes += _postpone(transaction, group, decision, outcome, counted)
     # These come last, so that a failure that cancels its relatives finds them no longer running.
-    for task, status in ended:
-        changes += finalize(transaction, [task], status, outcome)
+    for task, status, ending in ended:
+        changes += finalize(transaction, [task], status, ending)
     return changes
 
 
@@ -159,6 +167,14 @@ def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> C
         changes = _announce(transaction, failed, "Cancelled", outcome)
         unblock_categories(transaction, failed)
     return changes + finalize(transaction, waiting, "Cancelled", outcome)
+
+
+def cancel_replaced(transaction: Transaction, tasks: Iterable[LockedTask]) -> Changes:
+    """Cancel tasks that are not running, in place of their next start."""
+    changes: Changes = []
+    for task in tasks:
+        changes += cancel(transaction, [task], _replacement_of(task).error or "")
+    return changes
 
 
 def update_parents(
@@ -256,6 +272,11 @@ def _decide(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Ret
     return decide_retry(outcome, trials_used, policy_of(transaction, task), random.random())
 
 
+def _replacement_of(task: LockedTask, duration: float = 0.0) -> Outcome:
+    why = f"replaced by task {task.replaced_by}, which has taken over its unique_key"
+    return execution.cancelled(why, duration)
+
+
 def _postpone(
     transaction: Transaction,
     tasks: Sequence[LockedTask],
@@ -300,7 +321,9 @@ def _update_holds(
 ) -> None:
     """Store whether tasks that have failed or snoozed block their categories in their new state."""
     is_blocked_by = transaction.rules.is_blocked_by
-    holding = {task.id for task in tasks if is_blocked_by(task.run_category, status, run_at)}
+    # No retry can follow for a replaced task, so there is nothing to wait for.
+    current = (task for task in tasks if not task.is_replaced)
+    holding = {task.id for task in current if is_blocked_by(task.run_category, status, run_at)}
     if holding:
         assign(transaction.session, holding, holds=True)
     if releasing := [task for task in tasks if task.holds and task.id not in holding]:

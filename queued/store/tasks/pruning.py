@@ -16,7 +16,7 @@ from queued.store.expressions import Instant, clock, in_list, json_list, unindex
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
-from queued.store.tasks import checkpoints, editing, trees
+from queued.store.tasks import checkpoints, editing, key_rows, trees
 
 # Small enough that a processor hardly notices the wait for SQLite's write lock.
 _CHUNK = 1000
@@ -65,9 +65,6 @@ _KEY_PAGE = (
     .where(keys.c.unique_key > bindparam("cursor"))
     .order_by(keys.c.unique_key)
     .limit(_CHUNK)
-)
-_DELETE_KEYS = delete(keys).where(
-    in_list(keys.c.unique_key, "keys"), in_list(keys.c.task_id, "ids"), _KEY_IS_FREE
 )
 
 
@@ -232,10 +229,11 @@ def _delete_free_keys(database: Database) -> Iterator[int]:
     while True:
         with database.session() as session:
             page = session.rows(_KEY_PAGE, cursor=cursor)
-        if free := [(key, task_id) for key, task_id, is_free in page if is_free]:
-            names, ids = zip(*free, strict=True)
+        if free := {(key, task_id) for key, task_id, is_free in page if is_free}:
             with database.transaction() as session:
-                session.run(_DELETE_KEYS, keys=json_list(names), ids=json_list(ids))
+                # An open transaction may be taking a key, and adds would queue up behind our wait.
+                locked = key_rows.lock_available(session, {key for key, _ in free})
+                key_rows.drop(session, (r for r in locked if (r.unique_key, r.task_id) in free))
         if len(page) < _CHUNK:
             return
         cursor = page[-1][0]

@@ -26,7 +26,9 @@ _HAND_BACK_CLEANUP = (
     .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
 _OPEN_STARTS = select(q.id, q.claim).where(IDS, HELD_BY_PROCESSOR)
-_STOPPING = EXISTING.where(unindexed(flag(q.stopping) & q.holder.is_(None)))
+_NOT_TO_START = EXISTING.where(
+    unindexed((flag(q.stopping) | q.replaced_by.is_not(None)) & q.holder.is_(None))
+)
 _META = select(q.meta_data).where(IDS).with_for_update(key_share=True)
 
 
@@ -152,7 +154,7 @@ def _complete(
 def _hand_back(
     transaction: Transaction, processor_id: int, rows: Sequence[TaskRow]
 ) -> list[StatusChange]:
-    """Put claimed tasks back as they were. One that was cancelled meanwhile ends here."""
+    """Put claimed tasks back as they were. One that was cancelled or replaced ends here."""
     session = transaction.session
     cleanups = [row.id for row in rows if row.phase == CLEANUP]
     if cleanups:
@@ -161,9 +163,12 @@ def _hand_back(
     if not rows:
         return []
     transitions.hand_back(transaction, processor_id, rows)
-    stopping = session.values(_STOPPING, ids=json_list(row.id for row in rows))
-    tasks = lifecycle.load(transaction, stopping) if stopping else []
-    return lifecycle.finalize(transaction, tasks, "Cancelled", execution.cancelled())
+    ids = session.values(_NOT_TO_START, ids=json_list(row.id for row in rows))
+    tasks = lifecycle.load(transaction, ids) if ids else []
+    stopping = [task for task in tasks if task.stopping]
+    changes = lifecycle.finalize(transaction, stopping, "Cancelled", execution.cancelled())
+    replaced = [task for task in tasks if task.is_replaced and not task.stopping]
+    return changes + lifecycle.cancel_replaced(transaction, replaced)
 
 
 def _already_stored(transaction: Transaction, row: TaskRow, outcome: Outcome) -> list[StatusChange]:

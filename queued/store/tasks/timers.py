@@ -12,7 +12,7 @@ from queued.store.expressions import in_list, json_list, to_epoch, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q
-from queued.store.tasks import checkpoints, lifecycle, transitions, trees
+from queued.store.tasks import checkpoints, debouncing, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 _PROMOTE_CHUNK = 5000
@@ -21,14 +21,14 @@ _EXPIRE_CHUNK = 500
 HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
 # It leaves out the tasks that the database refuses to change.
 _NOT_SKIPPED = unindexed(not_(in_list(q.id, "skipped")))
+_CANDIDATES = select(q.id, debouncing.IS_WAITING_FOR_ADDS)
 _DUE = (
-    select(q.id)
-    .where(q.run_at.is_not(None), q.run_at <= NOW)
+    _CANDIDATES.where(q.run_at.is_not(None), q.run_at <= NOW)
     .order_by(q.run_at, q.id)
     .limit(_PROMOTE_CHUNK)
 )
 _OVERDUE = (
-    select(q.id).where(HAS_DEADLINE, q.deadline <= NOW).order_by(q.deadline).limit(_EXPIRE_CHUNK)
+    _CANDIDATES.where(HAS_DEADLINE, q.deadline <= NOW).order_by(q.deadline).limit(_EXPIRE_CHUNK)
 )
 _STILL_OVERDUE = select(q.id).where(IDS, unindexed(HAS_DEADLINE & (q.deadline <= NOW)))
 
@@ -93,14 +93,26 @@ def due(
     transaction: Transaction, until: float, *, skip_locked: bool, skipped: Set[int]
 ) -> list[int]:
     """Return the ids of the first tasks that are due by `until`."""
-    query = _narrowed(_DUE, skip_locked, bool(skipped))
-    return transaction.session.values(query, now=until, skipped=json_list(skipped))
+    return _first(transaction.session, _DUE, until, skip_locked, skipped)
 
 
 def overdue(transaction: Transaction, *, skip_locked: bool, skipped: Set[int]) -> list[int]:
     """Return the ids of the first waiting tasks whose deadline has passed."""
-    query = _narrowed(_OVERDUE, skip_locked, bool(skipped))
-    return transaction.session.values(query, now=transaction.now, skipped=json_list(skipped))
+    return _first(transaction.session, _OVERDUE, transaction.now, skip_locked, skipped)
+
+
+def _first(
+    session: Session, query: Select[Any], now: float, skip_locked: bool, skipped: Set[int]
+) -> list[int]:
+    """Run a query for tasks whose time has come, without those that are still being debounced."""
+    while True:
+        narrowed = _narrowed(query, skip_locked, bool(skipped))
+        rows = session.rows(narrowed, now=now, skipped=json_list(skipped))
+        debounced = [task_id for task_id, is_debounced in rows if is_debounced]
+        passed = debouncing.still_being_added(session, debounced)
+        if not passed:
+            return [task_id for task_id, _ in rows]
+        skipped = skipped | passed
 
 
 def expire(transaction: Transaction, ids: Sequence[int]) -> list[StatusChange]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import select as polling
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -44,6 +44,8 @@ _USUAL_PACKET = 16 * 1024 * 1024
 # Room for the SQL around a task's values.
 _STATEMENT_SLACK = 1024
 _SCHEMA_LOCK_SECONDS = 120
+# The server cannot see a deadlock between a named lock and rows, so that wait must end by itself.
+_INSERT_LOCK_SECONDS = 10
 # The server tries the branches of a CASE one after another.
 _CASE_BRANCHES = 250
 # An upsert reports this as its id if the key was taken. Its row count could mean either.
@@ -66,6 +68,7 @@ class MySQL(Backend):
         self.compiler = compiler_for(schema)
         # What the latest connection has told of the server.
         self.max_allowed_packet = _USUAL_PACKET
+        self.has_snapshot_isolation: bool | None = None
         self._knows_server = False
 
     def connect(self, url: URL | None = None, **defaults: Any) -> OwnConnection:
@@ -143,6 +146,21 @@ class MySQL(Backend):
             except self.driver_error as error:
                 if errors.code_of(error) not in (errors.NO_SUCH_CONNECTION, errors.NOT_OWNER):
                     raise
+
+    @contextlib.contextmanager
+    def inserting_once(self, session: Session, name: str) -> Iterator[None]:
+        # Two that wait for a row deadlock if its insert is rolled back, so only one may wait.
+        # A transaction of ours is simply repeated.
+        if not session.is_callers:
+            yield
+            return
+        lock = literal(lock_name(f"{name} in {self.schema or self.url.database}"))
+        session.script(f"DO GET_LOCK({lock}, {_INSERT_LOCK_SECONDS})")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(Exception):  # A lost connection has lost the lock too.
+                session.script(f"DO RELEASE_LOCK({lock})")
 
     def caller_cursor(self, connection: Any) -> Any:
         return drivers.plain_cursor(connection)
@@ -222,10 +240,20 @@ class MySQL(Backend):
     def add_task(self, session: Session, task: NewTask, channel: str | None) -> int:
         return self._insert(_as_mysql(session), insert_task(tuple(task)), task)[0]
 
-    def add_taking_key(self, session: Session, task: NewTask) -> int:
+    def add_debounced(self, session: Session, task: NewTask) -> int:
         task_id = int(session.cursor(insert_task(tuple(task)), **task).lastrowid)
-        unique_keys.give(_as_mysql(session), task["unique_key"], task_id, None)
+        unique_keys.mark_checked(_as_mysql(session), [task_id])
         return task_id
+
+    def lock_free_keys(self, session: Session, keys: Sequence[tuple[str, str]]) -> None:
+        unique_keys.lock_free(_as_mysql(session), keys)
+
+    def lock_task_if_free(
+        self, session: Session, chosen: Select[Any], query: Select[Any], /, **parameters: Any
+    ) -> int | None:
+        if _as_mysql(session).outside is None:
+            return super().lock_task_if_free(session, chosen, query, **parameters)
+        return unique_keys.lock_task_if_free(_as_mysql(session), chosen, query, parameters)
 
     def insert_tasks(
         self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
@@ -320,7 +348,7 @@ class MySQL(Backend):
         if key is None:
             return insert_row(), True
         self.check_sizes([dict(parameters)])
-        arguments = session, key, parameters.get("unique_for"), insert_row
+        arguments = session, (key, parameters["model"]), parameters.get("unique_for"), insert_row
         if session.connection is None or session.connection.in_transaction:
             return unique_keys.insert_once(*arguments)
         self.begin(session, TransactionOptions())

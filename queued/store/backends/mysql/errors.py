@@ -4,13 +4,14 @@ from queued.model.errors import Conflict, DatabaseError, Refused, SerializationF
 
 DUPLICATE_COLUMN, DUPLICATE_INDEX = 1060, 1061
 NO_SUCH_CONNECTION, NOT_OWNER = 1094, 1095
+DEADLOCK = 1213
 NO_PRIVILEGE = 1227
 NO_SUCH_SAVEPOINT = 1305
 # What NOWAIT raises on MariaDB, and on MySQL.
 LOCKED = (1205, 3572)
 
 # A deadlock, and a row that has changed since MariaDB's snapshot. Both undo the transaction.
-_SERIALIZATION_FAILURES = (1213, 1020)
+_SERIALIZATION_FAILURES = (DEADLOCK, 1020)
 _CLIENT_ERRORS = range(2000, 3000)
 _READ_ONLY = "it is a read-only standby, so point database_url at the primary"
 _DISK_FULL = "free some disk space"

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 # Rows or queries are joined into statements of about this size.
 _STATEMENT_BYTES = 512 * 1024
 _VALUES = " VALUES "
+_ON_ROWS = ("SELECT", "(SELECT", "WITH", "INSERT", "UPDATE", "DELETE")
+# With that option, MariaDB rolls an application's whole transaction back if we lock a row that has
+# changed since its snapshot. Our statements are written for the latest rows.
+_ON_LATEST_ROWS = "SET STATEMENT innodb_snapshot_isolation = OFF FOR "
 
 
 class MySQLSession(Session):
@@ -141,5 +145,15 @@ class MySQLSession(Session):
         return template % Literals(parameters, self.backend.schema)
 
     def _checked_send(self, sql: str) -> Any:
+        is_shared = self.connection is None or self.connection.is_shared
+        if is_shared and sql.startswith(_ON_ROWS) and self._has_snapshot_isolation():
+            sql = _ON_LATEST_ROWS + sql
         self.backend.check_statement_size(len(sql))
         return self._send(sql)
+
+    def _has_snapshot_isolation(self) -> bool:
+        """Tell whether the server has that option, which any connection can turn on."""
+        if self.backend.has_snapshot_isolation is None:
+            found = self._send("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'").fetchall()
+            self.backend.has_snapshot_isolation = bool(found)
+        return self.backend.has_snapshot_isolation

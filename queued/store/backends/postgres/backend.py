@@ -195,6 +195,11 @@ class Postgres(ReturningBackend):
         lists = {name: json_list([task.get(name) for task in tasks]) for name in columns}
         return sorted(session.values(sql.insert_from_lists(columns), **lists))
 
+    def lock_free_keys(self, session: Session, keys: Sequence[tuple[str, str]]) -> None:
+        # Under a snapshot, of two batches that share a free key one fails in any case.
+        if not (session.is_callers and self.reads_snapshot(session)):
+            session.run(sql.lock_keys(self.schema), keys=json_list(keys))
+
     def read_ready(
         self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
     ) -> list[TaskRow]:

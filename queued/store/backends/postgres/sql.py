@@ -208,3 +208,10 @@ def update_from_lists(statement: Update, column: ColumnElement[Any]) -> Update:
     ids = cast(_elements("ids"), q.id.type).label("id")
     given = select(ids, _elements("own").label("own")).subquery()
     return statement.where(q.id == given.c.id).values({column: cast(given.c.own, column.type)})
+
+
+@cache
+def lock_keys(schema: str | None) -> ClauseElement:
+    """Build the call of the function that locks unique keys for a role that may only add tasks."""
+    prefix = f'"{schema}".' if schema else ""
+    return text(f"SELECT {prefix}queue_lock_keys(CAST(CAST(:keys AS text) AS json))")

@@ -1,0 +1,166 @@
+"""Defines the steps of migration 0003 that give each model its own unique keys.
+
+A key may now have several rows in `queue_keys`, and the one with the highest `task_id` names its
+holder. `tables.py` describes them.
+"""
+
+from queued.store.migrations.changes import Kind, add_column, create_index, unless_column_exists
+from queued.store.migrations.steps import Step, Target
+
+_SQLITE_FORMAT = "'%Y-%m-%d %H:%M:%f'"
+_PRIMARY_KEY = "PRIMARY KEY (unique_key, model, slot)"
+
+
+def steps(target: Target, version: str) -> list[Step]:
+    """Return the steps. Where a trigger takes keys, it changes together with the table."""
+    if target.is_mysql:
+        changed = [*_alter_on_mysql(target), *_assign_models(target)]
+    elif target.is_postgres:
+        changed = [*_alter_on_postgres(target), *_assign_models(target), *_functions(target)]
+    else:
+        changed = [*_rebuild_on_sqlite(), *_assign_models(target), *_sqlite_triggers(target)]
+    pending = ["pending_id"], "pending_id IS NOT NULL"
+    return [
+        Step(
+            version,
+            "add queue.replaced_by",
+            add_column(target, "queue", "replaced_by", Kind.INTEGER),
+        ),
+        Step(version, "give each model its own keys", changed),
+        Step(
+            version,
+            "create queue_keys_pending",
+            create_index(target, "queue_keys", "queue_keys_pending", *pending),
+        ),
+    ]
+
+
+def _assign_models(target: Target) -> list[str]:
+    """Return the statements that give each key its task's model, or all models if that is gone."""
+    keys, tasks = target.qualified("queue_keys"), target.qualified("queue")
+    model = f"coalesce((SELECT t.model FROM {tasks} AS t WHERE t.id = task_id), '')"
+    return [
+        f"UPDATE {keys} SET model = {model} WHERE model = ''",
+        f"UPDATE {keys} SET slot = task_id WHERE model = ''",
+    ]
+
+
+def _alter_on_mysql(target: Target) -> list[str]:
+    alter = (
+        f"ALTER TABLE {target.qualified('queue_keys')}"
+        " ADD COLUMN model VARCHAR(256) NOT NULL DEFAULT '',"
+        " ADD COLUMN slot BIGINT NOT NULL DEFAULT 0,"
+        " ADD COLUMN pending_id BIGINT, ADD COLUMN debounce_max DOUBLE,"
+        f" DROP PRIMARY KEY, ADD {_PRIMARY_KEY}"
+    )
+    return unless_column_exists(target, "queue_keys", "model", alter)
+
+
+def _alter_on_postgres(target: Target) -> list[str]:
+    keys = target.qualified("queue_keys")
+    return [
+        f"ALTER TABLE {keys} ADD COLUMN model TEXT COLLATE \"C\" NOT NULL DEFAULT '',"
+        " ADD COLUMN slot BIGINT NOT NULL DEFAULT 0,"
+        " ADD COLUMN pending_id BIGINT, ADD COLUMN debounce_max DOUBLE PRECISION,"
+        f" DROP CONSTRAINT queue_keys_pkey, ADD {_PRIMARY_KEY}",
+        # Unique adds read this index but never write it, so SERIALIZABLE sees no conflict in that.
+        *create_index(target, "queue_keys", "queue_keys_others", ["unique_key"], "slot <> 0"),
+    ]
+
+
+def _functions(target: Target) -> list[str]:
+    """Return the statements that define the functions that take and lock keys on PostgreSQL."""
+    keys, tasks = target.qualified("queue_keys"), target.qualified("queue")
+    home = f"(SELECT relnamespace::regnamespace FROM pg_class WHERE oid = '{tasks}'::regclass)"
+
+    def holds(row: str) -> str:
+        return (
+            f"({row}.held_until > clock_timestamp() OR EXISTS (SELECT FROM {tasks}"
+            f" WHERE id = {row}.task_id AND finished IS NULL AND NOT replayed))"
+        )
+
+    first_slot = "unique_key = NEW.unique_key AND model = NEW.model AND slot = 0"
+    # They run with their owner's rights, so no caller's table may stand in for ours.
+    path = "'pg_catalog'" if target.schema else home
+    return [
+        f"SELECT set_config('search_path', {path} || ', pg_temp', true)",
+        f"""CREATE OR REPLACE FUNCTION {target.qualified("queue_take_key")}() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    until timestamptz := clock_timestamp() + make_interval(secs => NEW.unique_for);
+    other record;
+    taken record;
+BEGIN
+    IF NEW.claim < 0 THEN RETURN NEW; END IF;
+    SELECT * INTO other FROM {keys}
+    WHERE unique_key = NEW.unique_key AND slot <> 0 AND model IN (NEW.model, '')
+    ORDER BY task_id DESC LIMIT 1;
+    IF FOUND THEN
+        IF {holds("other")} THEN RETURN NULL; END IF;
+    END IF;
+    LOOP
+        INSERT INTO {keys} (unique_key, model, task_id, held_until)
+        VALUES (NEW.unique_key, NEW.model, NEW.id, until) ON CONFLICT DO NOTHING;
+        IF FOUND THEN RETURN NEW; END IF;
+        SELECT * INTO taken FROM {keys} WHERE {first_slot};
+        IF taken.task_id > coalesce(other.task_id, 0) AND {holds("taken")} THEN RETURN NULL; END IF;
+        UPDATE {keys} SET task_id = NEW.id, held_until = until
+        WHERE {first_slot} AND task_id = taken.task_id;
+        IF FOUND THEN RETURN NEW; END IF;
+    END LOOP;
+END $$""",
+        # A producer has no right to write `queue_keys` itself.
+        f"""CREATE OR REPLACE FUNCTION {target.qualified("queue_lock_keys")}(pairs json)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    pair json;
+BEGIN
+    IF NOT has_any_column_privilege(caller, '{tasks}', 'INSERT') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied for table queue';
+    END IF;
+    FOR pair IN SELECT json_array_elements(pairs) LOOP
+        INSERT INTO {keys} (unique_key, model, task_id) VALUES (pair ->> 0, pair ->> 1, 0)
+        ON CONFLICT DO NOTHING;
+        CONTINUE WHEN FOUND;
+        PERFORM FROM {keys} AS k WHERE unique_key = pair ->> 0 AND model = pair ->> 1 AND slot = 0
+        AND {holds("k")} IS NOT TRUE FOR UPDATE;
+    END LOOP;
+END $$""",
+    ]
+
+
+def _rebuild_on_sqlite() -> list[str]:
+    # Not by renaming a table, which fails if any of the application's views is broken.
+    return [
+        "DROP TRIGGER queue_discard_twin",
+        "DROP TRIGGER queue_take_key",
+        "CREATE TABLE queue_old_keys AS SELECT * FROM queue_keys",
+        "DROP TABLE queue_keys",
+        "CREATE TABLE queue_keys (unique_key TEXT NOT NULL, task_id BIGINT NOT NULL,"
+        " held_until TEXT, model TEXT NOT NULL DEFAULT '', slot BIGINT NOT NULL DEFAULT 0,"
+        f" pending_id BIGINT, debounce_max DOUBLE, {_PRIMARY_KEY})",
+        "INSERT INTO queue_keys (unique_key, task_id, held_until) SELECT * FROM queue_old_keys",
+        "DROP TABLE queue_old_keys",
+    ]
+
+
+def _sqlite_triggers(target: Target) -> list[str]:
+    takes_key = "WHEN NEW.unique_key IS NOT NULL AND coalesce(NEW.claim, 0) >= 0"
+    until = f"strftime({_SQLITE_FORMAT}, julianday('now') + NEW.unique_for / 86400)"
+    return [
+        f"""CREATE TRIGGER queue_discard_twin BEFORE INSERT ON queue {takes_key} BEGIN
+    SELECT RAISE(IGNORE) FROM (
+        SELECT task_id, held_until FROM queue_keys
+        WHERE unique_key = NEW.unique_key AND model IN (NEW.model, '')
+        ORDER BY task_id DESC LIMIT 1
+    ) WHERE held_until > {target.now}
+    OR EXISTS (SELECT 1 FROM queue WHERE id = task_id AND finished IS NULL AND NOT replayed);
+END""",
+        f"""CREATE TRIGGER queue_take_key AFTER INSERT ON queue {takes_key} BEGIN
+    DELETE FROM queue_keys WHERE unique_key = NEW.unique_key AND model = NEW.model AND slot = 0;
+    INSERT INTO queue_keys (unique_key, model, task_id, held_until)
+    VALUES (NEW.unique_key, NEW.model, NEW.id, {until});
+END""",
+    ]
