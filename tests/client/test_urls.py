@@ -204,3 +204,16 @@ def test_it_needs_no_free_connection_in_the_engines_pool(project):
 
         assert queue.count() == 1
     engine.dispose()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "sslmode=verify-full&ssl=true",
+        "ssl=true&sslmode=verify-full",
+        "sslmode=verify-full&ssl=require",
+        "sslmode=verify-full&ssl=true&statement_cache_size=0",
+    ],
+)
+def test_the_option_ssl_does_not_weaken_sslmode(options):
+    assert keywords(f"postgresql://db/shop?{options}")["sslmode"] == "verify-full"

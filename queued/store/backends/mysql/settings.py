@@ -25,7 +25,9 @@ _HARMLESS_MODES = {
 _VARIABLES = (*_NEEDED, "sql_mode", "character_set_results")
 _READ = f"SELECT VERSION(), DATABASE(), @@max_allowed_packet, @@{', @@'.join(_VARIABLES)} LIMIT 1"
 # It has only literals, which no setting changes. So a plain add needs no look at the settings.
-_TASK_INSERT = re.compile(r"INSERT INTO (\S+\.)?queue \([^)]*\) VALUES ")
+_TASK_INSERT = re.compile(
+    r"(SET STATEMENT \w+ = \w+ FOR )?INSERT INTO (\S+\.)?queue \([^)]*\) VALUES "
+)
 
 
 class Facts(NamedTuple):

@@ -27,6 +27,8 @@ _ASYNCPG_OPTIONS = {
     "statement_cache_size": None,
     "async_fallback": None,
 }
+# libpq would let this replace a stricter sslmode before it.
+_SSL_AFTER_MODE = re.compile(r"([?&]sslmode=verify.*)&ssl=true(?=&|$)")
 _SSL_MODES = {"true": "require", "false": "disable"}
 
 
@@ -36,6 +38,7 @@ def read_url(text: str) -> URL:
     if _SQLALCHEMY_ONLY.search(rest) or ("+" in scheme and "+" in rest.partition("?")[2]):
         return make_url(text)
     rest = _OPTIONS_WITH_PLUS.sub(lambda match: match[0].replace("+", "%20"), rest)
+    rest = _SSL_AFTER_MODE.sub(r"\1", rest)
     try:
         options = {k: str(v) for k, v in conninfo_to_dict(f"postgresql://{rest}").items()}
     except (psycopg.Error, UnicodeError):
@@ -70,5 +73,10 @@ def connection_options(url: URL) -> dict[str, Any]:
         raise ConfigError("give the hosts in database_url as in db1:5432,db2:5432") from None
     for theirs, ours in _ASYNCPG_OPTIONS.items():
         if (value := options.pop(theirs, None)) is not None and ours:
-            options[ours] = _SSL_MODES.get(value.lower(), value) if theirs == "ssl" else value
+            options[ours] = _ssl_mode(value, options.get(ours, "")) if theirs == "ssl" else value
     return {**options, **as_given}
+
+
+def _ssl_mode(ssl: str, sslmode: str) -> str:
+    """Return the mode that the option `ssl` asks for, unless `sslmode` asks for a check."""
+    return sslmode if sslmode.startswith("verify") else _SSL_MODES.get(ssl.lower(), ssl)
