@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Un
 
 from queued.client.base import producer_of
 from queued.client.queue import Queue
-from queued.client.waiting import has_ended, pauses_until, result_of
+from queued.client.waiting import is_wait_over, pauses_until, result_of
 from queued.model.errors import InvalidInput
 from queued.model.new_task import ScheduleOptions, TaskOptions
 from queued.model.payload_edit import Change
@@ -257,7 +257,7 @@ class AsyncQueue:
     async def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. It holds no thread while it waits."""
         pauses = pauses_until(timeout, task_id)
-        while not await self._to_thread(has_ended, self._queue, task_id):
+        while not await self._to_thread(is_wait_over, self._queue, task_id):
             await asyncio.sleep(next(pauses))
         return result_of(await self.get(task_id))
 

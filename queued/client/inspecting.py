@@ -88,7 +88,7 @@ class Inspecting(QueueBase):
     def wait(self, task_id: int, timeout: Duration | None = None) -> Any:
         """Return the task's result, once it is Complete. Raises TaskFailed or WaitTimeout."""
         pauses = waiting.pauses_until(timeout, task_id)
-        while not waiting.has_ended(self, task_id):
+        while not waiting.is_wait_over(self, task_id):
             time.sleep(next(pauses))
         return waiting.result_of(self.get(task_id))
 

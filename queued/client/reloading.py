@@ -8,6 +8,7 @@ from queued.model.reports import Reload
 from queued.store.coordination import processors, reloads
 from queued.store.coordination.processors import ProcessorRow
 from queued.store.database import Database
+from queued.store.external.hosted_database import BorrowedDatabase
 from queued.store.session import Session
 
 _POLL_SECONDS = 0.2
@@ -23,6 +24,11 @@ class _Request(NamedTuple):
 
 def reload(database: Database, name: str | None, *, wait: float | None) -> list[Reload]:
     """Ask the live processors of that name, or all, and wait so many seconds for their answers."""
+    if wait and isinstance(database, BorrowedDatabase) and database.host.in_transaction():
+        raise QueuedError(
+            "no processor sees the request while this transaction is open; "
+            "wait for a reload after the atomic block"
+        )
     with database.session() as session:
         now = session.now()
         alive = [each for each in processors.everyone(session) if each.expires > now]

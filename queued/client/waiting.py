@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from queued.client.base import QueueBase, producer_of
-from queued.model.errors import TaskFailed, TaskNotFound, WaitTimeout
+from queued.model.errors import QueuedError, TaskFailed, TaskNotFound, WaitTimeout
 from queued.model.selection import check_id
 from queued.model.task import TaskRecord, is_final
 from queued.model.times import Duration, parse_duration
-from queued.store.queries import search
+from queued.store.external.hosted_database import BorrowedDatabase
+from queued.store.queries import search, visibility
 
 _SHORTEST = 0.005
 _LONGEST = 0.25
@@ -43,6 +44,22 @@ def has_ended(queue: QueueBase, task_id: int) -> bool:
     if state is None:
         raise TaskNotFound(task_id)
     return is_final(*state)
+
+
+def is_wait_over(queue: QueueBase, task_id: int) -> bool:
+    """Tell whether a task is final. Raise if the caller's transaction would never see it so."""
+    if has_ended(queue, task_id):
+        return True
+    database = producer_of(queue).database
+    if isinstance(database, BorrowedDatabase) and database.host.in_transaction():
+        with database.session() as session:
+            is_cut_off = visibility.is_cut_off(session, database._own_session, task_id)
+        if is_cut_off and not has_ended(queue, task_id):
+            raise QueuedError(
+                f"task {task_id} cannot be seen to end while this transaction is open; wait for it "
+                "after the atomic block or, in a test, call queued.testing.drain(queue) first"
+            )
+    return False
 
 
 def result_of(task: TaskRecord) -> Any:
