@@ -24,7 +24,7 @@ test: .venv/installed-test
 	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile --durations 20 $(ARGS)
 
 # The unit tier, the backends' contract, and the folders whose tests seldom start a processor.
-FAST := tests/unit tests/store tests/client tests/testing tests/services tests/test_config.py
+FAST := tests/unit tests/features/store tests/features/client tests/features/testing tests/features/services tests/features/setup/test_config.py
 
 test-fast: override ARGS += $(FAST)
 test-fast: test

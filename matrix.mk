@@ -18,34 +18,34 @@ matrix-every-database: .venv/mysql/bin/mysqld .venv/django6/installed
 
 # What the cells run.
 
-PYTHON_CORE := tests/unit tests/services tests/processor/test_leftovers.py \
-	tests/processor/test_order.py tests/shared/test_running.py tests/shared/test_stopping.py
-DEPENDENCY_CORE := tests/unit tests/test_config.py tests/store/test_backend_contract.py \
-	tests/store/test_creation.py tests/client/test_async.py tests/services/test_round_trip.py \
-	tests/processor/test_order.py::test_the_highest_priority_runs_first_then_the_lowest_id \
-	tests/web/test_overview.py
-DATABASE_CORE := tests/store/test_backend_contract.py tests/store/test_creation.py \
-	tests/processor/test_order.py \
+PYTHON_CORE := tests/unit tests/features/services tests/features/processor/test_leftovers.py \
+	tests/features/processor/test_order.py tests/features/shared/test_running.py tests/features/shared/test_stopping.py
+DEPENDENCY_CORE := tests/unit tests/features/setup/test_config.py tests/features/store/test_backend_contract.py \
+	tests/features/store/test_creation.py tests/features/client/test_async.py tests/features/services/test_round_trip.py \
+	tests/features/processor/test_order.py::test_the_highest_priority_runs_first_then_the_lowest_id \
+	tests/features/web/test_overview.py
+DATABASE_CORE := tests/features/store/test_backend_contract.py tests/features/store/test_creation.py \
+	tests/features/processor/test_order.py \
 	tests/faults/test_takeover.py::test_another_processor_takes_over_once_the_lease_has_run_out \
 	tests/faults/test_takeover.py::test_a_processor_frozen_inside_its_transaction_does_not_block_the_takeover \
 	tests/faults/test_refusals.py::test_each_kind_of_refusal_fails_only_its_task \
 	tests/faults/test_refusals.py::test_the_others_in_a_commit_are_stored_once \
 	tests/faults/test_refusals.py::test_a_payload_that_cannot_be_read_fails_its_task \
-	tests/upgrade/test_migration.py::test_upgraded_tables_equal_fresh_ones \
-	tests/upgrade/test_migration.py::test_racing_upgrades_all_succeed \
-	tests/shared/test_running.py::test_a_category_that_mixes_kinds_runs_one_task_at_a_time_in_order \
-	tests/shared/test_running.py::test_a_tree_runs_with_its_hooks \
-	tests/checkpoints/test_running.py::test_a_process_survives_a_failure_a_wait_and_a_sleep \
-	tests/checkpoints/test_running.py::test_many_signals_race_with_their_waits_and_timeouts \
-	tests/limits/test_across_hosts.py::test_running_is_filled_and_never_exceeded \
-	tests/limits/test_across_hosts.py::test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted
+	tests/features/upgrade/test_migration.py::test_upgraded_tables_equal_fresh_ones \
+	tests/features/upgrade/test_migration.py::test_racing_upgrades_all_succeed \
+	tests/features/shared/test_running.py::test_a_category_that_mixes_kinds_runs_one_task_at_a_time_in_order \
+	tests/features/shared/test_running.py::test_a_tree_runs_with_its_hooks \
+	tests/features/checkpoints/test_running.py::test_a_process_survives_a_failure_a_wait_and_a_sleep \
+	tests/features/checkpoints/test_running.py::test_many_signals_race_with_their_waits_and_timeouts \
+	tests/features/limits/test_across_hosts.py::test_running_is_filled_and_never_exceeded \
+	tests/features/limits/test_across_hosts.py::test_a_family_shares_a_rate_and_its_idle_allowance_is_deleted
 
 $(PYTHON_CELLS): TESTS = --database=sqlite $(PYTHON_CORE)
 $(DEPENDENCY_CELLS): TESTS = --every-database -k 'not mysql8' $(DEPENDENCY_CORE)
 $(POSTGRES_CELLS): TESTS = --database=postgresql $(DATABASE_CORE)
 $(MYSQL_CELLS): TESTS = --database=mysql8 $(DATABASE_CORE)
-matrix-rabbitmq4: TESTS = tests/rabbitmq/test_consuming.py tests/rabbitmq/test_refusals.py \
-	tests/rabbitmq/test_sending.py
+matrix-rabbitmq4: TESTS = tests/features/rabbitmq/test_consuming.py tests/features/rabbitmq/test_refusals.py \
+	tests/features/rabbitmq/test_sending.py
 
 # A cell's first prerequisite is in the folder that has its Python or its server.
 

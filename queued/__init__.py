@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from queued import testing
     from queued.client.async_queue import AsyncQueue
     from queued.client.queue import Queue
-    from queued.model.errors import (
+    from queued.domain.task import Status, TaskRecord, Trial
+    from queued.errors import (
         CheckpointError,
         ConfigError,
         DatabaseError,
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
         TaskNotFound,
         WaitTimeout,
     )
-    from queued.model.task import Status, TaskRecord, Trial
     from queued.processor.inline import Processor
     from queued.services.registry import service
     from queued.services.task import Task, current_task
@@ -56,10 +56,10 @@ _HOMES = {
     "AsyncQueue": "client.async_queue",
     "Processor": "processor.inline",
     "Queue": "client.queue",
-    "Status": "model.task",
+    "Status": "domain.task",
     "Task": "services.task",
-    "TaskRecord": "model.task",
-    "Trial": "model.task",
+    "TaskRecord": "domain.task",
+    "Trial": "domain.task",
     "current_task": "services.task",
     "include_name": "store.tables",
     "service": "services.registry",
@@ -72,4 +72,4 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'queued' has no attribute {name!r}")
         if name == "testing":
             return import_module("queued.testing")
-        return getattr(import_module(f"queued.{_HOMES.get(name, 'model.errors')}"), name)
+        return getattr(import_module(f"queued.{_HOMES.get(name, 'errors')}"), name)

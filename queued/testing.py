@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from queued.model.batch import ProgressUpdate, TaskUpdate
-from queued.model.checkpoints import CHECKPOINT, SIGNAL, Record, Verdict
-from queued.model.errors import InvalidInput, QueuedError, Snooze, Stopped, Suspended, suggest
-from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
-from queued.model.new_task import NewTask
-from queued.model.printed import Printed
-from queued.model.requests import (
+from queued.domain.batch import ProgressUpdate, TaskUpdate
+from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Verdict
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
+from queued.domain.new_task import NewTask
+from queued.domain.printed import Printed
+from queued.domain.requests import (
     CountChildren,
     ReadCheckpoints,
     ReadChildren,
@@ -25,9 +24,10 @@ from queued.model.requests import (
     SaveCheckpoint,
     Wait,
 )
-from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
-from queued.model.times import from_epoch, parse_instant
-from queued.model.values import dump_json, dump_object, load_json, load_object
+from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
+from queued.errors import InvalidInput, QueuedError, Snooze, Stopped, Suspended, suggest
+from queued.parsing.times import from_epoch, parse_instant
+from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext
 from queued.services.registry import declared_for
 from queued.services.runner import Runner

@@ -112,7 +112,7 @@ def pytest_xdist_make_scheduler(config, log):
         """A file's tests share fixtures, and all of RabbitMQ's share a broker."""
 
         def _split_scope(self, nodeid):
-            folder = "tests/rabbitmq/"
+            folder = "tests/features/rabbitmq/"
             return folder if nodeid.startswith(folder) else super()._split_scope(nodeid)
 
     return OneBroker(config, log)

@@ -9,15 +9,15 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.options import DURATION, Parsed
 from queued.cli.output import remark, say, say_json
+from queued.errors import ConfigError, InvalidInput, TaskFailed, suggest
 from queued.formatting import counted
-from queued.model.errors import ConfigError, InvalidInput, TaskFailed, suggest
 
 _FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
 _LONG_WAITS = ("no_processor", "paused", "held", "window")
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    from queued.model.values import USER_INPUT, NotJson, load_object
+    from queued.payloads.values import USER_INPUT, NotJson, load_object
 
     try:
         return load_object(text, "it", USER_INPUT)
@@ -140,7 +140,7 @@ def add(
       queue add shop.notify --file customers.csv --delay 10m
     """
     from queued.cli.instants import read_instant
-    from queued.model.new_task import new_task
+    from queued.domain.new_task import new_task
 
     reading = {name: task.pop(name) for name in _FILE_OPTIONS}
     _refuse_combinations(task, reading, file=file, wait=wait, at=at)

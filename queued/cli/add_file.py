@@ -11,8 +11,8 @@ import click
 from queued.cli.app import App
 from queued.cli.files import BadLine, Layout, Source, read_payloads
 from queued.cli.output import say_json_line
-from queued.model.errors import InvalidInput, QueuedError
-from queued.model.values import dump_object
+from queued.errors import InvalidInput, QueuedError
+from queued.payloads.values import dump_object
 
 
 def add_file(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from queued.cli.app import App
 from queued.cli.output import duration
+from queued.domain.rules import Rules
+from queued.errors import QueuedError, suggest
 from queued.formatting import counted, some
-from queued.model.errors import QueuedError, suggest
-from queued.model.rules import Rules
 from queued.store import schema, shared_rules
 from queued.store.tables import CURRENT_VERSION
 

@@ -10,12 +10,12 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import command_line, fields_of, remark, say, say_json
+from queued.errors import InvalidInput, QueuedError
 from queued.formatting import counted, some, utc
-from queued.model.errors import InvalidInput, QueuedError
 
 if TYPE_CHECKING:
     from queued.cli.options import Command
-    from queued.model.reports import Changes
+    from queued.reports.types import Changes
 
 _PAST_TENSE = {"retry": "Retried", "cancel": "Cancelled"}
 # The command does not fail for a task that already has this status.
@@ -126,7 +126,7 @@ def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
 
 
 def _json_value(text: str) -> object:
-    from queued.model.values import USER_INPUT, load_json
+    from queued.payloads.values import USER_INPUT, load_json
 
     try:
         return load_json(text, "it", USER_INPUT)
@@ -195,7 +195,7 @@ def resume(app: App, category: str, as_json: bool) -> None:
     Example:
       queue resume 'order:*'
     """
-    from queued.model.patterns import covers
+    from queued.parsing.patterns import covers
 
     lifted = app.queue.resume(category)
     paused = app.queue.paused()
@@ -235,7 +235,7 @@ def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
     """
     from datetime import UTC, datetime
 
-    from queued.model.times import parse_past
+    from queued.parsing.times import parse_past
 
     before = parse_past(older_than, datetime.now(UTC))
     count = app.queue.cleanup(older_than, dry_run=dry_run)

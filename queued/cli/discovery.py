@@ -9,10 +9,10 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 if TYPE_CHECKING:
-    from queued.model.sources import Sources
+    from queued.domain.sources import Sources
 
 
 class KnownService(NamedTuple):

@@ -9,13 +9,13 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import fields_of, remark, say, say_json
+from queued.errors import InvalidInput
 from queued.formatting import counted, first_line, some
-from queued.model.errors import InvalidInput
-from queued.model.exact_numbers import dumps
-from queued.model.payload_edit import KeyEdits, parse_key, parse_rename, parse_setting
+from queued.payloads.edit import KeyEdits, parse_key, parse_rename, parse_setting
+from queued.payloads.exact_numbers import dumps
 
 if TYPE_CHECKING:
-    from queued.model.reports import Edits
+    from queued.reports.types import Edits
 
 
 @click.command()

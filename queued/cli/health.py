@@ -7,11 +7,11 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import duration, say, say_json
+from queued.errors import DatabaseError
 from queued.formatting import counted
-from queued.model.errors import DatabaseError
 
 if TYPE_CHECKING:
-    from queued.model.reports import ProcessorStatus
+    from queued.reports.types import ProcessorStatus
 
 
 @click.command()
@@ -64,7 +64,7 @@ def health(
 
 
 def _live_processors(app: App, category: str | None, name: str | None) -> list["ProcessorStatus"]:
-    from queued.model.patterns import covers
+    from queued.parsing.patterns import covers
 
     def serves(pattern: str) -> bool:
         return category is None or covers(pattern, category) or covers(category, pattern)

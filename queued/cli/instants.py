@@ -3,8 +3,8 @@
 from datetime import UTC, datetime, timedelta, timezone
 
 from queued.cli.output import remark
+from queued.errors import InvalidInput
 from queued.formatting import utc
-from queued.model.errors import InvalidInput
 
 # No real zone is at this offset, so it marks a time that was given without one.
 _UNSTATED = timezone(timedelta(seconds=1))
@@ -12,7 +12,7 @@ _DURATION_OPTIONS = {"--at": "--delay", "--deadline": "--timeout, which limits e
 
 
 def read_instant(option: str, text: str | None, zone: str | None) -> datetime | None:
-    from queued.model.times import parse_instant
+    from queued.parsing.times import parse_instant
 
     if text is None:
         return None
@@ -32,7 +32,7 @@ def read_instant(option: str, text: str | None, zone: str | None) -> datetime | 
 
 
 def _is_duration(text: str) -> bool:
-    from queued.model.times import parse_duration
+    from queued.parsing.times import parse_duration
 
     try:
         parse_duration(text)

@@ -8,7 +8,7 @@ import click
 
 from queued.cli.app import App
 from queued.cli.output import say
-from queued.model.errors import InvalidInput, QueuedError
+from queued.errors import InvalidInput, QueuedError
 
 if TYPE_CHECKING:
     from pathlib import Path

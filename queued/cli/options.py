@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from queued.cli.app import App
-from queued.model.errors import InvalidInput, QueuedError
+from queued.errors import InvalidInput, QueuedError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -31,7 +31,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 def _duration(text: str) -> float:
-    from queued.model.times import parse_duration
+    from queued.parsing.times import parse_duration
 
     return parse_duration(text)
 
@@ -39,7 +39,7 @@ def _duration(text: str) -> float:
 def _past(text: str) -> Any:
     from datetime import UTC, datetime
 
-    from queued.model.times import parse_past
+    from queued.parsing.times import parse_past
 
     # Only checked here: an age is counted from the database's clock.
     parse_past(text, datetime.now(UTC))
@@ -47,13 +47,13 @@ def _past(text: str) -> Any:
 
 
 def _statuses(text: str) -> list[str]:
-    from queued.model.task import Status
+    from queued.domain.task import Status
 
     return [Status.parse(name).value for name in text.split(",")]
 
 
 def _payload_condition(text: str) -> str:
-    from queued.model.payload_filter import parse_condition
+    from queued.payloads.filter import parse_condition
 
     parse_condition(text)
     return text

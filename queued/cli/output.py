@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from queued.formatting import printable
-from queued.model.exact_numbers import dumps
+from queued.payloads.exact_numbers import dumps
 
 
 def say(text: str = "") -> None:

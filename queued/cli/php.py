@@ -9,8 +9,8 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
+from queued.errors import InvalidInput
 from queued.formatting import counted
-from queued.model.errors import InvalidInput
 
 if TYPE_CHECKING:
     from queued.store.importing.copying import ImportReport

@@ -72,7 +72,7 @@ def processor(
       queue processor --action=run-queues
       queue processor --category 'order:*' --stop-when-empty --quiet
     """
-    from queued.processor.release import Release
+    from queued.processor.deploy.release import Release
     from queued.processor.settings import Options, checked_categories, checked_name
     from queued.processor.start import run_processor
 

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from queued.cli.app import App
+from queued.errors import ConfigError, InvalidInput, QueuedError, SchemaError, suggest
 from queued.formatting import printable
-from queued.model.errors import ConfigError, InvalidInput, QueuedError, SchemaError, suggest
 
 FAILED = 1
 WRONG_USAGE = 2

@@ -14,7 +14,7 @@ from queued.formatting import counted, relative
 
 if TYPE_CHECKING:
     from queued.cli.tables import Cell
-    from queued.model.reports import ScheduleStatus
+    from queued.reports.types import ScheduleStatus
 
 _STORED_IN_TABLE = 100
 _TICK = "{:%a %Y-%m-%d %H:%M:%S %Z}"

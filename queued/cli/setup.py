@@ -6,7 +6,7 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
 from queued.cli.php import import_
-from queued.model.errors import DatabaseError
+from queued.errors import DatabaseError
 
 
 @click.command()

@@ -11,12 +11,12 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import fields_of, say, say_json, say_json_line
-from queued.model.errors import DatabaseError
+from queued.errors import DatabaseError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from queued.model.reports import QueueStatus
+    from queued.reports.types import QueueStatus
 
 
 @click.command()

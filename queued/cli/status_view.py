@@ -6,9 +6,9 @@ from rich.console import RenderableType
 
 from queued.cli.output import duration
 from queued.cli.tables import STATUS_STYLES, Cell, Column, table, text
+from queued.errors import DatabaseError
 from queued.formatting import counted, relative, some, utc
-from queued.model.errors import DatabaseError
-from queued.model.reports import CategoryStatus, ProcessorStatus, QueueStatus
+from queued.reports.types import CategoryStatus, ProcessorStatus, QueueStatus
 
 
 def describe(status: QueueStatus) -> list[RenderableType]:

@@ -8,11 +8,11 @@ from rich.text import Text
 from rich.tree import Tree
 
 from queued.cli.tables import Column, status_text, table, text
+from queued.domain.task import TaskRecord, Trial
 from queued.formatting import counted, first_line, relative, utc
-from queued.model.exact_numbers import dumps
-from queued.model.reports import Checkpoint, OldPayload, Progress, TaskDetails, TreeNode
-from queued.model.task import TaskRecord, Trial
-from queued.timeline import outcome, took
+from queued.payloads.exact_numbers import dumps
+from queued.reports.timeline import outcome, took
+from queued.reports.types import Checkpoint, OldPayload, Progress, TaskDetails, TreeNode
 
 _ONE_LINE = 60
 _LONGEST_VALUE = 10_000

@@ -10,13 +10,13 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import command_line, fields_of, remark, say, say_json
 from queued.formatting import first_line, relative
-from queued.model.exact_numbers import dumps
+from queued.payloads.exact_numbers import dumps
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from queued.cli.options import Command
-    from queued.model.task import TaskRecord
+    from queued.domain.task import TaskRecord
 
 
 def _limit(what: str) -> Callable[[Command], Command]:
@@ -44,7 +44,7 @@ def list_tasks(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
       queue list --status error --category 'order:*' --since 2h
     """
     from queued.client.base import producer_of
-    from queued.model.selection import Selection
+    from queued.domain.selection import Selection
     from queued.store.queries import scanning, search
 
     wanted = Selection.of(**filters)

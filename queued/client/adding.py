@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from queued.client.base import QueueBase
-from queued.model.message import new_message
-from queued.model.new_task import ScheduleOptions, TaskOptions, new_task
-from queued.model.service_types import (
+from queued.domain.message import new_message
+from queued.domain.new_task import ScheduleOptions, TaskOptions, new_task
+from queued.domain.service_types import (
     ClassTaking,
     FunctionTaking,
     Given,
@@ -16,7 +16,7 @@ from queued.model.service_types import (
     TakesAnything,
     TakesNothing,
 )
-from queued.model.values import check_name, dump_json
+from queued.payloads.values import check_name, dump_json
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo

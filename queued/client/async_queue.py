@@ -11,12 +11,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Un
 from queued.client.base import producer_of
 from queued.client.queue import Queue
 from queued.client.waiting import is_wait_over, pauses_until, result_of
-from queued.model.errors import InvalidInput
-from queued.model.new_task import ScheduleOptions, TaskOptions
-from queued.model.payload_edit import Change
-from queued.model.reports import Changes, Edits
-from queued.model.selection import Filters
-from queued.model.service_types import (
+from queued.domain.new_task import ScheduleOptions, TaskOptions
+from queued.domain.selection import Filters
+from queued.domain.service_types import (
     ClassTaking,
     FunctionTaking,
     Given,
@@ -24,7 +21,10 @@ from queued.model.service_types import (
     TakesAnything,
     TakesNothing,
 )
-from queued.model.times import Duration
+from queued.errors import InvalidInput
+from queued.parsing.times import Duration
+from queued.payloads.edit import Change
+from queued.reports.types import Changes, Edits
 
 if TYPE_CHECKING:
     import builtins

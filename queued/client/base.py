@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from queued.client.producer import Producer
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
 from queued.store import shared_rules
 from queued.store.database import Database
 from queued.store.session import Session

@@ -11,14 +11,14 @@ from typing import Any, Unpack
 
 from queued.client import reloading
 from queued.client.base import QueueBase, rules_of
+from queued.domain.selection import Filters, Selection
+from queued.errors import InvalidInput, Refused
 from queued.formatting import counted, printable
-from queued.model.errors import InvalidInput, Refused
-from queued.model.payload_edit import Change, rewritten
-from queued.model.reports import Changes, Edits, Reload
-from queued.model.selection import Filters, Selection
-from queued.model.times import Duration, Moment, parse_duration, parse_past
-from queued.model.values import check_name
-from queued.store.coordination import blocking, hints
+from queued.parsing.times import Duration, Moment, parse_duration, parse_past
+from queued.payloads.edit import Change, rewritten
+from queued.payloads.values import check_name
+from queued.reports.types import Changes, Edits, Reload
+from queued.store.categories import blocking, hints
 from queued.store.queries import finished
 from queued.store.session import Session
 from queued.store.tasks import bulk, editing, pruning

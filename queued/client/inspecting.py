@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from queued.client import waiting
 from queued.client.base import QueueBase, rules_of
-from queued.model.errors import InvalidInput, TaskNotFound
-from queued.model.overview import Grouping
-from queued.model.reports import (
+from queued.domain.selection import Filters, Selection, check_id
+from queued.domain.task import TaskRecord, Trial
+from queued.errors import InvalidInput, TaskNotFound
+from queued.parsing.times import Duration
+from queued.payloads.values import check_integer, check_pattern
+from queued.reports.overview import Grouping
+from queued.reports.types import (
     Activity,
     ErrorGroup,
     ProcessorStatus,
@@ -21,12 +25,8 @@ from queued.model.reports import (
     ServiceTimings,
     TaskDetails,
 )
-from queued.model.selection import Filters, Selection, check_id
-from queued.model.task import TaskRecord, Trial
-from queued.model.times import Duration
-from queued.model.values import check_integer, check_pattern
 from queued.store import activity, timings
-from queued.store.coordination import blocking
+from queued.store.categories import blocking
 from queued.store.queries import details, scanning, search, status
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from queued.model.errors import QueuedError
+from queued.errors import QueuedError
 from queued.store.database import Database
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from queued.client.notifier import ClientNotifier
-from queued.model.errors import InvalidInput, SerializationFailure
-from queued.model.message import Message
-from queued.model.new_task import NewTask, new_task
-from queued.model.trace_headers import TraceHeaders, with_headers
-from queued.model.values import dump_json
+from queued.domain.message import Message
+from queued.domain.new_task import NewTask, new_task
+from queued.domain.trace_headers import TraceHeaders, with_headers
+from queued.errors import InvalidInput, SerializationFailure
+from queued.payloads.values import dump_json
 from queued.store import outbox, schema, signals
 from queued.store.database import Database
 from queued.store.external import caller_transaction

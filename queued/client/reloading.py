@@ -3,12 +3,12 @@
 import time
 from typing import NamedTuple
 
-from queued.model.errors import QueuedError, suggest
-from queued.model.reports import Reload
-from queued.store.coordination import processors, reloads
-from queued.store.coordination.processors import ProcessorRow
+from queued.errors import QueuedError, suggest
+from queued.reports.types import Reload
 from queued.store.database import Database
 from queued.store.external.hosted_database import BorrowedDatabase
+from queued.store.processors import leases, reloads
+from queued.store.processors.leases import ProcessorRow
 from queued.store.session import Session
 
 _POLL_SECONDS = 0.2
@@ -31,7 +31,7 @@ def reload(database: Database, name: str | None, *, wait: float | None) -> list[
         )
     with database.session() as session:
         now = session.now()
-        alive = [each for each in processors.everyone(session) if each.expires > now]
+        alive = [each for each in leases.everyone(session) if each.expires > now]
     if not alive:
         raise QueuedError("no processor is running; start `queue processor`")
     if not (chosen := [each for each in alive if name in (None, each.name)]):
@@ -60,7 +60,7 @@ def _ask_again_if_new(database: Database, request: _Request) -> _Request:
     """Repeat a request if its process has registered again, as it does after a takeover."""
     old = request.processor
     with database.session() as session:
-        registered = processors.everyone(session)
+        registered = leases.everyone(session)
     for each in registered:
         if each.id > old.id and (each.name, each.host, each.pid) == (old.name, old.host, old.pid):
             return _ask(database, each)
@@ -69,7 +69,7 @@ def _ask_again_if_new(database: Database, request: _Request) -> _Request:
 
 def _progress(session: Session, request: _Request) -> Reload:
     processor = request.processor
-    current = next((each for each in processors.everyone(session) if each.id == processor.id), None)
+    current = next((each for each in leases.everyone(session) if each.id == processor.id), None)
     answer = reloads.latest_answer(session, processor.id)
     is_seen = answer.number >= request.number
     if is_seen and answer.state != "loading":

@@ -7,13 +7,13 @@ from zoneinfo import ZoneInfo
 from queued.client.producer import Producer
 from queued.config.fields import check_cron, parse_zone
 from queued.config.settings import ScheduleSettings
-from queued.model.cron import standard_cron
-from queued.model.errors import InvalidInput
-from queued.model.new_task import new_task
-from queued.model.reports import ScheduleStatus
-from queued.model.schedule import NewSchedule
-from queued.model.values import check_integer, check_name
-from queued.store.coordination import schedules, stored_schedules
+from queued.domain.new_task import new_task
+from queued.domain.schedule import NewSchedule
+from queued.errors import InvalidInput
+from queued.parsing.cron import standard_cron
+from queued.payloads.values import check_integer, check_name
+from queued.reports.types import ScheduleStatus
+from queued.store import schedules, stored_schedules
 from queued.store.queries import schedule_list
 from queued.store.session import Session
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from queued.client.base import QueueBase, producer_of
-from queued.model.errors import QueuedError, TaskFailed, TaskNotFound, WaitTimeout
-from queued.model.selection import check_id
-from queued.model.task import TaskRecord, is_final
-from queued.model.times import Duration, parse_duration
+from queued.domain.selection import check_id
+from queued.domain.task import TaskRecord, is_final
+from queued.errors import QueuedError, TaskFailed, TaskNotFound, WaitTimeout
+from queued.parsing.times import Duration, parse_duration
 from queued.store.external.hosted_database import BorrowedDatabase
 from queued.store.queries import search, visibility
 

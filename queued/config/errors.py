@@ -16,7 +16,7 @@ from queued.config.settings import (
     ServiceSettings,
     TaskSettings,
 )
-from queued.model.errors import suggest
+from queued.errors import suggest
 
 KeyPath = tuple[str | int, ...]
 

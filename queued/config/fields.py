@@ -14,12 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from queued.model.cron import standard_cron, ticks
-from queued.model.errors import InvalidInput, suggest
-from queued.model.rate import parse_rate
-from queued.model.times import parse_duration
-from queued.model.values import MAX_INTEGER, check_name, dump_object
-from queued.model.windows import parse_window
+from queued.domain.rate import parse_rate
+from queued.errors import InvalidInput, suggest
+from queued.parsing.cron import standard_cron, ticks
+from queued.parsing.times import parse_duration
+from queued.parsing.windows import parse_window
+from queued.payloads.values import MAX_INTEGER, check_name, dump_object
 
 
 def parse_zone(name: str) -> ZoneInfo:

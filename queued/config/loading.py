@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from queued.config.errors import explain, explain_syntax, locate
 from queued.config.settings import Config
 from queued.config.urls import anchor_url, database_file
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 _DEFAULT_FILES = ("queued.toml", "config.toml")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")

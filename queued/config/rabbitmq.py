@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from queued.config.fields import Name, Seconds, Section
-from queued.model.errors import suggest
-from queued.model.message import ROUTING_KEYS, check_broker_name
+from queued.domain.message import ROUTING_KEYS, check_broker_name
+from queued.errors import suggest
 
 Event = Literal["task.complete", "task.error", "task.cancelled"]
 BrokerName = Annotated[str, AfterValidator(lambda name: check_broker_name(name, "the name"))]

@@ -31,11 +31,11 @@ from queued.config.fields import (
 )
 from queued.config.rabbitmq import RabbitMQ
 from queued.config.urls import file_url
-from queued.model.errors import ConfigError, suggest
-from queued.model.retry import check_backoff_factor
-from queued.model.rules import Options, Policy, Rules
-from queued.model.sources import ServiceSource, Sources
-from queued.model.values import MAX_INTEGER, check_isolation_level, is_schema_name
+from queued.domain.retry import check_backoff_factor
+from queued.domain.rules import Options, Policy, Rules
+from queued.domain.sources import ServiceSource, Sources
+from queued.errors import ConfigError, suggest
+from queued.payloads.values import MAX_INTEGER, check_isolation_level, is_schema_name
 
 _DEFAULT = Policy()
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
-from queued.model.file_paths import escape_path, split_options
+from queued.parsing.file_paths import escape_path, split_options
 
 _FILE_SCHEME = "sqlite"
 

@@ -24,8 +24,8 @@ from django.utils import timezone
 import queued.django
 from queued.django import task_results, task_services
 from queued.django.settings import DEFAULT_QUEUE_CATEGORY
-from queued.model.errors import InvalidInput, TaskNotFound
-from queued.model.values import check_name
+from queued.errors import InvalidInput, TaskNotFound
+from queued.payloads.values import check_name
 
 
 class Backend(BaseTaskBackend):

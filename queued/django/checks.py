@@ -14,7 +14,7 @@ from django.db import connections
 from django.urls import get_resolver
 
 from queued.django.settings import database_alias, read_config
-from queued.model.errors import QueuedError, suggest
+from queued.errors import QueuedError, suggest
 from queued.services.registry import declared_services, with_entry_points
 from queued.store.backends import django_databases
 

@@ -17,7 +17,7 @@ from queued.client.queue import Queue
 from queued.config import Config
 from queued.django.host import DjangoHost, PinnedHost
 from queued.django.settings import database_alias, read_config
-from queued.model.new_task import NewTask
+from queued.domain.new_task import NewTask
 from queued.store import schema
 from queued.store.backends import django_databases
 from queued.store.database import Database

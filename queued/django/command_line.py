@@ -17,7 +17,7 @@ from queued.config import Config
 from queued.django import client
 from queued.django.host import DjangoHost
 from queued.django.settings import database_alias, read_config
-from queued.model.errors import ConfigError, InvalidInput
+from queued.errors import ConfigError, InvalidInput
 from queued.store.database import Database
 
 

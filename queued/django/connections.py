@@ -9,7 +9,7 @@ from typing import Any
 from django.db import Error, connections
 from django.db.backends.signals import connection_created
 
-from queued.model.errors import QueuedError
+from queued.errors import QueuedError
 from queued.services.task import task_here
 from queued.store.backends.connection_state import ConnectionState, state_of
 

@@ -5,7 +5,7 @@ import pickle
 import sys
 
 from queued.django.settings import read_config
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 
 def _answer() -> object:

@@ -12,8 +12,8 @@ from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.utils.module_loading import import_string
 
-from queued.model.errors import ConfigError, suggest
-from queued.model.values import MAX_INTEGER
+from queued.errors import ConfigError, suggest
+from queued.payloads.values import MAX_INTEGER
 from queued.store.backends import django_databases
 
 if TYPE_CHECKING:

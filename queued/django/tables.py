@@ -8,7 +8,7 @@ from django.core.management.base import CommandError
 
 from queued.django.host import DjangoHost
 from queued.django.settings import database_alias, read_config
-from queued.model.errors import ConfigError, QueuedError
+from queued.errors import ConfigError, QueuedError
 
 
 def create_or_upgrade(*, using: str, verbosity: int = 1, **given: Any) -> None:

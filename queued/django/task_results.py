@@ -15,8 +15,8 @@ from django.tasks.base import TaskError
 from django.utils import timezone
 
 from queued.django.settings import DEFAULT_QUEUE_CATEGORY
-from queued.model.execution import RUN
-from queued.model.task import TaskRecord, Trial
+from queued.domain.execution import RUN
+from queued.domain.task import TaskRecord, Trial
 
 _META_KEY = "django"
 _OWN_ERRORS = {"Timeout": "builtins.TimeoutError"}

@@ -18,8 +18,8 @@ from django.utils.json import normalize_json
 
 import queued.django
 from queued.django import task_results
-from queued.model.errors import InvalidPayload, Snooze
-from queued.model.values import dump_json, load_json
+from queued.errors import InvalidPayload, Snooze
+from queued.payloads.values import dump_json, load_json
 from queued.services.registry import service
 from queued.services.task import Task as RunningTask
 from queued.services.task import current_task

@@ -9,11 +9,12 @@ from time import monotonic
 from typing import NoReturn
 
 from queued.config.settings import Config
+from queued.domain.batch import Batch, StatusChange, unstarted
+from queued.domain.rules import Rules
+from queued.errors import ConfigError, DatabaseError, LeaseLost
 from queued.logs import make_logger
-from queued.model.batch import Batch, StatusChange, unstarted
-from queued.model.errors import ConfigError, DatabaseError, LeaseLost
-from queued.model.rules import Rules
 from queued.processor import interpreter
+from queued.processor.background.broker import RabbitMQService
 from queued.processor.background.listener import Listener
 from queued.processor.background.maintenance import (
     RECOUNT_INTERVAL,
@@ -23,7 +24,11 @@ from queued.processor.background.maintenance import (
 )
 from queued.processor.background.parent_review import ParentReview
 from queued.processor.background.threads import BackgroundThreads
-from queued.processor.broker import RabbitMQService
+from queued.processor.deploy.lock import ProcessorLock
+from queued.processor.deploy.release import Release
+from queued.processor.deploy.reload_requests import ReloadRequests
+from queued.processor.deploy.reloader import ConfigReloader
+from queued.processor.deploy.systemd import Systemd
 from queued.processor.dispatch.loop import DispatchLoop
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
@@ -31,20 +36,15 @@ from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, Lease, leave
 from queued.processor.lease.monitor import LeaseMonitor
 from queued.processor.lease.renewer import LeaseRenewer, StartupConnectionError
 from queued.processor.lease.rescuer import Rescuer
-from queued.processor.lock import ProcessorLock
-from queued.processor.pool.growth import Demand
-from queued.processor.pool.guard import GuardProcess
-from queued.processor.pool.pool import Pool
-from queued.processor.pool.requests import TaskRequestHandler
-from queued.processor.release import Release
-from queued.processor.reload_requests import ReloadRequests
-from queued.processor.reloader import ConfigReloader
+from queued.processor.pools.growth import Demand
+from queued.processor.pools.guard import GuardProcess
+from queued.processor.pools.pool import Pool
+from queued.processor.pools.requests import TaskRequestHandler
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.progress_bar import ProgressBar
 from queued.processor.reporting.reporter import Reporter
 from queued.processor.settings import Options, Settings
 from queued.processor.shutdown import FLUSH_TIMEOUT, Shutdown
-from queued.processor.systemd import Systemd
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.worker.protocol import TransactionTicket

@@ -7,10 +7,10 @@ from typing import Self
 
 from queued.client.base import producer_of
 from queued.client.queue import Queue
+from queued.domain.rules import Rules
+from queued.domain.task import TaskRecord
+from queued.errors import InvalidInput, LeaseLost
 from queued.logs import make_logger
-from queued.model.errors import InvalidInput, LeaseLost
-from queued.model.rules import Rules
-from queued.model.task import TaskRecord
 from queued.processor.background.parent_review import ParentReview
 from queued.processor.inline_executor import InlineExecutor
 from queued.processor.settings import Settings, checked_categories, checked_name

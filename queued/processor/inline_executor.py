@@ -8,13 +8,13 @@ from threading import get_ident
 from time import monotonic, sleep
 from typing import Any
 
+from queued.domain import execution
+from queued.domain.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
+from queued.domain.checkpoints import Answer, Verdict
+from queued.domain.printed import Printed
+from queued.domain.requests import CheckpointRequest, Request
+from queued.errors import Conflict, DatabaseError, LeaseLost, Refused
 from queued.logs import make_logger
-from queued.model import execution
-from queued.model.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
-from queued.model.checkpoints import Answer, Verdict
-from queued.model.errors import Conflict, DatabaseError, LeaseLost, Refused
-from queued.model.printed import Printed
-from queued.model.requests import CheckpointRequest, Request
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult

@@ -5,7 +5,7 @@ from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from queued.model.batch import LaneResult, MetaUpdate, TaskUpdate
+from queued.domain.batch import LaneResult, MetaUpdate, TaskUpdate
 
 if TYPE_CHECKING:
     from queued.worker.protocol import SpanReport

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from queued.config.settings import ProcessorSettings, ScheduleSettings
-from queued.model.rules import Rules
-from queued.model.values import check_name
+from queued.domain.rules import Rules
+from queued.payloads.values import check_name
 
 
 @dataclass(frozen=True)

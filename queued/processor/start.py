@@ -5,13 +5,13 @@ import signal
 from collections.abc import Callable
 from time import monotonic
 
+from queued.errors import QueuedError
 from queued.logs import make_logger
-from queued.model.errors import QueuedError
+from queued.processor.deploy.lock import ProcessorLock
+from queued.processor.deploy.release import Release, worker_checksum
+from queued.processor.deploy.systemd import Systemd
 from queued.processor.event_loop import EventLoop
-from queued.processor.lock import ProcessorLock
-from queued.processor.release import Release, worker_checksum
 from queued.processor.settings import Options
-from queued.processor.systemd import Systemd
 
 _STANDBY_INTERVAL = 0.2
 _GUARD_INTERVAL = 0.01
@@ -79,7 +79,7 @@ def run_processor(release: Release, options: Options) -> bool:
     if not options.reload:
         daemon.run()
         return True
-    from queued.processor.file_watcher import watching
+    from queued.processor.deploy.file_watcher import watching
 
     with watching(
         config.folder, config.file, daemon.ask_to_reload, make_logger(quiet=options.quiet)

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from queued.config.rabbitmq import RabbitMQ
-from queued.model.errors import ConfigError, QueuedError
+from queued.errors import ConfigError, QueuedError
 
 _CONNECT_TIMEOUT = 5
 _REPLY_TIMEOUT = 10

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from queued.config.rabbitmq import Consume
 from queued.config.settings import Config
-from queued.model.errors import DatabaseError, InvalidInput, Refused
-from queued.model.execution import Outcome, OutcomeKind
-from queued.model.message import ROUTING_KEYS, deduplication_key, payloads_keeping, read_payload
-from queued.model.new_task import NewTask, new_task
-from queued.model.trace_headers import valid_headers
+from queued.domain.execution import Outcome, OutcomeKind
+from queued.domain.message import ROUTING_KEYS, deduplication_key, payloads_keeping, read_payload
+from queued.domain.new_task import NewTask, new_task
+from queued.domain.trace_headers import valid_headers
+from queued.errors import DatabaseError, InvalidInput, Refused
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.thread import ReconnectingThread
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import named_locks
 from queued.store.database import Database
+from queued.store.processors import named_locks
 from queued.store.session import Session
 from queued.store.tasks import adding, rejected
 

@@ -11,16 +11,16 @@ from itertools import takewhile
 from typing import Any
 
 from queued.config.rabbitmq import RabbitMQ
-from queued.model.errors import InvalidInput
-from queued.model.selection import check_id
-from queued.model.trace_headers import valid_headers
+from queued.domain.selection import check_id
+from queued.domain.trace_headers import valid_headers
+from queued.errors import InvalidInput
 from queued.rabbitmq.connection import Broker, BrokerError, Connection
 from queued.rabbitmq.thread import ReconnectingThread
 from queued.store import outbox
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import named_locks
 from queued.store.database import Database
+from queued.store.processors import named_locks
 from queued.store.queries import traces
 
 _BATCH = 1000

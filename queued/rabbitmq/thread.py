@@ -7,9 +7,9 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from queued.model.errors import QueuedError
-from queued.model.message import new_ids
-from queued.model.outage import Backoff, LogThrottle
+from queued.domain.message import new_ids
+from queued.errors import QueuedError
+from queued.logs.outage import Backoff, LogThrottle
 from queued.rabbitmq.connection import Broker, Connection
 
 

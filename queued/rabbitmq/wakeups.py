@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from queued.config.rabbitmq import RabbitMQ
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.thread import ReconnectingThread
 

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import copy_context
 from typing import Any
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.services.loop import await_if_needed, event_loop, run_until
 
 

@@ -8,9 +8,9 @@ from functools import partial, wraps
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from queued.model.checkpoints import SIGNAL, SLEEP, Answer, Record
-from queued.model.requests import CheckpointRequest, ReadCheckpoints
-from queued.model.times import Duration, Moment
+from queued.domain.checkpoints import SIGNAL, SLEEP, Answer, Record
+from queued.domain.requests import CheckpointRequest, ReadCheckpoints
+from queued.parsing.times import Duration, Moment
 from queued.services.awaiting import MustBeAwaited
 from queued.services.checkpoints import Checkpoints, Operation, outcome_of_wait
 from queued.services.framework import sync_caller

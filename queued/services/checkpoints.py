@@ -14,8 +14,8 @@ from threading import Lock, current_thread
 from time import monotonic
 from typing import Any, NoReturn, TypeVar
 
-from queued.model import execution
-from queued.model.checkpoints import (
+from queued.domain import execution
+from queued.domain.checkpoints import (
     CHECKPOINT,
     FOREVER,
     MAX_RECORDED_BYTES,
@@ -27,7 +27,9 @@ from queued.model.checkpoints import (
     Record,
     Verdict,
 )
-from queued.model.errors import (
+from queued.domain.execution import CLEANUP
+from queued.domain.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
+from queued.errors import (
     CheckpointError,
     DatabaseError,
     InvalidInput,
@@ -35,10 +37,8 @@ from queued.model.errors import (
     Suspended,
     WaitTimeout,
 )
-from queued.model.execution import CLEANUP
-from queued.model.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
-from queued.model.times import Duration, Moment, parse_duration, parse_instant
-from queued.model.values import check_name, dump_json, load_json
+from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
+from queued.payloads.values import check_name, dump_json, load_json
 from queued.services.context import ExecutionContext
 from queued.services.result_types import Reader, result_reader
 

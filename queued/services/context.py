@@ -9,12 +9,12 @@ from mmap import mmap
 from threading import RLock, get_ident
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from queued.model.batch import TaskUpdate
-from queued.model.errors import QueuedError
-from queued.model.execution import TaskRow
-from queued.model.new_task import NewTask
-from queued.model.printed import Printed
-from queued.model.requests import Request
+from queued.domain.batch import TaskUpdate
+from queued.domain.execution import TaskRow
+from queued.domain.new_task import NewTask
+from queued.domain.printed import Printed
+from queued.domain.requests import Request
+from queued.errors import QueuedError
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

@@ -6,7 +6,7 @@ from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from queued.model.errors import ConfigError, InvalidInput, InvalidPayload
+from queued.errors import ConfigError, InvalidInput, InvalidPayload
 from queued.services.payloads import is_plain, validator
 from queued.services.service import Service
 from queued.services.task import Task

@@ -11,11 +11,11 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
-from queued.model.aliases import Aliases, nodes
-from queued.model.errors import ConfigError, InvalidPayload
-from queued.model.exact_numbers import ExactFloat, dumps, read_keeping_spelling
-from queued.model.typed_dicts import accepting_typeddict
-from queued.model.values import VERBATIM
+from queued.errors import ConfigError, InvalidPayload
+from queued.payloads.aliases import Aliases, nodes
+from queued.payloads.exact_numbers import ExactFloat, dumps, read_keeping_spelling
+from queued.payloads.typed_dicts import accepting_typeddict
+from queued.payloads.values import VERBATIM
 from queued.services.task import Task, context_of
 
 _ANYTHING = (inspect.Parameter.empty, Any, object)

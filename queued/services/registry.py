@@ -13,13 +13,13 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, TypeVar
 
-from queued.model.errors import ConfigError, InvalidInput, suggest
-from queued.model.new_task import check_timeout
-from queued.model.retry import check_backoff_factor
-from queued.model.service_ids import remember
-from queued.model.sources import Sources
-from queued.model.times import Duration, parse_duration
-from queued.model.values import check_integer, check_isolation_level, check_name
+from queued.domain.new_task import check_timeout
+from queued.domain.retry import check_backoff_factor
+from queued.domain.service_ids import remember
+from queued.domain.sources import Sources
+from queued.errors import ConfigError, InvalidInput, suggest
+from queued.parsing.times import Duration, parse_duration
+from queued.payloads.values import check_integer, check_isolation_level, check_name
 from queued.services import baseline
 from queued.services.framework import Framework
 from queued.services.loop import await_if_needed
@@ -167,7 +167,7 @@ def _load_services(sources: Sources) -> dict[str, Service]:
     targets = {}
     for model, settings in sources.services.items():
         if settings.command:
-            from queued.services.command import Command
+            from queued.services.commands.program import Command
 
             targets[model] = Command(settings.command, sources.folder, settings.steps)
         elif settings.target:

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import lru_cache, partial
 from typing import Any
 
-from queued.model.errors import ConfigError, InvalidInput
-from queued.model.values import load_json
+from queued.errors import ConfigError, InvalidInput
+from queued.payloads.values import load_json
 from queued.services import payloads
 
 # Makes a value from JSON text, or raises InvalidInput.

@@ -10,8 +10,8 @@ from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
-from queued.formatting import counted
-from queued.model.errors import (
+from queued.domain.execution import CLEANUP, RETURNED, Effects, Outcome, OutcomeKind, new_tuple
+from queued.errors import (
     Fail,
     InvalidInput,
     InvalidPayload,
@@ -20,8 +20,8 @@ from queued.model.errors import (
     Suspended,
     suggest,
 )
-from queued.model.execution import CLEANUP, RETURNED, Effects, Outcome, OutcomeKind, new_tuple
-from queued.model.values import dump_json, load_object, storable
+from queued.formatting import counted
+from queued.payloads.values import dump_json, load_object, storable
 from queued.services.around import around
 from queued.services.baseline import run_isolated
 from queued.services.context import ExecutionContext

@@ -10,8 +10,8 @@ from inspect import Parameter
 from types import MethodType
 from typing import Any, NamedTuple
 
-from queued.model.errors import ConfigError
-from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN
+from queued.errors import ConfigError
 from queued.services import baseline
 from queued.services.payloads import payload_reader, payload_type, signature_of
 from queued.services.task import Task

@@ -9,9 +9,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from queued.model.execution import Outcome, TaskRow
+from queued.domain.execution import Outcome, TaskRow
 from queued.services.around import around_sync, checked_manager
-from queued.services.command import Command
+from queued.services.commands.program import Command
 from queued.services.runner import Runner, check_return
 from queued.services.service import Service
 from queued.services.task import Task, running

@@ -9,23 +9,23 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
-from queued.model.batch import MetaUpdate, ProgressUpdate
-from queued.model.errors import Fail, InvalidInput, QueuedError
-from queued.model.execution import CLEANUP
-from queued.model.message import new_message
-from queued.model.new_task import ChildOptions, new_task
-from queued.model.requests import CountChildren, ReadChildren, ReadTask, Request
-from queued.model.task import PUBLIC_COLUMNS, Status, TaskRecord
-from queued.model.times import Duration, Moment, from_epoch
-from queued.model.trace_headers import log_fields, with_headers
-from queued.model.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
+from queued.domain.batch import MetaUpdate, ProgressUpdate
+from queued.domain.execution import CLEANUP
+from queued.domain.message import new_message
+from queued.domain.new_task import ChildOptions, new_task
+from queued.domain.requests import CountChildren, ReadChildren, ReadTask, Request
+from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
+from queued.domain.trace_headers import log_fields, with_headers
+from queued.errors import Fail, InvalidInput, QueuedError
+from queued.parsing.times import Duration, Moment, from_epoch
+from queued.payloads.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
     from structlog.typing import FilteringBoundLogger
 
-    from queued.model.service_types import (
+    from queued.domain.service_types import (
         ClassTaking,
         FunctionTaking,
         Given,

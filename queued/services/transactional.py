@@ -4,12 +4,12 @@ import random
 import time
 from typing import Any
 
-from queued.model.batch import MetaUpdate, TaskUpdate
-from queued.model.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
-from queued.model.execution import Outcome, OutcomeKind
-from queued.model.printed import Printed
-from queued.model.requests import Request
-from queued.model.rules import Rules
+from queued.domain.batch import MetaUpdate, TaskUpdate
+from queued.domain.execution import Outcome, OutcomeKind
+from queued.domain.printed import Printed
+from queued.domain.requests import Request
+from queued.domain.rules import Rules
+from queued.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
 from queued.services.baseline import run_isolated
 from queued.services.context import Channel, ExecutionContext
 from queued.services.runner import Runner, RunResult, failure

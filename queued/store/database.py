@@ -12,9 +12,9 @@ from sqlalchemy import URL, Connection, Engine, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import QueuePool
 
-from queued.model.errors import ConfigError, Conflict, DatabaseError, SerializationFailure
-from queued.model.file_paths import escape_path
-from queued.model.values import is_schema_name
+from queued.errors import ConfigError, Conflict, DatabaseError, SerializationFailure
+from queued.parsing.file_paths import escape_path
+from queued.payloads.values import is_schema_name
 from queued.store.backends import registry
 from queued.store.backends.base import TransactionOptions
 from queued.store.session import Compiler, Session

@@ -28,7 +28,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
-from queued.model.values import MAX_JSON_BYTES, NOT_READ
+from queued.payloads.values import MAX_JSON_BYTES, NOT_READ
 
 
 class Instant(TypeDecorator[float]):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Integer, Text, bindparam, case, delete, func, insert, literal_column, select
 
-from queued.model.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
+from queued.domain.message import ID_LENGTH, ROUTING_KEYS, Message, new_ids
 from queued.store.expressions import byte_length, elements, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import outbox

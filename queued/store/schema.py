@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from sqlalchemy import Column, MetaData, Table, Text, select
 
+from queued.errors import Conflict, OlderProcessorRunning, Refused, SchemaError
 from queued.formatting import some
-from queued.model.errors import Conflict, OlderProcessorRunning, Refused, SchemaError
 from queued.store.database import Database
 from queued.store.migrations import format_0002, format_0003, initial
 from queued.store.migrations.format_0003 import LEASE_GUARD

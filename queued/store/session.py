@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import ClauseElement, Dialect, Executable, UpdateBase, select
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from queued.model.errors import Refused
+from queued.errors import Refused
 from queued.store.expressions import clock
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Stores the processors' rules for clients, which may know neither services nor settings."""
 
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
 from queued.store import key_values
 from queued.store.session import Session
 

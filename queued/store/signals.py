@@ -4,8 +4,8 @@ from functools import cache
 
 from sqlalchemy import Insert, Text, bindparam, case, delete, exists, func, select
 
-from queued.model.errors import InvalidInput
-from queued.model.values import MAX_JSON_BYTES, as_text, load_json
+from queued.errors import InvalidInput
+from queued.payloads.values import MAX_JSON_BYTES, as_text, load_json
 from queued.store.backends.base import Backend
 from queued.store.expressions import Instant, byte_length, in_list, json_list
 from queued.store.session import Session

@@ -24,7 +24,7 @@ from sqlalchemy import (
     update,
 )
 
-from queued.model.execution import TaskRow
+from queued.domain.execution import TaskRow
 from queued.store.expressions import (
     byte_length,
     clock,

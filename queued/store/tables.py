@@ -21,8 +21,8 @@ from sqlalchemy import (
     literal_column,
 )
 
-from queued.model.execution import CHILDREN_HOOK, CLEANUP
-from queued.model.histogram import BUCKETS
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP
+from queued.reports.histogram import BUCKETS
 from queued.store.expressions import Document, Instant, sql_literal
 
 VERSION_TABLE = "queue_version"

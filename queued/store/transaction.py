@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from queued.model.execution import Outcome
-from queued.model.rules import Rules
+from queued.domain.execution import Outcome
+from queued.domain.rules import Rules
 from queued.store.backends.base import Backend
 from queued.store.session import Session
 

@@ -1,13 +1,13 @@
 """Traces tasks with OpenTelemetry. Nothing imports this package unless tracing is on."""
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 try:
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 except ImportError:
     raise ConfigError("tracing needs OpenTelemetry: pip install 'queued[otel]'") from None
 
-from queued.model.trace_headers import TraceHeaders
+from queued.domain.trace_headers import TraceHeaders
 
 # Not the application's global propagator, because the stored format must not depend on it.
 PROPAGATOR = TraceContextTextMapPropagator()

@@ -7,7 +7,7 @@ from threading import Thread
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.tracing.trials import SCOPE
 
 _SHUTDOWN_SECONDS = 2.0

@@ -19,8 +19,8 @@ from opentelemetry.trace import (
     get_current_span,
 )
 
-from queued.model.execution import Outcome
-from queued.model.values import storable
+from queued.domain.execution import Outcome
+from queued.payloads.values import storable
 from queued.tracing import PROPAGATOR
 from queued.tracing.trials import SCOPE, Start, ending, exception_event
 

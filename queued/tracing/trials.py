@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, Status, StatusCode, Tracer
 
-from queued.model.execution import RUN, Outcome, TaskRow
-from queued.model.trace_headers import TraceHeaders, stored_headers
+from queued.domain.execution import RUN, Outcome, TaskRow
+from queued.domain.trace_headers import TraceHeaders, stored_headers
 from queued.tracing import PROPAGATOR
 
 SCOPE = "queued"

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from queued.model.errors import QueuedError
+from queued.errors import QueuedError
 
 if not all(map(find_spec, ("flask", "prometheus_client", "waitress"))):
     raise QueuedError(

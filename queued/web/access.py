@@ -14,8 +14,8 @@ from flask import Flask, Response, abort, g, make_response, redirect, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import TooManyRequests, Unauthorized
 
+from queued.errors import InvalidInput
 from queued.formatting import counted
-from queued.model.errors import InvalidInput
 from queued.web.throttle import Throttle
 
 Authorize = Callable[[WSGIEnvironment], bool]

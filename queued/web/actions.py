@@ -10,13 +10,13 @@ from urllib.parse import urlencode
 
 from flask import Blueprint, Response, render_template, request
 
+from queued.domain.selection import Filters
+from queued.domain.task import Status
+from queued.errors import TaskNotFound
 from queued.formatting import counted, some
-from queued.model.errors import TaskNotFound
-from queued.model.patterns import covers, is_prefix, stem
-from queued.model.reports import Changes
-from queued.model.selection import Filters
-from queued.model.task import Status
-from queued.model.values import USER_INPUT, check_name, check_pattern, load_json
+from queued.parsing.patterns import covers, is_prefix, stem
+from queued.payloads.values import USER_INPUT, check_name, check_pattern, load_json
+from queued.reports.types import Changes
 from queued.web import navigation
 from queued.web.context import cache, queue
 from queued.web.query import LABELS, read_filters, read_id

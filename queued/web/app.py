@@ -13,9 +13,9 @@ from werkzeug.exceptions import (
 )
 
 from queued.client.queue import Queue
+from queued.domain.task import Status
+from queued.errors import InvalidInput, QueuedError, TaskNotFound
 from queued.formatting import replace_invalid
-from queued.model.errors import InvalidInput, QueuedError, TaskNotFound
-from queued.model.task import Status
 from queued.web import actions, editing, formats, monitoring, navigation, pages, services, tasks
 from queued.web.access import Access, Authorize
 from queued.web.context import attach, check_database

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from queued.client.base import producer_of
 from queued.client.queue import Queue
-from queued.model.errors import DatabaseError
+from queued.errors import DatabaseError
 
 _TIMEOUT = 4.0
 # The first probe may have to create the tables.

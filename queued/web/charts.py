@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from queued.formatting import short_duration
-from queued.model.reports import Activity
+from queued.reports.types import Activity
 from queued.web.formats import number
 
 

@@ -6,10 +6,10 @@ from urllib.parse import quote
 from flask import Blueprint, Response, render_template, request
 
 from queued.client.base import producer_of
-from queued.model.errors import InvalidInput
-from queued.model.exact_numbers import dumps
-from queued.model.selection import Selection
-from queued.model.values import USER_INPUT, VERBATIM, dump_object, load_json, load_object
+from queued.domain.selection import Selection
+from queued.errors import InvalidInput
+from queued.payloads.exact_numbers import dumps
+from queued.payloads.values import USER_INPUT, VERBATIM, dump_object, load_json, load_object
 from queued.store.queries import search
 from queued.store.tasks.editing import apply, checksum
 from queued.web import formats, navigation

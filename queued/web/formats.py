@@ -6,7 +6,6 @@ from functools import partial
 
 import humanize
 
-from queued import timeline
 from queued.formatting import (
     counted,
     first_line,
@@ -16,8 +15,9 @@ from queued.formatting import (
     short_duration,
     utc,
 )
-from queued.model.exact_numbers import dumps, load_marked, unmarked
-from queued.model.patterns import exactly
+from queued.parsing.patterns import exactly
+from queued.payloads.exact_numbers import dumps, load_marked, unmarked
+from queued.reports import timeline
 
 
 def number(value: float) -> str:

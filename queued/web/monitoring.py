@@ -15,11 +15,11 @@ from prometheus_client.core import (
 )
 
 from queued.client.base import rules_of
-from queued.model.errors import QueuedError
-from queued.model.histogram import BOUNDS
-from queued.model.overview import OTHER
-from queued.model.reports import Activity, CategoryStatus, ProcessorStatus, ServiceTimings
-from queued.model.task import Status
+from queued.domain.task import Status
+from queued.errors import QueuedError
+from queued.reports.histogram import BOUNDS
+from queued.reports.overview import OTHER
+from queued.reports.types import Activity, CategoryStatus, ProcessorStatus, ServiceTimings
 from queued.web.context import cached, check_database, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

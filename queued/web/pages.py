@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from flask import Blueprint, render_template, request
 
-from queued.model.errors import InvalidInput
+from queued.errors import InvalidInput
 from queued.web.charts import PERIODS, charts
 from queued.web.context import cached, queue
 

@@ -6,9 +6,9 @@ from typing import Any, cast
 
 from flask import request
 
-from queued.model.errors import InvalidInput, suggest
-from queued.model.selection import Filters
-from queued.model.task import Status
+from queued.domain.selection import Filters
+from queued.domain.task import Status
+from queued.errors import InvalidInput, suggest
 
 LABELS = {
     "status": "Status",

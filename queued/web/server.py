@@ -12,9 +12,9 @@ from wsgiref.types import WSGIApplication
 
 from waitress.server import create_server
 
+from queued.errors import ConfigError, InvalidInput, QueuedError
 from queued.logs import make_logger
 from queued.logs.handler import StructlogHandler
-from queued.model.errors import ConfigError, InvalidInput, QueuedError
 from queued.private_files import create_file, create_folder
 from queued.web.access import is_loopback
 from queued.web.app import MAX_REQUEST_BYTES

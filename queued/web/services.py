@@ -2,7 +2,7 @@
 
 from flask import Blueprint, render_template, request
 
-from queued.model.errors import InvalidInput
+from queued.errors import InvalidInput
 from queued.web.context import cached, queue
 
 _MINUTES = {"hour": 60, "day": 24 * 60}

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
 from queued.client.base import producer_of
-from queued.model.errors import InvalidInput, TaskNotFound
-from queued.model.selection import Filters, Selection
-from queued.model.task import TaskRecord
+from queued.domain.selection import Filters, Selection
+from queued.domain.task import TaskRecord
+from queued.errors import InvalidInput, TaskNotFound
 from queued.store.queries.scanning import search_within
 from queued.store.queries.search import BRIEF, document
 from queued.store.queries.search import tasks as read_tasks

@@ -9,11 +9,11 @@ from itertools import count
 from select import PIPE_BUF
 from typing import Any
 
+from queued.domain.batch import TaskUpdate
+from queued.domain.printed import Printed
+from queued.domain.requests import Request
+from queued.errors import QueuedError
 from queued.logs import make_logger
-from queued.model.batch import TaskUpdate
-from queued.model.errors import QueuedError
-from queued.model.printed import Printed
-from queued.model.requests import Request
 from queued.worker import protocol
 
 

@@ -78,7 +78,7 @@ def kill_orphans(leaders: set[int]) -> None:
     """Kill the workers of a processor that has died, and delete their commands' files."""
     if leaders:
         kill_workers(set(leaders))
-        from queued.services.command_folder import delete_abandoned_folders
+        from queued.services.commands.folder import delete_abandoned_folders
 
         delete_abandoned_folders(just_killed=leaders)
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from queued.errors import ConfigError
 from queued.logs.handler import forward_by_default
-from queued.model.errors import ConfigError
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
 from queued.services.runner import Runner

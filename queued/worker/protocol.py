@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 from zlib import crc32
 
-from queued.model.batch import TaskUpdate
-from queued.model.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
-from queued.model.printed import Printed
-from queued.model.requests import Request
-from queued.model.sources import Sources
+from queued.domain.batch import TaskUpdate
+from queued.domain.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
+from queued.domain.printed import Printed
+from queued.domain.requests import Request
+from queued.domain.sources import Sources
 
 
 @dataclass(frozen=True, repr=False)

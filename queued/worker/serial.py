@@ -7,8 +7,8 @@ from pkgutil import resolve_name
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from queued.model.batch import BATCH_EXPIRY
-from queued.model.execution import RETURNED, new_tuple
+from queued.domain.batch import BATCH_EXPIRY
+from queued.domain.execution import RETURNED, new_tuple
 from queued.services.context import ExecutionContext
 from queued.services.framework import Framework
 from queued.services.runner import Runner, RunResult
@@ -86,7 +86,7 @@ class SerialExecutor:
     def _choose_runner(self, ticket: TransactionTicket | None) -> Callable[[Task], RunResult]:
         if ticket is None:
             return self._runner.run
-        from queued.model.rules import Rules
+        from queued.domain.rules import Rules
         from queued.services.transactional import run_in_transaction
 
         self._database.connect_ahead()

@@ -10,9 +10,9 @@ from pkgutil import resolve_name
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from queued.model.execution import Outcome, new_tuple
+from queued.domain.execution import Outcome, new_tuple
 from queued.services.baseline import Baseline
-from queued.services.command_stopper import CommandStopper, command_stopper
+from queued.services.commands.stopper import CommandStopper, command_stopper
 from queued.services.context import ExecutionContext
 from queued.services.loop import event_loop
 from queued.services.registry import Registry

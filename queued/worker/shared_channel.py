@@ -6,7 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from queued.model.requests import Request
+from queued.domain.requests import Request
 from queued.worker.channel import ProcessorChannel
 
 

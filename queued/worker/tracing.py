@@ -12,8 +12,8 @@ from time import time_ns
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
-from queued.model.execution import Outcome
-from queued.model.trace_headers import TRACEPARENT
+from queued.domain.execution import Outcome
+from queued.domain.trace_headers import TRACEPARENT
 from queued.services.runner import RunResult
 from queued.services.task import Task, context_of
 from queued.tracing import current_headers

@@ -11,28 +11,28 @@ import sqlalchemy
 
 def exclusion():
     """Every processor is granted every lane that it asks for."""
-    patch("queued.store.coordination.lanes.take", lambda session, _, wanted: set(wanted)).start()
+    patch("queued.store.categories.lanes.take", lambda session, _, wanted: set(wanted)).start()
 
 
 def fencing():
     """A takeover leaves the old processor able to write, to tasks that it no longer holds."""
     # First, because the store's other modules build their statements from it.
     patch("queued.store.statements.HELD_BY_PROCESSOR", sqlalchemy.true()).start()
-    from queued.store.coordination import processors
+    from queued.store.processors import leases
 
-    patch.object(processors, "_FENCE", sqlalchemy.select(1)).start()
-    patch.object(processors, "_UNREGISTER", sqlalchemy.select(1)).start()
+    patch.object(leases, "_FENCE", sqlalchemy.select(1)).start()
+    patch.object(leases, "_UNREGISTER", sqlalchemy.select(1)).start()
 
 
 def allowances():
     """No processor sees what the others run, or what has started before."""
-    patch("queued.store.coordination.permits.assign", lambda *_: None).start()
-    patch("queued.store.coordination.rate_limits.write", lambda *_: None).start()
+    patch("queued.store.categories.permits.assign", lambda *_: None).start()
+    patch("queued.store.categories.rate_limits.write", lambda *_: None).start()
 
 
 def containment():
     """Tasks stay shared after a crash, and a hung thread's category goes on without it."""
-    from queued.processor.pool.shared import SharedWorker
+    from queued.processor.pools.shared import SharedWorker
 
     def give_up(worker, slot, now):
         worker._report(slot.claim, slot.stop_outcome)
@@ -44,7 +44,7 @@ def containment():
 
 def forgotten_ticks():
     """Firing a stored schedule does not move its next tick on."""
-    from queued.store.coordination import stored_schedules
+    from queued.store import stored_schedules
 
     patch.object(stored_schedules, "_ADVANCE", stored_schedules._NOTE_TASK).start()
 

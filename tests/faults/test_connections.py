@@ -7,14 +7,14 @@ import pytest
 import sqlalchemy
 
 from queued import Processor
-from queued.model.errors import DatabaseError
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
+from queued.errors import DatabaseError
 from queued.processor.lease.heartbeat import transaction_options
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.postgres.pipeline import MAX_STATEMENTS
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import processors
 from queued.store.database import Database
+from queued.store.processors import leases
 from tests.faults.hosts import start
 from tests.support.waiting import wait_until
 
@@ -90,12 +90,12 @@ def test_a_transaction_is_ended_after_set_role(log_in):
 
 
 def test_a_processor_of_another_role_that_froze_in_a_pipeline_is_taken_over(project, queue, log_in):
-    info = processors.ProcessorInfo("token", "frozen", "elsewhere", 1, 1, [])
+    info = leases.ProcessorInfo("token", "frozen", "elsewhere", 1, 1, [])
     with dedicated(log_in("one")) as frozen:
         with frozen.transaction(TransactionOptions()) as session:
-            number = processors.register(session, info, Rules(), 1)
+            number = leases.register(session, info, Rules(), 1)
         frozen.database.backend.begin(session, transaction_options("token", 1, 1))
-        processors.open_cycle(session, number, 1)
+        leases.open_cycle(session, number, 1)
         session.post_scripts(["UPDATE queue_turns SET number = 2"])
 
         successor = start(project, "b", through=SimpleNamespace(url=log_in("two")))

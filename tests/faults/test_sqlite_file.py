@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from queued.model.errors import DatabaseError
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
+from queued.errors import DatabaseError
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import processors
+from queued.store.processors import leases
 from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
 
 pytestmark = pytest.mark.sqlite_only
@@ -42,11 +42,11 @@ def test_a_file_locked_past_the_lease_costs_no_outcome_no_add_and_no_trial(proje
 
 def test_a_lease_that_was_extended_is_not_taken_over_until_that_ends(queue):
     database = queue._database
-    info = processors.ProcessorInfo("token", "waiting", "here", 1, 1, [])
-    number = database.write(lambda session: processors.register(session, info, Rules(), -1))
+    info = leases.ProcessorInfo("token", "waiting", "here", 1, 1, [])
+    number = database.write(lambda session: leases.register(session, info, Rules(), -1))
 
     def take_over(session):
-        return processors.remove(session, database.backend, number, "", only_if_expired=True)
+        return leases.remove(session, database.backend, number, "", only_if_expired=True)
 
     assert database.backend.extend_lease(number, 3600)
     assert database.write(take_over) is None

@@ -1,7 +1,7 @@
 """Builds task rows and claims for tests that use no database."""
 
-from queued.model.batch import LaneClaim
-from queued.model.execution import TaskRow
+from queued.domain.batch import LaneClaim
+from queued.domain.execution import TaskRow
 
 
 def task_row(task_id, **columns):

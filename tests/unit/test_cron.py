@@ -3,8 +3,8 @@ from itertools import combinations, islice
 
 import pytest
 
-from queued.model.cron import meaning, standard_cron, ticks
-from queued.model.errors import InvalidInput
+from queued.errors import InvalidInput
+from queued.parsing.cron import meaning, standard_cron, ticks
 
 
 def two_ticks_in_paris(cron, after):

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from queued.model.batch import LaneClaim, LaneResult, MetaUpdate, ProgressUpdate
-from queued.model.execution import Outcome, OutcomeKind, TaskRow
-from queued.model.rules import Rules
+from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, ProgressUpdate
+from queued.domain.execution import Outcome, OutcomeKind, TaskRow
+from queued.domain.rules import Rules
 from queued.processor.dispatch.batching import BatchBuilder, BatchSizer
 from queued.processor.dispatch.contention import LockContention
 from queued.processor.dispatch.rebalancer import surplus
 from queued.processor.results import ResultBuffer
-from queued.store.coordination.processors import ProcessorRow
+from queued.store.processors.leases import ProcessorRow
 
 RULES = Rules(services={"quick": {}, "hooked": {"has_cleanup": True}, "slow": {}})
 

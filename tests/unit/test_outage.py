@@ -1,4 +1,4 @@
-from queued.model.outage import Backoff, LogThrottle
+from queued.logs.outage import Backoff, LogThrottle
 from tests.support.clock import Clock
 
 

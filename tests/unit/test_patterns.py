@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from queued.model.patterns import best_match, matches, open_spans, span
+from queued.parsing.patterns import best_match, matches, open_spans, span
 
 # With the last character before the surrogates, the first after them, and the last of all.
 LETTERS = "a:\ud7ff\ue000\U0010ffff"

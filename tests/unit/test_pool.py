@@ -4,14 +4,14 @@ from math import inf
 
 import pytest
 
-from queued.model import execution
-from queued.model.batch import BATCH_EXPIRY
-from queued.model.execution import CLEANUP, Outcome, OutcomeKind
-from queued.model.rules import Rules
-from queued.processor.pool.growth import GrowthRule, shared_workers_to_start
-from queued.processor.pool.handle import UnexpectedMessage
-from queued.processor.pool.serial import RunningBatch
-from queued.processor.pool.timeouts import StopConditions
+from queued.domain import execution
+from queued.domain.batch import BATCH_EXPIRY
+from queued.domain.execution import CLEANUP, Outcome, OutcomeKind
+from queued.domain.rules import Rules
+from queued.processor.pools.growth import GrowthRule, shared_workers_to_start
+from queued.processor.pools.handle import UnexpectedMessage
+from queued.processor.pools.serial import RunningBatch
+from queued.processor.pools.timeouts import StopConditions
 from queued.worker.protocol import TaskEnded
 from tests.support.rows import lane_claim, task_row
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from queued.model.errors import InvalidInput
-from queued.model.rate import Rate, parse_rate
+from queued.domain.rate import Rate, parse_rate
+from queued.errors import InvalidInput
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
 from queued.processor.dispatch.categories import CategoryFilter
 from queued.processor.dispatch.search import CategorySearch, Scan
 

@@ -3,10 +3,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from queued.model.errors import InvalidInput
-from queued.model.new_task import new_task
-from queued.model.rate import parse_rate
-from queued.model.times import parse_duration, parse_past
+from queued.domain.new_task import new_task
+from queued.domain.rate import parse_rate
+from queued.errors import InvalidInput
+from queued.parsing.times import parse_duration, parse_past
 
 NOW = datetime(2026, 7, 1, tzinfo=UTC)
 DAY = 86400

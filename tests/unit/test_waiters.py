@@ -1,5 +1,5 @@
-from queued.model.limit import Limit, Usage
-from queued.model.rate import Rate
+from queued.domain.limit import Limit, Usage
+from queued.domain.rate import Rate
 from queued.processor.dispatch.waiters import Waiters
 
 

@@ -2,8 +2,8 @@ from datetime import datetime
 
 import pytest
 
-from queued.model.errors import InvalidInput
-from queued.model.windows import next_opening, parse_window
+from queued.errors import InvalidInput
+from queued.parsing.windows import next_opening, parse_window
 
 
 def epoch(text):

@@ -9,9 +9,9 @@ from typing import get_args
 import pytest
 
 from queued import QueuedError
-from queued.model.batch import MetaUpdate, ProgressUpdate
-from queued.model.execution import Effects, Outcome, OutcomeKind
-from queued.model.requests import (
+from queued.domain.batch import MetaUpdate, ProgressUpdate
+from queued.domain.execution import Effects, Outcome, OutcomeKind
+from queued.domain.requests import (
     CountChildren,
     ReadCheckpoints,
     ReadChildren,
@@ -19,7 +19,7 @@ from queued.model.requests import (
     SaveCheckpoint,
     Wait,
 )
-from queued.model.sources import ServiceSource, Sources
+from queued.domain.sources import ServiceSource, Sources
 from queued.worker import protocol
 from queued.worker.channel import ProcessorChannel
 from queued.worker.protocol import BadFrame, BatchEnded, Reply, RunBatch, decode, encode

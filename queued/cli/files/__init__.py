@@ -7,7 +7,7 @@ from typing import Any
 from queued.cli.files.csv_rows import Layout, read_csv
 from queued.cli.files.json_items import read_json
 from queued.cli.files.source import BadLine, Source
-from queued.model.errors import InvalidInput
+from queued.errors import InvalidInput
 
 __all__ = ["BadLine", "Layout", "Source", "read_payloads"]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from queued.cli.files.source import BLANKS, Source
 from queued.formatting import counted
-from queued.model.values import MAX_JSON_BYTES
+from queued.payloads.values import MAX_JSON_BYTES
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 50

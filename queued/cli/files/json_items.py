@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from queued.cli.files.source import BLANKS, Source
-from queued.model.errors import InvalidInput
-from queued.model.values import MAX_JSON_BYTES, MAX_JSON_DEPTH, USER_INPUT
+from queued.errors import InvalidInput
+from queued.payloads.values import MAX_JSON_BYTES, MAX_JSON_DEPTH, USER_INPUT
 
 _BLANKS = re.compile(f"[{BLANKS}]*")
 _CHUNK = 64 * 1024

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from queued.model.errors import InvalidInput
-from queued.model.values import MAX_JSON_BYTES
+from queued.errors import InvalidInput
+from queued.payloads.values import MAX_JSON_BYTES
 
 # What an empty line may hold. A BOM is left by `cat a b`, and Ctrl-Z by DOS's `copy a+b`.
 BLANKS = " \t\r\n\ufeff\x1a\xa0"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from queued.model.errors import DatabaseError
+from queued.errors import DatabaseError
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.store.backends.notifier import ListenUnsupported

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-from queued.model.errors import DatabaseError, QueuedError, Refused
+from queued.errors import DatabaseError, QueuedError, Refused
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.settings import Settings

@@ -6,8 +6,8 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from queued.model.errors import Conflict, Refused
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
+from queued.errors import Conflict, Refused
 from queued.processor.reporting.outcome_log import log_changes
 from queued.store.database import Database
 from queued.store.session import Session

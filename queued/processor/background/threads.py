@@ -8,9 +8,9 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-from queued.model.errors import Conflict, DatabaseError, Refused
-from queued.model.outage import Backoff, LogThrottle
-from queued.processor.problems import Problems
+from queued.errors import Conflict, DatabaseError, Refused
+from queued.logs.outage import Backoff, LogThrottle
+from queued.processor.reporting.problems import Problems
 
 _REMINDER_INTERVAL = 60.0
 # A wait for a lock is ordinary until it has gone on for this long.

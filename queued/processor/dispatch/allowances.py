@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from math import inf
 
-from queued.model.batch import Lane
-from queued.model.limit import IDLE, Limit, Usage
+from queued.domain.batch import Lane
+from queued.domain.limit import IDLE, Limit, Usage
 
 
 @dataclass(slots=True)

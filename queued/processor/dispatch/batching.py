@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from queued.model.batch import BATCH_BYTES, BATCH_SECONDS, SHARED_BYTES, Lane, LaneResult
-from queued.model.execution import CLEANUP, TaskRow
-from queued.model.retry import is_last_trial
-from queued.model.rules import Policy, Rules
+from queued.domain.batch import BATCH_BYTES, BATCH_SECONDS, SHARED_BYTES, Lane, LaneResult
+from queued.domain.execution import CLEANUP, TaskRow
+from queued.domain.retry import is_last_trial
+from queued.domain.rules import Policy, Rules
 from queued.store.tasks.claiming import Chosen
 
 # What a worker spends on a task that does nothing.

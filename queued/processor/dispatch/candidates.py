@@ -5,9 +5,9 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
-from queued.model.execution import TaskRow
+from queued.domain.execution import TaskRow
 from queued.processor.dispatch.owned_lanes import Seats
-from queued.store.coordination import blocking, lanes
+from queued.store.categories import blocking, lanes
 from queued.store.tasks import claiming
 from queued.store.transaction import Transaction
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from queued.model.patterns import END, Span, matches, open_spans
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
+from queued.parsing.patterns import END, Span, matches, open_spans
 
 
 @dataclass(frozen=True)

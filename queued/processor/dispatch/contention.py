@@ -4,10 +4,10 @@ from collections.abc import Callable, Set
 from math import inf
 from time import monotonic
 
-from queued.model.batch import Lane
-from queued.model.reports import Problem
-from queued.processor.problems import LASTING_SECONDS
+from queued.domain.batch import Lane
+from queued.processor.reporting.problems import LASTING_SECONDS
 from queued.processor.results import Unstored
+from queued.reports.types import Problem
 from queued.store.session import Session
 from queued.store.statements import locked_by_others
 from queued.store.tasks import recording

@@ -7,10 +7,9 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from queued.model.batch import Batch
-from queued.model.errors import Conflict, DatabaseError, Refused
-from queued.model.reports import Problem
-from queued.model.rules import Rules
+from queued.domain.batch import Batch
+from queued.domain.rules import Rules
+from queued.errors import Conflict, DatabaseError, Refused
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.isolator import CycleWork, Isolator
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
@@ -22,9 +21,10 @@ from queued.processor.dispatch.scheduler import Scheduled, Scheduler
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.processor.results import Unstored
+from queued.reports.types import Problem
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import processors
-from queued.store.coordination.processors import QueueSnapshot
+from queued.store.processors import leases
+from queued.store.processors.leases import QueueSnapshot
 from queued.store.session import Session
 from queued.store.tasks import claiming
 from queued.store.tasks.claiming import Claimant
@@ -213,7 +213,7 @@ class Dispatcher:
         began = monotonic()
         backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request)
-        snapshot = processors.open_cycle(session, self._lease.id, self._cycle)
+        snapshot = leases.open_cycle(session, self._lease.id, self._cycle)
         answered = monotonic()
         may_park = self._no_parking_until <= answered
         transaction = Transaction(session, backend, self._rules, snapshot.now, may_park=may_park)
@@ -221,7 +221,7 @@ class Dispatcher:
 
     def _attempts(self) -> Attempts:
         """Return how to run work outside a cycle, with the same fence against a takeover."""
-        fence = partial(processors.last_committed, processor_id=self._lease.id)
+        fence = partial(leases.last_committed, processor_id=self._lease.id)
         return Attempts(self._connection, self._options, self._rules, fence)
 
     def _cancelled(self, cycle: Cycle, recorded: Recorded, scheduled: Scheduled) -> Set[int]:
@@ -230,7 +230,7 @@ class Dispatcher:
         if cycle.snapshot.stopping or any(
             change.status in ("Error", "Cancelled") for change in changes
         ):
-            return processors.to_stop(cycle.transaction.session, self._lease.id)
+            return leases.to_stop(cycle.transaction.session, self._lease.id)
         return frozenset()
 
     def _commit(self, transaction: Transaction, result: CycleResult, lanes: OwnedLanes) -> None:
@@ -254,7 +254,7 @@ class Dispatcher:
         if self._in_doubt is None:
             return None
         with self._connection.transaction(self._options) as session:
-            committed = processors.last_committed(session, self._lease.id) == self._cycle
+            committed = leases.last_committed(session, self._lease.id) == self._cycle
         result, lanes = self._in_doubt
         self._in_doubt = None
         if not committed:

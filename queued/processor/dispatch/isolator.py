@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from queued.model import execution
-from queued.model.batch import Lane, LaneResult, MetaUpdate, TaskUpdate
-from queued.model.errors import Refused
-from queued.model.execution import Outcome, OutcomeKind, TaskRow
-from queued.model.reports import Problem
+from queued.domain import execution
+from queued.domain.batch import Lane, LaneResult, MetaUpdate, TaskUpdate
+from queued.domain.execution import Outcome, OutcomeKind, TaskRow
+from queued.errors import Refused
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.planner import Plan
 from queued.processor.dispatch.scheduler import Scheduler
 from queued.processor.dispatch.stalls import Stall, Stalls
 from queued.processor.results import Unstored
-from queued.store.coordination import blocking
-from queued.store.coordination.schedules import Tick
+from queued.reports.types import Problem
+from queued.store.categories import blocking
+from queued.store.schedules import Tick
 from queued.store.session import Session
 from queued.store.statements import assign
 from queued.store.tasks import claiming, recording, refusals, takeovers, timers, transitions, waking

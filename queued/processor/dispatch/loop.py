@@ -7,15 +7,15 @@ from functools import partial
 from math import inf
 from time import monotonic
 
-from queued.model.errors import DatabaseError, LeaseLost
-from queued.model.reports import Problem
+from queued.errors import DatabaseError, LeaseLost
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import Dispatcher
 from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
 from queued.processor.lease.heartbeat import Lease
-from queued.processor.problems import LASTING_SECONDS
+from queued.processor.reporting.problems import LASTING_SECONDS
 from queued.processor.results import ResultBuffer
+from queued.reports.types import Problem
 from queued.store.connection import DedicatedConnection
 
 # With no capacity, a wake-up can only be about a cancel. Progress is in no hurry either.

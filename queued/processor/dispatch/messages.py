@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from queued.model.batch import Batch, LaneClaim, StatusChange
-from queued.model.execution import Outcome, TaskRow
+from queued.domain.batch import Batch, LaneClaim, StatusChange
+from queued.domain.execution import Outcome, TaskRow
 from queued.processor.results import Unstored
 from queued.processor.settings import Settings
-from queued.store.coordination.processors import ProcessorRow
-from queued.store.coordination.schedules import Tick
+from queued.store.processors.leases import ProcessorRow
+from queued.store.schedules import Tick
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
 
-from queued.model.batch import Lane, LaneResult
-from queued.model.rules import Rules
-from queued.store.coordination import lanes, permits
+from queued.domain.batch import Lane, LaneResult
+from queued.domain.rules import Rules
+from queued.store.categories import lanes, permits
 from queued.store.transaction import Transaction
 
 # For each category, the lanes of it that we hold and that have nothing running.

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from queued.model.batch import LaneResult
-from queued.model.rules import Rules
+from queued.domain.batch import LaneResult
+from queued.domain.rules import Rules
 from queued.processor.dispatch import candidates
 from queued.processor.dispatch.batching import BatchBuilder, BatchSizer, Packed
 from queued.processor.dispatch.candidates import Candidates
@@ -21,8 +21,8 @@ from queued.processor.dispatch.rebalancer import Rebalancer
 from queued.processor.dispatch.reordering import Reorderings
 from queued.processor.dispatch.search import CategorySearch, Scan
 from queued.processor.dispatch.unknown_services import UnknownServices
-from queued.store.coordination import blocking, lanes
-from queued.store.coordination.processors import QueueSnapshot
+from queued.store.categories import blocking, lanes
+from queued.store.processors.leases import QueueSnapshot
 from queued.store.session import Session
 from queued.store.tasks import claiming
 from queued.store.tasks.claiming import Chosen

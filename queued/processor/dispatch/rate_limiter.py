@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from math import inf
 
-from queued.model.batch import LaneResult
-from queued.model.limit import IDLE, Limit, Usage
-from queued.model.rules import Rules
+from queued.domain.batch import LaneResult
+from queued.domain.limit import IDLE, Limit, Usage
+from queued.domain.rules import Rules
 from queued.processor.dispatch.allowances import Allowance, Allowances
 from queued.processor.dispatch.candidates import Candidates
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.waiters import Waiters
-from queued.store.coordination import permits, rate_limits
+from queued.store.categories import permits, rate_limits
 from queued.store.transaction import Transaction
 
 # An allowance opens this much after the task that closed it is due, so that none overtakes that.

@@ -6,7 +6,7 @@ ready tasks as they are, and is used only if the cycle has made no task ready.
 
 from collections.abc import Callable, Iterable, Mapping
 
-from queued.model.execution import TaskRow
+from queued.domain.execution import TaskRow
 from queued.processor.dispatch.candidates import Candidates, by_category
 from queued.processor.results import Unstored
 from queued.store.session import Session

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from queued.model.batch import Lane
-from queued.model.patterns import matches
+from queued.domain.batch import Lane
+from queued.parsing.patterns import matches
 from queued.processor.dispatch.owned_lanes import OwnedLanes
-from queued.store.coordination import lanes
-from queued.store.coordination.processors import ProcessorRow
+from queued.store.categories import lanes
+from queued.store.processors.leases import ProcessorRow
 from queued.store.transaction import Transaction
 
 _REVIEW_INTERVAL = 1.0

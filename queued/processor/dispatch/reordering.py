@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.waiters import Waiters
-from queued.store.coordination import hints, lanes
+from queued.store.categories import hints, lanes
 from queued.store.transaction import Transaction
 
 _DELETE_INTERVAL = 60.0

@@ -4,16 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from queued.model.batch import StatusChange
-from queued.model.checkpoints import FOREVER
+from queued.domain.batch import StatusChange
+from queued.domain.checkpoints import FOREVER
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.settings import Settings
-from queued.store.coordination import blocking, schedules, stored_schedules
-from queued.store.coordination.processors import QueueSnapshot
-from queued.store.coordination.schedules import Tick
+from queued.store import schedules, stored_schedules
+from queued.store.categories import blocking
+from queued.store.processors.leases import QueueSnapshot
+from queued.store.schedules import Tick
 from queued.store.tasks import duplicates, takeovers, timers, waking
 from queued.store.tasks.recording import Recorded
 from queued.store.tasks.timers import SweepResult, Timers

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
-from queued.model.patterns import END, after, family_prefix, span
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
+from queued.parsing.patterns import END, after, family_prefix, span
 from queued.processor.dispatch.categories import NameRanges
 
 # A category, and the model of its first ready task if that is known and needed.

@@ -6,9 +6,9 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from queued.model.batch import Lane
-from queued.model.reports import Problem
-from queued.store.coordination.problems import MOST_PUBLISHED
+from queued.domain.batch import Lane
+from queued.reports.types import Problem
+from queued.store.processors.problems import MOST_PUBLISHED
 
 RETRY_INTERVAL = 2.0
 # One round of retries ends after this long, so that many stalls do not slow the rest down.

@@ -3,11 +3,11 @@
 from itertools import takewhile
 from math import inf
 
-from queued.model.execution import TaskRow
+from queued.domain.execution import TaskRow
 from queued.processor.dispatch.candidates import Candidates
 from queued.processor.dispatch.messages import CycleRequest
-from queued.store.coordination import unknown_services
-from queued.store.coordination.unknown_services import Wait
+from queued.store.categories import unknown_services
+from queued.store.categories.unknown_services import Wait
 from queued.store.transaction import Transaction
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
 
-from queued.model.limit import Limit
+from queued.domain.limit import Limit
 
 # When more categories than this wait, the search reads them again only at this rate.
 # Without that, the benchmarks `throttled` and `tenants-waiting` use 29% and 55% of a core.

@@ -8,19 +8,19 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
-from queued.model.batch import StatusChange
-from queued.model.errors import Conflict, DatabaseError
-from queued.model.reports import Problem
+from queued.domain.batch import StatusChange
+from queued.errors import Conflict, DatabaseError
 from queued.processor.lease.removal import remove_processor
-from queued.processor.problems import Problems
+from queued.processor.reporting.problems import Problems
 from queued.processor.settings import Settings
+from queued.reports.types import Problem
 from queued.store import shared_rules
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import problems, processors
-from queued.store.coordination.problems import Slots
-from queued.store.coordination.processors import ProcessorInfo
 from queued.store.database import Database
+from queued.store.processors import leases, problems
+from queued.store.processors.leases import ProcessorInfo
+from queued.store.processors.problems import Slots
 
 # Added to a processor's token, it names the transactions of its dispatch cycles.
 DISPATCH = " dispatch"
@@ -99,9 +99,7 @@ class Heartbeat:
         seconds = settings.processor.lease
         since = monotonic()
         with self.connection.transaction(transaction_options(token, seconds, lock_wait)) as session:
-            processor_id = processors.register(
-                session, _info(settings, token), settings.rules, seconds
-            )
+            processor_id = leases.register(session, _info(settings, token), settings.rules, seconds)
             if settings.shares_rules:
                 shared_rules.write(session, settings.rules)
         self._stored_settings = settings
@@ -129,9 +127,9 @@ class Heartbeat:
 
     def _store_renewal(self, lease: Lease, settings: Settings) -> bool:
         with self.connection.transaction(self.brief_options(lease)) as session:
-            is_ours = processors.renew(session, lease.id, lease.seconds)
+            is_ours = leases.renew(session, lease.id, lease.seconds)
             if is_ours and settings is not self._stored_settings:
-                processors.describe(session, lease.id, _info(settings, lease.token), settings.rules)
+                leases.describe(session, lease.id, _info(settings, lease.token), settings.rules)
                 shared_rules.write(session, settings.rules)
         self._stored_settings = settings
         return is_ours

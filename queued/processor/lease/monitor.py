@@ -6,8 +6,8 @@ from typing import Any
 
 from queued.processor.dispatch.loop import DispatchLoop
 from queued.processor.lease.heartbeat import Lease
-from queued.processor.pool.guard import GuardProcess
-from queued.processor.pool.pool import Pool
+from queued.processor.pools.guard import GuardProcess
+from queued.processor.pools.pool import Pool
 
 # The shares of a lease after which, without a renewal, we kill the workers, and the guard does.
 _OWN_SHARE = 0.8

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
-from queued.model import execution
-from queued.model.batch import StatusChange
-from queued.model.errors import Refused
-from queued.model.reports import Problem
+from queued.domain import execution
+from queued.domain.batch import StatusChange
+from queued.errors import Refused
+from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import orphans, processors
-from queued.store.coordination.orphans import Orphans
+from queued.store.processors import leases, orphans
+from queued.store.processors.orphans import Orphans
 from queued.store.tasks import refusals
 from queued.store.tasks.refusals import Attempts, RefusedChange
 
@@ -28,13 +28,13 @@ def remove_processor(
     database = connection.database
     try:
         with connection.transaction(options) as session:
-            changes = processors.remove(
+            changes = leases.remove(
                 session, database.backend, processor_id, why, only_if_expired=only_if_expired
             )
             database.notify(session, sender)
     except Refused:
         with connection.transaction(options) as session:
-            rules = processors.unregister(session, processor_id, only_if_expired=only_if_expired)
+            rules = leases.unregister(session, processor_id, only_if_expired=only_if_expired)
             if rules is None:
                 return None
             left = Orphans(processor_id, why, rules)
@@ -55,8 +55,8 @@ def rescue_orphans(
     def interrupt(ids: Sequence[int]) -> None:
         changes.extend(attempts.commit(partial(store, ids=ids)))
 
-    store = partial(processors.interrupt, processor=left.processor_id, outcome=outcome)
-    claimed = attempts.dry_run(lambda t: processors.claimed_by(t.session, left.processor_id))
+    store = partial(leases.interrupt, processor=left.processor_id, outcome=outcome)
+    claimed = attempts.dry_run(lambda t: leases.claimed_by(t.session, left.processor_id))
     for task_id, error in refusals.isolate(claimed, interrupt):
         store_one = partial(store, ids=[task_id])
         change = RefusedChange(

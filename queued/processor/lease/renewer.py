@@ -4,10 +4,10 @@ from collections.abc import Callable
 from threading import Event
 from typing import Any
 
-from queued.model.errors import Conflict, DatabaseError, OlderProcessorRunning
+from queued.errors import Conflict, DatabaseError, OlderProcessorRunning
+from queued.processor.deploy.lock import ProcessorLock
 from queued.processor.lease.heartbeat import Heartbeat, Lease, new_token
 from queued.processor.lease.rescuer import Rescuer
-from queued.processor.lock import ProcessorLock
 from queued.store import schema
 from queued.store.tables import CURRENT_VERSION
 

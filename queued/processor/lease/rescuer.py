@@ -5,19 +5,19 @@ from collections.abc import Callable, Collection, Sequence
 from time import monotonic
 from typing import Any
 
-from queued.model.batch import StatusChange
-from queued.model.errors import Conflict, DatabaseError
-from queued.model.reports import Problem
-from queued.model.rules import Rules
+from queued.domain.batch import StatusChange
+from queued.domain.rules import Rules
+from queued.errors import Conflict, DatabaseError
 from queued.processor.background.threads import DatabaseHealth
 from queued.processor.lease.heartbeat import DISPATCH, LOCK_WAIT, Heartbeat, transaction_options
 from queued.processor.lease.removal import remove_processor, rescue_orphans
-from queued.processor.problems import LASTING_SECONDS
+from queued.processor.reporting.problems import LASTING_SECONDS
 from queued.processor.settings import Settings
+from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
-from queued.store.coordination import orphans, processors
-from queued.store.coordination.processors import ProcessorRow
+from queued.store.processors import leases, orphans
+from queued.store.processors.leases import ProcessorRow
 from queued.store.session import Session
 
 _LONGEST_INTERVAL = 1.0
@@ -57,7 +57,7 @@ class Rescuer:
         connection = self._heartbeat.connection
         options = transaction_options(token, self._settings().processor.lease, lock_wait)
         with connection.session() as session:
-            others = processors.everyone(session)
+            others = leases.everyone(session)
             now = session.now()
         alive = [
             other for other in others if other.token not in dead_tokens and other.expires > now
@@ -76,7 +76,7 @@ class Rescuer:
         if lease is None:
             return interval
         with self.connection.session() as session:
-            others = [other for other in processors.everyone(session) if other.id != lease.id]
+            others = [other for other in leases.everyone(session) if other.id != lease.id]
             now = session.now() if others else 0
             self._compare_rules(session, others)
         self.peers = [other for other in others if other.expires > now]
@@ -148,7 +148,7 @@ class Rescuer:
         ours = self._settings().rules
         for other in others:
             if self._compared.get(other.id) is not ours:
-                theirs = processors.rules_of(session, other.id)
+                theirs = leases.rules_of(session, other.id)
                 sections = ", ".join(ours.disagreements(theirs)) if theirs else ""
                 if sections:
                     self._log.warning("settings differ", processor=other.name, sections=sections)

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from operator import add, sub
 from time import monotonic
 
+from queued.domain.batch import LaneResult, StatusChange
+from queued.domain.execution import CLEANUP, OutcomeKind
+from queued.domain.rules import Rules
+from queued.errors import Refused
 from queued.logs import make_logger
-from queued.model.batch import LaneResult, StatusChange
-from queued.model.errors import Refused
-from queued.model.execution import CLEANUP, OutcomeKind
-from queued.model.histogram import Histogram
-from queued.model.outage import LogThrottle
-from queued.model.overview import OTHER
-from queued.model.rules import Rules
+from queued.logs.outage import LogThrottle
 from queued.processor.dispatch.messages import CycleResult
+from queued.reports.histogram import Histogram
+from queued.reports.overview import OTHER
 from queued.store import activity, timings
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection

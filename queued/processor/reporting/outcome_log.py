@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from queued.model.batch import StatusChange
-from queued.model.execution import CLEANUP, RUN, Outcome, OutcomeKind
-from queued.model.times import MAX_DURATION
+from queued.domain.batch import StatusChange
+from queued.domain.execution import CLEANUP, RUN, Outcome, OutcomeKind
+from queued.parsing.times import MAX_DURATION
 from queued.processor.dispatch.messages import CycleResult
 
 _ERROR_LENGTH = 300

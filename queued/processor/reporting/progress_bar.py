@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-from queued.model.execution import CLEANUP
-from queued.model.patterns import END, span
-from queued.model.task import is_final
+from queued.domain.execution import CLEANUP
+from queued.domain.task import is_final
+from queued.parsing.patterns import END, span
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.messages import CycleResult
 from queued.processor.settings import Options
-from queued.store.coordination import lanes
+from queued.store.categories import lanes
 from queued.store.database import Database
 
 _RECOUNT_INTERVAL = 2.0

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from queued.model.batch import StatusChange
+from queued.domain.batch import StatusChange
 from queued.processor.dispatch.messages import CycleResult
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
@@ -19,7 +19,7 @@ class Reporter:
         self.metrics = MetricsBuffer()
         self.tracing = None
         if tracing:
-            from queued.processor.tracing import TracingBuffer
+            from queued.processor.reporting.tracing import TracingBuffer
 
             self.tracing = TracingBuffer(database, log, is_daemon=is_daemon)
         # The processor must use this buffer, because a span ends when its outcome is put there.

@@ -1,7 +1,7 @@
 """Defines the operations that the store asks of a database.
 
 An operation with a body is portable: it needs neither RETURNING nor LATERAL. A backend overrides it
-only to be quicker. `tests/store/test_backend_contract.py` states what each one must do.
+only to be quicker. `tests/features/store/test_backend_contract.py` states what each one must do.
 """
 
 import re
@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update
 
-from queued.model.errors import Conflict, DatabaseError, Refused
-from queued.model.execution import TaskRow
-from queued.model.new_task import NewTask
+from queued.domain.execution import TaskRow
+from queued.domain.new_task import NewTask
+from queued.errors import Conflict, DatabaseError, Refused
 from queued.store.backends import portable
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert

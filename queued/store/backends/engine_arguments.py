@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import Engine, event
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 _is_asking = ContextVar("is_asking", default=False)
 

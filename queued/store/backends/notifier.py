@@ -5,7 +5,7 @@ from threading import Event
 
 from sqlalchemy import URL
 
-from queued.model.errors import DatabaseError
+from queued.errors import DatabaseError
 from queued.store.session import Session
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import URL
 from sqlalchemy.exc import ArgumentError
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.store.backends.base import Backend
 
 

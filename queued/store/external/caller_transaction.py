@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from queued.model.errors import InvalidInput
+from queued.errors import InvalidInput
 from queued.store.backends import registry
 from queued.store.database import Database
 from queued.store.session import Compiler, Session

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
-from queued.model.errors import Conflict, DatabaseError
+from queued.errors import Conflict, DatabaseError
 from queued.store.backends.base import Backend, TransactionOptions
 from queued.store.backends.connection_state import ConnectionState
 from queued.store.database import Database

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, NullPool, event
 
-from queued.model.errors import QueuedError
+from queued.errors import QueuedError
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.connection_state import ConnectionState
 from queued.store.database import Database

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from sqlalchemy import Connection, event
 
-from queued.model.errors import QueuedError
+from queued.errors import QueuedError
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.connection_state import ConnectionState, state_of
 from queued.store.database import Database

@@ -2,7 +2,7 @@
 
 import re
 
-from queued.model.errors import QueuedError
+from queued.errors import QueuedError
 from queued.store.backends.base import Backend
 
 # A later END is no commit: it closes the body of a function or a trigger.

@@ -7,13 +7,13 @@ from itertools import accumulate
 
 from sqlalchemy import bindparam, func, insert, select
 
+from queued.domain.execution import WAITING
+from queued.domain.new_task import NewTask
+from queued.domain.rules import Rules
+from queued.domain.task import Status
+from queued.errors import InvalidInput, SchemaError
 from queued.formatting import counted
-from queued.model.errors import InvalidInput, SchemaError
-from queued.model.execution import WAITING
-from queued.model.new_task import NewTask
-from queued.model.rules import Rules
-from queued.model.task import Status
-from queued.model.values import MAX_JSON_BYTES
+from queued.payloads.values import MAX_JSON_BYTES
 from queued.store import schema
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, unindexed

@@ -7,10 +7,10 @@ run it. A tree is copied, with its finished rows, if any row in it is live.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from queued.model.errors import InvalidInput
-from queued.model.old_table import read_status
-from queued.model.task import Status
-from queued.model.values import MAX_TREE_DEPTH
+from queued.domain.task import Status
+from queued.errors import InvalidInput
+from queued.payloads.values import MAX_TREE_DEPTH
+from queued.store.importing.old_table import read_status
 from queued.store.importing.source import SourceTable
 from queued.store.session import Row, Session
 

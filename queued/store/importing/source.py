@@ -20,11 +20,11 @@ from sqlalchemy import (
     table,
 )
 
-from queued.model.errors import InvalidInput, suggest
-from queued.model.old_table import DOCUMENTS, RowReader, match_columns
-from queued.model.values import MAX_JSON_BYTES
+from queued.errors import InvalidInput, suggest
+from queued.payloads.values import MAX_JSON_BYTES
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list
+from queued.store.importing.old_table import DOCUMENTS, RowReader, match_columns
 from queued.store.session import Row, Session
 
 PAGE_ROWS = 1000

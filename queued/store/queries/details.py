@@ -4,10 +4,10 @@ from collections import deque
 
 from sqlalchemy import Integer, bindparam, select
 
+from queued.domain.rules import Rules
+from queued.domain.task import TaskRecord
 from queued.formatting import replace_invalid
-from queued.model.reports import MOST_BLOCKED, Progress, TaskDetails, TreeNode
-from queued.model.rules import Rules
-from queued.model.task import TaskRecord
+from queued.reports.types import MOST_BLOCKED, Progress, TaskDetails, TreeNode
 from queued.store.expressions import unindexed
 from queued.store.queries import search, timeline, wait_reason
 from queued.store.queries.sharing import Sharing, sharing_of

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Text, case, func, literal, select
 
-from queued.model.overview import MAX_UNFOLDED, OTHER, CategoryCounts
-from queued.model.patterns import is_prefix
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
+from queued.parsing.patterns import is_prefix
+from queued.reports.overview import MAX_UNFOLDED, OTHER, CategoryCounts
 from queued.store import key_values
 from queued.store.database import Database
 from queued.store.expressions import position, sql_literal

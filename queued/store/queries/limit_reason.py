@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from queued.model.limit import IDLE, Limit, Usage
-from queued.model.rules import Rules
-from queued.store.coordination import permits, rate_limits
+from queued.domain.limit import IDLE, Limit, Usage
+from queued.domain.rules import Rules
+from queued.store.categories import permits, rate_limits
 from queued.store.session import Session
 
 

@@ -28,8 +28,8 @@ from sqlalchemy import (
     true,
 )
 
-from queued.model.payload_filter import Condition, has_values
-from queued.model.selection import Selection
+from queued.domain.selection import Selection
+from queued.payloads.filter import Condition, has_values
 from queued.store.expressions import byte_length, is_too_large, position, unchecked
 from queued.store.queries import search
 from queued.store.session import Session

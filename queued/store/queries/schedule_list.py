@@ -8,12 +8,12 @@ from typing import Any
 from sqlalchemy import Integer, Select, Text, bindparam, literal, or_, select
 
 from queued.config.settings import ScheduleSettings
-from queued.model import letter_case
-from queued.model.reports import ScheduleStatus
-from queued.model.schedule import Timing
-from queued.model.times import from_epoch
-from queued.model.values import MAX_INTEGER, load_object
-from queued.store.coordination import schedules
+from queued.domain.schedule import Timing
+from queued.parsing.times import from_epoch
+from queued.payloads import letter_case
+from queued.payloads.values import MAX_INTEGER, load_object
+from queued.reports.types import ScheduleStatus
+from queued.store import schedules
 from queued.store.expressions import contains_in_any_case, in_list, json_list
 from queued.store.session import Session
 from queued.store.tables import UNFINISHED, q, stored_schedules

@@ -15,13 +15,13 @@ from sqlalchemy import (
     select,
 )
 
-from queued.model.errors import TaskNotFound
-from queued.model.patterns import is_prefix, span, stem
-from queued.model.reports import ErrorGroup
-from queued.model.selection import Selection
-from queued.model.task import PUBLIC_COLUMNS, TaskRecord, Trial
-from queued.model.times import from_epoch
-from queued.model.values import NOT_READ, as_text
+from queued.domain.selection import Selection
+from queued.domain.task import PUBLIC_COLUMNS, TaskRecord, Trial
+from queued.errors import TaskNotFound
+from queued.parsing.patterns import is_prefix, span, stem
+from queued.parsing.times import from_epoch
+from queued.payloads.values import NOT_READ, as_text
+from queued.reports.types import ErrorGroup
 from queued.store.expressions import (
     Instant,
     as_unicode,

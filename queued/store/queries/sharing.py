@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from sqlalchemy import bindparam, select
 
-from queued.model.rules import Rules
+from queued.domain.rules import Rules
 from queued.store.session import Session
 from queued.store.tables import q
 from queued.store.tasks import claiming

@@ -6,17 +6,18 @@ from datetime import UTC, datetime
 
 from sqlalchemy import case, func, literal_column, null, select, union_all
 
-from queued.model.errors import DatabaseError
-from queued.model.execution import WAITING
-from queued.model.overview import CategoryCounts, Grouping, Overview, merged
-from queued.model.reports import ProcessorStatus, QueueStatus
-from queued.model.rules import Rules
-from queued.model.task import Status
-from queued.model.times import from_epoch
+from queued.domain.execution import WAITING
+from queued.domain.rules import Rules
+from queued.domain.task import Status
+from queued.errors import DatabaseError
+from queued.parsing.times import from_epoch
+from queued.reports.overview import CategoryCounts, Grouping, Overview, merged
+from queued.reports.types import ProcessorStatus, QueueStatus
 from queued.store import outbox
-from queued.store.coordination import blocking, lanes, problems, processors
+from queued.store.categories import blocking, lanes
 from queued.store.database import Database
 from queued.store.expressions import sql_literal, unindexed
+from queued.store.processors import leases, problems
 from queued.store.queries import finished
 from queued.store.queries.finished import FinishedCount
 from queued.store.queries.search import in_category
@@ -114,7 +115,7 @@ def whole_status(database: Database, rules: Rules, *, fold: Grouping, exact: boo
 def processor_statuses(session: Session) -> list[ProcessorStatus]:
     now = session.now()
     lanes_held = lanes.counts(session)
-    everyone = processors.everyone(session)
+    everyone = leases.everyone(session)
     alive = [each.id for each in everyone if each.expires > now]
     published = problems.read(session, alive)
     slots = defaultdict(problems.Slots, problems.read_slots(session, alive))

@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import Text, bindparam, func, or_
 
-from queued.model.requests import CountChildren, ReadChildren, ReadTask, Request
-from queued.model.values import MAX_JSON_BYTES
+from queued.domain.requests import CountChildren, ReadChildren, ReadTask, Request
+from queued.payloads.values import MAX_JSON_BYTES
 from queued.store.expressions import byte_length, json_list, unindexed
 from queued.store.queries import search
 from queued.store.session import Session

@@ -6,12 +6,12 @@ from datetime import datetime
 
 from sqlalchemy import bindparam, case, select
 
+from queued.domain.checkpoints import FOREVER, SIGNAL, SLEEP
+from queued.errors import InvalidInput
 from queued.formatting import utc
-from queued.model.checkpoints import FOREVER, SIGNAL, SLEEP
-from queued.model.errors import InvalidInput
-from queued.model.reports import Checkpoint, WaitingFor
-from queued.model.times import from_epoch
-from queued.model.values import load_json
+from queued.parsing.times import from_epoch
+from queued.payloads.values import load_json
+from queued.reports.types import Checkpoint, WaitingFor
 from queued.store.expressions import byte_length
 from queued.store.session import Row, Session
 from queued.store.tables import checkpoints

@@ -1,6 +1,6 @@
 """Reads the trace context of tasks for which the processor has no claim at hand."""
 
-from queued.model.trace_headers import TraceHeaders, stored_headers
+from queued.domain.trace_headers import TraceHeaders, stored_headers
 from queued.store.session import Session
 from queued.store.tasks import trees
 

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, literal_column, select
 
+from queued.domain.execution import WAITING
+from queued.domain.rules import Rules
+from queued.domain.task import is_final
 from queued.formatting import replace_invalid, utc
-from queued.model.execution import WAITING
-from queued.model.patterns import matches, open_spans
-from queued.model.reports import END_OF_BLOCK, Problem, WaitingFor
-from queued.model.rules import Rules
-from queued.model.task import is_final
-from queued.store.coordination import blocking, lanes, problems, processors, unknown_services
-from queued.store.coordination.processors import ProcessorRow
+from queued.parsing.patterns import matches, open_spans
+from queued.reports.types import END_OF_BLOCK, Problem, WaitingFor
+from queued.store.categories import blocking, lanes, unknown_services
 from queued.store.expressions import in_list, json_list
+from queued.store.processors import leases, problems
+from queued.store.processors.leases import ProcessorRow
 from queued.store.queries.limit_reason import limit_waits
 from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Session
@@ -79,9 +80,7 @@ class _WaitDiagnosis:
         # SQLite takes a name that is not UTF-8. This is what a processor will repair it to.
         self.name = replace_invalid(task.run_category)
         self.now = session.now()
-        self.alive = {
-            each.id: each for each in processors.everyone(session) if each.expires > self.now
-        }
+        self.alive = {each.id: each for each in leases.everyone(session) if each.expires > self.now}
         self.serving = [
             each
             for each in self.alive.values()
@@ -149,7 +148,7 @@ class _WaitDiagnosis:
         if (wait := unknown_services.read(self.session).get(task.model)) is None:
             return None
         ends_at = wait.ends_at(task.due or task.created, task.number_of_trials)
-        theirs = (processors.rules_of(self.session, each.id) for each in self.serving)
+        theirs = (leases.rules_of(self.session, each.id) for each in self.serving)
         if ends_at <= self.now or any(rules and task.model in rules.services for rules in theirs):
             return None
         words = f'no processor knows "{task.model}" yet; it waits for one until'

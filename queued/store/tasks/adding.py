@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from queued.model.new_task import NewTask
+from queued.domain.new_task import NewTask
 from queued.store.database import Database
 from queued.store.session import Session
 from queued.store.tasks import debouncing

@@ -1,6 +1,6 @@
 """Handles a task that was given its `parent_id` by a plain INSERT, and not by `add_child`."""
 
-from queued.model.execution import Outcome, OutcomeKind, TaskRow
+from queued.domain.execution import Outcome, OutcomeKind, TaskRow
 from queued.store.statements import assign
 from queued.store.tasks import lifecycle, trees
 from queued.store.tasks.lifecycle import LockedTask

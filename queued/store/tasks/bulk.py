@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, and_, select
 
-from queued.model.errors import TaskNotFound
-from queued.model.execution import WAITING
-from queued.model.reports import Changes
-from queued.model.rules import Rules
-from queued.model.selection import Selection
-from queued.store.coordination import blocking, hints
+from queued.domain.execution import WAITING
+from queued.domain.rules import Rules
+from queued.domain.selection import Selection
+from queued.errors import TaskNotFound
+from queued.reports.types import Changes
+from queued.store.categories import blocking, hints
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search

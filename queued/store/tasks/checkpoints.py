@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Insert, Text, and_, bindparam, delete, null, select, update
 
-from queued.model.checkpoints import CHECKPOINT, SIGNAL, Answer, Record, Verdict
-from queued.model.errors import InvalidInput
-from queued.model.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
+from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Answer, Record, Verdict
+from queued.domain.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
+from queued.errors import InvalidInput
 from queued.store import signals
 from queued.store.backends.base import Backend
 from queued.store.expressions import Instant, clock, in_list, json_list, to_epoch

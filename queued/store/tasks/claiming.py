@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select, update
 
-from queued.model.batch import Batch, Lane, LaneClaim
-from queued.model.errors import Conflict, Refused
-from queued.model.execution import CLEANUP, RUN, TaskRow, new_tuple
+from queued.domain.batch import Batch, Lane, LaneClaim
+from queued.domain.execution import CLEANUP, RUN, TaskRow, new_tuple
+from queued.errors import Conflict, Refused
 from queued.store.backends.base import ROWS_CHANGED
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session, as_named

@@ -18,7 +18,7 @@ from typing import Any
 
 from sqlalchemy import Double, bindparam, case, insert, not_, select, update
 
-from queued.model.new_task import NewTask
+from queued.domain.new_task import NewTask
 from queued.store.backends import portable
 from queued.store.expressions import (
     Instant,

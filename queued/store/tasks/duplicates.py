@@ -1,6 +1,6 @@
 """Cancels the duplicates that plain INSERTs have stored, where no trigger can discard them."""
 
-from queued.model.batch import StatusChange
+from queued.domain.batch import StatusChange
 from queued.store.tasks import lifecycle
 from queued.store.tasks.timers import SweepResult
 from queued.store.transaction import Transaction

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, case, delete, insert, or_, select, update
 
+from queued.domain.selection import Selection
+from queued.errors import DatabaseError, InvalidInput, TaskNotFound
 from queued.formatting import counted
-from queued.model.errors import DatabaseError, InvalidInput, TaskNotFound
-from queued.model.payload_edit import UnreadablePayload
-from queued.model.reports import Edits, OldPayload
-from queued.model.selection import Selection
-from queued.model.times import from_epoch
-from queued.model.values import as_text, load_object
+from queued.parsing.times import from_epoch
+from queued.payloads.edit import UnreadablePayload
+from queued.payloads.values import as_text, load_object
+from queued.reports.types import Edits, OldPayload
 from queued.store.database import Database
 from queued.store.expressions import byte_length, clock, in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search

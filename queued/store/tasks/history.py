@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Text, bindparam, case, delete, func, insert, literal, null, select
 
-from queued.model.execution import CLEANUP, RUN, SHARED_CRASH
+from queued.domain.execution import CLEANUP, RUN, SHARED_CRASH
 from queued.store.expressions import in_list, json_list, position, sql_literal
 from queued.store.session import Session
 from queued.store.statements import IDS

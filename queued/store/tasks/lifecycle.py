@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from sqlalchemy import select, true, update
 
-from queued.model import execution
-from queued.model.batch import StatusChange
-from queued.model.execution import CHILDREN_HOOK, CLEANUP, RUN, WAITING, Outcome, OutcomeKind
-from queued.model.message import ROUTING_KEYS
-from queued.model.new_task import NewTask, new_task
-from queued.model.retry import RetryDecision, decide_retry
-from queued.model.rules import Policy
-from queued.model.task import is_final
-from queued.model.values import storable
+from queued.domain import execution
+from queued.domain.batch import StatusChange
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, WAITING, Outcome, OutcomeKind
+from queued.domain.message import ROUTING_KEYS
+from queued.domain.new_task import NewTask, new_task
+from queued.domain.retry import RetryDecision, decide_retry
+from queued.domain.rules import Policy
+from queued.domain.task import is_final
+from queued.payloads.values import storable
 from queued.store import outbox, shared_rules
-from queued.store.coordination import blocking
+from queued.store.categories import blocking
 from queued.store.expressions import json_list
 from queued.store.statements import IDS, assign
 from queued.store.tables import flag, q, queue

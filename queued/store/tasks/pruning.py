@@ -8,7 +8,7 @@ from time import monotonic
 
 from sqlalchemy import bindparam, case, delete, exists, false, or_, select
 
-from queued.model.errors import Refused
+from queued.errors import Refused
 from queued.store import signals
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from sqlalchemy import null, select, update
 
-from queued.model import execution
-from queued.model.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
-from queued.model.errors import InvalidInput
-from queued.model.execution import CLEANUP, Outcome, OutcomeKind, TaskRow
-from queued.model.values import VERBATIM, dump_object, load_object
+from queued.domain import execution
+from queued.domain.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
+from queued.domain.execution import CLEANUP, Outcome, OutcomeKind, TaskRow
+from queued.errors import InvalidInput
+from queued.payloads.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import json_list, unindexed
 from queued.store.outbox import Event
 from queued.store.session import Session

@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 
 from sqlalchemy import select
 
-from queued.model import execution
-from queued.model.batch import StatusChange
-from queued.model.errors import Refused
-from queued.model.execution import CLEANUP, Outcome, OutcomeKind
-from queued.model.reports import Problem
-from queued.model.rules import Rules
+from queued.domain import execution
+from queued.domain.batch import StatusChange
+from queued.domain.execution import CLEANUP, Outcome, OutcomeKind
+from queued.domain.rules import Rules
+from queued.errors import Refused
+from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.expressions import json_list

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from sqlalchemy import select
 
-from queued.model.execution import Outcome
-from queued.model.new_task import NewTask
+from queued.domain.execution import Outcome
+from queued.domain.new_task import NewTask
 from queued.store import shared_rules
 from queued.store.database import Database
 from queued.store.expressions import json_list, unindexed

@@ -6,7 +6,7 @@ since every task would pay for one, so the table is read a range of ids at a tim
 
 from sqlalchemy import bindparam, literal_column, select
 
-from queued.model.execution import WAITING
+from queued.domain.execution import WAITING
 from queued.store.expressions import equals_in_order, sql_literal, unindexed
 from queued.store.session import Session
 from queued.store.tables import UNFINISHED, q, queue

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, case, exists, select
 
-from queued.model.batch import StatusChange
+from queued.domain.batch import StatusChange
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session, as_named
 from queued.store.statements import IDS, assign, locked_by_others

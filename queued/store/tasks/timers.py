@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Select, literal_column, not_, select
 
-from queued.model import execution
-from queued.model.batch import StatusChange
+from queued.domain import execution
+from queued.domain.batch import StatusChange
 from queued.store.expressions import in_list, json_list, to_epoch, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS

@@ -30,8 +30,8 @@ from sqlalchemy import (
     update,
 )
 
-from queued.model.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
-from queued.model.retry import RetryDecision
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
+from queued.domain.retry import RetryDecision
 from queued.store.expressions import Instant, json_list, sql_literal, statement_time, unindexed
 from queued.store.statements import (
     HELD_BY_PROCESSOR,

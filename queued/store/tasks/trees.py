@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Select, bindparam, func, select
 
-from queued.model.errors import InvalidInput, SerializationFailure
-from queued.model.task import Status
-from queued.model.values import VERBATIM, dump_object, load_object
+from queued.domain.task import Status
+from queued.errors import InvalidInput, SerializationFailure
+from queued.payloads.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import equals_in_order, in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS, assign

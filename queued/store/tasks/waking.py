@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Text, bindparam, case, exists, null, select, update
 
-from queued.model.errors import InvalidInput
+from queued.errors import InvalidInput
 from queued.store.expressions import Instant, in_list, json_list
 from queued.store.session import Session
 from queued.store.signals import SIZE, checked_value, value_of

@@ -8,9 +8,9 @@ from typing import Any
 
 from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update, insert
 
-from queued.model.errors import ConfigError, Conflict, DatabaseError, QueuedError, Refused
-from queued.model.execution import TaskRow
-from queued.model.new_task import NewTask
+from queued.domain.execution import TaskRow
+from queued.domain.new_task import NewTask
+from queued.errors import ConfigError, Conflict, DatabaseError, QueuedError, Refused
 from queued.store.backends.base import (
     Backend,
     Capabilities,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.mysql import drivers
 from queued.store.backends.mysql.settings import SettingsSwitch, assignments

@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy import URL, Engine
 from sqlalchemy.util import asbool
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.store.backends.engine_arguments import connect_arguments
 from queued.store.backends.mysql import option_files, tls
 

@@ -1,6 +1,6 @@
 """Turns the errors of MySQL, MariaDB and their drivers into ours."""
 
-from queued.model.errors import Conflict, DatabaseError, Refused, SerializationFailure
+from queued.errors import Conflict, DatabaseError, Refused, SerializationFailure
 
 DUPLICATE_COLUMN, DUPLICATE_INDEX = 1060, 1061
 NO_SUCH_CONNECTION, NOT_OWNER = 1094, 1095

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 _OPTION = re.compile(r"""(?:loose[-_])?([\w-]+)\s*(?:[=:]\s*(["']?)(.*?)\2)?(?:\s+#.*)?""")
 

@@ -10,8 +10,8 @@ from functools import cache
 
 from sqlalchemy import ClauseElement, Integer, Text, bindparam, column, func, select
 
-from queued.model.execution import TaskRow
-from queued.model.patterns import after
+from queued.domain.execution import TaskRow
+from queued.parsing.patterns import after
 from queued.store.backends.mysql.session import MySQLSession
 from queued.store.expressions import Instant, in_list, json_list, to_epoch
 from queued.store.session import as_named

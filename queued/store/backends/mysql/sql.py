@@ -10,7 +10,7 @@ from sqlalchemy import Text, literal
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from queued.model import letter_case
+from queued.payloads import letter_case
 from queued.store import expressions
 from queued.store.migrations.mysql import EXACT
 

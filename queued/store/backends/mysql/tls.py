@@ -11,7 +11,7 @@ from enum import IntEnum
 from pkgutil import resolve_name
 from typing import Any
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 # The flag by which a server's greeting offers TLS.
 _OFFERS_TLS = 0x800

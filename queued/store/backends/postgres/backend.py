@@ -13,9 +13,9 @@ import psycopg
 from sqlalchemy import URL, ColumnElement, Engine, Insert, Table, Update, text
 from sqlalchemy.dialects import postgresql
 
-from queued.model.errors import Conflict, DatabaseError, Refused, SchemaError, SerializationFailure
-from queued.model.execution import TaskRow
-from queued.model.new_task import NewTask
+from queued.domain.execution import TaskRow
+from queued.domain.new_task import NewTask
+from queued.errors import Conflict, DatabaseError, Refused, SchemaError, SerializationFailure
 from queued.store.backends.base import (
     ROWS_CHANGED,
     Capabilities,

@@ -16,7 +16,7 @@ import psycopg
 from sqlalchemy import Engine
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 from queued.store.backends.engine_arguments import connect_arguments
 
 DRIVERS = ("asyncpg", "psycopg", "psycopg2")

@@ -27,7 +27,7 @@ from sqlalchemy.dialects.postgresql import JSON
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from queued.model import letter_case
+from queued.payloads import letter_case
 from queued.store import expressions
 from queued.store.backends.base import ROWS_CHANGED, TransactionOptions
 from queued.store.backends.portable import Columns

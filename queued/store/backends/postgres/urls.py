@@ -9,7 +9,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import ArgumentError
 
-from queued.model.errors import ConfigError
+from queued.errors import ConfigError
 
 # Only SQLAlchemy takes a "/" in a password, `host=name:port`, or `host` more than once.
 _SQLALCHEMY_ONLY = re.compile(

@@ -14,9 +14,9 @@ from urllib.parse import unquote, urlsplit
 from sqlalchemy import URL, Insert, Table
 from sqlalchemy.dialects import sqlite
 
-from queued.model.errors import ConfigError, Conflict, DatabaseError, Refused
-from queued.model.execution import TaskRow
-from queued.model.new_task import NewTask
+from queued.domain.execution import TaskRow
+from queued.domain.new_task import NewTask
+from queued.errors import ConfigError, Conflict, DatabaseError, Refused
 from queued.private_files import create_file, create_folder
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier

@@ -8,7 +8,7 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from queued.model import letter_case
+from queued.payloads import letter_case
 from queued.store import expressions
 from queued.store.backends.portable import Columns
 from queued.store.expressions import Instant, elements, sql_literal, to_epoch

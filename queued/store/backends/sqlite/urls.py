@@ -4,7 +4,7 @@ from urllib.parse import unquote
 
 from sqlalchemy import URL, make_url
 
-from queued.model.file_paths import split_options
+from queued.parsing.file_paths import split_options
 
 
 def read_url(text: str) -> URL:

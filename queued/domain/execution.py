@@ -1,0 +1,193 @@
+"""Describes one start of a task: the row given to a worker, and the outcome that it returns."""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+if TYPE_CHECKING:
+    from queued.domain.rules import Policy
+
+# The phases of a task, named after the methods of a service. The column `step` stores them.
+RUN: Final = "run"
+CHILDREN_HOOK: Final = "child_tasks_completed"
+CLEANUP: Final = "cleanup"
+# Stored in `step` while a parent waits for its children.
+WAITING: Final = "waiting"
+
+# A cleanup that is cut short by a crash is started at most this often.
+CLEANUP_STARTS: Final = 3
+# A task whose history has an interruption that begins so is no longer shared.
+SHARED_CRASH: Final = "its shared worker "
+
+# `new_tuple(Kind, values)` builds a NamedTuple from all of its values, in half the time that its
+# constructor takes. It checks nothing, so it is only for what is built once per task.
+new_tuple: Final = tuple.__new__
+
+
+class TaskRow(NamedTuple):
+    """Holds the columns of a ready task, as they were just before it was claimed."""
+
+    id: int
+    model: str
+    run_category: str
+    payload: str | None
+    meta_data: str | None
+    size: int  # of payload and meta_data together
+    status: str
+    step: str | None
+    number_of_trials: int
+    trials_before: int | None
+    priority: int
+    max_executions: int | None
+    timeout: float | None
+    deadline: float | None
+    parent_id: int | None
+    root_id: int | None
+    place: int | None
+    depth: int
+    executed: bool
+    holds: bool
+    processor_id: str | None
+    last_processed: float | None
+    finished: float | None
+    due: float
+    revision: int | None = None  # set if it is debounced or edited: see store/tasks/debouncing.py
+
+    @property
+    def phase(self) -> str:
+        """Return the phase that starting it runs: RUN, CHILDREN_HOOK or CLEANUP."""
+        if self.step == CLEANUP and self.status != "Pending":
+            return CLEANUP
+        return CHILDREN_HOOK if self.executed else RUN
+
+    @property
+    def is_trial(self) -> bool:
+        """Tell whether starting it counts as a trial. The first start of a hook does not."""
+        return self.status == "Pending" and self.step != CHILDREN_HOOK
+
+    @property
+    def trial(self) -> int:
+        """Return `number_of_trials` as it is once the task has been claimed."""
+        return self.number_of_trials + self.is_trial
+
+    @property
+    def needs_adopting(self) -> bool:
+        """Tell whether a plain INSERT gave it a parent, and it has not started yet."""
+        is_new = self.status == "Pending" and not self.number_of_trials
+        return self.root_id is None and self.parent_id is not None and is_new
+
+    @property
+    def is_fresh(self) -> bool:
+        """Tell whether its main code is next, and SQL has not replayed it or given it a parent."""
+        if self.parent_id is not None and self.needs_adopting:
+            return False
+        return not self.step and not self.executed and self.finished is None
+
+    def allowed_trials(self, policy: "Policy") -> int:
+        """Return its own `max_executions`, or else that of its policy. 0 is no limit."""
+        return policy.max_executions if self.max_executions is None else self.max_executions
+
+    def is_plain(self, policy: "Policy") -> bool:
+        """Tell whether this is a plain task, which is the one kind that takes the fast paths.
+
+        A plain task is about to run its main code, and a plain success makes it Complete with
+        nothing else to do. So plain tasks can be claimed together, and completed together.
+        """
+        has_hooks = policy.has_completed or policy.has_cleanup
+        return self.is_fresh and not (self.holds or has_hooks or policy.transactional)
+
+
+class OutcomeKind(IntEnum):
+    """Lists the ways in which a start can end."""
+
+    RETURNED = 0
+    RAISED = 1
+    FAILED_PERMANENTLY = 2
+    SNOOZED = 3
+    DIED = 4
+    INTERRUPTED = 5
+    CANCELLED = 6
+    # It sleeps, or waits for signals. `Outcome.snooze` is then the instant at which it runs again
+    # at the latest, and `Outcome.result` is a JSON list of those signals.
+    SUSPENDED = 7
+
+
+# Looking a member up in its enum is slow, and this one is compared several times per task.
+RETURNED: Final = OutcomeKind.RETURNED
+# These give their trial back, and leave no row in the history.
+POSTPONING: Final = (OutcomeKind.SNOOZED, OutcomeKind.SUSPENDED)
+
+
+class Effects(NamedTuple):
+    """Holds what a service asked to have stored together with its success."""
+
+    children: list[dict[str, Any]]
+    # Each is a message's id, routing key and body, and then its headers if it is traced.
+    messages: list[tuple[str, ...]]
+
+
+class Outcome(NamedTuple):
+    """Says how one start of a task ended."""
+
+    kind: OutcomeKind
+    duration: float = 0.0
+    result: str | None = None
+    error_type: str | None = None
+    error: str | None = None
+    snooze: float = 0.0
+    effects: Effects | None = None
+    # A transactional service's worker has stored the success itself.
+    stored: bool = False
+    # The snooze also closes the task's allowance.
+    closes_limit: bool = False
+
+    @property
+    def is_plain_success(self) -> bool:
+        """Tell whether the service returned, and left no children or messages to store."""
+        return self.kind == RETURNED and self.effects is None
+
+
+def timed_out(seconds: float, duration: float) -> Outcome:
+    message = f"stopped after its timeout of {seconds:g} s"
+    return Outcome(OutcomeKind.RAISED, duration, error_type="Timeout", error=message)
+
+
+def deadline_passed(duration: float = 0.0) -> Outcome:
+    return Outcome(
+        OutcomeKind.FAILED_PERMANENTLY,
+        duration,
+        error_type="DeadlineExceeded",
+        error="its deadline passed",
+    )
+
+
+def worker_died(how: str, duration: float) -> Outcome:
+    return Outcome(OutcomeKind.DIED, duration, error_type="WorkerDied", error=f"its worker {how}")
+
+
+def interrupted(why: str, duration: float = 0.0) -> Outcome:
+    return Outcome(OutcomeKind.INTERRUPTED, duration, error_type="Interrupted", error=why)
+
+
+def crashed_in_shared_worker(how: str, duration: float = 0.0) -> Outcome:
+    """Return the outcome of a task that may or may not have caused its shared worker's end."""
+    return interrupted(
+        f"{SHARED_CRASH}{how}; any further trials run in an ordinary worker", duration
+    )
+
+
+def cancelled(why: str = "cancelled on request", duration: float = 0.0) -> Outcome:
+    return Outcome(OutcomeKind.CANCELLED, duration, error_type="Cancelled", error=why)
+
+
+def refused(what: str, cause: Exception, *, final: bool) -> Outcome:
+    """Return the outcome of a task for which the database has refused to store `what`."""
+    kind = OutcomeKind.FAILED_PERMANENTLY if final else OutcomeKind.RAISED
+    return Outcome(kind, error_type="DatabaseError", error=f"{what} was refused by {cause}")
+
+
+def child_failed(child_id: int) -> Outcome:
+    message = (
+        f"child task {child_id} did not succeed, and break_on_child_fail is set; "
+        "`queue retry` of this task replays its failed and cancelled children"
+    )
+    return Outcome(OutcomeKind.FAILED_PERMANENTLY, error_type="ChildFailed", error=message)

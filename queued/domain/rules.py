@@ -1,0 +1,196 @@
+"""Holds the settings that decide how tasks run, as plain data that a processor also stores."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
+
+from queued.domain.execution import TaskRow
+from queued.domain.limit import Limit
+from queued.domain.rate import parse_rate
+from queued.parsing.patterns import best_match
+from queued.parsing.windows import next_opening
+
+
+class Policy(NamedTuple):
+    """Says how one service's tasks run in one category."""
+
+    max_executions: int = 10
+    backoff: float = 10.0
+    backoff_factor: float = 2.0
+    max_backoff: float = 3600.0
+    timeout: float | None = None
+    on_failure: str | None = None
+    limit: str | None = None
+    transactional: bool = False
+    shared: bool = False
+    has_completed: bool = False
+    has_cleanup: bool = False
+    isolation_level: str | None = None
+
+
+class Category(NamedTuple):
+    """Holds the settings of the `[categories]` entry that applies to a category."""
+
+    pattern: str | None = None
+    # If unset, it depends on the name: see `Rules.on_error`.
+    on_error: str | None = None
+    concurrency: int = 1
+    windows: tuple[str, ...] = ()
+    timezone: str = "UTC"
+    rank: int = 0
+
+    def opens_at(self, now: float) -> float:
+        return next_opening(self.windows, self.timezone, now) if self.windows else now
+
+
+Options = dict[str, Any]
+
+_REMEMBERED_NAMES = 4096
+
+
+@dataclass
+class Rules:
+    """Resolves the settings that apply to a category, and to a service within it."""
+
+    defaults: Options = field(default_factory=dict)
+    categories: dict[str, Options] = field(default_factory=dict)
+    services: dict[str, Options] = field(default_factory=dict)
+    limits: dict[str, Options] = field(default_factory=dict)
+    # The routing keys of the events to send; none without a broker.
+    events: list[str] = field(default_factory=list)
+    # The models whose entry in `services` includes what their code declares.
+    loaded: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._categories = {
+            pattern: Category(pattern, **_only(Category._fields, options))
+            for pattern, options in self.categories.items()
+        }
+        # A cycle asks several times about each of its lanes.
+        self._pattern_of = lru_cache(_REMEMBERED_NAMES)(partial(best_match, self._categories))
+        self._policies: dict[tuple[str | None, str | None], Policy] = {}
+        self._limits: dict[str | None, Limit] = {
+            name: Limit(
+                name,
+                parse_rate(options["rate"]) if "rate" in options else None,
+                **_only(("running", "per"), options),
+            )
+            for name, options in self.limits.items()
+        }
+        self.has_limits = bool(self._limits)
+        entries = self._categories.values()
+        self.ranks = sorted({0, *(entry.rank for entry in entries)}, reverse=True)
+        self.has_concurrency = any(entry.concurrency > 1 for entry in entries)
+        self.has_shared = any(section.get("shared") for section in self._sections())
+
+    def category(self, name: str) -> Category:
+        if not self._categories:
+            return _PLAIN_CATEGORY
+        pattern = self._pattern_of(name)
+        return _PLAIN_CATEGORY if pattern is None else self._categories[pattern]
+
+    def on_error(self, name: str) -> str:
+        """Return what a failure means for a category: "continue", "wait" or "hold".
+
+        A name with a colon stands for one thing, such as an order, whose changes must not swap.
+        """
+        category = self.category(name)
+        return category.on_error or (
+            "wait" if ":" in name and category.concurrency == 1 else "continue"
+        )
+
+    def is_blocked_by(self, name: str, status: str, run_at: float | None) -> bool:
+        """Tell whether a task in this state, which has not succeeded, blocks its category."""
+        on_error = self.on_error(name)
+        if on_error != "wait":
+            return on_error == "hold"
+        # Neither a final error nor a snooze has a retry to come.
+        return run_at is not None if status == "Error" else run_at is None
+
+    def with_services_of(self, other: Self) -> Self:
+        """Return these rules, with the services that only the other's processor has loaded."""
+        theirs = {
+            model: other.services[model] | self.services.get(model, {})
+            for model in set(other.loaded).difference(self.loaded)
+        }
+        return replace(
+            self, services=self.services | theirs, loaded=sorted({*self.loaded, *theirs})
+        )
+
+    def policy(self, model: str, category: Category) -> Policy:
+        """Return the service's settings, else the category's, else the defaults."""
+        key = (model if model in self.services else None, category.pattern)
+        if key not in self._policies:
+            layers = self.defaults | self.categories.get(category.pattern or "", {})
+            layers |= self.services.get(model, {})
+            if layers.get("transactional"):
+                layers["shared"] = False
+            self._policies[key] = Policy(**_only(Policy._fields, layers))
+        return self._policies[key]
+
+    def policy_in(self, model: str, name: str) -> Policy:
+        """Return a service's policy in the category of this name."""
+        pattern = self._pattern_of(name) if self._categories else None
+        return self._policies.get((model, pattern)) or self.policy(model, self.category(name))
+
+    def policy_for(self, row: TaskRow) -> Policy:
+        return self.policy_in(row.model, row.run_category)
+
+    def timeout_for(self, row: TaskRow) -> float | None:
+        """Return the task's own timeout, or else that of its policy."""
+        return row.timeout or self.policy_for(row).timeout
+
+    def limit(self, name: str | None) -> Limit | None:
+        return self._limits.get(name)
+
+    def limits_running(self, name: str | None) -> bool:
+        """Tell whether the limit of this name has `running`."""
+        return name in self._limits and self._limits[name].running is not None
+
+    def failure_handlers(self) -> list[str]:
+        """List the services that any `on_failure` names."""
+        return [each["on_failure"] for each in self._sections() if each.get("on_failure")]
+
+    def _sections(self) -> list[Options]:
+        return [self.defaults, *self.categories.values(), *self.services.values()]
+
+    def disagreements(self, other: Self) -> list[str]:
+        """List the sections that processors on one database should share, and do not."""
+        return [
+            f"[{section}.{name}]"
+            for section, ours, theirs in (
+                ("categories", self.categories, other.categories),
+                ("limits", self._limits_by_name(), other._limits_by_name()),
+            )
+            for name in sorted({*ours, *theirs})
+            if ours.get(name) != theirs.get(name)
+        ]
+
+    def _limits_by_name(self) -> dict[str, Any]:
+        return {limit.name: limit for limit in self._limits.values()}
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """Read the stored form, and ignore what a later release has added to it."""
+        stored = json.loads(text)
+        stored["limits"] = _stored_limits(stored)
+        return cls(**_only(tuple(each.name for each in fields(cls)), stored))
+
+
+_PLAIN_CATEGORY = Category()
+
+
+def _stored_limits(stored: Options) -> dict[str, Options]:
+    """Return each limit's options. Up to 0.2.0, all but its rate were stored among the defaults."""
+    limits: dict[str, Options] = stored["defaults"].pop("newer_fields", {}).get("newer_limits", {})
+    for name, given in stored["limits"].items():
+        limits[name] = limits.get(name, {}) | ({"rate": given} if isinstance(given, str) else given)
+    return limits
+
+
+def _only(names: tuple[str, ...], options: Options) -> Options:
+    return {name: options[name] for name in names if name in options}

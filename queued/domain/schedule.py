@@ -1,0 +1,57 @@
+"""Describes a schedule that is stored in the database, and computes its ticks."""
+
+from datetime import datetime
+from itertools import islice
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from queued.errors import InvalidInput
+from queued.parsing.cron import meaning, ticks
+
+
+class Timing(NamedTuple):
+    """Holds a cron line and its zone."""
+
+    cron: str
+    timezone: str
+
+    def next_tick(self, after: float) -> float:
+        """Return the first tick after an instant. Raises InvalidInput if there is none."""
+        found = self._ticks(after, 1)
+        if not found:
+            raise InvalidInput(f'"{self.cron}" in {self.timezone} gives no tick on this host')
+        return found[0].timestamp()
+
+    def upcoming(self, next_at: float | None, now: float, count: int) -> list[datetime]:
+        """List `count` ticks, from the stored `next_at` if there is one. Missed ticks are one."""
+        later = self._ticks(max(now, next_at or now), count)
+        if next_at is None or not later:
+            return later
+        return [datetime.fromtimestamp(next_at, ZoneInfo(self.timezone)), *later][:count]
+
+    def has_same_ticks(self, other: "Timing") -> bool:
+        """Tell whether two are the same, however their lines are spelt."""
+        if self == other:
+            return True
+        try:
+            return self.timezone == other.timezone and meaning(self.cron) == meaning(other.cron)
+        except InvalidInput:
+            return False
+
+    def _ticks(self, after: float, count: int) -> list[datetime]:
+        try:
+            return list(islice(ticks(self.cron, self.timezone, after), count))
+        except (KeyError, ValueError, OSError, InvalidInput):
+            # The host that stored it may know a zone that this one does not.
+            return []
+
+
+class NewSchedule(NamedTuple):
+    """Holds the checked arguments of `Queue.schedule`. The payload is JSON text."""
+
+    name: str
+    cron: str
+    timezone: str
+    model: str
+    payload: str
+    run_category: str

@@ -1,0 +1,57 @@
+"""Finds the id of a class or function that `@service` has decorated, and checks its payloads."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from queued.errors import InvalidInput
+from queued.payloads.values import check_name
+
+# Is given a payload and its JSON text, and raises InvalidInput unless the service accepts it.
+PayloadCheck = Callable[[object, str], None]
+
+
+class _Decorated(NamedTuple):
+    """Holds a decorated class or function, which keeps its `id()` from being used again."""
+
+    target: object
+    models: list[str]
+    check: PayloadCheck
+
+
+_decorated: dict[int, _Decorated] = {}
+
+
+def remember(target: object, model: str, check: PayloadCheck) -> None:
+    known = _decorated.setdefault(id(target), _Decorated(target, [], check))
+    if model not in known.models:
+        known.models.append(model)
+
+
+def service_id(given: object, what: str) -> str:
+    """Return the id that was given as text, or that of a decorated class or function."""
+    return _find(given).models[0] if callable(given) else check_name(given, what)
+
+
+def check_payload(given: object, payload: object, text: str | None) -> None:
+    """Refuse a payload that the service would refuse. Nothing is known about a text id."""
+    if callable(given):
+        known = _find(given)
+        try:
+            known.check(payload, text or "{}")
+        except InvalidInput as error:
+            raise InvalidInput(f'service "{known.models[0]}": {error}') from None
+
+
+def _find(target: Callable[..., Any]) -> _Decorated:
+    # Another decorator may stand above @service.
+    inner = inspect.unwrap(target, stop=lambda each: id(each) in _decorated)
+    name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
+    if (known := _decorated.get(id(inner))) is None:
+        raise InvalidInput(
+            f"{name} is not decorated with @service; decorate it, or give the service's id as text"
+        )
+    if len(known.models) > 1:
+        ids = " and ".join(f'"{model}"' for model in sorted(known.models))
+        raise InvalidInput(f"{name} has the ids {ids}; give one of them as text")
+    return known

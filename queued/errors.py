@@ -1,0 +1,130 @@
+"""Defines the errors that queued raises, and those that a service raises to fail or snooze."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    from queued.domain.execution import Outcome
+    from queued.domain.task import TaskRecord
+
+
+class QueuedError(Exception):
+    """Serves as the base of queued's errors. The message names the cause and the remedy."""
+
+
+class InvalidInput(QueuedError, ValueError):
+    """An argument was refused, and nothing was stored."""
+
+
+class ConfigError(QueuedError):
+    """The configuration is wrong, or the services cannot load."""
+
+
+class DatabaseError(QueuedError):
+    """The database cannot be reached, or refused a statement."""
+
+
+class Conflict(DatabaseError):
+    """Another transaction was in the way. Trying again is safe."""
+
+
+class SerializationFailure(Conflict):
+    """A transaction that reads from one snapshot needed rows that have changed since."""
+
+
+class Refused(DatabaseError):
+    """A statement was refused for what it would store or read, so trying it again will not help.
+
+    A constraint, a trigger or a value out of range causes it. Any other DatabaseError is transient.
+    """
+
+
+class SchemaError(QueuedError):
+    """The tables are missing, of another version, or not queued's."""
+
+
+class OlderProcessorRunning(SchemaError):
+    """The tables cannot be upgraded, because a processor of an older release holds a lease."""
+
+
+class LeaseLost(QueuedError):
+    """Another processor took over, so what this one writes is refused."""
+
+
+class TaskNotFound(QueuedError, LookupError):
+    """No task has that id."""
+
+    def __str__(self) -> str:
+        return f"there is no task {self.args[0]}; it may have been deleted by cleanup"
+
+
+class TaskFailed(QueuedError):
+    """The task that was waited for ended as `Error` or `Cancelled`. `.task` is its record."""
+
+    def __init__(self, task: TaskRecord) -> None:
+        super().__init__(task)
+        self.task = task
+
+    def __str__(self) -> str:
+        ending = "was cancelled" if self.task.status == "Cancelled" else "failed"
+        return f"task {self.task.id} {ending}: {self.task.error_type}: {self.task.error}"
+
+
+class WaitTimeout(QueuedError, TimeoutError):
+    """A wait has run out of time: for a task, which stays in the queue, or for a signal."""
+
+
+class Fail(Exception):
+    """Raise it in a service to fail the task for good, whatever trials remain."""
+
+
+class InvalidPayload(Fail):
+    """The payload is not a JSON object, or does not fit the service's type."""
+
+
+class CheckpointError(QueuedError, Fail):
+    """A checkpoint, a sleep or a wait was misused, which fails the task for good."""
+
+
+class Suspended(BaseException):
+    """Ends a run that sleeps or waits for a signal. `except Exception` lets it pass."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        # When the task is to run again at the latest, and the signals that wake it sooner.
+        self.until = float("inf")
+        self.signals: set[str] = set()
+
+
+class Stopped(BaseException):
+    """Ends a run at a checkpoint, because its task was cancelled or lost. It holds the outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome
+
+
+class Snooze(Exception):
+    """Raise it in a service to run the task again later, without using up a trial.
+
+    With `limit`, the task's allowance of its limit is closed for as long, on all hosts.
+    """
+
+    def __init__(self, seconds: float | str | timedelta, limit: bool = False) -> None:
+        from queued.parsing.times import parse_duration
+
+        super().__init__(seconds)
+        self.seconds = parse_duration(seconds)
+        self.limit = bool(limit)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return the end of an error message that names near matches, or "" if there are none."""
+    from difflib import get_close_matches
+
+    matches = " or ".join(f'"{match}"' for match in get_close_matches(word, list(known), n=2))
+    return f"; did you mean {matches}?" if matches else ""

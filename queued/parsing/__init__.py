@@ -1,0 +1,1 @@
+"""Reads the times, cron lines, hours, patterns and paths that people write."""

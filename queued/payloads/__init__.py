@@ -1,0 +1,1 @@
+"""Encodes, checks, filters and edits the JSON documents of tasks."""

@@ -1,0 +1,191 @@
+"""Tries a configuration and its services in a worker, before the daemon goes by them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from time import monotonic
+from typing import Any, NamedTuple
+
+from queued.config.settings import Config
+from queued.config.urls import database_file
+from queued.domain.rules import Rules
+from queued.errors import ConfigError
+from queued.processor.deploy.lock import ProcessorLock
+from queued.processor.deploy.release import Release, worker_checksum
+from queued.processor.deploy.reload_requests import OnEnd
+from queued.processor.deploy.systemd import Systemd
+from queued.processor.pools.handle import WorkerHandle
+from queued.processor.pools.pool import Pool
+from queued.processor.settings import Options, Settings
+from queued.services.registry import with_entry_points
+from queued.worker.protocol import WorkerSettings
+
+# The attributes of Config that a reload cannot change, each with its key in the file.
+_NEED_RESTART = {
+    "state_path": "state_dir",
+    "url": "database_url",
+    "schema_name": "schema",
+    "notify": "notify",
+    "tracing": "tracing",
+    "listen_url": "listen_url",
+}
+# How often to look whether the release has been deleted, and to try its successor again.
+_LOOK_INTERVAL = 0.5
+_RETRY_INTERVAL = 5.0
+
+
+class _Candidate(NamedTuple):
+    """Holds a configuration that is being tried, and the worker that loads its services."""
+
+    config: Config
+    release: Release
+    worker: WorkerHandle
+
+
+class ConfigReloader:
+    """Owns the daemon's configuration and settings, and replaces them when a reload succeeds."""
+
+    def __init__(
+        self,
+        config: Config,
+        release: Release,
+        options: Options,
+        pool: Pool,
+        apply: Callable[[Config, Settings], None],
+        lock: ProcessorLock,
+        systemd: Systemd,
+        log: Any,
+    ) -> None:
+        """`apply` is given each configuration whose services load. It may raise ConfigError."""
+        self.config = config
+        self.settings = _settings(config, options, Rules())
+        self.has_loaded = False
+        self._release = self._first_release = release
+        self._checksum = worker_checksum()
+        self._look_at = 0.0
+        self._options = options
+        self._pool = pool
+        self._apply = apply
+        self._lock = lock
+        self._systemd = systemd
+        self._log = log
+        self._candidate: _Candidate | None = None
+        self._on_end: OnEnd | None = None
+
+    def load(self, config: Config, release: Release | None = None) -> None:
+        """Start a worker that loads the configuration's services. `check` sees how it went."""
+        sources = with_entry_points(config.service_sources())
+        url, timeout = self.config.url, config.processor.import_timeout
+        settings = WorkerSettings(
+            sources, self._options.quiet, url, config.schema_name, timeout, tracing=config.tracing
+        )
+        try:
+            worker = self._pool.start_candidate(settings)
+        except OSError as error:
+            raise ConfigError(f"cannot start a worker: {error}") from None
+        self._candidate = _Candidate(config, release or self._release, worker)
+        self._systemd.say_loading(timeout)
+
+    def reload(self) -> None:
+        """Follow the links to the latest release, read its configuration, and load that."""
+        self._systemd.say_reloading()
+        release = self._release.latest()
+        try:
+            with release.entered(self._release):
+                config = release.load_config()
+                self._refuse_what_needs_restart(config, release)
+                self.load(config, release)
+        except ConfigError as error:
+            self._log_refusal(error)
+
+    def reload_on_request(self, on_end: OnEnd) -> None:
+        """Reload, and report how that ends."""
+        self._on_end = on_end
+        self.reload()
+
+    def check(self) -> None:
+        """Accept or refuse a candidate that has answered. At the start, a refusal is raised."""
+        if self._candidate is None:
+            self._reload_if_replaced()
+            return
+        config, release, worker = self._candidate
+        if worker.declared is None and worker.problem is None:
+            return
+        self._candidate = None
+        try:
+            if worker.declared is None:
+                raise ConfigError(worker.problem)
+            settings = _settings(config, self._options, config.rules(worker.declared))
+            settings = replace(settings, models=frozenset(worker.declared))
+            with release.entered(self._release):
+                self._apply(config, settings)
+        except ConfigError as error:
+            self._pool.reject_candidate()
+            if not self.has_loaded:
+                raise
+            self._log_refusal(error)
+            return
+        self._pool.accept_candidate()
+        release.enter(self._release)
+        self._release = release
+        self._lock.also_hold(config)
+        self._warn_of_state_left_behind(config)
+        state = {"state_dir": self.config.state_dir, "database_url": self.config.database_url}
+        self.config = config.model_copy(update=state)
+        self.settings = settings
+        if self.has_loaded:
+            self._log.info("processor reloaded", folder=str(config.folder))
+        self.has_loaded = True
+        self._report_end(None)
+        self._systemd.say("READY=1")
+
+    def _reload_if_replaced(self) -> None:
+        """Reload unasked once the release has been deleted, since no worker could start in it."""
+        if (now := monotonic()) < self._look_at:
+            return
+        self._look_at = now + _LOOK_INTERVAL
+        if self._release.has_been_replaced():
+            self._look_at = now + _RETRY_INTERVAL
+            self._log.warning("reloading, because the processor's folder has been deleted")
+            self.reload()
+
+    def _refuse_what_needs_restart(self, config: Config, release: Release) -> None:
+        if worker_checksum() != self._checksum:
+            raise ConfigError(
+                "the version of queued or of Python has changed, which needs a restart"
+            )
+        for attribute, key in _NEED_RESTART.items():
+            old, new = getattr(self.config, attribute), getattr(config, attribute)
+            if attribute == "url":
+                old, new = database_file(old) or old, database_file(new) or new
+            # A path inside the release is the same setting, although it leads elsewhere.
+            is_path = attribute in ("state_path", "url") and os.path.isabs(old)
+            moved = is_path and os.path.realpath(release.counterpart(old, self._first_release))
+            if new != old and str(new) != moved:
+                raise ConfigError(f"{key} has changed, which needs a restart")
+
+    def _warn_of_state_left_behind(self, config: Config) -> None:
+        if config.url != self.config.url:
+            self._log.error(
+                "the database is inside a release folder",
+                kept=database_file(self.config.url),
+                reason="this processor does not see the tasks that the new release adds to its own "
+                "file; set state_dir or database_url to a place outside the releases, and restart",
+            )
+
+    def _report_end(self, refusal: str | None) -> None:
+        if self._on_end:
+            self._on_end(refusal)
+        self._on_end = None
+
+    def _log_refusal(self, error: ConfigError) -> None:
+        self._report_end(str(error))
+        self._log.error("reload failed, so nothing has changed", reason=str(error))
+        if self.has_loaded:
+            self._systemd.say("READY=1")
+
+
+def _settings(config: Config, options: Options, rules: Rules) -> Settings:
+    workers = options.workers or config.processor.workers
+    processor = config.processor.model_copy(update={"workers": workers})
+    return Settings(options.name, options.categories, processor, rules, config.schedules)

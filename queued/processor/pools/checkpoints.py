@@ -1,0 +1,112 @@
+"""Stores the checkpoints of running tasks. All that have gathered meanwhile share one commit."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import Event
+from typing import NamedTuple
+
+from queued.domain.checkpoints import Answer, Verdict
+from queued.domain.requests import CheckpointRequest
+from queued.errors import DatabaseError, Refused
+from queued.processor.event_loop import EventLoop
+from queued.processor.lease.heartbeat import Lease
+from queued.processor.pools.handle import WorkerHandle
+from queued.store.connection import DedicatedConnection
+from queued.store.tasks import checkpoints
+from queued.store.tasks.checkpoints import Call
+
+_RETRY_SECONDS = 0.2
+_LOCKED_RETRY_SECONDS = 0.005
+_MOST_AT_ONCE = 500
+
+
+class _Waiting(NamedTuple):
+    """Holds a request that has no answer yet."""
+
+    call: Call
+    worker: WorkerHandle
+
+
+class CheckpointWriter:
+    """Takes requests on the main thread, carries them out on another, and sends the answers."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        connection: DedicatedConnection,
+        submit: Callable[[Callable[[], None]], None],
+        stopped: Event,
+        lease: Callable[[], Lease | None],
+    ) -> None:
+        self._loop = loop
+        self._connection = connection
+        self._submit = submit
+        self._stopped = stopped
+        self._lease = lease
+        # These two are the main thread's.
+        self._waiting: deque[_Waiting] = deque()
+        self._is_writing = False
+
+    def handle(self, worker: WorkerHandle, request: CheckpointRequest) -> None:
+        lease, cycle = self._lease(), worker.cycle_of(request.task_id)
+        if lease is None or cycle is None:
+            worker.reply(request, (Verdict.LOST.value, None))
+            return
+        self._waiting.append(_Waiting(Call(request, lease.id, cycle), worker))
+        if not self._is_writing:
+            self._is_writing = True
+            # Not at once, so that the other requests that are being read go with it.
+            self._loop.call(self._start_batch)
+
+    def _start_batch(self) -> None:
+        lease = self._lease()
+        if lease is None:  # The workers are being killed.
+            self._waiting.clear()
+        batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _MOST_AT_ONCE))]
+        self._is_writing = bool(batch)
+        if lease and batch:
+            self._submit(partial(self._write, batch, lease))
+
+    def _write(self, batch: list[_Waiting], lease: Lease) -> None:
+        """Carry a batch out. Through an outage the tasks wait, as long as their timeouts let them.
+
+        A commit whose reply was lost is simply made again, which changes nothing.
+        """
+        try:
+            answers = self._answers([each.call for each in batch], lease)
+        except DatabaseError:
+            answers = [None] * len(batch)
+            self._stopped.wait(_RETRY_SECONDS)
+        if not any(answers):
+            self._stopped.wait(_LOCKED_RETRY_SECONDS)
+        self._loop.call(partial(self._end_batch, batch, answers))
+
+    def _answers(self, calls: Sequence[Call], lease: Lease) -> list[Answer | None]:
+        connection = self._connection
+        # On a server even a read gets a transaction, for the sake of the planner's settings.
+        row_locks = connection.database.backend.capabilities.row_locks
+        try:
+            with (
+                connection.transaction(lease.transaction_options())
+                if row_locks or checkpoints.writes(calls)
+                else connection.session()
+            ) as session:
+                return checkpoints.answer(session, calls)
+        except Refused as error:
+            if len(calls) == 1:
+                return [(Verdict.REFUSED.value, str(error))]
+        half = len(calls) // 2
+        return self._answers(calls[:half], lease) + self._answers(calls[half:], lease)
+
+    def _end_batch(self, batch: list[_Waiting], answers: list[Answer | None]) -> None:
+        for waiting, answer in zip(batch, answers, strict=True):
+            (request, *_), worker = waiting
+            if answer is None:
+                # A result whose worker has died is still worth recording, while the fence allows.
+                self._waiting.append(waiting)
+            elif answer[0] == Verdict.GO_ON and worker.is_stopping(request.task_id):
+                worker.reply(request, (Verdict.STOP.value, None))
+            else:
+                worker.reply(request, answer)
+        self._start_batch()

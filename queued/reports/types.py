@@ -1,0 +1,325 @@
+"""Defines the reports that the client returns to operators."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from queued.domain.task import TaskRecord, Trial
+from queued.parsing.patterns import matches
+from queued.reports.histogram import Histogram
+
+_COMPLAINTS = 3
+MOST_BLOCKED = 1000
+# What the task that blocks a category must do for it to move on, by its `on_error`.
+END_OF_BLOCK = {
+    "hold": "succeeds or is cancelled",
+    "wait": "succeeds, fails for good or is cancelled",
+}
+
+
+@dataclass(frozen=True)
+class CategoryStatus:
+    """Describes one category or, with `categories` above 1, all those folded into a prefix."""
+
+    run_category: str
+    categories: int
+    counts: dict[str, int]
+    # Seconds since the oldest task that is due was added.
+    oldest_wait: float | None
+    # How many of the categories are paused or held, and when a closed window opens.
+    paused: int
+    held: int
+    opens_at: datetime | None
+    # A task that holds one of the categories.
+    held_by: int | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Says what work a processor cannot start or store, and why.
+
+    `kind` is one of: worker, database, task, schedule, takeover. The first two affect all of the
+    processor's categories.
+    """
+
+    kind: str
+    # It follows the processor's name, as in "cannot start a worker: ...".
+    message: str
+    # The category that has stalled, and the task at which it has.
+    run_category: str | None = None
+    task_id: int | None = None
+
+
+@dataclass(frozen=True)
+class ProcessorStatus:
+    """Describes a registered processor, which may be alive or silent."""
+
+    name: str
+    host: str
+    pid: int
+    workers: int
+    # The patterns that it serves; none means all.
+    categories: list[str]
+    lanes: int
+    started: datetime
+    last_seen: datetime
+    alive: bool
+    problems: list[Problem] = field(default_factory=list)
+    # How many shared tasks it may run at once, and was running about a second ago.
+    slots: int = 0
+    slots_in_use: int = 0
+
+    def complaints(self, category: str | None = None) -> list[str]:
+        """Describe the first few problems that bear on a category or a prefix, or on any."""
+        found = [
+            f'processor "{self.name}" {problem.message}'
+            for problem in self.problems
+            if category is None
+            or problem.run_category is None
+            or matches(category, problem.run_category)
+        ]
+        if len(found) > _COMPLAINTS + 1:
+            more = len(found) - _COMPLAINTS
+            found[_COMPLAINTS:] = [f'processor "{self.name}" lists {more} more problems']
+        return found
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    """Describes the whole queue: its categories, processors and pauses."""
+
+    categories: list[CategoryStatus]
+    processors: list[ProcessorStatus]
+    paused: list[str]
+    unsent_messages: int
+    # Things worth knowing, as sentences.
+    notes: list[str]
+    # When the Complete and Cancelled tasks were counted, if not just now. Other counts are exact.
+    finished_as_of: datetime | None = None
+
+
+@dataclass(frozen=True)
+class ServiceTimings:
+    """Says how long one service's tasks ran and waited, and how many of their runs failed."""
+
+    model: str
+    failed: int
+    run: Histogram
+    # From when a task was due until its first start.
+    wait: Histogram
+
+    @property
+    def failure_rate(self) -> float:
+        return self.failed / max(1, self.run.count)
+
+
+@dataclass(frozen=True)
+class ErrorGroup:
+    """Counts the failed tasks that have one service and one type of error."""
+
+    model: str
+    error_type: str | None
+    count: int
+    # How many of them will not be retried.
+    final: int
+    last_id: int
+    last_failed: datetime | None
+    # The first line of the latest error.
+    message: str
+
+
+@dataclass(frozen=True)
+class WaitingFor:
+    """Says why a task is not running.
+
+    `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
+    debounced, children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank,
+    slot, turn, worker, unknown_service.
+    """
+
+    reason: str
+    message: str
+    task_id: int | None = None
+    until: datetime | None = None
+    # The name of the signal that it waits for.
+    signal: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Describes a checkpoint, a sleep or a wait. `kind` is checkpoint, sleep or signal."""
+
+    name: str
+    kind: str
+    step: str
+    started: datetime
+    # None while a sleep or a wait is under way.
+    finished: datetime | None
+    # When a sleep ends, or a wait times out.
+    until: datetime | None
+    # A checkpoint's result or a signal's value. One above 64 KiB is left out.
+    value: Any
+    value_left_out: bool
+    timed_out: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Says how much of its work a task has done."""
+
+    done: float
+    total: float | None
+
+
+@dataclass(frozen=True)
+class TreeNode:
+    """Describes a task and some of its children. `child_counts` counts them all."""
+
+    id: int
+    model: str
+    status: str
+    run_category: str
+    progress: Progress | None
+    child_counts: dict[str, int]
+    children: list["TreeNode"]
+
+
+@dataclass(frozen=True)
+class OldPayload:
+    """Holds the payload that a task had until an edit. It is text if it was no JSON object."""
+
+    edited: datetime | None
+    payload: object
+
+
+@dataclass(frozen=True)
+class TaskDetails:
+    """Describes one task, with its history, its tree and why it waits."""
+
+    task: TaskRecord
+    history: list[Trial]
+    progress: Progress | None
+    waiting_for: WaitingFor | None
+    # From the root down to the parent.
+    ancestors: list[int]
+    tree: TreeNode
+    # Whether its next or present start is in a shared worker.
+    shared: bool = False
+    # True if it is not shared only because a shared worker ended while running it.
+    crashed_while_shared: bool = False
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    # True if it was cancelled while it runs, and has yet to be stopped.
+    stopping: bool = False
+    # If it holds its category: how many tasks are due behind it, counted up to MOST_BLOCKED.
+    blocks: int | None = None
+    old_payloads: list[OldPayload] = field(default_factory=list)
+    # What a failure means for its category: continue, wait or hold.
+    on_error: str = "continue"
+
+    def blocking(self) -> str | None:
+        """Say in words what the task blocks. None if it does not hold its category."""
+        if self.blocks is None:
+            return None
+        count = f"at least {self.blocks:,}" if self.blocks >= MOST_BLOCKED else f"{self.blocks:,}"
+        return (
+            f'nothing else in "{self.task.run_category}" starts until this task '
+            f"{END_OF_BLOCK[self.on_error]}; tasks due behind it: {count}"
+        )
+
+    def sharing(self) -> str | None:
+        """Say in words whether the task is shared. None if it was never meant to be."""
+        if self.crashed_while_shared:
+            return "no longer, because its shared worker died or was killed"
+        return "yes" if self.shared else None
+
+
+@dataclass
+class Changes:
+    """Says what `retry` or `cancel` changed, or would change."""
+
+    ids: list[int] = field(default_factory=list)
+    descendants: int = 0
+    # Tasks that were running: they stay Processing until their worker is stopped.
+    stopping: list[int] = field(default_factory=list)
+    # Held categories that move again.
+    released: list[str] = field(default_factory=list)
+    # Of a retry: the selected tasks that were Complete, and the parents that stay final.
+    repeated: list[int] = field(default_factory=list)
+    final_parents: list[int] = field(default_factory=list)
+    # Of a retry: the selected tasks that were left alone, as they are Complete and have no child.
+    skipped: list[int] = field(default_factory=list)
+    # Of a retry: the selected tasks that are Cancelled instead, as a debounced task has their key.
+    replaced: list[int] = field(default_factory=list)
+    # Of a cancel: the ancestors that fail through break_on_child_fail, and how many more tasks of
+    # their trees that cancels.
+    failed_ancestors: list[int] = field(default_factory=list)
+    relatives: int = 0
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Reload:
+    """Says what became of the request that one processor reload.
+
+    `state` is asked, loading, reloaded, refused, silent, stopped or skipped.
+    """
+
+    name: str
+    host: str
+    pid: int
+    state: str
+    reason: str | None = None
+
+
+@dataclass
+class Edits:
+    """Says what `edit` changed, or would change."""
+
+    ids: list[int] = field(default_factory=list)
+    # How many tasks had the wanted payload already.
+    unchanged: int = 0
+    # Tasks that were left as they are, because they started or got another payload meanwhile.
+    skipped: list[int] = field(default_factory=list)
+    # Tasks that were left as they are, because their payload is not a JSON object.
+    unreadable: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class ScheduleStatus:
+    """Describes a schedule, with its next ticks and its last task."""
+
+    name: str
+    cron: str
+    timezone: str
+    model: str
+    run_category: str
+    # In the schedule's zone. The first is in the past if no processor has fired it yet.
+    upcoming: list[datetime]
+    last_task_id: int | None
+    last_status: str | None
+    payload: dict[str, Any] = field(default_factory=dict)
+    # Whether it is in the database, and not in the configuration.
+    stored: bool = False
+    # When a processor last fired or skipped a tick.
+    last_tick: datetime | None = None
+    # The ticks that were skipped since its last task was added, and whether that is still going on.
+    skipped: int = 0
+    skipping: bool = False
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Sums the outcomes of one stretch of time. Times are totals, in seconds."""
+
+    at: datetime
+    completed: int
+    failed: int
+    duration: float
+    # How long tasks waited for their first start, over a sample of `waits` tasks.
+    waited: float
+    waits: int

@@ -1,0 +1,1 @@
+"""Runs other programs as services."""

@@ -1,0 +1,200 @@
+"""Runs another program as a service."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from queued.domain.execution import CLEANUP, RUN
+from queued.domain.printed import PRINTED_HEADING, Printed
+from queued.domain.task import PUBLIC_COLUMNS
+from queued.errors import Fail, InvalidInput, Snooze
+from queued.payloads.exact_numbers import dumps
+from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
+from queued.services.commands.folder import delete_abandoned_folders, private_folder
+from queued.services.commands.output import CommandFailed, CommandOutput
+from queued.services.commands.stopper import command_stopper
+from queued.services.commands.streams import CommandStreams
+from queued.services.service import ListsItsSteps
+from queued.services.task import Task, context_of
+
+
+class MissingSteps(Fail):
+    """Fails a task whose hook is due, although its command is not configured to have hooks."""
+
+
+class Command(ListsItsSteps):
+    """Starts a program for each step, with the payload on stdin and the result on stdout.
+
+    It keeps nothing about a task, so several threads can use it at once.
+    """
+
+    def __init__(self, arguments: list[str], folder: str, steps: Iterable[str] = ()) -> None:
+        self._arguments = arguments
+        self._folder = folder
+        self.steps = list(steps)
+        delete_abandoned_folders()
+
+    def __str__(self) -> str:
+        # The arguments may hold a secret from the environment.
+        return f"command {shlex.quote(self._arguments[0])}"
+
+    def execute(self, task: Task) -> Any:
+        columns = _describe(task)
+        if columns["payload"]:
+            columns["payload"] = load_object(context_of(task).row.payload, "payload", VERBATIM)
+        payload = dump_json(columns["payload"], "payload").encode() + b"\n"
+        with self._files(columns) as (task_file, output_file):
+            output = CommandOutput(output_file, task)
+            channel = context_of(task).channel
+
+            def follow_output() -> None:
+                output.read_new_lines()
+                channel.flush()
+
+            streams = CommandStreams(lambda data: channel.report_output(Printed(task.id, data)))
+            with self._start(task, task_file, output_file) as process:
+                streams.communicate(process, payload, follow_output)
+            output.read_new_lines(command_ended=True)
+        if error := self._error(output, process.returncode, streams):
+            _log(task.log.info if isinstance(error, Snooze) else task.log.warning, streams.tails())
+            raise error
+        if output.has_result:
+            _log(task.log.info, streams.tails())
+            return output.result
+        _log(task.log.info, {"stderr": streams.tails()["stderr"]})
+        return _result(streams)
+
+    def child_tasks_completed(self, task: Task) -> Any:
+        """Start the command for a hook, if `steps` lists that hook."""
+        if task.step in self.steps:
+            return self.execute(task)
+        # An imported parent is given both hooks. A replay alone also leads here, with none due.
+        is_due = context_of(task).row.step == task.step
+        if not self.steps and (is_due or task.error_type == MissingSteps.__name__):
+            raise MissingSteps(
+                f"its step {task.step} is due, but the {self} is started only for run; add "
+                f'steps = ["child_tasks_completed", "{CLEANUP}"] to [services.\'{task.model}\'], '
+                f'or steps = ["{RUN}"] to do without hooks, and then reload the processor and '
+                "retry the task"
+            )
+        return None
+
+    cleanup = child_tasks_completed
+
+    @contextlib.contextmanager
+    def _files(self, columns: dict[str, Any]) -> Iterator[tuple[Path, Path]]:
+        """Create the files QUEUED_TASK and QUEUED_OUTPUT, for the length of the block."""
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(private_folder())
+                task_file, output_file = folder / "task.json", folder / "output.jsonl"
+                task_file.touch(0o600)
+                output_file.touch(0o600)
+                text = dumps(columns, ensure_ascii=False, default=datetime.isoformat)
+                # JSON spells the escape of a lone surrogate as Python does.
+                task_file.write_text(f"{text}\n", "utf-8", "backslashreplace")
+            except OSError as error:
+                raise CommandFailed(
+                    f"cannot create the files for the {self}: {error.strerror}; "
+                    "set TMPDIR to a folder in which the processor can write"
+                ) from None
+            yield task_file, output_file
+
+    def _start(self, task: Task, task_file: Path, output_file: Path) -> subprocess.Popen[bytes]:
+        environment = os.environ | {
+            "QUEUED_TASK_ID": str(task.id),
+            "QUEUED_TRIAL": str(task.number_of_trials),
+            "QUEUED_MODEL": task.model,
+            "QUEUED_CATEGORY": task.run_category,
+            "QUEUED_STEP": task.step,
+            "QUEUED_STEPS": ",".join(self.steps),
+            "QUEUED_TASK": str(task_file),
+            "QUEUED_OUTPUT": str(output_file),
+        }
+        if trace := context_of(task).trace:
+            environment.pop("TRACESTATE", None)
+            environment |= {name.upper(): value for name, value in trace.items()}
+
+        def launch() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                self._arguments,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=self._folder,
+                env=environment,
+                bufsize=0,
+            )
+
+        stopper = command_stopper.get()
+        marker = "QUEUED_OUTPUT", str(output_file)
+        try:
+            process = stopper.start(launch, marker) if stopper else launch()
+        except OSError as error:
+            raise CommandFailed(
+                f"cannot start the {self}: {error.strerror}; it must be an executable file on the "
+                "PATH, or have a slash in its path, and each argument is an item of its own"
+            ) from None
+        if process is None:
+            raise CommandFailed(f"the {self} was stopped before it started")
+        return process
+
+    def _error(self, output: CommandOutput, code: int, streams: CommandStreams) -> Exception | None:
+        """Return what ends the step, or None for a success. A line wins over the exit status."""
+        tails = streams.tails()
+        ending = output.ending
+        if isinstance(ending, Fail):
+            return ending
+        if ending and not output.problem:
+            if isinstance(ending, CommandFailed) and (printed := _lines(*tails.values())):
+                return type(ending)(f"{ending}\n\n{PRINTED_HEADING}\n{printed}")
+            return ending
+        how = None
+        if code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        elif code:
+            how = f"exited with {code}"
+        elif output.results_due and not output.problem:
+            how = "exited without its result"
+        # Stdout explains a failure if it is not meant for the result, or if nothing else does.
+        is_log = output.results_due or output.has_result or not tails["stderr"]
+        printed = _lines(*tails.values()) if is_log else tails["stderr"]
+        problems = _lines(output.problem, how and f"the {self} {how}{printed and ': '}{printed}")
+        return CommandFailed(problems) if problems else None
+
+
+def _describe(task: Task) -> dict[str, Any]:
+    """Return the content of QUEUED_TASK."""
+    columns: dict[str, Any] = {}
+    for name in PUBLIC_COLUMNS:
+        try:
+            columns[name] = getattr(task, name)
+        except InvalidInput:
+            # Only a cleanup starts with a payload or meta_data that is not a JSON object.
+            columns[name] = {}
+    return columns | {"child_counts": task.child_counts}
+
+
+def _result(streams: CommandStreams) -> Any:
+    if (text := streams.whole_stdout()) is None:
+        return Unstorable("stdout is larger than the limit of 8 MiB")
+    try:
+        return load_json(text, "stdout", VERBATIM)
+    except InvalidInput:
+        return text or None
+
+
+def _log(log: Callable[..., Any], tails: dict[str, str]) -> None:
+    for stream, text in tails.items():
+        if text:
+            log(f"command wrote to {stream}", **{stream: text})
+
+
+def _lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))

@@ -1,0 +1,1 @@
+"""Stores which processor runs each category, and why a category cannot run."""

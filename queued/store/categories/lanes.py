@@ -1,0 +1,129 @@
+"""Finds the categories that have work, and records which processor owns each lane.
+
+A lane is a category and a seat number. A category has as many seats as its concurrency allows.
+"""
+
+from collections.abc import Collection, Iterable
+
+from sqlalchemy import (
+    Integer,
+    bindparam,
+    delete,
+    func,
+    select,
+)
+
+from queued.domain.batch import Lane
+from queued.store.expressions import in_list, json_list, unindexed
+from queued.store.session import Session
+from queued.store.statements import IDS, PROCESSOR
+from queued.store.tables import READY, lanes, processors, q
+
+_SEAT = bindparam("seat", type_=Integer)
+_NEWEST = bindparam("newest", type_=q.id.type)
+_LAST_POSSIBLE_ID = 2**63 - 1
+_RECENT_TASKS = 1000
+
+
+_RECENTLY_ADDED = select(q.run_category, q.model).where(
+    q.id > bindparam("after"), q.id <= _NEWEST, unindexed(READY)
+)
+_STILL_READY = select(q.run_category).where(IDS, unindexed(READY))
+_RELEASE = (
+    delete(lanes)
+    .where(
+        in_list(lanes.c.run_category, "categories"),
+        lanes.c.seat == _SEAT,
+        lanes.c.holder == PROCESSOR,
+    )
+    .execution_options(bookkeeping=True)
+)
+_SEATS = (
+    select(lanes.c.seat, processors.c.name)
+    .join(processors, processors.c.id == lanes.c.holder)
+    .where(lanes.c.run_category == bindparam("category"))
+)
+_COUNTS = select(lanes.c.holder, func.count()).group_by(lanes.c.holder)
+_PROCESSOR_NAMES = select(q.id, q.processor_id).where(IDS)
+_COUNT_READY = select(func.count()).where(
+    READY, q.run_category >= bindparam("low"), q.run_category < bindparam("high")
+)
+
+
+def ready_categories(
+    session: Session, low: str, high: str, count: int, newest_id: int | None, *, with_models: bool
+) -> list[tuple[str, str | None]]:
+    """List categories that have ready tasks, by name, from `low` up to but not including `high`.
+
+    Tasks above `newest_id` are ignored. `with_models` adds the model of each one's first task.
+    """
+    newest = _LAST_POSSIBLE_ID if newest_id is None else newest_id
+    while True:
+        rows = session.backend.ready_categories(session, low, high, count, newest, with_models)
+        if not session.backend.repair_categories(session, [name for name, _ in rows]):
+            return rows
+
+
+def count_ready_categories(session: Session, low: str, high: str, most: int) -> int:
+    """Count the categories in a range of names that have ready tasks, up to `most`."""
+    return len(session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, False))
+
+
+def first_models(session: Session, low: str, high: str, most: int) -> dict[str, str]:
+    """Return the model of the first ready task of up to `most` categories in a range of names."""
+    found = session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, True)
+    return {name: model or "" for name, model in found}
+
+
+def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:
+    """Return the category and model of the ready tasks between two ids, or of the last thousand."""
+    after_id = max(after_id, newest_id - _RECENT_TASKS)
+    rows = set(session.rows(_RECENTLY_ADDED, after=after_id, newest=newest_id))
+    return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
+
+
+def categories_of_ready(session: Session, task_ids: Iterable[int]) -> set[str]:
+    """Return the categories of those of the tasks that are ready."""
+    names = set(session.values(_STILL_READY, ids=json_list(task_ids)))
+    return set() if session.backend.repair_categories(session, list(names)) else names
+
+
+def take(session: Session, processor_id: int, wanted: Iterable[Lane]) -> set[Lane]:
+    """Take the lanes that are free, and return them. The primary key excludes other processors."""
+    taken: set[Lane] = set()
+    for seat, categories in _by_seat(wanted):
+        names = session.backend.take_lanes(session, categories, seat, processor_id)
+        taken.update((name, seat) for name in names)
+    return taken
+
+
+def release(session: Session, processor_id: int, held: Collection[Lane]) -> None:
+    for seat, categories in _by_seat(held):
+        session.post(_RELEASE, categories=json_list(categories), seat=seat, processor=processor_id)
+
+
+def seats(session: Session, category: str) -> dict[int, str]:
+    """Name the processor on each of the category's seats that is taken."""
+    return dict(session.rows(_SEATS, category=category))
+
+
+def processor_names(session: Session, task_ids: Iterable[int]) -> dict[int, str | None]:
+    """Name the processor on which each of the tasks last ran."""
+    return dict(session.rows(_PROCESSOR_NAMES, ids=json_list(task_ids)))
+
+
+def count_ready(session: Session, low: str, high: str) -> int:
+    return int(session.value(_COUNT_READY, low=low, high=high))
+
+
+def counts(session: Session) -> dict[int, int]:
+    """Count the lanes that each processor owns."""
+    return dict(session.rows(_COUNTS))
+
+
+def _by_seat(chosen: Iterable[Lane]) -> list[tuple[int, list[str]]]:
+    # In one order for everyone, or two processors could wait for each other.
+    names: dict[int, list[str]] = {}
+    for name, seat in chosen:
+        names.setdefault(seat, []).append(name)
+    return [(seat, sorted(names[seat])) for seat in sorted(names)]

@@ -1,1 +1,0 @@
-"""Holds the state that processors share: leases, lanes, pauses, limits and schedules."""

@@ -1,0 +1,1 @@
+"""Stores the processors, their leases, and what they tell each other and operators."""

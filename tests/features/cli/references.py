@@ -1,0 +1,114 @@
+"""Writes the reference parts of docs/cli.md and docs/configuration.md from the code.
+
+Run it with `python -m tests.features.cli.references`.
+"""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import click
+
+from queued.cli import main
+from queued.config import rabbitmq, settings
+from queued.config.fields import Section
+
+DOCS = Path(__file__).parents[3] / "docs"
+MARK = "<!-- The rest is written by `python -m tests.features.cli.references`. -->\n"
+
+SECTIONS = {
+    "Top level": settings.Config,
+    "`[processor]`": settings.ProcessorSettings,
+    "`[defaults]`": settings.TaskSettings,
+    '`[categories."NAME"]`': settings.CategorySettings,
+    "`[limits.NAME]`": settings.LimitSettings,
+    '`[services."MODEL"]`': settings.ServiceSettings,
+    "`[hooks]`": settings.Hooks,
+    "`[schedules.NAME]`": settings.ScheduleSettings,
+    "`[rabbitmq]`": rabbitmq.RabbitMQ,
+    "`[[rabbitmq.consume]]`": rabbitmq.Consume,
+}
+
+
+def commands(command=main, name="queue"):
+    yield name, command
+    if isinstance(command, click.Group):
+        for inner in command.list_commands(None):
+            yield from commands(command.get_command(None, inner), f"{name} {inner}")
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(
+        f"| {' | '.join(c.replace('|', chr(92) + '|') for c in row)} |" for row in lines
+    )
+
+
+def _prose(text):
+    """Help text as Markdown: flags, sections and patterns become code."""
+    code = r"'[^' ]+'|(?<![\w-])--[a-z][a-z-]*|\[\w+\]|[\w:]*\*|\b[a-zA-Z]+_\w+"
+    return re.sub(code, r"`\g<0>`", " ".join(text.split()))
+
+
+def command_reference():
+    for name, command in commands():
+        if isinstance(command, click.Group):
+            continue
+        context = click.Context(command, info_name=name)
+        usage = [word for word in command.collect_usage_pieces(context) if word != "[OPTIONS]"]
+        yield f"### {name}"
+        if usage:
+            yield f"`{name} {' '.join(usage)}`"
+        for paragraph in inspect.cleandoc(command.help).split("\n\n"):
+            if not paragraph.startswith("\b"):
+                yield _prose(paragraph)
+            elif paragraph.startswith("\b\nExample"):
+                yield "\n".join(["```sh", *map(str.strip, paragraph.split("\n")[2:]), "```"])
+        rows = [
+            (f"`{option.get_help_record(context)[0]}`", _prose(option.help))
+            for option in command.params
+            if isinstance(option, click.Option)
+        ]
+        if rows:
+            yield _table(("Option", "Meaning"), rows)
+
+
+def _default(field):
+    if field.is_required():
+        return "required"
+    value = field.get_default(call_default_factory=True)
+    if value is None:
+        return "unset"
+    is_duration = "parse_duration" in repr(field.metadata)
+    return f'`"{value:g}s"`' if is_duration else f"`{json.dumps(value, default=str)}`"
+
+
+def _is_section(parent, name):
+    return parent is settings.Config and any(re.match(rf"`\[{name}\b", title) for title in SECTIONS)
+
+
+def settings_reference():
+    for title, section in SECTIONS.items():
+        yield f"### {title}"
+        inherited = section.__base__.model_fields if section.__base__ is not Section else {}
+        if inherited:
+            yield "The keys of `[defaults]`, and:"
+        rows = [
+            (f"`{field.alias or name}`", _default(field), field.description)
+            for name, field in section.model_fields.items()
+            if name not in inherited and not _is_section(section, name)
+        ]
+        yield _table(("Key", "Default", "Meaning"), rows)
+
+
+PAGES = {DOCS / "cli.md": command_reference, DOCS / "configuration.md": settings_reference}
+
+
+def renewed(page):
+    return "\n".join([page.read_text().partition(MARK)[0] + MARK, "\n\n".join(PAGES[page]()), ""])
+
+
+if __name__ == "__main__":
+    for each in PAGES:
+        each.write_text(renewed(each))
