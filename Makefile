@@ -34,6 +34,7 @@ lint: .venv/installed-lint
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/python .ci/import_cycles.py
 
 # The manual as a site, in site/. A broken link, or a page that the navigation lacks, fails it.
 docs: .venv/installed-docs

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from queued import testing
     from queued.client.async_queue import AsyncQueue
     from queued.client.queue import Queue
+    from queued.domain.execution import Snooze
     from queued.domain.task import Status, TaskRecord, Trial
     from queued.errors import (
         CheckpointError,
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         InvalidInput,
         LeaseLost,
         QueuedError,
-        Snooze,
         TaskFailed,
         TaskNotFound,
         WaitTimeout,
@@ -56,6 +56,7 @@ _HOMES = {
     "AsyncQueue": "client.async_queue",
     "Processor": "processor.inline",
     "Queue": "client.queue",
+    "Snooze": "domain.execution",
     "Status": "domain.task",
     "Task": "services.task",
     "TaskRecord": "domain.task",

@@ -1,4 +1,4 @@
-"""Defines the errors that queued raises, and those that a service raises to fail or snooze."""
+"""Defines the errors that queued raises, and the one that a service raises to fail."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from datetime import timedelta
-
-    from queued.domain.execution import Outcome
     from queued.domain.task import TaskRecord
 
 
@@ -88,38 +85,6 @@ class InvalidPayload(Fail):
 
 class CheckpointError(QueuedError, Fail):
     """A checkpoint, a sleep or a wait was misused, which fails the task for good."""
-
-
-class Suspended(BaseException):
-    """Ends a run that sleeps or waits for a signal. `except Exception` lets it pass."""
-
-    def __init__(self, where: str) -> None:
-        super().__init__(where)
-        # When the task is to run again at the latest, and the signals that wake it sooner.
-        self.until = float("inf")
-        self.signals: set[str] = set()
-
-
-class Stopped(BaseException):
-    """Ends a run at a checkpoint, because its task was cancelled or lost. It holds the outcome."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        super().__init__(outcome.error)
-        self.outcome = outcome
-
-
-class Snooze(Exception):
-    """Raise it in a service to run the task again later, without using up a trial.
-
-    With `limit`, the task's allowance of its limit is closed for as long, on all hosts.
-    """
-
-    def __init__(self, seconds: float | str | timedelta, limit: bool = False) -> None:
-        from queued.parsing.times import parse_duration
-
-        super().__init__(seconds)
-        self.seconds = parse_duration(seconds)
-        self.limit = bool(limit)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

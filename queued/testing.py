@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from queued.domain.batch import ProgressUpdate, TaskUpdate
-from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Verdict
-from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, TaskRow
+from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Stopped, Suspended, Verdict
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, Snooze, TaskRow
 from queued.domain.new_task import NewTask
 from queued.domain.printed import Printed
 from queued.domain.requests import (
@@ -25,7 +25,7 @@ from queued.domain.requests import (
     Wait,
 )
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
-from queued.errors import InvalidInput, QueuedError, Snooze, Stopped, Suspended, suggest
+from queued.errors import InvalidInput, QueuedError, suggest
 from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext

@@ -21,6 +21,8 @@ from queued.payloads.values import check_name, dump_json
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
+    from queued.services.task import Task
+
 
 class Adding(QueueBase):
     """Adds tasks, messages, signals and schedules."""
@@ -28,7 +30,7 @@ class Adding(QueueBase):
     @overload
     def add(
         self,
-        model: TakesAnything,
+        model: TakesAnything[Task],
         payload: object = None,
         *,
         connection: Any = None,
@@ -97,7 +99,7 @@ class Adding(QueueBase):
         self,
         name: str,
         cron: str,
-        model: TakesAnything,
+        model: TakesAnything[Task],
         payload: object = None,
         *,
         connection: Any = None,

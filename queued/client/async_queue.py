@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
     from queued.config import Config
+    from queued.services.task import Task
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class AsyncQueue:
     @overload
     async def add(
         self,
-        model: TakesAnything,
+        model: TakesAnything[Task],
         payload: object = None,
         *,
         connection: Any = None,
@@ -153,7 +154,7 @@ class AsyncQueue:
         self,
         name: str,
         cron: str,
-        model: TakesAnything,
+        model: TakesAnything[Task],
         payload: object = None,
         *,
         connection: Any = None,

@@ -31,8 +31,9 @@ from queued.config.fields import (
 )
 from queued.config.rabbitmq import RabbitMQ
 from queued.config.urls import file_url
+from queued.domain.execution import Policy
 from queued.domain.retry import check_backoff_factor
-from queued.domain.rules import Options, Policy, Rules
+from queued.domain.rules import Options, Rules
 from queued.domain.sources import ServiceSource, Sources
 from queued.errors import ConfigError, suggest
 from queued.payloads.values import MAX_INTEGER, check_isolation_level, is_schema_name

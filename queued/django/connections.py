@@ -147,7 +147,7 @@ def _has_pool(wrapper: Any) -> bool:
 
 
 def _wrappers() -> list[Any]:
-    return [] if asyncio._get_running_loop() else connections.all(initialized_only=True)
+    return [] if asyncio._get_running_loop() else list(connections.all(initialized_only=True))
 
 
 def _outside_transactions() -> list[Any]:

@@ -18,7 +18,8 @@ from django.utils.json import normalize_json
 
 import queued.django
 from queued.django import task_results
-from queued.errors import InvalidPayload, Snooze
+from queued.domain.execution import Snooze
+from queued.errors import InvalidPayload
 from queued.payloads.values import dump_json, load_json
 from queued.services.registry import service
 from queued.services.task import Task as RunningTask

@@ -21,7 +21,7 @@ from django.utils import timezone, translation
 from queued.django import connections
 from queued.django.host import DjangoHost
 from queued.django.settings import SERVICE_MODULES, database_alias, has_backend
-from queued.services.framework import sync_caller
+from queued.services.context import sync_caller
 from queued.services.service import Scope, Service
 from queued.services.task import Task, context_of
 

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import Any, Final, NamedTuple
 
+from queued.domain.execution import Outcome
+
 # The kinds of record. The column `kind` stores them.
 CHECKPOINT: Final = "checkpoint"
 SLEEP: Final = "sleep"
@@ -48,3 +50,21 @@ class Verdict(IntEnum):
 
 # A Verdict and a value, both of built-in types, so that they can be sent to a worker.
 Answer = tuple[int, Any]
+
+
+class Suspended(BaseException):
+    """Ends a run that sleeps or waits for a signal. `except Exception` lets it pass."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(where)
+        # When the task is to run again at the latest, and the signals that wake it sooner.
+        self.until = float("inf")
+        self.signals: set[str] = set()
+
+
+class Stopped(BaseException):
+    """Ends a run at a checkpoint, because its task was cancelled or lost. It holds the outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome

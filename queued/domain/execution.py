@@ -1,10 +1,9 @@
 """Describes one start of a task: the row given to a worker, and the outcome that it returns."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
-if TYPE_CHECKING:
-    from queued.domain.rules import Policy
+from queued.parsing.times import Duration, parse_duration
 
 # The phases of a task, named after the methods of a service. The column `step` stores them.
 RUN: Final = "run"
@@ -21,6 +20,23 @@ SHARED_CRASH: Final = "its shared worker "
 # `new_tuple(Kind, values)` builds a NamedTuple from all of its values, in half the time that its
 # constructor takes. It checks nothing, so it is only for what is built once per task.
 new_tuple: Final = tuple.__new__
+
+
+class Policy(NamedTuple):
+    """Says how one service's tasks run in one category."""
+
+    max_executions: int = 10
+    backoff: float = 10.0
+    backoff_factor: float = 2.0
+    max_backoff: float = 3600.0
+    timeout: float | None = None
+    on_failure: str | None = None
+    limit: str | None = None
+    transactional: bool = False
+    shared: bool = False
+    has_completed: bool = False
+    has_cleanup: bool = False
+    isolation_level: str | None = None
 
 
 class TaskRow(NamedTuple):
@@ -82,11 +98,11 @@ class TaskRow(NamedTuple):
             return False
         return not self.step and not self.executed and self.finished is None
 
-    def allowed_trials(self, policy: "Policy") -> int:
+    def allowed_trials(self, policy: Policy) -> int:
         """Return its own `max_executions`, or else that of its policy. 0 is no limit."""
         return policy.max_executions if self.max_executions is None else self.max_executions
 
-    def is_plain(self, policy: "Policy") -> bool:
+    def is_plain(self, policy: Policy) -> bool:
         """Tell whether this is a plain task, which is the one kind that takes the fast paths.
 
         A plain task is about to run its main code, and a plain success makes it Complete with
@@ -144,6 +160,18 @@ class Outcome(NamedTuple):
     def is_plain_success(self) -> bool:
         """Tell whether the service returned, and left no children or messages to store."""
         return self.kind == RETURNED and self.effects is None
+
+
+class Snooze(Exception):
+    """Raise it in a service to run the task again later, without using up a trial.
+
+    With `limit`, the task's allowance of its limit is closed for as long, on all hosts.
+    """
+
+    def __init__(self, seconds: Duration, limit: bool = False) -> None:
+        super().__init__(seconds)
+        self.seconds = parse_duration(seconds)
+        self.limit = bool(limit)
 
 
 def timed_out(seconds: float, duration: float) -> Outcome:

@@ -4,8 +4,7 @@ from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
-from queued.domain.execution import POSTPONING, Outcome, OutcomeKind
-from queued.domain.rules import Policy
+from queued.domain.execution import POSTPONING, Outcome, OutcomeKind, Policy
 from queued.errors import InvalidInput
 
 

@@ -5,28 +5,11 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
-from queued.domain.execution import TaskRow
+from queued.domain.execution import Policy, TaskRow
 from queued.domain.limit import Limit
 from queued.domain.rate import parse_rate
 from queued.parsing.patterns import best_match
 from queued.parsing.windows import next_opening
-
-
-class Policy(NamedTuple):
-    """Says how one service's tasks run in one category."""
-
-    max_executions: int = 10
-    backoff: float = 10.0
-    backoff_factor: float = 2.0
-    max_backoff: float = 3600.0
-    timeout: float | None = None
-    on_failure: str | None = None
-    limit: str | None = None
-    transactional: bool = False
-    shared: bool = False
-    has_completed: bool = False
-    has_cleanup: bool = False
-    isolation_level: str | None = None
 
 
 class Category(NamedTuple):

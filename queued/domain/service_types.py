@@ -5,10 +5,7 @@ Each of those methods has one overload for each of the four kinds of service at 
 
 from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Never, Protocol, TypeAlias, TypeVar
-
-if TYPE_CHECKING:
-    from queued.services.task import Task
+from typing import Any, Never, Protocol, TypeAlias, TypeVar
 
 Payload = TypeVar("Payload")
 _Accepted = TypeVar("_Accepted", contravariant=True)
@@ -26,10 +23,10 @@ class _ExecutesWithoutPayload(Protocol):
     def execute(self) -> object: ...
 
 
-class _Runs(Protocol):
+class _Runs(Protocol[_Accepted]):
     """Matches an instance of a service class that is given the task."""
 
-    def run(self, task: "Task", /) -> object: ...
+    def run(self, task: _Accepted, /) -> object: ...
 
 
 class _Function(Protocol[_Accepted]):
@@ -55,7 +52,8 @@ Given: TypeAlias = Payload | Callable[[Payload], Never]
 ClassTaking: TypeAlias = type[_Executes[Payload]]
 FunctionTaking: TypeAlias = _Function[Payload]
 _Takes: TypeAlias = ClassTaking[Payload] | FunctionTaking[Payload]
-TakesAnything: TypeAlias = "str | type[_Runs] | _Takes[Task]"
+# Its parameter is always `Task`, whose module imports this one.
+TakesAnything: TypeAlias = str | type[_Runs[Payload]] | _Takes[Payload]
 TakesNothing: TypeAlias = (
     _FunctionWithoutPayload | type[_ExecutesWithoutPayload] | _Takes[dict[str, Any]]
 )

@@ -13,7 +13,7 @@ from queued.domain.requests import CheckpointRequest, ReadCheckpoints
 from queued.parsing.times import Duration, Moment
 from queued.services.awaiting import MustBeAwaited
 from queued.services.checkpoints import Checkpoints, Operation, outcome_of_wait
-from queued.services.framework import sync_caller
+from queued.services.context import sync_caller
 
 P = ParamSpec("P")
 T = TypeVar("T")

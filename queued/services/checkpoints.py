@@ -25,18 +25,13 @@ from queued.domain.checkpoints import (
     Answer,
     Key,
     Record,
+    Stopped,
+    Suspended,
     Verdict,
 )
 from queued.domain.execution import CLEANUP
 from queued.domain.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
-from queued.errors import (
-    CheckpointError,
-    DatabaseError,
-    InvalidInput,
-    Stopped,
-    Suspended,
-    WaitTimeout,
-)
+from queued.errors import CheckpointError, DatabaseError, InvalidInput, WaitTimeout
 from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
 from queued.payloads.values import check_name, dump_json, load_json
 from queued.services.context import ExecutionContext
@@ -53,8 +48,9 @@ _creation = Lock()
 def checkpoints_of(context: ExecutionContext) -> "Checkpoints":
     """Return a run's checkpoints, which are made on first use."""
     with _creation:
-        context.checkpoints = context.checkpoints or Checkpoints(context)
-    return context.checkpoints
+        if not isinstance(context.checkpoints, Checkpoints):
+            context.checkpoints = Checkpoints(context)
+        return context.checkpoints
 
 
 class Checkpoints:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from mmap import mmap
 from threading import RLock, get_ident
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
@@ -19,7 +20,11 @@ from queued.errors import QueuedError
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from queued.services.checkpoints import Checkpoints
+
+# How an async task calls a sync function, if its framework cares which thread does that.
+sync_caller: ContextVar[Callable[[Callable[[], Any]], Awaitable[Any]] | None] = ContextVar(
+    "queued.sync_caller", default=None
+)
 
 
 class Channel(Protocol):
@@ -39,6 +44,16 @@ class Channel(Protocol):
 
     def logger(self) -> Any:
         """Return the structlog logger from which the task's own is made."""
+
+
+class RunCheckpoints(Protocol):
+    """Says what the rest of a run needs to know of its checkpoints, sleeps and waits."""
+
+    def refuse_inside(self, member: str) -> None:
+        """Raise if a checkpoint's function is calling: a later run would skip that call."""
+
+    def final_error(self, raised: BaseException | None) -> BaseException | None:
+        """Return what the run has ended with, given what its service raised."""
 
 
 class ExecutionContext:
@@ -75,7 +90,7 @@ class ExecutionContext:
         # The context of this start's span, if tracing is on.
         self.trace: dict[str, str] | None = None
         # Made when the service first uses a checkpoint, a sleep or a wait.
-        self.checkpoints: Checkpoints | None = None
+        self.checkpoints: RunCheckpoints | None = None
         # True once the service has changed the meta_data of the tree's root.
         self.changed_root = False
         # True once the service has returned to an around_task hook.

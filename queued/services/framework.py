@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from queued.services.service import Service
     from queued.services.task import Task
     from queued.store.database import Database
-
-# How an async task calls a sync function, if its framework cares which thread does that.
-sync_caller: ContextVar[Callable[[Callable[[], Any]], Awaitable[Any]] | None] = ContextVar(
-    "queued.sync_caller", default=None
-)
 
 
 class Framework(Protocol):

@@ -7,7 +7,6 @@ import sys
 import typing
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,13 +15,11 @@ from queued.payloads.aliases import Aliases, nodes
 from queued.payloads.exact_numbers import ExactFloat, dumps, read_keeping_spelling
 from queued.payloads.typed_dicts import accepting_typeddict
 from queued.payloads.values import VERBATIM
-from queued.services.task import Task, context_of
 
 _ANYTHING = (inspect.Parameter.empty, Any, object)
 _MAPPINGS = (dict, Mapping, MutableMapping)
-_NEVER_OBJECTS = (str, bytes, int, float, bool, list, tuple, set)
 # Linters move these imports under TYPE_CHECKING, and they mean the same everywhere.
-_WELL_KNOWN = {"Any": Any, "Mapping": Mapping, "MutableMapping": MutableMapping, "Task": Task}
+_WELL_KNOWN = {"Any": Any, "Mapping": Mapping, "MutableMapping": MutableMapping}
 _PROBLEMS_SHOWN = 10
 # Finds each JSON number that has a fraction or an exponent, and some text that only looks like one.
 _FRACTION = re.compile(r"[:,\[]\s*-?\d+[.eE]")
@@ -38,26 +35,14 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -
     return inspect.signature(function, **options)
 
 
-def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """Resolve the annotation of the parameter that receives the payload."""
-    try:
-        wanted = resolved(parameter.annotation, function)
-    except (NameError, AttributeError) as error:
-        raise _undefined(error) from None
-    if (kind := typing.get_origin(wanted) or wanted) in _NEVER_OBJECTS:
-        raise ConfigError(
-            f'its argument "{parameter.name}" is given the whole payload, which is a JSON object '
-            f"and never {kind.__name__}; annotate it as dict, or as a dataclass"
-        )
-    return wanted
-
-
-def resolved(annotation: Any, function: Callable[..., Any]) -> Any:
+def resolved(annotation: Any, function: Callable[..., Any], **known: type) -> Any:
     """Resolve one of a function's annotations. The others may exist just for a type checker."""
     if type(annotation) is type:
         return annotation
     annotated = SimpleNamespace(__annotations__={"one": annotation})
-    return typing.get_type_hints(annotated, _namespace(function), include_extras=True)["one"]
+    return typing.get_type_hints(annotated, known | _namespace(function), include_extras=True)[
+        "one"
+    ]
 
 
 def json_validator(wanted: Any) -> Callable[[str], Any]:
@@ -65,7 +50,7 @@ def json_validator(wanted: Any) -> Callable[[str], Any]:
     return _json_reader(_adapter(wanted))
 
 
-def _undefined(error: Exception) -> ConfigError:
+def undefined_type(error: Exception) -> ConfigError:
     cause = str(error).partition("\n")[0]
     return ConfigError(
         f"the payload's type is needed to validate it, but {cause}; "
@@ -86,18 +71,6 @@ def _namespace(function: Any) -> dict[str, Any]:
         if inspect.isclass(value)
     }
     return _WELL_KNOWN | module | nested
-
-
-def payload_reader(
-    function: Callable[..., Any], parameter: inspect.Parameter
-) -> Callable[[Task], Any]:
-    """Return the function that makes this parameter's argument from a task."""
-    if (wanted := payload_type(function, parameter)) is Task:
-        return lambda task: task
-    if is_plain(wanted):
-        return attrgetter("payload")
-    validate = validator(wanted)
-    return lambda task: validate((task.payload and context_of(task).row.payload) or "{}")
 
 
 def is_plain(wanted: Any) -> bool:
@@ -187,7 +160,7 @@ def _adapter(wanted: Any) -> Any:
                 adapter.rebuild()
             return adapter
     except NameError as error:
-        raise _undefined(error) from None
+        raise undefined_type(error) from None
     except PydanticSchemaGenerationError:
         raise ConfigError(
             f"a payload cannot be read as {wanted!r}; annotate it as dict, or as a dataclass, "

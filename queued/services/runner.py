@@ -10,16 +10,17 @@ from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
-from queued.domain.execution import CLEANUP, RETURNED, Effects, Outcome, OutcomeKind, new_tuple
-from queued.errors import (
-    Fail,
-    InvalidInput,
-    InvalidPayload,
+from queued.domain.checkpoints import Stopped, Suspended
+from queued.domain.execution import (
+    CLEANUP,
+    RETURNED,
+    Effects,
+    Outcome,
+    OutcomeKind,
     Snooze,
-    Stopped,
-    Suspended,
-    suggest,
+    new_tuple,
 )
+from queued.errors import Fail, InvalidInput, InvalidPayload, suggest
 from queued.formatting import counted
 from queued.payloads.values import dump_json, load_object, storable
 from queued.services.around import around

@@ -2,21 +2,26 @@
 
 import inspect
 import threading
+import typing
 from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import cached_property, partial
 from inspect import Parameter
+from operator import attrgetter
 from types import MethodType
 from typing import Any, NamedTuple
 
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN
 from queued.errors import ConfigError
 from queued.services import baseline
-from queued.services.payloads import payload_reader, payload_type, signature_of
-from queued.services.task import Task
+from queued.services.payloads import is_plain, resolved, signature_of, undefined_type, validator
+from queued.services.task import Task, context_of
 
 Step = Callable[[Task], Any]
+
+
+_NEVER_OBJECTS = (str, bytes, int, float, bool, list, tuple, set)
 
 
 def describe(target: Any) -> str:
@@ -172,6 +177,32 @@ class Service:
 
 def _uses(target: Any, hook: str) -> bool:
     return hook in target.steps if isinstance(target, ListsItsSteps) else hasattr(target, hook)
+
+
+def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Resolve the annotation of the parameter that receives the payload."""
+    try:
+        wanted = resolved(parameter.annotation, function, Task=Task)
+    except (NameError, AttributeError) as error:
+        raise undefined_type(error) from None
+    if (kind := typing.get_origin(wanted) or wanted) in _NEVER_OBJECTS:
+        raise ConfigError(
+            f'its argument "{parameter.name}" is given the whole payload, which is a JSON object '
+            f"and never {kind.__name__}; annotate it as dict, or as a dataclass"
+        )
+    return wanted
+
+
+def payload_reader(
+    function: Callable[..., Any], parameter: inspect.Parameter
+) -> Callable[[Task], Any]:
+    """Return the function that makes this parameter's argument from a task."""
+    if (wanted := payload_type(function, parameter)) is Task:
+        return lambda task: task
+    if is_plain(wanted):
+        return attrgetter("payload")
+    validate = validator(wanted)
+    return lambda task: validate((task.payload and context_of(task).row.payload) or "{}")
 
 
 def _payload_parameter(function: Callable[..., Any], args: dict[str, Any]) -> Parameter | None:

@@ -200,7 +200,7 @@ class Task:
 
     @overload
     def add_child(
-        self, model: TakesAnything, payload: object = None, **options: Unpack[ChildOptions]
+        self, model: TakesAnything[Task], payload: object = None, **options: Unpack[ChildOptions]
     ) -> None: ...
     @overload
     def add_child(

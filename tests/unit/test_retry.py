@@ -1,9 +1,8 @@
 import pytest
 
 from queued import InvalidInput, service
-from queued.domain.execution import Outcome, OutcomeKind
+from queued.domain.execution import Outcome, OutcomeKind, Policy
 from queued.domain.retry import backoff, decide_retry
-from queued.domain.rules import Policy
 
 POLICY = Policy(max_executions=3, backoff=10, max_backoff=3600)
 

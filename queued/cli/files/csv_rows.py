@@ -167,7 +167,8 @@ def _check_unnamed_columns(source: Source, row: Row, names: list[str]) -> None:
 
 def _refusing_remarks(source: Source, rows: Iterator[Row], names: list[str]) -> Iterator[Row]:
     """Pass the rows on, but refuse units above them, a repeated header, or a footer below them."""
-    previous = footer = None
+    previous: Row | None = None
+    footer: Row | None = None
     for row in rows:
         cells = row.stripped
         values = list(filter(None, cells))

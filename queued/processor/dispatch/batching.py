@@ -7,9 +7,9 @@ from math import ceil
 from typing import NamedTuple
 
 from queued.domain.batch import BATCH_BYTES, BATCH_SECONDS, SHARED_BYTES, Lane, LaneResult
-from queued.domain.execution import CLEANUP, TaskRow
+from queued.domain.execution import CLEANUP, Policy, TaskRow
 from queued.domain.retry import is_last_trial
-from queued.domain.rules import Policy, Rules
+from queued.domain.rules import Rules
 from queued.store.tasks.claiming import Chosen
 
 # What a worker spends on a task that does nothing.

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import new_class
 from typing import Any, BinaryIO
 
-from queued.errors import Fail, InvalidInput, Snooze, suggest
+from queued.domain.execution import Snooze
+from queued.errors import Fail, InvalidInput, suggest
 from queued.payloads.values import MAX_JSON_BYTES, USER_INPUT, Unstorable, check_name
 from queued.services.task import Task
 

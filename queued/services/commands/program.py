@@ -10,10 +10,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from queued.domain.execution import CLEANUP, RUN
+from queued.domain.execution import CLEANUP, RUN, Snooze
 from queued.domain.printed import PRINTED_HEADING, Printed
 from queued.domain.task import PUBLIC_COLUMNS
-from queued.errors import Fail, InvalidInput, Snooze
+from queued.errors import Fail, InvalidInput
 from queued.payloads.exact_numbers import dumps
 from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
 from queued.services.commands.folder import delete_abandoned_folders, private_folder

@@ -14,11 +14,18 @@ from sqlalchemy import select, true, update
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
-from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, WAITING, Outcome, OutcomeKind
+from queued.domain.execution import (
+    CHILDREN_HOOK,
+    CLEANUP,
+    RUN,
+    WAITING,
+    Outcome,
+    OutcomeKind,
+    Policy,
+)
 from queued.domain.message import ROUTING_KEYS
 from queued.domain.new_task import NewTask, new_task
 from queued.domain.retry import RetryDecision, decide_retry
-from queued.domain.rules import Policy
 from queued.domain.task import is_final
 from queued.payloads.values import storable
 from queued.store import outbox, shared_rules

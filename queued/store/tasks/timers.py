@@ -34,7 +34,7 @@ _STILL_OVERDUE = select(q.id).where(IDS, unindexed(HAS_DEADLINE & (q.deadline <=
 
 
 @cache
-def _narrowed(query: Select[Any], skip_locked: bool, has_skipped: bool) -> Select[Any]:
+def _narrowed(query: Select[Any, Any], skip_locked: bool, has_skipped: bool) -> Select[Any, Any]:
     if has_skipped:
         query = query.where(_NOT_SKIPPED)
     return query.with_for_update(key_share=True, skip_locked=True) if skip_locked else query
@@ -102,7 +102,7 @@ def overdue(transaction: Transaction, *, skip_locked: bool, skipped: Set[int]) -
 
 
 def _first(
-    session: Session, query: Select[Any], now: float, skip_locked: bool, skipped: Set[int]
+    session: Session, query: Select[Any, Any], now: float, skip_locked: bool, skipped: Set[int]
 ) -> list[int]:
     """Run a query for tasks whose time has come, without those that are still being debounced."""
     while True:

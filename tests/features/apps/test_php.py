@@ -10,7 +10,8 @@ from sqlalchemy import make_url
 
 from queued import Fail, Snooze, testing
 from queued.payloads.exact_numbers import ExactFloat
-from queued.services.commands.program import Command, CommandFailed
+from queued.services.commands.output import CommandFailed
+from queued.services.commands.program import Command
 from tests.support.manual import blocks, run_console, stale_excerpts
 from tests.support.old_tables import create_flat_table, create_tree_table
 from tests.support.programs import require_program

@@ -15,8 +15,8 @@ from queued.domain.task import PUBLIC_COLUMNS
 from queued.errors import ConfigError
 from queued.payloads.values import MAX_ERROR_LENGTH, MAX_JSON_BYTES
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
-from queued.services.commands.output import CommandOutput
-from queued.services.commands.program import Command, CommandFailed
+from queued.services.commands.output import CommandFailed, CommandOutput
+from queued.services.commands.program import Command
 from queued.services.commands.stopper import CommandStopper, command_stopper
 from tests.support.manual import blocks
 from tests.support.processes import is_alive

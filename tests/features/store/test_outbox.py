@@ -5,9 +5,10 @@ import json
 
 import pytest
 
+from queued.domain.message import ROUTING_KEYS
 from queued.store import outbox, schema
 from queued.store.database import Database
-from queued.store.outbox import ROUTING_KEYS, Event
+from queued.store.outbox import Event
 
 pytestmark = pytest.mark.also_on_mysql
 
