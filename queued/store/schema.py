@@ -12,7 +12,7 @@ from sqlalchemy import Column, MetaData, Table, Text, select
 from queued.errors import Conflict, OlderProcessorRunning, Refused, SchemaError
 from queued.formatting import some
 from queued.store.database import Database
-from queued.store.migrations import format_0002, format_0003, initial
+from queued.store.migrations import format_0001, format_0002, format_0003
 from queued.store.migrations.format_0003 import LEASE_GUARD
 from queued.store.migrations.steps import Step, Target
 from queued.store.session import Session
@@ -63,9 +63,7 @@ def ensure_tables(database: Database, *, migrate: bool = True) -> str | None:
         return version
     if not migrate:
         raise outdated(database, version)
-    if version is None:
-        _create_tables(database)
-    _upgrade_tables(database)
+    _migrate(database)
     return version
 
 
@@ -76,11 +74,8 @@ def ensure_tables_within(database: Database, session: Session, *, migrate: bool 
         return
     if not migrate:
         raise outdated(database, version)
-    target = _target(database)
-    if version is None:
-        _run(session, initial.statements(target))
-    refuse_older_processors(database, session)
-    _run(session, [*_recorded(_pending_steps(database, session), target), *_closing(target)])
+    while _run_next_step(database, session):
+        pass
 
 
 def outdated(
@@ -91,7 +86,7 @@ def outdated(
     return SchemaError(f"queued's tables in {database} are {state}; run `{command}`")
 
 
-def refuse_older_processors(database: Database, session: Session) -> None:
+def _refuse_older_processors(database: Database, session: Session) -> None:
     """Raise OlderProcessorRunning if a live lease stands in the way of the upgrade.
 
     The migration's constraint has the last word, but it cannot name them or see a lease file.
@@ -111,10 +106,7 @@ def refuse_older_processors(database: Database, session: Session) -> None:
 def creation_sql(database: Database) -> str:
     """Return the script that creates the tables, without connecting to the database."""
     target = _target(database)
-    added = _recorded(_all_steps(target), target)
-    return (
-        _script(["BEGIN"]) + initial.script(target) + _script([*added, *_closing(target), "COMMIT"])
-    )
+    return _script(["BEGIN", *_creation(target, _all_steps(target)), "COMMIT"])
 
 
 def upgrade_sql(database: Database, session: Session) -> str:
@@ -146,24 +138,20 @@ def _closing(target: Target) -> list[str]:
     ]
 
 
-def _create_tables(database: Database) -> None:
-    """Run every migration in one transaction. A rival may have been first, which is no error."""
-    target = _target(database)
-    with database.errors(), database.shared_transaction() as (connection, session):
-        database.backend.lock_schema(session)
-        if stored_version(database, session) is None:
-            initial.run(target, connection)
-            _run(session, _recorded(_pending_steps(database, session), target))
-            _run(session, _closing(target))
-        session.script("COMMIT")
+def _creation(target: Target, steps: Iterable[Step]) -> list[str]:
+    return [*format_0001.statements(target), *_recorded(steps, target), *_closing(target)]
 
 
-def _upgrade_tables(database: Database) -> None:
+def _migrate(database: Database) -> None:
+    """Run each step in a transaction of its own, while other migrations wait."""
     give_up = time.monotonic() + _RETRY_FOR
     while True:
         try:
-            if not _run_next_step(database):
-                return
+            with database.transaction() as session:
+                _run(session, _target(database).limit_lock_waits())
+                database.backend.lock_schema(session)
+                if not _run_next_step(database, session):
+                    return
             give_up = time.monotonic() + _RETRY_FOR
         except Conflict:
             if time.monotonic() > give_up:
@@ -175,21 +163,21 @@ def _upgrade_tables(database: Database) -> None:
         except Refused as error:
             if LEASE_GUARD in str(error):
                 raise _older_processor_running(database, "one has just started") from None
-            raise SchemaError(f"cannot upgrade queued's tables in {error}") from None
+            raise SchemaError(f"cannot create or upgrade queued's tables in {error}") from None
 
 
-def _run_next_step(database: Database) -> bool:
-    """Run and record one step, while other upgrades wait. Return False once all is done."""
-    target = _target(database)
-    with database.transaction() as session:
-        _run(session, target.limit_lock_waits())
-        database.backend.lock_schema(session)
-        if stored_version(database, session) == CURRENT_VERSION:
-            return False
-        refuse_older_processors(database, session)
-        pending = _pending_steps(database, session)
+def _run_next_step(database: Database, session: Session) -> bool:
+    """Run and record one step, or all of them if there are no tables. False if none was left."""
+    version = stored_version(database, session)
+    if version == CURRENT_VERSION:
+        return False
+    target, pending = _target(database), _pending_steps(database, session)
+    if version is None:
+        _run(session, _creation(target, pending))
+    else:
+        _refuse_older_processors(database, session)
         _run(session, _recorded(pending[:1], target) if pending else _closing(target))
-    return bool(pending)
+    return True
 
 
 def _target(database: Database) -> Target:

@@ -1,7 +1,7 @@
-"""Defines what a migration after 0001 is made of.
+"""Defines what a migration is made of.
 
-Each step commits by itself and is recorded in `queue_migrations`, so that no lock is held for long
-and an interrupted upgrade goes on where it stopped.
+Each step after 0001 commits by itself and is recorded in `queue_migrations`, so that no lock is
+held for long and an interrupted upgrade goes on where it stopped.
 """
 
 from collections.abc import Sequence

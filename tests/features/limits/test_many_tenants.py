@@ -102,7 +102,7 @@ def test_a_task_that_comes_first_in_any_other_way_does_not_wait_for_a_round_eith
 
     queue.signal("go")
     project.wait_for(signalled, "Complete")
-    queue.retry([replayed])
+    queue.retry([replayed], from_start=True)
     project.wait_for(replayed, "Complete", number_of_trials=2)
     queue.resume("tenant:paused")
     project.wait_for(resumed, "Complete")

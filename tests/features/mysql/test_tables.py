@@ -6,14 +6,15 @@ import pytest
 
 from queued import Queue, QueuedError
 from queued.store import schema
-from queued.store.migrations import mysql
+from queued.store.migrations import format_0001
+from queued.store.migrations.steps import Target
 
 pytestmark = [pytest.mark.mariadb_only, pytest.mark.also_on_mysql]
 
 
 @pytest.mark.parametrize("done", [1, 2, 5, None])
 def test_an_interrupted_creation_is_finished_by_the_next_use(project, queue, done):
-    for statement in mysql.create_tables(None)[:done]:
+    for statement in format_0001.statements(Target("mysql", None))[:done]:
         project.sql(statement)
 
     assert queue.get(queue.add("echo")).status == "Pending"

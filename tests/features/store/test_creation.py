@@ -12,7 +12,6 @@ from tests.support.waiting import wait_until
 RACER = """
     import os, time
 
-    import alembic.command  # slow to import, which would spread the racers out
     from queued import Queue
 
     queue = Queue.from_config()

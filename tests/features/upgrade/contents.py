@@ -33,7 +33,9 @@ def definitions(project):
         created = (
             project.sql(f"SHOW CREATE TABLE {prefix}{t}")[0][1] for t in table_names(project)
         )
-        found = [(re.sub(r" AUTO_INCREMENT=\d+", "", each),) for each in created]
+        # MySQL also records the client's character set with each literal.
+        varying = re.compile(r" AUTO_INCREMENT=\d+|_(latin1|utf8mb[34])(?=')")
+        found = [(varying.sub("", each),) for each in created]
     else:
         found = project.sql(_POSTGRES_DEFINITIONS, schema=schema or "public")
     for table in {"queue_version", "queue_migrations"}.intersection(table_names(project)):

@@ -117,7 +117,7 @@ def test_the_database_itself_refuses_the_upgrade_under_a_live_lease(
     old = last_release.start()
     script = project.report("db", "upgrade", "--sql")["sql"]
     # As if the processor had registered just after this check.
-    monkeypatch.setattr(schema, "refuse_older_processors", lambda *_: None)
+    monkeypatch.setattr(schema, "_refuse_older_processors", lambda *_: None)
 
     assert_clear_message(project.invoke("db", "upgrade", exit_code=78), "older release")
     with pytest.raises((subprocess.CalledProcessError, project.engine.dialect.dbapi.Error)):
