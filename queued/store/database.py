@@ -170,7 +170,7 @@ class Database:
         options: TransactionOptions = _SHARED,
         before: Callable[[Connection], object] = lambda connection: None,
     ) -> Iterator[tuple[Connection, Session]]:
-        """Begin a transaction that Alembic or a service can also use, through SQLAlchemy.
+        """Begin a transaction that a service can also use, through SQLAlchemy.
 
         It is rolled back unless the session has committed it. `before` sees the connection first.
         """

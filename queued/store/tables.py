@@ -1,29 +1,38 @@
-"""Declares the tables' columns, and the conditions of their partial indexes.
+"""Defines every table and column, and the conditions of the partial indexes.
 
-Constraints, indexes and triggers are defined in `migrations/`.
+The migrations create them from these definitions, and add the indexes, constraints and triggers.
+`since` names the migration that brought a table or a column. What is released keeps its type and
+its order.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    ColumnElement,
-    Double,
-    Integer,
-    MetaData,
-    Table,
-    Text,
-    bindparam,
-    func,
-    literal_column,
-)
+from sqlalchemy import ColumnElement, MetaData, bindparam, func, literal_column
 
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP
 from queued.reports.histogram import BUCKETS
-from queued.store.expressions import Document, Instant, sql_literal
+from queued.store.columns import (
+    BIGINT,
+    BOOLEAN,
+    CREATED,
+    DOCUMENT,
+    FLAG,
+    ID,
+    INSTANT,
+    INTEGER,
+    KEY_CHARACTERS,
+    LONG_NAME,
+    NAME,
+    NUMBER,
+    TEXT,
+    VERSION,
+    define,
+    name,
+    string,
+)
+from queued.store.expressions import Instant, sql_literal
 
 VERSION_TABLE = "queue_version"
 CURRENT_VERSION = "0003"
@@ -31,167 +40,257 @@ CURRENT_VERSION = "0003"
 WAKEUPS_TABLE = "queue_wakeups"
 
 metadata = MetaData()
-
-
-def _table(table_name: str, /, **columns: Any) -> Table:
-    return Table(table_name, metadata, *(Column(name, kind) for name, kind in columns.items()))
-
+_table = partial(define, metadata)
 
 queue = _table(
     "queue",
-    id=BigInteger,
-    model=Text,
-    status=Text,
-    run_category=Text,
-    payload=Document,
-    meta_data=Document,
-    number_of_trials=Integer,
-    priority=Integer,
-    run_at=Instant,
-    max_executions=Integer,
-    timeout=Double,
-    deadline=Instant,
-    unique_key=Text,
-    parent_id=BigInteger,
-    executed=Boolean,
-    child_failed=Boolean,
-    break_on_child_fail=Boolean,
-    processor_id=Text,
-    created=Instant,
-    first_processed=Instant,
-    last_processed=Instant,
-    finished=Instant,
-    result=Document,
-    error_type=Text,
-    error=Text,
+    since="0001",
+    primary_key="id",
+    id=ID,
+    model=string(256).required(),
+    status=string(16).required("'Pending'"),
+    run_category=NAME.required("'default'"),
+    payload=DOCUMENT,
+    meta_data=DOCUMENT,
+    number_of_trials=INTEGER.required("0"),
+    priority=INTEGER.required("0"),
+    run_at=INSTANT,
+    max_executions=INTEGER,
+    timeout=NUMBER,
+    deadline=INSTANT,
+    unique_key=string(256),
+    parent_id=BIGINT,
+    executed=FLAG,
+    child_failed=FLAG,
+    break_on_child_fail=FLAG,
+    processor_id=TEXT,
+    created=CREATED,
+    first_processed=INSTANT,
+    last_processed=INSTANT,
+    finished=INSTANT,
+    result=DOCUMENT,
+    error_type=TEXT,
+    error=TEXT,
     # The rest is private.
-    root_id=BigInteger,
-    place=BigInteger,  # the topmost ancestor in an unbroken chain of the same category
-    depth=Integer,
-    step=Text,  # waiting for children, or the hook that is due or running
-    holder=BigInteger,  # the processor that has claimed it
-    claim=BigInteger,  # that processor's dispatch cycle, which tells one start from the next
+    root_id=BIGINT,
+    place=BIGINT,  # the topmost ancestor in an unbroken chain of the same category
+    depth=INTEGER.required("0"),
+    step=string(32),  # waiting for children, or the hook that is due or running
+    holder=BIGINT,  # the processor that has claimed it
+    claim=BIGINT,  # that processor's dispatch cycle, which tells one start from the next
     # Until its next start, a negative `claim` is the revision of a debounced or edited task.
-    stopping=Boolean,  # cancelled while it runs
-    holds=Boolean,  # blocks its category
-    parked=Boolean,  # out of the ready index, because its category is blocked
-    has_completed=Boolean,
-    has_cleanup=Boolean,
-    cleanup_starts=Integer,
-    trials_before=Integer,  # trials that no longer count, after a replay
-    replayed=Boolean,  # was final once, so it has given up its unique_key
-    replaced_by=BigInteger,  # the debounced task that has taken its unique_key over
-    unique_for=Double,
-    due=Instant,  # when it last became due, if later than `created`
-    progress_done=Double,
-    progress_total=Double,
+    stopping=FLAG,  # cancelled while it runs
+    holds=FLAG,  # blocks its category
+    parked=FLAG,  # out of the ready index, because its category is blocked
+    has_completed=FLAG,
+    has_cleanup=FLAG,
+    replayed=FLAG,  # was final once, so it has given up its unique_key
+    cleanup_starts=INTEGER,
+    trials_before=INTEGER,  # trials that no longer count, after a replay
+    unique_for=NUMBER,
+    due=INSTANT,  # when it last became due, if later than `created`
+    progress_done=NUMBER,
+    progress_total=NUMBER,
+    replaced_by=BIGINT.since("0003"),  # the debounced task that has taken its unique_key over
 )
 trials = _table(
     "queue_trials",
-    id=BigInteger,
-    task_id=BigInteger,
-    trial=Integer,
-    step=Text,
-    processor_id=Text,
-    started=Instant,
-    ended=Instant,
-    error_type=Text,
-    error=Text,
+    since="0001",
+    primary_key="id",
+    id=ID,
+    task_id=BIGINT.required(),
+    trial=INTEGER.required(),
+    step=TEXT.required(),
+    processor_id=TEXT,
+    started=INSTANT,
+    ended=INSTANT.required(),
+    error_type=TEXT.required(),
+    error=TEXT.required(),
 )
 checkpoints = _table(
     "queue_checkpoints",
-    task_id=BigInteger,
-    step=Text,
-    name=Text,
-    occurrence=BigInteger,  # numbers the waits for one signal; 0 for a checkpoint or a sleep
-    number=BigInteger,  # its place among the task's records
-    kind=Text,
-    value=Text,
-    awaits=Text,  # the signal's name, until the wait is over or the signal is delivered
-    started=Instant,
-    until=Instant,
-    finished=Instant,
+    since="0002",
+    primary_key="task_id, step, name, occurrence",
+    task_id=BIGINT,
+    step=name(KEY_CHARACTERS // 2),
+    name=name(KEY_CHARACTERS // 2),
+    occurrence=BIGINT,  # numbers the waits for one signal; 0 for a checkpoint or a sleep
+    number=BIGINT,  # its place among the task's records
+    kind=TEXT,
+    value=TEXT,
+    awaits=NAME,  # the signal's name, until the wait is over or the signal is delivered
+    started=INSTANT,
+    until=INSTANT,
+    finished=INSTANT,
 )
 signals = _table(
-    "queue_signals", id=BigInteger, name=Text, value=Text, created=Instant, delivered=Instant
+    "queue_signals",
+    since="0002",
+    primary_key="id",
+    id=ID,
+    name=NAME,
+    value=TEXT,
+    created=CREATED,
+    delivered=INSTANT,
 )
 # The payload that a task had before each edit.
-edits = _table("queue_edits", id=BigInteger, task_id=BigInteger, edited=Instant, payload=Document)
+edits = _table(
+    "queue_edits",
+    since="0002",
+    primary_key="id",
+    id=ID,
+    task_id=BIGINT,
+    edited=INSTANT,
+    payload=DOCUMENT,
+)
 # Of the rows for one key and model, that with the highest `task_id` names the holder.
 keys = _table(
     "queue_keys",
-    unique_key=Text,
-    model=Text,  # empty for all models, if the task was gone when migration 0003 ran
-    slot=BigInteger,  # 0 in the row that unique adds compete for, and otherwise the task's id
-    task_id=BigInteger,
-    held_until=Instant,
-    pending_id=BigInteger,  # a debounced task's id, until it has taken the key over
-    debounce_max=Double,
+    since="0001",
+    primary_key="unique_key, model, slot",
+    unique_key=NAME,
+    # Empty for all models, if the task was gone when migration 0003 ran.
+    model=NAME.required("''").since("0003"),
+    # 0 in the row that unique adds compete for, and otherwise the task's id.
+    slot=BIGINT.required("0").since("0003"),
+    task_id=BIGINT.required(),
+    held_until=INSTANT,
+    pending_id=BIGINT.since("0003"),  # a debounced task's id, until it has taken the key over
+    debounce_max=NUMBER.since("0003"),
 )
 processors = _table(
     "queue_processors",
-    id=BigInteger,
-    token=Text,
-    name=Text,
-    host=Text,
-    pid=Integer,
-    workers=Integer,  # 0 for a Processor in an application's own process
-    categories=Text,
-    rules=Text,
-    started=Instant,
-    renewed=Instant,
-    expires=Instant,
-    version=Text,  # of the tables that it was written for. Without one, it can have no lease
+    since="0001",
+    primary_key="id",
+    id=ID,
+    token=TEXT.required(),
+    name=TEXT.required(),
+    host=TEXT.required(),
+    categories=TEXT.required(),
+    rules=TEXT.required(),
+    pid=INTEGER.required(),
+    workers=INTEGER.required(),  # 0 for a Processor in an application's own process
+    started=INSTANT.required(),
+    renewed=INSTANT.required(),
+    expires=INSTANT.required(),
+    # Of the tables that it was written for. Without one, it can have no lease.
+    version=VERSION.since("0003"),
 )
 # Each processor's last dispatch cycle. A long cycle must not lock the row that holds the lease.
-turns = _table("queue_turns", holder=BigInteger, number=BigInteger)
-lanes = _table(
-    "queue_lanes", run_category=Text, seat=Integer, holder=BigInteger, running_limit=Text
+turns = _table(
+    "queue_turns", since="0001", primary_key="holder", holder=BIGINT, number=BIGINT.required()
 )
-pauses = _table("queue_pauses", pattern=Text, prefix=Boolean)
+lanes = _table(
+    "queue_lanes",
+    since="0001",
+    primary_key="run_category, seat",
+    run_category=NAME,
+    seat=INTEGER,
+    holder=BIGINT.required(),
+    running_limit=NAME.since("0002"),
+)
+pauses = _table(
+    "queue_pauses",
+    since="0001",
+    primary_key="pattern",
+    pattern=LONG_NAME,
+    prefix=BOOLEAN.required(),
+)
 # One row for each allowance. Its times are in seconds since 1970.
-limits = _table("queue_limits", name=Text, starts=Text, closed_until=Double, idle_at=Double)
+limits = _table(
+    "queue_limits",
+    since="0001",
+    primary_key="name",
+    name=string(KEY_CHARACTERS),
+    starts=TEXT.required(),
+    idle_at=NUMBER.since("0002"),
+    closed_until=NUMBER.since("0003"),
+)
 # `categories` is a JSON list.
-hints = _table("queue_hints", id=BigInteger, categories=Text, created=Instant)
-schedules = _table("queue_schedules", name=Text, spec=Text, next_at=Instant, task_id=BigInteger)
+hints = _table(
+    "queue_hints", since="0002", primary_key="id", id=ID, categories=TEXT, created=CREATED
+)
+schedules = _table(
+    "queue_schedules",
+    since="0001",
+    primary_key="name",
+    name=string(KEY_CHARACTERS),
+    spec=TEXT.required(),
+    next_at=INSTANT.required(),
+    task_id=BIGINT,
+)
 stored_schedules = _table(
     "queue_stored_schedules",
-    name=Text,
-    cron=Text,
-    timezone=Text,
-    model=Text,
-    payload=Text,
-    run_category=Text,
-    next_at=Instant,
-    last_tick=Instant,
-    task_id=BigInteger,
-    skipped=BigInteger,  # ticks, since that task was added
+    since="0002",
+    primary_key="name",
+    name=LONG_NAME,
+    cron=TEXT,
+    timezone=TEXT,
+    model=TEXT,
+    payload=TEXT,
+    run_category=TEXT,
+    next_at=INSTANT,
+    last_tick=INSTANT,
+    task_id=BIGINT,
+    skipped=BIGINT,  # ticks, since that task was added
 )
-settings = _table("queue_settings", name=Text, value=Text)
-migrations = _table("queue_migrations", version=Text, step=Text)
+settings = _table(
+    "queue_settings",
+    since="0001",
+    primary_key="name",
+    name=string(KEY_CHARACTERS),
+    value=TEXT.required(),
+)
+migrations = _table(
+    "queue_migrations",
+    since="0002",
+    primary_key="version, step",
+    version=string(KEY_CHARACTERS // 2),
+    step=string(KEY_CHARACTERS // 2),
+)
 # The rows of other queues' tables that `queue db import` has copied.
-imports = _table("queue_imports", old_id=BigInteger, source=Text, task_id=BigInteger)
+imports = _table(
+    "queue_imports",
+    since="0002",
+    primary_key="old_id, source",
+    old_id=BIGINT,
+    source=LONG_NAME,
+    task_id=BIGINT,
+)
 outbox = _table(
-    "queue_outbox", id=BigInteger, message_id=Text, routing_key=Text, body=Text, headers=Text
+    "queue_outbox",
+    since="0001",
+    primary_key="id",
+    id=ID,
+    message_id=TEXT.required(),
+    routing_key=TEXT.required(),
+    body=TEXT.required(),
+    headers=TEXT.since("0002"),
 )
 activity = _table(
     "queue_activity",
-    minute=BigInteger,
-    label=Text,
-    completed=BigInteger,
-    failed=BigInteger,
-    duration=Double,
-    waited=Double,
-    waits=BigInteger,
+    since="0001",
+    primary_key="minute, label",
+    minute=BIGINT,
+    label=string(KEY_CHARACTERS),
+    **dict.fromkeys(("completed", "failed", "waits"), BIGINT.required()),
+    **dict.fromkeys(("duration", "waited"), NUMBER.required()),
 )
 # One column for each bucket of the two histograms.
 TIMING_FIGURES = {
-    "failed": BigInteger,
-    "run_seconds": Double,
-    "wait_seconds": Double,
-    **{f"{kind}_{n}": BigInteger for kind in ("run", "wait") for n in range(BUCKETS)},
+    "failed": BIGINT,
+    "run_seconds": NUMBER,
+    "wait_seconds": NUMBER,
+    **{f"{kind}_{n}": BIGINT for kind in ("run", "wait") for n in range(BUCKETS)},
 }
-timings = _table("queue_timings", minute=BigInteger, model=Text, **TIMING_FIGURES)
+timings = _table(
+    "queue_timings",
+    since="0002",
+    primary_key="minute, model",
+    minute=BIGINT,
+    model=LONG_NAME,
+    **TIMING_FIGURES,
+)
 
 # The columns of `queue`. Nearly every statement names several, so this is the one short alias.
 q = queue.c

@@ -7,88 +7,20 @@ first and left empty, and until it has a row the tables count as missing.
 from collections.abc import Iterator
 
 from queued.store.migrations import mysql
-from queued.store.migrations.changes import Kind, Spellings
+from queued.store.migrations.changes import create_table, create_table_with
 from queued.store.migrations.steps import Target
-from queued.store.tables import VERSION_TABLE, WAKEUPS_TABLE
+from queued.store.tables import VERSION_TABLE, WAKEUPS_TABLE, metadata
 
-# MySQL needs a length for each text in an index. `exact` texts also sort bytewise on PostgreSQL,
-# which makes a prefix one range of an index.
-_TYPES = {
-    "id": Kind.ID.value._replace(sqlite="INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT"),
-    "text": Kind.TEXT.value,
-    "number": Kind.NUMBER.value,
-    "instant": Kind.INSTANT.value,
-    "status": Spellings("TEXT", "TEXT", "VARCHAR(16)"),
-    "step": Spellings("TEXT", "TEXT", "VARCHAR(32)"),
-    "name": Spellings("TEXT", "TEXT", mysql.NAME),
-    "long_name": Spellings("TEXT", "TEXT", mysql.LONG_NAME),
-    "exact_name": Kind.NAME.value._replace(mysql=mysql.NAME),
-    "exact_long_name": Kind.NAME.value._replace(mysql=mysql.LONG_NAME),
-}
-_TABLES = {
-    VERSION_TABLE: """
-        version_num VARCHAR(32) NOT NULL,
-        CONSTRAINT queue_version_pkc PRIMARY KEY (version_num)""",
-    "queue": """
-        id {id},
-        model {name} NOT NULL,
-        status {status} DEFAULT 'Pending' NOT NULL,
-        run_category {exact_name} DEFAULT 'default' NOT NULL,
-        payload {text}, meta_data {text},
-        number_of_trials INTEGER DEFAULT 0 NOT NULL,
-        priority INTEGER DEFAULT 0 NOT NULL,
-        run_at {instant}, max_executions INTEGER, timeout {number}, deadline {instant},
-        unique_key {name}, parent_id BIGINT,
-        executed {flag}, child_failed {flag}, break_on_child_fail {flag},
-        processor_id {text},
-        created {instant} DEFAULT ({now}) NOT NULL,
-        first_processed {instant}, last_processed {instant}, finished {instant},
-        result {text}, error_type {text}, error {text},
-        root_id BIGINT, place BIGINT, depth INTEGER DEFAULT 0 NOT NULL,
-        step {step}, holder BIGINT, claim BIGINT,
-        stopping {flag}, holds {flag}, parked {flag},
-        has_completed {flag}, has_cleanup {flag}, replayed {flag},
-        cleanup_starts INTEGER, trials_before INTEGER, unique_for {number}, due {instant},
-        progress_done {number}, progress_total {number}""",
-    "queue_trials": """
-        id {id}, task_id BIGINT NOT NULL, trial INTEGER NOT NULL, step {text} NOT NULL,
-        processor_id {text}, started {instant}, ended {instant} NOT NULL,
-        error_type {text} NOT NULL, error {text} NOT NULL""",
-    "queue_keys": """
-        unique_key {exact_name} NOT NULL, task_id BIGINT NOT NULL, held_until {instant},
-        PRIMARY KEY (unique_key)""",
-    "queue_processors": """
-        id {id}, token {text} NOT NULL, name {text} NOT NULL, host {text} NOT NULL,
-        categories {text} NOT NULL, rules {text} NOT NULL,
-        pid INTEGER NOT NULL, workers INTEGER NOT NULL,
-        started {instant} NOT NULL, renewed {instant} NOT NULL, expires {instant} NOT NULL""",
-    "queue_turns": """
-        holder BIGINT NOT NULL, number BIGINT NOT NULL,
-        PRIMARY KEY (holder)""",
-    "queue_lanes": """
-        run_category {exact_name} NOT NULL, seat INTEGER NOT NULL, holder BIGINT NOT NULL,
-        PRIMARY KEY (run_category, seat)""",
-    "queue_pauses": """
-        pattern {exact_long_name} NOT NULL, prefix BOOLEAN NOT NULL,
-        PRIMARY KEY (pattern)""",
-    "queue_limits": """
-        name {long_name} NOT NULL, starts {text} NOT NULL,
-        PRIMARY KEY (name)""",
-    "queue_schedules": """
-        name {long_name} NOT NULL, spec {text} NOT NULL, next_at {instant} NOT NULL, task_id BIGINT,
-        PRIMARY KEY (name)""",
-    "queue_settings": """
-        name {long_name} NOT NULL, value {text} NOT NULL,
-        PRIMARY KEY (name)""",
-    "queue_outbox": """
-        id {id}, message_id {text} NOT NULL, routing_key {text} NOT NULL, body {text} NOT NULL""",
-    "queue_activity": """
-        minute BIGINT NOT NULL, label {long_name} NOT NULL,
-        completed BIGINT NOT NULL, failed BIGINT NOT NULL, waits BIGINT NOT NULL,
-        duration {number} NOT NULL, waited {number} NOT NULL,
-        PRIMARY KEY (minute, label)""",
-}
+VERSION = "0001"
 
+_VERSION_PARTS = (
+    "version_num VARCHAR(32) NOT NULL",
+    "CONSTRAINT queue_version_pkc PRIMARY KEY (version_num)",
+)
+_WAKEUPS_PARTS = (
+    "id BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY",
+    "sender VARCHAR(64) NOT NULL DEFAULT ''",
+)
 _UNFINISHED = (
     "(status = 'Pending' OR status = 'Processing' OR status = 'Error' AND run_at IS NOT NULL)"
 )
@@ -135,11 +67,11 @@ def statements(target: Target) -> list[str]:
     return list(_for_postgres(target) if target.is_postgres else _for_sqlite(target))
 
 
-def _create_table(target: Target, name: str, columns: str, more: list[str]) -> str:
-    types = {kind: getattr(spellings, target.dialect) for kind, spellings in _TYPES.items()}
-    filled = columns.format(**types, flag="BOOLEAN DEFAULT false NOT NULL", now=target.now)
-    body = ",\n        ".join([filled, *more])
-    return f"CREATE TABLE IF NOT EXISTS {target.qualified(name)} ({body}\n)"
+def _tables(target: Target, constraints: dict[str, list[str]]) -> Iterator[str]:
+    yield create_table_with(target, VERSION_TABLE, _VERSION_PARTS)
+    for name, table in metadata.tables.items():
+        if table.info["version"] == VERSION:
+            yield create_table(target, table, constraints.get(name, []))
 
 
 def _constraints(checks: dict[str, str]) -> list[str]:
@@ -147,8 +79,7 @@ def _constraints(checks: dict[str, str]) -> list[str]:
 
 
 def _tables_and_indexes(target: Target, checks: dict[str, str]) -> Iterator[str]:
-    for name, columns in _TABLES.items():
-        yield _create_table(target, name, columns, _constraints(checks) if name == "queue" else [])
+    yield from _tables(target, {"queue": _constraints(checks)})
     for name, (table, definition) in _INDEXES.items():
         yield f"CREATE INDEX queue_{name} ON {target.qualified(table)} {definition}"
 
@@ -156,14 +87,13 @@ def _tables_and_indexes(target: Target, checks: dict[str, str]) -> Iterator[str]
 def _for_mysql(target: Target) -> Iterator[str]:
     if target.schema:
         yield f"CREATE DATABASE IF NOT EXISTS `{target.schema}`"
-    tables = _TABLES | {WAKEUPS_TABLE: "id {id}, sender VARCHAR(64) NOT NULL DEFAULT ''"}
     more = {
         "queue": [*mysql.queue_additions(_UNFINISHED), *_constraints(mysql.CHECKS)],
         "queue_trials": ["INDEX queue_trials_task (task_id)"],
         "queue_pauses": ["INDEX queue_pauses_prefixes (prefix)"],
     }
-    for name, columns in tables.items():
-        yield f"{_create_table(target, name, columns, more.get(name, []))} {mysql.TABLE_OPTIONS}"
+    yield from _tables(target, more)
+    yield create_table_with(target, WAKEUPS_TABLE, _WAKEUPS_PARTS)
 
 
 def _for_postgres(target: Target) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""Defines migration 0003, which is not released yet. Add each change of the tables to `steps`.
+"""Defines migration 0003, which is not released yet.
+
+It creates each table and column that `tables.py` marks with its version. Add any other change, such
+as an index or a move of data, to `steps`.
 
 The same steps finish new tables and upgrade those of 0.1.0 and 0.2.0. A step may change any private
 column or table, but it must not rewrite the rows of finished tasks, or break a plain INSERT.
@@ -9,8 +12,17 @@ column or table, but it must not rewrite the rows of finished tasks, or break a 
 - A step is plain SQL, so that `queue db upgrade --sql` can print it.
 """
 
+from collections.abc import Iterator
+
+from queued.store import tables
 from queued.store.migrations import keys_per_model
-from queued.store.migrations.changes import Kind, add_column, unless_column_exists
+from queued.store.migrations.changes import (
+    add_column,
+    column_definition,
+    create_table,
+    unless_column_exists,
+    version_of,
+)
 from queued.store.migrations.steps import Step, Target
 
 VERSION = "0003"
@@ -22,8 +34,9 @@ def steps(target: Target) -> list[Step]:
     """Return the steps in the order in which they run. `queue_version` is set after the last."""
     return [
         _shut_out_older_processors(target),
+        *_add_tables_and_columns(target),
         *keys_per_model.steps(target, VERSION),
-        _give_closures_a_column(target),
+        _move_closures(target),
         _hold_for_retries(target),
     ]
 
@@ -35,7 +48,8 @@ def _shut_out_older_processors(target: Target) -> Step:
     One whose lease has run out keeps its row, so that its tasks are taken over by its own rules.
     """
     processors, turns = target.qualified("queue_processors"), target.qualified("queue_turns")
-    alter = f"ALTER TABLE {processors} ADD COLUMN version VARCHAR(32)"
+    version = column_definition(target, tables.processors.c.version)
+    alter = f"ALTER TABLE {processors} ADD COLUMN {version}"
     if target.is_postgres or target.is_mysql:
         alter += f", ADD CONSTRAINT {LEASE_GUARD} CHECK (version IS NOT NULL OR expires <= renewed)"
         guard = unless_column_exists(target, "queue_processors", "version", alter)
@@ -57,6 +71,18 @@ def _shut_out_older_processors(target: Target) -> Step:
     return Step(VERSION, LEASE_GUARD, statements)
 
 
+def _add_tables_and_columns(target: Target) -> Iterator[Step]:
+    """Yield a step for each new table and column, unless it comes with a constraint or a key."""
+    with_own_steps = {tables.processors.c.version, *keys_per_model.COLUMNS}
+    for name, table in tables.metadata.tables.items():
+        if table.info["version"] == VERSION:
+            yield Step(VERSION, f"create {name}", [create_table(target, table)])
+            continue
+        for column in table.c:
+            if version_of(column) == VERSION and column not in with_own_steps:
+                yield Step(VERSION, f"add {name}.{column.name}", [add_column(target, column)])
+
+
 def _hold_for_retries(target: Target) -> Step:
     """Return the step that gives `on_error = "wait"` effect for the retries that are to come.
 
@@ -69,7 +95,7 @@ def _hold_for_retries(target: Target) -> Step:
     return Step(VERSION, "hold categories for their retries", [statement])
 
 
-def _give_closures_a_column(target: Target) -> Step:
+def _move_closures(target: Target) -> Step:
     """Return the step that moves each closure of a limit, `[until, 0]`, out of its `starts`."""
     if target.is_postgres:
         until, count = (f"(starts::jsonb -> 0 ->> {n})::float8" for n in (0, 1))
@@ -77,9 +103,8 @@ def _give_closures_a_column(target: Target) -> Step:
     else:
         until, count = (f"json_extract(starts, '$[0][{n}]')" for n in (0, 1))
         rest = "json_remove(starts, '$[0]')"
-    statements = [
-        *add_column(target, "queue_limits", "closed_until", Kind.NUMBER),
+    statement = (
         f"UPDATE {target.qualified('queue_limits')}"
-        f" SET closed_until = {until}, starts = {rest} WHERE {count} = 0",
-    ]
-    return Step(VERSION, "add queue_limits.closed_until", statements)
+        f" SET closed_until = {until}, starts = {rest} WHERE {count} = 0"
+    )
+    return Step(VERSION, "move the closures of limits", [statement])

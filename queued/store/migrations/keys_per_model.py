@@ -4,11 +4,18 @@ A key may now have several rows in `queue_keys`, and the one with the highest `t
 holder. `tables.py` describes them.
 """
 
-from queued.store.migrations.changes import Kind, add_column, create_index, unless_column_exists
+from queued.store import tables
+from queued.store.migrations.changes import (
+    column_definition,
+    create_index,
+    create_table,
+    unless_column_exists,
+)
 from queued.store.migrations.steps import Step, Target
 
+COLUMNS = [tables.keys.c[name] for name in ("model", "slot", "pending_id", "debounce_max")]
+
 _SQLITE_FORMAT = "'%Y-%m-%d %H:%M:%f'"
-_PRIMARY_KEY = "PRIMARY KEY (unique_key, model, slot)"
 
 
 def steps(target: Target, version: str) -> list[Step]:
@@ -18,20 +25,16 @@ def steps(target: Target, version: str) -> list[Step]:
     elif target.is_postgres:
         changed = [*_alter_on_postgres(target), *_assign_models(target), *_functions(target)]
     else:
-        changed = [*_rebuild_on_sqlite(), *_assign_models(target), *_sqlite_triggers(target)]
+        changed = [
+            *_rebuild_on_sqlite(target, version),
+            *_assign_models(target),
+            *_sqlite_triggers(target),
+        ]
     pending = ["pending_id"], "pending_id IS NOT NULL"
+    index = create_index(target, tables.keys, "queue_keys_pending", *pending)
     return [
-        Step(
-            version,
-            "add queue.replaced_by",
-            add_column(target, "queue", "replaced_by", Kind.INTEGER),
-        ),
         Step(version, "give each model its own keys", changed),
-        Step(
-            version,
-            "create queue_keys_pending",
-            create_index(target, "queue_keys", "queue_keys_pending", *pending),
-        ),
+        Step(version, "create queue_keys_pending", [index]),
     ]
 
 
@@ -45,26 +48,23 @@ def _assign_models(target: Target) -> list[str]:
     ]
 
 
-def _alter_on_mysql(target: Target) -> list[str]:
-    alter = (
-        f"ALTER TABLE {target.qualified('queue_keys')}"
-        " ADD COLUMN model VARCHAR(256) NOT NULL DEFAULT '',"
-        " ADD COLUMN slot BIGINT NOT NULL DEFAULT 0,"
-        " ADD COLUMN pending_id BIGINT, ADD COLUMN debounce_max DOUBLE,"
-        f" DROP PRIMARY KEY, ADD {_PRIMARY_KEY}"
+def _alter(target: Target, old_key: str) -> str:
+    added = ", ".join(f"ADD COLUMN {column_definition(target, each)}" for each in COLUMNS)
+    return (
+        f"ALTER TABLE {target.qualified('queue_keys')} {added},"
+        f" DROP {old_key}, ADD PRIMARY KEY (unique_key, model, slot)"
     )
-    return unless_column_exists(target, "queue_keys", "model", alter)
+
+
+def _alter_on_mysql(target: Target) -> list[str]:
+    return unless_column_exists(target, "queue_keys", "model", _alter(target, "PRIMARY KEY"))
 
 
 def _alter_on_postgres(target: Target) -> list[str]:
-    keys = target.qualified("queue_keys")
     return [
-        f"ALTER TABLE {keys} ADD COLUMN model TEXT COLLATE \"C\" NOT NULL DEFAULT '',"
-        " ADD COLUMN slot BIGINT NOT NULL DEFAULT 0,"
-        " ADD COLUMN pending_id BIGINT, ADD COLUMN debounce_max DOUBLE PRECISION,"
-        f" DROP CONSTRAINT queue_keys_pkey, ADD {_PRIMARY_KEY}",
+        _alter(target, "CONSTRAINT queue_keys_pkey"),
         # Unique adds read this index but never write it, so SERIALIZABLE sees no conflict in that.
-        *create_index(target, "queue_keys", "queue_keys_others", ["unique_key"], "slot <> 0"),
+        create_index(target, tables.keys, "queue_keys_others", ["unique_key"], "slot <> 0"),
     ]
 
 
@@ -131,16 +131,14 @@ END $$""",
     ]
 
 
-def _rebuild_on_sqlite() -> list[str]:
+def _rebuild_on_sqlite(target: Target, version: str) -> list[str]:
     # Not by renaming a table, which fails if any of the application's views is broken.
     return [
         "DROP TRIGGER queue_discard_twin",
         "DROP TRIGGER queue_take_key",
         "CREATE TABLE queue_old_keys AS SELECT * FROM queue_keys",
         "DROP TABLE queue_keys",
-        "CREATE TABLE queue_keys (unique_key TEXT NOT NULL, task_id BIGINT NOT NULL,"
-        " held_until TEXT, model TEXT NOT NULL DEFAULT '', slot BIGINT NOT NULL DEFAULT 0,"
-        f" pending_id BIGINT, debounce_max DOUBLE, {_PRIMARY_KEY})",
+        create_table(target, tables.keys, version=version),
         "INSERT INTO queue_keys (unique_key, task_id, held_until) SELECT * FROM queue_old_keys",
         "DROP TABLE queue_old_keys",
     ]

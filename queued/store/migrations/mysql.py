@@ -1,17 +1,10 @@
-"""Holds the types of MySQL and MariaDB, and what migration 0001 adds to `queue` only there."""
+"""Holds the options of tables on MySQL, and what migration 0001 adds to `queue` only there."""
 
 # Compares bytes, trailing spaces included. Each server runs only its own comment.
 EXACT = "/*!80000 utf8mb4_0900_bin */ /*M! utf8mb4_nopad_bin */"
 TABLE_OPTIONS = f"ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE {EXACT}"
-ID = "BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY"
-INSTANT = "DATETIME(6)"
-NOW = "(UTC_TIMESTAMP(6))"
-# A key has room for 3,072 bytes, and a character takes four.
-KEY_CHARACTERS = 760
 
-# One longer than a name may be. Outside strict mode, a longer one is cut, and then fails its CHECK.
-NAME = "VARCHAR(256)"
-LONG_NAME = f"VARCHAR({KEY_CHARACTERS})"
+_NAME = "VARCHAR(256)"
 _HIDDEN = "/*!80023 INVISIBLE */ /*M! INVISIBLE */"
 
 _READY = (
@@ -20,17 +13,17 @@ _READY = (
 )
 # These stand in for partial indexes: see backends/mysql/indexes.py.
 _GENERATED = {
-    "ready_category": (NAME, f"IF({_READY}, run_category, NULL)"),
+    "ready_category": (_NAME, f"IF({_READY}, run_category, NULL)"),
     "has_place": ("BOOLEAN", "place IS NOT NULL"),
     "negated_priority": ("BIGINT", "-priority"),
     "negated_depth": ("INTEGER", "IF(place IS NULL, 0, -depth)"),
     "stopping_holder": ("BIGINT", "IF(stopping, holder, NULL)"),
-    "open_deadline": (INSTANT, "IF(holder IS NULL AND {unfinished}, deadline, NULL)"),
+    "open_deadline": ("DATETIME(6)", "IF(holder IS NULL AND {unfinished}, deadline, NULL)"),
     "open_parent_id": ("BIGINT", "IF({unfinished}, parent_id, NULL)"),
-    "holding_category": (NAME, "IF(holds, run_category, NULL)"),
-    "parked_category": (NAME, "IF(parked, run_category, NULL)"),
+    "holding_category": (_NAME, "IF(holds, run_category, NULL)"),
+    "parked_category": (_NAME, "IF(parked, run_category, NULL)"),
     "is_error": ("BOOLEAN", "status = 'Error'"),
-    "unchecked_key": (NAME, "IF(key_checked, NULL, unique_key)"),
+    "unchecked_key": (_NAME, "IF(key_checked, NULL, unique_key)"),
 }
 _INDEXES = {
     # It also finds a processor's tasks, so that a start and an end each change only one index.

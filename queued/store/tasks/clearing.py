@@ -9,5 +9,5 @@ from queued.store.session import Session
 def clear(session: Session) -> None:
     """Delete every row, except those that say which migrations have run."""
     for table in tables.metadata.tables.values():
-        if table is not tables.migrations and session.backend.has_table(session, table.name):
+        if table is not tables.migrations:
             session.run(delete(table))

@@ -4,25 +4,41 @@ import contextlib
 import time
 
 import pytest
-from sqlalchemy import BigInteger, Column, MetaData, Table, Text, bindparam, insert, select
+from sqlalchemy import MetaData, bindparam, insert, select
 
 from queued import DatabaseError
 from queued.store import schema
+from queued.store.columns import BIGINT, CREATED, ID, INSTANT, NAME, NUMBER, TEXT, define
 from queued.store.database import Database
 from queued.store.expressions import Instant
 from queued.store.migrations import format_0003
-from queued.store.migrations.changes import Kind, add_column, create_index, create_table
+from queued.store.migrations.changes import add_column, create_index, create_table
 from queued.store.migrations.steps import Step
 
 pytestmark = pytest.mark.also_on_mysql
 
-notes = Table(
+metadata = MetaData()
+notes = define(
+    metadata,
     "queue_notes",
-    MetaData(),
-    *(Column(name, Text) for name in ("signal", "body")),
-    *(Column(name, Instant) for name in ("created", "due")),
+    since="0003",
+    primary_key="signal",
+    signal=NAME,
+    body=TEXT,
+    created=CREATED,
+    due=INSTANT,
 )
-numbered = Table("queue_numbered", MetaData(), Column("id", BigInteger), Column("body", Text))
+numbered = define(
+    metadata,
+    "queue_numbered",
+    since="0003",
+    primary_key="id",
+    id=ID,
+    body=TEXT,
+    share=NUMBER,
+    n=BIGINT,
+)
+queue = define(metadata, "queue", since="0001", primary_key="id", id=ID, extra=NAME.since("0003"))
 ADD = insert(notes).values(
     signal=bindparam("signal"), body=bindparam("body"), due=bindparam("due", type_=Instant)
 )
@@ -30,17 +46,11 @@ NOT_FINISHED = "UPDATE queue_version SET version_num = '0001'"
 
 
 def new_steps(target):
-    columns = {"body": Kind.TEXT, "created": Kind.CREATED, "due": Kind.INSTANT}
-    others = {"body": Kind.TEXT, "share": Kind.NUMBER, "n": Kind.INTEGER}
-    tables = [
-        *create_table(target, notes.name, key={"signal": Kind.NAME}, columns=columns),
-        *create_table(target, numbered.name, key={"id": Kind.ID}, columns=others),
-    ]
-    index = create_index(target, "queue", "queue_extra", ["extra"], "extra IS NOT NULL")
+    index = create_index(target, queue, "queue_extra", ["extra"], "extra IS NOT NULL")
     return [
-        Step("0003", "test tables", tables),
-        Step("0003", "test column", add_column(target, "queue", "extra", Kind.NAME)),
-        Step("0003", "test index", index),
+        Step("0003", "test tables", [create_table(target, notes), create_table(target, numbered)]),
+        Step("0003", "test column", [add_column(target, queue.c.extra)]),
+        Step("0003", "test index", [index]),
     ]
 
 

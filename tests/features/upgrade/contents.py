@@ -23,11 +23,18 @@ def table_names(project):
     return sqlalchemy.inspect(project.engine).get_table_names(project.settings.get("schema"))
 
 
+def _in_one_spelling(sql):
+    """Even out the spellings that mean the same, since SQLite keeps a definition's text."""
+    sql = re.sub(r'"|(?<=\()\s+|\s+(?=\))|(?<=INTEGER) NOT NULL(?= PRIMARY KEY)', "", sql)
+    return re.sub(r"NOT NULL (DEFAULT \(strftime\(.*?\)\))", r"\1 NOT NULL", sql)
+
+
 def definitions(project):
     """Return every table, column, index, constraint and trigger, and the recorded versions."""
     schema = project.settings.get("schema")
     if project.engine.name == "sqlite":
-        found = project.sql("SELECT coalesce(sql, name) FROM sqlite_master")
+        created = project.sql("SELECT coalesce(sql, name) FROM sqlite_master")
+        found = [(_in_one_spelling(each),) for (each,) in created]
     elif project.engine.name == "mysql":
         prefix = f"{schema}." if schema else ""
         created = (
