@@ -11,7 +11,7 @@ _READY = (
     "holder IS NULL AND run_at IS NULL AND NOT parked"
     " AND (status = 'Pending' OR step = 'child_tasks_completed' OR step = 'cleanup')"
 )
-# These stand in for partial indexes: see backends/mysql/indexes.py.
+# These stand in for partial indexes: see backends/mysql/compiler.py.
 _GENERATED = {
     "ready_category": (_NAME, f"IF({_READY}, run_category, NULL)"),
     "has_place": ("BOOLEAN", "place IS NOT NULL"),

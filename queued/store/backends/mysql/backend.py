@@ -10,7 +10,7 @@ from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update
 
 from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask
-from queued.errors import ConfigError, Conflict, DatabaseError, QueuedError, Refused
+from queued.errors import ConfigError, Conflict, QueuedError, Refused
 from queued.store.backends.base import (
     Backend,
     Capabilities,
@@ -19,12 +19,13 @@ from queued.store.backends.base import (
     TransactionOptions,
     TransactionState,
 )
-from queued.store.backends.mysql import drivers, errors, ready, statements, unique_keys
+from queued.store.backends.mysql import drivers, errors, ready, sql, unique_keys
 from queued.store.backends.mysql.compiler import compiler_for
 from queued.store.backends.mysql.connection import (
     READ_COMMITTED,
     SHARED_SAVEPOINT,
     OwnConnection,
+    SettingsSwitch,
     holders_of,
     lock_name,
     take_token,
@@ -32,7 +33,6 @@ from queued.store.backends.mysql.connection import (
 from queued.store.backends.mysql.literals import Sql, literal
 from queued.store.backends.mysql.notifier import MySQLNotifier
 from queued.store.backends.mysql.session import MySQLSession
-from queued.store.backends.mysql.settings import SettingsSwitch
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert
 from queued.store.expressions import json_list
@@ -56,7 +56,8 @@ class MySQL(Backend):
     """Keeps the queue on a MySQL or MariaDB server, in InnoDB tables."""
 
     capabilities = Capabilities(row_locks=True, is_file=False)
-    quoted = statements.QUOTED
+    quoted = sql.QUOTED
+    translate = staticmethod(errors.translate)
 
     def __init__(self, url: URL, schema: str | None) -> None:
         url = url.set(database=drivers.database_of(url))
@@ -84,7 +85,7 @@ class MySQL(Backend):
 
     def prepare(self, connection: OwnConnection) -> None:
         connection.prepare()
-        self.max_allowed_packet = connection.max_allowed_packet
+        self.max_allowed_packet = connection.switch.facts.max_allowed_packet
 
     def session(self, compiler: Compiler, connection: OwnConnection) -> MySQLSession:
         return MySQLSession(self, connection.execute, connection=connection)
@@ -102,9 +103,6 @@ class MySQL(Backend):
 
     def notifier(self, *, notify: bool) -> Notifier:
         return MySQLNotifier(self) if notify else Notifier()
-
-    def translate(self, error: Exception, where: str) -> DatabaseError:
-        return errors.translate(error, where)
 
     @property
     def largest_statement(self) -> int:
@@ -167,7 +165,7 @@ class MySQL(Backend):
 
     def caller_session(self, session: Session, outside: OpenSession) -> Session:
         # The driver would take a percent sign for a placeholder.
-        send = SettingsSwitch(lambda sql: session.script(sql.replace("%", "%%")))
+        send = SettingsSwitch(lambda text: session.script(text.replace("%", "%%")))
         return MySQLSession(self, send, outside=outside)
 
     def prepare_borrowed(self, session: Session, connection: Any) -> None:
@@ -205,7 +203,7 @@ class MySQL(Backend):
         return "open" if connection.in_transaction else "idle"
 
     def commits(self, statement: str) -> bool:
-        return bool(statements.COMMITS.match(statement))
+        return bool(sql.COMMITS.match(statement))
 
     def end_sharing(self, session: Session) -> None:
         connection = _as_mysql(session).connection
@@ -263,7 +261,7 @@ class MySQL(Backend):
             if has_key:
                 ids += (self.add_task(session, task, None) for task in run)
             else:
-                ids += _as_mysql(session).insert_rows(insert_task(columns), run)
+                ids += _ids_of(session, _as_mysql(session).insert_many(insert_task(columns), run))
         return ids
 
     def check_unique_keys(self, session: Session) -> KeyCheck:
@@ -276,9 +274,9 @@ class MySQL(Backend):
     def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
         # INSERT IGNORE would share its lock on the row, and two that then update it would deadlock.
         key = f"`{upsert.table.c[0].name}`"
-        sql = _as_mysql(session).render(statements.insert_values(upsert), **parameters)
-        sql += f" ON DUPLICATE KEY UPDATE {key} = IF(LAST_INSERT_ID({_KEY_TAKEN}), {key}, NULL)"
-        if session.script(sql).lastrowid != _KEY_TAKEN:
+        text = _as_mysql(session).render(sql.insert_values(upsert), **parameters)
+        text += f" ON DUPLICATE KEY UPDATE {key} = IF(LAST_INSERT_ID({_KEY_TAKEN}), {key}, NULL)"
+        if session.script(text).lastrowid != _KEY_TAKEN:
             session.writes += 1
             return True
         return upsert.otherwise is not None and bool(session.run(upsert.otherwise, **parameters))
@@ -288,11 +286,10 @@ class MySQL(Backend):
     ) -> None:
         key, *others = names = [column.name for column in columns]
         changes = [f"`{name}` = VALUES(`{name}`)" for name in (others if overwrite else [key])]
-        session.writes += overwrite
-        _as_mysql(session).insert_or_update(
-            statements.insert_columns(columns),
+        _as_mysql(session).insert_many(
+            sql.insert_columns(columns, bookkeeping=not overwrite),
             (dict(zip(names, row, strict=True)) for row in rows),
-            ", ".join(changes),
+            f" ON DUPLICATE KEY UPDATE {', '.join(changes)}",
         )
 
     def update_each(
@@ -311,28 +308,25 @@ class MySQL(Backend):
         for group in _as_mysql(session).in_groups(branches, _CASE_BRANCHES):
             own = Sql(f"CASE id {' '.join(group)} END")
             chosen, ids = json_list(ids[: len(group)]), ids[len(group) :]
-            session.run(
-                statements.update_listed(statement, column), ids=chosen, own=own, **parameters
-            )
+            session.run(sql.update_listed(statement, column), ids=chosen, own=own, **parameters)
 
     def update_selected(
         self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
     ) -> int:
         ids = json_list(session.values(chosen, **parameters))
-        return session.run(statements.update_listed(statement, None), **parameters | {"ids": ids})
+        return session.run(sql.update_listed(statement, None), **parameters | {"ids": ids})
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int
     ) -> list[str]:
         # An INSERT that loses keeps a lock on the row, which would delay its owner's release.
-        taken = set(
-            session.values(statements.LANE_HOLDERS, categories=json_list(categories), seat=seat)
-        )
+        taken = set(session.values(sql.LANE_HOLDERS, categories=json_list(categories), seat=seat))
         free = [name for name in categories if name not in taken]
         rows = ({"run_category": name, "seat": seat, "holder": holder} for name in free)
-        if _as_mysql(session).count_inserted(statements.TAKE_LANE, rows) == len(free):
+        inserts = _as_mysql(session).insert_many(sql.TAKE_LANE, rows)
+        if sum(count for _, count in inserts) == len(free):
             return free
-        owners = set(session.rows(statements.LANE_HOLDERS, categories=json_list(free), seat=seat))
+        owners = set(session.rows(sql.LANE_HOLDERS, categories=json_list(free), seat=seat))
         return [name for name in free if (name, holder) in owners]
 
     def _insert(
@@ -361,9 +355,7 @@ class MySQL(Backend):
     def has_table(self, session: Session, name: str) -> bool:
         database = self.schema or self.url.database
         return bool(
-            _as_mysql(session)
-            .execute(statements.HAS_TABLE, database=database, name=name)
-            .fetchone()[0]
+            _as_mysql(session).execute(sql.HAS_TABLE, database=database, name=name).fetchone()[0]
         )
 
     def lock_schema(self, session: Session) -> None:
@@ -388,9 +380,7 @@ class MySQL(Backend):
 
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]] | None:
         try:
-            rows = (
-                _as_mysql(session).execute(statements.OLD_TRANSACTIONS, seconds=seconds).fetchall()
-            )
+            rows = _as_mysql(session).execute(sql.OLD_TRANSACTIONS, seconds=seconds).fetchall()
         except self.driver_error as error:
             if errors.code_of(error) != errors.NO_PRIVILEGE:
                 raise
@@ -407,6 +397,13 @@ def _connection_of(session: Session) -> OwnConnection:
     connection = _as_mysql(session).connection
     assert connection is not None
     return connection
+
+
+def _ids_of(session: Session, inserts: list[tuple[int, int]]) -> list[int]:
+    """List the ids of rows from `insert_many`. The server reserves a statement's ids at once."""
+    has_many = any(count > 1 for _, count in inserts)
+    step = session.script("SELECT @@auto_increment_increment").fetchone()[0] if has_many else 0
+    return [first + position * step for first, count in inserts for position in range(count)]
 
 
 def _release_savepoint(session: Session, savepoint: str) -> bool:

@@ -1,17 +1,42 @@
-"""Gives our own connections the per-transaction settings and locks that these servers lack."""
+"""Gives our statements the session settings and locks that they need, on any connection.
+
+These servers have none that last for one transaction only, so this undoes them at its end.
+"""
 
 import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from queued.errors import ConfigError
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.mysql import drivers
-from queued.store.backends.mysql.settings import SettingsSwitch, assignments
+from queued.store.backends.mysql.literals import literal
+
+_NEEDED: dict[str, object] = {
+    "sql_select_limit": 2**64 - 1,
+    "sql_big_selects": 1,
+    "sql_safe_updates": 0,
+    "sql_auto_is_null": 0,
+    "foreign_key_checks": 1,
+    "completion_type": "NO_CHAIN",
+}
+_OUR_MODE = "STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION"
+# These only make the server refuse bad values. Any other mode may change what a statement means.
+_HARMLESS_MODES = {
+    *("", "STRICT_ALL_TABLES", "STRICT_TRANS_TABLES", "TRADITIONAL", "ERROR_FOR_DIVISION_BY_ZERO"),
+    *("NO_ZERO_DATE", "NO_ZERO_IN_DATE", "NO_AUTO_CREATE_USER", "NO_ENGINE_SUBSTITUTION"),
+}
+_VARIABLES = (*_NEEDED, "sql_mode", "character_set_results")
+_READ = f"SELECT VERSION(), DATABASE(), @@max_allowed_packet, @@{', @@'.join(_VARIABLES)} LIMIT 1"
+# It has only literals, which no setting changes. So a plain add needs no look at the settings.
+_TASK_INSERT = re.compile(
+    r"(SET STATEMENT \w+ = \w+ FOR )?INSERT INTO (\S+\.)?queue \([^)]*\) VALUES "
+)
 
 # A service's transaction has this savepoint for as long as nothing has ended the transaction.
 SHARED_SAVEPOINT = "queued_shared"
@@ -40,6 +65,81 @@ _SETTINGS: dict[str, dict[str, object]] = {
 _inherited: list[Any] = []
 
 
+class Facts(NamedTuple):
+    """Describes a session, with those of its settings that our statements cannot run under."""
+
+    version: str
+    database: str | None
+    max_allowed_packet: int
+    theirs: dict[str, str]
+    ours: dict[str, str]
+
+
+class _Result(NamedTuple):
+    """Keeps what a cursor held before its next statement."""
+
+    rowcount: int
+    lastrowid: int | None
+    rows: list[tuple[Any, ...]]
+
+    def fetchall(self) -> list[tuple[Any, ...]]:
+        return self.rows
+
+    def fetchone(self) -> tuple[Any, ...] | None:
+        return next(iter(self.rows), None)
+
+
+class SettingsSwitch:
+    """Runs each statement under our settings, and then puts the session's own back.
+
+    A session with the servers' default settings needs no switching.
+    """
+
+    def __init__(self, send: Callable[[str], Any]) -> None:
+        self._send = send
+
+    def __call__(self, sql: str) -> Any:
+        if _TASK_INSERT.match(sql) or not self.facts.ours:
+            return self._send(sql)
+        self._send(assignments(self.facts.ours))
+        try:
+            result = _result_of(self._send(sql))
+        except BaseException:
+            with contextlib.suppress(Exception):  # The connection may be gone.
+                self._send(assignments(self.facts.theirs))
+            raise
+        self._send(assignments(self.facts.theirs))
+        return result
+
+    @cached_property
+    def facts(self) -> Facts:
+        version, database, packet, *values = _result_of(self._send(_READ)).rows[0]
+        found = dict(zip(_VARIABLES, values, strict=True))
+        ours = {name: value for name, value in _NEEDED.items() if found[name] != value}
+        # ONLY_FULL_GROUP_BY is a default of MySQL. MariaDB's is stricter.
+        harmless = _HARMLESS_MODES | (set() if "MariaDB" in version else {"ONLY_FULL_GROUP_BY"})
+        if not harmless.issuperset(found["sql_mode"].split(",")):
+            ours["sql_mode"] = _OUR_MODE
+        if found["character_set_results"] != "utf8mb4":
+            # The server would send "?" for some characters. The driver leaves bytes alone.
+            ours["character_set_results"] = "binary"
+        theirs = {name: literal(found[name]) for name in ours}
+        return Facts(version, database, packet, theirs, {n: literal(v) for n, v in ours.items()})
+
+
+def assignments(settings: Mapping[str, object]) -> str:
+    """Build the statement that sets these session variables, whose values are SQL."""
+    return "SET " + ", ".join(f"SESSION {name} = {value}" for name, value in settings.items())
+
+
+def _result_of(cursor: Any) -> _Result:
+    """Read a driver's cursor or SQLAlchemy's result, and decode any bytes in it."""
+    counts = cursor.rowcount, cursor.lastrowid
+    rows = cursor.fetchall() if getattr(cursor, "returns_rows", True) else ()
+    decoded = [tuple(v.decode() if isinstance(v, bytes) else v for v in row) for row in rows]
+    return _Result(*counts, decoded)
+
+
 class OwnConnection:
     """Wraps a driver's connection, and undoes at a transaction's end what was meant for it only."""
 
@@ -50,13 +150,12 @@ class OwnConnection:
         self.isolation_level = READ_COMMITTED
         self.product = ""
         self.version = ""
-        self.max_allowed_packet = 0
         self._driver_error = driver_error
         self._process = os.getpid()
         self._cursor = drivers.plain_cursor(raw)
         self._settings: Mapping[str, object] = {}
         self._token: str | None = None
-        self._switch = SettingsSwitch(self._send)
+        self.switch = SettingsSwitch(self._send)
         # True while a service has the connection, with the settings that the server gave it.
         self._has_their_settings = False
         self._at_end: list[str] = []
@@ -74,8 +173,7 @@ class OwnConnection:
         self.raw.set_character_set("utf8mb4")
         self.raw.autocommit(True)
         self.execute(assignments(_USUAL))
-        facts = self._switch.facts
-        self.max_allowed_packet = facts.max_allowed_packet
+        facts = self.switch.facts
         self.product, self.version = supported_version(facts.version)
         # At REPEATABLE READ, a processor's locks would also block producers.
         self.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -88,7 +186,7 @@ class OwnConnection:
         elif sql == "ROLLBACK":
             self.rollback()
         elif self._has_their_settings:
-            return self._switch(sql)
+            return self.switch(sql)
         else:
             self._cursor.execute(sql)
             self.in_transaction |= sql == "BEGIN"
@@ -120,7 +218,7 @@ class OwnConnection:
         if options.shared:
             self.execute(f"SAVEPOINT {SHARED_SAVEPOINT}")
         # A service's SQL is written for the server's sql_mode. A migration has no token.
-        if options.shared and options.token is not None and (facts := self._switch.facts).ours:
+        if options.shared and options.token is not None and (facts := self.switch.facts).ours:
             self.execute(assignments(facts.theirs))
             self.at_end(assignments(facts.ours))
             self._has_their_settings = True

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 import socket
 import ssl
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Engine
@@ -15,7 +17,7 @@ from sqlalchemy.util import asbool
 
 from queued.errors import ConfigError
 from queued.store.backends.engine_arguments import connect_arguments
-from queued.store.backends.mysql import option_files, tls
+from queued.store.backends.mysql import tls
 
 # By SQLAlchemy's name for the driver: its module, and what installs that.
 _PACKAGES = {"pymysql": ("pymysql", "'queued[mysql]'"), "mysqldb": ("MySQLdb", "mysqlclient")}
@@ -43,6 +45,8 @@ _TCP_OPTIONS = {
     "TCP_USER_TIMEOUT": 30_000,
 }
 
+_OPTION_LINE = re.compile(r"""(?:loose[-_])?([\w-]+)\s*(?:[=:]\s*(["']?)(.*?)\2)?(?:\s+#.*)?""")
+
 
 def load(url: URL) -> Any:
     """Import the driver that a URL names."""
@@ -58,7 +62,7 @@ def load(url: URL) -> Any:
 def database_of(url: URL) -> str | None:
     """Return the database that a URL names: in an option, in its path, or in an option file."""
     options = _options_of(url)
-    return options.get("database") or option_files.read(options).get("database")
+    return options.get("database") or _from_option_file(options).get("database")
 
 
 def connect(url: URL, **defaults: Any) -> Any:
@@ -75,7 +79,7 @@ def connect_like(url: URL, engine: Engine) -> Any:
 def _options_of(url: URL) -> dict[str, Any]:
     given = url.translate_connect_args(username="user") | _with_usual_names(url.query)
     try:
-        return {name: _TYPES.get(name, _unchanged)(value) for name, value in given.items()}
+        return given | {name: read(given[name]) for name, read in _TYPES.items() if name in given}
     except (TypeError, ValueError) as error:
         raise ConfigError(f"an option in database_url has a wrong value: {error}") from None
 
@@ -84,14 +88,10 @@ def _with_usual_names(options: Mapping[str, Any]) -> dict[str, Any]:
     return {_SYNONYMS.get(name, name): value for name, value in options.items()}
 
 
-def _unchanged(value: object) -> object:
-    return value
-
-
 def _connect(url: URL, given: dict[str, Any]) -> Any:
     driver = load(url)
     is_mysqlclient = url.get_driver_name() == "mysqldb"
-    from_file = option_files.read(given)
+    from_file = _from_option_file(given)
     # mysqlclient's library applies the rest of a file's TLS options by itself.
     usable = tls.is_known if is_mysqlclient else tls.is_option
     security = tls.Tls(
@@ -179,3 +179,36 @@ def _socket_of(connection: Any) -> Iterator[socket.socket]:
         raise ConnectionError
     with socket.socket(fileno=os.dup(number)) as duplicate:
         yield duplicate
+
+
+def _from_option_file(options: Mapping[str, Any]) -> dict[str, str]:
+    """Return the client's options from the file that a connection's options name, if they do.
+
+    The drivers read it too. But they do not tell which database it names, and PyMySQL ignores some
+    of its TLS options.
+    """
+    group = options.get("read_default_group")
+    if not (file := options.get("read_default_file") or (group and "/etc/my.cnf")):
+        return {}
+    try:
+        return dict(_options_in(Path(file).expanduser(), {"client", group}))
+    except (OSError, UnicodeError, RecursionError) as error:
+        if "read_default_file" not in options:
+            return {}
+        # A driver would go on without the file, and so without its TLS options.
+        raise ConfigError(f"cannot read read_default_file: {error}") from None
+
+
+def _options_in(file: Path, groups: Collection[object]) -> Iterator[tuple[str, str]]:
+    group = ""
+    for line in map(str.strip, file.read_text("utf-8").splitlines()):
+        directive, _, path = line.partition(" ")
+        if directive == "!include" and Path(path.strip()).exists():
+            yield from _options_in(Path(path.strip()), groups)
+        elif directive == "!includedir":
+            for included in sorted(Path(path.strip()).glob("*.cnf")):
+                yield from _options_in(included, groups)
+        elif line.startswith("["):
+            group = line[1:].partition("]")[0].strip()
+        elif group in groups and (option := _OPTION_LINE.fullmatch(line)):
+            yield option[1].lower().replace("-", "_"), "true" if option[3] is None else option[3]

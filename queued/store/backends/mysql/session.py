@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import ClauseElement, Insert
 
 from queued.store.backends.mysql import errors
-from queued.store.backends.mysql.connection import OwnConnection
+from queued.store.backends.mysql.connection import Facts, OwnConnection, SettingsSwitch
 from queued.store.backends.mysql.literals import Literals
-from queued.store.backends.mysql.settings import Facts, SettingsSwitch
 from queued.store.session import Row, Session
 
 if TYPE_CHECKING:
@@ -48,9 +47,10 @@ class MySQLSession(Session):
 
     @property
     def facts(self) -> Facts:
-        """Describe the application's connection that this session is on."""
-        assert isinstance(self._send, SettingsSwitch)
-        return self._send.facts
+        """Describe the connection that this session is on."""
+        switch = self.connection.switch if self.connection else self._send
+        assert isinstance(switch, SettingsSwitch)
+        return switch.facts
 
     def rows(self, statement: ClauseElement, /, **given: Any) -> list[Row]:
         return list(self.cursor(statement, **given).fetchall())
@@ -78,53 +78,36 @@ class MySQLSession(Session):
         sql: str = self.timed_call(self._filled, compiled.sql, compiled.arguments(given))
         return sql
 
-    def insert_rows(self, statement: Insert, rows: Iterable[Mapping[str, Any]]) -> list[int]:
-        """Insert rows with as few statements as possible, and return their ids."""
+    def insert_many(
+        self, statement: Insert, rows: Iterable[Mapping[str, Any]], ending: str = ""
+    ) -> list[tuple[int, int]]:
+        """Insert rows in the order given, with as few statements as possible.
+
+        `ending` is SQL to follow the VALUES. Returns each statement's first id and its row count.
+        """
         compiled = self._compiler.compile(statement)
         self.writes += compiled.is_write
-        ids: list[int] = []
-        step = 0
-        for sql, count in self._inserts(compiled.sql, map(compiled.arguments, rows)):
-            # The server reserves the ids of a list of VALUES at once.
-            first = self.script(sql).lastrowid
-            if count > 1 and not step:
-                (step,) = self.script("SELECT @@auto_increment_increment").fetchone()
-            ids += (first + position * step for position in range(count))
-        return ids
-
-    def count_inserted(self, statement: Insert, rows: Iterable[Mapping[str, Any]]) -> int:
-        """Insert rows as bookkeeping, in the order given, and return how many were not ignored."""
-        compiled = self._compiler.compile(statement)
         inserts = self._inserts(compiled.sql, map(compiled.arguments, rows))
-        return sum(self.script(sql).rowcount for sql, _ in inserts)
-
-    def insert_or_update(
-        self, statement: Insert, rows: Iterable[Mapping[str, Any]], assignments: str
-    ) -> None:
-        """Insert rows in the order given, and apply `assignments` to those that exist."""
-        compiled = self._compiler.compile(statement)
-        for sql, _ in self._inserts(compiled.sql, map(compiled.arguments, rows)):
-            self.script(f"{sql} ON DUPLICATE KEY UPDATE {assignments}")
+        cursors = (self.script(sql + ending) for sql in inserts)
+        return [(cursor.lastrowid, cursor.rowcount) for cursor in cursors]
 
     def _run_template(self, template: str, parameters: Mapping[str, Any]) -> Any:
         return self._checked_send(self._filled(template, parameters))
 
     def _run_for_each(self, template: str, rows: list[Mapping[str, Any]]) -> None:
         if template.startswith("INSERT") and _VALUES in template:
-            for sql, _ in self._inserts(template, rows):
+            for sql in self._inserts(template, rows):
                 self.script(sql)
         else:
             for row in rows:
                 self._run_template(template, row)
 
-    def _inserts(
-        self, template: str, rows: Iterable[Mapping[str, Any]]
-    ) -> Iterator[tuple[str, int]]:
-        """Yield INSERTs of many rows, each with its number of rows."""
+    def _inserts(self, template: str, rows: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+        """Yield INSERTs of many rows."""
         start, _, values = template.partition(_VALUES)
         filled = self.timed_call(lambda: [self._filled(values, row) for row in rows])
         for group in self.in_groups(filled):
-            yield f"{start}{_VALUES}{', '.join(group)}", len(group)
+            yield f"{start}{_VALUES}{', '.join(group)}"
 
     def in_groups(self, parts: Iterable[str], most: float = inf) -> Iterator[list[str]]:
         """Group pieces of SQL, so that each group is small enough for one statement."""
