@@ -40,6 +40,10 @@ class Refused(DatabaseError):
     """
 
 
+class TooLarge(Refused):
+    """A statement is larger than the server accepts."""
+
+
 class SchemaError(QueuedError):
     """The tables are missing, of another version, or not queued's."""
 
@@ -60,14 +64,15 @@ class TaskNotFound(QueuedError, LookupError):
 
 
 class TaskFailed(QueuedError):
-    """The task that was waited for ended as `Error` or `Cancelled`. `.task` is its record."""
+    """The task that was waited for has no result to give. `.task` is its record."""
 
     def __init__(self, task: TaskRecord) -> None:
         super().__init__(task)
         self.task = task
 
     def __str__(self) -> str:
-        ending = "was cancelled" if self.task.status == "Cancelled" else "failed"
+        endings = {"Cancelled": "was cancelled", "Complete": "is Complete, but has no result"}
+        ending = endings.get(self.task.status, "failed")
         return f"task {self.task.id} {ending}: {self.task.error_type}: {self.task.error}"
 
 

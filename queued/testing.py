@@ -25,7 +25,7 @@ from queued.domain.requests import (
     Wait,
 )
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
-from queued.errors import InvalidInput, QueuedError, suggest
+from queued.errors import InvalidInput, QueuedError, TaskFailed, suggest
 from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext
@@ -55,7 +55,7 @@ Row = dict[str, Any]
 class Run:
     """Records what a service did. Values have been through JSON, as stored values have."""
 
-    result: Any
+    _result: Any
     # Each has `model`, `payload` and the options that `add_child` was given.
     children: list[dict[str, Any]]
     meta_data: dict[str, Any]
@@ -64,6 +64,13 @@ class Run:
     messages: list[tuple[str, Any]]
     # The result of each checkpoint whose function was called, by name.
     checkpoints: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def result(self) -> Any:
+        """Return the result. As `Queue.wait` does, raise TaskFailed if it cannot be stored."""
+        if isinstance(self._result, TaskFailed):
+            raise self._result
+        return self._result
 
 
 def run(
@@ -110,8 +117,12 @@ def run(
         raise QueuedError(f"the service waits for {raised} without a timeout; give that in signals")
     if raised is not None:
         raise raised
+    result = None if outcome.result is None else load_json(outcome.result, "the result")
+    if outcome.error_type:
+        ending = {"status": "Complete", "error_type": outcome.error_type, "error": outcome.error}
+        result = TaskFailed(TaskRecord.from_row(row | ending))
     return Run(
-        result=None if outcome.result is None else load_json(outcome.result, "the result"),
+        result,
         children=[_as_given(child) for child in context.children],
         meta_data=load_object(context.row.meta_data, "meta_data"),
         progress=channel.progress,

@@ -36,7 +36,7 @@ def describe(details: TaskDetails) -> list[RenderableType]:
         "Old payloads": _old_payloads(details.old_payloads),
         "Checkpoints": _timeline(details.checkpoints, is_final=task.final),
         "History": _history(details.history),
-        "Error": _error(task) if task.status != "Complete" else None,
+        "Error": _error(task) if task.status != "Complete" or task.result_lost else None,
         "Tree": _tree(details.tree) if details.tree.children else None,
     }
     for title, section in sections.items():

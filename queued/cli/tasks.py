@@ -92,8 +92,7 @@ def _draw_tasks(tasks: list[TaskRecord]) -> None:
 
 
 def _detail(task: TaskRecord) -> str:
-
-    if task.status == "Error":
+    if task.status == "Error" or task.result_lost:
         retry = f"(retry {relative(task.run_at)}) " if task.run_at else ""
         return f"{retry}{task.error_type or 'Error'}: {first_line(task.error)}"
     payload, result = (

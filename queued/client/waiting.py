@@ -64,6 +64,6 @@ def is_wait_over(queue: QueueBase, task_id: int) -> bool:
 
 def result_of(task: TaskRecord) -> Any:
     """Return a final task's result, or raise TaskFailed."""
-    if task.status != "Complete":
+    if task.status != "Complete" or task.result_lost:
         raise TaskFailed(task)
     return task.result

@@ -91,8 +91,9 @@ def stored_result(
     status = _status(record)
     errors = errors_of(history)
     last = history[-1] if history else None
-    # A cancel or a deadline ends a task without a start.
-    if status == TaskResultStatus.FAILED and (not last or last.error_type != record.error_type):
+    # A cancel, a deadline and a lost result are not in the history.
+    is_unlisted = not last or last.error_type != record.error_type
+    if record.result_lost or (status == TaskResultStatus.FAILED and is_unlisted):
         errors.append(_error(record.error_type or "", record.error or ""))
     update(
         result,

@@ -16,6 +16,8 @@ WAITING: Final = "waiting"
 CLEANUP_STARTS: Final = 3
 # A task whose history has an interruption that begins so is no longer shared.
 SHARED_CRASH: Final = "its shared worker "
+# The error_type of a success whose result could not be stored.
+UNSTORABLE_RESULT: Final = "UnstorableResult"
 
 # `new_tuple(Kind, values)` builds a NamedTuple from all of its values, in half the time that its
 # constructor takes. It checks nothing, so it is only for what is built once per task.
@@ -158,8 +160,12 @@ class Outcome(NamedTuple):
 
     @property
     def is_plain_success(self) -> bool:
-        """Tell whether the service returned, and left no children or messages to store."""
-        return self.kind == RETURNED and self.effects is None
+        """Tell whether the service returned, and left only its result to store."""
+        return self.kind == RETURNED and self.effects is None and self.error_type is None
+
+    def without_result(self, cause: str) -> "Outcome":
+        """Return this success as it is stored when its result cannot be."""
+        return self._replace(result=None, error_type=UNSTORABLE_RESULT, error=cause)
 
 
 class Snooze(Exception):

@@ -7,6 +7,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Self
 
+from queued.domain.execution import UNSTORABLE_RESULT
 from queued.errors import InvalidInput
 from queued.parsing.times import from_epoch
 from queued.payloads.values import load_json, load_object
@@ -68,6 +69,11 @@ class TaskRecord:
     def final(self) -> bool:
         """Tell whether it has ended, and no trial of it is to come."""
         return is_final(self.status, self.run_at)
+
+    @property
+    def result_lost(self) -> bool:
+        """Tell whether it is Complete, but its result could not be stored. `error` says why."""
+        return self.status == "Complete" and self.error_type == UNSTORABLE_RESULT
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:

@@ -43,11 +43,11 @@ class Baseline:
         return context
 
     def _enter(self) -> None:
-        _baseline.set(self)
         # The decimal context is changed in place, so a copy of its variable is not enough.
         decimal.setcontext(decimal.getcontext().copy())
         if self._restore_thread_state:
             self._restore_thread_state()
+        _baseline.set(self)
 
     def set_up(self, call: Callable[[], object]) -> Changes:
         """Make a call in a new context, and keep what it sets for the tasks that start later."""

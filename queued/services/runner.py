@@ -117,12 +117,18 @@ class Runner:
     def _succeeded(self, task: Task, value: Any, began: float) -> Outcome:
         context = context_of(task)
         end_task(context, None)
-        result = None if value is None else _result_json(value, task)
+        result = problem = None
+        if value is not None and context.row.phase != CLEANUP:
+            try:
+                result = dump_json(value, "the result", "result")
+            except BaseException as error:  # The work is done, whatever a serializer raises.
+                problem = storable(_error_text(error).partition("\n")[0])
         has_effects = context.children or context.messages
         effects = Effects(context.children, context.messages) if has_effects else None
         duration = monotonic() - began
         values = RETURNED, duration, result, None, None, 0.0, effects, False, False
-        return new_tuple(Outcome, values)
+        outcome: Outcome = new_tuple(Outcome, values)
+        return outcome if problem is None else outcome.without_result(problem)
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
         context = context_of(task)
@@ -256,12 +262,3 @@ def _error_text(error: BaseException) -> str:
 
 def _is_internal(file: str) -> bool:
     return file.startswith(_OUR_FOLDER) or file.endswith(_LOOP_FILES)
-
-
-def _result_json(value: object, task: Task) -> str | None:
-    """Return a result as JSON. One that has no JSON form is logged and dropped."""
-    try:
-        return dump_json(value, "the result", "result")
-    except Exception as error:
-        task.log.warning("result dropped", reason=str(error))
-        return None

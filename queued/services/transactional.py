@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from queued.domain.batch import MetaUpdate, TaskUpdate
-from queued.domain.execution import Outcome, OutcomeKind
+from queued.domain.execution import OutcomeKind
 from queued.domain.printed import Printed
 from queued.domain.requests import Request
 from queued.domain.rules import Rules
@@ -142,7 +142,7 @@ def _attempt(
             if not recording.end_start(transaction, processor_id, cycle, row, outcome):
                 raise LeaseLost("another processor took the task over")
             session.script("COMMIT")
-            return Outcome(OutcomeKind.RETURNED, duration, stored=True), None
+            return outcome._replace(result=None, effects=None, stored=True), None
     except Refused as error:
         return failure(DatabaseError(error), duration), error
     except QueuedError as error:

@@ -72,7 +72,8 @@ def _event(change: StatusChange) -> tuple[str, bool]:
     if change.status == "Cancelled":
         return "task cancelled", False
     if kind == OutcomeKind.RETURNED:
-        return "task complete" if change.status == "Complete" else "task executed", False
+        event = "task complete" if change.status == "Complete" else "task executed"
+        return event, change.outcome.error_type is not None
     if kind == OutcomeKind.SUSPENDED:
         return "task suspended", False
     if kind == OutcomeKind.INTERRUPTED:

@@ -68,6 +68,7 @@ class LockedTask(NamedTuple):
     claim: int | None
     stopping: bool
     replaced_by: int | None
+    error_type: str | None
 
     @property
     def final(self) -> bool:
@@ -233,7 +234,7 @@ def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Ch
     children, messages = outcome.effects or ([], [])
     # Children that the hook itself adds are waited for, but the hook does not run again.
     hook_follows = task.step is None and policy_of(transaction, task).has_completed
-    result = {} if outcome.result is None else {"result": outcome.result}
+    result = _result_columns(task, outcome)
     outbox.add(session, messages)
     if not children and not hook_follows:
         assign(session, [task.id], executed=True, **result)
@@ -251,6 +252,14 @@ def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Ch
         cancelled = execution.cancelled()
         changes += finalize(transaction, load(transaction, [task.id]), "Cancelled", cancelled)
     return changes
+
+
+def _result_columns(task: LockedTask, success: Outcome) -> dict[str, str | None]:
+    """Return the columns that store a step's result, or say why that could not be stored."""
+    if task.step == CHILDREN_HOOK and success.result is None and success.error_type is None:
+        return {}  # The result of `run` stands.
+    is_or_was_lost = execution.UNSTORABLE_RESULT in (success.error_type, task.error_type)
+    return {"result": success.result, **(_error(success) if is_or_was_lost else {})}
 
 
 def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:

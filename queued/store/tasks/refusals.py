@@ -14,9 +14,9 @@ from sqlalchemy import select
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
-from queued.domain.execution import CLEANUP, Outcome, OutcomeKind
+from queued.domain.execution import CLEANUP, RETURNED, Outcome, OutcomeKind
 from queued.domain.rules import Rules
-from queued.errors import Refused
+from queued.errors import Refused, TooLarge
 from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
@@ -122,6 +122,8 @@ def describe_stall(attempts: Attempts, change: RefusedChange) -> Problem:
 
 def _ways_to_fail(attempts: Attempts, change: RefusedChange) -> Iterator[Work]:
     """Yield the ways to get past a refused change, from the one that gives up least."""
+    if isinstance(change.error, TooLarge) and change.outcome and change.outcome.kind == RETURNED:
+        yield _ending(change, change.outcome.without_result(str(change.error)))
     _, parent_id = attempts.dry_run(partial(_place_of, change.task_id))
     lineage = attempts.dry_run(lambda t: trees.lineage(t.session, parent_id)) if parent_id else {}
     for_parent = execution.refused("moving on after its children", change.error, final=True)
@@ -182,7 +184,7 @@ def _ending(change: RefusedChange, outcome: Outcome) -> Work:
             assign(transaction.session, [task.id], step=None, run_at=None, parked=False)
             return []
         if task.holder is not None:
-            if outcome.kind == OutcomeKind.RAISED or task.step == CLEANUP:
+            if outcome.kind in (RETURNED, OutcomeKind.RAISED) or task.step == CLEANUP:
                 return lifecycle.end_start(transaction, tasks, outcome)
             trials = {task.id: task.number_of_trials}
             history.add(transaction, trials, outcome.error_type, outcome.error)

@@ -30,7 +30,7 @@ from sqlalchemy import (
     update,
 )
 
-from queued.domain.execution import CHILDREN_HOOK, CLEANUP, WAITING, TaskRow
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, UNSTORABLE_RESULT, WAITING, TaskRow
 from queued.domain.retry import RetryDecision
 from queued.store.expressions import Instant, json_list, sql_literal, statement_time, unindexed
 from queued.store.statements import (
@@ -77,6 +77,7 @@ _HAND_BACK = (
         first_processed=case((_LAST_PROCESSED.is_not(None), q.first_processed)),
     )
 )
+_UNSTORABLE = sql_literal(UNSTORABLE_RESULT)
 _COMPLETE_EACH = (
     update(queue)
     .where(HELD_BY_PROCESSOR)
@@ -86,6 +87,9 @@ _COMPLETE_EACH = (
         finished=NOW,
         holder=null(),
         stopping=false(),
+        # After a replay, the loss of the earlier result no longer applies. This holds in any order.
+        error_type=func.nullif(q.error_type, _UNSTORABLE),
+        error=case((q.error_type != _UNSTORABLE, q.error)),
     )
 )
 _COMPLETE = _COMPLETE_EACH.where(IDS).values(result=null())

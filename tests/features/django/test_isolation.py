@@ -152,6 +152,7 @@ def test_a_persistent_connection_is_reset_after_each_task(site):
     assert len(assert_sessions_are_reset(site, CONN_MAX_AGE=None)) == 1
 
 
+@pytest.mark.every_database
 def test_a_task_does_not_change_how_its_own_success_is_stored(site):
     assert_sessions_are_reset(site)
 
@@ -161,6 +162,26 @@ def test_a_connection_is_reset_before_it_returns_to_the_pool(site):
     pool = {"min_size": 1, "max_size": 1}
 
     assert len(assert_sessions_are_reset(site, OPTIONS={"pool": pool})) == 1
+
+
+@pytest.mark.postgresql_only
+def test_in_a_tests_transaction_a_task_leaves_the_tests_own_settings(site):
+    append(site, "shop/services.py", SQL)
+    site.manage("migrate")
+    script = """if True:
+        import json
+        from django.db import connection, transaction
+        from queued.django import queue
+        from queued.testing import drain
+
+        with transaction.atomic():
+            connection.cursor().execute("SET search_path TO public, test; SET app.login = 'ada'")
+            queue.add("sql.transactional", {"sql": ["SET search_path TO acme"]})
+            queue.add("sql.transactional", {"sql": ["SHOW search_path", "SHOW app.login"]})
+            print(json.dumps(drain(queue)[1].result[:2]))
+    """
+
+    assert json.loads(site.manage("shell", "-v0", "-c", script)) == ["public, test", "ada"]
 
 
 @pytest.mark.any_database
@@ -185,6 +206,6 @@ def test_neither_its_result_nor_a_receiver_repeats_a_django_task(site):
     """
     assert json.loads(site.manage("shell", "-v0", "-c", script)) == [
         ["SUCCESSFUL", "2026-01-02T00:00:00", 0],
-        ["SUCCESSFUL", None, 0],
+        ["SUCCESSFUL", None, 1],
         ["SUCCESSFUL", "2026-01-02", 0],
     ]

@@ -127,7 +127,7 @@ def test_a_payload_above_the_packet_size_is_refused_and_nothing_stored(small_pac
     assert "max_allowed_packet" in project.invoke("doctor").stdout
 
 
-def test_a_result_above_the_packet_size_fails_only_its_task(small_packets, project):
+def test_a_result_above_the_packet_size_is_lost_without_a_second_trial(small_packets, project):
     project.add_services(
         """
         from queued import service
@@ -140,5 +140,6 @@ def test_a_result_above_the_packet_size_fails_only_its_task(small_packets, proje
 
     project.drain()
 
-    assert [queue.get(task_id).status for task_id in ids] == ["Complete", "Error", "Complete"]
+    assert [queue.get(task_id).status for task_id in ids] == ["Complete"] * 3
+    assert [queue.get(task_id).result_lost for task_id in ids] == [False, True, False]
     assert "max_allowed_packet" in queue.get(ids[1]).error

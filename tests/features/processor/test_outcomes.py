@@ -257,6 +257,4 @@ def test_a_result_that_cannot_be_stored_does_not_fail_the_task(project, queue, k
     task = project.wait_for(queue.add("unstorable", {"kind": kind}), "Complete")
 
     [(stored,)] = project.sql("SELECT result FROM queue WHERE id = :id", id=task.id)
-    assert task.number_of_trials == 1
-    assert stored != "NaN"
-    assert len(stored or "") < 8 * 2**20
+    assert (task.number_of_trials, task.error_type, stored) == (1, "UnstorableResult", None)

@@ -23,6 +23,18 @@ SERVICES = """
     service("mail.async.shared", shared=True)(mail_async)
     service("mail.transactional", transactional=True, max_executions=2)(mail)
 """
+TRACER = """
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+    class Broken(SpanProcessor):
+        def on_end(self, span):
+            raise ConnectionError("no collector")
+
+    provider = TracerProvider()
+    provider.add_span_processor(Broken())
+    trace.set_tracer_provider(provider)
+"""
 HOOK = """
     import contextlib
 
@@ -51,6 +63,20 @@ def test_a_hook_that_raises_after_the_service_does_not_repeat_it(project, prefix
     for task in map(project.queue.get, ids):
         assert (task.status, task.final, task.error_type) == ("Error", True, "ConnectionError")
         assert "after the service had returned" in task.error
+
+
+@pytest.mark.any_database
+def test_a_span_processor_that_raises_does_not_repeat_a_task(project):
+    project.add_services(SERVICES)
+    project.add_services(TRACER, module="tracer")
+    project.configure(tracing=True)
+    ids = [project.queue.add(model) for model in ("mail", "mail.async.shared")]
+
+    processor = project.drain(env={"OTEL_TRACES_EXPORTER": "none"})
+
+    assert project.starts() == ids
+    assert project.queue.count(status="Complete") == 2
+    assert "no collector" in processor.stderr
 
 
 def decorated(function):

@@ -10,7 +10,7 @@ from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update
 
 from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask
-from queued.errors import ConfigError, Conflict, QueuedError, Refused
+from queued.errors import ConfigError, Conflict, QueuedError, TooLarge
 from queued.store.backends.base import (
     Backend,
     Capabilities,
@@ -112,7 +112,7 @@ class MySQL(Backend):
     def check_statement_size(self, size: int) -> None:
         """Refuse a statement that is too large. The server would end the connection for it."""
         if size > self.largest_statement:
-            raise Refused(
+            raise TooLarge(
                 f"storing this takes a statement of {size:,} bytes, which is more than the "
                 f"server's max_allowed_packet ({self.max_allowed_packet:,}); raise that "
                 "setting, or keep large data elsewhere and pass a reference to it"
