@@ -126,13 +126,11 @@ def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
 
 
 def _json_value(text: str) -> object:
-    from queued.payloads.values import USER_INPUT, load_json
+    from queued.payloads.values import USER_INPUT, NotJson, load_json
 
     try:
         return load_json(text, "it", USER_INPUT)
-    except InvalidInput as error:
-        if "not valid JSON" not in str(error):
-            raise
+    except NotJson as error:
         examples = """'{"reference": "A1"}' or '"text"'"""
         raise InvalidInput(f"{error}; quote it for the shell, as in {examples}") from None
 

@@ -11,8 +11,8 @@ from queued.cli.app import App
 from queued.cli.output import fields_of, remark, say, say_json
 from queued.errors import InvalidInput
 from queued.formatting import counted, first_line, some
-from queued.payloads.edit import KeyEdits, parse_key, parse_rename, parse_setting
 from queued.payloads.exact_numbers import dumps
+from queued.payloads.keys import KeyEdits, parse_key, parse_rename, parse_setting
 
 if TYPE_CHECKING:
     from queued.reports.types import Edits

@@ -53,7 +53,7 @@ def _statuses(text: str) -> list[str]:
 
 
 def _payload_condition(text: str) -> str:
-    from queued.payloads.filter import parse_condition
+    from queued.payloads.keys import parse_condition
 
     parse_condition(text)
     return text

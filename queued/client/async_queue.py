@@ -23,7 +23,7 @@ from queued.domain.service_types import (
 )
 from queued.errors import InvalidInput
 from queued.parsing.times import Duration
-from queued.payloads.edit import Change
+from queued.payloads.keys import Change
 from queued.reports.types import Changes, Edits
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from queued.domain.selection import Filters, Selection
 from queued.errors import InvalidInput, Refused
 from queued.formatting import counted, printable
 from queued.parsing.times import Duration, Moment, parse_duration, parse_past
-from queued.payloads.edit import Change, rewritten
+from queued.payloads.keys import Change, rewritten
 from queued.payloads.values import check_name
 from queued.reports.types import Changes, Edits, Reload
 from queued.store.categories import blocking, hints

@@ -8,7 +8,7 @@ from typing import Self, TypedDict, Unpack
 from queued.domain.task import Status
 from queued.errors import InvalidInput, suggest
 from queued.parsing.times import Moment, parse_past
-from queued.payloads.filter import Condition, PayloadFilter, parse_filter
+from queued.payloads.keys import Condition, PayloadFilter, parse_filter
 from queued.payloads.values import check_name, check_pattern, storable
 
 

@@ -9,9 +9,10 @@ from datetime import UTC, datetime, time
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from queued.payloads.aliases import Aliases
+if TYPE_CHECKING:
+    from queued.payloads.typed import TypedReader
 
 # What a value is stored as. A result is not checked, because its task has already succeeded. A
 # message is for other programs, so it also keeps its serialization aliases.
@@ -130,16 +131,14 @@ def _holds_secret(value: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _reader_of(kind: type) -> tuple[Any, Aliases] | None:
-    """Return a class's pydantic adapter and aliases, or None if no payload can have that type."""
-    from pydantic import PydanticUserError, TypeAdapter
+def _reader_of(kind: type) -> "TypedReader | None":
+    """Return the reader of a class, or None if no payload can have that type."""
+    from pydantic import PydanticUserError
 
-    from queued.payloads.typed_dicts import accepting_typeddict
+    from queued.payloads.typed import TypedReader
 
     try:
-        with accepting_typeddict():
-            adapter: Any = TypeAdapter(kind)
-            return adapter, Aliases(dict(adapter.core_schema))
+        return TypedReader(kind)
     except (PydanticUserError, NameError):
         return None
 
@@ -154,35 +153,33 @@ def _record_form(value: Any, purpose: Purpose) -> Any:
             for field in dataclasses.fields(value):
                 json_form(getattr(value, field.name), purpose)
         return _dumped(value, by_alias=True)
-    adapter, aliases = reader
     # pydantic dumps a standard dataclass by field names, whatever its aliases are.
     is_pydantic = hasattr(value, "__pydantic_validator__")
-    if is_pydantic and not aliases.differ:
+    if is_pydantic and not reader.aliases.differ:
         form = _dumped(value, by_alias=True)
     else:
-        form = aliases.rekeyed(value, _dumped(value, by_alias=False))
+        form = reader.aliases.rekeyed(value, _dumped(value, by_alias=False))
     if purpose == "input":
-        readable = aliases.adapted(form) if aliases.need_adapting else form
-        _check_round_trip(value, readable, adapter, is_validated=is_pydantic)
+        _check_round_trip(value, form, reader, is_validated=is_pydantic)
     return form
 
 
-def _check_round_trip(value: object, form: Any, adapter: Any, *, is_validated: bool) -> None:
+def _check_round_trip(
+    value: object, form: Any, reader: "TypedReader", *, is_validated: bool
+) -> None:
     """Raise ValueError if the value's own class would read its form as another value.
 
     Nothing has validated a standard dataclass, so whether it fits is left to its service.
     """
-    from pydantic import ValidationError
+    from queued.payloads.typed import Misfit
 
     name = type(value).__name__
     try:
-        received = adapter.validate_json(json.dumps(form, allow_nan=False))
-    except ValidationError as error:
+        received = reader.read(json.dumps(form, allow_nan=False))
+    except Misfit as misfit:
         if not is_validated:
             return
-        problem = error.errors()[0]
-        where = ".".join(map(str, (name, *problem["loc"])))
-        cause = f"{where} could not be read back ({problem['msg']})"
+        cause = f"{name} could not be read back ({misfit.problems[0]})"
         raise ValueError(f"{cause}; {_AS_IT_IS}") from None
     if changed := _first_change(value, received, name, may_convert=not is_validated):
         raise ValueError(

@@ -35,7 +35,7 @@ from queued.errors import CheckpointError, DatabaseError, InvalidInput, WaitTime
 from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
 from queued.payloads.values import check_name, dump_json, load_json
 from queued.services.context import ExecutionContext
-from queued.services.result_types import Reader, result_reader
+from queued.services.payloads import Reader, result_reader
 
 T = TypeVar("T")
 Operation = Generator[CheckpointRequest, Answer, T]

@@ -1,29 +1,28 @@
-"""Converts a task's payload to the type with which its service is annotated."""
+"""Converts a payload, or a checkpoint's result, to the type with which it is annotated."""
 
 import inspect
-import json
-import re
 import sys
 import typing
-from collections.abc import Callable, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, MutableMapping
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from queued.errors import ConfigError, InvalidPayload
-from queued.payloads.aliases import Aliases, nodes
-from queued.payloads.exact_numbers import ExactFloat, dumps, read_keeping_spelling
-from queued.payloads.typed_dicts import accepting_typeddict
-from queued.payloads.values import VERBATIM
+from queued.errors import ConfigError, InvalidInput, InvalidPayload
+from queued.payloads.values import load_json
 
 _ANYTHING = (inspect.Parameter.empty, Any, object)
 _MAPPINGS = (dict, Mapping, MutableMapping)
 # Linters move these imports under TYPE_CHECKING, and they mean the same everywhere.
 _WELL_KNOWN = {"Any": Any, "Mapping": Mapping, "MutableMapping": MutableMapping}
 _PROBLEMS_SHOWN = 10
-# Finds each JSON number that has a fraction or an exponent, and some text that only looks like one.
-_FRACTION = re.compile(r"[:,\[]\s*-?\d+[.eE]")
-_LARGEST_EXACT_INTEGER = 2**53
+
+# Makes a value from JSON text, or raises InvalidInput.
+Reader = Callable[[str], Any]
+
+_JSON_TYPES = (inspect.Parameter.empty, Any, object, None, type(None), str, int, bool, dict, list)
+_RESULT_TYPE = "its function's return type is needed to rebuild the result"
+_read_plain = partial(load_json, what="its result")
 
 
 def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
@@ -40,22 +39,17 @@ def resolved(annotation: Any, function: Callable[..., Any], **known: type) -> An
     if type(annotation) is type:
         return annotation
     annotated = SimpleNamespace(__annotations__={"one": annotation})
-    return typing.get_type_hints(annotated, known | _namespace(function), include_extras=True)[
-        "one"
-    ]
-
-
-def json_validator(wanted: Any) -> Callable[[str], Any]:
-    """Return the function that makes a value of this type from JSON, as it would a payload."""
-    return _json_reader(_adapter(wanted))
+    names = known | _namespace(function)
+    return typing.get_type_hints(annotated, names, include_extras=True)["one"]
 
 
 def undefined_type(error: Exception) -> ConfigError:
+    return ConfigError(_undefined("the payload's type is needed to validate it", error))
+
+
+def _undefined(need: str, error: Exception) -> str:
     cause = str(error).partition("\n")[0]
-    return ConfigError(
-        f"the payload's type is needed to validate it, but {cause}; "
-        "import it at the top of its module, outside TYPE_CHECKING"
-    )
+    return f"{need}, but {cause}; import it at the top of its module, outside TYPE_CHECKING"
 
 
 def _namespace(function: Any) -> dict[str, Any]:
@@ -84,81 +78,12 @@ def is_plain(wanted: Any) -> bool:
 
 def validator(wanted: Any) -> Callable[[str], Any]:
     """Return the function that builds this type from JSON text, or raises InvalidPayload."""
-    from pydantic import ValidationError
+    from pydantic import PydanticSchemaGenerationError
 
-    adapter = _adapter(wanted)
-    read = _json_reader(adapter)
-
-    def validate(text: str) -> Any:
-        try:
-            return read(text)
-        except ValidationError as error:
-            problems = [
-                f"{'.'.join(map(str, problem['loc'])) or 'payload'}: {problem['msg']}"
-                for problem in error.errors()[:_PROBLEMS_SHOWN]
-            ]
-            if more := error.error_count() - len(problems):
-                problems.append(f"and {more} more")
-            name = getattr(wanted, "__name__", error.title)
-            raise InvalidPayload(f"payload does not fit {name}: {'; '.join(problems)}") from None
-
-    return validate
-
-
-def _json_reader(adapter: Any) -> Callable[[str], Any]:
-    """Return the function that validates a payload's text, and loses no field and no digit."""
-    schema = dict(adapter.core_schema)
-    aliases = Aliases(schema)
-    has_decimals = any(node["type"] == "decimal" for node in nodes(schema))
-    is_strict = any(node.get("config", node).get("strict") for node in nodes(schema))
-
-    def read(text: str) -> Any:
-        if aliases.need_adapting:
-            text = dumps(aliases.adapted(VERBATIM.decode(text)))
-        exact = _with_exact_numbers(text, has_decimals) if _FRACTION.search(text) else None
-        if exact is None:
-            # From JSON, so that a strict model takes a date or a Decimal as its text.
-            return adapter.validate_json(text)
-        # pydantic's JSON parser rounds to a float, but it makes a Decimal from a float's `str`.
-        if is_strict:
-            adapter.validate_json(text)
-        return adapter.validate_python(exact, strict=False)
-
-    return read
-
-
-def _with_exact_numbers(text: str, has_decimals: bool) -> Any:
-    """Decode a payload if a float would change a number for a Decimal or an int. Else None."""
-    matters = False
-
-    def read_number(written: str) -> float:
-        nonlocal matters
-        number = read_keeping_spelling(written)
-        if isinstance(number, ExactFloat) and abs(number) >= _LARGEST_EXACT_INTEGER:
-            from decimal import Decimal
-
-            if (whole := int(Decimal(written))) == Decimal(written):
-                matters = True
-                return whole
-        elif not has_decimals:
-            return float(number)
-        matters |= isinstance(number, ExactFloat)
-        return number
-
-    decoded = json.loads(text, parse_float=read_number)
-    return decoded if matters else None
-
-
-def _adapter(wanted: Any) -> Any:
-    from pydantic import PydanticSchemaGenerationError, TypeAdapter
+    from queued.payloads.typed import Misfit, TypedReader
 
     try:
-        with accepting_typeddict():
-            adapter = TypeAdapter(wanted)
-            # Newer pydantic puts an unknown name off until first use, and then does not name it.
-            if not getattr(adapter, "pydantic_complete", True):
-                adapter.rebuild()
-            return adapter
+        reader = TypedReader(wanted)
     except NameError as error:
         raise undefined_type(error) from None
     except PydanticSchemaGenerationError:
@@ -166,3 +91,66 @@ def _adapter(wanted: Any) -> Any:
             f"a payload cannot be read as {wanted!r}; annotate it as dict, or as a dataclass, "
             "TypedDict or pydantic model whose fields have a JSON form"
         ) from None
+
+    def validate(text: str) -> Any:
+        try:
+            return reader.read(text)
+        except Misfit as misfit:
+            shown = "; ".join(misfit.problems[:_PROBLEMS_SHOWN])
+            if more := len(misfit.problems[_PROBLEMS_SHOWN:]):
+                shown += f"; and {more} more"
+            raise InvalidPayload(f"payload does not fit {misfit.type_name}: {shown}") from None
+
+    return validate
+
+
+def result_reader(function: Callable[..., Any]) -> Reader:
+    """Return the reader for a function's results. Raises InvalidInput if their type is unknown."""
+    wanted = function if inspect.isclass(function) else _return_annotation(function)
+    if wanted in _JSON_TYPES:
+        return _read_plain
+    try:
+        wanted = resolved(wanted, function)
+    except (NameError, AttributeError) as error:
+        raise InvalidInput(_undefined(_RESULT_TYPE, error)) from None
+    if typing.get_origin(wanted) in (Awaitable, Coroutine):
+        wanted = typing.get_args(wanted)[-1]
+    if wanted in _JSON_TYPES:
+        return _read_plain
+    try:
+        return _typed_reader(wanted)
+    except TypeError:  # An annotation may hold what cannot be hashed.
+        return _typed_reader.__wrapped__(wanted)
+
+
+def _return_annotation(function: Callable[..., Any]) -> Any:
+    try:
+        return signature_of(function).return_annotation
+    except ValueError:  # A function written in C need not tell its signature.
+        return Any
+
+
+@lru_cache(maxsize=1024)
+def _typed_reader(wanted: Any) -> Reader:
+    from pydantic import PydanticSchemaGenerationError
+
+    from queued.payloads.typed import Misfit, TypedReader
+
+    try:
+        reader = TypedReader(wanted)
+    except NameError as error:
+        raise InvalidInput(_undefined(_RESULT_TYPE, error)) from None
+    except PydanticSchemaGenerationError:
+        return _read_plain  # No payload could have this type either.
+
+    def read(text: str) -> Any:
+        try:
+            return reader.read(text)
+        except Misfit as misfit:
+            raise InvalidInput(
+                f"its recorded result does not fit {misfit.type_name} ({misfit.problems[0]}); "
+                "correct the function's return type, or give the checkpoint a new name to call it "
+                "again"
+            ) from None
+
+    return read

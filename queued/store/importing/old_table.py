@@ -9,7 +9,14 @@ from queued.domain.new_task import NewTask, check_timeout
 from queued.domain.task import Status
 from queued.errors import InvalidInput, suggest
 from queued.parsing.times import parse_instant
-from queued.payloads.values import as_text, check_integer, check_name, load_object, storable
+from queued.payloads.values import (
+    NotJson,
+    as_text,
+    check_integer,
+    check_name,
+    load_object,
+    storable,
+)
 
 # Each layout gives, for each of our columns, its name in the old table.
 _FLAT = {
@@ -185,6 +192,6 @@ def _document(value: Any, what: str) -> str | None:
         )
     try:
         load_object(text, what)
-    except InvalidInput as error:
-        raise InvalidInput(error if ";" in str(error) else f"{error}; correct it") from None
+    except NotJson as error:
+        raise InvalidInput(f"{error}; correct it") from None
     return text

@@ -29,7 +29,7 @@ from sqlalchemy import (
 )
 
 from queued.domain.selection import Selection
-from queued.payloads.filter import Condition, has_values
+from queued.payloads.keys import Condition, has_values
 from queued.store.expressions import byte_length, is_too_large, position, unchecked
 from queued.store.queries import search
 from queued.store.session import Session

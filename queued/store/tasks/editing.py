@@ -19,7 +19,7 @@ from queued.domain.selection import Selection
 from queued.errors import DatabaseError, InvalidInput, TaskNotFound
 from queued.formatting import counted
 from queued.parsing.times import from_epoch
-from queued.payloads.edit import UnreadablePayload
+from queued.payloads.keys import UnreadablePayload
 from queued.payloads.values import as_text, load_object
 from queued.reports.types import Edits, OldPayload
 from queued.store.database import Database

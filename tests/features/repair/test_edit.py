@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from queued import AsyncQueue, InvalidInput, Processor, TaskNotFound
-from queued.payloads.edit import KeyEdits
+from queued.payloads.keys import KeyEdits
 from queued.store.queries import scanning
 from queued.store.tasks import claiming
 
