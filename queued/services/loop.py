@@ -8,9 +8,8 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextvars import Context
-from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +39,6 @@ def event_loop() -> "AbstractEventLoop":
     loop: AbstractEventLoop | None = getattr(_local, "loop", None)
     if loop is None or loop.is_closed():
         loop = _local.loop = asyncio.new_event_loop()
-        loop.stop = partial(_stop_unless_leftover, loop.stop)  # type: ignore[method-assign]
         weakref.finalize(threading.current_thread(), _close, loop, os.getpid())
     return loop
 
@@ -64,21 +62,24 @@ def run_until(done: "Future[Any]") -> Any:
         with ThreadPoolExecutor(1) as other_thread:
             return other_thread.submit(_complete, done).result()
     finally:
-        # If the loop was stopped first, the step must not carry on during the next task.
+        # If an error ended the run first, the step must not carry on during the next task.
         done.cancel()
 
 
 def _complete(done: "Future[Any]") -> Any:
-    """Run the loop until the future is done, even if what an earlier task left calls sys.exit."""
-    while True:
+    """Run the loop until the future is done, even if it is stopped or a leftover calls sys.exit."""
+    loop = done.get_loop()
+    done.add_done_callback(lambda _: loop.stop())
+    while not done.done():
         try:
-            return done.get_loop().run_until_complete(done)
+            loop.run_forever()
         except (SystemExit, KeyboardInterrupt) as error:
             task = _task_that_raised(error)
             # Outside a worker, a KeyboardInterrupt is the user's, wherever it lands.
             is_users = isinstance(error, KeyboardInterrupt) and task and context_of(task).caller
-            if is_users or not _has_ended(task):
+            if is_users or not (task and context_of(task).has_ended):
                 raise
+    return done.result()
 
 
 def _task_that_raised(error: BaseException) -> Task | None:
@@ -95,12 +96,3 @@ def callback_context(frame: FrameType) -> Context | None:
 
     is_callback = frame.f_code is asyncio.Handle._run.__code__
     return frame.f_locals["self"]._context if is_callback else None
-
-
-def _stop_unless_leftover(stop: Callable[[], None]) -> None:
-    if not _has_ended(running.get()):
-        stop()
-
-
-def _has_ended(task: Task | None) -> bool:
-    return task is not None and context_of(task).has_ended

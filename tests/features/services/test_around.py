@@ -1,7 +1,7 @@
 """The around_task hook, sync or async, around a step that is sync or async."""
 
 import asyncio
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
 import pytest
@@ -105,8 +105,8 @@ def test_a_step_that_stops_the_loop_does_not_resume_during_the_next():
         for _ in range(10):
             await asyncio.sleep(0)
 
-    with suppress(RuntimeError):
-        await_if_needed(stopper())
+    await_if_needed(stopper())
+    assert resumed.pop()
     await_if_needed(neighbour())
 
     assert resumed == []
