@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from queued.domain.batch import ProgressUpdate, TaskUpdate
-from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Stopped, Suspended, Verdict
+from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Stopped, Suspended
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, Snooze, TaskRow
 from queued.domain.new_task import NewTask
-from queued.domain.printed import Printed
 from queued.domain.requests import (
     CountChildren,
+    Printed,
     ReadCheckpoints,
     ReadChildren,
     Request,
     SaveCheckpoint,
+    Verdict,
     Wait,
 )
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord

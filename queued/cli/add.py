@@ -1,6 +1,7 @@
 """Defines `queue add`, which checks and adds one task or a file of them."""
 
 import os
+from datetime import UTC, datetime, timedelta, timezone
 from typing import Any
 
 import click
@@ -10,15 +11,18 @@ from queued.cli.app import App
 from queued.cli.options import DURATION, Parsed
 from queued.cli.output import remark, say, say_json
 from queued.errors import ConfigError, InvalidInput, TaskFailed, suggest
-from queued.formatting import counted
+from queued.formatting import counted, utc
+from queued.payloads.values import USER_INPUT, NotJson, load_object
 
 _FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
 _LONG_WAITS = ("no_processor", "paused", "held", "window")
 
+# No real zone is at this offset, so it marks a time that was given without one.
+_UNSTATED = timezone(timedelta(seconds=1))
+_DURATION_OPTIONS = {"--at": "--delay", "--deadline": "--timeout, which limits each trial"}
+
 
 def _json_object(text: str) -> dict[str, Any]:
-    from queued.payloads.values import USER_INPUT, NotJson, load_object
-
     try:
         return load_object(text, "it", USER_INPUT)
     except NotJson as error:
@@ -139,13 +143,12 @@ def add(
       queue add shop.label '{"order": 7}' --category order:7
       queue add shop.notify --file customers.csv --delay 10m
     """
-    from queued.cli.instants import read_instant
     from queued.domain.new_task import new_task
 
     reading = {name: task.pop(name) for name in _FILE_OPTIONS}
     _refuse_combinations(task, reading, file=file, wait=wait, at=at)
-    task["run_at"] = read_instant("--at", at, timezone)
-    task["deadline"] = read_instant("--deadline", deadline, timezone)
+    task["run_at"] = _read_instant("--at", at, timezone)
+    task["deadline"] = _read_instant("--deadline", deadline, timezone)
     task["break_on_child_fail"] = task["break_on_child_fail"] or None
     task = {name: value for name, value in task.items() if value is not None}
     checked = new_task(task)
@@ -232,3 +235,52 @@ def _wait(app: App, task_id: int, as_json: bool) -> None:
         remark(f"Task {task_id} stays in the queue; `queue cancel {task_id}` stops it.")
         raise
     say_json(app.queue.get(task_id) if as_json else result)
+
+
+def _read_instant(option: str, text: str | None, zone: str | None) -> datetime | None:
+    """Parse `--at` or `--deadline`. A time that could mean two instants is refused."""
+    from queued.parsing.times import parse_instant
+
+    if text is None:
+        return None
+    try:
+        instant = parse_instant(text, _UNSTATED)
+        if instant.tzinfo is _UNSTATED:
+            instant = _in_zone(instant.replace(tzinfo=None), zone)
+            remark(f"{option} is {utc(instant)}.")
+    except InvalidInput as error:
+        instead = (
+            f". For a length of time, use {_DURATION_OPTIONS[option]}" if _is_duration(text) else ""
+        )
+        raise InvalidInput(f"{option}: {error}{instead}") from None
+    if instant < datetime.now(UTC):
+        remark(f"{option} is in the past.")
+    return instant
+
+
+def _is_duration(text: str) -> bool:
+    from queued.parsing.times import parse_duration
+
+    try:
+        parse_duration(text)
+    except InvalidInput:
+        return False
+    return ":" not in text
+
+
+def _in_zone(clock: datetime, zone_name: str | None) -> datetime:
+    from queued.config.fields import parse_zone
+
+    if zone_name is None:
+        if (local := clock.astimezone()).utcoffset():
+            raise InvalidInput(
+                f'"{clock}" could be UTC or this machine\'s time; give --timezone (UTC, '
+                f'Europe/Paris), or an offset as in "{local}"'
+            )
+        return clock.replace(tzinfo=UTC)
+    first, second = (clock.replace(tzinfo=parse_zone(zone_name), fold=fold) for fold in (0, 1))
+    if first.utcoffset() != second.utcoffset():
+        raise InvalidInput(
+            f'the clocks in {zone_name} skip or repeat "{clock}"; give an offset, as in "{first}"'
+        )
+    return first

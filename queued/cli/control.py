@@ -1,7 +1,8 @@
-"""Defines the commands that change the queue: retry, cancel, signal, pause, resume and cleanup."""
+"""Defines the commands that change tasks, and `signal`, `pause`, `resume` and `cleanup`."""
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +10,17 @@ import click
 
 from queued.cli import options
 from queued.cli.app import App
+from queued.cli.options import Command
 from queued.cli.output import command_line, fields_of, remark, say, say_json
 from queued.errors import InvalidInput, QueuedError
-from queued.formatting import counted, some, utc
+from queued.formatting import counted, first_line, some, utc
+from queued.parsing.patterns import covers
+from queued.payloads.exact_numbers import dumps
+from queued.payloads.keys import KeyEdits, parse_key, parse_rename, parse_setting
+from queued.payloads.values import USER_INPUT, load_json
 
 if TYPE_CHECKING:
-    from queued.cli.options import Command
-    from queued.reports.types import Changes
+    from queued.reports.types import Changes, Edits
 
 _PAST_TENSE = {"retry": "Retried", "cancel": "Cancelled"}
 # The command does not fail for a task that already has this status.
@@ -80,7 +85,7 @@ def _change(
     **filters: Any,
 ) -> None:
     has_filters = any(value is not None for value in filters.values())
-    options.check_selection(verb, ids, everything, has_filters)
+    _check_selection(verb, ids, everything, has_filters)
     change = partial(app.queue.retry, from_start=True) if from_start else getattr(app.queue, verb)
     changes = change(ids or None, all=everything, dry_run=dry_run, **filters)
     if as_json:
@@ -99,6 +104,16 @@ def _change(
             remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")
         if changes.skipped or any(task.status != _TARGET_STATUS[verb] for task in left):
             raise SystemExit(1)
+
+
+def _check_selection(verb: str, ids: tuple[int, ...], everything: bool, has_filters: bool) -> None:
+    """Refuse a command that is to change tasks, and does not say clearly which."""
+    if not (ids or everything or has_filters):
+        raise InvalidInput(
+            f"say which tasks to {verb}: give ids, a filter such as --model, or --all"
+        )
+    if ids and everything:
+        raise InvalidInput("give ids or --all, not both")
 
 
 def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
@@ -126,7 +141,7 @@ def _print_changes(changes: Changes, verb: str, dry_run: bool) -> None:
 
 
 def _json_value(text: str) -> object:
-    from queued.payloads.values import USER_INPUT, NotJson, load_json
+    from queued.payloads.values import NotJson
 
     try:
         return load_json(text, "it", USER_INPUT)
@@ -193,8 +208,6 @@ def resume(app: App, category: str, as_json: bool) -> None:
     Example:
       queue resume 'order:*'
     """
-    from queued.parsing.patterns import covers
-
     lifted = app.queue.resume(category)
     paused = app.queue.paused()
     wider = [pattern for pattern in paused if covers(pattern, category)]
@@ -231,8 +244,6 @@ def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
     Example:
       queue cleanup --older-than '6 months ago'
     """
-    from datetime import UTC, datetime
-
     from queued.parsing.times import parse_past
 
     before = parse_past(older_than, datetime.now(UTC))
@@ -242,3 +253,93 @@ def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
     else:
         did = "Would delete" if dry_run else "Deleted"
         say(f"{did} {counted(count, 'task')} that finished before {utc(before)}.")
+
+
+@click.command()
+@click.option(
+    "--rename",
+    "renames",
+    type=options.Parsed("old=new", parse_rename),
+    multiple=True,
+    help="Move a value to another key, if the payload has it. Repeatable.",
+)
+@click.option(
+    "--unset",
+    "removals",
+    type=options.Parsed("key", parse_key),
+    multiple=True,
+    help="Remove a key. Repeatable.",
+)
+@click.option(
+    "--set",
+    "settings",
+    type=options.Parsed("key=json", parse_setting),
+    multiple=True,
+    help="Give a key this value. Repeatable.",
+)
+@_selection_options
+def edit(
+    app: App, /, ids: tuple[int, ...], everything: bool, dry_run: bool, as_json: bool, **given: Any
+) -> None:
+    """Change the payloads of tasks that are not running.
+
+    Choose them by id, by filters or with --all, among those that are Pending, in Error or
+    Cancelled. It renames, then unsets, then sets; customer.id is a nested key. If one payload
+    cannot be changed so, none is. `queue show` keeps the old payload. A failed task still needs
+    `queue retry`.
+
+    \b
+    Example:
+      queue edit --model shop.label --rename order_id=order --dry-run
+      queue edit 18423 --set 'carrier="DHL"' --unset express
+    """
+    change = KeyEdits(*map(given.pop, KeyEdits._fields))
+    has_filters = any(value is not None for value in given.values())
+    if not any(change):
+        raise InvalidInput("say what to change: give --set, --unset or --rename")
+    _check_selection("edit", ids, everything, has_filters)
+
+    example: list[str] = []
+
+    def change_noting_example(payload: dict[str, Any]) -> dict[str, Any]:
+        if example:
+            return change(payload)
+        before = dumps(payload, ensure_ascii=False)
+        after = dumps(change(payload), ensure_ascii=False)
+        example.extend([before, after] if before != after else [])
+        return payload
+
+    edits = app.queue.edit(
+        change_noting_example, ids or None, all=everything, dry_run=dry_run, **given
+    )
+    if as_json:
+        say_json({**fields_of(edits), "dry_run": dry_run})
+    else:
+        _print_edits(edits, example, dry_run)
+    _remark_on_those_left(edits)
+    left = set() if has_filters else set(ids).difference(edits.ids, edits.skipped, edits.unreadable)
+    for task in map(app.queue.get, sorted(left)):
+        if task.status in ("Processing", "Complete"):
+            remark(f"Task {task.id} is {task.status}, so it cannot be edited.")
+    if edits.skipped or edits.unreadable or len(left) > edits.unchanged:
+        raise SystemExit(1)
+
+
+def _print_edits(edits: Edits, example: list[str], dry_run: bool) -> None:
+    which = f": {some(edits.ids)}" if edits.ids else ""
+    say(f"{'Would edit' if dry_run else 'Edited'} {counted(len(edits.ids), 'task')}{which}.")
+    if dry_run and edits.ids:
+        say(f"Task {edits.ids[0]} has: {first_line(example[0])}")
+        say(f"It would have: {first_line(example[1])}")
+    if edits.unchanged:
+        say(f"{counted(edits.unchanged, 'task')} needed no change.")
+
+
+def _remark_on_those_left(edits: Edits) -> None:
+    if edits.skipped:
+        remark(f"Not edited, because they started or changed meanwhile: {some(edits.skipped)}.")
+    if edits.unreadable:
+        remark(
+            f"Not edited, because their payload is not a JSON object: {some(edits.unreadable)}. "
+            "The dashboard can replace that of a failed task."
+        )

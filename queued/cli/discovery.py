@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from queued.errors import ConfigError
 
 if TYPE_CHECKING:
-    from queued.domain.sources import Sources
+    from queued.domain.services import Sources
 
 
 class KnownService(NamedTuple):

@@ -9,6 +9,7 @@ from queued.cli.app import App
 from queued.cli.output import duration, say, say_json
 from queued.errors import DatabaseError
 from queued.formatting import counted
+from queued.parsing.patterns import covers
 
 if TYPE_CHECKING:
     from queued.reports.types import ProcessorStatus
@@ -64,8 +65,6 @@ def health(
 
 
 def _live_processors(app: App, category: str | None, name: str | None) -> list["ProcessorStatus"]:
-    from queued.parsing.patterns import covers
-
     def serves(pattern: str) -> bool:
         return category is None or covers(pattern, category) or covers(category, pattern)
 

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
 
 from queued.cli.app import App
 from queued.errors import InvalidInput, QueuedError
+from queued.formatting import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -22,8 +24,6 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         self._read = read
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from queued.formatting import printable
-
         try:
             return self._read(value) if isinstance(value, str) else value
         except InvalidInput as error:
@@ -37,8 +37,6 @@ def _duration(text: str) -> float:
 
 
 def _past(text: str) -> Any:
-    from datetime import UTC, datetime
-
     from queued.parsing.times import parse_past
 
     # Only checked here: an age is counted from the database's clock.
@@ -139,13 +137,3 @@ def error_filters(command: Command) -> Command:
 def filters(command: Command) -> Command:
     """Add the filter options, under the names that the client's methods take."""
     return _status(error_filters(command))
-
-
-def check_selection(verb: str, ids: tuple[int, ...], everything: bool, has_filters: bool) -> None:
-    """Refuse a command that is to change tasks, and does not say clearly which."""
-    if not (ids or everything or has_filters):
-        raise InvalidInput(
-            f"say which tasks to {verb}: give ids, a filter such as --model, or --all"
-        )
-    if ids and everything:
-        raise InvalidInput("give ids or --all, not both")

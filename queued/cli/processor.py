@@ -1,9 +1,21 @@
-"""Defines `queue processor`, which starts the daemon."""
+"""Defines `queue processor`, which starts the daemon, and `queue reload`."""
 
 import click
 
+from queued.cli import options
 from queued.cli.app import App
-from queued.cli.options import DURATION, complete_category
+from queued.cli.output import remark, say, say_json
+
+_WORDS = {
+    "asked": "has been asked to reload",
+    "loading": "is still loading",
+    "reloaded": "has reloaded",
+    "refused": "refused to reload, and keeps its old code",
+    "silent": "does not answer",
+    "stopped": "has stopped",
+    "skipped": "cannot reload",
+}
+_SUCCESSES = ("reloaded", "stopped", "skipped")
 
 
 @click.command()
@@ -19,7 +31,7 @@ from queued.cli.options import DURATION, complete_category
     "categories",
     multiple=True,
     metavar="NAME",
-    shell_complete=complete_category,
+    shell_complete=options.complete_category,
     help="Run only this category, or with a trailing * this prefix. Repeatable.",
 )
 @click.option(
@@ -39,7 +51,7 @@ from queued.cli.options import DURATION, complete_category
 )
 @click.option(
     "--max-time",
-    type=DURATION,
+    type=options.DURATION,
     help="Start nothing after this long, and exit when the running tasks have ended.",
 )
 @click.option("--wait-for-lock", is_flag=True, help="If the lock is held, stand by for it.")
@@ -77,7 +89,7 @@ def processor(
     from queued.processor.start import run_processor
 
     filters = checked_categories(categories)
-    options = Options(
+    asked = Options(
         name=checked_name(name, filters),
         categories=filters,
         workers=workers,
@@ -90,6 +102,34 @@ def processor(
     )
     app.announce_database()
     release = Release.enter_first(app.config.file, app.database_url, app.config_reader())
-    ran = run_processor(release, options)
+    ran = run_processor(release, asked)
     if not ran and not quiet:
         click.echo("Command is already running.")
+
+
+@click.command()
+@click.option("--name", metavar="NAME", help="Only the processors of this name.")
+@click.option("--wait", is_flag=True, help="Wait for them, and exit 1 if one has not reloaded.")
+@click.option("--timeout", type=options.DURATION, help="The longest to wait. Default: 15m.")
+@options.as_json
+@click.pass_obj
+def reload(app: App, name: str | None, wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Make all processors load new code and settings.
+
+    It does what SIGHUP does, through the database. Running tasks finish on the old code.
+
+    \b
+    Example:
+      queue reload --wait
+    """
+    wait = wait or timeout is not None
+    found = app.queue.reload(name, wait=wait, timeout="15m" if timeout is None else timeout)
+    failed = [each for each in found if wait and each.state not in _SUCCESSES]
+    if as_json:
+        say_json(found)
+    for each in failed if as_json else found:
+        line = f"{each.name} (pid {each.pid} on {each.host}) {_WORDS[each.state]}"
+        for part in f"{line}: {each.reason}".splitlines() if each.reason else [f"{line}."]:
+            (remark if each in failed else say)(part)
+    if failed:
+        raise SystemExit(1)

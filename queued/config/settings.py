@@ -34,7 +34,7 @@ from queued.config.urls import file_url
 from queued.domain.execution import Policy
 from queued.domain.retry import check_backoff_factor
 from queued.domain.rules import Options, Rules
-from queued.domain.sources import ServiceSource, Sources
+from queued.domain.services import ServiceSource, Sources
 from queued.errors import ConfigError, suggest
 from queued.payloads.values import MAX_INTEGER, check_isolation_level, is_schema_name
 

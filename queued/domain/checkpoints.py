@@ -1,7 +1,6 @@
 """Defines what a task records so that later runs skip it: checkpoints, sleeps and waits."""
 
-from enum import IntEnum
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from queued.domain.execution import Outcome
 
@@ -32,24 +31,6 @@ class Record(NamedTuple):
     value: str | None
     # When a sleep ends or a wait times out, on the database's clock.
     until: float | None = None
-
-
-class Verdict(IntEnum):
-    """Lists what the answer to a request tells the run that made it."""
-
-    GO_ON = 0
-    # The request was carried out, but the task has been cancelled or has passed its timeout.
-    STOP = 1
-    # Nothing was done, because the trial has lost its task.
-    LOST = 2
-    # Nothing was done, because the database refused. The answer's value says why.
-    REFUSED = 3
-    # Nothing was done, because the signal's value is not JSON. The answer's value says why.
-    BAD_SIGNAL = 4
-
-
-# A Verdict and a value, both of built-in types, so that they can be sent to a worker.
-Answer = tuple[int, Any]
 
 
 class Suspended(BaseException):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from queued.domain.service_ids import check_payload, service_id
+from queued.domain.services import check_payload, service_id
 from queued.errors import InvalidInput, suggest
 from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
 from queued.payloads.values import check_integer, check_name, dump_object

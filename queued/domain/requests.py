@@ -1,9 +1,14 @@
-"""Defines what a running task can ask of the database.
+"""Defines what a running task can ask of the database, and tell its processor of its output.
 
 A worker's channel sets `request_id`, and the processor's reply carries the same number.
 """
 
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+# How much is kept of the end of a task's output, which must outlast a worker that is killed.
+PRINTED_BYTES = 32 * 1024
+PRINTED_HEADING = "It had printed:"
 
 
 class ReadTask(NamedTuple):
@@ -66,3 +71,39 @@ class Wait(NamedTuple):
 
 CheckpointRequest = ReadCheckpoints | SaveCheckpoint | Wait
 Request = ReadTask | ReadChildren | CountChildren | CheckpointRequest
+
+
+class Verdict(IntEnum):
+    """Lists what the answer to a request tells the run that made it."""
+
+    GO_ON = 0
+    # The request was carried out, but the task has been cancelled or has passed its timeout.
+    STOP = 1
+    # Nothing was done, because the trial has lost its task.
+    LOST = 2
+    # Nothing was done, because the database refused. The answer's value says why.
+    REFUSED = 3
+    # Nothing was done, because the signal's value is not JSON. The answer's value says why.
+    BAD_SIGNAL = 4
+
+
+# A Verdict and a value, both of built-in types, so that they can be sent to a worker.
+Answer = tuple[int, Any]
+
+
+class Printed(NamedTuple):
+    """Gives what a task's command has written to stdout and stderr since the last such message."""
+
+    task_id: int
+    data: bytes
+
+
+def keep_end(kept: bytearray, data: bytes, size: int = PRINTED_BYTES) -> None:
+    """Append the data, and drop all but the last `size` bytes."""
+    kept += data
+    del kept[:-size]
+
+
+def printed_text(data: bytearray) -> str:
+    # PHP echoes the byte order mark of a script that was saved with one.
+    return data.decode("utf-8-sig", "backslashreplace")

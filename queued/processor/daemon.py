@@ -26,8 +26,7 @@ from queued.processor.background.parent_review import ParentReview
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.deploy.lock import ProcessorLock
 from queued.processor.deploy.release import Release
-from queued.processor.deploy.reload_requests import ReloadRequests
-from queued.processor.deploy.reloader import ConfigReloader
+from queued.processor.deploy.reloader import ConfigReloader, ReloadRequests
 from queued.processor.deploy.systemd import Systemd
 from queued.processor.dispatch.loop import DispatchLoop
 from queued.processor.dispatch.messages import CycleRequest, CycleResult

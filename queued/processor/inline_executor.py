@@ -10,9 +10,7 @@ from typing import Any
 
 from queued.domain import execution
 from queued.domain.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
-from queued.domain.checkpoints import Answer, Verdict
-from queued.domain.printed import Printed
-from queued.domain.requests import CheckpointRequest, Request
+from queued.domain.requests import Answer, CheckpointRequest, Printed, Request, Verdict
 from queued.errors import Conflict, DatabaseError, LeaseLost, Refused
 from queued.logs import make_logger
 from queued.processor.background.threads import BackgroundThreads

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from queued.domain.batch import TaskUpdate
 from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask
-from queued.domain.printed import Printed
-from queued.domain.requests import Request
+from queued.domain.requests import Printed, Request
 from queued.errors import QueuedError
 
 if TYPE_CHECKING:

@@ -1,5 +1,7 @@
 """Checks a service's class or function, and calls it for each phase of a task."""
 
+from __future__ import annotations
+
 import inspect
 import threading
 import typing
@@ -10,13 +12,16 @@ from functools import cached_property, partial
 from inspect import Parameter
 from operator import attrgetter
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN
 from queued.errors import ConfigError
 from queued.services import baseline
 from queued.services.payloads import is_plain, resolved, signature_of, undefined_type, validator
 from queued.services.task import Task, context_of
+
+if TYPE_CHECKING:
+    from queued.store.database import Database
 
 Step = Callable[[Task], Any]
 
@@ -173,6 +178,27 @@ class Service:
         steps = {name: getattr(instance, name) for name in hooks}
         steps[RUN] = instance.run if self._entry == RUN else _with_payload(instance.execute, {})
         return steps
+
+
+class Framework(Protocol):
+    """Says what a web framework's integration does for the processes that run services.
+
+    It sets the framework up when it is made, which is before any hook or service is imported.
+    """
+
+    def adapt(self, service: Service) -> Service:
+        """Return a service that looks after the framework's connections around each call."""
+
+    def adapt_hook(self, around_task: Callable[[Task], Any]) -> Callable[[Task], Any]:
+        """Return a hook that finds those connections usable."""
+
+    @staticmethod
+    def save_thread_state() -> Callable[[], None]:
+        """Return a function that gives another thread the framework's settings of this one."""
+
+    @staticmethod
+    def database(url: str, schema: str | None) -> Database:
+        """Return the database on which a transactional service's transaction is the framework's."""
 
 
 def _uses(target: Any, hook: str) -> bool:

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
         TakesAnything,
         TakesNothing,
     )
-    from queued.services.async_checkpoints import AsyncCheckpoints
-    from queued.services.checkpoints import Checkpoints
+    from queued.services.checkpoints.aio import AsyncCheckpoints
+    from queued.services.checkpoints.tracker import Checkpoints
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -306,13 +306,13 @@ class Task:
     @cached_property
     def aio(self) -> AsyncCheckpoints:
         """Return `checkpoint`, `sleep` and `wait_for` for an async service."""
-        from queued.services.async_checkpoints import AsyncCheckpoints
+        from queued.services.checkpoints.aio import AsyncCheckpoints
 
         return AsyncCheckpoints(self._checkpoints)
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:
-        from queued.services.checkpoints import checkpoints_of
+        from queued.services.checkpoints.tracker import checkpoints_of
 
         return checkpoints_of(self._context)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from queued.domain.batch import MetaUpdate, TaskUpdate
 from queued.domain.execution import OutcomeKind
-from queued.domain.printed import Printed
-from queued.domain.requests import Request
+from queued.domain.requests import Printed, Request
 from queued.domain.rules import Rules
 from queued.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
 from queued.services.baseline import run_isolated

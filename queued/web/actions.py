@@ -19,7 +19,7 @@ from queued.payloads.values import USER_INPUT, check_name, check_pattern, load_j
 from queued.reports.types import Changes
 from queued.web import navigation
 from queued.web.context import cache, queue
-from queued.web.query import LABELS, read_filters, read_id
+from queued.web.tasks import LABELS, read_filters, read_id
 
 # Above this, tasks are only counted: a dry run reads each one.
 DRY_RUN_LIMIT = 1000

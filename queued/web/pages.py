@@ -1,14 +1,20 @@
-"""Serves the overview, the errors and the schedules."""
+"""Serves the overview with its charts, the errors, the schedules and the services."""
 
+import math
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from flask import Blueprint, render_template, request
 
 from queued.errors import InvalidInput
-from queued.web.charts import PERIODS, charts
+from queued.formatting import short_duration
+from queued.reports.types import Activity
 from queued.web.context import cached, queue
+from queued.web.formats import number
 
 MOST_LINES = 100
 SCHEDULES_PER_PAGE = 50
@@ -18,9 +24,7 @@ blueprint = Blueprint("pages", __name__)
 
 @blueprint.get("/")
 def overview() -> str:
-    period = PERIODS.get(request.args.get("period", "hour"))
-    if period is None:
-        raise InvalidInput(f"period must be {' or '.join(PERIODS)}")
+    period = PERIODS[_period_name()]
     category = request.args.get("category") or None
     report = cached(("status", category), lambda: queue().status(category, fold=not category))
     lines = report.value.categories
@@ -45,6 +49,12 @@ def overview() -> str:
         charts=charts(queue().activity(period.buckets, period.minutes_each), period),
         most_lines=MOST_LINES,
     )
+
+
+def _period_name() -> str:
+    if (name := request.args.get("period", "hour")) not in PERIODS:
+        raise InvalidInput(f"period must be {' or '.join(PERIODS)}")
+    return name
 
 
 def _page_number() -> int:
@@ -76,3 +86,98 @@ def schedules() -> str:
         search=search,
         now=datetime.now(UTC),
     )
+
+
+@blueprint.get("/services")
+def timings() -> str:
+    """Compare each service's speed and failures with the period before."""
+    period = _period_name()
+    minutes = PERIODS[period].buckets * PERIODS[period].minutes_each
+    report = cached(
+        ("timings", period),
+        lambda: (queue().timings(minutes), queue().timings(minutes, ago=minutes)),
+    )
+    latest, earlier = report.value
+    return render_template(
+        "services.html",
+        services=sorted(latest, key=lambda each: -each.run.seconds),
+        earlier={each.model: each for each in earlier},
+        taken=report.taken,
+        periods=PERIODS,
+        period=period,
+    )
+
+
+class Period(NamedTuple):
+    """Describes the time that a chart spans, and how it is divided into bars."""
+
+    buckets: int
+    minutes_each: int
+    bucket_name: str
+    start_name: str
+
+
+PERIODS = {
+    "hour": Period(60, 1, "a minute", "1 hour ago"),
+    "day": Period(48, 30, "in 30 minutes", "24 hours ago"),
+}
+
+
+class Bar(NamedTuple):
+    """Holds one bar's time, height and label."""
+
+    at: datetime
+    height: float  # of 100
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Holds what the template needs to draw one chart."""
+
+    title: str
+    tone: str
+    headline: str
+    unit: str
+    # What the full height stands for; empty if there is nothing to draw.
+    peak: str
+    bars: list[Bar]
+
+
+def charts(series: Sequence[Activity], period: Period) -> list[Chart]:
+    """Compute the bars of the overview's charts. The template draws them."""
+
+    def per_bucket(count: float) -> str:
+        return f"{number(count)} {period.bucket_name}"
+
+    def plot(values: Sequence[float], label: Callable[[float], str]) -> tuple[str, list[Bar]]:
+        peak = max(values)
+        bars = [
+            # Rounded up, so that one failure beside thousands still shows.
+            Bar(bucket.at, value and 2 * math.ceil(50 * value / peak), label(value))
+            for bucket, value in zip(series, values, strict=True)
+        ]
+        return label(peak) if peak else "", bars
+
+    completed = [bucket.completed for bucket in series]
+    failed = [bucket.failed for bucket in series]
+    waits = [bucket.waited / (bucket.waits or 1) for bucket in series]
+    sampled = sum(bucket.waits for bucket in series)
+    mean = short_duration(sum(bucket.waited for bucket in series) / sampled) if sampled else "None"
+    return [
+        Chart(
+            "Throughput",
+            "accent",
+            number(sum(completed)),
+            "completed",
+            *plot(completed, per_bucket),
+        ),
+        Chart("Failures", "bad", number(sum(failed)), "failed trials", *plot(failed, per_bucket)),
+        Chart(
+            "Wait before the first start",
+            "busy",
+            mean,
+            "on average" if sampled else "measured",
+            *plot(waits, short_duration),
+        ),
+    ]

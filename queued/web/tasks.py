@@ -1,22 +1,27 @@
-"""Serves the list of tasks, and the page of one task."""
+"""Serves the list of tasks, the page of one task, and the form that edits it."""
 
+import json
 import re
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+from urllib.parse import quote
 
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
 from queued.client.base import producer_of
 from queued.domain.selection import Filters, Selection
-from queued.domain.task import TaskRecord
-from queued.errors import InvalidInput, TaskNotFound
+from queued.domain.task import Status, TaskRecord
+from queued.errors import InvalidInput, TaskNotFound, suggest
+from queued.payloads.exact_numbers import dumps
+from queued.payloads.values import USER_INPUT, VERBATIM, dump_object, load_json, load_object
 from queued.store.queries.scanning import search_within
 from queued.store.queries.search import BRIEF, document
 from queued.store.queries.search import tasks as read_tasks
-from queued.web import formats
-from queued.web.context import queue
-from queued.web.query import LABELS, read_filters, read_id
+from queued.store.tasks.editing import apply, checksum
+from queued.web import formats, navigation
+from queued.web.context import cache, queue
 
 PAGE_SIZE = 50
 LARGEST_PAGE = 200
@@ -28,6 +33,23 @@ SHOWN_CHECKPOINTS = 100
 DOCUMENTS = {"payload": "Payload", "result": "Result", "meta_data": "Meta data"}
 
 blueprint = Blueprint("tasks", __name__, url_prefix="/tasks")
+
+# As a form sends it. This leaves room for changes within the limit of a request.
+LARGEST_PAYLOAD = 48 * 1024
+_FAILED = ("Error", "Cancelled")
+_CHANGED = "the task has changed since this form was opened, so nothing was stored; open it again"
+
+LABELS = {
+    "status": "Status",
+    "category": "Category",
+    "model": "Service",
+    "payload": "Payload",
+    "error_type": "Error type",
+    "error": "Error contains",
+    "parent": "Parent id",
+    "since": "Since",
+}
+_IDS = ("parent", "before", "after")
 
 
 class Page(NamedTuple):
@@ -142,12 +164,105 @@ def _ended_parent(task: TaskRecord) -> TaskRecord | None:
     return None
 
 
-def _stored(task_id: int, name: str) -> str:
+def _document(task_id: int, name: str) -> str | None:
     with producer_of(queue()).ready().session() as session:
-        text = document(session, task_id, name)
+        return document(session, task_id, name)
+
+
+def _stored(task_id: int, name: str) -> str:
+    text = _document(task_id, name)
     return ("null" if name == "result" else "{}") if text is None else text
 
 
 @blueprint.get(f"/<int:task_id>/<any({', '.join(DOCUMENTS)}):name>")
 def whole(task_id: int, name: str) -> Response:
     return Response(formats.whole_document(_stored(task_id, name)), mimetype="application/json")
+
+
+@blueprint.route("/<int:task_id>/edit", methods=["GET", "POST"])
+def edit(task_id: int) -> Response | tuple[str, int]:
+    """Serve "Edit and retry", which replaces the payload of one failed task and runs it again."""
+    task = queue().get(task_id)
+    if task.status not in _FAILED:
+        raise InvalidInput(f"task {task_id} is {task.status}; only a failed task is edited here")
+    problem = None
+    if request.method == "POST":
+        text, seen = request.form.get("payload", ""), request.form.get("checksum", "")
+        try:
+            return _store_and_retry(task_id, text, seen)
+        except InvalidInput as error:
+            problem = formats.sentence(error)
+    else:
+        stored = _document(task_id, "payload")
+        text, seen = _editable(stored), checksum(stored)
+        if len(quote(text, safe=" ", errors="replace")) + 3 * text.count("\n") > LARGEST_PAYLOAD:
+            raise InvalidInput("this payload is too large for a form; change it with `queue edit`")
+    html = render_template(
+        "edit.html", task=task, text=text, checksum=seen, problem=problem, back=navigation.back()
+    )
+    return html, 400 if problem else 200
+
+
+def _store_and_retry(task_id: int, text: str, seen: str) -> Response:
+    typed = load_json(text, "the payload", USER_INPUT)
+    if not isinstance(typed, dict):
+        raise InvalidInput('the payload must be a JSON object such as {"order": 7}')
+    payload = dump_object(typed, "the payload")
+    if not _replace_payload(task_id, payload, seen):
+        raise InvalidInput(_CHANGED)
+    retried = queue().retry(task_id, status=_FAILED)
+    cache().clear()
+    ending = "and retried it" if retried else "which someone else has retried"
+    return navigation.go_back(f"Edited task #{task_id}, {ending}.")
+
+
+def _replace_payload(task_id: int, payload: str, seen: str) -> bool:
+    """Store a payload, if the task is still failed and has the one whose checksum is `seen`."""
+
+    def rewrite(stored: str | None) -> str | None:
+        return payload if checksum(stored) == seen else None
+
+    selection = Selection(ids=(task_id,), statuses=_FAILED)
+    return bool(apply(producer_of(queue()).ready(), selection, rewrite, dry_run=False))
+
+
+def _editable(stored: str | None) -> str:
+    """Lay a payload out, with JSON's own escapes for the characters that a form would change."""
+    try:
+        text = dumps(load_object(stored, "payload", VERBATIM), ensure_ascii=False, indent=2)
+    except InvalidInput:
+        return stored or ""
+    return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+
+
+def read_filters(*others: str) -> Filters:
+    """Return the request's filters. `others` are the page's own parameters.
+
+    Any other parameter is refused, because a misspelt filter must not select every task.
+    """
+    known = [*Filters.__annotations__, *others]
+    for name in request.args.keys() - known:
+        remedy = suggest(name, known) or f"; the filters are {', '.join(LABELS)}"
+        raise InvalidInput(f'unknown filter "{name}"{remedy}')
+    filters: dict[str, Any] = {
+        name: read_id(text) if name in _IDS else text
+        for name in Filters.__annotations__
+        if (text := request.args.get(name))
+    }
+    if "unchanged_since" in filters:
+        # Our own forms give an instant on the database's clock, which may be ahead of this one.
+        with suppress(ValueError):
+            filters["unchanged_since"] = datetime.fromisoformat(filters["unchanged_since"])
+    if "payload" in filters:
+        filters["payload"] = list(filter(None, request.args.getlist("payload")))
+    given = ",".join(request.args.getlist("status")).split(",")
+    if statuses := [Status.parse(name) for name in given if name]:
+        filters["status"] = statuses
+    return cast(Filters, filters)
+
+
+def read_id(text: str) -> int:
+    digits = text.strip().removeprefix("#")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 20):
+        raise InvalidInput(f'"{text}" is not a task id; give a number such as 42')
+    return int(digits)

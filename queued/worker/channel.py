@@ -10,8 +10,7 @@ from select import PIPE_BUF
 from typing import Any
 
 from queued.domain.batch import TaskUpdate
-from queued.domain.printed import Printed
-from queued.domain.requests import Request
+from queued.domain.requests import Printed, Request
 from queued.errors import QueuedError
 from queued.logs import make_logger
 from queued.worker import protocol

@@ -18,9 +18,8 @@ from zlib import crc32
 
 from queued.domain.batch import TaskUpdate
 from queued.domain.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
-from queued.domain.printed import Printed
-from queued.domain.requests import Request
-from queued.domain.sources import Sources
+from queued.domain.requests import Printed, Request
+from queued.domain.services import Sources
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from queued.domain.batch import BATCH_EXPIRY
 from queued.domain.execution import RETURNED, new_tuple
 from queued.services.context import ExecutionContext
-from queued.services.framework import Framework
 from queued.services.runner import Runner, RunResult
+from queued.services.service import Framework
 from queued.services.task import Task, worker_current
 from queued.worker.channel import ProcessorChannel
 from queued.worker.process_state import ProcessState, SettingsJournal

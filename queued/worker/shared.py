@@ -1,38 +1,46 @@
-"""Runs a shared worker's tasks, many at once."""
+"""Runs a shared worker's tasks, many at once, and watches the event loop that they share."""
 
 import asyncio
 import contextlib
 import gc
+import sys
 import threading
+import traceback
+from collections.abc import Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pkgutil import resolve_name
+from queue import SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from queued.domain.execution import Outcome, new_tuple
+from queued.domain.requests import Request
 from queued.services.baseline import Baseline
 from queued.services.commands.stopper import CommandStopper, command_stopper
 from queued.services.context import ExecutionContext
-from queued.services.loop import event_loop
+from queued.services.loop import callback_context, event_loop
 from queued.services.registry import Registry
 from queued.services.runner import failure
 from queued.services.shared_runner import SharedRunner
-from queued.services.task import Task
+from queued.services.task import Task, running
 from queued.worker.channel import ProcessorChannel
-from queued.worker.loop_monitor import LoopMonitor
 from queued.worker.protocol import (
     BatchBegan,
     CannotStop,
+    LoopBlocked,
     RunShared,
     StopTask,
     TaskEnded,
     WorkerSettings,
 )
-from queued.worker.shared_channel import SharedChannel
 
 if TYPE_CHECKING:
     from queued.worker.tracing import WorkerTracing
+
+_CHECK_SECONDS = 0.25
+_BLOCKED_SECONDS = 0.5
+_FRAMES_SHOWN = 5
 
 
 class SharedExecutor:
@@ -144,3 +152,82 @@ class SharedExecutor:
     def _cancel(self, task_id: int) -> None:
         if future := self._runner.cancellable.get(task_id):
             future.cancel()
+
+
+class SharedChannel:
+    """Hands each answer straight to the thread or the coroutine that waits for it.
+
+    It relies on the worker's thread that is always reading the socket.
+    """
+
+    def __init__(self, channel: ProcessorChannel) -> None:
+        self.update = channel.update
+        self.flush = channel.flush
+        self.report_output = channel.report_output
+        self.logger = channel.logger
+        self._channel = channel
+
+    def ask(self, request: Request) -> Any:
+        answers: SimpleQueue[Any] = SimpleQueue()
+        self._channel.ask_then(request, answers.put)
+        return answers.get()
+
+    def ask_on_loop(self, request: Request) -> "asyncio.Future[Any]":
+        future = asyncio.get_running_loop().create_future()
+        self._channel.ask_then(request, partial(_pass_to_loop, future))
+        return future
+
+
+def _pass_to_loop(future: "asyncio.Future[Any]", answer: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # It was a service's own loop, which has closed.
+        future.get_loop().call_soon_threadsafe(_set_result, future, answer)
+
+
+def _set_result(future: "asyncio.Future[Any]", answer: Any) -> None:
+    if not future.cancelled():
+        future.set_result(answer)
+
+
+class LoopMonitor:
+    """Notices when a task blocks the event loop, and names that task.
+
+    It asks the loop for a sign of life while it has tasks, and runs on a thread of its own.
+    """
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, channel: ProcessorChannel, tasks: Sized
+    ) -> None:
+        self._loop = loop
+        self._loop_thread = threading.get_ident()
+        self._channel = channel
+        self._tasks = tasks
+
+    def run(self, is_closed: threading.Event) -> None:
+        while not is_closed.wait(_CHECK_SECONDS):
+            if self._tasks:
+                self._check()
+
+    def _check(self) -> None:
+        has_turned = threading.Event()
+        self._loop.call_soon_threadsafe(has_turned.set)
+        if not has_turned.wait(_BLOCKED_SECONDS):
+            self._channel.send_and_wake(LoopBlocked(True))
+            self._warn()
+            has_turned.wait()
+            self._channel.send_and_wake(LoopBlocked(False))
+
+    def _warn(self) -> None:
+        """Log where the loop's thread is, as the task in whose context it is making a callback."""
+        log = self._channel.logger()
+        stack = []
+        for frame, line in traceback.walk_stack(sys._current_frames()[self._loop_thread]):
+            if (context := callback_context(frame)) is not None:
+                task = context.get(running)
+                log = task.log if task else log
+                break
+            stack.append(f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
+        log.warning(
+            "event loop blocked",
+            at=stack[:_FRAMES_SHOWN],
+            remedy="await asyncio.to_thread(...) for blocking calls, or make the service sync",
+        )

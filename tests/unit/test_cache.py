@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from queued.web.cache import LONGEST_KEPT, Cache
+from queued.web.context import LONGEST_KEPT, Cache
 
 
 class Database:

@@ -19,7 +19,7 @@ from queued.domain.requests import (
     SaveCheckpoint,
     Wait,
 )
-from queued.domain.sources import ServiceSource, Sources
+from queued.domain.services import ServiceSource, Sources
 from queued.worker import protocol
 from queued.worker.channel import ProcessorChannel
 from queued.worker.protocol import BadFrame, BatchEnded, Reply, RunBatch, decode, encode

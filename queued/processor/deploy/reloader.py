@@ -1,23 +1,27 @@
 """Tries a configuration and its services in a worker, before the daemon goes by them."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 from queued.config.settings import Config
 from queued.config.urls import database_file
 from queued.domain.rules import Rules
-from queued.errors import ConfigError
+from queued.errors import ConfigError, DatabaseError
 from queued.processor.deploy.lock import ProcessorLock
 from queued.processor.deploy.release import Release, worker_checksum
-from queued.processor.deploy.reload_requests import OnEnd
 from queued.processor.deploy.systemd import Systemd
+from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.pools.handle import WorkerHandle
 from queued.processor.pools.pool import Pool
 from queued.processor.settings import Options, Settings
 from queued.services.registry import with_entry_points
+from queued.store.processors import reloads
+from queued.store.processors.reloads import Answer
 from queued.worker.protocol import WorkerSettings
 
 # The attributes of Config that a reload cannot change, each with its key in the file.
@@ -32,6 +36,9 @@ _NEED_RESTART = {
 # How often to look whether the release has been deleted, and to try its successor again.
 _LOOK_INTERVAL = 0.5
 _RETRY_INTERVAL = 5.0
+
+# It is given the reason if a reload was refused, and None if it has succeeded.
+OnEnd = Callable[[str | None], None]
 
 
 class _Candidate(NamedTuple):
@@ -189,3 +196,40 @@ def _settings(config: Config, options: Options, rules: Rules) -> Settings:
     workers = options.workers or config.processor.workers
     processor = config.processor.model_copy(update={"workers": workers})
     return Settings(options.name, options.categories, processor, rules, config.schedules)
+
+
+class ReloadRequests:
+    """Fetches the requests of `queue reload` from the database, and stores the answers.
+
+    It runs on the heartbeat's thread, and has the main thread do each reload.
+    """
+
+    def __init__(self, heartbeat: Heartbeat, reload: Callable[[OnEnd], None]) -> None:
+        self._heartbeat = heartbeat
+        self._reload = reload
+        # The latest request, as the processor's id and a number, and the answers to it.
+        self._request: tuple[int, int] | None = None
+        self._answers: list[Answer] = []
+        self._stored: Answer | None = None
+
+    def check(self) -> None:
+        """Begin a requested reload, and store its state. A later call makes up a failure."""
+        if (lease := self._heartbeat.lease) is None:
+            return
+        connection = self._heartbeat.connection
+        with contextlib.suppress(DatabaseError):
+            with connection.session() as session:
+                number = reloads.latest_request(session, lease.id)
+            if number and (lease.id, number) != self._request:
+                self._request = lease.id, number
+                self._answers = [Answer(number)]
+                self._stored = None
+                self._reload(partial(_note_end, self._answers))
+            if number and (answer := self._answers[-1]) != self._stored:
+                with connection.transaction(self._heartbeat.brief_options(lease)) as session:
+                    reloads.answer(session, lease.id, answer)
+                self._stored = answer
+
+
+def _note_end(answers: list[Answer], refusal: str | None) -> None:
+    answers.append(Answer(answers[0].number, "reloaded" if refusal is None else "refused", refusal))

@@ -6,8 +6,7 @@ from functools import partial
 from threading import Event
 from typing import NamedTuple
 
-from queued.domain.checkpoints import Answer, Verdict
-from queued.domain.requests import CheckpointRequest
+from queued.domain.requests import Answer, CheckpointRequest, Verdict
 from queued.errors import DatabaseError, Refused
 from queued.processor.event_loop import EventLoop
 from queued.processor.lease.heartbeat import Lease

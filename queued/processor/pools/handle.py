@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from queued.domain.batch import TaskUpdate
 from queued.domain.execution import Outcome, TaskRow
-from queued.domain.printed import PRINTED_HEADING, Printed, keep_end, printed_text
-from queued.domain.requests import Request
+from queued.domain.requests import PRINTED_HEADING, Printed, Request, keep_end, printed_text
 from queued.processor.event_loop import EventLoop
 from queued.processor.pools.process import WorkerProcess
 from queued.processor.pools.timeouts import StopConditions

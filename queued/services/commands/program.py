@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from queued.domain.execution import CLEANUP, RUN, Snooze
-from queued.domain.printed import PRINTED_HEADING, Printed
+from queued.domain.requests import PRINTED_HEADING, Printed
 from queued.domain.task import PUBLIC_COLUMNS
 from queued.errors import Fail, InvalidInput
 from queued.payloads.exact_numbers import dumps

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable
 from time import monotonic
 
-from queued.domain.printed import PRINTED_BYTES, keep_end, printed_text
+from queued.domain.requests import PRINTED_BYTES, keep_end, printed_text
 from queued.payloads.values import MAX_JSON_BYTES
 
 # A program that the command left running may keep its pipes open for ever.

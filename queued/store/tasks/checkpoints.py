@@ -11,8 +11,15 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Insert, Text, and_, bindparam, delete, null, select, update
 
-from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Answer, Record, Verdict
-from queued.domain.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
+from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record
+from queued.domain.requests import (
+    Answer,
+    CheckpointRequest,
+    ReadCheckpoints,
+    SaveCheckpoint,
+    Verdict,
+    Wait,
+)
 from queued.errors import InvalidInput
 from queued.store import signals
 from queued.store.backends.base import Backend

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from queued import CheckpointError, InvalidInput, QueuedError, WaitTimeout, current_task, testing
-from queued.services import checkpoints
+from queued.services.checkpoints import tracker
 from queued.store.tasks import checkpoints as store
 from queued.store.tasks import waking
 from tests.features.checkpoints.support import add, calls, recorded
@@ -288,7 +288,7 @@ async def gather_exceptions(task):
 )
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_misuse_says_what_to_change(misuse, words, monkeypatch):
-    monkeypatch.setattr(checkpoints, "MAX_RECORDS", 5)
-    monkeypatch.setattr(checkpoints, "MAX_RECORDED_BYTES", 3500)
+    monkeypatch.setattr(tracker, "MAX_RECORDS", 5)
+    monkeypatch.setattr(tracker, "MAX_RECORDED_BYTES", 3500)
     with pytest.raises(CheckpointError, match=words):
         testing.run(lambda: misuse(current_task()))

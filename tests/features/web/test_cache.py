@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from queued.web.cache import Cache
+from queued.web.context import Cache
 from tests.support.clock import Clock
 
 

@@ -13,7 +13,7 @@ import pytest
 from asgiref.wsgi import WsgiToAsgi
 
 from queued.web import create_app
-from queued.web.throttle import FREE_GUESSES, LONGEST_WAIT, Throttle
+from queued.web.access import FREE_GUESSES, LONGEST_WAIT, Throttle
 from tests.support.clock import Clock
 from tests.support.dashboard import add_failed, sign_in_link, start_web
 from tests.support.firefox import Firefox

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from queued.reports.types import Activity
-from queued.web.charts import PERIODS, charts
+from queued.web.pages import PERIODS, charts
 from tests.support.dashboard import Visitor
 
 

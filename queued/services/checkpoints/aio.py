@@ -2,17 +2,16 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from queued.domain.checkpoints import SIGNAL, SLEEP, Answer, Record
-from queued.domain.requests import CheckpointRequest, ReadCheckpoints
+from queued.domain.checkpoints import SIGNAL, SLEEP, Record
+from queued.domain.requests import Answer, CheckpointRequest, ReadCheckpoints
 from queued.parsing.times import Duration, Moment
-from queued.services.awaiting import MustBeAwaited
-from queued.services.checkpoints import Checkpoints, Operation, outcome_of_wait
+from queued.services.checkpoints.tracker import Checkpoints, Operation, outcome_of_wait
 from queued.services.context import sync_caller
 
 P = ParamSpec("P")
@@ -21,6 +20,38 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 # A coroutine that has ended one checkpoint begins its next within this many turns of the loop.
 _TURNS_TO_GO_ON = 10
+
+
+class MustBeAwaited(Coroutine[Any, Any, Any]):
+    """Stands for a coroutine, and calls `on_dropped` if it is deleted without having been used.
+
+    About a coroutine that is dropped without `await`, Python itself only warns.
+    """
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], on_dropped: Callable[[], None]) -> None:
+        self._coroutine = coroutine
+        self._on_dropped = on_dropped
+        self._is_used = False
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._use().__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._use().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._use().throw(*error)
+
+    def close(self) -> None:
+        self._use().close()
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            self._on_dropped()
+
+    def _use(self) -> Coroutine[Any, Any, Any]:
+        self._is_used = True
+        return self._coroutine
 
 
 def _must_be_awaited(method: Method) -> Method:

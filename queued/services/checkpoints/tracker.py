@@ -1,7 +1,7 @@
-"""Keeps track of one run's checkpoints, sleeps and waits. A task that uses none never loads it.
+"""Keeps track of one run's checkpoints, sleeps and waits.
 
 Each operation is a generator, which yields its requests and is sent their answers. `Checkpoints`
-runs those on the calling thread, and `AsyncCheckpoints`, in a module of its own, on an event loop.
+runs those on the calling thread, and `AsyncCheckpoints`, in `aio.py`, on an event loop.
 """
 
 import sys
@@ -22,15 +22,20 @@ from queued.domain.checkpoints import (
     MAX_RECORDS,
     SIGNAL,
     SLEEP,
-    Answer,
     Key,
     Record,
     Stopped,
     Suspended,
-    Verdict,
 )
 from queued.domain.execution import CLEANUP
-from queued.domain.requests import CheckpointRequest, ReadCheckpoints, SaveCheckpoint, Wait
+from queued.domain.requests import (
+    Answer,
+    CheckpointRequest,
+    ReadCheckpoints,
+    SaveCheckpoint,
+    Verdict,
+    Wait,
+)
 from queued.errors import CheckpointError, DatabaseError, InvalidInput, WaitTimeout
 from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
 from queued.payloads.values import check_name, dump_json, load_json

@@ -1,11 +1,39 @@
-"""Finds the id of a class or function that `@service` has decorated, and checks its payloads."""
+"""Says where services come from, and finds the id of code that `@service` has decorated.
+
+A worker reads the sources without pydantic. A decorated class or function also checks its payloads.
+"""
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from queued.errors import InvalidInput
 from queued.payloads.values import check_name
+
+
+@dataclass(frozen=True, repr=False)
+class ServiceSource:
+    """Holds the keys of a `[services."NAME"]` section that say which code to run."""
+
+    target: str | None
+    command: list[str] | None
+    args: dict[str, Any]
+    steps: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Lists all that has to be imported to load a configuration's services and hooks."""
+
+    folder: str
+    imports: list[str]
+    hooks: dict[str, str | None]
+    services: dict[str, ServiceSource]
+    entry_points: dict[str, str] = field(default_factory=dict)
+    # The class that ties a worker to a web framework, as `module:name`. It is a `Framework`.
+    framework: str | None = None
+
 
 # Is given a payload and its JSON text, and raises InvalidInput unless the service accepts it.
 PayloadCheck = Callable[[object, str], None]
