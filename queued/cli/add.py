@@ -76,7 +76,7 @@ JSON = Parsed("json", _json_object)
     "--unique",
     "unique_key",
     metavar="KEY",
-    help="If an unfinished task has this key, add nothing and print that task's id.",
+    help="If an unfinished task of this model has this key, add nothing and print that task's id.",
 )
 @click.option("--unique-for", type=DURATION, help="Hold the key for at least this long.")
 @click.option(
