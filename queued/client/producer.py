@@ -76,7 +76,7 @@ class Producer:
         if "debounce" in task:
             return self._add_debounced(task, connection)
         if connection is not None:
-            with self.borrow(connection) as session:
+            with self.borrow(connection, writes_once="unique_key" not in task) as session:
                 return adding.add(session, task, self.database.notifier.channel)
         database = self.ready()
         # A lone statement commits by itself, but only `begin` waits well for a file's write lock.
@@ -163,15 +163,23 @@ class Producer:
             return work(session)
 
     @contextlib.contextmanager
-    def borrow(self, connection: Any) -> Iterator[Session]:
-        """Make a session in the caller's transaction, with the tables in place."""
+    def borrow(self, connection: Any, *, writes_once: bool = False) -> Iterator[Session]:
+        """Make a session in the caller's transaction, with the tables in place.
+
+        `writes_once` says that the block needs no savepoint to be all or nothing.
+        """
         if self.database.backend.capabilities.row_locks:
             self.ready()
         with caller_transaction.session(self.database, connection) as session:
             if not self.has_tables:
                 # SQLite has one writer, and that is the caller. Its rollback would undo this too.
                 schema.ensure_tables_within(self.database, session, migrate=self._auto_migrate)
-            yield session
+            with (
+                contextlib.nullcontext()
+                if writes_once
+                else caller_transaction.all_or_nothing(session)
+            ):
+                yield session
 
 
 def _several(given: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:

@@ -53,7 +53,7 @@ def is_wait_over(queue: QueueBase, task_id: int) -> bool:
     database = producer_of(queue).database
     if isinstance(database, BorrowedDatabase) and database.host.in_transaction():
         with database.session() as session:
-            is_cut_off = visibility.is_cut_off(session, database._own_session, task_id)
+            is_cut_off = visibility.is_cut_off(session, database.own_session, task_id)
         if is_cut_off and not has_ended(queue, task_id):
             raise QueuedError(
                 f"task {task_id} cannot be seen to end while this transaction is open; wait for it "

@@ -94,9 +94,9 @@ class _Producer(Producer):
         return super().add(task, connection)
 
     @contextlib.contextmanager
-    def borrow(self, connection: Any) -> Iterator[Session]:
+    def borrow(self, connection: Any, *, writes_once: bool = False) -> Iterator[Session]:
         if getattr(connection, "alias", None) != self._host.alias:
-            with super().borrow(connection) as session:
+            with super().borrow(connection, writes_once=writes_once) as session:
                 yield session
             return
         with self.ready().transaction() as session:

@@ -8,6 +8,7 @@ from django import db
 from django.db import connections, transaction
 
 from queued.django.connections import reset_connections, state_of_connection
+from queued.django.errors import as_djangos_too
 from queued.django.settings import database_alias
 from queued.store.backends.connection_state import ConnectionState
 
@@ -93,6 +94,8 @@ class DjangoHost:
 
     def driver_error(self, error: BaseException | None) -> BaseException | None:
         return (error.__cause__ or error) if isinstance(error, db.Error) else error
+
+    as_own_error = staticmethod(as_djangos_too)
 
 
 class PinnedHost(DjangoHost):

@@ -36,6 +36,8 @@ class Capabilities(NamedTuple):
     row_locks: bool
     # The database is the local file `url.database`, which connecting creates.
     is_file: bool
+    # A failed statement keeps its whole transaction from committing.
+    aborts_on_error: bool = False
 
 
 class TransactionOptions(NamedTuple):

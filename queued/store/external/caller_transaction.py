@@ -26,7 +26,29 @@ def session(database: Database, given: Any) -> Iterator[Session]:
     Only a connection in autocommit gets a transaction of ours. Errors stay those of the
     application's library, which its own retry logic expects.
     """
-    connection = _unwrapped(given)
+    # Our statements go to the driver's connection beneath Django's, past its translation of errors.
+    with getattr(given, "wrap_database_errors", contextlib.nullcontext()):
+        yield from _joined(database, _unwrapped(given))
+
+
+@contextlib.contextmanager
+def all_or_nothing(joined: Session) -> Iterator[None]:
+    """Undo the block's writes if it raises, since the application may catch that and commit."""
+    if not joined.is_callers or joined.backend.capabilities.aborts_on_error:
+        yield
+        return
+    joined.script("SAVEPOINT queued_call")
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # The whole transaction may be gone.
+            joined.script("ROLLBACK TO SAVEPOINT queued_call")
+            joined.script("RELEASE SAVEPOINT queued_call")
+        raise
+    joined.script("RELEASE SAVEPOINT queued_call")
+
+
+def _joined(database: Database, connection: Any) -> Iterator[Session]:
     if isinstance(connection, Connection):
         joined, driver = _through_sqlalchemy(database, connection)
     else:

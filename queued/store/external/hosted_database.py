@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
-from queued.errors import Conflict, DatabaseError
+from queued.errors import Conflict, DatabaseError, SerializationFailure
 from queued.store.backends.base import Backend, TransactionOptions
 from queued.store.backends.connection_state import ConnectionState
 from queued.store.database import Database
@@ -58,6 +58,9 @@ class Host(Protocol):
     def driver_error(self, error: BaseException | None) -> BaseException | None:
         """Return the driver's error that a framework's error stands for, or else the error."""
 
+    def as_own_error(self, error: DatabaseError, cause: BaseException | None) -> DatabaseError:
+        """Return an error of ours as one that is the framework's too. `cause` is the driver's."""
+
 
 class HostedDatabase(Database):
     """Has its own connections, but runs a transactional service on the host's."""
@@ -91,13 +94,14 @@ class HostedDatabase(Database):
         """Make a session on the host's connection, whose transaction it leaves alone."""
         backend = self.backend
         session = Session.on_cursor(backend, self.compiler, backend.caller_cursor(connection))
-        session = backend.caller_session(session, self._own_session)
+        session = backend.caller_session(session, self.own_session)
         if connection is not self._prepared:
             backend.prepare_borrowed(session, connection)
             self._prepared = connection
         return session
 
-    def _own_session(self) -> AbstractContextManager[Session]:
+    def own_session(self) -> AbstractContextManager[Session]:
+        """Open a session on a connection of ours, which is outside the host's transaction."""
         return self.session()
 
 
@@ -118,6 +122,20 @@ class BorrowedDatabase(HostedDatabase):
         self._unborrowed.close()
 
     @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turn the driver's errors into ones that are both ours and the host's."""
+        try:
+            with super().errors():
+                yield
+        except DatabaseError as error:
+            context = error.__context__
+            cause = context if isinstance(context, self.backend.driver_error) else None
+            if cause and isinstance(error, SerializationFailure) and self.host.in_transaction():
+                # A caller of ours would try again, which only the host can do.
+                raise self.host.as_own_error(Conflict(str(error)), cause) from cause
+            raise self.host.as_own_error(error, cause) from cause
+
+    @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
         with self.errors():
             connection = self.host.connection()
@@ -128,13 +146,10 @@ class BorrowedDatabase(HostedDatabase):
             session.script = nested.script  # type: ignore[method-assign]
             try:
                 yield session
-            except self.backend.driver_error as error:
+            except self.backend.driver_error:
                 self.host.note_error()
                 if not nested.is_open:  # There is no savepoint to go back to.
                     self.host.mark_for_rollback()
-                if self.host.in_transaction() and self.is_serialization_failure(error):
-                    # A caller of ours would try again, which only the host can do.
-                    raise Conflict(str(self._translated(error))) from None
                 raise
             finally:
                 nested.abandon()
@@ -146,7 +161,7 @@ class BorrowedDatabase(HostedDatabase):
         with self.transaction() as session:
             return work(session)
 
-    def _own_session(self) -> AbstractContextManager[Session]:
+    def own_session(self) -> AbstractContextManager[Session]:
         return self._unborrowed.session()
 
 

@@ -240,7 +240,7 @@ def test_retry_keeps_checkpoints_unless_told_otherwise(running, from_start, expe
 def test_a_complete_task_runs_again_from_the_start(running):
     task_id = add(running, "sync", ["call", "a"])
     running.wait_for(task_id, "Complete")
-    running.queue.retry(task_id)
+    running.queue.retry(task_id, status="Complete")
     assert running.wait_for(task_id, "Complete", number_of_trials=2).result == [["a", 2]]
     running.sql("UPDATE queue SET status = 'Pending' WHERE id = :id", id=task_id)
     assert running.wait_for(task_id, "Complete", number_of_trials=3).result == [["a", 3]]

@@ -164,3 +164,14 @@ def test_health_reports_a_database_that_is_away(project):
     project.configure(database_url=f"postgresql://queue@127.0.0.1:{free_port()}/shop")
 
     assert "Unhealthy: cannot reach" in project.invoke("health", exit_code=1).stdout
+
+
+@pytest.mark.servers_only
+@pytest.mark.parametrize(("option", "cause"), [("connect_timeout=x", "'x'"), ("hue=red", "hue")])
+def test_doctor_names_a_bad_option_in_the_url(project, option, cause):
+    url = f"{project.database_url}?{option}"
+
+    done = project.invoke("--database-url", url, "doctor", exit_code=None)
+
+    assert done.exit_code in (1, 78)
+    assert cause in done.stdout.rpartition("problem")[2]

@@ -9,6 +9,7 @@ import sqlalchemy
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from queued import InvalidInput, Queue, QueuedError
+from tests.support.triggers import MESSAGE, allow, refuse
 
 KINDS = ["connection", "session", "scoped_session", "driver", "driver_with_dict_rows"]
 
@@ -58,7 +59,7 @@ def test_tasks_share_the_fate_of_the_callers_transaction(project, queue, kind, e
         tasks = [
             {"model": "echo", "delay": 5},
             {"model": "echo"},
-            {"model": "e", "unique_key": "k"},
+            {"model": "echo", "unique_key": "k"},
         ]
         ids = queue.add_many([{"model": "echo"}, *tasks], connection=mine)
         queue.publish("order.placed", {"order": 7}, connection=mine)
@@ -94,6 +95,21 @@ def test_bad_input_leaves_the_callers_transaction_usable_and_unchanged(project, 
         mine.execute(sqlalchemy.text("INSERT INTO orders VALUES (7)"))
 
     assert counts(project) == [1, 0, 0]
+
+
+def test_a_call_that_the_database_refuses_halfway_leaves_nothing(project, queue):
+    queue.count()
+    refuse(project, "INSERT", "NEW.model = 'refused'")
+    with project.engine.begin() as mine:
+        mine.execute(sqlalchemy.text("INSERT INTO orders VALUES (7)"))
+        with pytest.raises(sqlalchemy.exc.DBAPIError, match=MESSAGE):
+            queue.add_many(
+                [{"model": "e", "unique_key": "k"}, {"model": "refused"}], connection=mine
+            )
+
+    allow(project)
+    # On PostgreSQL, any error undoes the whole transaction.
+    assert counts(project) == [project.engine.name != "postgresql", 0, 0]
 
 
 def test_what_is_not_a_connection_is_refused_with_the_kinds_that_are(project, queue):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.triggers import refuse
+
 SERVICES = """
 
 @service("ending", transactional=True, max_executions=2)
@@ -139,3 +141,32 @@ def test_an_option_file_names_the_database_and_the_session_has_its_own_settings(
     site.manage("queue", "processor", "--stop-when-empty", "--workers=1")
 
     assert site.queue.count(status="Complete") == 4
+
+
+def test_a_database_error_is_djangos_too(site):
+    site.manage("migrate")
+    refuse(site.project, "INSERT", "NEW.model = 'refused'")
+
+    run_script(
+        site,
+        """
+        import pickle
+        import pytest
+        from django import db
+        from queued import DatabaseError, Queue
+        from queued.django import queue
+
+        with pytest.raises(db.Error) as expected:
+            db.connection.cursor().execute("INSERT INTO queue (model) VALUES ('refused')")
+        for add in (queue.add, lambda model: queue.add_many([{"model": model}])):
+            with pytest.raises(expected.type) as raised, db.transaction.atomic():
+                add("refused")
+            error = raised.value
+            assert isinstance(error, DatabaseError) and "the database" in str(error)
+            assert type(error.__cause__) is type(expected.value.__cause__)
+            assert error.args == error.__cause__.args
+            assert str(pickle.loads(pickle.dumps(error))) == str(error)
+        with pytest.raises(expected.type):
+            Queue(queue.config.url).add("refused", connection=db.connection)
+        """,
+    )

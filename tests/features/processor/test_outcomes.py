@@ -45,7 +45,7 @@ def project(module_project):
         processor={"workers": 1},
         defaults={"backoff": 0},
         categories={
-            "patient:*": {"backoff": "100s", "max_backoff": "1h"},
+            "patient:*": {"backoff": "100s", "max_backoff": "1h", "on_error": "continue"},
             "generous": {"max_executions": 4},
             "hasty": {"timeout": "200ms"},
         },
@@ -143,7 +143,7 @@ def test_failed_trials_stay_in_the_history_after_a_success(project, queue):
 @pytest.mark.parametrize(
     ("model", "options", "trials"),
     [
-        ("fail", {}, 3),
+        ("fail", {}, 10),
         ("fail", {"run_category": "generous"}, 4),
         ("twice", {"run_category": "generous"}, 2),
         ("twice", {"run_category": "generous", "max_executions": 1}, 1),
@@ -184,7 +184,7 @@ def test_fail_is_final_though_trials_remain(project, queue):
 def test_an_unknown_model_is_retried_like_any_failure(project, queue):
     task = wait_for_final_error(project, queue.add("os:getcwd"))
 
-    assert (task.error_type, task.number_of_trials) == ("UnknownService", 3)
+    assert (task.error_type, task.number_of_trials) == ("UnknownService", 10)
     assert "os:getcwd" in task.error
 
 

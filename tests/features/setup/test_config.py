@@ -176,7 +176,7 @@ def test_an_exact_category_wins_then_the_longest_prefix(project):
         defaults={"backoff": 0},
         categories={name: {"max_executions": limit} for name, limit in limits.items()},
     )
-    expected = {"order:7": 1, "order:70": 4, "order:8": 2, "other": 5, "mail": 3}
+    expected = {"order:7": 1, "order:70": 4, "order:8": 2, "other": 5, "mail": 10}
     project.queue.add_many({"model": "fail", "run_category": name} for name in expected)
 
     project.drain("--workers", 1)

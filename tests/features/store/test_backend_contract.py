@@ -18,6 +18,7 @@ from queued.store.backends.portable import Upsert
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list
+from queued.store.session import Session
 from queued.store.statements import IDS, insert_task
 from queued.store.tables import lanes, limits, q, queue, settings
 from tests.conftest import DATABASES
@@ -424,7 +425,10 @@ def test_joining_begins_a_transaction_only_where_there_is_none(store):
     backend = store.backend
     with contextlib.closing(backend.connect()) as connection:
         backend.prepare(connection)
-        session = store.session_on(connection)
+        session = backend.caller_session(
+            Session.on_cursor(backend, store.compiler, backend.caller_cursor(connection)),
+            store.session,
+        )
         cursor = backend.caller_cursor(connection)
         cursor.execute("SELECT 1, 2")
 

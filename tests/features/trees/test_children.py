@@ -136,10 +136,10 @@ def test_a_hook_that_fails_is_retried_alone_and_each_retry_is_a_trial(forest, en
 
 
 def test_a_hook_that_keeps_failing_uses_up_the_trials(forest):
-    root = forest.grow(hooked("root", plain("child"), completed=["raise"] * 9))["root"]
+    root = forest.grow(hooked("root", plain("child"), completed=["raise"] * 20))["root"]
 
-    assert (root.status, root.number_of_trials, root.executed) == ("Error", 3, True)
-    assert forest.steps().count("root completed") == 3
+    assert (root.status, root.number_of_trials, root.executed) == ("Error", 10, True)
+    assert forest.steps().count("root completed") == 10
 
 
 def test_a_hook_that_snoozes_uses_no_trial(forest):

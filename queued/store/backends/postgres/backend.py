@@ -60,7 +60,7 @@ _STATES: dict[str, TransactionState] = {"IDLE": "idle", "INERROR": "aborted"}
 class Postgres(ReturningBackend):
     """Keeps the queue on a PostgreSQL server, which may be behind a pooler."""
 
-    capabilities = Capabilities(row_locks=True, is_file=False)
+    capabilities = Capabilities(row_locks=True, is_file=False, aborts_on_error=True)
     driver_error = psycopg.Error
     quoted = re.compile(
         r"""\b[eE]'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|/\*.*?\*/|--[^\n]*"""
@@ -83,7 +83,9 @@ class Postgres(ReturningBackend):
         connection.autocommit = True
         # A pooler makes up the process id that it announces, and loses prepared statements.
         connection.prepare_threshold = None
-        server_pid = connection.execute("SELECT pg_backend_pid()").fetchall()[0][0]
+        ((server_pid, is_exact),) = connection.execute(f"SELECT pg_backend_pid(), {sql.IS_EXACT}")
+        if not is_exact:
+            connection.execute(sql.MAKE_EXACT)
         if server_pid == connection.info.backend_pid:
             connection.prepare_threshold = 1
 
@@ -185,7 +187,9 @@ class Postgres(ReturningBackend):
     def insert_row(
         self, session: Session, statement: Insert, channel: str | None, /, **parameters: Any
     ) -> int | None:
-        returning = sql.returning_id(statement, notify=channel is not None)
+        returning = sql.returning_id(
+            statement, notify=channel is not None, for_caller=session.is_callers
+        )
         row_id: int | None = session.value(returning, channel=channel, **parameters)
         return row_id
 

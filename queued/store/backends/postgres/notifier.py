@@ -8,9 +8,10 @@ from threading import Event, Timer
 from typing import TYPE_CHECKING, Any
 
 import psycopg
-from sqlalchemy import URL, text
+from sqlalchemy import URL
 
 from queued.store.backends.notifier import ListenUnsupported, Notifier
+from queued.store.backends.postgres import sql
 from queued.store.session import Session
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 _CHECK_INTERVAL = 10.0
 _PROBE_SECONDS = 2.0
-_NOTIFY = text("SELECT pg_notify(:channel, :sender)")
 
 
 class PostgresNotifier(Notifier):
@@ -32,7 +32,7 @@ class PostgresNotifier(Notifier):
         self.channel = f"queued_{backend.schema}" if backend.schema else "queued"
 
     def notify(self, session: Session, sender: str = "") -> None:
-        session.run(_NOTIFY, channel=self.channel, sender=sender)
+        session.run(sql.notify(session.is_callers), channel=self.channel, sender=sender)
 
     def listen(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
         with self._backend.connect(direct_url) as connection:

@@ -18,6 +18,7 @@ from sqlalchemy import (
     func,
     insert,
     literal,
+    literal_column,
     select,
     text,
     true,
@@ -99,6 +100,12 @@ HAS_TABLE = text(
 READS_SNAPSHOT = text(
     "SELECT current_setting('transaction_isolation') IN ('repeatable read', 'serializable')"
 )
+_CANNOT_PREPARE: Any = literal_column("current_setting('max_prepared_transactions') = '0'")
+# Times come back as floats, which must keep their digits. The driver reads dates in one style only.
+IS_EXACT = (
+    "current_setting('extra_float_digits')::int > 0 AND current_setting('DateStyle') ^@ 'ISO'"
+)
+MAKE_EXACT = "SET extra_float_digits = 1; SET DateStyle = ISO"
 LOCK_NAME = text("SELECT pg_advisory_xact_lock(hashtext(:name))")
 # A server can miss the end of its client, and would then keep that client's locks for hours.
 _SET_TIMEOUT = (
@@ -122,6 +129,7 @@ def settings(options: TransactionOptions) -> list[str]:
     """Build the statements that give an open transaction its settings."""
     lock_timeout = f"{options.lock_wait * 1000:.0f}"
     values = {} if options.shared else {**_PLAN_SETTINGS, "lock_timeout": lock_timeout}
+    values["extra_float_digits"] = "1"  # A pooler does not keep what MAKE_EXACT has set.
     if options.max_idle:
         values["idle_in_transaction_session_timeout"] = f"{options.max_idle * 1000:.0f}"
     if options.token:
@@ -136,10 +144,21 @@ def settings(options: TransactionOptions) -> list[str]:
     return statements
 
 
+def _notification(sender: Any, for_caller: bool) -> Any:
+    call = func.pg_notify(bindparam("channel", type_=Text), sender)
+    # A transaction that has notified cannot be prepared, and nothing tells whether one will be.
+    return case((_CANNOT_PREPARE, cast(call, Text))) if for_caller else call
+
+
 @cache
-def returning_id(statement: Insert, *, notify: bool) -> ClauseElement:
+def notify(for_caller: bool) -> ClauseElement:
+    return select(_notification(bindparam("sender", type_=Text), for_caller))
+
+
+@cache
+def returning_id(statement: Insert, *, notify: bool, for_caller: bool) -> ClauseElement:
     """Make an INSERT return its id and perhaps notify, so that an add takes one round trip."""
-    notification = [func.pg_notify(bindparam("channel", type_=Text), "")] if notify else []
+    notification = [_notification("", for_caller)] if notify else []
     return statement.returning(statement.table.c.id, *notification)
 
 
