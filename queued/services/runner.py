@@ -118,7 +118,7 @@ class Runner:
         context = context_of(task)
         end_task(context, None)
         result = problem = None
-        if value is not None and context.row.phase != CLEANUP:
+        if value is not None:
             try:
                 result = dump_json(value, "the result", "result")
             except BaseException as error:  # The work is done, whatever a serializer raises.
@@ -128,7 +128,9 @@ class Runner:
         duration = monotonic() - began
         values = RETURNED, duration, result, None, None, 0.0, effects, False, False
         outcome: Outcome = new_tuple(Outcome, values)
-        return outcome if problem is None else outcome.without_result(problem)
+        if problem is None or context.row.phase == CLEANUP:  # A cleanup's result is never stored.
+            return outcome
+        return outcome.without_result(problem)
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
         context = context_of(task)

@@ -3,7 +3,9 @@
 import contextlib
 import faulthandler
 import locale
+import logging
 import os
+import random
 import resource
 import signal
 import socket
@@ -120,6 +122,8 @@ class SettingsJournal:
         self._watch(socket, "setdefaulttimeout", _save_socket_timeout)
         self._watch(sys, "setrecursionlimit", _save_recursion_limit)
         self._watch(locale, "setlocale", _save_locale)
+        self._watch(logging, "disable", _save_disabled_level)
+        self._watch(random, "seed", _save_random_state)
 
     def undo(self) -> None:
         """Undo the changes. Timers go first and handlers last, so that no signal goes unhandled."""
@@ -231,6 +235,14 @@ def _save_socket_timeout() -> Undo:
 
 def _save_recursion_limit() -> Undo:
     return partial(sys.setrecursionlimit, sys.getrecursionlimit())
+
+
+def _save_disabled_level() -> Undo:
+    return partial(logging.disable, logging.root.manager.disable)
+
+
+def _save_random_state() -> Undo:
+    return partial(random.setstate, random.getstate())
 
 
 def _save_locale() -> Undo:

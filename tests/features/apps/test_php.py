@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import make_url
 
-from queued import Fail, Snooze, testing
+from queued import Fail, Snooze, TaskFailed, testing
 from queued.payloads.exact_numbers import ExactFloat
 from queued.services.commands.output import CommandFailed
 from queued.services.commands.program import Command
@@ -504,7 +504,6 @@ def test_a_job_has_the_calls_of_a_python_service(job):
         ("function execute(string $json) { return $json; }", '{"n":1}'),
         ("function execute(?object $payload) { return $payload->n; }", 1),
         ("function execute() { return false; }", False),
-        ("function execute() { return NAN; }", None),
         ("function execute() { file_put_contents('php://stdout', 1); return 5; }", 5),
         ("function execute() { fwrite(STDOUT, 'log'); return ['total' => 5]; }", {"total": 5}),
         ("function execute() { fwrite(STDOUT, 'log'); }", None),
@@ -513,6 +512,14 @@ def test_a_job_has_the_calls_of_a_python_service(job):
 )
 def test_a_job_gets_the_payload_that_it_asks_for_and_returns_the_result(job, methods, result):
     assert job(methods, {"n": 1}).result == result
+
+
+@pytest.mark.parametrize("value", ["NAN", "STDIN", "new class { private $total = 5; }"])
+def test_a_result_that_would_lose_anything_is_a_success_without_one(job, value):
+    done = job(f"function execute() {{ return {value}; }}")
+
+    with pytest.raises(TaskFailed, match="is Complete, but has no result: UnstorableResult"):
+        assert done.result
 
 
 @pytest.mark.parametrize(

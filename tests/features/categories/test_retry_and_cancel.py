@@ -111,15 +111,16 @@ def test_retry_clears_a_past_deadline_and_keeps_one_to_come(project, queue):
     assert [project.wait_for(n, "Complete").deadline for n in (late, early)] == [None, future]
 
 
-def test_by_id_any_final_task_runs_again_and_an_unfinished_one_is_left(project, queue):
+def test_by_id_a_cancelled_task_runs_again_and_a_complete_or_unfinished_one_is_left(project, queue):
     done, cancelled, waiting = queue.add_many([ECHO, *[ECHO | {"delay": "1h"}] * 2])
     project.wait_for(done, "Complete")
     queue.cancel(cancelled)
 
-    assert queue.retry([done, cancelled, waiting]).ids == [done, cancelled]
+    changes = queue.retry([done, cancelled, waiting])
 
+    assert (changes.ids, changes.skipped) == ([cancelled], [done])
     project.wait_for(cancelled, "Complete")
-    assert (project.starts(id=done), project.starts(id=waiting)) == ([done, done], [])
+    assert (project.starts(id=done), project.starts(id=waiting)) == ([done], [])
 
 
 def test_a_retry_waits_for_a_cleanup_that_is_under_way(project, queue):

@@ -150,11 +150,11 @@ def test_a_database_error_is_djangos_too(site):
     run_script(
         site,
         """
-        import pickle
+        import asyncio, pickle
         import pytest
         from django import db
         from queued import DatabaseError, Queue
-        from queued.django import queue
+        from queued.django import async_queue, queue
 
         with pytest.raises(db.Error) as expected:
             db.connection.cursor().execute("INSERT INTO queue (model) VALUES ('refused')")
@@ -168,5 +168,7 @@ def test_a_database_error_is_djangos_too(site):
             assert str(pickle.loads(pickle.dumps(error))) == str(error)
         with pytest.raises(expected.type):
             Queue(queue.config.url).add("refused", connection=db.connection)
+        with pytest.raises(expected.type):
+            asyncio.run(async_queue.add("refused"))
         """,
     )

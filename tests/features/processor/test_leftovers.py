@@ -16,7 +16,7 @@ linux_only = pytest.mark.skipif(not psutil.LINUX, reason="only Linux can do this
 
 SERVICES = """
     import _thread, asyncio, faulthandler, locale, multiprocessing, os, resource, signal, socket
-    import subprocess, sys, threading, time
+    import logging, random, subprocess, sys, threading, time
     from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
     from multiprocessing.pool import ThreadPool
 
@@ -129,6 +129,7 @@ SERVICES = """
             [(each.fileno(), each.encoding) for each in (sys.stdin, sys.stdout, sys.stderr)],
             resource.getrlimit(resource.RLIMIT_NOFILE), os.getpriority(os.PRIO_PROCESS, 0),
             socket.getdefaulttimeout(), sys.getrecursionlimit(), locale.setlocale(locale.LC_ALL),
+            logging.root.manager.disable, random.getstate() == random.Random(1).getstate(),
         ])
 
     def detach():
@@ -239,6 +240,7 @@ def test_an_asyncio_task_that_was_left_behind_does_not_fail_the_next_task(shared
         "sys.stdout.reconfigure(encoding='ascii')",
         "socket.setdefaulttimeout(0.001); sys.setrecursionlimit(60)",
         "locale.setlocale(locale.LC_ALL, 'C')",
+        "logging.disable(); random.seed(1)",
         "resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40)); os.nice(1)",
     ],
 )
