@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def temporary_queue(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Queue]:
     """Make an empty queue in its own SQLite file. `queued.testing.drain` runs its tasks."""
     from queued import Queue
-    from queued.config.urls import file_url
+    from queued.parsing.urls import file_url
 
     queue = Queue(file_url(tmp_path_factory.mktemp("queued") / "queue.db"))
     yield queue

@@ -4,15 +4,20 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 import click
 
 from queued.cli.app import App
-from queued.cli.files import BadLine, Layout, Source, read_payloads
+from queued.cli.files.csv_rows import Layout, read_csv
+from queued.cli.files.json_items import read_json
+from queued.cli.files.source import BadLine, Source
 from queued.cli.output import say_json_line
 from queued.errors import InvalidInput, QueuedError
 from queued.payloads.values import dump_object
+
+_FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 
 
 def add_file(
@@ -40,7 +45,7 @@ def add_file(
         source = Source(stream, "stdin" if file == "-" else file, encoding)
         source.skip_lines(skip_lines or 0)
         layout = Layout(delimiter, columns, as_is)
-        payloads = read_payloads(source, file_format, layout)
+        payloads = _read_payloads(source, file_format, layout)
         try:
             if not dry_run:
                 return app.queue.add_stream(tasks())
@@ -54,6 +59,22 @@ def add_file(
             # The client checks each task as it takes it, so the last one is at fault.
             raise source.error_at(line, str(error)) from None
     return count
+
+
+def _read_payloads(
+    source: Source, file_format: str | None, layout: Layout
+) -> Iterator[tuple[int, Any]]:
+    """Yield each payload, with the line on which it starts."""
+    named = file_format or _FORMATS.get(PurePath(source.name).suffix.lower())
+    if not named:
+        is_csv = layout.delimiter or layout.columns or not source.starts_with("{", "[")
+        named = "csv" if is_csv else "json"
+    if named == "csv":
+        return read_csv(source, layout)
+    if layout.delimiter or layout.columns:
+        raise InvalidInput("--delimiter and --columns are for CSV; if it is, give --format csv")
+    # In JSON Lines, [] is how PHP writes an empty payload.
+    return read_json(source, arrays=named == "json" or not source.starts_with("[]"))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from queued.errors import QueuedError
 from queued.store.database import Database
 
 if TYPE_CHECKING:
-    from queued.config.rabbitmq import RabbitMQ
+    from queued.config.settings import RabbitMQ
     from queued.rabbitmq import BrokerNotifier
 
 INTERVAL = 0.01

@@ -1,4 +1,7 @@
-"""Finds and reads the configuration file."""
+"""Finds and reads the configuration file, and explains what is wrong with it.
+
+No line of the file is ever quoted: it may hold a password.
+"""
 
 import json
 import os
@@ -8,14 +11,49 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from queued.config.errors import explain, explain_syntax, locate
-from queued.config.settings import Config
-from queued.config.urls import anchor_url, database_file
-from queued.errors import ConfigError
+from queued.config.fields import Section, UnknownKey
+from queued.config.settings import (
+    CategorySettings,
+    Config,
+    ProcessorSettings,
+    ServiceSettings,
+    TaskSettings,
+)
+from queued.errors import ConfigError, suggest
+from queued.parsing.urls import anchor_url, database_file
 
 _DEFAULT_FILES = ("queued.toml", "config.toml")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+
+KeyPath = tuple[str | int, ...]
+
+_NAMED_SECTIONS = ("categories", "limits", "services", "schedules")
+_PLACES: dict[str, type[Section]] = {
+    "at the top, above the first [section]": Config,
+    "in [processor]": ProcessorSettings,
+    "in [defaults], a category or a service": TaskSettings,
+    'in a category, such as [categories."order:*"]': CategorySettings,
+    'in a service, such as [services."shop.label"]': ServiceSettings,
+}
+_EXPECTED = {
+    "model_type": "it should be a table",
+    "dict_type": "it should be a table",
+    "list_type": 'it should be a list, such as ["a", "b"]',
+    "string_type": 'it should be text in "quotes"',
+    "path_type": 'it should be a path in "quotes"',
+    "int_parsing": "it should be a whole number",
+    "int_from_float": "it should be a whole number",
+    "bool_parsing": "it should be true or false",
+    "byte_size": 'it should be a size such as "512MB"',
+    "byte_size_unit": 'it should be a size such as "512MB"',
+}
+_SYNTAX_REMEDY = (
+    'retype that line: each key = value comes once, text is in straight "quotes" as in "10m", a '
+    "backslash in 'single quotes', a switch is true or false, and a section is named as in "
+    '[categories."order:*"]'
+)
 
 
 def load_config(
@@ -102,8 +140,7 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         saved = file.read_bytes()
         # Windows may save UTF-16 or a BOM. TOML starts with ASCII, so JSON's detection works.
-        text = saved.decode(json.detect_encoding(saved))
-        return tomllib.loads(text)
+        return tomllib.loads(saved.decode(json.detect_encoding(saved)))
     except OSError as error:
         raise ConfigError(
             f"cannot read the configuration file {file}: {error.strerror}; check --config"
@@ -114,7 +151,7 @@ def _read(file: Path) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{file} is nested too deeply to be read; flatten it") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {explain_syntax(error, text)}") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}; {_SYNTAX_REMEDY}") from None
 
 
 def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
@@ -128,7 +165,7 @@ def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
             return os.environ.get(name) or default
         if name not in os.environ:
             raise ConfigError(
-                f"{locate(path)} needs the environment variable {name}; "
+                f"{_locate(path)} needs the environment variable {name}; "
                 f"set it, or write ${{{name}:-default}}"
             )
         return os.environ[name]
@@ -138,3 +175,47 @@ def _expand(value: Any, path: tuple[str | int, ...]) -> Any:
     if isinstance(value, list):
         return [_expand(item, (*path, index)) for index, item in enumerate(value)]
     return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
+
+
+def explain(problem: ErrorDetails) -> str:
+    """Say what is wrong with a setting, where it is, and what to write instead."""
+    path = problem["loc"]
+    cause = problem.get("ctx", {}).get("error")
+    is_entry = len(path) == 2 and path[0] in _NAMED_SECTIONS
+    if isinstance(cause, UnknownKey):
+        where = f" in {_section(path)}" if path else ""
+        return f'unknown key "{cause.key}"{where}{_remedy(cause, path, is_entry)}'
+    if problem["type"] == "missing":
+        return f"{_locate(path)} is required"
+    if is_entry and problem["type"] == "model_type":
+        return f'{_locate(path)}: each entry is a section of its own, as in [{path[0]}."NAME"]'
+    message = str(cause) if cause else problem["msg"].replace("Input should", "it should")
+    message = _EXPECTED.get(problem["type"], message)
+    if not path:
+        return message
+    return f"{_section(path) if is_entry else _locate(path)}: {message}"
+
+
+def _locate(path: KeyPath) -> str:
+    *section, key = (part for part in path if isinstance(part, str) and part != "[key]")
+    return f"{key} in {_section(tuple(section))}" if section else key
+
+
+def _remedy(unknown: UnknownKey, path: KeyPath, is_entry: bool) -> str:
+    if is_entry and isinstance(unknown.value, dict) and not suggest(unknown.key, unknown.known):
+        return f'; put a name with a dot in quotes: [{path[0]}."{path[1]}.{unknown.key}"]'
+    for place, section in _PLACES.items():
+        if unknown.key in section.key_names():
+            return f"; it belongs {place}"
+    if unknown.key in ("rate", "rate_limit"):
+        return '; put rate = "5/s" in [limits.NAME], and limit = "NAME" in a category or a service'
+    if unknown.key in ("retries", "max_retries", "attempts", "max_attempts"):
+        return "; write max_executions, which counts the first trial too"
+    near = suggest(unknown.key.lower(), unknown.known)
+    return near or f"; the keys are {', '.join(unknown.known)}"
+
+
+def _section(path: KeyPath) -> str:
+    names = [part for part in path if isinstance(part, str)]
+    quoted = (name if re.fullmatch(r"[\w-]+", name) else f'"{name}"' for name in names)
+    return f"[{'.'.join(quoted)}]"

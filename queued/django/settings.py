@@ -48,7 +48,7 @@ def read_config() -> Config:
     from pydantic import ValidationError
 
     from queued.config import Config
-    from queued.config.errors import explain
+    from queued.config.loading import explain
 
     given = given_settings()
     given.pop("database", None)

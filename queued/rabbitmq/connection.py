@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-from queued.config.rabbitmq import RabbitMQ
+from queued.config.settings import RabbitMQ
 from queued.errors import ConfigError, QueuedError
 
 _CONNECT_TIMEOUT = 5

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from queued.config.rabbitmq import Consume
-from queued.config.settings import Config
+from queued.config.settings import Config, Consume
 from queued.domain.execution import Outcome, OutcomeKind
 from queued.domain.message import ROUTING_KEYS, deduplication_key, payloads_keeping, read_payload
 from queued.domain.new_task import NewTask, new_task

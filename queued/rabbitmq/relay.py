@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from queued.config.rabbitmq import RabbitMQ
+from queued.config.settings import RabbitMQ
 from queued.domain.selection import check_id
 from queued.domain.trace_headers import valid_headers
 from queued.errors import InvalidInput

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from queued.config.rabbitmq import RabbitMQ
+from queued.config.settings import RabbitMQ
 from queued.errors import ConfigError
 from queued.rabbitmq.connection import Broker, Connection
 from queued.rabbitmq.thread import ReconnectingThread

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import QueuePool
 
 from queued.errors import ConfigError, Conflict, DatabaseError, SerializationFailure
-from queued.parsing.file_paths import escape_path
+from queued.parsing.urls import escape_path
 from queued.payloads.values import is_schema_name
 from queued.store.backends import registry
 from queued.store.backends.base import TransactionOptions

@@ -13,8 +13,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from queued.config.settings import Config
-from queued.config.urls import database_identity
 from queued.errors import ConfigError
+from queued.parsing.urls import database_identity
 from queued.private_files import FILE_MODE, create_lock_file
 
 _KEPT_TOKENS = 25

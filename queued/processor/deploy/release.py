@@ -15,7 +15,7 @@ from typing import Self
 
 from queued.config.loading import current_folder, load_config
 from queued.config.settings import Config
-from queued.config.urls import resolve_url
+from queued.parsing.urls import resolve_url
 
 _USUAL_LINK = "current"
 # The environment variables that may list paths inside a release.

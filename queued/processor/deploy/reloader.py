@@ -9,9 +9,9 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from queued.config.settings import Config
-from queued.config.urls import database_file
 from queued.domain.rules import Rules
 from queued.errors import ConfigError, DatabaseError
+from queued.parsing.urls import database_file
 from queued.processor.deploy.lock import ProcessorLock
 from queued.processor.deploy.release import Release, worker_checksum
 from queued.processor.deploy.systemd import Systemd

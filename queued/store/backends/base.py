@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update
+from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update, make_url
 
 from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask
@@ -80,6 +80,11 @@ class Backend(ABC):
         self.schema = schema
 
     # Connections
+
+    @staticmethod
+    def read_url(text: str) -> URL:
+        """Read the text of a URL as this database's users write it."""
+        return make_url(text)
 
     @abstractmethod
     def connect(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from queued.errors import ConfigError
-from queued.parsing.file_paths import escape_path
+from queued.parsing.urls import escape_path
 
 _FILE_VENDOR = "sqlite"
 # The OPTIONS that are Django's own, or that say nothing about how to reach the server.

@@ -22,8 +22,6 @@ class Entry(NamedTuple):
     packages: tuple[str, ...]
     # Set if the backend can connect through an application's Engine that uses this driver.
     engine_driver: str | None = None
-    # The function that reads the text of a URL.
-    url_reader: str = "sqlalchemy:make_url"
     # The drivers that a URL may choose instead: SQLAlchemy's name, by the name after the "+".
     other_drivers: Mapping[str, str] = {}
 
@@ -35,14 +33,8 @@ BACKENDS = {
         "postgresql+psycopg",
         ("psycopg", "psycopg2"),
         engine_driver="psycopg",
-        url_reader="queued.store.backends.postgres.urls:read_url",
     ),
-    "sqlite": Entry(
-        "queued.store.backends.sqlite.backend:SQLite",
-        "sqlite",
-        ("sqlite3",),
-        url_reader="queued.store.backends.sqlite.urls:read_url",
-    ),
+    "sqlite": Entry("queued.store.backends.sqlite.backend:SQLite", "sqlite", ("sqlite3",)),
     "mysql": Entry(
         "queued.store.backends.mysql.backend:MySQL",
         "mysql+pymysql",
@@ -64,11 +56,10 @@ def parse_url(given: str | URL, setting: str = "database_url") -> URL:
         drivername = given.drivername if isinstance(given, URL) else given.partition("://")[0]
         scheme, _, driver = drivername.partition("+")
         entry = BACKENDS[dialect_named(scheme)]
-        url = given if isinstance(given, URL) else resolve_name(entry.url_reader)(given)
+        url = given if isinstance(given, URL) else resolve_name(entry.backend).read_url(given)
         url = url.set(drivername=entry.other_drivers.get(driver, entry.drivername))
-        url = url.difference_update_query(
-            ["serverVersion"]
-        )  # Symfony's URLs have it, for Doctrine.
+        # Symfony's URLs have it, for Doctrine.
+        url = url.difference_update_query(["serverVersion"])
     except (ArgumentError, KeyError, ValueError):
         url = None
     # The URL is not repeated: a password in it may not be recognised as one.

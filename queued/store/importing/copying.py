@@ -13,12 +13,10 @@ from queued.domain.rules import Rules
 from queued.domain.task import Status
 from queued.errors import InvalidInput, SchemaError
 from queued.formatting import counted
-from queued.payloads.values import MAX_JSON_BYTES
 from queued.store import schema
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, unindexed
-from queued.store.importing.selection import UNFINISHED, OldRow, Selection
-from queued.store.importing.source import PAGE_ROWS, SourceTable
+from queued.store.importing.source import PAGE_ROWS, UNFINISHED, OldRow, Selection, SourceTable
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import VERSION_TABLE, imports, q
@@ -137,23 +135,19 @@ class _Scan:
             early |= _ids_out_of_order(page)
             self.task_ids = self._copies_of(rows)
             self.report.copied_before += len(rows.keys() & self.task_ids.keys())
-            group: list[tuple[OldRow, NewTask]] = []
-            size = 0
             new_ids = [id_ for id_ in rows if id_ not in self.task_ids]
-            for values in self._source.rows(self._session, new_ids):
-                row = rows[values["id"]]
-                try:
-                    task = self._source.reader.read(values)
-                except InvalidInput as error:
-                    self._refuse(row.id, str(error))
-                    continue
-                self._count(row, task)
-                group.append((row, task))
-                size += len(task.get("payload", "")) + len(task.get("meta_data", ""))
-                if size >= MAX_JSON_BYTES:
-                    yield [] if self._problems else group
-                    group, size = [], 0
-            yield [] if self._problems else group
+            for stored in self._source.groups(self._session, new_ids):
+                group = []
+                for values in stored:
+                    row = rows[values["id"]]
+                    try:
+                        group.append((row, self._source.reader.read(values)))
+                    except InvalidInput as error:
+                        self._refuse(row.id, str(error))
+                    else:
+                        self._count(*group[-1])
+                if not self._problems:
+                    yield group
         self.report.left_failed = selection.failed
         self.report.left_below_failed = selection.below_failed
         self._raise_problems()

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from queued.cli import main
-from queued.config import rabbitmq, settings
+from queued.config import settings
 from queued.config.fields import Section
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -26,8 +26,8 @@ SECTIONS = {
     '`[services."MODEL"]`': settings.ServiceSettings,
     "`[hooks]`": settings.Hooks,
     "`[schedules.NAME]`": settings.ScheduleSettings,
-    "`[rabbitmq]`": rabbitmq.RabbitMQ,
-    "`[[rabbitmq.consume]]`": rabbitmq.Consume,
+    "`[rabbitmq]`": settings.RabbitMQ,
+    "`[[rabbitmq.consume]]`": settings.Consume,
 }
 
 

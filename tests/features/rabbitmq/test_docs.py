@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from queued.config.rabbitmq import Consume, RabbitMQ
+from queued.config.settings import Consume, RabbitMQ
 from tests.support import manual
 from tests.support.project import REPOSITORY, Project
 from tests.support.waiting import wait_until

@@ -13,7 +13,7 @@ NAME = re.compile(r"postgres|psycopg|sqlite|mysql|mariadb", re.IGNORECASE)
 DIALECT_SQL = re.compile(r"\bPRAGMA\b|\bpg_\w+|\bSET LOCAL\b|\bON CONFLICT\b|\bBEGIN IMMEDIATE\b")
 DIALECT_METHODS = {"returning", "lateral", "on_conflict_do_nothing", "on_conflict_do_update"}
 # The configuration must tell a file from a server without importing the store.
-EXPECTED = {"config/urls.py": ["sqlite"]}
+EXPECTED = {"parsing/urls.py": ["sqlite"]}
 
 
 def dialect_mentions(source):

@@ -62,6 +62,7 @@ class Postgres(ReturningBackend):
 
     capabilities = Capabilities(row_locks=True, is_file=False, aborts_on_error=True)
     driver_error = psycopg.Error
+    read_url = staticmethod(urls.read_url)
     quoted = re.compile(
         r"""\b[eE]'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|/\*.*?\*/|--[^\n]*"""
         r"|(?<!\w)(\$\w*\$).*?\1",

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from sqlalchemy import URL, Insert, Table
+from sqlalchemy import URL, Insert, Table, make_url
 from sqlalchemy.dialects import sqlite
 
 from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask
 from queued.errors import ConfigError, Conflict, DatabaseError, Refused
+from queued.parsing.urls import split_options
 from queued.private_files import create_file, create_folder
 from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
@@ -67,6 +68,15 @@ class SQLite(ReturningBackend):
         self.path = Path(os.path.realpath(url.database or ""))
         self._lease_files = LeaseFiles(self.path)
         super().__init__(url.set(database=str(self.path), query={}), schema)
+
+    @staticmethod
+    def read_url(text: str) -> URL:
+        # Versions of SQLAlchemy differ in which characters they allow in a path.
+        scheme, slashes, rest = text.partition(":///")
+        if not slashes:
+            return make_url(text)
+        path, options = split_options(rest)
+        return make_url(f"{scheme}:///?{options}").set(database=unquote(path))
 
     def connect(self) -> sqlite3.Connection:
         try:

@@ -1,15 +1,29 @@
-"""Reads a database's URL without SQLAlchemy, which is too slow to import for every command.
+"""Reads and writes a database's URL without SQLAlchemy, which is too slow for every command.
 
 It only tells a file from a server. The store checks the URL when it opens the database.
 """
 
 import os
-from pathlib import Path
+import re
+from pathlib import Path, PurePath
 from urllib.parse import parse_qs, unquote
 
-from queued.parsing.file_paths import escape_path, split_options
+# What a URL would not take as part of a path.
+_SPECIAL = re.compile(r"\?|%(?=[0-9A-Fa-f]{2})")
+_OPTIONS = re.compile(r"\?(\w+=[^/?]*)?$")
 
 _FILE_SCHEME = "sqlite"
+
+
+def escape_path(path: PurePath | str) -> str:
+    """Percent-encode only what must be, since a processor's lock is named after the URL."""
+    return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", str(path))
+
+
+def split_options(rest: str) -> tuple[str, str]:
+    """Split a file's path from the options after it. Any other "?" is a part of the path."""
+    found = _OPTIONS.search(rest)
+    return (rest[: found.start()], found[1] or "") if found else (rest, "")
 
 
 def file_url(path: Path) -> str:
