@@ -25,7 +25,7 @@ def await_if_needed(result: Any) -> Any:
     """Return the result itself, or its value if it is an awaitable."""
     if result is None or not isinstance(result, Awaitable):
         return result
-    return run_until(event_loop().create_task(_awaited(result)))
+    return _run_until(event_loop().create_task(_awaited(result)))
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
@@ -49,7 +49,7 @@ def _close(loop: "AbstractEventLoop", pid: int) -> None:
         loop.close()
 
 
-def run_until(done: "Future[Any]") -> Any:
+def _run_until(done: "Future[Any]") -> Any:
     """Run the future's loop until the future is done, and return its result."""
     import asyncio
 

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 from inspect import GEN_CREATED, getgeneratorstate
 from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -103,8 +104,13 @@ class Runner:
 
     def _call_with_hook(self, step: str, task: Task) -> Any:
         if self._around_task is None:
-            return await_if_needed(self._call_service(step, task))
-        return around(self._around_task(task), lambda: self._call_for_hook(step, task))
+            return self._wait_for(task, self._call_service(step, task))
+        call = partial(self._call_for_hook, step, task)
+        return around(self._around_task(task), call, partial(self._wait_for, task))
+
+    def _wait_for(self, task: Task, result: Any) -> Any:
+        """Return the result itself, or await it on this thread's event loop."""
+        return await_if_needed(result)
 
     def _call_for_hook(self, step: str, task: Task) -> Any:
         """Call the service and note its return, since the hook may still raise after that."""

@@ -12,6 +12,7 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 # Linux does not enforce this limit, so it is free to carry a number. Every descendant inherits it,
 # even one that has left its session, lost its parent and cleared its environment.
@@ -32,44 +33,67 @@ def _mark_of(leader: int) -> int:
     return os.stat("/proc/self/ns/pid").st_ino << _PID_BITS | leader
 
 
-def _kill_marked(leader: int) -> None:
-    """Kill the processes that have a worker's mark, and any that they start meanwhile."""
+def _marked(leader: int) -> set[int]:
+    """Return the processes that have a worker's mark."""
+    found = set()
     if sys.platform == "linux":
         mark = _mark_of(leader)
-        killed: set[int] = set()
-        count = -1
-        while count < len(killed):
-            count = len(killed)
-            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-                with contextlib.suppress(OSError):
-                    if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
-                        os.kill(pid, signal.SIGKILL)
-                        killed.add(pid)
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(OSError):
+                if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
+                    found.add(pid)
+    return found
+
+
+def with_descendants(pids: set[int]) -> set[int]:
+    import psutil
+
+    descendants: set[int] = set()
+    for pid in pids:
+        if pid not in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendants.update(each.pid for each in psutil.Process(pid).children(True))
+    return pids | descendants
+
+
+def kill_all(find: Callable[[], set[int]]) -> None:
+    """Kill the processes that `find` returns, and any that they start meanwhile."""
+    suspended: set[int] = set()
+    try:
+        # A suspended process starts no other, so the search comes to an end.
+        while found := find() - suspended:
+            if not sum(_send(pid, signal.SIGSTOP) for pid in found):
+                break
+            suspended |= found
+    finally:
+        for pid in suspended:
+            _send(pid, signal.SIGKILL)
+
+
+def _send(pid: int, number: int) -> bool:
+    """Signal a process or, by a negative id, a group. False if it has gone or is another user's."""
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True
 
 
 def kill_worker(leader: int) -> None:
     """Kill a worker with all that it started, even what has left its process group."""
-    with contextlib.suppress(OSError):
-        os.killpg(leader, signal.SIGSTOP)
+    _send(-leader, signal.SIGSTOP)
     try:
-        import psutil
-
-        with contextlib.suppress(psutil.Error):
-            for descendant in psutil.Process(leader).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    descendant.kill()
+        kill_all(lambda: with_descendants({leader}))
     finally:
+        _send(-leader, signal.SIGKILL)
         with contextlib.suppress(OSError):
-            os.killpg(leader, signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            _kill_marked(leader)
+            kill_all(lambda: _marked(leader))
 
 
 def kill_workers(leaders: set[int]) -> None:
     # Stop them all first, because finding each one's descendants takes a moment.
     for leader in leaders:
-        with contextlib.suppress(OSError):
-            os.killpg(leader, signal.SIGSTOP)
+        _send(-leader, signal.SIGSTOP)
     while leaders:
         kill_worker(leaders.pop())
 

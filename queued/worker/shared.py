@@ -6,18 +6,21 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pkgutil import resolve_name
 from queue import SimpleQueue
+from subprocess import Popen
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from queued.domain.execution import Outcome, new_tuple
 from queued.domain.requests import Request
 from queued.services.baseline import Baseline
-from queued.services.commands.stopper import CommandStopper, command_stopper
+from queued.services.commands.program import command_starter
 from queued.services.context import ExecutionContext
 from queued.services.loop import callback_context, event_loop
 from queued.services.registry import Registry
@@ -25,6 +28,7 @@ from queued.services.runner import failure
 from queued.services.shared_runner import SharedRunner
 from queued.services.task import Task, running
 from queued.worker.channel import ProcessorChannel
+from queued.worker.guard import kill_all, with_descendants
 from queued.worker.protocol import (
     BatchBegan,
     CannotStop,
@@ -115,7 +119,8 @@ class SharedExecutor:
         self._baseline.new_context().run(self._run_on_thread, task_id, task)
 
     def _run_on_thread(self, task_id: int, task: Task) -> None:
-        command_stopper.set(self._on_threads[task_id])
+        if stopper := self._on_threads[task_id]:
+            command_starter.set(stopper.start)
         outcome = self._run(task)[0]
         del self._on_threads[task_id]
         self._report(task_id, outcome)
@@ -231,3 +236,50 @@ class LoopMonitor:
             at=stack[:_FRAMES_SHOWN],
             remedy="await asyncio.to_thread(...) for blocking calls, or make the service sync",
         )
+
+
+class CommandStopper:
+    """Lets any thread kill one task's command with all that it started, and spare the worker.
+
+    The command stays in its worker's process group, because killing that group is what ends it if
+    the worker or the processor dies. What it started is therefore found by descent, and by a
+    variable in the environment, which a program keeps when its parent has exited.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_stopped = False
+        self._command: psutil.Process | None = None
+        self._marker = ("", "")
+
+    def start(
+        self, launch: Callable[[], Popen[bytes]], marker: tuple[str, str]
+    ) -> Popen[bytes] | None:
+        """Launch the command, unless `stop` came first. Set `command_starter` to this method.
+
+        `marker` is the name and value of a variable that only this command is given.
+        """
+        with self._lock:
+            if self._is_stopped:
+                return None
+            process = launch()
+            self._command = psutil.Process(process.pid)
+            self._marker = marker
+            return process
+
+    def stop(self) -> None:
+        """Kill the command, or keep it from starting. This reads the host's list of processes."""
+        with self._lock:
+            self._is_stopped = True
+            kill_all(self._find_processes)
+
+    def _find_processes(self) -> set[int]:
+        if self._command is None:
+            return set()
+        name, value = self._marker
+        found = {self._command.pid} if self._command.is_running() else set()
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                if psutil.Process(pid).environ().get(name) == value:
+                    found.add(pid)
+        return with_descendants(found)

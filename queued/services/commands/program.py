@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,14 @@ from queued.payloads.exact_numbers import dumps
 from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
 from queued.services.commands.output import CommandFailed, CommandOutput
-from queued.services.commands.stopper import command_stopper
 from queued.services.commands.streams import CommandStreams
 from queued.services.service import ListsItsSteps
 from queued.services.task import Task, context_of
+
+# A shared worker starts each command through this, so that it can kill that command alone.
+command_starter: ContextVar[Callable[..., subprocess.Popen[bytes] | None] | None] = ContextVar(
+    "queued.command_starter", default=None
+)
 
 
 class MissingSteps(Fail):
@@ -132,10 +137,10 @@ class Command(ListsItsSteps):
                 bufsize=0,
             )
 
-        stopper = command_stopper.get()
+        start = command_starter.get()
         marker = "QUEUED_OUTPUT", str(output_file)
         try:
-            process = stopper.start(launch, marker) if stopper else launch()
+            process = start(launch, marker) if start else launch()
         except OSError as error:
             raise CommandFailed(
                 f"cannot start the {self}: {error.strerror}; it must be an executable file on the "

@@ -1,16 +1,20 @@
 """The around_task hook, sync or async, around a step that is sync or async."""
 
 import asyncio
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 
 import pytest
 
 from queued import ConfigError
-from queued.services.around import around
+from queued.services import around as hooks
 from queued.services.loop import await_if_needed
 
 span = ContextVar("span", default=None)
+
+
+def around(manager, call):
+    return hooks.around(manager, call, await_if_needed)
 
 
 @contextmanager
@@ -52,6 +56,22 @@ class TestEveryPairing:
         assert around(hook([]), step(span.get)) == "open"
         assert span.get() is None
 
+    def test_the_hook_sees_the_steps_variables(self, hook, step):
+        class Seen(list):
+            def append(self, error):
+                super().append(span.get())
+
+        def fail():
+            span.set("changed")
+            raise ValueError
+
+        seen = Seen()
+        with pytest.raises(ValueError):
+            around(hook(seen), step(fail))
+
+        # An asyncio task cannot change the variables of the thread that waits for it.
+        assert seen == ["open" if (hook, step) == (sync_hook, async_step) else "changed"]
+
     @pytest.mark.parametrize("error", [ValueError(), SystemExit(0), asyncio.CancelledError()])
     def test_the_hook_sees_a_failure_but_cannot_hide_it(self, hook, step, error):
         def fail():
@@ -73,6 +93,29 @@ def test_a_step_does_not_run_if_its_async_hook_fails_to_enter():
     started = []
     with pytest.raises(ConnectionError):
         around(broken(), lambda: started.append(1))
+
+    assert started == []
+
+
+def test_a_step_does_not_run_or_succeed_if_its_task_is_cancelled_while_the_hook_enters():
+    waiters, started = [], []
+
+    @asynccontextmanager
+    async def stubborn():
+        waiters[-1].cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        yield
+
+    async def noting_waiter(result):
+        waiters.append(asyncio.current_task())
+        return await hooks.resolved(result)
+
+    def wait_for(result):
+        return await_if_needed(noting_waiter(result))
+
+    with pytest.raises(asyncio.CancelledError):
+        hooks.around(stubborn(), lambda: started.append(1), wait_for)
 
     assert started == []
 

@@ -16,8 +16,8 @@ from queued.errors import ConfigError
 from queued.payloads.values import MAX_ERROR_LENGTH, MAX_JSON_BYTES
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
 from queued.services.commands.output import CommandFailed, CommandOutput
-from queued.services.commands.program import Command
-from queued.services.commands.stopper import CommandStopper, command_stopper
+from queued.services.commands.program import Command, command_starter
+from queued.worker.shared import CommandStopper
 from tests.support.manual import blocks
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_until
@@ -103,7 +103,7 @@ def test_a_program_left_running_does_not_hold_the_task_up(shell):
 
 
 def stoppable(shell, stopper, script):
-    command_stopper.set(stopper)
+    command_starter.set(stopper.start)
     return shell(script)
 
 
