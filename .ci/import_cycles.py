@@ -15,9 +15,6 @@ ONLY_FOR_TYPES = [
     ("queued.errors", "queued.domain.task"),
     ("queued.store.backends.mysql.notifier", "queued.store.backends.mysql.backend"),
     ("queued.store.backends.mysql.session", "queued.store.backends.mysql.backend"),
-    ("queued.store.backends.portable", "queued.store.backends.base"),
-    ("queued.store.backends.postgres.notifier", "queued.store.backends.postgres.backend"),
-    ("queued.store.backends.sqlite.notifier", "queued.store.backends.sqlite.backend"),
     ("queued.store.session", "queued.store.backends.base"),
 ]
 

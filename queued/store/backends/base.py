@@ -1,13 +1,16 @@
 """Defines the operations that the store asks of a database.
 
-An operation with a body is portable: it needs neither RETURNING nor LATERAL. A backend overrides it
-only to be quicker. `tests/features/store/test_backend_contract.py` states what each one must do.
+An operation with a body suits most databases. A backend overrides it to be quicker, or if it lacks
+RETURNING. `tests/features/store/test_backend_contract.py` states what each one must do.
 """
 
+import os
 import re
+import select
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import URL, ColumnElement, Engine, Insert, Select, Table, Update, make_url
@@ -19,6 +22,7 @@ from queued.store.backends import portable
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert
 from queued.store.backends.skip_scan import skip_scan
+from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import READY_ROWS, insert_task
 
@@ -106,12 +110,26 @@ class Backend(ABC):
         """Make the quickest session there is, on a connection that nothing else will use."""
         return self.session(compiler, connection)
 
+    def socket_of(self, connection: Any) -> int | None:
+        """Return the number of a connection's socket, if it has one. Raise if it is closed."""
+        return None
+
     def is_stale(self, connection: Any) -> bool:
         """Tell whether an idle connection has been closed from the other end."""
-        return False
+        poll = select.poll()
+        try:
+            if (number := self.socket_of(connection)) is not None:
+                poll.register(number, select.POLLIN)
+        except (OSError, self.driver_error):
+            return True
+        return bool(poll.poll(0))
 
-    def abort(self, connection: Any) -> None:  # noqa: B027
+    def abort(self, connection: Any) -> None:
         """Make a statement that waits for a silent server fail. Another thread calls this."""
+        with suppress(OSError, self.driver_error):
+            if (number := self.socket_of(connection)) is not None:
+                with socket.socket(fileno=os.dup(number)) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RDWR)
 
     def file_identity(self) -> object:
         """Return a value that changes if the database's file is deleted or replaced."""
@@ -311,12 +329,11 @@ class Backend(ABC):
         """Find duplicates among the tasks of plain INSERTs, where no trigger has discarded them."""
         return _NOTHING_TO_CHECK
 
+    @abstractmethod
     def insert_tasks(
         self, session: Session, columns: tuple[str, ...], tasks: Sequence[NewTask]
     ) -> list[int]:
         """Insert tasks in order. Returns their ids, which are right if none has a unique_key."""
-        ids = (self.insert_row(session, insert_task(columns), None, **task) for task in tasks)
-        return list(filter(None, ids))
 
     @staticmethod
     @abstractmethod
@@ -325,11 +342,12 @@ class Backend(ABC):
 
     def upsert(self, session: Session, upsert: Upsert, /, **parameters: Any) -> bool:
         """Insert the row, or else run its UPDATE. Returns whether either one wrote."""
-        insert = portable.insert_row_if_absent(type(self), upsert)
+        insert = portable.insert_row_if_absent(self.insert_if_absent, upsert)
         # The row usually exists. The second UPDATE is for one that a rival has just inserted.
         attempts = (upsert.otherwise, insert, upsert.otherwise)
         return any(session.run(each, **parameters) for each in attempts if each is not None)
 
+    @abstractmethod
     def upsert_rows(
         self, session: Session, columns: Columns, rows: Sequence[Row], *, overwrite: bool
     ) -> None:
@@ -337,9 +355,6 @@ class Backend(ABC):
 
         A row that exists gets the new values if `overwrite` is set, and is otherwise only locked.
         """
-        upsert = portable.upsert_of(columns, overwrite)
-        for row in rows:
-            self.upsert(session, upsert, **{f"value{n}": value for n, value in enumerate(row)})
 
     def update_each(
         self,
@@ -373,26 +388,23 @@ class Backend(ABC):
 
         Where that takes more than one statement, it does nothing. Define both once, in a module.
         """
-        return None
+        task_id: int | None = session.value(portable.update_chosen(statement, chosen), **parameters)
+        return task_id
 
     def update_returning(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
     ) -> list[Row]:
         """Run an UPDATE, and return `columns` of its rows. It must not change those columns."""
-        rows = session.rows(portable.lock_rows_of(statement, columns), **parameters)
-        session.run(statement, **parameters)
-        return rows
+        return session.rows(portable.returning(statement, columns), **parameters)
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int
     ) -> list[str]:
         """Insert these lanes in the order given, as bookkeeping. Returns those that were free."""
-        insert = portable.insert_row_if_absent(type(self), portable.TAKE_LANE, bookkeeping=True)
-        return [
-            name
-            for name in categories
-            if session.run(insert, run_category=name, seat=seat, holder=holder)
-        ]
+        statement = portable.take_lanes(self.insert_if_absent)
+        return session.values(
+            statement, categories=json_list(categories), seat=seat, processor=holder
+        )
 
     # The schema, and `queue doctor`
 

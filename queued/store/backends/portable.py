@@ -1,20 +1,31 @@
-"""Builds the statements of the portable operations in `base.Backend`."""
+"""Builds the statements of the operations that have a body in `base.Backend`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sqlalchemy import ColumnElement, Insert, Select, Table, Update, bindparam, func, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Insert,
+    Integer,
+    Select,
+    Table,
+    Update,
+    bindparam,
+    func,
+    select,
+    true,
+    update,
+)
 
-from queued.store.expressions import sql_literal
-from queued.store.statements import READY_ROWS
+from queued.store.expressions import elements, sql_literal
+from queued.store.statements import PROCESSOR, READY_ROWS
 from queued.store.tables import keys, lanes, q, settings
 
-if TYPE_CHECKING:
-    from queued.store.backends.base import Backend
-
 Columns = tuple[ColumnElement[Any], ...]
+# A backend's `insert_if_absent`.
+InsertIfAbsent = Callable[[Table], Insert]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +41,6 @@ KEY_HOLDER = select(func.max(keys.c.task_id)).where(
     keys.c.unique_key == bindparam("key"), keys.c.model.in_([bindparam("model"), sql_literal("")])
 )
 LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
-TAKE_LANE = Upsert(lanes, {name: bindparam(name) for name in ("run_category", "seat", "holder")})
 LOCK_NAME = Upsert(
     settings,
     {"name": bindparam("lock"), "value": ""},
@@ -39,18 +49,9 @@ LOCK_NAME = Upsert(
 
 
 @cache
-def insert_row_if_absent(kind: "type[Backend]", upsert: Upsert, **options: Any) -> Insert:
+def insert_row_if_absent(start: InsertIfAbsent, upsert: Upsert) -> Insert:
     """Build an upsert's INSERT, in the spelling of one kind of backend."""
-    return kind.insert_if_absent(upsert.table).values(upsert.values).execution_options(**options)
-
-
-@cache
-def upsert_of(columns: Columns, overwrite: bool) -> Upsert:
-    """Build the upsert of one row, whose parameters are `value0`, `value1` and so on."""
-    values: dict[str, Any] = {c.name: bindparam(f"value{n}") for n, c in enumerate(columns)}
-    key = columns[0]
-    existing = update(key.table).where(key == values[key.name])
-    return Upsert(key.table, values, existing.values(values if overwrite else {key.name: key}))
+    return start(upsert.table).values(upsert.values)
 
 
 @cache
@@ -72,8 +73,22 @@ def update_selected(statement: Update, chosen: Select[Any]) -> Update:
 
 
 @cache
-def lock_rows_of(statement: Update, columns: Columns) -> Select[Any]:
-    """Build the query that locks and reads the rows that an UPDATE would change."""
-    assert statement.whereclause is not None
-    query = select(*columns).select_from(statement.table).where(statement.whereclause)
-    return query.with_for_update(key_share=True)
+def returning(statement: Update, columns: Columns) -> Update:
+    return statement.returning(*columns)
+
+
+@cache
+def update_chosen(statement: Update, chosen: Select[Any]) -> Update:
+    return statement.where(q.id == chosen.correlate(None).scalar_subquery()).returning(q.id)
+
+
+@cache
+def take_lanes(start: InsertIfAbsent) -> Insert:
+    # Without a WHERE, SQLite would read ON CONFLICT as the start of a join's condition.
+    wanted = select(elements("categories").c.value, bindparam("seat", type_=Integer), PROCESSOR)
+    return (
+        start(lanes)
+        .from_select(["run_category", "seat", "holder"], wanted.where(true()))
+        .returning(lanes.c.run_category)
+        .execution_options(bookkeeping=True)
+    )

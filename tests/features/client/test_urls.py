@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from queued import AsyncQueue, Queue
 from queued.errors import ConfigError, DatabaseError
-from queued.store.backends.postgres.urls import connection_options
+from queued.store.backends.postgres.connecting import connection_options
 from queued.store.backends.registry import parse_url
 from tests.support.ports import free_port
 from tests.support.postgres import unprivileged

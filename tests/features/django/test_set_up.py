@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from queued.store.backends import django_databases, registry
-from queued.store.backends.postgres.urls import connection_options
+from queued.store.backends.postgres.connecting import connection_options
 from tests.support.released import released
 
 CHECK = """if True:

@@ -7,7 +7,7 @@ import sys
 import pytest
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from queued import ConfigError, DatabaseError
+from queued import ConfigError, DatabaseError, Queue
 from queued.store.database import Database
 from tests.conftest import start_or_skip
 from tests.support.certificates import make_certificates
@@ -174,6 +174,27 @@ def test_an_option_file_is_heeded(server, scheme, tmp_path):
     assert_refused(with_file(url, "ssl-ca = other.pem"))
     assert_refused(with_file(url, "ssl-mode = VERIFY_IDENTITY"))
     assert_refused(with_file(url, "ssl-verify-server-cert"))
+
+
+@pytest.mark.parametrize(
+    "text", ["[Client]\n{}", "\ufeff[client]\n{}", "[client]\n!include\tmore.cnf"]
+)
+def test_no_spelling_of_an_option_file_hides_its_options(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.cnf").write_text(text.format("database = shop"), "utf-8")
+    (tmp_path / "more.cnf").write_text("[client]\ndatabase = shop")
+
+    with Queue("mysql:///?read_default_file=my.cnf") as queue:
+        assert "/shop" in repr(queue)
+
+
+def test_an_option_file_that_the_driver_cannot_read_is_not_quoted(mariadb, tmp_path):
+    (tmp_path / "my.cnf").write_text("password = hunter2\n")
+
+    with pytest.raises(ConfigError, match="read_default_file") as error:
+        is_encrypted(url_of(mariadb, "mysql", f"read_default_file={tmp_path / 'my.cnf'}"))
+
+    assert "hunter2" not in str(error.value)
 
 
 @pytest.mark.parametrize("driver", ["aiomysql", "asyncmy"])

@@ -31,12 +31,8 @@ PORTABLE = [
     "lock_name",
     "read_ready",
     "insert_row",
-    "insert_tasks",
-    "upsert_rows",
     "update_each",
     "post_update",
-    "update_returning",
-    "take_lanes",
 ]
 NAME, VALUE = bindparam("key", type_=Text), bindparam("new", type_=Text)
 CREATE = Upsert(settings, {"name": NAME, "value": VALUE})

@@ -1,7 +1,6 @@
 """Implements the store's operations on MySQL and MariaDB."""
 
 import contextlib
-import select as polling
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -90,16 +89,8 @@ class MySQL(Backend):
     def session(self, compiler: Compiler, connection: OwnConnection) -> MySQLSession:
         return MySQLSession(self, connection.execute, connection=connection)
 
-    def is_stale(self, connection: OwnConnection) -> bool:
-        if (number := drivers.file_number(connection.raw)) is None:
-            return True
-        poll = polling.poll()
-        poll.register(number, polling.POLLIN)
-        return bool(poll.poll(0))
-
-    def abort(self, connection: OwnConnection) -> None:
-        with contextlib.suppress(self.driver_error):
-            drivers.shut_down(connection.raw)
+    def socket_of(self, connection: OwnConnection) -> int:
+        return drivers.socket_of(connection.raw)
 
     def notifier(self, *, notify: bool) -> Notifier:
         return MySQLNotifier(self) if notify else Notifier()
@@ -315,6 +306,18 @@ class MySQL(Backend):
     ) -> int:
         ids = json_list(session.values(chosen, **parameters))
         return session.run(sql.update_listed(statement, None), **parameters | {"ids": ids})
+
+    def update_one_task(
+        self, session: Session, statement: Update, chosen: Select[Any], /, **parameters: Any
+    ) -> None:
+        """Do nothing, since a write cannot read its own table."""
+
+    def update_returning(
+        self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
+    ) -> list[Row]:
+        rows = session.rows(sql.lock_rows_of(statement, columns), **parameters)
+        session.run(statement, **parameters)
+        return rows
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int

@@ -255,7 +255,7 @@ class OwnConnection:
                 self._cursor.execute(self._at_end.pop())
         except self._driver_error:
             # The transaction did end as it should, so only the connection's next use may fail.
-            drivers.shut_down(self.raw)
+            self.close()
 
     def _settings_for(
         self, options: TransactionOptions

@@ -1,5 +1,6 @@
 """Opens connections with PyMySQL or mysqlclient, and hides how the two differ."""
 
+import configparser
 import contextlib
 import os
 import re
@@ -111,6 +112,11 @@ def _connect(url: URL, given: dict[str, Any]) -> Any:
         security.check_offered(connection)
     except (TypeError, NotImplementedError) as error:
         raise ConfigError(f"the driver does not take an option in database_url: {error}") from None
+    except configparser.Error:  # Its message quotes a line, which may hold the password.
+        raise ConfigError(
+            "the driver cannot read read_default_file; start it with [client], without a byte "
+            "order mark, and give each group and option once"
+        ) from None
     except (OSError, RuntimeError) as error:  # A certificate, or a way to log in that is missing.
         raise driver.OperationalError(0, str(error)) from None
     return connection
@@ -151,34 +157,21 @@ def plain_cursor(connection: Any) -> Any:
     return connection.cursor(import_module("pymysql" if is_pymysql else "MySQLdb").cursors.Cursor)
 
 
-def file_number(connection: Any) -> int | None:
-    """Return the number of a connection's socket, or None if the driver has closed it."""
-    if not connection.open:
-        return None
-    number: int = getattr(connection, "_sock", connection).fileno()
-    return number if number >= 0 else None
+def socket_of(connection: Any) -> int:
+    """Return the number of a connection's socket, or raise OSError if the driver has closed it."""
+    number: int = getattr(connection, "_sock", connection).fileno() if connection.open else -1
+    if number < 0:
+        raise ConnectionError
+    return number
 
 
 def notice_dead_peers(connection: Any) -> None:
-    with contextlib.suppress(OSError), _socket_of(connection) as duplicate:  # It may not be TCP.
-        duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    # It may not be TCP.
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(socket_of(connection))) as copy:
+        copy.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _TCP_OPTIONS.items():
             if hasattr(socket, name):
-                duplicate.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-def shut_down(connection: Any) -> None:
-    """Make whatever waits on a connection's socket fail."""
-    with contextlib.suppress(OSError), _socket_of(connection) as duplicate:
-        duplicate.shutdown(socket.SHUT_RDWR)
-
-
-@contextlib.contextmanager
-def _socket_of(connection: Any) -> Iterator[socket.socket]:
-    if (number := file_number(connection)) is None:
-        raise ConnectionError
-    with socket.socket(fileno=os.dup(number)) as duplicate:
-        yield duplicate
+                copy.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _from_option_file(options: Mapping[str, Any]) -> dict[str, str]:
@@ -191,7 +184,7 @@ def _from_option_file(options: Mapping[str, Any]) -> dict[str, str]:
     if not (file := options.get("read_default_file") or (group and "/etc/my.cnf")):
         return {}
     try:
-        return dict(_options_in(Path(file).expanduser(), {"client", group}))
+        return dict(_options_in(Path(file).expanduser(), {"client", group and group.lower()}))
     except (OSError, UnicodeError, RecursionError) as error:
         if "read_default_file" not in options:
             return {}
@@ -201,14 +194,14 @@ def _from_option_file(options: Mapping[str, Any]) -> dict[str, str]:
 
 def _options_in(file: Path, groups: Collection[object]) -> Iterator[tuple[str, str]]:
     group = ""
-    for line in map(str.strip, file.read_text("utf-8").splitlines()):
-        directive, _, path = line.partition(" ")
+    for line in map(str.strip, file.read_text("utf-8-sig").splitlines()):
+        directive, _, path = line.expandtabs().partition(" ")
         if directive == "!include" and Path(path.strip()).exists():
             yield from _options_in(Path(path.strip()), groups)
         elif directive == "!includedir":
             for included in sorted(Path(path.strip()).glob("*.cnf")):
                 yield from _options_in(included, groups)
         elif line.startswith("["):
-            group = line[1:].partition("]")[0].strip()
+            group = line[1:].partition("]")[0].strip().lower()
         elif group in groups and (option := _OPTION_LINE.fullmatch(line)):
             yield option[1].lower().replace("-", "_"), "true" if option[3] is None else option[3]

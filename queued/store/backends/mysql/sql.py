@@ -8,7 +8,17 @@ import re
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Insert, Text, Update, bindparam, insert, literal, select
+from sqlalchemy import (
+    ColumnElement,
+    Insert,
+    Select,
+    Text,
+    Update,
+    bindparam,
+    insert,
+    literal,
+    select,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
@@ -124,3 +134,11 @@ def update_listed(statement: Update, column: ColumnElement[Any] | None) -> Updat
     return (
         listed if column is None else listed.values({column: bindparam("own", type_=column.type)})
     )
+
+
+@cache
+def lock_rows_of(statement: Update, columns: Columns) -> Select[Any]:
+    """Build the query that locks and reads the rows that an UPDATE would change."""
+    assert statement.whereclause is not None
+    query = select(*columns).select_from(statement.table).where(statement.whereclause)
+    return query.with_for_update(key_share=True)

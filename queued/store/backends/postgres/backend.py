@@ -1,12 +1,10 @@
 """Implements the store's operations on PostgreSQL, through psycopg."""
 
-import contextlib
-import os
 import re
-import select as polling
-import socket
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from threading import Event, Timer
 from typing import Any
 
 import psycopg
@@ -18,28 +16,18 @@ from queued.domain.new_task import NewTask
 from queued.errors import Conflict, DatabaseError, Refused, SchemaError, SerializationFailure
 from queued.store.backends.base import (
     ROWS_CHANGED,
+    Backend,
     Capabilities,
     TransactionOptions,
     TransactionState,
 )
-from queued.store.backends.notifier import Notifier
+from queued.store.backends.notifier import ListenUnsupported, Notifier
 from queued.store.backends.portable import Columns
-from queued.store.backends.postgres import sql, urls
-from queued.store.backends.postgres.notifier import PostgresNotifier
+from queued.store.backends.postgres import connecting, sql
 from queued.store.backends.postgres.pipeline import Pipeline
-from queued.store.backends.returning import ReturningBackend
 from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session, as_named
 
-# Without these, a dead peer is noticed only after minutes or hours.
-_CONNECTION_DEFAULTS = {
-    "connect_timeout": 5,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 30_000,
-    "fallback_application_name": "queued",
-}
 # A deadlock and a lock timeout.
 _CONFLICTS = ("40P01", "55P03")
 _SERIALIZATION_FAILURE = "40001"
@@ -56,13 +44,16 @@ _REMEDIES = {
 
 _STATES: dict[str, TransactionState] = {"IDLE": "idle", "INERROR": "aborted"}
 
+_CHECK_INTERVAL = 10.0
+_PROBE_SECONDS = 2.0
 
-class Postgres(ReturningBackend):
+
+class Postgres(Backend):
     """Keeps the queue on a PostgreSQL server, which may be behind a pooler."""
 
     capabilities = Capabilities(row_locks=True, is_file=False, aborts_on_error=True)
     driver_error = psycopg.Error
-    read_url = staticmethod(urls.read_url)
+    read_url = staticmethod(connecting.read_url)
     quoted = re.compile(
         r"""\b[eE]'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|/\*.*?\*/|--[^\n]*"""
         r"|(?<!\w)(\$\w*\$).*?\1",
@@ -70,15 +61,10 @@ class Postgres(ReturningBackend):
     )
 
     def connect(self, url: URL | None = None) -> psycopg.Connection[Any]:
-        return _connect(urls.connection_options(url or self.url))
+        return connecting.connect(connecting.connection_options(url or self.url))
 
     def connect_like(self, engine: Engine) -> psycopg.Connection[Any]:
-        from queued.store.backends.postgres import engines
-
-        if engine.driver not in engines.DRIVERS:
-            engines.refuse_other_tls(engine)
-            return self.connect()
-        return engines.connect_like(engine, _connect)
+        return connecting.connect_like(engine, self.url)
 
     def prepare(self, connection: psycopg.Connection[Any]) -> None:
         connection.autocommit = True
@@ -96,19 +82,8 @@ class Postgres(ReturningBackend):
             self, compiler, pipeline.execute, pipeline.execute_many, pipeline.post, pipeline.follow
         )
 
-    def is_stale(self, connection: psycopg.Connection[Any]) -> bool:
-        if connection.closed:
-            return True
-        poll = polling.poll()
-        poll.register(connection.fileno(), polling.POLLIN)
-        return bool(poll.poll(0))
-
-    def abort(self, connection: psycopg.Connection[Any]) -> None:
-        with (
-            contextlib.suppress(OSError, psycopg.Error),
-            socket.socket(fileno=os.dup(connection.fileno())) as duplicate,
-        ):
-            duplicate.shutdown(socket.SHUT_RDWR)
+    def socket_of(self, connection: psycopg.Connection[Any]) -> int:
+        return connection.fileno()
 
     def begin(self, session: Session, options: TransactionOptions) -> None:
         session.post_scripts(sql.begin(options))
@@ -260,14 +235,63 @@ class Postgres(ReturningBackend):
         return [(f"SELECT pg_terminate_backend({pid})", age) for pid, age in rows]
 
 
-def _connect(given: dict[str, Any]) -> psycopg.Connection[Any]:
-    options: dict[str, Any] = {**_CONNECTION_DEFAULTS, **given, "client_encoding": "utf8"}
-    if "connect_timeout" not in given and "PGCONNECT_TIMEOUT" in os.environ:
-        del options["connect_timeout"]
-    return psycopg.connect(**options)
-
-
 def _is_in_transaction(connection: Any) -> bool:
     if hasattr(connection, "info"):
         return bool(connection.info.transaction_status)
     return bool(connection.driver_connection.is_in_transaction())  # SQLAlchemy's asyncpg adapter
+
+
+class PostgresNotifier(Notifier):
+    """Wakes processors with LISTEN and NOTIFY, on one channel per schema."""
+
+    can_listen = True
+
+    def __init__(self, backend: Postgres) -> None:
+        self._backend = backend
+        self._pooler_keeps_sessions: bool | None = None
+        self.channel = f"queued_{backend.schema}" if backend.schema else "queued"
+
+    def notify(self, session: Session, sender: str = "") -> None:
+        session.run(sql.notify(session.is_callers), channel=self.channel, sender=sender)
+
+    def listen(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
+        with self._backend.connect(direct_url) as connection:
+            self._backend.prepare(connection)
+            if connection.prepare_threshold is None and not self._pooler_keeps_sessions:
+                if self._pooler_keeps_sessions is None:
+                    self._pooler_keeps_sessions = self._can_hear(connection, direct_url)
+                if not self._pooler_keeps_sessions:
+                    raise ListenUnsupported(
+                        "a pooler in transaction mode passes on no notifications; set listen_url"
+                    )
+            connection.execute(f'LISTEN "{self.channel}"')
+            while not stop.is_set():
+                # Whatever was sent before now, or on a connection that has gone silent, is lost.
+                wake("")
+                for notification in connection.notifies(timeout=_CHECK_INTERVAL):
+                    wake(notification.payload)
+                self._check_connection(connection)
+
+    def _can_hear(self, connection: psycopg.Connection[Any], direct_url: URL | None) -> bool:
+        """Tell whether a notification from another connection arrives while this one is idle.
+
+        In transaction mode the LISTEN stays behind on a connection that others share. So it is
+        tried only once, on a channel that nobody else notifies.
+        """
+        channel = f"queued_probe_{secrets.token_hex(8)}"
+        connection.execute(f"LISTEN {channel}")
+        with self._backend.connect(direct_url) as other:
+            other.execute(f"NOTIFY {channel}")
+        heard = list(connection.notifies(timeout=_PROBE_SECONDS, stop_after=1))
+        connection.execute(f"UNLISTEN {channel}")
+        return bool(heard)
+
+    def _check_connection(self, connection: psycopg.Connection[Any]) -> None:
+        """Raise the driver's error unless the server answers soon."""
+        timer = Timer(_CHECK_INTERVAL / 2, self._backend.abort, [connection])
+        timer.daemon = True
+        timer.start()
+        try:
+            connection.execute("SELECT 1")
+        finally:
+            timer.cancel()

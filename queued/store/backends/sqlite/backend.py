@@ -1,13 +1,17 @@
 """Implements the store's operations on SQLite, through the standard library's driver."""
 
+import hashlib
 import json
 import os
+import socket
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from threading import Event
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -19,13 +23,11 @@ from queued.domain.new_task import NewTask
 from queued.errors import ConfigError, Conflict, DatabaseError, Refused
 from queued.parsing.urls import split_options
 from queued.private_files import create_file, create_folder
-from queued.store.backends.base import Capabilities, TransactionOptions, TransactionState
+from queued.store.backends.base import Backend, Capabilities, TransactionOptions, TransactionState
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns
-from queued.store.backends.returning import ReturningBackend
 from queued.store.backends.sqlite import sql
 from queued.store.backends.sqlite.lease_files import LeaseFiles
-from queued.store.backends.sqlite.notifier import SQLiteNotifier
 from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import insert_task
@@ -45,8 +47,12 @@ _PERMANENT = (
     sqlite3.SQLITE_MISMATCH,
 )
 
+# With the socket, polling is only for writers that send nothing to it.
+_POLL_INTERVAL = 0.01
+_POLL_INTERVAL_WITH_SOCKET = 0.1
 
-class SQLite(ReturningBackend):
+
+class SQLite(Backend):
     """Keeps the queue in a local file, to which one transaction writes at a time."""
 
     capabilities = Capabilities(row_locks=False, is_file=True)
@@ -252,3 +258,40 @@ def _retry_while_busy(attempt: Callable[[], object], seconds: float) -> None:
             if not _is_busy(error) or time.monotonic() > give_up:
                 raise
             time.sleep(0.001)
+
+
+class SQLiteNotifier(Notifier):
+    """Polls `data_version`, which every commit changes. A client's datagram cuts the wait short."""
+
+    can_listen = True
+
+    def __init__(self, backend: SQLite) -> None:
+        self._backend = backend
+
+    def listen(self, wake: Callable[[str], None], stop: Event, direct_url: URL | None) -> None:
+        with closing(self._backend.connect()) as connection, _datagram_socket() as receiver:
+            receiver.settimeout(_POLL_INTERVAL)
+            with suppress(OSError):  # It is not Linux, or another processor has the address.
+                receiver.bind(self._address)
+                receiver.settimeout(_POLL_INTERVAL_WITH_SOCKET)
+            seen = None
+            while not stop.is_set():
+                version = connection.execute("PRAGMA data_version").fetchone()
+                if version != seen:
+                    seen = version
+                    wake("")
+                with suppress(TimeoutError):
+                    receiver.recv(1)
+
+    def committed(self) -> None:
+        with suppress(OSError), _datagram_socket() as sender:
+            sender.sendto(b".", socket.MSG_DONTWAIT, self._address)
+
+    @cached_property
+    def _address(self) -> bytes:
+        """Name the socket in Linux's abstract namespace, so that it leaves no file behind."""
+        return b"\0queued " + hashlib.sha256(bytes(self._backend.path.resolve())).digest()
+
+
+def _datagram_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
