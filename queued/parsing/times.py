@@ -23,6 +23,10 @@ _TWO_MEANINGS = re.compile(
 )
 _BAD_NUMBER = re.compile(r"\.\d*\.|(?<![\da-z])\.(?!\d)|\|", re.IGNORECASE)
 _UNIT = re.compile(r"\d\s*[ymwdhs]", re.IGNORECASE)
+# dateutil reads "UTC+2" as POSIX does, two hours behind: the opposite of what people mean.
+_POSIX_OFFSET = re.compile(r"(UTC|GMT)[-+]", re.IGNORECASE)
+# Straight after a date, it reads an offset as the time of day.
+_OFFSET = re.compile(r"\s[-+]\d|[-+]\d\d?:\d\d")
 
 
 class AmbiguousDuration(InvalidInput):
@@ -112,9 +116,8 @@ def _read_date(text: str) -> datetime:
         raise InvalidInput(f'"{text}" names a zone by an abbreviation; {example}') from None
     except (ValueError, OverflowError):
         raise InvalidInput(f'"{text}" is not a date; {example}') from None
-    # dateutil reads "UTC+2" as POSIX does, two hours behind: the opposite of what people mean.
-    posix_offset = any(zone + sign in text.upper() for zone in ("UTC", "GMT") for sign in "+-")
-    if first != second or posix_offset or str(first.year) not in text:
+    is_misread = _POSIX_OFFSET.search(text) or (first.tzinfo is None and _OFFSET.search(text))
+    if first != second or is_misread or str(first.year) not in text:
         raise InvalidInput(f'"{text}" is incomplete or can be read in two ways; {example}')
     if isinstance(first.tzinfo, tz.tzlocal):
         return first.astimezone(UTC)

@@ -6,7 +6,7 @@ import pytest
 from queued.domain.new_task import new_task
 from queued.domain.rate import parse_rate
 from queued.errors import InvalidInput
-from queued.parsing.times import parse_duration, parse_past
+from queued.parsing.times import parse_duration, parse_instant, parse_past
 
 NOW = datetime(2026, 7, 1, tzinfo=UTC)
 DAY = 86400
@@ -54,6 +54,14 @@ def test_a_malformed_duration_is_refused(text):
 def test_an_age_needs_a_unit(text):
     with pytest.raises(InvalidInput, match="an age such as"):
         age(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["2027-01-31 +01:00", "2027-01-31-05:00", "31 Jan 2027 -0500", "2027-01-31 9:00 UTC+2"]
+)
+def test_an_offset_that_would_be_misread_is_refused(text):
+    with pytest.raises(InvalidInput, match="write a date such as"):
+        parse_instant(text, UTC)
 
 
 def test_ages_and_dates_are_read():
