@@ -89,9 +89,7 @@ def test_a_frozen_processor_is_taken_over_by_its_own_rules_and_cannot_go_on(proj
     wait_until(lambda: project.invoke("db", "upgrade", exit_code=None).exit_code == 0)
     old.signal(signal.SIGCONT)
 
-    assert (
-        "older_processors_must_stop" in old.wait_for_log("database refused a statement")["reason"]
-    )
+    wait_until(lambda: "older_processors_must_stop" in old.stderr, "the refusal to be logged")
     project.drain("--name", "new")
     assert [task.status for task in project.queue.list()] == ["Error", "Complete"]
     assert project.starts() == [1, 2]

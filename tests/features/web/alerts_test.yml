@@ -1,5 +1,5 @@
 # For `promtool test rules`: each alert fires when it should, and no other does.
-rule_files: [../../deploy/alerts.yml]
+rule_files: [../../../deploy/alerts.yml]
 tests:
   - name: a healthy queue, with a backlog behind a closed window
     interval: 1m

@@ -135,6 +135,6 @@ def test_systemd_finds_no_fault_in_the_unit(project):
 
 
 def test_the_alerts_fire_when_they_should():
-    cases = REPOSITORY / "tests" / "web" / "alerts_test.yml"
+    cases = REPOSITORY / "tests" / "features" / "web" / "alerts_test.yml"
 
     subprocess.run([require_program("promtool"), "test", "rules", cases], check=True)
