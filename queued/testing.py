@@ -16,6 +16,7 @@ from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Stopped, Suspe
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, Snooze, TaskRow
 from queued.domain.new_task import NewTask
 from queued.domain.requests import (
+    Answer,
     CountChildren,
     Printed,
     ReadCheckpoints,
@@ -197,7 +198,10 @@ class _Channel:
         self._row = row
         self._children = sorted(children, key=lambda child: child["id"])
 
-    def ask(self, request: Request) -> Any:
+    def ask(self, request: Request) -> Answer:
+        return Verdict.GO_ON, self._answer(request)
+
+    def _answer(self, request: Request) -> Any:
         if isinstance(request, ReadChildren):
             later = (child for child in self._children if child["id"] > request.after)
             return [child for child in later if request.status in (None, child["status"])]
@@ -205,12 +209,12 @@ class _Channel:
             counts = Counter(child["status"] for child in self._children)
             return {status.value: counts[status] for status in Status}
         if isinstance(request, ReadCheckpoints):
-            return Verdict.GO_ON, self.recorded
+            return self.recorded
         if isinstance(request, SaveCheckpoint):
             self.checkpoints[request.name] = load_json(request.value, "the result")
-            return Verdict.GO_ON, None
+            return None
         if isinstance(request, Wait):
-            return Verdict.GO_ON, self._wait(request)
+            return self._wait(request)
         return self._row
 
     def _wait(self, request: Wait) -> Record:

@@ -224,6 +224,12 @@ def _forgetting_projects(folder):
             del registry._declared[model]
 
 
+@pytest.fixture
+def no_services_yet(monkeypatch):
+    """Hide the services that this process has declared so far, and forget the test's own after."""
+    monkeypatch.setattr("queued.services.registry._declared", {})
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _isolated_module(tmp_path_factory):
     with _forgetting_projects(str(tmp_path_factory.getbasetemp())):

@@ -8,7 +8,7 @@ from time import monotonic
 from queued.errors import QueuedError
 from queued.logs import make_logger
 from queued.processor.deploy.lock import ProcessorLock
-from queued.processor.deploy.release import Release, worker_checksum
+from queued.processor.deploy.release import Release, package_checksum
 from queued.processor.deploy.systemd import Systemd
 from queued.processor.event_loop import EventLoop
 from queued.processor.settings import Options
@@ -54,7 +54,7 @@ def run_processor(release: Release, options: Options) -> bool:
         if not options.wait_for_lock:
             return bool(stops)
         make_logger(quiet=options.quiet).info("waiting for the lock", lock=str(lock.path))
-        checksum = worker_checksum()
+        checksum = package_checksum()
         is_standing_by = True
         systemd.say("READY=1")
         if not wait_until(has_both_locks, _STANDBY_INTERVAL, float("inf")):
@@ -63,7 +63,7 @@ def run_processor(release: Release, options: Options) -> bool:
         left, release = release, release.latest()
         release.enter(left)
         config = release.load_config()
-        if worker_checksum() != checksum:
+        if package_checksum() != checksum:
             raise QueuedError("queued was upgraded while this processor stood by; start it again")
         lock.also_hold(config)
 

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 from queued.services.task import running
 
 T = TypeVar("T")
-Changes = Mapping[ContextVar[Any], Any]
+# Context variables, each with the value that it is to have.
+Variables = Mapping[ContextVar[Any], Any]
 # Reads state that is visible on one thread only, and returns how to set it on another.
 SaveThreadState = Callable[[], Callable[[], None]]
 
@@ -31,7 +32,7 @@ class Baseline:
 
     def __init__(self, save_thread_state: SaveThreadState | None = None) -> None:
         # What constructors and imports have set since it was made.
-        self.changes: Changes = {}
+        self.changes: Variables = {}
         self._context = copy_context()
         self._save_thread_state = save_thread_state
         self._restore_thread_state = save_thread_state() if save_thread_state else None
@@ -49,7 +50,7 @@ class Baseline:
             self._restore_thread_state()
         _baseline.set(self)
 
-    def set_up(self, call: Callable[[], object]) -> Changes:
+    def set_up(self, call: Callable[[], object]) -> Variables:
         """Make a call in a new context, and keep what it sets for the tasks that start later."""
         context = self.new_context()
         context.run(_baseline.set, None)  # What it imports is part of the same change.
@@ -65,7 +66,7 @@ class Baseline:
                     self._restore_thread_state = context.run(self._save_thread_state)
         return changes
 
-    def catch_up(self, changes: Changes) -> None:
+    def catch_up(self, changes: Variables) -> None:
         """Give the changes of `set_up` to the running task, which had started before them."""
         apply(changes)
         if changes and self._restore_thread_state:
@@ -82,7 +83,7 @@ def run_isolated(function: Callable[..., T], /, *args: Any) -> T:
             keep(baseline.changes)
 
 
-def set_up(call: Callable[[], object]) -> Changes:
+def set_up(call: Callable[[], object]) -> Variables:
     """Make a call whose changes are meant for all tasks, and return those changes."""
     baseline = _baseline.get()
     if baseline is None:
@@ -93,24 +94,24 @@ def set_up(call: Callable[[], object]) -> Changes:
     return changes
 
 
-def keep(changes: Changes) -> None:
+def keep(changes: Variables) -> None:
     """Set variables here, and also for later tasks if a task is running."""
     set_up(lambda: apply(changes))
 
 
-def catch_up(changes: Changes) -> None:
+def catch_up(changes: Variables) -> None:
     """Give the running task what `set_up` has changed in another task."""
     if baseline := _baseline.get():
         baseline.catch_up(changes)
 
 
-def apply(changes: Changes) -> None:
+def apply(changes: Variables) -> None:
     """Set variables in the current context."""
     for variable, value in changes.items():
         variable.set(value.copy() if isinstance(value, decimal.Context) else value)
 
 
-def _changes_by(call: Callable[[], object]) -> Changes:
+def _changes_by(call: Callable[[], object]) -> Variables:
     decimal_settings = _decimal_settings()
     before = copy_context()
     call()

@@ -30,7 +30,7 @@ class Channel(Protocol):
     """Connects a running task to the database and the log."""
 
     def ask(self, request: Request) -> Any:
-        """Wait for the answer to a request, and return it."""
+        """Wait for the `Answer` to a request, and return it."""
 
     def update(self, update: TaskUpdate) -> None:
         """Have an update stored soon, without waiting for that."""

@@ -71,7 +71,7 @@ class Service:
         self._copies_args = copies_args
         self._steps: dict[str, Step] | None = None
         # What the constructor has set, and whether a task's context has that.
-        self._changes: baseline.Changes = {}
+        self._changes: baseline.Variables = {}
         self._has_changes = ContextVar("queued.has_changes", default=False)
         self._building = threading.Lock()
         self._entry = next((name for name in ("execute", RUN) if hasattr(target, name)), None)

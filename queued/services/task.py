@@ -13,10 +13,10 @@ from queued.domain.batch import MetaUpdate, ProgressUpdate
 from queued.domain.execution import CLEANUP
 from queued.domain.message import new_message
 from queued.domain.new_task import ChildOptions, new_task
-from queued.domain.requests import CountChildren, ReadChildren, ReadTask, Request
+from queued.domain.requests import CountChildren, ReadChildren, ReadTask, Request, Verdict
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
 from queued.domain.trace_headers import log_fields, with_headers
-from queued.errors import Fail, InvalidInput, QueuedError
+from queued.errors import DatabaseError, Fail, InvalidInput, QueuedError
 from queued.parsing.times import Duration, Moment, from_epoch
 from queued.payloads.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext
@@ -322,7 +322,10 @@ class Task:
 
     def _ask(self, member: str, request: Request) -> Any:
         with self._context.access(member):
-            return self._context.channel.ask(request)
+            verdict, value = self._context.channel.ask(request)
+        if verdict == Verdict.REFUSED:
+            raise DatabaseError(f"task.{member} cannot be read: {value}")
+        return value
 
 
 def _overlaid(stored: str | None, update: dict[str, Any]) -> str:

@@ -7,7 +7,6 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from queued import DatabaseError, InvalidInput, Processor
-from queued.services import registry
 from tests.support.mysql import is_mysql
 from tests.support.triggers import MESSAGE, allow, refuse
 from tests.support.waiting import wait_until
@@ -32,8 +31,7 @@ PAST = datetime(2020, 1, 1, tzinfo=UTC)
 
 
 @pytest.fixture
-def project(project, monkeypatch):
-    monkeypatch.setattr(registry, "_declared", {})
+def project(project, no_services_yet):
     project.add_services(SERVICES, module="acts")
     project.configure(defaults={"max_executions": 1})
     return project

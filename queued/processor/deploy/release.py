@@ -118,11 +118,11 @@ class Release:
             left.enter(self)
 
 
-def worker_checksum() -> int:
-    """Return a checksum of the installed code that a processor and its workers must agree on."""
+def package_checksum() -> int:
+    """Return a checksum of the whole package, on which a processor and its workers must agree."""
     package = Path(sys.modules["queued"].__path__[0])
     checksum = 0
-    for file in sorted([*package.glob("worker/*.py"), *package.glob("model/*.py")]):
+    for file in sorted(package.rglob("*.py")):
         with contextlib.suppress(OSError):
             checksum = zlib.crc32(file.read_bytes(), checksum)
     return checksum

@@ -13,7 +13,7 @@ from queued.domain.rules import Rules
 from queued.errors import ConfigError, DatabaseError
 from queued.parsing.urls import database_file
 from queued.processor.deploy.lock import ProcessorLock
-from queued.processor.deploy.release import Release, worker_checksum
+from queued.processor.deploy.release import Release, package_checksum
 from queued.processor.deploy.systemd import Systemd
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.pools.handle import WorkerHandle
@@ -68,7 +68,7 @@ class ConfigReloader:
         self.settings = _settings(config, options, Rules())
         self.has_loaded = False
         self._release = self._first_release = release
-        self._checksum = worker_checksum()
+        self._checksum = package_checksum()
         self._look_at = 0.0
         self._options = options
         self._pool = pool
@@ -157,7 +157,7 @@ class ConfigReloader:
             self.reload()
 
     def _refuse_what_needs_restart(self, config: Config, release: Release) -> None:
-        if worker_checksum() != self._checksum:
+        if package_checksum() != self._checksum:
             raise ConfigError(
                 "the version of queued or of Python has changed, which needs a restart"
             )

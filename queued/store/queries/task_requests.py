@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Text, bindparam, func, or_
 
-from queued.domain.requests import CountChildren, ReadChildren, ReadTask, Request
+from queued.domain.requests import Answer, CountChildren, ReadChildren, ReadTask, Request, Verdict
 from queued.payloads.values import MAX_JSON_BYTES
 from queued.store.expressions import byte_length, json_list, unindexed
 from queued.store.queries import search
@@ -38,8 +38,12 @@ def children(
     return session.mappings(_SEVERAL, ids=json_list(ids)) if ids else []
 
 
-def answer(session: Session, request: Request) -> Any:
+def answer(session: Session, request: Request) -> Answer:
     """Return the answer as built-in types, so that it can be sent to a worker."""
+    return Verdict.GO_ON.value, _read(session, request)
+
+
+def _read(session: Session, request: Request) -> Any:
     match request:
         case ReadTask():
             return search.task_columns(session, request.task_id)

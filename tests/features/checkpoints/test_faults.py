@@ -175,3 +175,38 @@ def test_a_worker_that_runs_only_plain_tasks_loads_none_of_this(project, queue):
     task_id = queue.add("modules")
     project.drain()
     assert queue.get(task_id).result == []
+
+
+READER = """
+    from probes import note, pass_gate
+    from queued import DatabaseError, current_task, service
+
+    @service("reader")
+    def reader():
+        note("start")
+        pass_gate("read")
+        try:
+            current_task().created
+        except DatabaseError as error:
+            note("refused", reason=str(error))
+        pass_gate("gate")
+        return current_task().checkpoint("a", int, 7)
+"""
+
+
+@pytest.mark.postgres_only
+def test_a_refused_read_raises_in_its_task_and_holds_up_no_checkpoint(project, queue):
+    project.add_services(READER, module="readers")
+    task_id = queue.add("reader")
+    project.start()
+    project.wait_for_start(task_id)
+
+    project.sql("ALTER TABLE queue RENAME COLUMN first_processed TO hidden")
+    project.open_gate("read")
+    (refusal,) = wait_until(lambda: project.journal("refused"), "the read to be refused")
+    project.sql("ALTER TABLE queue RENAME COLUMN hidden TO first_processed")
+    project.open_gate()
+
+    assert "task.created cannot be read" in refusal["reason"]
+    assert "first_processed" in refusal["reason"]
+    assert project.wait_for(task_id, "Complete").result == 7

@@ -3,7 +3,6 @@
 import pytest
 
 from queued import Queue, Snooze, current_task, service
-from queued.services import registry
 
 
 @pytest.fixture
@@ -21,9 +20,8 @@ def queue(project):
 
 
 @pytest.fixture
-def ran(monkeypatch):
+def ran(no_services_yet):
     """The `n` of each payload that has started, in order."""
-    monkeypatch.setattr(registry, "_declared", {})
     started = []
 
     @service("index")

@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from queued import Snooze, service
-from queued.services import registry
 from queued.store.categories import hints
 from queued.testing import drain
 from tests.support.waiting import wait_until
@@ -191,8 +190,7 @@ def test_stop_when_empty_waits_for_a_rate_and_not_for_a_closure(project, queue):
 
 
 @pytest.mark.parametrize("skip_delays", [True, False])
-def test_a_drain_treats_a_closure_as_a_delay(project, monkeypatch, skip_delays):
-    monkeypatch.setattr(registry, "_declared", {})
+def test_a_drain_treats_a_closure_as_a_delay(project, no_services_yet, skip_delays):
     limit_tenants(project, rate="100/s", per="category")
     project.configure(imports=[])
     started = []

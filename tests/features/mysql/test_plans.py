@@ -34,8 +34,9 @@ def rows_read(server):
 
 
 @pytest.mark.parametrize("analysed", [False, True])
-def test_running_tasks_reads_no_others(project, database_server, monkeypatch, analysed):
-    monkeypatch.setattr("queued.services.registry._declared", {})
+def test_running_tasks_reads_no_others(
+    project, database_server, monkeypatch, no_services_yet, analysed
+):
     monkeypatch.setattr("queued.processor.background.parent_review.IDS_PER_STEP", 100)
     project.add_services(SERVICES)
     project.configure(categories={"k": {"on_error": "hold"}})

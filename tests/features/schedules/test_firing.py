@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 import pytest
 
 from queued import Processor, Queue, service
-from queued.services import registry
 from queued.store import schedules
 from queued.store.session import Session
 from queued.testing import drain
@@ -136,8 +135,7 @@ def test_a_cycle_with_nothing_due_sends_no_statement_for_them(queue, processor, 
     assert "queue_turns" in statement
 
 
-def test_drain_runs_a_tick_that_is_due_and_skips_to_no_other(project, make_due, monkeypatch):
-    monkeypatch.setattr(registry, "_declared", {})
+def test_drain_runs_a_tick_that_is_due_and_skips_to_no_other(project, make_due, no_services_yet):
     service("report")(lambda payload: payload["tenant"])
     with Queue(project.database_url) as queue:
         queue.schedule("a", YEARLY, "report", {"tenant": 7})

@@ -5,9 +5,8 @@ from queued.services import registry
 
 
 @pytest.fixture
-def load(project, monkeypatch):
+def load(project, no_services_yet):
     """Loads the project's services in this process, as a worker would, and forgets them after."""
-    monkeypatch.setattr(registry, "_declared", {})
 
     def load():
         with project._forgetting_imports():

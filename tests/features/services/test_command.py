@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from queued import Fail, Snooze, testing
+from queued import Fail, Snooze, TaskFailed, testing
 from queued.config import load_config
 from queued.domain.task import PUBLIC_COLUMNS
 from queued.errors import ConfigError
@@ -89,7 +89,8 @@ def test_a_missing_program_is_named_without_its_arguments(tmp_path):
 def test_output_is_bounded(shell):
     flood = f"head -c {2 * MAX_JSON_BYTES} /dev/zero | tr '\\0' x"
 
-    assert shell(flood) is None
+    with pytest.raises(TaskFailed, match="stdout is larger than the limit of 8 MiB"):
+        shell(flood)
     with pytest.raises(CommandFailed, match=r"xxxlast words$") as failure:
         shell(f"{flood} >&2; echo last words >&2; exit 1")
     assert len(str(failure.value)) < MAX_ERROR_LENGTH

@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field
 
 from queued import AsyncQueue, InvalidInput, Task, service, testing
 from queued.domain.new_task import ChildOptions
-from queued.services import registry
 
 pytestmark = pytest.mark.any_database
 T = TypeVar("T")
@@ -63,8 +62,7 @@ class Importer:
 
 
 @pytest.fixture(autouse=True)
-def services(monkeypatch):
-    monkeypatch.setattr(registry, "_declared", {})
+def services(no_services_yet):
     for target in label, either, boxed, mail, loose, tick, configured, Printer, Importer:
         service(f"shop.{target.__name__}")(target)
 

@@ -1,8 +1,6 @@
 import pytest
 
-from queued.services import registry
-
 
 @pytest.fixture(autouse=True)
-def no_services_yet(monkeypatch):
-    monkeypatch.setattr(registry, "_declared", {})
+def no_services_yet(no_services_yet):
+    """Give the fixture to every test in this folder."""

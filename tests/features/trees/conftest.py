@@ -1,7 +1,6 @@
 import pytest
 
 from queued import Queue
-from queued.services import registry
 from tests.features.trees.forest import SCRIPTED, Forest
 
 
@@ -35,9 +34,8 @@ def own_forest(project):
 
 
 @pytest.fixture
-def local_queue(project, monkeypatch):
+def local_queue(project, no_services_yet):
     """A client for tests that run tasks in this process, with services that they declare."""
-    monkeypatch.setattr(registry, "_declared", {})
     project.configure(imports=[], defaults={"backoff": "1h"})
     queue = Queue.from_config(project.config_file)
     yield queue
