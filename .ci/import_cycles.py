@@ -12,7 +12,6 @@ import grimp
 # These pairs only name each other's types, and never import each other when they run.
 ONLY_FOR_TYPES = [
     ("queued.django", "queued.django.backend"),
-    ("queued.errors", "queued.domain.task"),
     ("queued.store.backends.mysql.notifier", "queued.store.backends.mysql.backend"),
     ("queued.store.backends.mysql.session", "queued.store.backends.mysql.backend"),
     ("queued.store.session", "queued.store.backends.base"),

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from queued.client.async_queue import AsyncQueue
     from queued.client.queue import Queue
     from queued.domain.execution import Snooze
-    from queued.domain.task import Status, TaskRecord, Trial
+    from queued.domain.task import Status, TaskFailed, TaskRecord, Trial
     from queued.errors import (
         CheckpointError,
         ConfigError,
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
         InvalidInput,
         LeaseLost,
         QueuedError,
-        TaskFailed,
         TaskNotFound,
         WaitTimeout,
     )
@@ -59,6 +58,7 @@ _HOMES = {
     "Snooze": "domain.execution",
     "Status": "domain.task",
     "Task": "services.task",
+    "TaskFailed": "domain.task",
     "TaskRecord": "domain.task",
     "Trial": "domain.task",
     "current_task": "services.task",

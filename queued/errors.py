@@ -1,12 +1,6 @@
 """Defines the errors that queued raises, and the one that a service raises to fail."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from queued.domain.task import TaskRecord
 
 
 class QueuedError(Exception):
@@ -61,19 +55,6 @@ class TaskNotFound(QueuedError, LookupError):
 
     def __str__(self) -> str:
         return f"there is no task {self.args[0]}; it may have been deleted by cleanup"
-
-
-class TaskFailed(QueuedError):
-    """The task that was waited for has no result to give. `.task` is its record."""
-
-    def __init__(self, task: TaskRecord) -> None:
-        super().__init__(task)
-        self.task = task
-
-    def __str__(self) -> str:
-        endings = {"Cancelled": "was cancelled", "Complete": "is Complete, but has no result"}
-        ending = endings.get(self.task.status, "failed")
-        return f"task {self.task.id} {ending}: {self.task.error_type}: {self.task.error}"
 
 
 class WaitTimeout(QueuedError, TimeoutError):

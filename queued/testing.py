@@ -26,8 +26,8 @@ from queued.domain.requests import (
     Verdict,
     Wait,
 )
-from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
-from queued.errors import InvalidInput, QueuedError, TaskFailed, suggest
+from queued.domain.task import PUBLIC_COLUMNS, Status, TaskFailed, TaskRecord
+from queued.errors import InvalidInput, QueuedError, suggest
 from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext

@@ -10,7 +10,8 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.options import DURATION, Parsed
 from queued.cli.output import remark, say, say_json
-from queued.errors import ConfigError, InvalidInput, TaskFailed, suggest
+from queued.domain.task import TaskFailed
+from queued.errors import ConfigError, InvalidInput, suggest
 from queued.formatting import counted, utc
 from queued.payloads.values import USER_INPUT, NotJson, load_object
 

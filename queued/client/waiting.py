@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from queued.client.base import QueueBase, producer_of
+from queued.client.producer import Producer
 from queued.domain.selection import check_id
-from queued.domain.task import TaskRecord, is_final
-from queued.errors import QueuedError, TaskFailed, TaskNotFound, WaitTimeout
+from queued.domain.task import TaskFailed, TaskRecord, is_final
+from queued.errors import QueuedError, TaskNotFound, WaitTimeout
 from queued.parsing.times import Duration, parse_duration
 from queued.store.external.hosted_database import BorrowedDatabase
 from queued.store.queries import search, visibility
@@ -36,25 +36,25 @@ def pauses_until(timeout: Duration | None, task_id: int) -> Iterator[float]:
     return pauses()
 
 
-def has_ended(queue: QueueBase, task_id: int) -> bool:
+def has_ended(producer: Producer, task_id: int) -> bool:
     """Tell whether a task is final, or raise TaskNotFound."""
     check_id(task_id)
-    with producer_of(queue).ready().session() as session:
+    with producer.ready().session() as session:
         state = search.state(session, task_id)
     if state is None:
         raise TaskNotFound(task_id)
     return is_final(*state)
 
 
-def is_wait_over(queue: QueueBase, task_id: int) -> bool:
+def is_wait_over(producer: Producer, task_id: int) -> bool:
     """Tell whether a task is final. Raise if the caller's transaction would never see it so."""
-    if has_ended(queue, task_id):
+    if has_ended(producer, task_id):
         return True
-    database = producer_of(queue).database
+    database = producer.database
     if isinstance(database, BorrowedDatabase) and database.host.in_transaction():
         with database.session() as session:
             is_cut_off = visibility.is_cut_off(session, database.own_session, task_id)
-        if is_cut_off and not has_ended(queue, task_id):
+        if is_cut_off and not has_ended(producer, task_id):
             raise QueuedError(
                 f"task {task_id} cannot be seen to end while this transaction is open; wait for it "
                 "after the atomic block or, in a test, call queued.testing.drain(queue) first"

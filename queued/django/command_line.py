@@ -11,8 +11,7 @@ from functools import cached_property
 
 from queued.cli.app import App
 from queued.cli.discovery import KnownService
-from queued.client.base import producer_of
-from queued.client.queue import Queue
+from queued.client.queue import Queue, producer_of
 from queued.config import Config
 from queued.django import client
 from queued.django.host import DjangoHost

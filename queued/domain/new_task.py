@@ -1,15 +1,12 @@
 """Checks the input of a task that is about to be added, and converts it to its stored form."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 from queued.domain.services import check_payload, service_id
 from queued.errors import InvalidInput, suggest
 from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
 from queued.payloads.values import check_integer, check_name, dump_object
-
-if TYPE_CHECKING:
-    from zoneinfo import ZoneInfo
 
 # Only the keys that were given. Instants are seconds since the epoch, and JSON is text.
 NewTask = dict[str, Any]
@@ -45,13 +42,6 @@ class ChildOptions(TypedDict, total=False):
     deadline: Moment | None
     meta_data: Mapping[str, Any] | None
     break_on_child_fail: bool | None
-
-
-class ScheduleOptions(TypedDict, total=False):
-    """Lists the keywords of `schedule`, for its overloads."""
-
-    run_category: str | None
-    timezone: "str | ZoneInfo | None"
 
 
 def _named(read: Callable[[Any], float]) -> Callable[[Any, str], float]:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from queued.domain.execution import UNSTORABLE_RESULT
-from queued.errors import InvalidInput
+from queued.errors import InvalidInput, QueuedError
 from queued.parsing.times import from_epoch
 from queued.payloads.values import load_json, load_object
 
@@ -118,3 +118,16 @@ class Trial:
     ended: datetime
     error_type: str
     error: str
+
+
+class TaskFailed(QueuedError):
+    """The task that was waited for has no result to give. `.task` is its record."""
+
+    def __init__(self, task: TaskRecord) -> None:
+        super().__init__(task)
+        self.task = task
+
+    def __str__(self) -> str:
+        endings = {"Cancelled": "was cancelled", "Complete": "is Complete, but has no result"}
+        ending = endings.get(self.task.status, "failed")
+        return f"task {self.task.id} {ending}: {self.task.error_type}: {self.task.error}"

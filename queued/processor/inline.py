@@ -5,8 +5,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Self
 
-from queued.client.base import producer_of
-from queued.client.queue import Queue
+from queued.client.queue import Queue, producer_of
 from queued.domain.rules import Rules
 from queued.domain.task import TaskRecord
 from queued.errors import InvalidInput, LeaseLost

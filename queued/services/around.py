@@ -71,6 +71,7 @@ def _around_on_loop(manager: Any, call: Callable[[], Any], wait_for: Callable[[A
             called.set_result(attempted)
         return await whole
 
+    whole: asyncio.Task[Attempt]
     entered, called, whole = wait_for(enter())
     attempted: Attempt = None, None
     # Otherwise the hook has failed, or has been cancelled.

@@ -14,7 +14,7 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
-from queued.client.base import rules_of
+from queued.client.queue import rules_of
 from queued.domain.task import Status
 from queued.errors import QueuedError
 from queued.reports.histogram import BOUNDS

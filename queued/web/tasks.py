@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
-from queued.client.base import producer_of
+from queued.client.queue import producer_of
 from queued.domain.selection import Filters, Selection
 from queued.domain.task import Status, TaskRecord
 from queued.errors import InvalidInput, TaskNotFound, suggest

@@ -194,7 +194,7 @@ READER = """
 """
 
 
-@pytest.mark.postgres_only
+@pytest.mark.postgresql_only
 def test_a_refused_read_raises_in_its_task_and_holds_up_no_checkpoint(project, queue):
     project.add_services(READER, module="readers")
     task_id = queue.add("reader")
