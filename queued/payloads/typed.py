@@ -13,7 +13,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from queued.payloads.aliases import Aliases, nodes
 from queued.payloads.exact_numbers import ExactFloat, dumps, read_keeping_spelling
-from queued.payloads.values import VERBATIM
 
 # Finds each JSON number that has a fraction or an exponent, and some text that only looks like one.
 _FRACTION = re.compile(r"[:,\[]\s*-?\d+[.eE]")
@@ -48,7 +47,7 @@ class TypedReader:
     def read(self, text: str) -> Any:
         """Return the value, or raise Misfit."""
         if self.aliases.need_adapting:
-            text = dumps(self.aliases.adapted(VERBATIM.decode(text)))
+            text = dumps(self.aliases.adapted(json.loads(text, parse_float=read_keeping_spelling)))
         exact = _with_exact_numbers(text, self._has_decimals) if _FRACTION.search(text) else None
         try:
             if exact is None:
