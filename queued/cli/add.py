@@ -9,7 +9,7 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.options import DURATION, Parsed
-from queued.cli.output import remark, say, say_json
+from queued.cli.output import remark, report, say, say_json
 from queued.domain.task import TaskFailed
 from queued.errors import ConfigError, InvalidInput, suggest
 from queued.formatting import counted, utc
@@ -161,18 +161,15 @@ def add(
         count = add_file(app, task, file, dry_run=dry_run, **reading)
         if dry_run:
             remark(f"Would add {counted(count, 'task')}.")
-        elif as_json:
-            say_json({"added": count})
         else:
-            say(f"Added {counted(count, 'task')}.")
+            report(as_json, {"added": count}, f"Added {counted(count, 'task')}.")
     elif dry_run:
         say(checked.get("payload", "{}"))
     elif wait:
         _wait(app, app.queue.add(**task), as_json)
-    elif as_json:
-        say_json({"id": app.queue.add(**task)})
     else:
-        say(str(app.queue.add(**task)))
+        task_id = app.queue.add(**task)
+        report(as_json, {"id": task_id}, str(task_id))
 
 
 def _refuse_combinations(

@@ -47,9 +47,9 @@ class App:
 
     @cached_property
     def services(self) -> list[KnownService]:
-        from queued.cli.discovery import discover_services
+        from queued.cli.discovery import find_services, in_new_process
 
-        return discover_services(self.config.service_sources())
+        return in_new_process("the services", find_services, self.config.service_sources())
 
     def config_reader(self) -> Callable[[], Config] | None:
         """Return how a processor reads its configuration anew, if that is not from a file."""

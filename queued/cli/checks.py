@@ -117,7 +117,7 @@ def _network_file_system(path: Path) -> str | None:
 
 
 def _broker(app: App) -> Results:
-    from queued.rabbitmq import check_broker
+    from queued.rabbitmq.connection import check_broker
 
     assert app.config.rabbitmq
     yield OK, check_broker(app.config.rabbitmq)

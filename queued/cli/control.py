@@ -11,7 +11,7 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.options import Command
-from queued.cli.output import command_line, fields_of, remark, say, say_json
+from queued.cli.output import command_line, fields_of, remark, report, say, say_json
 from queued.errors import InvalidInput, QueuedError
 from queued.formatting import counted, first_line, some, utc
 from queued.parsing.patterns import covers
@@ -166,10 +166,8 @@ def signal(app: App, name: str, value: object, as_json: bool) -> None:
       queue signal paid:7 '{"reference": "A1"}'
     """
     sent = app.queue.signal(name, value)
-    if as_json:
-        say_json({"signal": name, "sent": sent})
-    else:
-        say(f"Sent {name}." if sent else f"{name} was sent already, and keeps its first value.")
+    text = f"Sent {name}." if sent else f"{name} was sent already, and keeps its first value."
+    report(as_json, {"signal": name, "sent": sent}, text)
 
 
 @click.command()
@@ -187,10 +185,8 @@ def pause(app: App, category: str, as_json: bool) -> None:
       queue pause 'order:*'
     """
     changed = app.queue.pause(category)
-    if as_json:
-        say_json({"category": category, "changed": changed})
-    else:
-        say(f"Paused {category}." if changed else f"{category} is paused already.")
+    text = f"Paused {category}." if changed else f"{category} is paused already."
+    report(as_json, {"category": category, "changed": changed}, text)
     if not app.queue.list(category=category, limit=1, brief=True):
         remark(f"No task is in {category} so far. To undo: {command_line('resume', category)}")
 
@@ -248,11 +244,9 @@ def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
 
     before = parse_past(older_than, datetime.now(UTC))
     count = app.queue.cleanup(older_than, dry_run=dry_run)
-    if as_json:
-        say_json({"deleted": count, "before": before, "dry_run": dry_run})
-    else:
-        did = "Would delete" if dry_run else "Deleted"
-        say(f"{did} {counted(count, 'task')} that finished before {utc(before)}.")
+    did = "Would delete" if dry_run else "Deleted"
+    text = f"{did} {counted(count, 'task')} that finished before {utc(before)}."
+    report(as_json, {"deleted": count, "before": before, "dry_run": dry_run}, text)
 
 
 @click.command()

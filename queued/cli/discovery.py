@@ -1,18 +1,19 @@
-"""Lists the services, by importing them in another process as a worker would.
+"""Imports the application's code in another process, as a worker would, to list its services.
 
-That keeps whatever they print out of a command's result, and a crash out of the command.
+That keeps whatever it prints out of a command's result, and a crash out of the command.
 """
 
-import json
 import os
+import pickle
 import subprocess
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
+from queued.domain.services import Sources
 from queued.errors import ConfigError
 
-if TYPE_CHECKING:
-    from queued.domain.services import Sources
+T = TypeVar("T")
 
 
 class KnownService(NamedTuple):
@@ -24,51 +25,46 @@ class KnownService(NamedTuple):
     options: dict[str, Any]
 
 
-def discover_services(sources: "Sources") -> list[KnownService]:
-    import pickle
-
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=pickle.dumps(sources),
-        stdout=subprocess.PIPE,
-        check=False,
-    )
+def in_new_process(what: str, load: Callable[..., T], *arguments: object) -> T:
+    """Call a function that imports `what`, and return its value or raise its ConfigError."""
+    command = [sys.executable, "-P", "-m", __name__]
+    call = pickle.dumps((load, arguments))
+    done = subprocess.run(command, input=call, stdout=subprocess.PIPE, check=False)
     if not done.stdout:
         raise ConfigError(
-            f"importing the services ended the process (exit code {done.returncode}); "
-            "look at what the modules in imports do when they load"
+            f"importing {what} ended the process (exit code {done.returncode}); "
+            "look at what those modules do when they load"
         )
-    answer = json.loads(done.stdout)
-    if isinstance(answer, str):
-        raise ConfigError(answer)
-    return [KnownService(*each) for each in sorted(answer)]
+    answer: T | ConfigError = pickle.loads(done.stdout)
+    if isinstance(answer, ConfigError):
+        raise answer
+    return answer
 
 
-def _main() -> None:
-    import pickle
-
+def find_services(sources: Sources) -> list[KnownService]:
+    """Load the services, and call the stop hook. It is meant for `in_new_process`."""
     from queued.services.loop import await_if_needed
     from queued.services.registry import Registry, with_entry_points
     from queued.services.service import describe
 
-    sources = with_entry_points(pickle.load(sys.stdin.buffer))
-    with os.fdopen(os.dup(1), "w") as answer:
-        os.dup2(2, 1)
-        try:
-            registry = Registry(sources)
-        except ConfigError as error:
-            json.dump(str(error), answer)
-            return
-        found = registry.services.items()
-        json.dump([(model, describe(each.target), each.options) for model, each in found], answer)
-    if registry.worker_stop:
-        await_if_needed(registry.worker_stop())
+    registry = Registry(with_entry_points(sources))
+    try:
+        await_if_needed(registry.worker_stop and registry.worker_stop())
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    found = sorted(registry.services.items())
+    return [KnownService(model, describe(each.target), each.options) for model, each in found]
 
 
 if __name__ == "__main__":
-    try:
-        _main()
-    except Exception:
-        sys.excepthook(*sys.exc_info())
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(2, 1)
+        try:
+            function, given = pickle.load(sys.stdin.buffer)
+            output.write(pickle.dumps(function(*given)))
+        except ConfigError as error:
+            output.write(pickle.dumps(ConfigError(str(error))))
+        except Exception:
+            sys.excepthook(*sys.exc_info())
     sys.stdout.flush()
     os._exit(0)  # Without waiting for threads that a module has started.

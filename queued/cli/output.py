@@ -23,6 +23,14 @@ def say_json(value: object) -> None:
     click.echo(_json(value, indent=2))
 
 
+def report(as_json: bool, value: object, text: str) -> None:
+    """Print a command's result: the value for programs, or else the text."""
+    if as_json:
+        say_json(value)
+    else:
+        say(text)
+
+
 def say_json_line(value: object) -> None:
     click.echo(_json(value))
 

@@ -22,7 +22,7 @@ SECTIONS = {
         "add": "add:add",
         "schedule": "schedules:schedule",
         "unschedule": "schedules:unschedule",
-        "processor": "processor:processor",
+        "processor": "daemons:processor",
         "lock": "lock:lock",
     },
     "Look": {
@@ -30,7 +30,7 @@ SECTIONS = {
         "errors": "tasks:errors",
         "list": "tasks:list_tasks",
         "show": "tasks:show",
-        "web": "web:web",
+        "web": "daemons:web",
     },
     "Act": {
         "retry": "control:retry",
@@ -39,7 +39,7 @@ SECTIONS = {
         "signal": "control:signal",
         "pause": "control:pause",
         "resume": "control:resume",
-        "reload": "processor:reload",
+        "reload": "daemons:reload",
         "cleanup": "control:cleanup",
     },
     "Set up and check": {

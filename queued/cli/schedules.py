@@ -9,7 +9,7 @@ import click
 from queued.cli import options
 from queued.cli.add import JSON, check_model
 from queued.cli.app import App
-from queued.cli.output import remark, say, say_json
+from queued.cli.output import remark, report, say, say_json
 from queued.formatting import counted, relative
 
 if TYPE_CHECKING:
@@ -68,10 +68,8 @@ def unschedule(app: App, name: str, as_json: bool) -> None:
       queue unschedule report:7
     """
     removed = app.queue.unschedule(name)
-    if as_json:
-        say_json({"removed": removed})
-    else:
-        say(f'Removed the schedule "{name}".' if removed else f'There is no schedule "{name}".')
+    text = f'Removed the schedule "{name}".' if removed else f'There is no schedule "{name}".'
+    report(as_json, {"removed": removed}, text)
 
 
 @click.command()

@@ -15,7 +15,7 @@ from queued.store.database import Database
 
 if TYPE_CHECKING:
     from queued.config.settings import RabbitMQ
-    from queued.rabbitmq import BrokerNotifier
+    from queued.rabbitmq.wakeups import BrokerNotifier
 
 INTERVAL = 0.01
 
@@ -31,7 +31,7 @@ class ClientNotifier:
     def fall_back_on(self, broker: RabbitMQ) -> None:
         """Send wake-ups through the broker, if the database carries none."""
         if not self._database.notifier.can_listen:
-            from queued.rabbitmq import BrokerNotifier
+            from queued.rabbitmq.wakeups import BrokerNotifier
 
             self._broker = BrokerNotifier(broker)
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from queued.client import reloading, waiting
+from queued.client import waiting
 from queued.client.overloads import typed_as_add, typed_as_schedule
 from queued.client.producer import Producer
 from queued.domain.message import new_message
@@ -401,7 +401,7 @@ class Queue:
     ) -> builtins.list[Reload]:
         """Ask the live processors, or those of one name, to load new code and settings."""
         seconds = parse_duration(timeout)
-        return reloading.reload(self._database, name, wait=seconds if wait else None)
+        return waiting.reload(self._database, name, wait=seconds if wait else None)
 
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""

@@ -1,21 +1,19 @@
 """Gives the `queue` command its configuration from Django's settings."""
 
 import os
-import pickle
 import site
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
 from functools import cached_property
 
 from queued.cli.app import App
-from queued.cli.discovery import KnownService
+from queued.cli.discovery import KnownService, in_new_process
 from queued.client.queue import Queue, producer_of
 from queued.config import Config
 from queued.django import client
 from queued.django.host import DjangoHost
-from queued.django.settings import database_alias, read_config
+from queued.django.settings import database_alias, load_settings, read_config
 from queued.errors import ConfigError, InvalidInput
 from queued.store.database import Database
 
@@ -81,15 +79,4 @@ def _pass_on_import_path() -> None:
 
 def _read_config_anew() -> Config:
     """Read the settings in a new process, since this one cannot import them a second time."""
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "queued.django.print_config"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        check=False,
-    )
-    if not done.stdout:
-        raise ConfigError(f"importing the settings ended the process (exit code {done.returncode})")
-    answer: Config | str = pickle.loads(done.stdout)
-    if isinstance(answer, str):
-        raise ConfigError(answer)
-    return answer
+    return in_new_process("the settings", load_settings)

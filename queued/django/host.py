@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from django import db
 from django.db import connections, transaction
 
 from queued.django.connections import reset_connections, state_of_connection
-from queued.django.errors import as_djangos_too
 from queued.django.settings import database_alias
+from queued.errors import DatabaseError, Refused
 from queued.store.backends.connection_state import ConnectionState
 
 
@@ -95,7 +96,18 @@ class DjangoHost:
     def driver_error(self, error: BaseException | None) -> BaseException | None:
         return (error.__cause__ or error) if isinstance(error, db.Error) else error
 
-    as_own_error = staticmethod(as_djangos_too)
+    def as_own_error(self, error: DatabaseError, cause: BaseException | None) -> DatabaseError:
+        """Give an error the class and the arguments that Django would give the driver's, `cause`.
+
+        It is then both queued's and Django's, so that a handler of either catches it.
+        """
+        if isinstance(error, db.Error):
+            return error
+        # Django and the drivers both name their classes as PEP 249 does.
+        names = (kind.__name__ for kind in type(cause).__mro__)
+        usual = db.DatabaseError if isinstance(error, Refused) else db.OperationalError
+        djangos = next((getattr(db, name) for name in names if hasattr(db, name)), usual)
+        return _make(type(error), djangos, str(error), (cause or error).args)
 
 
 class PinnedHost(DjangoHost):
@@ -113,3 +125,19 @@ class PinnedHost(DjangoHost):
     def connection(self) -> Any:
         self._wrapper.validate_no_broken_transaction()
         return self._connection
+
+
+def _make(ours: type, djangos: type, message: str, arguments: tuple[Any, ...]) -> DatabaseError:
+    error = _combined(ours, djangos)(*arguments)
+    error.message = message
+    assert isinstance(error, DatabaseError)
+    return error
+
+
+@cache
+def _combined(ours: type, djangos: type) -> Any:
+    methods = {
+        "__str__": lambda self: self.message,
+        "__reduce__": lambda self: (_make, (ours, djangos, self.message, self.args)),
+    }
+    return type(djangos.__name__, (ours, djangos), methods)

@@ -75,6 +75,17 @@ def read_config() -> Config:
     return config
 
 
+def load_settings() -> Config:
+    """Do as `read_config`, in a process in which importing the settings may yet fail."""
+    try:
+        return read_config()
+    except ConfigError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"cannot load Django's settings: {cause}") from None
+
+
 def has_backend() -> bool:
     """Tell whether any entry of TASKS is queued's."""
     for entry in getattr(settings, "TASKS", {}).values():

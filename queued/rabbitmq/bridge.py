@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from queued.config.settings import Config
-from queued.rabbitmq.connection import Broker
+from queued.rabbitmq.connection import Broker, ReconnectingThread
 from queued.rabbitmq.consumer import Consumer
 from queued.rabbitmq.relay import OutboxRelay
-from queued.rabbitmq.thread import ReconnectingThread
 from queued.rabbitmq.wakeups import WakeupConsumer, WakeupPublisher
 from queued.store.database import Database
 

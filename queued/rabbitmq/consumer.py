@@ -12,8 +12,7 @@ from queued.domain.message import ROUTING_KEYS, deduplication_key, payloads_keep
 from queued.domain.new_task import NewTask, new_task
 from queued.domain.trace_headers import valid_headers
 from queued.errors import DatabaseError, InvalidInput, Refused
-from queued.rabbitmq.connection import Broker, Connection
-from queued.rabbitmq.thread import ReconnectingThread
+from queued.rabbitmq.connection import Broker, Connection, ReconnectingThread
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database

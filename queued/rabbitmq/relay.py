@@ -14,14 +14,13 @@ from queued.config.settings import RabbitMQ
 from queued.domain.selection import check_id
 from queued.domain.trace_headers import valid_headers
 from queued.errors import InvalidInput
-from queued.rabbitmq.connection import Broker, BrokerError, Connection
-from queued.rabbitmq.thread import ReconnectingThread
+from queued.rabbitmq.connection import Broker, BrokerError, Connection, ReconnectingThread
 from queued.store import outbox
 from queued.store.backends.base import TransactionOptions
 from queued.store.connection import DedicatedConnection
 from queued.store.database import Database
 from queued.store.processors import named_locks
-from queued.store.queries import traces
+from queued.store.tasks import trees
 
 _BATCH = 1000
 _CONFIRM_TIMEOUT = 60
@@ -167,7 +166,7 @@ class OutboxRelay(ReconnectingThread):
             if isinstance(event, dict) and event.keys() >= set(outbox.Event._fields):
                 with suppress(InvalidInput), self._db_connection.session() as session:
                     check_id(event["id"])
-                    return traces.headers_of(session, event["id"])
+                    return trees.trace_headers(session, event["id"])
         return {}
 
     def _send(self, connection: Connection, confirms: Confirms, batch: list[outbox.Unsent]) -> None:

@@ -13,8 +13,7 @@ from typing import Any
 
 from queued.config.settings import RabbitMQ
 from queued.errors import ConfigError
-from queued.rabbitmq.connection import Broker, Connection
-from queued.rabbitmq.thread import ReconnectingThread
+from queued.rabbitmq.connection import Broker, Connection, ReconnectingThread
 
 # However busy a process is, it publishes at most one wake-up in this many seconds.
 _MIN_INTERVAL = 0.02

@@ -7,10 +7,11 @@ may assume current tables.
 import time
 from collections.abc import Iterable
 
-from sqlalchemy import Column, MetaData, Table, Text, select
+from sqlalchemy import Column, MetaData, Table, Text, delete, select
 
 from queued.errors import Conflict, OlderProcessorRunning, Refused, SchemaError
 from queued.formatting import some
+from queued.store import tables
 from queued.store.database import Database
 from queued.store.migrations import format_0001, format_0002, format_0003
 from queued.store.migrations.format_0003 import LEASE_GUARD
@@ -203,3 +204,10 @@ def _older_processor_running(database: Database, which: str) -> OlderProcessorRu
         f"queued's tables in {database} cannot be upgraded while a processor of an older release "
         f"runs ({which}); stop it, or restart it on this release"
     )
+
+
+def clear(session: Session) -> None:
+    """Delete every row but those that say which migrations have run, as is done between tests."""
+    for table in tables.metadata.tables.values():
+        if table is not tables.migrations:
+            session.run(delete(table))

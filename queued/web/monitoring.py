@@ -1,7 +1,6 @@
 """Serves the metrics for Prometheus, and a health check."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
 
@@ -19,7 +18,7 @@ from queued.domain.task import Status
 from queued.errors import QueuedError
 from queued.reports.histogram import BOUNDS
 from queued.reports.overview import OTHER
-from queued.reports.types import Activity, CategoryStatus, ProcessorStatus, ServiceTimings
+from queued.reports.types import Activity, CategoryStatus, ProcessorStatus
 from queued.web.context import cached, check_database, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -40,16 +39,7 @@ def health() -> Response:
 
 @blueprint.get("/metrics")
 def metrics() -> Response:
-    status = cached("metrics", lambda: queue().status(fold="configured")).value
-    collector = _Collector(
-        _with_empty_lines(status.categories),
-        queue().totals(),
-        queue().timings(),
-        queue().processors(),
-        status.unsent_messages,
-        status.finished_as_of,
-    )
-    return Response(generate_latest(collector), content_type=_TEXT_FORMAT)
+    return Response(generate_latest(_Collector()), content_type=_TEXT_FORMAT)
 
 
 def _with_empty_lines(lines: list[CategoryStatus]) -> list[CategoryStatus]:
@@ -59,31 +49,25 @@ def _with_empty_lines(lines: list[CategoryStatus]) -> list[CategoryStatus]:
     return lines + [CategoryStatus(name, 0, zeros, None, 0, 0, None) for name in sorted(missing)]
 
 
-@dataclass(frozen=True)
 class _Collector:
     """Turns the queue's counts into Prometheus metrics.
 
     The label `category` is a pattern from the configuration, or "other".
     """
 
-    lines: list[CategoryStatus]
-    totals: Mapping[str, Activity]
-    timings: list[ServiceTimings]
-    processors: list[ProcessorStatus]
-    unsent_events: int
-    finished_as_of: datetime | None
-
     def collect(self) -> Iterator[Metric]:
-        yield from self._backlog()
-        yield from self._outcomes()
+        status = cached("metrics", lambda: queue().status(fold="configured")).value
+        lines = _with_empty_lines(status.categories)
+        yield from self._backlog(lines)
+        yield from self._outcomes(lines)
         yield from self._services()
-        age = datetime.now(UTC) - self.finished_as_of if self.finished_as_of else timedelta()
+        age = datetime.now(UTC) - status.finished_as_of if status.finished_as_of else timedelta()
         yield GaugeMetricFamily(
             "queued_finished_age_seconds",
             "The age of the Complete and Cancelled counts in queued_tasks.",
             max(0, age.total_seconds()),
         )
-        alive = [processor for processor in self.processors if processor.alive]
+        alive = [processor for processor in queue().processors() if processor.alive]
         workers = sum(processor.workers for processor in alive)
         yield GaugeMetricFamily("queued_processors", "Live processors.", len(alive))
         yield GaugeMetricFamily("queued_workers", "Workers that they may start.", workers)
@@ -93,7 +77,7 @@ class _Collector:
         yield GaugeMetricFamily("queued_slots_in_use", "Shared tasks that they run.", in_use)
         yield self._problems(alive)
         yield GaugeMetricFamily(
-            "queued_unsent_events", "Messages that wait to go to RabbitMQ.", self.unsent_events
+            "queued_unsent_events", "Messages that wait to go to RabbitMQ.", status.unsent_messages
         )
 
     def _problems(self, alive: list[ProcessorStatus]) -> Metric:
@@ -105,7 +89,7 @@ class _Collector:
             problems.add_metric([kind], kinds.count(kind))
         return problems
 
-    def _backlog(self) -> list[Metric]:
+    def _backlog(self, lines: list[CategoryStatus]) -> list[Metric]:
         tasks = GaugeMetricFamily(
             "queued_tasks", "Tasks in the table.", labels=["category", "status"]
         )
@@ -117,7 +101,7 @@ class _Collector:
             "1 if any of the categories is blocked.",
             labels=["category", "reason"],
         )
-        for line in self.lines:
+        for line in lines:
             for status, count in line.counts.items():
                 tasks.add_metric([line.run_category, status], count)
             wait.add_metric([line.run_category], line.oldest_wait or 0)
@@ -133,7 +117,7 @@ class _Collector:
             "queued_service_wait_seconds", "Time from due to the first start.", labels=labels
         )
         failures = CounterMetricFamily("queued_service_failures", "Failed runs.", labels=labels)
-        for each in self.timings:
+        for each in queue().timings():
             for family, histogram in (run, each.run), (wait, each.wait):
                 buckets = zip(
                     [*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True
@@ -142,7 +126,7 @@ class _Collector:
             failures.add_metric([each.model], each.failed)
         return [run, wait, failures]
 
-    def _outcomes(self) -> list[Metric]:
+    def _outcomes(self, lines: list[CategoryStatus]) -> list[Metric]:
         outcomes = CounterMetricFamily(
             "queued_outcomes", "Completed tasks and failed trials.", labels=["category", "outcome"]
         )
@@ -153,7 +137,7 @@ class _Collector:
             "queued_wait_seconds", "Time until the first start.", labels=["category"]
         )
         nothing = Activity(datetime.now(UTC), 0, 0, 0, 0, 0)
-        totals = {line.run_category: nothing for line in self.lines} | dict(self.totals)
+        totals = {line.run_category: nothing for line in lines} | queue().totals()
         for label, total in sorted(totals.items()):
             outcomes.add_metric([label, "completed"], total.completed)
             outcomes.add_metric([label, "failed"], total.failed)

@@ -119,11 +119,14 @@ class SettingsJournal:
         self._watch(signal, "alarm", _save_alarm)
         self._watch(faulthandler, "dump_traceback_later", _save_watchdog)
         self._watch(resource, "setrlimit", _save_limit, key=int)
-        self._watch(socket, "setdefaulttimeout", _save_socket_timeout)
-        self._watch(sys, "setrecursionlimit", _save_recursion_limit)
         self._watch(locale, "setlocale", _save_locale)
-        self._watch(logging, "disable", _save_disabled_level)
-        self._watch(random, "seed", _save_random_state)
+        self._watch(random, "seed", partial(_save_value, random.getstate, random.setstate))
+        for module, name, read in (
+            (socket, "setdefaulttimeout", socket.getdefaulttimeout),
+            (sys, "setrecursionlimit", sys.getrecursionlimit),
+            (logging, "disable", lambda: logging.root.manager.disable),
+        ):
+            self._watch(module, name, partial(_save_value, read, getattr(module, name)))
 
     def undo(self) -> None:
         """Undo the changes. Timers go first and handlers last, so that no signal goes unhandled."""
@@ -229,20 +232,8 @@ def _save_limit(which: int) -> Undo:
     return partial(resource.setrlimit, which, resource.getrlimit(which))
 
 
-def _save_socket_timeout() -> Undo:
-    return partial(socket.setdefaulttimeout, socket.getdefaulttimeout())
-
-
-def _save_recursion_limit() -> Undo:
-    return partial(sys.setrecursionlimit, sys.getrecursionlimit())
-
-
-def _save_disabled_level() -> Undo:
-    return partial(logging.disable, logging.root.manager.disable)
-
-
-def _save_random_state() -> Undo:
-    return partial(random.setstate, random.getstate())
+def _save_value(read: Callable[[], Any], write: Callable[[Any], object]) -> Undo:
+    return partial(write, read())
 
 
 def _save_locale() -> Undo:

@@ -1,4 +1,4 @@
-from queued.logs.outage import Backoff, LogThrottle
+from queued.logs import Backoff, LogThrottle
 from tests.support.clock import Clock
 
 

@@ -8,7 +8,7 @@ from queued.config.settings import Config
 from queued.store.database import Database
 
 if TYPE_CHECKING:
-    from queued.rabbitmq import Bridge
+    from queued.rabbitmq.bridge import Bridge
 
 _TIMEOUT = 5.0
 
@@ -29,7 +29,7 @@ class RabbitMQService:
             return
         new = None
         if config.rabbitmq:
-            from queued.rabbitmq import Bridge
+            from queued.rabbitmq.bridge import Bridge
 
             new = Bridge(config, self._database, self._log, self._wake)
         old = self._bridge

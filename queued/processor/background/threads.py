@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from queued.errors import Conflict, DatabaseError, Refused
-from queued.logs.outage import Backoff, LogThrottle
+from queued.logs import Backoff, LogThrottle
 from queued.processor.reporting.problems import Problems
 
 _REMINDER_INTERVAL = 60.0

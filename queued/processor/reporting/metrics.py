@@ -10,8 +10,7 @@ from queued.domain.batch import LaneResult, StatusChange
 from queued.domain.execution import CLEANUP, OutcomeKind
 from queued.domain.rules import Rules
 from queued.errors import Refused
-from queued.logs import make_logger
-from queued.logs.outage import LogThrottle
+from queued.logs import LogThrottle, make_logger
 from queued.processor.dispatch.messages import CycleResult
 from queued.reports.histogram import Histogram
 from queued.reports.overview import OTHER

@@ -17,7 +17,8 @@ from queued.processor.results import ResultBuffer, Unstored
 from queued.services.runner import RunResult
 from queued.services.task import Task, context_of
 from queued.store.database import Database
-from queued.store.queries import search, traces
+from queued.store.queries import search
+from queued.store.tasks import trees
 
 # This one comes first, because it says what to install.
 from queued.tracing import current_headers
@@ -96,7 +97,7 @@ class TracingBuffer(ResultBuffer):
                 is_interrupted = change.outcome.kind == OutcomeKind.INTERRUPTED
                 if is_interrupted and (task := search.task(session, change.id)):
                     about = change.id, change.model, change.category, change.trial, change.phase
-                    start = Start(*about, traces.headers_of(session, change.id))
+                    start = Start(*about, trees.trace_headers(session, change.id))
                     began = task.last_processed
                     at = int(began.timestamp() * 1e9) if began else None
                     with trace.use_span(start.open_span(self._tracer, at)) as span:

@@ -18,8 +18,7 @@ from queued.errors import Fail, InvalidInput
 from queued.payloads.exact_numbers import dumps
 from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
-from queued.services.commands.output import CommandFailed, CommandOutput
-from queued.services.commands.streams import CommandStreams
+from queued.services.commands.output import CommandFailed, CommandOutput, CommandStreams
 from queued.services.service import ListsItsSteps
 from queued.services.task import Task, context_of
 

@@ -20,8 +20,7 @@ from queued.domain.new_task import NewTask
 from queued.errors import Conflict, DatabaseError, Refused
 from queued.store.backends import portable
 from queued.store.backends.notifier import Notifier
-from queued.store.backends.portable import Columns, Upsert
-from queued.store.backends.skip_scan import skip_scan
+from queued.store.backends.portable import Columns, Upsert, skip_scan
 from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import READY_ROWS, insert_task

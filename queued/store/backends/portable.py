@@ -6,26 +6,33 @@ from functools import cache
 from typing import Any
 
 from sqlalchemy import (
+    ClauseElement,
     ColumnElement,
     Insert,
     Integer,
     Select,
     Table,
+    Text,
     Update,
     bindparam,
     func,
+    literal_column,
+    null,
     select,
     true,
     update,
 )
 
-from queued.store.expressions import elements, sql_literal
-from queued.store.statements import PROCESSOR, READY_ROWS
-from queued.store.tables import keys, lanes, q, settings
+from queued.store.expressions import elements, sql_literal, unindexed
+from queued.store.statements import PROCESSOR, READY_ROWS, ready_rows_of
+from queued.store.tables import READY, keys, lanes, q, settings
 
 Columns = tuple[ColumnElement[Any], ...]
 # A backend's `insert_if_absent`.
 InsertIfAbsent = Callable[[Table], Insert]
+
+_ONE = literal_column("1", Integer)
+_NEWEST = bindparam("newest", type_=q.id.type)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,3 +99,27 @@ def take_lanes(start: InsertIfAbsent) -> Insert:
         .returning(lanes.c.run_category)
         .execution_options(bookkeeping=True)
     )
+
+
+def _first_category(lower_bound: Any) -> Any:
+    return (
+        select(q.run_category)
+        .where(READY, lower_bound, q.run_category < bindparam("high", type_=Text))
+        .where(unindexed(q.id <= _NEWEST))
+        .order_by(q.run_category)
+        .limit(_ONE)
+        .scalar_subquery()
+    )
+
+
+@cache
+def skip_scan(with_models: bool) -> ClauseElement:
+    """Build the query that lists the categories with ready tasks, by one seek for each."""
+    first = _first_category(q.run_category >= bindparam("low", type_=Text))
+    found = select(first.label("name"), _ONE.label("count")).cte("found", recursive=True)
+    more = found.c.name.is_not(None) & (found.c.count < bindparam("count", type_=Integer))
+    following = _first_category(q.run_category > found.c.name)
+    found = found.union_all(select(following, found.c.count + _ONE).where(more))
+    models = ready_rows_of(found.c.name).with_only_columns(q.model)
+    model = models.limit(_ONE).scalar_subquery() if with_models else null()
+    return select(found.c.name, model).where(found.c.name.is_not(None))

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import BigInteger, Select, bindparam, func, select
 
 from queued.domain.task import Status
+from queued.domain.trace_headers import TraceHeaders, stored_headers
 from queued.errors import InvalidInput, SerializationFailure
 from queued.payloads.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import equals_in_order, in_list, json_list, sql_literal, unindexed
@@ -162,3 +163,8 @@ def merged_meta_data(session: Session, task_id: int) -> str | None:
                 nearer = load_object(merged, "meta_data", VERBATIM)
                 merged = dump_object(inherited | nearer, "meta_data")
     return merged
+
+
+def trace_headers(session: Session, task_id: int) -> TraceHeaders:
+    """Return a task's trace context, or its nearest ancestor's. A deleted task has none."""
+    return stored_headers(lineage(session, task_id).values())

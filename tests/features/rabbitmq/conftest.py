@@ -8,7 +8,7 @@ import pytest
 import structlog.testing
 
 from queued.config import load_config
-from queued.rabbitmq import Bridge
+from queued.rabbitmq.bridge import Bridge
 from queued.store.database import Database
 from tests.features.rabbitmq.peer import Peer
 from tests.support.rabbitmq import RabbitMQ, RabbitMQMissing

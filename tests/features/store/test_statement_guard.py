@@ -4,7 +4,7 @@ import pytest
 
 from queued import QueuedError
 from queued.store.backends import registry
-from queued.store.external import statement_guard
+from queued.store.external.service_transaction import check_statement
 
 URLS = {"sqlite": "sqlite:////queue.db", "postgresql": "postgresql:///x", "mysql": "mysql:///x"}
 ENDINGS = [
@@ -51,7 +51,7 @@ OWN_HARMLESS = {
 
 
 def check(dialect, sql):
-    statement_guard.check(registry.backend_for(registry.parse_url(URLS[dialect]), None), sql)
+    check_statement(registry.backend_for(registry.parse_url(URLS[dialect]), None), sql)
 
 
 def cases(common, own):
