@@ -26,10 +26,10 @@ SECTIONS = {
         "lock": "lock:lock",
     },
     "Look": {
-        "status": "status:status",
-        "errors": "tasks:errors",
-        "list": "tasks:list_tasks",
-        "show": "tasks:show",
+        "status": "reports:status",
+        "errors": "reports:errors",
+        "list": "reports:list_tasks",
+        "show": "reports:show",
         "web": "daemons:web",
     },
     "Act": {

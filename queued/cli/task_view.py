@@ -11,7 +11,6 @@ from queued.cli.tables import Column, status_text, table, text
 from queued.domain.task import TaskRecord, Trial
 from queued.formatting import counted, first_line, relative, utc
 from queued.payloads.exact_numbers import dumps
-from queued.reports.timeline import outcome, took
 from queued.reports.types import Checkpoint, OldPayload, Progress, TaskDetails, TreeNode
 
 _ONE_LINE = 60
@@ -119,7 +118,7 @@ def _timeline(checkpoints: list[Checkpoint], *, is_final: bool) -> RenderableTyp
         Column("Outcome", shrinks=True),
     ]
     rows = [
-        (utc(each.started), took(each), each.kind, each.name, outcome(each, is_final))
+        (utc(each.started), each.took(), each.kind, each.name, each.outcome(is_final))
         for each in checkpoints[-_CHECKPOINTS_SHOWN:]
     ]
     if earlier := len(checkpoints) - len(rows):

@@ -13,7 +13,7 @@ from queued.domain.new_task import TaskOptions
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
-    from queued.domain.service_types import (
+    from queued.domain.services import (
         ClassTaking,
         FunctionTaking,
         Given,

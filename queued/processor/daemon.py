@@ -44,8 +44,7 @@ from queued.processor.reporting.progress_bar import ProgressBar
 from queued.processor.reporting.reporter import Reporter
 from queued.processor.settings import Options, Settings
 from queued.processor.shutdown import FLUSH_TIMEOUT, Shutdown
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.worker.protocol import TransactionTicket
 
 # No statement is taken to hang before it has run for this long.

@@ -25,8 +25,7 @@ from queued.services.registry import Registry
 from queued.services.runner import Runner, RunResult
 from queued.services.task import Task, context_of
 from queued.services.transactional import run_in_transaction
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.external.hosted_database import HostedDatabase
 from queued.store.queries import task_requests
 from queued.store.tasks import checkpoints

@@ -14,8 +14,7 @@ from queued.domain.trace_headers import valid_headers
 from queued.errors import DatabaseError, InvalidInput, Refused
 from queued.rabbitmq.connection import Broker, Connection, ReconnectingThread
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.processors import named_locks
 from queued.store.session import Session
 from queued.store.tasks import adding, rejected

@@ -17,8 +17,7 @@ from queued.errors import InvalidInput
 from queued.rabbitmq.connection import Broker, BrokerError, Connection, ReconnectingThread
 from queued.store import outbox
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.processors import named_locks
 from queued.store.tasks import trees
 

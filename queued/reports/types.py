@@ -1,12 +1,24 @@
 """Defines the reports that the client returns to operators."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import pairwise
 from typing import Any
 
+from queued.domain.checkpoints import SLEEP
 from queued.domain.task import TaskRecord, Trial
+from queued.formatting import first_line, short_duration, utc
 from queued.parsing.patterns import matches
-from queued.reports.histogram import Histogram
+from queued.payloads.exact_numbers import dumps
+
+# The buckets' upper bounds, in seconds. One more bucket takes all that is longer.
+BOUNDS = (
+    *(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0),
+)
+BUCKETS = len(BOUNDS) + 1
 
 _COMPLAINTS = 3
 MOST_BLOCKED = 1000
@@ -15,6 +27,35 @@ END_OF_BLOCK = {
     "hold": "succeeds or is cancelled",
     "wait": "succeeds, fails for good or is cancelled",
 }
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Counts durations in fixed buckets, which give percentiles, and holds their sum."""
+
+    counts: Sequence[int]
+    seconds: float
+
+    @classmethod
+    def of(cls, durations: Sequence[float]) -> "Histogram":
+        ordered = sorted(durations)
+        edges = [0, *(bisect_right(ordered, bound) for bound in BOUNDS), len(ordered)]
+        return cls([high - low for low, high in pairwise(edges)], sum(ordered))
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def percentile(self, percent: float) -> float | None:
+        """Estimate a percentile as Prometheus does: evenly spread within its bucket."""
+        left = self.count * percent / 100
+        if not left:
+            return None
+        for (low, high), count in zip(pairwise((0, *BOUNDS)), self.counts, strict=False):
+            if left <= count:
+                return low + (high - low) * left / count
+            left -= count
+        return BOUNDS[-1]
 
 
 @dataclass(frozen=True)
@@ -161,6 +202,27 @@ class Checkpoint:
     value: Any
     value_left_out: bool
     timed_out: bool
+
+    def took(self) -> str:
+        """Say how long it lasted, or nothing if it is under way."""
+        if self.finished is None:
+            return ""
+        return short_duration((self.finished - self.started).total_seconds())
+
+    def outcome(self, task_is_final: bool) -> str:
+        """Say how it has ended, or until when it lasts."""
+        if self.finished is None:
+            if task_is_final:
+                return "not finished"
+            state = "asleep" if self.kind == SLEEP else "waiting"
+            return f"{state} until {utc(self.until)}" if self.until else state
+        if self.timed_out:
+            return "timed out"
+        if self.value_left_out:
+            return "a value too large to show"
+        if self.value is None:
+            return "done"
+        return first_line(dumps(self.value, ensure_ascii=False), most=200)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection
     from structlog.typing import FilteringBoundLogger
 
-    from queued.domain.service_types import (
+    from queued.domain.services import (
         ClassTaking,
         FunctionTaking,
         Given,

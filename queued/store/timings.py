@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import bindparam, delete, func, select, update
 
-from queued.reports.histogram import BUCKETS, Histogram
 from queued.reports.overview import OTHER
-from queued.reports.types import ServiceTimings
+from queued.reports.types import BUCKETS, Histogram, ServiceTimings
 from queued.store.activity import KEPT_MINUTES
 from queued.store.backends.portable import Upsert
 from queued.store.session import Session

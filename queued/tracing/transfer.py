@@ -1,12 +1,19 @@
-"""Turns a span into JSON in a worker, and back into a span in the processor that exports it."""
+"""Turns a span into JSON in a worker, and back into a span in the processor, which exports it.
+
+It goes where the `OTEL_*` variables say, from a thread that nothing waits for.
+"""
 
 import json
+import os
 from collections.abc import Mapping
 from functools import lru_cache
+from importlib.metadata import entry_points
+from threading import Thread
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import (
     Link,
@@ -20,6 +27,7 @@ from opentelemetry.trace import (
 )
 
 from queued.domain.execution import Outcome
+from queued.errors import ConfigError
 from queued.payloads.values import storable
 from queued.tracing import PROPAGATOR
 from queued.tracing.trials import SCOPE, Start, ending, exception_event
@@ -28,6 +36,11 @@ _encode = json.JSONEncoder(
     default=lambda it: dict(it) if isinstance(it, Mapping) else str(it)
 ).encode
 _scope = lru_cache(InstrumentationScope)
+
+_SHUTDOWN_SECONDS = 2.0
+# The SDK's own 2,048 is less than a processor can start while one batch of spans is being sent.
+_QUEUE_SIZE = 20_000
+_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 def dump_span(span: ReadableSpan) -> str:
@@ -107,3 +120,53 @@ def _load_context(fields: list[Any] | None) -> SpanContext | None:
         return None
     trace_id, span_id, is_remote, flags, state = fields
     return SpanContext(trace_id, span_id, is_remote, TraceFlags(flags), TraceState(state))
+
+
+class Exporter:
+    """Queues spans in memory and sends them in batches. It drops those that do not fit."""
+
+    def __init__(self) -> None:
+        size = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else _QUEUE_SIZE
+        try:
+            self._provider = TracerProvider(shutdown_on_exit=False)
+            self._queues = [BatchSpanProcessor(each, size) for each in _configured_exporters()]
+        except (ValueError, OSError) as error:
+            raise ConfigError(
+                f"cannot set up tracing: {error}; check the OTEL_* variables"
+            ) from None
+        for queue in self._queues:
+            self._provider.add_span_processor(queue)
+        self.resource = self._provider.resource
+        self.tracer = self._provider.get_tracer(SCOPE)
+
+    def export(self, span: ReadableSpan) -> None:
+        for queue in self._queues:
+            queue.on_end(span)
+
+    def close(self) -> None:
+        """Send what is left, and give up after a moment if the receiver is slow."""
+        thread = Thread(target=self._provider.shutdown, daemon=True)
+        thread.start()
+        thread.join(_SHUTDOWN_SECONDS)
+
+
+def _configured_exporters() -> list[SpanExporter]:
+    names = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(",", " ").split()
+    return [_exporter(name) for name in names if name != "none"]
+
+
+def _exporter(name: str) -> SpanExporter:
+    if name == "otlp":
+        protocol = (
+            os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
+            or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+            or "http/protobuf"
+        ).strip()
+        name = _OTLP_EXPORTERS.get(protocol, protocol)
+    for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
+        exporter: SpanExporter = entry.load()()
+        return exporter
+    raise ConfigError(
+        f'the trace exporter "{name}" is not installed; install its package, or change '
+        "OTEL_TRACES_EXPORTER or OTEL_EXPORTER_OTLP_PROTOCOL"
+    )

@@ -17,7 +17,6 @@ from queued.formatting import (
 )
 from queued.parsing.patterns import exactly
 from queued.payloads.exact_numbers import dumps, load_marked, unmarked
-from queued.reports import timeline
 
 
 def number(value: float) -> str:
@@ -89,8 +88,6 @@ FILTERS = {
     "exactly": exactly,
     "first_line": partial(first_line, most=300),
     "number": number,
-    "outcome": timeline.outcome,
     "relative": relative,
-    "took": timeline.took,
     "utc": utc,
 }

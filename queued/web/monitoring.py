@@ -16,9 +16,8 @@ from prometheus_client.core import (
 from queued.client.queue import rules_of
 from queued.domain.task import Status
 from queued.errors import QueuedError
-from queued.reports.histogram import BOUNDS
 from queued.reports.overview import OTHER
-from queued.reports.types import Activity, CategoryStatus, ProcessorStatus
+from queued.reports.types import BOUNDS, Activity, CategoryStatus, ProcessorStatus
 from queued.web.context import cached, check_database, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

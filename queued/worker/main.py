@@ -18,9 +18,8 @@ from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
 from queued.services.runner import Runner
 from queued.services.task import context_of, task_here
-from queued.services.threads import tie_threads_to_tasks
 from queued.worker.channel import ProcessorChannel
-from queued.worker.process_state import SettingsJournal, open_standard_streams
+from queued.worker.process_state import SettingsJournal, open_standard_streams, tie_threads_to_tasks
 from queued.worker.protocol import Loaded, LoadFailed, LoadStuck, WorkerSettings
 from queued.worker.serial import SerialExecutor
 

@@ -12,8 +12,7 @@ from queued.errors import DatabaseError
 from queued.processor.lease.heartbeat import transaction_options
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.postgres.pipeline import MAX_STATEMENTS
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.processors import leases
 from tests.faults.hosts import start
 from tests.support.waiting import wait_until

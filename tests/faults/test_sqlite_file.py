@@ -9,7 +9,7 @@ import pytest
 from queued.domain.rules import Rules
 from queued.errors import DatabaseError
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.processors import leases
 from tests.faults.hosts import SHORT_LEASE, assert_quiet, start, wait_for_end, write_lock
 

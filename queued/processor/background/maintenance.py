@@ -8,8 +8,7 @@ from queued.errors import DatabaseError, QueuedError, Refused
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.settings import Settings
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.queries import finished
 from queued.store.tasks import pruning
 

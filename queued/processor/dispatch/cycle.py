@@ -22,7 +22,7 @@ from queued.processor.dispatch.stalls import Stalls
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.processor.results import Unstored
 from queued.reports.types import Problem
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.processors import leases
 from queued.store.processors.leases import QueueSnapshot
 from queued.store.session import Session

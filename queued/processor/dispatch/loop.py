@@ -16,7 +16,7 @@ from queued.processor.lease.heartbeat import Lease
 from queued.processor.reporting.problems import LASTING_SECONDS
 from queued.processor.results import ResultBuffer
 from queued.reports.types import Problem
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 
 # With no capacity, a wake-up can only be about a cancel. Progress is in no hurry either.
 _UNHURRIED_INTERVAL = 0.1

@@ -16,8 +16,7 @@ from queued.processor.settings import Settings
 from queued.reports.types import Problem
 from queued.store import shared_rules
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.processors import leases, problems
 from queued.store.processors.leases import ProcessorInfo
 from queued.store.processors.problems import Slots

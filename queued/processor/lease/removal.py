@@ -8,7 +8,7 @@ from queued.domain.batch import StatusChange
 from queued.errors import Refused
 from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.processors import leases, orphans
 from queued.store.processors.orphans import Orphans
 from queued.store.tasks import refusals

@@ -15,7 +15,7 @@ from queued.processor.reporting.problems import LASTING_SECONDS
 from queued.processor.settings import Settings
 from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.processors import leases, orphans
 from queued.store.processors.leases import ProcessorRow
 from queued.store.session import Session

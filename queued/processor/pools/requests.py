@@ -14,7 +14,7 @@ from queued.processor.background.threads import BackgroundThreads
 from queued.processor.event_loop import EventLoop
 from queued.processor.lease.heartbeat import Lease
 from queued.processor.pools.handle import WorkerHandle
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.queries import task_requests
 from queued.store.tasks import checkpoints
 from queued.store.tasks.checkpoints import Call

@@ -12,11 +12,11 @@ from queued.domain.rules import Rules
 from queued.errors import Refused
 from queued.logs import LogThrottle, make_logger
 from queued.processor.dispatch.messages import CycleResult
-from queued.reports.histogram import Histogram
 from queued.reports.overview import OTHER
+from queued.reports.types import Histogram
 from queued.store import activity, timings
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 
 _FAILURES = OutcomeKind.RAISED, OutcomeKind.FAILED_PERMANENTLY, OutcomeKind.DIED
 # A stopping processor waits no longer than this for a thread whose connection hangs.

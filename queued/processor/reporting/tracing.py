@@ -26,8 +26,7 @@ from queued.tracing import current_headers
 # isort: split
 from opentelemetry import trace
 
-from queued.tracing.export import Exporter
-from queued.tracing.transfer import load_span
+from queued.tracing.transfer import Exporter, load_span
 from queued.tracing.trials import SCOPE, Start, close_span, has_provider
 from queued.worker.protocol import SpanReport
 

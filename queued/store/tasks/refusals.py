@@ -19,7 +19,7 @@ from queued.domain.rules import Rules
 from queued.errors import Refused, TooLarge
 from queued.reports.types import Problem
 from queued.store.backends.base import TransactionOptions
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.expressions import json_list
 from queued.store.session import Session
 from queued.store.statements import IDS, assign

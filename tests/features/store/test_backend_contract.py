@@ -15,8 +15,7 @@ from queued.store.backends import registry
 from queued.store.backends.base import Backend, TransactionOptions
 from queued.store.backends.notifier import ListenUnsupported
 from queued.store.backends.portable import Upsert
-from queued.store.connection import DedicatedConnection
-from queued.store.database import Database
+from queued.store.database import Database, DedicatedConnection
 from queued.store.expressions import in_list, json_list
 from queued.store.session import Session
 from queued.store.statements import IDS, insert_task
