@@ -28,6 +28,7 @@ def blocked_pair(project, **options):
 
 
 def test_after_a_crash_a_cancel_a_sleep_or_a_failure(project, queue):
+    project.configure(categories={"api:*": {"on_error": "continue"}})
     project.start()
 
     running, waiting = blocked_pair(project)
