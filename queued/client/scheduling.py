@@ -13,7 +13,7 @@ from queued.errors import InvalidInput
 from queued.parsing.cron import standard_cron
 from queued.payloads.values import check_integer, check_name
 from queued.reports.types import ScheduleStatus
-from queued.store import schedules, stored_schedules
+from queued.store import schedules
 from queued.store.queries import schedule_list
 from queued.store.session import Session
 
@@ -51,7 +51,7 @@ class Schedules:
     def store(self, schedule: NewSchedule, connection: Any, *, keeps_zone: bool) -> None:
         def write(session: Session) -> None:
             self._refuse_configured(session, schedule.name)
-            stored_schedules.store(session, schedule, keeps_zone=keeps_zone)
+            schedules.store(session, schedule, keeps_zone=keeps_zone)
 
         self._producer.write_on(connection, write)
 
@@ -59,7 +59,7 @@ class Schedules:
         name = check_name(name, "a schedule's name")
 
         def write(session: Session) -> bool:
-            was_stored = stored_schedules.remove(session, name)
+            was_stored = schedules.remove(session, name)
             if not was_stored:
                 self._refuse_configured(session, name)
             return was_stored
@@ -68,13 +68,9 @@ class Schedules:
 
     def run_now(self, name: str) -> int:
         name = check_name(name, "a schedule's name")
-
-        def write(session: Session) -> int | None:
-            if name in self._configured:
-                return schedules.run_now(session, name, self._configured[name])
-            return stored_schedules.run_now(session, name)
-
-        if task_id := self._producer.write(write):
+        settings = self._configured.get(name)
+        entry = schedules.from_file(name, settings) if settings else None
+        if task_id := self._producer.write(lambda session: schedules.run_now(session, name, entry)):
             return task_id
         raise InvalidInput(f'there is no schedule "{name}"; `queue schedules` lists them')
 
@@ -97,7 +93,7 @@ class Schedules:
 
     def _refuse_configured(self, session: Session, name: str) -> None:
         """Refuse a name from the file. Without one, go by what the processors have recorded."""
-        if name in self._configured or (not self._has_file and schedules.is_active(session, name)):
+        if name in self._configured or (not self._has_file and schedules.is_in_file(session, name)):
             raise InvalidInput(
                 f'the schedule "{name}" is in the configuration file; '
                 "change it there, or use another name"

@@ -1,4 +1,4 @@
-"""Describes a schedule that is stored in the database, and computes its ticks."""
+"""Describes a schedule, and computes its ticks."""
 
 from datetime import datetime
 from itertools import islice
@@ -47,7 +47,7 @@ class Timing(NamedTuple):
 
 
 class NewSchedule(NamedTuple):
-    """Holds the checked arguments of `Queue.schedule`. The payload is JSON text."""
+    """Holds a checked schedule, from `Queue.schedule` or the file. The payload is JSON text."""
 
     name: str
     cron: str

@@ -1,186 +1,262 @@
-"""Fires the schedules of the configuration, once per tick across all processors."""
+"""Keeps the schedules, and fires them in batches.
 
-import json
-from collections.abc import Collection, Sequence
-from hashlib import sha256
+A tick is fired under the lock of its schedule's row, in the transaction that moves `next_at` on. So
+it fires once across all processors, and a clock that steps back repeats nothing. An entry of the
+configuration file is a row like any other, which a processor copies in before it fires it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence, Set
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, delete, literal_column, not_, select, update
 
 from queued.config.settings import ScheduleSettings
 from queued.domain.new_task import NewTask, new_task
-from queued.domain.schedule import Timing
-from queued.parsing.cron import ticks
-from queued.store import key_values
+from queued.domain.schedule import NewSchedule, Timing
+from queued.errors import InvalidInput, Refused
+from queued.store.backends.base import TASK_DISCARDED
 from queued.store.backends.portable import Upsert
-from queued.store.expressions import Instant, unindexed
-from queued.store.session import Session
-from queued.store.tables import UNFINISHED, q, schedules
+from queued.store.expressions import Instant, byte_length, in_list, json_list, unindexed
+from queued.store.session import Session, as_named
+from queued.store.statements import IDS
+from queued.store.tables import IS_STORED, NOW, UNFINISHED, q, schedules
 from queued.store.tasks import adding
 
-
-class ScheduleRow(NamedTuple):
-    """Holds what is stored of a schedule."""
-
-    spec: str
-    next_at: float
-    task_id: int | None
+# The most that one cycle fires, so that it soon gets on with starting tasks.
+_BATCH_TICKS = 200
+_BATCH_BYTES = 8 * 1024 * 1024
 
 
 class Tick(NamedTuple):
-    """Says what `fire_if_due` did, and when to call it next."""
+    """Says what came of a schedule's tick."""
 
-    next_at: float
-    added: int | None = None
+    added: int | None
     # The unfinished task for whose sake the tick was skipped.
-    skipped_for: int | None = None
+    skipped_for: int | None
 
 
-class _History(NamedTuple):
-    """Holds the time of a schedule's last tick, and the ticks skipped since its last task.
+class _Row(NamedTuple):
+    """Holds a locked schedule."""
 
-    It is kept in `queue_settings`.
+    name: str
+    in_file: bool
+    cron: str
+    timezone: str
+    model: str
+    payload: str
+    run_category: str
+    last_tick: float | None
+    task_id: int | None
+    skipped: int
+
+    @property
+    def key(self) -> dict[str, Any]:
+        return {"schedule": self.name, "in_file": bool(self.in_file)}
+
+
+_s = schedules.c
+_KEY: dict[str, Any] = {"name": bindparam("schedule"), "in_file": bindparam("in_file")}
+_HAS_KEY = (_s.name == _KEY["name"]) & (_s.in_file == _KEY["in_file"])
+_ENTRY = NewSchedule._fields[1:]
+_NEXT_AT = bindparam("next_at", type_=Instant)
+_ROWS = select(*(_s[name] for name in _Row._fields))
+_UPDATE = update(schedules).where(_HAS_KEY)
+
+_CREATE_BLANK = Upsert(
+    schedules, {**_KEY, **dict.fromkeys(_ENTRY, ""), "next_at": NOW, "skipped": 0}
+)
+_LINE = select(_s.cron).where(_HAS_KEY)
+_LOCK = _ROWS.where(_HAS_KEY).with_for_update()
+_REPLACE = _UPDATE.values({name: bindparam(name) for name in (*_ENTRY, "categories")})
+_REPLACE_WITH_TICK = _REPLACE.values(next_at=_NEXT_AT)
+_DELETE = delete(schedules).where(_HAS_KEY)
+_COPIED_IN = select(_s.name, _s.categories).where(
+    _s.in_file == literal_column("true"), _s.cron != ""
+)
+_RETIRE = _UPDATE.values(cron="")
+_NOTE_TASK = _UPDATE.values(task_id=bindparam("task_id"), skipped=bindparam("skipped"))
+_ADVANCE = _NOTE_TASK.values(next_at=_NEXT_AT, last_tick=NOW)
+_UNFINISHED = select(q.id).where(IDS, unindexed(UNFINISHED))
+
+_MAY_FIRE = unindexed(IS_STORED & not_(in_list(_s.name, "skipped")))
+_EARLIEST = select(_s.next_at).where(_MAY_FIRE).order_by(_s.next_at).limit(literal_column("1"))
+_FIRST_DUE = (
+    select(_s.name, byte_length(_s.payload))
+    .where(_s.next_at <= NOW, _MAY_FIRE)
+    .order_by(_s.next_at)
+    .limit(_BATCH_TICKS)
+    .with_for_update(skip_locked=True)
+)
+_NAMED_DUE = _ROWS.where(
+    in_list(_s.name, "names"),
+    unindexed((_s.next_at <= NOW) & (IS_STORED | in_list(_s.name, "configured"))),
+).with_for_update(skip_locked=True)
+
+
+def from_file(name: str, settings: ScheduleSettings) -> NewSchedule:
+    task = new_task(settings.model_dump(include={"model", "payload", "run_category"}))
+    return NewSchedule(name, settings.cron, settings.timezone, **task)
+
+
+def store(session: Session, schedule: NewSchedule, *, keeps_zone: bool = False) -> None:
+    """Add an application's schedule, or replace it.
+
+    With `keeps_zone`, the given zone is only for a schedule that is new.
     """
-
-    last_tick: float | None = None
-    skipped: int = 0
-
-
-_NAMED = schedules.c.name == bindparam("schedule")
-_VALUES = {
-    "spec": bindparam("spec"),
-    "next_at": bindparam("next_at", type_=Instant),
-    "task_id": bindparam("task_id"),
-}
-_READ = select(schedules.c.spec, schedules.c.next_at, schedules.c.task_id).where(_NAMED)
-_LOCK = _READ.with_for_update()
-_WRITE = update(schedules).where(_NAMED).values(_VALUES)
-_UNFINISHED = select(q.id).where(q.id == bindparam("task"), unindexed(UNFINISHED))
-_CREATE = Upsert(schedules, {"name": bindparam("schedule"), **_VALUES})
-_ADDED_AT = select(q.created).where(q.id == bindparam("task"))
-_NAMES = select(schedules.c.name)
-# A schedule that is no longer configured keeps its last task, but has no line and so no ticks.
-_RETIRE = update(schedules).where(_NAMED).values(spec=bindparam("no_spec"))
+    row = _lock_or_create(session, schedule.name, in_file=False)
+    if keeps_zone and row.timezone:
+        schedule = schedule._replace(timezone=row.timezone)
+    # The clock is read under the lock, or a tick that has just fired could be the next one.
+    _replace(session, row, schedule, after=session.now())
 
 
-def read(session: Session, name: str) -> ScheduleRow | None:
-    row = session.row(_READ, schedule=name)
-    return ScheduleRow(*row) if row else None
+def copy_in(
+    session: Session,
+    schedule: NewSchedule,
+    categories: Sequence[str],
+    now: float,
+    copied_at: float | None = None,
+) -> None:
+    """Store an entry of the file of a processor for `categories`.
 
-
-def is_active(session: Session, name: str) -> bool:
-    """Tell whether processors last ran with this name in their configuration."""
-    stored = read(session, name)
-    return bool(stored and stored.spec)
-
-
-def describe(session: Session, name: str, settings: ScheduleSettings) -> dict[str, Any]:
-    """Describe a schedule in the form of a row of `queue_stored_schedules`."""
-    stored = read(session, name)
-    return {
-        "name": name,
-        **settings.model_dump(include={"cron", "timezone", "model", "run_category"}),
-        "payload": _task(settings)["payload"],
-        "next_at": stored.next_at if stored and _has_same_ticks(stored.spec, settings) else None,
-        "task_id": stored.task_id if stored else None,
-        **_history(session, name)._asdict(),
-        "stored": False,
-    }
-
-
-def _history(session: Session, name: str) -> _History:
-    text = key_values.read(session, f"ticks:{name}")
-    return _History(*json.loads(text)) if text else _History()
-
-
-def _store_history(session: Session, name: str, history: _History) -> None:
-    key_values.write(session, f"ticks:{name}", json.dumps(history))
-
-
-def _task(settings: ScheduleSettings) -> NewTask:
-    return new_task(settings.model_dump(include={"model", "payload", "run_category"}))
-
-
-def _spec(settings: ScheduleSettings) -> str:
-    return f"{settings.cron} {settings.timezone}"
-
-
-def _has_same_ticks(spec: str, settings: ScheduleSettings) -> bool:
-    """Tell whether a stored line and zone are the schedule's, however the line is spelt."""
-    cron, _, timezone = spec.rpartition(" ")
-    return Timing(cron, timezone).has_same_ticks(Timing(settings.cron, settings.timezone))
+    If it has done so before, at `copied_at`, a peer with another file may have replaced the line
+    since. The entry then gets back a tick that has come meanwhile, unless the peer has fired since.
+    """
+    row = _lock_or_create(session, schedule.name, in_file=True)
+    after = now if copied_at is None else max(copied_at, row.last_tick or 0)
+    _replace(session, row, schedule, after=after, categories=json_list(categories))
 
 
 def retire_removed(session: Session, names: Collection[str], categories: Sequence[str]) -> None:
-    """End the ticks of the schedules that have left the configuration, in case they come back.
+    """End the ticks of the entries that have left the file, in case they come back.
 
-    A processor for other categories may have a configuration of its own, so each choice of
-    categories has its own list of the names that were last configured.
+    A processor for other categories may have a file of its own, so its entries are left alone.
     """
-    key = f"schedules:{sha256(json.dumps(list(categories)).encode()).hexdigest()[:32]}"
-    current = json.dumps(sorted(names))
-    stored = key_values.read(session, key)
-    if stored == current:
-        return
-    if stored is not None:
-        before = json.loads(stored)
-    else:
-        before = [] if categories else session.values(_NAMES)
-    key_values.write(session, key, current)
-    for name in sorted(set(before).difference(names)):
-        session.run(_RETIRE, schedule=name, no_spec="")
+    ours = json_list(categories)
+    for name, theirs in sorted(session.rows(_COPIED_IN)):
+        if theirs == ours and name not in names:
+            session.run(_RETIRE, schedule=name, in_file=True)
 
 
-def fire_if_due(
-    session: Session,
-    name: str,
-    settings: ScheduleSettings,
-    now: float,
-    awaited: float | None = None,
-) -> Tick:
-    """Add the schedule's task if a tick is due, unless its last task is unfinished.
+def is_in_file(session: Session, name: str) -> bool:
+    """Tell whether processors last ran with this name in their file."""
+    return bool(session.value(_LINE, schedule=name, in_file=True))
 
-    The stored next tick only moves forward, so a clock that steps back repeats nothing. If it was
-    stored for another line, it never fires. Then only `awaited` can: the tick that the caller has
-    been waiting for, while a peer with another configuration has changed the row.
+
+def remove(session: Session, name: str) -> bool:
+    return bool(session.run(_DELETE, schedule=name, in_file=False))
+
+
+def run_now(session: Session, name: str, entry: NewSchedule | None) -> int | None:
+    """Add a schedule's task, unless its last one is unfinished, and return the id of either.
+
+    `entry` is the file's. Without one, it returns None unless a stored schedule has the name.
     """
-    spec = _spec(settings)
-    upcoming = next(ticks(settings.cron, settings.timezone, now)).timestamp()
-    session.backend.upsert(
-        session, _CREATE, schedule=name, spec=spec, next_at=upcoming, task_id=None
-    )
-    stored = ScheduleRow(*session.rows(_LOCK, schedule=name)[0])
-    if _has_same_ticks(stored.spec, settings):
-        if stored.next_at > now:
-            return Tick(stored.next_at)
-        is_due = True
-    elif awaited is not None and awaited <= now:
-        # The peer's line may have the same tick.
-        is_due = (session.value(_ADDED_AT, task=stored.task_id) or 0) < awaited
-    else:
-        is_due = False
-    if not is_due:
-        tick = Tick(upcoming)
-    elif unfinished := session.value(_UNFINISHED, task=stored.task_id):
-        tick = Tick(upcoming, skipped_for=unfinished)
-    else:
-        tick = Tick(upcoming, added=adding.add(session, _task(settings)))
-    if is_due:
-        skipped = _history(session, name).skipped + 1 if tick.skipped_for else 0
-        _store_history(session, name, _History(now, skipped))
-    task_id = tick.added or stored.task_id
-    session.run(_WRITE, schedule=name, spec=spec, next_at=upcoming, task_id=task_id)
-    return tick
-
-
-def run_now(session: Session, name: str, settings: ScheduleSettings) -> int:
-    """Add the schedule's task, unless its last one is unfinished. Returns the id of either."""
-    # Without a line, the schedule is still new to the first processor that sees it.
-    session.backend.upsert(session, _CREATE, schedule=name, spec="", next_at=0.0, task_id=None)
-    stored = ScheduleRow(*session.rows(_LOCK, schedule=name)[0])
-    if unfinished := session.value(_UNFINISHED, task=stored.task_id):
-        return int(unfinished)
-    task_id = adding.add(session, _task(settings))
-    session.run(_WRITE, schedule=name, **stored._replace(task_id=task_id)._asdict())
-    _store_history(session, name, _history(session, name)._replace(skipped=0))
+    row = _lock_or_create(session, name, in_file=True) if entry else _lock(session, name, False)
+    if row is None:
+        return None
+    if _unfinished(session, [row]):
+        return row.task_id
+    (task_id,) = _add_tasks(session, [entry or row])
+    session.run(_NOTE_TASK, **row.key, task_id=task_id, skipped=0)
     return task_id
+
+
+def earliest_tick(session: Session, skipped: Set[str]) -> float | None:
+    """Return the next tick of any stored schedule, other than the skipped ones."""
+    next_at: float | None = session.value(_EARLIEST, skipped=json_list(skipped))
+    return next_at
+
+
+def lock_due(session: Session, now: float, skipped: Set[str]) -> list[str]:
+    """Lock one batch of the stored schedules that are due. It passes those that are locked."""
+    names, total = [], 0
+    for name, size in session.rows(_FIRST_DUE, now=now, skipped=json_list(skipped)):
+        if total >= _BATCH_BYTES:
+            break
+        names.append(name)
+        total += size
+    return names
+
+
+def fire(
+    session: Session, names: Sequence[str], now: float, configured: Collection[str]
+) -> dict[str, Tick]:
+    """Move on those that are due, and add the task of each whose last task has finished.
+
+    `configured` are the entries that the caller has just copied in. No other entry of a file fires,
+    and a stored schedule that has one of their names adds nothing.
+    """
+    lists = {"names": json_list(names), "configured": json_list(configured)}
+    due = as_named(_Row, session.rows(_NAMED_DUE, now=now, **lists))
+    if not due:
+        return {}
+    places = {name: place for place, name in enumerate(names)}
+    due.sort(key=lambda row: places[row.name])
+    next_tick = cache(partial(_next_tick, now))
+    next_ticks = [next_tick(row.cron, row.timezone) for row in due]
+    unfinished = _unfinished(session, due)
+    in_force = [row for row in due if row.in_file or row.name not in configured]
+    firing = [row for row in in_force if row.task_id not in unfinished]
+    added = dict(zip(firing, _add_tasks(session, firing), strict=True))
+    states = [
+        {"task_id": added.get(row, row.task_id), "skipped": 0 if row in added else row.skipped + 1}
+        | {"next_at": next_at, "now": now, **row.key}
+        for row, next_at in zip(due, next_ticks, strict=True)
+    ]
+    session.run_many(_ADVANCE, states)
+    return {
+        row.name: Tick(added.get(row), None if row in added else row.task_id) for row in in_force
+    }
+
+
+def _lock(session: Session, name: str, in_file: bool) -> _Row | None:
+    row = session.row(_LOCK, schedule=name, in_file=in_file)
+    return _Row(*row) if row else None
+
+
+def _lock_or_create(session: Session, name: str, *, in_file: bool) -> _Row:
+    """Lock a schedule's row. A new one has no line, and so no ticks."""
+    while True:
+        with session.backend.inserting_once(session, f"schedule {name}"):
+            session.backend.upsert(session, _CREATE_BLANK, schedule=name, in_file=in_file, now=0.0)
+        # Another transaction can delete it between the two statements.
+        if row := _lock(session, name, in_file):
+            return row
+
+
+def _replace(
+    session: Session, row: _Row, new: NewSchedule, *, after: float, categories: str | None = None
+) -> None:
+    """Give a row another entry. If that has other ticks, its next is the first after `after`."""
+    values = {name: getattr(new, name) for name in _ENTRY} | row.key | {"categories": categories}
+    timing = Timing(new.cron, new.timezone)
+    if timing.has_same_ticks(Timing(row.cron, row.timezone)):
+        session.run(_REPLACE, **values)
+    else:
+        session.run(_REPLACE_WITH_TICK, next_at=timing.next_tick(after), **values)
+
+
+def _next_tick(now: float, cron: str, timezone: str) -> float:
+    try:
+        return Timing(cron, timezone).next_tick(now)
+    except InvalidInput as error:
+        raise Refused(f"this processor: {error}; install tzdata, or store it anew") from None
+
+
+def _unfinished(session: Session, rows: Iterable[_Row]) -> set[int]:
+    """Return those of the schedules' last tasks that are unfinished."""
+    return set(session.values(_UNFINISHED, ids=json_list(r.task_id for r in rows if r.task_id)))
+
+
+def _add_tasks(session: Session, entries: Sequence[_Row | NewSchedule]) -> list[int]:
+    """Add the tasks of these schedules in this order, and return their ids."""
+    tasks: list[NewTask] = [
+        {"model": each.model, "payload": each.payload, "run_category": each.run_category}
+        for each in entries
+    ]
+    ids = adding.add_all(session, tasks)
+    if len(ids) < len(tasks):
+        raise Refused(TASK_DISCARDED)
+    return ids

@@ -211,20 +211,12 @@ hints = _table(
     "queue_hints", since="0002", primary_key="id", id=ID, categories=TEXT, created=CREATED
 )
 schedules = _table(
-    "queue_schedules",
-    since="0001",
-    primary_key="name",
-    name=string(KEY_CHARACTERS),
-    spec=TEXT.required(),
-    next_at=INSTANT.required(),
-    task_id=BIGINT,
-)
-stored_schedules = _table(
     "queue_stored_schedules",
     since="0002",
-    primary_key="name",
+    primary_key="name, in_file",
     name=LONG_NAME,
-    cron=TEXT,
+    in_file=FLAG.since("0003"),  # a processor has copied it from its configuration file
+    cron=TEXT,  # empty while an entry is not in that file
     timezone=TEXT,
     model=TEXT,
     payload=TEXT,
@@ -233,6 +225,7 @@ stored_schedules = _table(
     last_tick=INSTANT,
     task_id=BIGINT,
     skipped=BIGINT,  # ticks, since that task was added
+    categories=TEXT.since("0003"),  # those of the last processor to copy it in
 )
 settings = _table(
     "queue_settings",
@@ -323,6 +316,7 @@ UNFINISHED = (
 HOLDING = (
     flag(q.holds) & (q.status != sql_literal("Complete")) & (q.status != sql_literal("Cancelled"))
 )
+IS_STORED = schedules.c.in_file == literal_column("false")
 
 
 def include_name(name: str | None, type_: str, parent_names: Mapping[Any, Any]) -> bool:

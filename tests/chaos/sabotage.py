@@ -44,9 +44,9 @@ def containment():
 
 def forgotten_ticks():
     """Firing a stored schedule does not move its next tick on."""
-    from queued.store import stored_schedules
+    from queued.store import schedules
 
-    patch.object(stored_schedules, "_ADVANCE", stored_schedules._NOTE_TASK).start()
+    patch.object(schedules, "_ADVANCE", schedules._NOTE_TASK).start()
 
 
 def late_replacements():

@@ -227,6 +227,7 @@ class Isolator:
         try:
             self.ticks |= self._attempts().commit(partial(self._scheduler.fire, names=[name]))
         except Refused as error:
+            self._scheduler.forget_ticks()
             return error
         return None
 

@@ -1,17 +1,17 @@
 """Does the part of a cycle that time alone calls for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
 from queued.domain.batch import StatusChange
 from queued.domain.checkpoints import FOREVER
+from queued.processor import scheduler
 from queued.processor.dispatch.contention import LOCKED_RETRY, LockContention
 from queued.processor.dispatch.messages import CycleRequest
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.stalls import Stalls
 from queued.processor.settings import Settings
-from queued.store import schedules, stored_schedules
 from queued.store.categories import blocking
 from queued.store.processors.leases import QueueSnapshot
 from queued.store.schedules import Tick
@@ -56,30 +56,18 @@ class Scheduler:
         self.unparking: set[str] = set()
         self._stalls = stalls
         self._contention = contention
-        self._settings: Settings | None = None
-        self._next_ticks: dict[str, float] = {}
-        # Whether the stored schedules are known to agree with the settings and the next ticks.
-        self._is_in_step = False
+        self._schedules = scheduler.Scheduler()
         self._review_at = 0.0
         self._review_cursor = ""
         self._has_reviewed_all = False
 
     def forget_ticks(self) -> None:
         """Read the schedules again after a failed cycle, whose ticks may not have been stored."""
-        self._is_in_step = False
+        self._schedules.note_rollback()
 
-    def fire(self, transaction: Transaction, names: Collection[str]) -> dict[str, Tick]:
+    def fire(self, transaction: Transaction, names: Sequence[str]) -> dict[str, Tick]:
         """Fire those of these schedules that are due."""
-        known = self._settings.schedules if self._settings else {}
-        session, now = transaction.session, transaction.now
-        stored = set(names) - known.keys()
-        due = stored_schedules.lock_if_due(session, now, stored) if stored else []
-        return stored_schedules.fire(session, due, now, known) | {
-            name: schedules.fire_if_due(
-                transaction.session, name, known[name], transaction.now, self._next_ticks.get(name)
-            )
-            for name in sorted(known.keys() & names)
-        }
+        return self._schedules.fire(transaction, names)
 
     def run(
         self,
@@ -120,12 +108,7 @@ class Scheduler:
             timer_at = transaction.now
         if delivery.has_more or delivery.met_locks:
             timer_at = min(timer_at, transaction.now + (0 if delivery.has_more else LOCKED_RETRY))
-        ticks = {} if request.closing else self._fire_schedules(transaction, request.settings)
-        tick_at = inf if request.closing else min(self._next_ticks.values(), default=inf)
-        if snapshot.next_tick is not None and not request.closing:
-            fired, stored_at = self._fire_stored(transaction, request.settings, snapshot.next_tick)
-            ticks |= fired
-            tick_at = min(tick_at, stored_at)
+        ticks, tick_at = self._fire_schedules(transaction, request, snapshot.next_tick)
         can_review = bool(snapshot.parked) and not self._contention.skip_locked
         unparked = can_review and self._review_parked(transaction, request.settings, lanes)
         return Scheduled(
@@ -163,46 +146,17 @@ class Scheduler:
             skipped=self._stalls.task_ids,
         )
 
-    def _fire_schedules(self, transaction: Transaction, settings: Settings) -> dict[str, Tick]:
-        if settings is not self._settings:
-            before = self._settings.schedules if self._settings else {}
-            self._next_ticks = {
-                name: at
-                for name, at in self._next_ticks.items()
-                if settings.schedules.get(name) == before[name]
-            }
-            self._settings = settings
-            self._is_in_step = False
-        # A Processor in an application has no schedules, whatever the configuration says.
-        if not self._is_in_step and settings.is_daemon:
-            schedules.retire_removed(transaction.session, settings.schedules, settings.categories)
-        for name in self._stalls.schedules:
-            self._next_ticks.pop(name, None)
-        self.firing = {
-            name
-            for name in settings.schedules.keys() - self._stalls.schedules
-            if not self._is_in_step or self._next_ticks.get(name, 0) <= transaction.now
-        }
-        ticks = self.fire(transaction, self.firing)
-        self._is_in_step = True
-        self._next_ticks |= {name: tick.next_at for name, tick in ticks.items()}
-        return ticks
-
-    def _fire_stored(
-        self, transaction: Transaction, settings: Settings, next_tick: float
+    def _fire_schedules(
+        self, transaction: Transaction, request: CycleRequest, next_tick: float | None
     ) -> tuple[dict[str, Tick], float]:
-        """Fire one batch of the stored schedules. Returns their ticks, and when to go on."""
-        session, now, stalled = transaction.session, transaction.now, self._stalls.schedules
-        if next_tick > now:
-            return {}, next_tick
-        due = stored_schedules.lock_due(session, now, stalled)
-        self.firing |= {each.name for each in due}
-        ticks = stored_schedules.fire(session, due, now, settings.schedules)
-        next_at = stored_schedules.earliest_tick(session, stalled)
-        if next_at is None:
-            return ticks, inf
-        are_locked = next_at <= now and not due
-        return ticks, now + LOCKED_RETRY if are_locked else next_at
+        """Fire one batch of schedules. Returns their ticks, and when to go on."""
+        if request.closing:
+            return {}, inf
+        stalled = self._stalls.schedules
+        names = self._schedules.due(transaction, request.settings, next_tick, stalled)
+        self.firing = set(names)
+        ticks = self._schedules.fire(transaction, names)
+        return ticks, self._schedules.next_at(transaction, next_tick, stalled)
 
     def _review_parked(
         self, transaction: Transaction, settings: Settings, lanes: OwnedLanes

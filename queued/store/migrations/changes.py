@@ -81,6 +81,45 @@ def add_column(target: Target, column: Column[Any]) -> str:
     return f"ALTER TABLE {target.qualified(column.table.name)} {added}"
 
 
+def extend_key(target: Target, table: Table, version: str) -> list[str]:
+    """Return the statements that add a table's columns of `version`, some of them to its key.
+
+    On SQLite the table is made anew, without its indexes and checks.
+    """
+    name = target.qualified(table.name)
+    new = [each for each in table.c if version_of(each) == version]
+    if target.is_postgres or target.is_mysql:
+        added = ", ".join(f"ADD COLUMN {column_definition(target, each)}" for each in new)
+        old_key = "PRIMARY KEY" if target.is_mysql else f"CONSTRAINT {table.name}_pkey"
+        new_key = f"PRIMARY KEY ({', '.join(table.info['key'])})"
+        alter = f"ALTER TABLE {name} {added}, DROP {old_key}, ADD {new_key}"
+        return unless_column_exists(target, table.name, new[0].name, alter)
+    kept = ", ".join(each.name for each in table.c if version_of(each) < version)
+    # Not by renaming a table, which fails if any of the application's views is broken.
+    return [
+        f"CREATE TABLE queue_copy AS SELECT * FROM {name}",
+        f"DROP TABLE {name}",
+        create_table(target, table, version=version),
+        f"INSERT INTO {name} ({kept}) SELECT {kept} FROM queue_copy",
+        "DROP TABLE queue_copy",
+    ]
+
+
+def copy_grants(target: Target, source: Table, table: Table) -> list[str]:
+    """Return the statements that give a new table the grants that `source` has on PostgreSQL."""
+    if not target.is_postgres:
+        return []
+    return [
+        f"""DO $$ DECLARE given record; BEGIN
+    FOR given IN SELECT acl.* FROM pg_class, aclexplode(relacl) AS acl
+    WHERE oid = '{target.qualified(source.name)}'::regclass AND grantee NOT IN (0, relowner) LOOP
+        EXECUTE 'GRANT ' || given.privilege_type || ' ON {target.qualified(table.name)} TO '
+        || given.grantee::regrole;
+    END LOOP;
+END $$"""
+    ]
+
+
 def unless_column_exists(target: Target, table: str, column: str, statement: str) -> list[str]:
     """Make an ALTER TABLE repeatable that adds this column, whatever else it changes.
 

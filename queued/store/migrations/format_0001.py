@@ -6,12 +6,27 @@ first and left empty, and until it has a row the tables count as missing.
 
 from collections.abc import Iterator
 
+from sqlalchemy import MetaData
+
+from queued.store.columns import BIGINT, INSTANT, KEY_CHARACTERS, TEXT, define, string
 from queued.store.migrations import mysql
 from queued.store.migrations.changes import create_table, create_table_with
 from queued.store.migrations.steps import Target
 from queued.store.tables import VERSION_TABLE, WAKEUPS_TABLE, metadata
 
 VERSION = "0001"
+
+# Migration 0003 drops it.
+FILE_SCHEDULES = define(
+    MetaData(),
+    "queue_schedules",
+    since=VERSION,
+    primary_key="name",
+    name=string(KEY_CHARACTERS),
+    spec=TEXT.required(),  # the cron line, a space and the zone
+    next_at=INSTANT.required(),
+    task_id=BIGINT,
+)
 
 _VERSION_PARTS = (
     "version_num VARCHAR(32) NOT NULL",
@@ -69,9 +84,9 @@ def statements(target: Target) -> list[str]:
 
 def _tables(target: Target, constraints: dict[str, list[str]]) -> Iterator[str]:
     yield create_table_with(target, VERSION_TABLE, _VERSION_PARTS)
-    for name, table in metadata.tables.items():
+    for table in *metadata.tables.values(), FILE_SCHEDULES:
         if table.info["version"] == VERSION:
-            yield create_table(target, table, constraints.get(name, []))
+            yield create_table(target, table, constraints.get(table.name, []))
 
 
 def _constraints(checks: dict[str, str]) -> list[str]:

@@ -69,7 +69,7 @@ def _create_checkpoint_tables(target: Target) -> Step:
 
 
 def _create_stored_schedules_table(target: Target) -> Step:
-    table = tables.stored_schedules
+    table = tables.schedules
     required = "cron", "timezone", "model", "payload", "run_category", "next_at", "skipped"
     statements = [
         create_table(target, table, [f"CHECK ({name} IS NOT NULL)" for name in required]),

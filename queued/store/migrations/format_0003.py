@@ -15,11 +15,15 @@ column or table, but it must not rewrite the rows of finished tasks, or break a 
 from collections.abc import Iterator
 
 from queued.store import tables
-from queued.store.migrations import keys_per_model
+from queued.store.migrations import format_0001, keys_per_model
 from queued.store.migrations.changes import (
     add_column,
     column_definition,
+    copy_grants,
+    create_index,
     create_table,
+    drop_table,
+    extend_key,
     unless_column_exists,
     version_of,
 )
@@ -38,6 +42,7 @@ def steps(target: Target) -> list[Step]:
         *keys_per_model.steps(target, VERSION),
         _move_closures(target),
         _hold_for_retries(target),
+        *_merge_schedules(target),
     ]
 
 
@@ -73,10 +78,12 @@ def _shut_out_older_processors(target: Target) -> Step:
 
 def _add_tables_and_columns(target: Target) -> Iterator[Step]:
     """Yield a step for each new table and column, unless it comes with a constraint or a key."""
-    with_own_steps = {tables.processors.c.version, *keys_per_model.COLUMNS}
+    with_own_steps = {tables.processors.c.version, *tables.keys.c, *tables.schedules.c}
     for name, table in tables.metadata.tables.items():
         if table.info["version"] == VERSION:
-            yield Step(VERSION, f"create {name}", [create_table(target, table)])
+            # Only the roles that use every table have grants on the lanes.
+            grants = copy_grants(target, tables.lanes, table)
+            yield Step(VERSION, f"create {name}", [create_table(target, table), *grants])
             continue
         for column in table.c:
             if version_of(column) == VERSION and column not in with_own_steps:
@@ -97,14 +104,41 @@ def _hold_for_retries(target: Target) -> Step:
 
 def _move_closures(target: Target) -> Step:
     """Return the step that moves each closure of a limit, `[until, 0]`, out of its `starts`."""
-    if target.is_postgres:
-        until, count = (f"(starts::jsonb -> 0 ->> {n})::float8" for n in (0, 1))
-        rest = "(starts::jsonb - 0)::text"
-    else:
-        until, count = (f"json_extract(starts, '$[0][{n}]')" for n in (0, 1))
-        rest = "json_remove(starts, '$[0]')"
+    until, count = (target.json_number("starts", 0, index) for index in (0, 1))
+    rest = "(starts::jsonb - 0)::text" if target.is_postgres else "json_remove(starts, '$[0]')"
     statement = (
         f"UPDATE {target.qualified('queue_limits')}"
         f" SET closed_until = {until}, starts = {rest} WHERE {count} = 0"
     )
     return Step(VERSION, "move the closures of limits", [statement])
+
+
+def _merge_schedules(target: Target) -> list[Step]:
+    """Return the steps that move the ticks of the file's schedules into the table of stored ones.
+
+    A processor copies each entry's task in before it fires it.
+    """
+    table, old = tables.schedules, format_0001.FILE_SCHEDULES.name
+    # The spec up to its last space, and the time of the last tick. A history is [that, skipped].
+    line = "rtrim(spec, replace(spec, ' ', ''))"
+    seconds, skipped = (target.json_number("history.value", index) for index in (0, 1))
+    last_tick = f"strftime('%Y-%m-%d %H:%M:%f', {seconds}, 'unixepoch')"
+    if target.is_postgres:
+        last_tick = f"to_timestamp({seconds})"
+    elif target.is_mysql:
+        line = "left(spec, length(spec) - length(substring_index(spec, ' ', -1)))"
+        last_tick = f"TIMESTAMP '1970-01-01 00:00:00' + INTERVAL round({seconds} * 1e6) MICROSECOND"
+    copy = f"""INSERT INTO {target.qualified(table.name)} (
+    name, in_file, cron, timezone, model, payload, run_category,
+    next_at, task_id, last_tick, skipped, categories
+) SELECT
+    entry.name, true, rtrim({line}), substr(spec, length({line}) + 1), '', '', '',
+    next_at, task_id, {last_tick}, coalesce({skipped}, 0), '[]'
+FROM {target.qualified(old)} AS entry LEFT JOIN {target.qualified("queue_settings")} AS history
+ON substr(history.name, 1, 6) = 'ticks:' AND substr(history.name, 7) = entry.name"""
+    index = create_index(target, table, f"{table.name}_due", ["next_at"])
+    return [
+        Step(VERSION, f"add {table.name}.in_file", [*extend_key(target, table, VERSION), index]),
+        Step(VERSION, f"copy {old}", [copy]),
+        Step(VERSION, f"drop {old}", [drop_table(target, old)]),
+    ]

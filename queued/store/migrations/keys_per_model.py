@@ -5,31 +5,22 @@ holder. `tables.py` describes them.
 """
 
 from queued.store import tables
-from queued.store.migrations.changes import (
-    column_definition,
-    create_index,
-    create_table,
-    unless_column_exists,
-)
+from queued.store.migrations.changes import create_index, extend_key
 from queued.store.migrations.steps import Step, Target
-
-COLUMNS = [tables.keys.c[name] for name in ("model", "slot", "pending_id", "debounce_max")]
 
 _SQLITE_FORMAT = "'%Y-%m-%d %H:%M:%f'"
 
 
 def steps(target: Target, version: str) -> list[Step]:
     """Return the steps. Where a trigger takes keys, it changes together with the table."""
-    if target.is_mysql:
-        changed = [*_alter_on_mysql(target), *_assign_models(target)]
-    elif target.is_postgres:
-        changed = [*_alter_on_postgres(target), *_assign_models(target), *_functions(target)]
-    else:
-        changed = [
-            *_rebuild_on_sqlite(target, version),
-            *_assign_models(target),
-            *_sqlite_triggers(target),
-        ]
+    changed = [*extend_key(target, tables.keys, version), *_assign_models(target)]
+    if target.is_postgres:
+        # Unique adds read this index but never write it, so SERIALIZABLE sees no conflict in that.
+        others = create_index(target, tables.keys, "queue_keys_others", ["unique_key"], "slot <> 0")
+        changed += [others, *_functions(target)]
+    elif not target.is_mysql:
+        dropped = ["DROP TRIGGER queue_discard_twin", "DROP TRIGGER queue_take_key"]
+        changed = [*dropped, *changed, *_sqlite_triggers(target)]
     pending = ["pending_id"], "pending_id IS NOT NULL"
     index = create_index(target, tables.keys, "queue_keys_pending", *pending)
     return [
@@ -45,26 +36,6 @@ def _assign_models(target: Target) -> list[str]:
     return [
         f"UPDATE {keys} SET model = {model} WHERE model = ''",
         f"UPDATE {keys} SET slot = task_id WHERE model = ''",
-    ]
-
-
-def _alter(target: Target, old_key: str) -> str:
-    added = ", ".join(f"ADD COLUMN {column_definition(target, each)}" for each in COLUMNS)
-    return (
-        f"ALTER TABLE {target.qualified('queue_keys')} {added},"
-        f" DROP {old_key}, ADD PRIMARY KEY (unique_key, model, slot)"
-    )
-
-
-def _alter_on_mysql(target: Target) -> list[str]:
-    return unless_column_exists(target, "queue_keys", "model", _alter(target, "PRIMARY KEY"))
-
-
-def _alter_on_postgres(target: Target) -> list[str]:
-    return [
-        _alter(target, "CONSTRAINT queue_keys_pkey"),
-        # Unique adds read this index but never write it, so SERIALIZABLE sees no conflict in that.
-        create_index(target, tables.keys, "queue_keys_others", ["unique_key"], "slot <> 0"),
     ]
 
 
@@ -128,19 +99,6 @@ BEGIN
         AND {holds("k")} IS NOT TRUE FOR UPDATE;
     END LOOP;
 END $$""",
-    ]
-
-
-def _rebuild_on_sqlite(target: Target, version: str) -> list[str]:
-    # Not by renaming a table, which fails if any of the application's views is broken.
-    return [
-        "DROP TRIGGER queue_discard_twin",
-        "DROP TRIGGER queue_take_key",
-        "CREATE TABLE queue_old_keys AS SELECT * FROM queue_keys",
-        "DROP TABLE queue_keys",
-        create_table(target, tables.keys, version=version),
-        "INSERT INTO queue_keys (unique_key, task_id, held_until) SELECT * FROM queue_old_keys",
-        "DROP TABLE queue_old_keys",
     ]
 
 

@@ -35,6 +35,13 @@ class Target(NamedTuple):
     def qualified(self, name: str) -> str:
         return f"{self.quoted(self.schema)}.{name}" if self.schema else name
 
+    def json_number(self, column: str, *path: int) -> str:
+        """Return the SQL for the number, or NULL, at these indexes of nested JSON lists."""
+        if self.is_postgres:
+            return f"({column}::jsonb #>> '{{{','.join(map(str, path))}}}')::float8"
+        function = "json_value" if self.is_mysql else "json_extract"
+        return f"{function}({column}, '${''.join(f'[{index}]' for index in path)}')"
+
     def insert_once(self, table: str, **values: str) -> str:
         """Return the statement that inserts a row of our own constants, unless it exists."""
         listed = ", ".join(f"'{value}'" for value in values.values())

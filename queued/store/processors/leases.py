@@ -13,20 +13,21 @@ from queued.domain.rules import Rules
 from queued.errors import LeaseLost
 from queued.store.backends.base import Backend
 from queued.store.categories import hints
-from queued.store.expressions import clock, to_epoch, to_instant
+from queued.store.expressions import clock, to_epoch, to_instant, unindexed
 from queued.store.processors import problems, reloads
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
 from queued.store.tables import (
     CURRENT_VERSION,
+    IS_STORED,
     flag,
     keys,
     lanes,
     pauses,
     processors,
     q,
+    schedules,
     signals,
-    stored_schedules,
     turns,
 )
 from queued.store.tasks import lifecycle, trees
@@ -207,7 +208,7 @@ _SNAPSHOT = (
     _first(q.run_category, flag(q.parked)),
     _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
     _first(keys.c.pending_id, keys.c.pending_id.is_not(None)),
-    to_epoch(_first(stored_schedules.c.next_at)),
+    to_epoch(_first(schedules.c.next_at, unindexed(IS_STORED))),
 )
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()

@@ -8,26 +8,29 @@ from typing import Any
 from sqlalchemy import Integer, Select, Text, bindparam, literal, or_, select
 
 from queued.config.settings import ScheduleSettings
-from queued.domain.schedule import Timing
+from queued.domain.schedule import NewSchedule, Timing
 from queued.parsing.times import from_epoch
 from queued.payloads import letter_case
 from queued.payloads.values import MAX_INTEGER, load_object
 from queued.reports.types import ScheduleStatus
-from queued.store import schedules
 from queued.store.expressions import contains_in_any_case, in_list, json_list
+from queued.store.schedules import from_file
 from queued.store.session import Session
-from queued.store.tables import UNFINISHED, q, stored_schedules
+from queued.store.tables import IS_STORED, UNFINISHED, q, schedules
 
 _SEARCHED = ("name", "model", "run_category")
 _IDS_PER_QUERY = 10_000
 
-_s = stored_schedules.c
+_s = schedules.c
 _ALL = (
-    select(stored_schedules)
+    select(schedules)
+    .where(IS_STORED)
     .order_by(_s.name)
     .limit(bindparam("limit", type_=Integer))
     .offset(bindparam("offset", type_=Integer))
 )
+_COPIED_IN = select(schedules).where(in_list(_s.name, "names"), ~IS_STORED)
+_NEVER_FIRED = dict.fromkeys(("next_at", "last_tick", "task_id")) | {"skipped": 0, "in_file": True}
 _TASKS = select(q.id, q.status, UNFINISHED).where(in_list(q.id, "ids"))
 
 
@@ -43,11 +46,12 @@ def page(
     """List the configured schedules in their own order, and then the stored ones by name."""
     limit = MAX_INTEGER if limit is None else limit
     names = [name for name, each in configured.items() if _matches(search or "", name, each)]
-    rows = [schedules.describe(session, name, configured[name]) for name in names[offset:][:limit]]
+    rows = _with_state(
+        session, [from_file(name, configured[name]) for name in names[offset:][:limit]]
+    )
     if len(rows) < limit:
         rest = {"offset": max(0, offset - len(names)), "limit": limit - len(rows)}
-        found = session.mappings(_stored_matching(search) if search else _ALL, **rest)
-        rows += (row | {"stored": True} for row in found)
+        rows += session.mappings(_stored_matching(search) if search else _ALL, **rest)
     tasks = _last_tasks(session, [row["task_id"] for row in rows if row["task_id"]])
     now = session.now()
 
@@ -63,13 +67,26 @@ def page(
             last_task_id=row["task_id"],
             last_status=last_status,
             payload=load_object(row["payload"], "payload"),
-            stored=row["stored"],
+            stored=not row["in_file"],
             last_tick=from_epoch(row["last_tick"]),
             skipped=row["skipped"],
             skipping=bool(row["skipped"] and is_unfinished),
         )
 
     return list(map(status, rows))
+
+
+def _with_state(session: Session, entries: list[NewSchedule]) -> list[dict[str, Any]]:
+    """Describe the file's entries as rows. A next tick counts only if it is of the same line."""
+    names = json_list(each.name for each in entries)
+    copied = {row["name"]: row for row in session.mappings(_COPIED_IN, names=names)}
+    rows = []
+    for entry in entries:
+        row = copied.get(entry.name, _NEVER_FIRED | entry._asdict())
+        timing = Timing(entry.cron, entry.timezone)
+        is_same = timing.has_same_ticks(Timing(row["cron"], row["timezone"]))
+        rows.append(row | entry._asdict() | {"next_at": row["next_at"] if is_same else None})
+    return rows
 
 
 def _stored_matching(search: str) -> Select[Any]:

@@ -9,7 +9,7 @@ from queued import Processor, Queue
 def project(module_project):
     module_project.configure(schedules={"nightly": {"cron": "0 3 1 1 *", "model": "echo"}})
     module_project.queue.count()  # creates the tables
-    for table in "queue", "queue_schedules", "queue_stored_schedules", "queue_settings":
+    for table in "queue", "queue_stored_schedules", "queue_settings":
         module_project.sql(f"DELETE FROM {table}")
     return module_project
 

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import pytest
 
 from queued import Processor, Queue, service
-from queued.store import schedules
 from queued.store.session import Session
 from queued.testing import drain
 from tests.support.dashboard import Visitor, open_app
+from tests.support.schedules import Peer
 from tests.support.triggers import allow, refuse
 from tests.support.waiting import wait_until
 
@@ -44,9 +44,8 @@ def test_ticks_are_skipped_while_the_last_task_is_unfinished(
             make_due()
             processor.get_task()
         else:
-            project.sql("UPDATE queue_schedules SET next_at = '2020-01-01 00:00:00'")
-            with queue._database.transaction() as session:
-                schedules.fire_if_due(session, name, queue.config.schedules[name], session.now())
+            make_due()
+            Peer(queue, queue.config.schedules).cycle()
         return state()
 
     def state():

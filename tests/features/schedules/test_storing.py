@@ -9,9 +9,9 @@ import pytest
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from queued import AsyncQueue, InvalidInput, Queue
-from queued.store import schedules
 from tests.features.client.test_async import engines
 from tests.support.dashboard import Visitor, open_app
+from tests.support.schedules import Peer
 
 YEARLY = "0 3 1 1 *"
 
@@ -89,8 +89,7 @@ def test_bad_input_is_refused_at_the_call(queue, given, message):
 
 
 def test_a_client_without_the_file_knows_its_names_from_the_processors(project, queue):
-    with queue._database.transaction() as session:
-        schedules.fire_if_due(session, "nightly", queue.config.schedules["nightly"], session.now())
+    Peer(queue, queue.config.schedules).cycle()
 
     with Queue(project.database_url) as bare:
         for call in (

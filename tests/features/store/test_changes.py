@@ -83,8 +83,8 @@ def test_names_are_exact_text_is_long_and_times_are_right(store):
 @pytest.mark.mariadb_only
 def test_a_step_that_committed_but_was_not_recorded_can_be_run_again(store):
     with store.transaction() as session:
-        session.script("DELETE FROM queue_migrations")
+        session.script("DELETE FROM queue_migrations WHERE substr(step, 1, 4) = 'test'")
         session.script(NOT_FINISHED)
 
-    assert schema.ensure_tables(store) == "0001"
+    assert schema.ensure_tables(store) == "0002"
     assert schema.ensure_tables(store) == schema.CURRENT_VERSION

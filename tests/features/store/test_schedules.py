@@ -7,7 +7,7 @@ import pytest
 
 from queued import Queue
 from queued.config.settings import ScheduleSettings
-from queued.store import schedules
+from tests.support.schedules import Peer
 
 PARIS = ZoneInfo("Europe/Paris")
 
@@ -15,7 +15,7 @@ PARIS = ZoneInfo("Europe/Paris")
 @pytest.fixture
 def project(module_project):
     module_project.queue.count()  # creates the tables
-    module_project.sql("DELETE FROM queue_schedules")
+    module_project.sql("DELETE FROM queue_stored_schedules")
     return module_project
 
 
@@ -27,9 +27,8 @@ def fired(queue):
         settings = ScheduleSettings(cron=cron, model="echo", timezone="Europe/Paris")
         found = []
         for instant in instants:
-            with queue._database.transaction() as session:
-                tick = schedules.fire_if_due(session, "job", settings, instant)
-            if tick.added:
+            tick = Peer(queue, {"job": settings}).cycle(instant).get("job")
+            if tick and tick.added:
                 found.append(datetime.fromtimestamp(instant, PARIS).strftime("%d %H:%M%z"))
                 if finish:
                     queue.cancel(tick.added)
@@ -95,9 +94,7 @@ def test_a_processor_started_from_cron_fires_what_is_due(project):
     )
     with Queue.from_config(project.config_file) as queue:
         queue.cancel(all=True)
-        project.sql(
-            "INSERT INTO queue_schedules VALUES ('job', '0 0 1 1 * UTC', '2020-06-01', NULL)"
-        )
+        Peer(queue, queue.config.schedules).cycle(at("2019-06-01T00:00Z"))
         assert queue.schedules()[0].upcoming[0].year == 2020
 
         project.drain()
@@ -123,34 +120,49 @@ def test_a_line_that_is_only_spelt_differently_keeps_its_missed_tick(fired):
     assert fired("0 0 10 * * 1", [at("2026-01-05T11:00+01:00")]) == ["05 11:00+0100"]
 
 
-def test_processors_that_disagree_on_a_line_fire_a_common_tick_once(queue):
-    lines = [ScheduleSettings(cron=cron, model="echo") for cron in ("0 * * * *", "0,30 * * * *")]
-    with queue._database.transaction() as session:
-        now = session.now()
-        for line in lines:
-            schedules.fire_if_due(session, "job", line, now - 1)
+def test_processors_that_disagree_on_a_line_fire_their_own_ticks_and_a_common_one_once(queue):
+    peers = [
+        Peer(queue, {"job": ScheduleSettings(cron=f"0,{minute} * * * *", model=f"at {minute}")})
+        for minute in (20, 40)
+    ]
+    found = []
+    for minute in range(10, 130, 10):
+        peers.reverse()
+        for peer in peers:
+            for tick in peer.cycle(at("2026-01-05T09:00Z") + minute * 60).values():
+                found.append((minute, queue.get(tick.added).model))
+                queue.cancel(tick.added)
 
-        first, second = (
-            schedules.fire_if_due(session, "job", line, now, now - 1) for line in lines
-        )
+    assert [minute for minute, _ in found] == [20, 40, 60, 80, 100, 120]
+    assert [model for minute, model in found if minute % 60] == ["at 20", "at 40"] * 2
 
-    assert first.added
-    assert (second.added, second.skipped_for) == (None, None)
-    queue.cancel(first.added)
+
+def test_an_entry_is_fired_by_those_that_have_it_whatever_a_peer_does(queue):
+    start = at("2026-01-05T09:30Z")
+    owner = Peer(queue, {"job": ScheduleSettings(cron="0 * * * *", model="echo")})
+    owner.cycle(start)
+
+    assert Peer(queue, {}).cycle(start + 3600) == {}
+    assert queue.cancel(owner.cycle(start + 3600)["job"].added)
+
+
+def test_a_schedule_can_move_from_the_file_to_the_database_while_a_processor_has_it(queue):
+    entry = {"job": ScheduleSettings(cron="0 * * * *", model="echo")}
+    queue.schedule("job", "0 0 1 1 *", "stored")
+
+    Peer(queue, entry).cycle()
+    Peer(queue, {}).cycle()
+
+    assert [each.model for each in queue.schedules() if each.stored] == ["stored"]
 
 
 @pytest.mark.parametrize(("categories", "fires"), [([], False), (["mail"], True)])
 def test_a_removed_schedule_misses_no_ticks_unless_it_was_another_processors(
     fired, queue, categories, fires
 ):
-    def configure(names, categories):
-        with queue._database.transaction() as session:
-            schedules.retire_removed(session, names, categories)
-
-    configure(["job"], [])
     fired("0 * * * *", [at("2026-01-05T09:30+01:00")])
-    configure([], categories)
-    configure(["job"], [])
+
+    Peer(queue, {}, categories).cycle()
 
     assert bool(fired("0 * * * *", [at("2026-01-09T09:40+01:00")])) == fires
 
@@ -161,7 +173,7 @@ def test_a_schedule_that_was_removed_for_a_run_does_not_fire_when_it_is_back(pro
     project.drain()
     project.configure(schedules=None)
     project.drain()
-    project.sql("UPDATE queue_schedules SET next_at = '2020-01-01'")
+    project.sql("UPDATE queue_stored_schedules SET next_at = '2020-01-01'")
     project.configure(schedules=entry)
 
     project.drain()

@@ -1,6 +1,6 @@
 """Each release stores every kind of unfinished work that it has, and this code finishes it."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -243,3 +243,27 @@ def test_the_limits_that_were_stored_are_read(project, last_release):
 
     assert (rules.limits, rules.defaults) == (limits, {"backoff": 1})
     assert Rules.from_json(rules.to_json()) == rules
+
+
+def test_a_schedule_of_the_file_keeps_its_tick_and_its_history(project, last_release):
+    entry = {"cron": "0 0 1 1 *", "timezone": "America/New_York", "model": "echo"}
+    project.configure(schedules={"é": entry | {"run_category": "paused"}, "idle": entry})
+    last_release.run("pause", "paused")
+    last_release.drain()
+    for _ in range(3):
+        project.sql(f"UPDATE queue_schedules SET {MISSED} WHERE name <> 'idle'")
+        last_release.drain()
+    project.sql(f"UPDATE queue_schedules SET {MISSED} WHERE name <> 'idle'")
+    before = last_release.report("schedules")
+
+    after = project.report("schedules")
+
+    for old, new in zip(before, after, strict=True):
+        old_tick, new_tick = (each.pop("last_tick") or "2000-01-01" for each in (old, new))
+        assert (
+            abs(datetime.fromisoformat(old_tick) - datetime.fromisoformat(new_tick)).total_seconds()
+            < 0.01
+        )
+        assert old.items() <= new.items()
+    project.drain()
+    assert [each.skipped for each in project.queue.schedules()] == [3, 0]
