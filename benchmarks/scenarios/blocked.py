@@ -29,6 +29,7 @@ def held(bench: Bench) -> Iterator[Figure]:
     failed = {"status": "'Error'", "error_type": "'Fail'", "error": "'no paper'", "holds": "true"}
     insert(database, count, run_category=ORDER_CATEGORY, finished="now()", **failed)
     _insert_blocked(database, count, parked="true")
+    _store_blocks(database, "held", "holds")
     yield _against_unblocked(bench, "Beside 100,000 held categories", database, system)
 
 
@@ -49,6 +50,7 @@ def paused_each(bench: Bench) -> Iterator[Figure]:
     # These are the rows that `pause` leaves. Calling it for each would take minutes.
     _insert_blocked(database, bench.size(BLOCKED), parked="true")
     database.sql("INSERT INTO queue_pauses (pattern, prefix) SELECT run_category, false FROM queue")
+    _store_blocks(database, "paused", "parked")
     yield _against_unblocked(bench, "Beside 100,000 categories paused by name", database)
 
 
@@ -65,6 +67,14 @@ def closed(bench: Bench) -> Iterator[Figure]:
 def _insert_blocked(database: Database, count: int, **columns: str) -> None:
     # No task -1 is ever due, so the order check fails if one of these runs.
     insert(database, count, run_category=ORDER_CATEGORY, payload="""'{"n": -1}'""", **columns)
+
+
+def _store_blocks(database: Database, reason: str, flag: str) -> None:
+    """Store the block that a processor would, at each task that has this flag."""
+    database.sql(
+        "INSERT INTO queue_blocks (run_category, reason, message, task_id, blocked_at, precedence)"
+        f" SELECT run_category, '{reason}', '', id, 0, 0 FROM queue WHERE {flag}"
+    )
 
 
 def _against_unblocked(

@@ -71,6 +71,10 @@ def _state(line: CategoryStatus) -> Cell:
         for word, count in (("held", line.held), ("paused", line.paused))
         if count
     ]
+    if wait := line.blocked_by:
+        count = f"{line.blocked:,} " if line.categories > 1 else ""
+        until = f", until {utc(wait.until)}" if wait.until else ""
+        states.append(f"{count}{wait.reason.replace('_', ' ')}{until}")
     if line.opens_at:
         states.append(f"opens in {duration((line.opens_at - datetime.now(UTC)).total_seconds())}")
     return text(", ".join(states), "yellow")

@@ -40,7 +40,7 @@ from queued.reports.types import (
     TaskDetails,
 )
 from queued.store import activity, shared_rules, timings
-from queued.store.categories import blocking, hints
+from queued.store.categories import blocks, pauses
 from queued.store.database import Database
 from queued.store.queries import details, finished, scanning, search, status
 from queued.store.session import Session
@@ -293,7 +293,7 @@ class Queue:
     def paused(self) -> builtins.list[str]:
         """List the names and patterns that are paused."""
         with self._database.session() as session:
-            return blocking.all_pauses(session)
+            return pauses.all_patterns(session)
 
     def schedules(
         self,
@@ -406,15 +406,15 @@ class Queue:
     def pause(self, category: str) -> bool:
         """Start no more tasks in a category or prefix. False if it was paused already."""
         check_name(category, "category")
-        return self._producer.write(lambda session: blocking.pause(session, category))
+        return self._producer.write(lambda session: pauses.pause(session, category))
 
     def resume(self, category: str) -> builtins.list[str]:
         """Lift every pause that the name or prefix covers, and return them."""
         check_name(category, "category")
 
         def lift(session: Session) -> builtins.list[str]:
-            lifted = blocking.resume(session, category)
-            hints.add_resumed(session, rules_of(self, session), lifted)
+            lifted = pauses.lift(session, category)
+            blocks.unpark(session, lifted)
             return lifted
 
         return self._producer.write(lift)

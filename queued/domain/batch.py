@@ -1,8 +1,9 @@
 """Describes claimed tasks on their way to a worker, and their results on the way back."""
 
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Final, NamedTuple
 
-from queued.domain.execution import Outcome, TaskRow
+from queued.domain.execution import Outcome, Policy, TaskRow
 
 # A category, and which of its seats: there is one seat unless concurrency is above 1.
 Lane = tuple[str, int]
@@ -15,6 +16,22 @@ BATCH_BYTES = 1024 * 1024
 # With so much of payloads and meta_data, a cycle claims no more shared tasks, and a shared worker
 # takes no more.
 SHARED_BYTES = 64 * 1024 * 1024
+
+
+class WorkerKind(IntEnum):
+    """Lists the kinds of worker, each of which has a pool. A plain Enum is slow to hash."""
+
+    ORDINARY = 1
+    SHARED = 2
+
+    @staticmethod
+    def of(policy: Policy) -> "WorkerKind":
+        return SHARED if policy.shared else ORDINARY
+
+
+# Only ordinary workers take several tasks in one batch.
+ORDINARY: Final = WorkerKind.ORDINARY
+SHARED: Final = WorkerKind.SHARED
 
 
 class LaneClaim(NamedTuple):

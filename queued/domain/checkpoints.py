@@ -38,9 +38,8 @@ class Suspended(BaseException):
 
     def __init__(self, where: str) -> None:
         super().__init__(where)
-        # When the task is to run again at the latest, and the signals that wake it sooner.
-        self.until = float("inf")
-        self.signals: set[str] = set()
+        # As in `Outcome.waits`. The first to end makes the task run again.
+        self.waits: list[tuple[float, str, str]] = []
 
 
 class Stopped(BaseException):

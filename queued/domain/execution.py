@@ -14,8 +14,6 @@ WAITING: Final = "waiting"
 
 # A cleanup that is cut short by a crash is started at most this often.
 CLEANUP_STARTS: Final = 3
-# A task whose history has an interruption that begins so is no longer shared.
-SHARED_CRASH: Final = "its shared worker "
 # The error_type of a success whose result could not be stored.
 UNSTORABLE_RESULT: Final = "UnstorableResult"
 
@@ -68,7 +66,13 @@ class TaskRow(NamedTuple):
     last_processed: float | None
     finished: float | None
     due: float
-    revision: int | None = None  # set if it is debounced or edited: see store/tasks/debouncing.py
+    revision: int | None = None  # see store/tasks/debouncing.py
+    run_alone: bool | None = None
+
+    @property
+    def order(self) -> tuple[int, int, int, int]:
+        """Return the key by which the tasks of a category run."""
+        return -self.priority, self.place or self.id, -self.depth, self.id
 
     @property
     def phase(self) -> str:
@@ -124,8 +128,7 @@ class OutcomeKind(IntEnum):
     DIED = 4
     INTERRUPTED = 5
     CANCELLED = 6
-    # It sleeps, or waits for signals. `Outcome.snooze` is then the instant at which it runs again
-    # at the latest, and `Outcome.result` is a JSON list of those signals.
+    # It sleeps, or waits for signals: see `Outcome.waits`.
     SUSPENDED = 7
 
 
@@ -157,6 +160,10 @@ class Outcome(NamedTuple):
     stored: bool = False
     # The snooze also closes the task's allowance.
     closes_limit: bool = False
+    # For each sleep or wait of a suspension: when it ends at the latest, its kind and its name.
+    waits: tuple[tuple[float, str, str], ...] = ()
+    # Its shared worker has ended, so any further trials need an ordinary one.
+    ends_sharing: bool = False
 
     @property
     def is_plain_success(self) -> bool:
@@ -204,9 +211,8 @@ def interrupted(why: str, duration: float = 0.0) -> Outcome:
 
 def crashed_in_shared_worker(how: str, duration: float = 0.0) -> Outcome:
     """Return the outcome of a task that may or may not have caused its shared worker's end."""
-    return interrupted(
-        f"{SHARED_CRASH}{how}; any further trials run in an ordinary worker", duration
-    )
+    why = f"its shared worker {how}; any further trials run in an ordinary worker"
+    return interrupted(why, duration)._replace(ends_sharing=True)
 
 
 def cancelled(why: str = "cancelled on request", duration: float = 0.0) -> Outcome:

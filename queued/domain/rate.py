@@ -44,6 +44,20 @@ class Rate(NamedTuple):
             count = count + last_count
         return [*recent, (at, count)]
 
+    def refund(self, starts: StartLog, claimed_at: float, count: int) -> StartLog:
+        """Return the log without `count` starts that were claimed then, and never happened.
+
+        They are in the first entry after their claim, or in a later one. Taking them from an
+        earlier entry than their own only keeps the limit closed a little longer.
+        """
+        kept = []
+        for at, recorded in starts:
+            taken = min(count, recorded) if at >= claimed_at else 0
+            count -= taken
+            if recorded > taken:
+                kept.append((at, recorded - taken))
+        return kept
+
 
 @cache
 def parse_rate(text: str) -> Rate:

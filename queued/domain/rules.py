@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
+from zlib import crc32
 
 from queued.domain.execution import Policy, TaskRow
 from queued.domain.limit import Limit
@@ -58,6 +59,7 @@ class Rules:
                 name,
                 parse_rate(options["rate"]) if "rate" in options else None,
                 **_only(("running", "per"), options),
+                rate_text=options.get("rate", ""),
             )
             for name, options in self.limits.items()
         }
@@ -151,7 +153,12 @@ class Rules:
         ]
 
     def _limits_by_name(self) -> dict[str, Any]:
-        return {limit.name: limit for limit in self._limits.values()}
+        return {limit.name: limit._replace(rate_text="") for limit in self._limits.values()}
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Return a number that differs if the rules do."""
+        return crc32(json.dumps(asdict(self), sort_keys=True).encode())
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

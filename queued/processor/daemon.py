@@ -9,7 +9,7 @@ from time import monotonic
 from typing import NoReturn
 
 from queued.config.settings import Config
-from queued.domain.batch import Batch, StatusChange, unstarted
+from queued.domain.batch import ORDINARY, Batch, StatusChange, unstarted
 from queued.domain.rules import Rules
 from queued.errors import ConfigError, DatabaseError, LeaseLost
 from queued.logs import make_logger
@@ -28,17 +28,16 @@ from queued.processor.deploy.lock import ProcessorLock
 from queued.processor.deploy.release import Release
 from queued.processor.deploy.reloader import ConfigReloader, ReloadRequests
 from queued.processor.deploy.systemd import Systemd
+from queued.processor.dispatch.cycle import CycleRequest, CycleResult
 from queued.processor.dispatch.loop import DispatchLoop
-from queued.processor.dispatch.messages import CycleRequest, CycleResult
 from queued.processor.event_loop import EventLoop
 from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, Lease, leave
 from queued.processor.lease.monitor import LeaseMonitor
 from queued.processor.lease.renewer import LeaseRenewer, StartupConnectionError
 from queued.processor.lease.rescuer import Rescuer
-from queued.processor.pools.growth import Demand
 from queued.processor.pools.guard import GuardProcess
-from queued.processor.pools.pool import Pool
 from queued.processor.pools.requests import TaskRequestHandler
+from queued.processor.pools.supervisor import Supervisor
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.progress_bar import ProgressBar
 from queued.processor.reporting.reporter import Reporter
@@ -52,7 +51,7 @@ _HANG_SECONDS = 5.0
 
 
 class Daemon:
-    """Joins the dispatch loop, the pool and the lease, and handles signals and shutdown."""
+    """Joins the dispatch loop, the workers and the lease, and handles signals and shutdown."""
 
     def __init__(
         self,
@@ -83,16 +82,16 @@ class Daemon:
             loop, self._threads, DedicatedConnection(database), lambda: self._monitor.lease
         )
         self._guard = GuardProcess(lock.guard_fd)
-        self._pool = Pool(
+        self._workers = Supervisor(
             loop, self._results, self._guard, self._requests.handle, self._on_pool_error, log
         )
         self._reloader = ConfigReloader(
-            config, release, options, self._pool, self._apply_config, lock, systemd, log
+            config, release, options, self._workers, self._apply_config, lock, systemd, log
         )
 
         self._heartbeat = Heartbeat(database, self._settings, self._threads.problems)
         self._rescuer = Rescuer(self._heartbeat, self._settings, log, self._on_rescue)
-        self._monitor = LeaseMonitor(self._pool, self._guard, self._dispatch, log)
+        self._monitor = LeaseMonitor(self._workers, self._guard, self._dispatch, log)
         self._reload_requests = ReloadRequests(
             self._heartbeat,
             lambda on_end: loop.call(partial(self._reloader.reload_on_request, on_end)),
@@ -120,7 +119,7 @@ class Daemon:
         loop.on_signal(signal.SIGTERM, self.stop)
         loop.on_signal(signal.SIGINT, self.stop)
         loop.on_signal(signal.SIGHUP, self._reloader.reload)
-        loop.on_signal(signal.SIGCHLD, lambda: self._pool.reap(monotonic()))
+        loop.on_signal(signal.SIGCHLD, lambda: self._workers.reap(monotonic()))
 
     def run(self) -> None:
         interpreter.tune(self._threads)
@@ -128,7 +127,7 @@ class Daemon:
             self._reloader.load(self._reloader.config)
             # Cron often starts a processor for nothing, but a daemon will soon need two workers.
             if not self._options.stop_when_empty and self._settings().processor.workers > 1:
-                self._pool.start_spare()
+                self._workers.start_spare()
             while (next_at := self._step(monotonic())) is not None:
                 self._loop.wait(next_at, first=self._monitor.enforce)
             self._finish()
@@ -149,7 +148,7 @@ class Daemon:
         grace = self._settings().processor.shutdown_timeout if is_first else 0
         self._shutdown.request(monotonic(), grace)
         if is_first:
-            self._log.info("processor stopping", running=self._pool.busy)
+            self._log.info("processor stopping", running=self._workers.busy)
             self._systemd.say_stopping(grace)
         self._close()
 
@@ -161,16 +160,16 @@ class Daemon:
         result = self._collect_cycle()
         if result:
             self._start_batches(result, now)
-            self._pool.read_shared()
-        self._threads.problems.report("pool", self._pool.problems())
-        self._heartbeat.slots_in_use = self._pool.slots_in_use
+            self._workers.read_shared()
+        self._threads.problems.report("pool", self._workers.problems())
+        self._heartbeat.slots_in_use = self._workers.slots_in_use
         self._check_stop_conditions(now)
         may_start = self._may_start(now)
-        pool_at = self._pool.check(now, may_grow=may_start)
+        pool_at = self._workers.check(now, may_grow=may_start)
         is_over = self._is_over(now)
         cycle_at = inf if is_over else self._start_cycle_if_due(may_start, now)
         # Outcomes cannot be stored during a cycle, so they are left to gather until it ends.
-        self._pool.watch_shared(not self._dispatch.is_in_flight)
+        self._workers.watch_shared(not self._dispatch.is_in_flight)
         if result:  # Only now, so that the next cycle need not wait for the log.
             self._report(result)
         if is_over:
@@ -199,22 +198,19 @@ class Daemon:
 
     def _start_batches(self, result: CycleResult, now: float) -> None:
         """Give a cycle's batches to the workers, or hand them back if they must not start."""
-        self._pool.set_cancelled(set(result.cancelled), result.clock_offset)
+        self._workers.set_cancelled(set(result.cancelled), result.clock_offset)
         stored = result.stored.results.values()
         self._shutdown.tasks_started -= sum(len(each.unstarted) for each in stored)
         may_start = not result.recovered and self._may_start(now)
-        for batch in result.batches:
-            self._shutdown.tasks_started += sum(len(claim.rows) for claim in batch)
-            if may_start and self._pool.capacity():
-                self._pool.submit(batch, self._ticket(result.request.settings.rules, batch))
-            else:
+        ticket_for = partial(self._ticket, result.request.settings.rules)
+        for kind, batches in result.batches.items():
+            self._shutdown.tasks_started += sum(len(c.rows) for batch in batches for c in batch)
+            for batch in self._workers.submit(kind, batches, ticket_for) if may_start else batches:
                 self._results.add_results(unstarted(batch))
-        self._shutdown.tasks_started += len(result.shared)
-        left_over = self._pool.submit_shared(result.shared) if may_start else result.shared
-        self._results.add_results(unstarted(list(left_over)))
-        # With a near database, workers that are often idle show that more would not help.
-        wants_workers = result.starved and self._dispatch.is_database_far
-        self._pool.demand = Demand(ordinary=wants_workers, shared=result.wants_slots)
+        for kind, pool in self._workers.pools.items():
+            # With a near database, ordinary workers that are often idle show that more won't help.
+            may_help = kind is not ORDINARY or self._dispatch.is_database_far
+            pool.is_short = kind in result.outlook.short and may_help
 
     def _ticket(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
         """Return what the worker of a transactional task needs to store its own success."""
@@ -229,15 +225,15 @@ class Daemon:
         request = CycleRequest(
             self._settings(),
             self._rescuer.peers,
-            capacity=self._pool.capacity() if may_claim else 0,
-            slots=self._pool.free_slots() if may_claim else 0,
+            room=self._workers.room() if may_claim else {},
             max_tasks=tasks_left,
+            until_empty=self._options.stop_when_empty,
             closing=self._shutdown.is_closing,
         )
-        return self._dispatch.start_if_due(request, now, running=self._pool.busy)
+        return self._dispatch.start_if_due(request, now, running=self._workers.busy)
 
     def _report(self, result: CycleResult) -> None:
-        if result.completed or result.changes or result.ticks:
+        if result.applied.completed or result.applied.changes or result.applied.ticks:
             self._reporter.report_cycle(result)
             self._progress.advance(result)
             self._broker.note_commit()
@@ -264,7 +260,7 @@ class Daemon:
     def _apply_config(self, config: Config, settings: Settings) -> None:
         """Apply a configuration whose services have loaded. A ConfigError refuses it."""
         self._broker.configure(config)
-        self._pool.configure(settings.processor, settings.rules)
+        self._workers.configure(settings.processor, settings.rules)
         self._dispatch.wake()
         if not self._reloader.has_loaded:
             self._loop.call(lambda: self._threads.repeat("heartbeat", self._heartbeat_step))
@@ -311,8 +307,8 @@ class Daemon:
             self._loop.wake()  # --stop-when-empty waits for the first step.
 
     def _on_pool_error(self, problem: str) -> None:
-        has_work = self._pool.busy or self._results or self._pool.demand.ordinary
-        is_blocked = self._pool.is_empty or (self._pool.lacks_shared_worker and not has_work)
+        has_work = self._workers.busy or self._results or self._workers.pools[ORDINARY].is_short
+        is_blocked = self._workers.is_empty or (self._workers.lacks_shared_worker and not has_work)
         if self._options.stop_when_empty and is_blocked:
             raise ConfigError(problem)
         self._log.error("cannot start a worker", reason=problem)
@@ -336,7 +332,7 @@ class Daemon:
 
     def _check_stop_conditions(self, now: float) -> None:
         if self._shutdown.take_due_interrupt(now):
-            self._pool.interrupt("its processor was stopped")
+            self._workers.interrupt("its processor was stopped")
         if not self._shutdown.is_closing and self._has_done_enough(now):
             self._close()
 
@@ -344,7 +340,7 @@ class Daemon:
         """Tell whether --max-time, --max-tasks or --stop-when-empty calls for a stop."""
         if self._shutdown.is_past_max_time(now):
             return True
-        if self._pool.busy or self._results:
+        if self._workers.busy or self._results:
             return False
         if self._shutdown.tasks_left == 0:
             return True
@@ -361,22 +357,22 @@ class Daemon:
 
     def _is_over(self, now: float) -> bool:
         """Tell whether a closing daemon has stored all outcomes, or has run out of time."""
-        has_work = self._pool.busy or self._results or self._dispatch.is_claiming
+        has_work = self._workers.busy or self._results or self._dispatch.is_claiming
         return self._shutdown.is_closing and (not has_work or self._shutdown.must_give_up(now))
 
     def _finish(self) -> None:
         """Stop the workers, give up the lease, and send the last messages."""
         self._systemd.say_stopping()
-        pool, lease = self._pool, self._monitor.lease
+        workers, lease = self._workers, self._monitor.lease
         self._threads.stopped.set()
         if self._results:
             self._log.warning("outcomes not stored", reason="their tasks will run again")
-        pool.stop_gracefully()
+        workers.stop_gracefully()
         has_left = Event()
 
         def give_up_lease() -> None:
             with contextlib.suppress(DatabaseError):
-                if lease and not pool.busy:
+                if lease and not workers.busy:
                     connection = self._dispatch_connection
                     self._reporter.metrics.store(connection, lease.transaction_options(DISPATCH))
                     outcome_log.log_changes(self._log, leave(connection, lease))
@@ -386,10 +382,10 @@ class Daemon:
         self._dispatch.run_last(give_up_lease)
         database_deadline = monotonic() + FLUSH_TIMEOUT
         while (now := monotonic()) < database_deadline + FLUSH_TIMEOUT:
-            if pool.is_empty and (has_left.is_set() or now > database_deadline):
+            if workers.is_empty and (has_left.is_set() or now > database_deadline):
                 break
             self._loop.wait(
-                min(pool.check(now, may_grow=False), self._systemd.ping(now), now + 0.1)
+                min(workers.check(now, may_grow=False), self._systemd.ping(now), now + 0.1)
             )
         self._broker.stop()
         self._reporter.close()

@@ -9,13 +9,13 @@ from time import monotonic, sleep
 from typing import Any
 
 from queued.domain import execution
-from queued.domain.batch import LaneClaim, LaneResult, TaskUpdate, unstarted
+from queued.domain.batch import ORDINARY, LaneClaim, LaneResult, TaskUpdate, unstarted
 from queued.domain.requests import Answer, CheckpointRequest, Printed, Request, Verdict
 from queued.errors import Conflict, DatabaseError, LeaseLost, Refused
 from queued.logs import make_logger
 from queued.processor.background.threads import BackgroundThreads
-from queued.processor.dispatch.cycle import Dispatcher
-from queued.processor.dispatch.messages import CycleRequest, CycleResult
+from queued.processor.dispatch.cycle import CycleRequest, CycleResult
+from queued.processor.dispatch.dispatcher import Dispatcher
 from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, leave, new_token
 from queued.processor.lease.rescuer import Rescuer
 from queued.processor.reporting.reporter import Reporter
@@ -28,7 +28,8 @@ from queued.services.transactional import run_in_transaction
 from queued.store.database import Database, DedicatedConnection
 from queued.store.external.hosted_database import HostedDatabase
 from queued.store.queries import task_requests
-from queued.store.tasks import checkpoints
+from queued.store.tasks import checkpoints, timers
+from queued.store.tasks.refusals import Attempts
 
 _LOCK_WAIT = 60.0
 # A running task's updates are stored at most this often.
@@ -68,12 +69,12 @@ class InlineExecutor:
 
     def claim(self) -> Task | None:
         """Claim the next task, or return None if none can start now."""
-        result = self._run_cycle(capacity=1, woken=True)
-        while not result.batches and result.searching:
-            result = self._run_cycle(capacity=1)
-        if not result.batches:
+        result = self._run_cycle(may_claim=True, woken=True)
+        while not result.batches[ORDINARY] and result.outlook.searching:
+            result = self._run_cycle(may_claim=True)
+        if not result.batches[ORDINARY]:
             return None
-        ((claim,),) = result.batches
+        ((claim,),) = result.batches[ORDINARY]
         task = Task(ExecutionContext(claim.rows[0], claim.inherited, self))
         self.claimed[task] = claim
         return task
@@ -97,19 +98,23 @@ class InlineExecutor:
         self._run_cycle()
         if isinstance(raised, KeyboardInterrupt):
             raise raised
-        if problem := self._dispatcher.stall_of(task.id):
-            raise Refused(f"this processor {problem.message}")
+        for problem in self._dispatcher.problems():
+            if problem.task_id == task.id:
+                raise Refused(f"this processor {problem.message}")
         return raised
 
     def skip_delay(self) -> bool:
         """Make the next delayed task due now. Returns False if there is none."""
-        return self._run_cycle(skip_delay=True).promoted
+        options = self._lease.transaction_options(DISPATCH, _LOCK_WAIT)
+        return Attempts(self._connection, options, self._settings.rules).commit(
+            timers.skip_next_delay
+        )
 
     def wait_for_limit(self) -> bool:
         """Sleep a while if tasks wait for a limit. Returns False if none does."""
-        if self._last is None or not self._last.throttled:
+        if self._last is None or not self._last.outlook.throttled:
             return False
-        sleep(min(max(0, self._last.next_at - monotonic()), 1))
+        sleep(min(max(0, self._last.outlook.next_at - monotonic()), 1))
         return True
 
     def close(self) -> None:
@@ -195,12 +200,7 @@ class InlineExecutor:
         )
 
     def _run_cycle(
-        self,
-        *,
-        capacity: int = 0,
-        woken: bool = False,
-        closing: bool = False,
-        skip_delay: bool = False,
+        self, *, may_claim: bool = False, woken: bool = False, closing: bool = False
     ) -> CycleResult:
         """Run cycles until one has stored all results. It waits a while for locked rows."""
         give_up = monotonic() + _LOCK_WAIT
@@ -209,10 +209,10 @@ class InlineExecutor:
                 self._settings,
                 self._rescuer.peers,
                 self._results.take(),
-                capacity=capacity,
+                room={ORDINARY: 1} if may_claim else {},
                 woken=woken,
                 closing=closing,
-                skip_delay=skip_delay,
+                until_empty=True,
             )
             try:
                 result = self._dispatcher.run_cycle(request)
@@ -223,10 +223,11 @@ class InlineExecutor:
             self._results.ack(result.stored)
             self._threads.problems.report("dispatch", self._dispatcher.problems())
             self._reporter.report_cycle(result)
+            batches = result.batches[ORDINARY]
             if result.recovered:
-                for batch in result.batches:
+                for batch in batches:
                     self._results.add_results(unstarted(batch))
-            elif result.stored != request.unstored and not result.batches and monotonic() < give_up:
+            elif result.stored != request.unstored and not batches and monotonic() < give_up:
                 sleep(_UPDATE_INTERVAL)
             else:
                 self._last = result

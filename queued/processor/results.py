@@ -17,6 +17,18 @@ class Unstored(NamedTuple):
     results: dict[int, LaneResult]
     updates: dict[int, TaskUpdate]
 
+    def categories_going_on(self) -> dict[str, str]:
+        """Return each result's category and model, or nothing unless all are simple successes."""
+        found = {}
+        for claim, _, outcomes, unstarted, frees_lane in self.results.values():
+            row = claim.rows[0]
+            if unstarted or not (frees_lane and outcomes[-1].is_plain_success):
+                return {}
+            if row.parent_id or row.holds:
+                return {}
+            found[row.run_category] = row.model
+        return {} if self.updates else found
+
 
 class ResultBuffer:
     """Owns every outcome and update that is not in the database yet. One thread uses it.

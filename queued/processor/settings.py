@@ -3,8 +3,10 @@
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from queued.config.settings import ProcessorSettings, ScheduleSettings
+from queued.domain.batch import ORDINARY, SHARED, WorkerKind
 from queued.domain.rules import Rules
 from queued.payloads.values import check_name
 
@@ -43,15 +45,20 @@ class Settings:
     def is_daemon(self) -> bool:
         return self.processor.workers > 0
 
-    @property
-    def uses_shared_workers(self) -> bool:
-        return self.is_daemon and self.rules.has_shared
+    @cached_property
+    def pools(self) -> dict[WorkerKind, int]:
+        """Return the kinds of worker that it uses, each with how many tasks may run at once."""
+        limits = self.processor
+        if self.is_daemon and self.rules.has_shared:
+            return {
+                ORDINARY: limits.workers,
+                SHARED: limits.shared_workers * limits.tasks_per_worker,
+            }
+        return {ORDINARY: limits.workers}
 
     @property
     def slots(self) -> int:
-        """Return how many shared tasks may run at once. It is 0 if no service is shared."""
-        limits = self.processor
-        return limits.shared_workers * limits.tasks_per_worker if self.uses_shared_workers else 0
+        return self.pools.get(SHARED, 0)
 
 
 def checked_categories(categories: Sequence[str] | str | None) -> list[str]:

@@ -4,15 +4,17 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from math import inf
 from operator import add
 from typing import Literal, NamedTuple
 
 from queued.domain.rules import Rules
 from queued.domain.task import Status
+from queued.domain.waiting import Block
 from queued.parsing.patterns import exactly, family_prefix, is_prefix, matches, stem
 from queued.parsing.times import from_epoch
-from queued.reports.types import CategoryStatus, ProcessorStatus
+from queued.reports.types import CategoryStatus, ProcessorStatus, WaitingFor
 
 Grouping = bool | Literal["configured"]
 
@@ -64,9 +66,9 @@ class Overview:
     rules: Rules
     now: float
     pauses: Sequence[str]
-    held: set[str]
-    # The id of a task that holds each of those.
-    holders: Mapping[str, int] = field(default_factory=dict)
+    # The id of the task that holds each held category, and the stored block of any other.
+    holders: Mapping[str, int]
+    blocks: Mapping[str, Block]
 
     def __post_init__(self) -> None:
         self._paused_names = {stem(each) for each in self.pauses if not is_prefix(each)}
@@ -108,18 +110,20 @@ class Overview:
         notes += [
             each[0].upper() + each[1:] for processor in alive for each in processor.complaints()
         ]
-        retrying = {name for name in self.held if self.rules.on_error(name) == "wait"}
+        retrying = {name for name in self.holders if self.rules.on_error(name) == "wait"}
         if retrying:
             notes.append(
                 f"Held until a failed task's retries are over: {_some(retrying)}. "
                 "`queue errors` shows why it failed; `queue retry` tries it again at once."
             )
-        if held := self.held - retrying:
+        if held := self.holders.keys() - retrying:
             notes.append(
                 f"Held by a task that failed, snoozed or waits: {_some(held)}. "
                 "`queue show` of a task in the category names it; `queue retry` of a failed one, "
                 "or `queue cancel`, unblocks the category."
             )
+        if first := self._first_to_end(self.blocks):
+            notes.append(f"Waiting: {_some(set(self.blocks))}; {first.message}.")
         patterns = {pattern for processor in alive for pattern in processor.categories or ["*"]}
         active = [c for c in categories if (c.due or c.processing) and not self._is_blocked(c.name)]
         unserved = set() if "*" in patterns else {c.name for c in active if c.due}
@@ -155,7 +159,7 @@ class Overview:
 
     def _is_blocked(self, name: str) -> bool:
         closed = self._closed and self._opens_at(name)
-        return name in self.held or self._is_paused(name) or bool(closed)
+        return name in self.holders or name in self.blocks or self._is_paused(name) or bool(closed)
 
     def _line(self, label: str, group: Sequence[CategoryCounts]) -> CategoryStatus:
         names, *counts, _, due_since, members, _ = zip(*group, strict=True)
@@ -163,16 +167,24 @@ class Overview:
         paused = sum(map(self._is_paused, names)) if self.pauses else 0
         oldest = min(filter(None, due_since), default=None)
         openings = filter(None, map(self._opens_at, names)) if self._closed else ()
+        blocked = self.blocks.keys() & names
         return CategoryStatus(
             run_category=label,
             categories=size,
             counts={str(status): sum(each) for status, each in zip(Status, counts, strict=True)},
             oldest_wait=None if oldest is None else max(0.0, self.now - oldest),
             paused=size if paused == len(names) else paused,
-            held=len(self.held.intersection(names)),
+            held=len(self.holders.keys() & names),
             opens_at=from_epoch(min(openings, default=None)),
             held_by=min(map(self.holders.__getitem__, self.holders.keys() & names), default=None),
+            blocked=len(blocked),
+            blocked_by=self._first_to_end(blocked),
         )
+
+    def _first_to_end(self, names: Iterable[str]) -> WaitingFor | None:
+        blocks = (self.blocks[name] for name in sorted(names))
+        first = min(blocks, key=lambda block: block.until or inf, default=None)
+        return first and WaitingFor.from_block(first)
 
 
 def _size(line: Sequence[CategoryCounts]) -> int:

@@ -9,8 +9,10 @@ from typing import Any
 
 from queued.domain.checkpoints import SLEEP
 from queued.domain.task import TaskRecord, Trial
+from queued.domain.waiting import CLOSED_LIMIT, END_OF_HOLD, RATE_LIMIT, Block
 from queued.formatting import first_line, short_duration, utc
 from queued.parsing.patterns import matches
+from queued.parsing.times import from_epoch
 from queued.payloads.exact_numbers import dumps
 
 # The buckets' upper bounds, in seconds. One more bucket takes all that is longer.
@@ -22,11 +24,6 @@ BUCKETS = len(BOUNDS) + 1
 
 _COMPLAINTS = 3
 MOST_BLOCKED = 1000
-# What the task that blocks a category must do for it to move on, by its `on_error`.
-END_OF_BLOCK = {
-    "hold": "succeeds or is cancelled",
-    "wait": "succeeds, fails for good or is cancelled",
-}
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,9 @@ class CategoryStatus:
     opens_at: datetime | None
     # A task that holds one of the categories.
     held_by: int | None = None
+    # How many of them wait for anything else, such as a limit, and the wait that ends first.
+    blocked: int = 0
+    blocked_by: "WaitingFor | None" = None
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class WaitingFor:
 
     `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
     debounced, children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank,
-    slot, turn, worker, unknown_service.
+    slot, turn, worker, unknown_service, locked.
     """
 
     reason: str
@@ -184,6 +184,14 @@ class WaitingFor:
     until: datetime | None = None
     # The name of the signal that it waits for.
     signal: str | None = None
+
+    @classmethod
+    def from_block(cls, block: Block, task_id: int | None = None) -> "WaitingFor":
+        """Put a category's block into words, for one of its tasks or for all."""
+        until = from_epoch(block.until)
+        reason = RATE_LIMIT if block.reason == CLOSED_LIMIT else block.reason
+        message = f"{block.message} {utc(until)}" if until else block.message
+        return cls(reason, message, None if block.task_id == task_id else block.task_id, until)
 
 
 @dataclass(frozen=True)
@@ -285,7 +293,7 @@ class TaskDetails:
         count = f"at least {self.blocks:,}" if self.blocks >= MOST_BLOCKED else f"{self.blocks:,}"
         return (
             f'nothing else in "{self.task.run_category}" starts until this task '
-            f"{END_OF_BLOCK[self.on_error]}; tasks due behind it: {count}"
+            f"{END_OF_HOLD[self.on_error]}; tasks due behind it: {count}"
         )
 
     def sharing(self) -> str | None:

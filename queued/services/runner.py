@@ -132,7 +132,7 @@ class Runner:
         has_effects = context.children or context.messages
         effects = Effects(context.children, context.messages) if has_effects else None
         duration = monotonic() - began
-        values = RETURNED, duration, result, None, None, 0.0, effects, False, False
+        values = RETURNED, duration, result, None, None, 0.0, effects, False, False, (), False
         outcome: Outcome = new_tuple(Outcome, values)
         if problem is None or context.row.phase == CLEANUP:  # A cleanup's result is never stored.
             return outcome
@@ -246,8 +246,7 @@ def failure(error: BaseException, duration: float) -> Outcome:
             OutcomeKind.SNOOZED, duration, snooze=error.seconds, closes_limit=error.limit
         )
     if isinstance(error, Suspended):
-        signals = dump_json(sorted(error.signals), "the signals")
-        return Outcome(OutcomeKind.SUSPENDED, duration, signals, snooze=error.until)
+        return Outcome(OutcomeKind.SUSPENDED, duration, waits=tuple(error.waits))
     if isinstance(error, Stopped):
         return error.outcome._replace(duration=duration)
     kind = OutcomeKind.FAILED_PERMANENTLY if isinstance(error, Fail) else OutcomeKind.RAISED

@@ -139,9 +139,10 @@ class Session:
     def rows_after_next(self, statement: ClauseElement, /, **given: Any) -> Callable[[], list[Row]]:
         """Send a query right behind the next statement that waits, in the same round trip.
 
-        It returns how to get the rows. The session must be pipelined.
+        It returns how to get the rows. If the session is not pipelined, that runs the query.
         """
-        assert self._follow
+        if self._follow is None:
+            return lambda: self.rows(statement, **given)
         compiled = self._compiler.compile(statement)
         wait = self._follow(compiled.sql, compiled.arguments(given))
         return lambda: list(self.timed_call(wait).fetchall())

@@ -44,7 +44,7 @@ INLINE_BYTES = 4096
 
 IDS = in_list(q.id, "ids")
 EXISTING = select(q.id).where(IDS)
-_LOCK_AVAILABLE = EXISTING.with_for_update(key_share=True, skip_locked=True)
+LOCK_AVAILABLE = EXISTING.with_for_update(key_share=True, skip_locked=True)
 PROCESSOR = bindparam("processor", type_=BigInteger)
 HELD_BY_PROCESSOR = unindexed(q.holder == PROCESSOR)
 
@@ -52,21 +52,15 @@ _ZERO: Any = literal_column("0")
 _SIZE = func.coalesce(byte_length(q.payload), _ZERO) + func.coalesce(
     byte_length(q.meta_data), _ZERO
 )
-# Until a debounced or edited task starts, `claim` is negative: see tasks/debouncing.py.
-REVISION = case((q.claim < _ZERO, q.claim))
-FIRST_REVISION = -1
-NEXT_REVISION = case(
-    (REVISION.is_(None), literal_column(str(FIRST_REVISION))),
-    (q.run_at.is_(None), q.claim - literal_column("1")),
-    else_=q.claim,
-)
-SAME_REVISION = unindexed(func.coalesce(REVISION, _ZERO) == bindparam("revision", type_=BigInteger))
+# Only a ready task can have been read by a cycle. See tasks/debouncing.py.
+_REVISION = func.coalesce(q.revision, _ZERO)
+NEXT_REVISION = case((q.run_at.is_(None), _REVISION + literal_column("1")), else_=q.revision)
+SAME_REVISION = unindexed(bindparam("revision", type_=BigInteger) == _REVISION)
 _IS_SMALL = literal_column(str(INLINE_BYTES)) >= _SIZE
 _COMPUTED = {
     "payload": case((_IS_SMALL, unchecked(q.payload))),
     "meta_data": case((_IS_SMALL, unchecked(q.meta_data))),
     "size": _SIZE,
-    "revision": REVISION,
     "due": func.coalesce(q.due, q.created),
 }
 TASK_ROW = select(*(_COMPUTED.get(name, q.get(name)).label(name) for name in TaskRow._fields))  # type: ignore[union-attr]
@@ -86,6 +80,8 @@ def ready_rows_of(category: Any) -> Select[Any]:
 READY_ROWS = ready_rows_of(bindparam("category", type_=Text)).limit(
     bindparam("depth", type_=Integer)
 )
+NOT_PASSED = ~unindexed(in_list(q.place, "passed"))
+LOCK_READY_ROWS = READY_ROWS.where(NOT_PASSED).with_for_update(key_share=True, skip_locked=True)
 
 
 def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,7 +119,7 @@ def assign(session: Session, ids: Iterable[int], /, **values: Any) -> None:
 
 def locked_by_others(session: Session, ids: set[int]) -> set[int]:
     """Lock what can be locked of these tasks without a wait, and return the ids of the rest."""
-    missed = ids.difference(session.values(_LOCK_AVAILABLE, ids=json_list(ids))) if ids else ids
+    missed = ids.difference(session.values(LOCK_AVAILABLE, ids=json_list(ids))) if ids else ids
     return set(session.values(EXISTING, ids=json_list(missed))) if missed else set()
 
 

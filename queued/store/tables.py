@@ -78,7 +78,6 @@ queue = _table(
     step=string(32),  # waiting for children, or the hook that is due or running
     holder=BIGINT,  # the processor that has claimed it
     claim=BIGINT,  # that processor's dispatch cycle, which tells one start from the next
-    # Until its next start, a negative `claim` is the revision of a debounced or edited task.
     stopping=FLAG,  # cancelled while it runs
     holds=FLAG,  # blocks its category
     parked=FLAG,  # out of the ready index, because its category is blocked
@@ -92,6 +91,10 @@ queue = _table(
     progress_done=NUMBER,
     progress_total=NUMBER,
     replaced_by=BIGINT.since("0003"),  # the debounced task that has taken its unique_key over
+    revision=BIGINT.since("0003"),  # changes with the payload of a ready task
+    wait_reason=TEXT.since("0003"),  # why it has a `run_at`: see domain/waiting.py
+    wait_name=TEXT.since("0003"),  # that of the sleep or the signal
+    run_alone=BOOLEAN.since("0003"),  # its shared worker ended, so it needs an ordinary one
 )
 trials = _table(
     "queue_trials",
@@ -175,6 +178,7 @@ processors = _table(
     expires=INSTANT.required(),
     # Of the tables that it was written for. Without one, it can have no lease.
     version=VERSION.since("0003"),
+    slots=INTEGER.since("0003"),  # how many shared tasks it may run at once
 )
 # Each processor's last dispatch cycle. A long cycle must not lock the row that holds the lease.
 turns = _table(
@@ -205,10 +209,34 @@ limits = _table(
     starts=TEXT.required(),
     idle_at=NUMBER.since("0002"),
     closed_until=NUMBER.since("0003"),
+    written_at=NUMBER.since("0003"),
+    # While categories wait in its line: when to look at that again, and their block.
+    opens_at=NUMBER.since("0003"),
+    reason=TEXT.since("0003"),
+    message=TEXT.since("0003"),
+    next_start=NUMBER.since("0003"),
 )
-# `categories` is a JSON list.
-hints = _table(
-    "queue_hints", since="0002", primary_key="id", id=ID, categories=TEXT, created=CREATED
+# One row for each blocked category: see `Block`. Its times are in seconds since 1970.
+blocks = _table(
+    "queue_blocks",
+    since="0003",
+    primary_key="run_category",
+    run_category=NAME,
+    reason=TEXT.required(),
+    message=TEXT.required(),
+    task_id=BIGINT.required(),
+    until=NUMBER,
+    allowance=string(KEY_CHARACTERS),
+    blocked_at=NUMBER.required(),
+    precedence=INTEGER.required(),  # its rank, negated, so that a line is one range of an index
+    rules=BIGINT,  # the fingerprint of the rules that blocked it
+)
+unknown_services = _table(
+    "queue_unknown_services",
+    since="0003",
+    primary_key="model",
+    model=NAME,
+    met_at=NUMBER.required(),
 )
 schedules = _table(
     "queue_stored_schedules",

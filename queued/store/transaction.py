@@ -29,10 +29,6 @@ class Transaction:
     # The database's clock when it began. All that it stores is dated so.
     now: float
     fallback: Fallback = Fallback()  # noqa: RUF009
-    # False after a refusal. Parking only saves time, so it must not be what fails.
-    may_park: bool = True
-    # The categories in which it may have made another task the first, other than by ending a start.
-    reordered: set[str] = field(default_factory=set)
     _writes_before: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -213,18 +213,13 @@ def _build_shared(tasks: list[Any]) -> RunShared:
 
 def _flatten_ended(message: TaskEnded) -> tuple[Any, ...]:
     task_id, instant, ends_claim, outcome = message
-    kind, duration, result, error_type, error, snooze, effects, stored, closes_limit = outcome
-    parts = effects and tuple(effects)
-    plain = int(kind), duration, result, error_type, error, snooze, parts, stored, closes_limit
-    return task_id, instant, ends_claim, plain
+    effects = outcome.effects and tuple(outcome.effects)
+    return task_id, instant, ends_claim, int(outcome.kind), outcome[1:6], effects, outcome[7:]
 
 
 def _build_ended(fields: tuple[Any, ...]) -> TaskEnded:
-    task_id, instant, ends_claim, plain = fields
-    number, duration, result, error_type, error, snooze, parts, stored, closes_limit = plain
-    effects = parts and Effects(*parts)
-    kind = _OUTCOME_KINDS[number]
-    values = kind, duration, result, error_type, error, snooze, effects, stored, closes_limit
+    task_id, instant, ends_claim, kind, before, effects, after = fields
+    values = _OUTCOME_KINDS[kind], *before, effects and Effects(*effects), *after
     return new_tuple(TaskEnded, (task_id, instant, ends_claim, new_tuple(Outcome, values)))
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from tests.chaos.evidence import CLEANUP, COMPLETED, RUN
-from tests.chaos.limit_checks import limits_kept
+from tests.chaos.limit_checks import limits_admit_all, limits_kept
 from tests.chaos.order import order_kept
 from tests.chaos.process_checks import checkpoints_kept, signals_received
 from tests.chaos.tenant_checks import last_payloads_ran, ticks_fired_once
@@ -220,6 +220,7 @@ CHECKS = [
     no_overlap,
     order_kept,
     limits_kept,
+    limits_admit_all,
     every_start_counts,
     late_writes_refused,
     repeats_allowed,

@@ -51,6 +51,11 @@ def read_rows(project):
     return {row[0]: Row(*row) for row in rows}, [FailedStart(*row) for row in history], ledger
 
 
+def read_quota_used(project):
+    logs = project.sql("SELECT starts FROM queue_limits WHERE name = 'quota'")
+    return sum(count for (log,) in logs for _, count in json.loads(log))
+
+
 @dataclass
 class Evidence:
     options: Any
@@ -63,6 +68,8 @@ class Evidence:
     seconds: float = 0.0
     # For each task of a stored schedule: its name, its tick, and whether the task came before that.
     ticks: list[tuple[str, str, int]] = field(default_factory=list)
+    # How many starts the limit `quota` has counted.
+    quota_used: int = 0
     # Processors that lost outcomes: killed, taken over, or stopped during an outage.
     lost_outcomes: set[int] = field(default_factory=set)
     events: Counter = field(default_factory=Counter)

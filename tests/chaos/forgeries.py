@@ -44,6 +44,11 @@ def run_too_many_of_a_family(evidence, timeline):
     _start_together(evidence, tasks)
 
 
+@caught_by(checker.limits_admit_all)
+def count_a_start_that_was_handed_back(evidence, timeline):
+    evidence.quota_used += 1
+
+
 @caught_by(checker.order_kept)
 def swap_two_neighbours(evidence, timeline):
     journal, (first, second) = evidence.journal, _neighbours(timeline)

@@ -1,15 +1,23 @@
-"""Checks that no limit was exceeded, from what the services wrote down."""
+"""Checks that no limit was exceeded, and that none withheld a start."""
 
 import heapq
 from collections import defaultdict
 from math import inf
 
-from tests.chaos.workload import FAMILY_RUNNING, METERED_PERIOD, METERED_STARTS
+from tests.chaos.workload import FAMILY_RUNNING, METERED_PERIOD, METERED_STARTS, QUOTA_CATEGORIES
 
 
 def limits_kept(timeline):
     yield from _too_many_at_once(timeline)
     yield from _too_many_starts(timeline)
+
+
+def limits_admit_all(timeline):
+    """A limit's room goes only to trials. What else it counts, it denies to a later task."""
+    rows = timeline.evidence.rows.values()
+    trials = sum(row.number_of_trials for row in rows if row.run_category in QUOTA_CATEGORIES)
+    if (counted := timeline.evidence.quota_used) > trials:
+        yield f"a rate limit counts {counted} starts, and its tasks had {trials} trials"
 
 
 def _too_many_at_once(timeline):

@@ -12,7 +12,7 @@ from functools import partial
 from random import Random
 
 from tests.chaos import journal, tenants, workload
-from tests.chaos.evidence import Evidence, read_rows
+from tests.chaos.evidence import Evidence, read_quota_used, read_rows
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
 from tests.chaos.host import Host
 from tests.chaos.levels import Levels
@@ -211,6 +211,7 @@ class _Run:
             levels=self.levels.summary() if is_long else [],
             seconds=seconds,
             ticks=self.ticks,
+            quota_used=read_quota_used(self.project),
         )
         evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
         for producer in self.producers:

@@ -26,19 +26,23 @@ def fencing():
 
 def allowances():
     """No processor sees what the others run, or what has started before."""
-    patch("queued.store.categories.permits.assign", lambda *_: None).start()
-    patch("queued.store.categories.rate_limits.write", lambda *_: None).start()
+    patch("queued.store.categories.allowances.assign_permits", lambda *_: None).start()
+    patch("queued.store.categories.allowances.write", lambda *_: None).start()
 
 
 def containment():
     """Tasks stay shared after a crash, and a hung thread's category goes on without it."""
+    from queued.domain import execution
     from queued.processor.pools.shared import SharedWorker
 
     def give_up(worker, slot, now):
         worker._report(slot.claim, slot.stop_outcome)
         del worker._tasks[slot.claim.rows[0].id]
 
-    patch("queued.store.tasks.claiming.crashed_while_shared", lambda *_: set()).start()
+    def crashed(how, duration=0.0):
+        return execution.interrupted(f"its shared worker {how}", duration)
+
+    patch.object(execution, "crashed_in_shared_worker", crashed).start()
     patch.object(SharedWorker, "_mark_stuck", give_up).start()
 
 

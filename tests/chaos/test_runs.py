@@ -39,7 +39,7 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     kinds = PROCESS_FAULTS if evidence.options.database == "sqlite" else FAULTS
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
-    assert timeline.metered and timeline.debounced and evidence.ticks
+    assert evidence.quota_used and timeline.metered and timeline.debounced and evidence.ticks
     assert any(task.children for task in timeline.tasks.values())
     assert {s.is_shared for s in timeline.starts if s.task.row.model == "command"} == {False, True}
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}

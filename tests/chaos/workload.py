@@ -11,11 +11,14 @@ FAMILY_RUNNING, METERED_STARTS, METERED_PERIOD = 2, 5, 0.1
 LIMITS = {
     "families": {"running": FAMILY_RUNNING, "per": "family"},
     "metered": {"rate": f"{METERED_STARTS}/{METERED_PERIOD}s", "per": "category"},
+    # It is never reached, and forgets no start during a run.
+    "quota": {"rate": "100000000/24h"},
 }
+QUOTA_CATEGORIES = ("line:2", "wide", "held:0", "held:1", "held:2")
 CATEGORIES = {
-    "line:2": {"on_error": "continue"},
-    "held:*": {"on_error": "hold"},
-    "wide": {"concurrency": SEATS},
+    "line:2": {"on_error": "continue", "limit": "quota"},
+    "held:*": {"on_error": "hold", "limit": "quota"},
+    "wide": {"concurrency": SEATS, "limit": "quota"},
     "tenant*": {"limit": "families"},
     "metered:*": {"limit": "metered"},
     # Their sync services run on threads, with their hooks. Transactional ones must not.

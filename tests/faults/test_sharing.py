@@ -57,3 +57,28 @@ def test_processors_whose_category_settings_differ_say_which(project):
         assert "categories.mail" in str(warning)
         assert "order" not in str(warning)
     assert len(second.logs("settings differ")) == 1
+
+
+def test_a_second_processor_passes_a_tree_that_stays_on_the_first(project):
+    project.add_services(
+        """
+        from queued import current_task, service
+
+        @service("parent")
+        def parent(payload):
+            for _ in range(80):
+                current_task().add_child("block")
+        """
+    )
+    project.configure(processor={"workers": 2}, categories={"default": {"concurrency": 8}})
+    queue = project.queue
+    parent = queue.add("parent")
+    start(project, "first")
+    wait_until(lambda: len(project.starts()) == 2)
+    others = queue.add_many([{"model": "echo"}] * 5)
+
+    start(project, "second")
+
+    for task_id in others:
+        project.wait_for(task_id, "Complete", processor_id="second")
+    assert {child.processor_id for child in queue.list(parent=parent)} == {"first", None}

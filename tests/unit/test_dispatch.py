@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, ProgressUpdate
+from queued.domain.batch import ORDINARY, SHARED, LaneClaim, LaneResult, MetaUpdate, ProgressUpdate
 from queued.domain.execution import Outcome, OutcomeKind, TaskRow
 from queued.domain.rules import Rules
 from queued.processor.dispatch.batching import BatchBuilder, BatchSizer
@@ -14,6 +14,7 @@ from queued.processor.results import ResultBuffer
 from queued.store.processors.leases import ProcessorRow
 
 RULES = Rules(services={"quick": {}, "hooked": {"has_cleanup": True}, "slow": {}})
+SHARING = Rules(services={"quick": {}, "shared": {"shared": True}})
 
 
 def row(task_id, category="a", model="quick", **columns):
@@ -42,7 +43,6 @@ def pack(
     allow_start=lambda limit, lane, is_trial: True,
     rules=RULES,
     slots=0,
-    shared=(),
 ):
     candidates = {}
     for each in rows:
@@ -51,11 +51,9 @@ def pack(
         rules,
         1000.0,
         trained_sizer(),
-        capacity,
-        slots,
+        {ORDINARY: capacity, SHARED: slots},
         batch_size,
         10_000,
-        shared,
         allow_start,
         lambda row: row,
     )
@@ -63,7 +61,7 @@ def pack(
 
 
 def ids(packed):
-    return [[each.id for _, rows in batch for each in rows] for batch in packed.batches]
+    return [[each.id for _, rows in batch for each in rows] for batch in packed.batches[ORDINARY]]
 
 
 def test_quick_tasks_share_a_batch_across_lanes_once_every_worker_has_one():
@@ -91,17 +89,23 @@ def test_a_last_trial_waits_for_a_batch_of_its_own():
     packed = pack([row(1, "a"), row(2, "b", max_executions=1), row(3, "c")])
 
     assert ids(packed) == [[1, 3]]
-    assert packed.unserved == {"b": False}
+    assert packed.unserved == {"b": ORDINARY}
 
 
 def test_each_shared_task_takes_one_slot_and_ends_an_ordinary_claim():
-    rows = [row(1, "a"), row(2, "a"), row(3, "b"), row(4, "c"), row(5, "c"), row(6, "c")]
+    rows = [
+        row(n, name, "quick" if n in (4, 6) else "shared") for n, name in enumerate("aabccc", 1)
+    ]
 
-    packed = pack(rows, slots=1, shared={1, 2, 3, 5})
+    packed = pack(rows, slots=1, rules=SHARING)
 
-    assert packed.shared == [(("a", 0), rows[:1])]
-    assert packed.unserved == {"b": True}
+    assert packed.batches[SHARED] == [[(("a", 0), rows[:1])]]
+    assert packed.unserved == {"b": SHARED}
     assert ids(packed) == [[4]]
+
+
+def test_a_task_that_has_lost_its_shared_worker_gets_an_ordinary_one():
+    assert ids(pack([row(1, model="shared", run_alone=True)], slots=1, rules=SHARING)) == [[1]]
 
 
 @pytest.mark.parametrize(("more", "claimed"), [({}, [1, 2]), ({"running": 5}, [1])])
@@ -109,20 +113,22 @@ def test_a_claim_stays_under_one_limit_if_that_counts_running_tasks(more, claime
     rules = Rules(services={"call": {"limit": "api"}}, limits={"api": {"rate": "9/s", **more}})
     sizer = trained_sizer()
     sizer.seconds = lambda model: 1e-5
-    builder = BatchBuilder(rules, 0, sizer, 1, 0, 100, 100, (), lambda *_: True, lambda row: row)
+    builder = BatchBuilder(
+        rules, 0, sizer, {ORDINARY: 1}, 100, 100, lambda *_: True, lambda row: row
+    )
 
     packed = builder.pack({"a": [("a", 0)]}, {"a": [row(1, "a"), row(2, "a", model="call")]}, 100)
 
     assert ids(packed) == [claimed]
 
 
-def test_a_category_that_its_limit_refuses_is_exhausted():
+def test_a_category_that_its_limit_refuses_gets_nothing_and_does_not_wait_for_a_worker():
     rules = Rules(categories={"a": {"limit": "api"}})
 
     packed = pack([row(1, "a"), row(2, "b")], allow_start=lambda *_: False, rules=rules)
 
     assert ids(packed) == [[2]]
-    assert packed.exhausted == {"a"}
+    assert packed.unserved == {}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -136,9 +142,9 @@ def test_batches_keep_each_category_in_order_and_within_the_limits(seed):
 
     packed = pack(rows, capacity, batch_size)
 
-    assert 0 < len(packed.batches) <= capacity
+    assert 0 < len(packed.batches[ORDINARY]) <= capacity
     assert max(map(len, ids(packed))) <= batch_size
-    for (name, _), taken in (claim for batch in packed.batches for claim in batch):
+    for (name, _), taken in (claim for batch in packed.batches[ORDINARY] for claim in batch):
         assert taken == [each for each in rows if each.run_category == name][: len(taken)]
 
 
@@ -173,6 +179,13 @@ def test_lanes_are_given_only_to_a_peer_that_serves_them_until_both_are_as_busy(
     assert len(given) == 2
     assert ("mail", 0) not in given
     assert surplus(held, 4, [peer], {2: 3}) == set()
+
+
+def test_a_peer_is_offered_half_of_many_shared_categories():
+    held = {(f"hook:{n}", 0) for n in range(200)}
+    peer = ProcessorRow(**dict.fromkeys(ProcessorRow._fields))._replace(id=2, workers=4, slots=200)
+
+    assert len(surplus(held, 204, [peer], {})) == 100
 
 
 def test_the_buffer_keeps_what_arrived_after_it_was_taken():

@@ -8,8 +8,8 @@ from queued.domain import execution
 from queued.domain.batch import BATCH_EXPIRY
 from queued.domain.execution import CLEANUP, Outcome, OutcomeKind
 from queued.domain.rules import Rules
-from queued.processor.pools.growth import GrowthRule, shared_workers_to_start
 from queued.processor.pools.handle import UnexpectedMessage
+from queued.processor.pools.pool import GrowthRule, shared_workers_to_start
 from queued.processor.pools.serial import RunningBatch
 from queued.processor.pools.timeouts import StopConditions
 from queued.worker.protocol import TaskEnded
@@ -137,10 +137,9 @@ def test_a_full_pool_does_not_grow():
 
 def test_growth_waits_after_a_failed_start():
     rule = GrowthRule()
-    rule.not_before = 6.0
 
-    assert rule.decide(1.0, 0, True, size=8) == (0, 6.0)
-    assert rule.decide(6.0, 0, True, size=8) == (1, inf)
+    assert rule.decide(1.0, 0, True, size=8, not_before=6.0) == (0, 6.0)
+    assert rule.decide(6.0, 0, True, size=8, not_before=6.0) == (1, inf)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ class ParentReview:
             log_changes(self._log, changes)
             self._wake()
 
-    def _store(self, parent_id: int, session: Session) -> lifecycle.Changes | None:
+    def _store(self, parent_id: int, session: Session) -> lifecycle.StatusChanges | None:
         database = self._database
         database.notify(session)
         transaction = Transaction(session, database.backend, self._rules(), session.now())

@@ -17,7 +17,7 @@ from queued.processor.deploy.release import Release, package_checksum
 from queued.processor.deploy.systemd import Systemd
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.pools.handle import WorkerHandle
-from queued.processor.pools.pool import Pool
+from queued.processor.pools.supervisor import Supervisor
 from queued.processor.settings import Options, Settings
 from queued.services.registry import with_entry_points
 from queued.store.processors import reloads
@@ -57,7 +57,7 @@ class ConfigReloader:
         config: Config,
         release: Release,
         options: Options,
-        pool: Pool,
+        workers: Supervisor,
         apply: Callable[[Config, Settings], None],
         lock: ProcessorLock,
         systemd: Systemd,
@@ -71,7 +71,7 @@ class ConfigReloader:
         self._checksum = package_checksum()
         self._look_at = 0.0
         self._options = options
-        self._pool = pool
+        self._workers = workers
         self._apply = apply
         self._lock = lock
         self._systemd = systemd
@@ -87,7 +87,7 @@ class ConfigReloader:
             sources, self._options.quiet, url, config.schema_name, timeout, tracing=config.tracing
         )
         try:
-            worker = self._pool.start_candidate(settings)
+            worker = self._workers.start_candidate(settings)
         except OSError as error:
             raise ConfigError(f"cannot start a worker: {error}") from None
         self._candidate = _Candidate(config, release or self._release, worker)
@@ -127,12 +127,12 @@ class ConfigReloader:
             with release.entered(self._release):
                 self._apply(config, settings)
         except ConfigError as error:
-            self._pool.reject_candidate()
+            self._workers.reject_candidate()
             if not self.has_loaded:
                 raise
             self._log_refusal(error)
             return
-        self._pool.accept_candidate()
+        self._workers.accept_candidate()
         release.enter(self._release)
         self._release = release
         self._lock.also_hold(config)

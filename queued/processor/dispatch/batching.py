@@ -1,12 +1,20 @@
 """Packs candidate tasks into batches of about 10 ms of work, so that quick tasks share a commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from queued.domain.batch import BATCH_BYTES, BATCH_SECONDS, SHARED_BYTES, Lane, LaneResult
+from queued.domain.batch import (
+    BATCH_BYTES,
+    BATCH_SECONDS,
+    ORDINARY,
+    SHARED_BYTES,
+    Lane,
+    LaneResult,
+    WorkerKind,
+)
 from queued.domain.execution import CLEANUP, Policy, TaskRow
 from queued.domain.retry import is_last_trial
 from queued.domain.rules import Rules
@@ -23,19 +31,15 @@ _NEAR_DEADLINE = 1.0
 class Packed(NamedTuple):
     """Holds the tasks that were chosen, and says why other categories got nothing."""
 
-    batches: list[Chosen]
-    # The tasks for shared workers, one per lane.
-    shared: Chosen
-    # These have a task that could start but found no worker, and whether that task is shared.
-    unserved: dict[str, bool]
-    # These have nothing that can start now.
-    exhausted: set[str]
+    batches: dict[WorkerKind, list[Chosen]]
+    # The lanes that got tasks, each with the kind of worker.
+    lanes: dict[Lane, WorkerKind]
+    # These have a task that found no room, and need this kind of worker.
+    unserved: dict[str, WorkerKind]
     # A first task needed something other than a start, so its category needs another look.
     needs_retry: bool
-    # What is left of the capacity.
-    free_workers: int
-    free_slots: int
-    # A batch could have taken more lanes, or more tasks of a lane than were read.
+    room_left: dict[WorkerKind, int]
+    # An ordinary batch could have taken more lanes, or more tasks of a lane than were read.
     wants_more_lanes: bool
     wants_more_rows: bool
 
@@ -45,7 +49,7 @@ class BatchSizer:
 
     def __init__(self) -> None:
         # How many lanes it takes to fill one batch, and how many tasks to read in each.
-        self.lanes_per_batch = 1
+        self._lanes_per_batch = 1
         self._rows_per_lane = 1
         self._seconds: dict[str, float] = {}
 
@@ -53,9 +57,13 @@ class BatchSizer:
         """Return the time to expect for a task. An unknown service fills a batch by itself."""
         return self._seconds.get(model, BATCH_SECONDS)
 
+    def lanes_to_take(self, kind: WorkerKind, room: int) -> int:
+        return room * self._lanes_per_batch if kind is ORDINARY else room
+
     def rows_to_read(self, lane_count: int, capacity: int, batch_size: int) -> int:
         """Return how many tasks to read per lane: in all, at most twice what the batches hold."""
-        return min(self._rows_per_lane, batch_size, ceil(2 * batch_size * capacity / lane_count))
+        share = ceil(2 * batch_size * capacity / lane_count)
+        return max(1, min(self._rows_per_lane, batch_size, share))
 
     def learn_durations(self, results: Iterable[LaneResult], services: Container[str]) -> None:
         durations: dict[str, list[float]] = defaultdict(list)
@@ -74,11 +82,11 @@ class BatchSizer:
 
     def learn_shape(self, packed: Packed, capacity: int, batch_size: int, *, more: bool) -> None:
         """Adjust how much is read to how much was used. `more` says if other categories wait."""
-        sizes = [len(rows) for batch in packed.batches for _, rows in batch]
-        if not all(packed.unserved.values()):
-            self.lanes_per_batch = max(1, ceil(len(sizes) / capacity))
+        sizes = [len(rows) for batch in packed.batches[ORDINARY] for _, rows in batch]
+        if ORDINARY in packed.unserved.values():
+            self._lanes_per_batch = max(1, ceil(len(sizes) / capacity))
         elif packed.wants_more_lanes and more:
-            self.lanes_per_batch = min(self.lanes_per_batch * 2, batch_size)
+            self._lanes_per_batch = min(self._lanes_per_batch * 2, batch_size)
         if packed.wants_more_rows:
             self._rows_per_lane = min(self._rows_per_lane * _GROWTH, batch_size)
         elif sizes:
@@ -102,50 +110,37 @@ class BatchBuilder:
     rules: Rules
     now: float
     sizer: BatchSizer
-    capacity: int
-    slots: int
+    # How many batches each pool can start. It is used up.
+    room: dict[WorkerKind, int]
     batch_size: int
     # How many more tasks may start in all.
-    budget: int
-    # The ids of the tasks that need a slot in a shared worker.
-    shared: Set[int]
-    # See `Allowances.take`.
+    budget: float
+    # See `Limiter.take`.
     allow_start: Callable[[str, Lane, bool], bool]
     # See `claiming.prepare`.
     prepare: Callable[[TaskRow], TaskRow | None]
 
     def __post_init__(self) -> None:
-        self._chosen: list[Chosen] = []
-        self._shared: Chosen = []
-        self._shared_bytes = 0
+        self._batches: dict[WorkerKind, list[Chosen]] = {kind: [] for kind in self.room}
+        self._lanes: dict[Lane, WorkerKind] = {}
         self._open: list[_OpenBatch] = []
+        self._shared_bytes = 0
         self._needs_retry = False
         self._wants_more_rows = False
 
     def pack(
-        self, seats: dict[str, list[Lane]], candidates: dict[str, list[TaskRow]], depth: int
+        self, seats: dict[str, list[Lane]], fronts: dict[str, list[TaskRow]], depth: int
     ) -> Packed:
         """Give each category's tasks to workers in turn. `depth` tasks were read for each seat."""
-        unserved, exhausted = {}, set()
+        unserved = {}
         for name, held in seats.items():
-            rows = candidates.get(name)
-            taken = self._share_out(held, rows, depth) if rows else 0
-            if rows and taken is None:
-                unserved[name] = rows[0].id in self.shared
-            elif not taken:
-                exhausted.add(name)
-        free_workers = self.capacity - len(self._chosen) if self.budget > 0 else 0
-        return Packed(
-            batches=self._chosen,
-            shared=self._shared,
-            unserved=unserved,
-            exhausted=exhausted,
-            needs_retry=self._needs_retry,
-            free_workers=free_workers,
-            free_slots=self.slots - len(self._shared) if self.budget > 0 else 0,
-            wants_more_lanes=free_workers > 0 or (self.budget > 0 and bool(self._open)),
-            wants_more_rows=self._wants_more_rows,
-        )
+            rows = fronts.get(name)
+            if rows and self._share_out(held, rows, depth) is None:
+                unserved[name] = self._kind_of(rows[0], self.rules.policy_for(rows[0]))
+        room_left = self.room if self.budget > 0 else dict.fromkeys(self.room, 0)
+        wants_more_lanes = self.budget > 0 and bool(self.room[ORDINARY] or self._open)
+        chosen = self._batches, self._lanes, unserved, self._needs_retry
+        return Packed(*chosen, room_left, wants_more_lanes, self._wants_more_rows)
 
     def _share_out(self, held: Sequence[Lane], rows: list[TaskRow], depth: int) -> int | None:
         """Divide a category's tasks among its seats. Returns what `_place` does, for them all."""
@@ -164,49 +159,61 @@ class BatchBuilder:
         """Give a lane's first tasks to a worker. Returns how many, or None if none has room."""
         first = rows[0]
         policy = self.rules.policy_for(first)
+        kind = self._kind_of(first, policy)
         if self.budget <= 0:
             return None
-        if first.id in self.shared:
-            return self._place_shared(lane, first, policy)
-        is_alone = self._needs_own_batch(first, policy)
-        batch = self._batch_for(first, is_alone)
+        if kind is not ORDINARY or self._needs_own_batch(first, policy):
+            return self._place_alone(kind, lane, first, policy) if self.room[kind] else None
+        batch = self._batch_for(first)
         if batch is None:
             return None
-        if is_alone:
-            taken = self._take_one(lane, first, policy)
-        else:
-            taken = self._fill(batch, lane, rows, policy)
+        taken = self._fill(batch, lane, rows, policy)
         if not taken:
             return 0
         if not batch.chosen:
-            self._chosen.append(batch.chosen)
+            self.room[kind] -= 1
+            self._batches[kind].append(batch.chosen)
             self._open.append(batch)
         batch.chosen.append((lane, taken))
+        self._lanes[lane] = kind
         self.budget -= len(taken)
-        if is_alone or batch.tasks <= 0 or batch.seconds < self.sizer.seconds(taken[-1].model):
+        if batch.tasks <= 0 or batch.seconds < self.sizer.seconds(taken[-1].model):
             self._open = [other for other in self._open if other is not batch]
         elif len(taken) >= depth:
             self._wants_more_rows = True
         return len(taken)
 
-    def _place_shared(self, lane: Lane, row: TaskRow, policy: Policy) -> int | None:
-        if len(self._shared) >= self.slots:
-            return None
-        taken = self._take_one(lane, row, policy)
-        if taken:
-            self._shared.append((lane, taken))
+    def _place_alone(self, kind: WorkerKind, lane: Lane, row: TaskRow, policy: Policy) -> int:
+        is_overdue = row.deadline is not None and row.deadline <= self.now
+        if is_overdue and row.phase != CLEANUP:
+            self._needs_retry = True
+            return 0
+        if policy.limit and not self.allow_start(policy.limit, lane, row.is_trial):
+            return 0
+        if (prepared := self.prepare(row)) is None:
+            self._needs_retry = True
+            return 0
+        self._batches[kind].append([(lane, [prepared])])
+        self._lanes[lane] = kind
+        self.budget -= 1
+        self.room[kind] -= 1
+        if kind is not ORDINARY:
             self._shared_bytes += row.size
             if self._shared_bytes >= SHARED_BYTES:
-                self.slots = len(self._shared)
-            self.budget -= 1
-        return len(taken)
+                self.room[kind] = 0
+        return 1
 
-    def _batch_for(self, row: TaskRow, is_alone: bool) -> _OpenBatch | None:
+    def _kind_of(self, row: TaskRow, policy: Policy) -> WorkerKind:
+        if not policy.shared or row.run_alone or len(self.room) == 1:
+            return ORDINARY
+        return WorkerKind.of(policy)
+
+    def _batch_for(self, row: TaskRow) -> _OpenBatch | None:
         """Return a new batch while a worker is free, else an open one with room for the task."""
-        if len(self._chosen) < self.capacity:
+        if self.room[ORDINARY]:
             return _OpenBatch(self.batch_size)
         seconds = self.sizer.seconds(row.model)
-        for batch in () if is_alone else self._open:
+        for batch in self._open:
             if seconds <= batch.seconds and row.size <= batch.size:
                 return batch
         return None
@@ -222,17 +229,6 @@ class BatchBuilder:
             return True
         return row.deadline is not None and row.deadline < self.now + _NEAR_DEADLINE
 
-    def _take_one(self, lane: Lane, row: TaskRow, policy: Policy) -> list[TaskRow]:
-        is_overdue = row.deadline is not None and row.deadline <= self.now
-        if is_overdue and row.phase != CLEANUP:
-            self._needs_retry = True
-            return []
-        if policy.limit and not self.allow_start(policy.limit, lane, row.is_trial):
-            return []
-        prepared = self.prepare(row)
-        self._needs_retry |= prepared is None
-        return [prepared] if prepared else []
-
     def _fill(
         self, batch: _OpenBatch, lane: Lane, rows: list[TaskRow], policy: Policy
     ) -> list[TaskRow]:
@@ -240,7 +236,7 @@ class BatchBuilder:
         first = rows[0]
         model = first.model
         seconds = self.sizer.seconds(model)
-        most = min(batch.tasks, self.budget) if first.is_plain(policy) else 1
+        most = int(min(batch.tasks, self.budget)) if first.is_plain(policy) else 1
         count = 0
         for row in rows[:most]:
             if row.model != model:
@@ -256,7 +252,7 @@ class BatchBuilder:
             if count and (
                 seconds > batch.seconds
                 or row.size > batch.size
-                or row.id in self.shared
+                or (policy.shared and self._kind_of(row, policy) is not ORDINARY)
                 or row.parent_id != first.parent_id
                 or not row.is_plain(policy)
                 or self._has_no_start_to_spare(row, policy)

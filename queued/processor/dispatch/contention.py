@@ -1,6 +1,6 @@
 """Lets cycles work around rows that someone else has locked, such as an operator's open UPDATE."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from math import inf
 from time import monotonic
 
@@ -17,26 +17,18 @@ LOCKED_RETRY = 0.2
 
 # After a conflict, cycles skip locked rows for this long, rather than wait for them.
 _SKIP_SECONDS = 5.0
-# The retry delay grows with the number of locked categories, but stays below _SKIP_SECONDS.
-_LOCKED_PER_SECOND = 1000
-_LONGEST_RETRY = 3.0
 
 
 class LockContention:
-    """Knows whether cycles should skip locked rows, and which categories have been skipped.
+    """Knows whether cycles should skip locked rows, and which results those keep out.
 
-    Skipping costs a statement per phase, so it is only on for a while after a conflict.
+    Skipping costs a statement per step, so it is only on for a while after a conflict.
     """
 
     def __init__(self, has_row_locks: bool, clock: Callable[[], float] = monotonic) -> None:
-        # The categories whose first task is locked. The search passes them until `retry_at`.
-        self.locked: set[str] = set()
-        # The categories with a task that the database refuses to change. None of theirs may start.
-        self.stalled: Set[str] = frozenset()
         self._has_row_locks = has_row_locks
         self._clock = clock
         self._skip_until = -inf
-        self._locked_since = 0.0
         # The locked task that keeps each lane's results from being stored, and since when.
         self._unstorable: dict[Lane, tuple[int, float]] = {}
 
@@ -48,14 +40,6 @@ class LockContention:
     @property
     def skip_locked(self) -> bool:
         return self._has_row_locks and self.is_recent
-
-    @property
-    def retry_at(self) -> float:
-        """Return when the locked categories are tried again, on the database's clock."""
-        if not self.locked:
-            return inf
-        delay = max(len(self.locked) / _LOCKED_PER_SECOND, LOCKED_RETRY)
-        return self._locked_since + min(delay, _LONGEST_RETRY)
 
     def problems(self) -> list[Problem]:
         """Describe the results that a lock has kept from being stored for long."""
@@ -71,17 +55,8 @@ class LockContention:
             if since + LASTING_SECONDS <= self._clock()
         ]
 
-    def blocks(self, category: str) -> bool:
-        return category in self.locked or category in self.stalled
-
     def note_conflict(self) -> None:
         self._skip_until = self._clock() + _SKIP_SECONDS
-
-    def note_locked(self, categories: Set[str], now: float) -> None:
-        self.note_conflict()
-        if not self.locked:
-            self._locked_since = now
-        self.locked |= categories
 
     def storable(self, session: Session, unstored: Unstored) -> Unstored:
         """Leave out what touches a locked row, with the other results of its lane."""

@@ -7,10 +7,11 @@ from functools import partial
 from math import inf
 from time import monotonic
 
+from queued.domain.batch import ORDINARY
 from queued.errors import DatabaseError, LeaseLost
 from queued.processor.background.threads import BackgroundThreads
-from queued.processor.dispatch.cycle import Dispatcher
-from queued.processor.dispatch.messages import CycleRequest, CycleResult
+from queued.processor.dispatch.cycle import CycleRequest, CycleResult
+from queued.processor.dispatch.dispatcher import Dispatcher
 from queued.processor.event_loop import EventLoop
 from queued.processor.lease.heartbeat import Lease
 from queued.processor.reporting.problems import LASTING_SECONDS
@@ -73,8 +74,9 @@ class DispatchLoop:
         last = self._last
         if last is None or self._in_flight or self._woken or self._results:
             return False
-        has_work = last.batches or last.shared or last.starved or last.wants_slots
-        return bool(last.request.capacity) and not (has_work or last.searching or last.throttled)
+        _, searching, short, throttled = last.outlook
+        has_work = any(last.batches.values()) or searching or short or throttled
+        return ORDINARY in last.request.room and not has_work
 
     def use_lease(self, lease: Lease | None) -> None:
         """Change over to a new lease, or to none. The old one's results can no longer be stored."""
@@ -103,7 +105,8 @@ class DispatchLoop:
         poll_interval = request.settings.processor.poll_interval
         if not now < self._next_poll <= now + poll_interval:
             self._next_poll = now + poll_interval
-            self._woken = True
+            # A search that is under way needs no poll, which would keep a long one from ending.
+            self._woken |= not (self._last and self._last.outlook.searching and request.room)
         due = max(self._due_at(request, now), self._not_before)
         if due <= now and running and self._results.has_results():
             due = self._results.waiting_since + self._gathering_time
@@ -114,7 +117,7 @@ class DispatchLoop:
         self._in_flight = True
         self._woken = False
         self._last_started = now
-        self.is_claiming |= bool(request.capacity or request.slots)
+        self.is_claiming |= bool(request.room)
         return inf
 
     def collect(self) -> CycleResult | None:
@@ -154,14 +157,14 @@ class DispatchLoop:
         last = self._last
         if last is None or self._results.has_results(beyond=last.request.unstored):
             return now
-        may_find_work = self._woken or last.searching
-        if request.capacity and (may_find_work or last.starved or not last.request.capacity):
+        next_at, searching, short, _ = last.outlook
+        if request.room and (self._woken or searching or not short.isdisjoint(request.room)):
             return now
-        if request.slots and (may_find_work or last.wants_slots):
+        if ORDINARY in request.room and ORDINARY not in last.request.room:
             return now
         if self._woken or self._results:
-            return min(last.next_at, self._last_started + _UNHURRIED_INTERVAL)
-        return last.next_at
+            return min(next_at, self._last_started + _UNHURRIED_INTERVAL)
+        return next_at
 
     def _run_cycle(self, dispatcher: Dispatcher, request: CycleRequest) -> None:
         """Run a cycle, on the dispatch thread, and leave its reply for `collect`."""

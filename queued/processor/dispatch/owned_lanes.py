@@ -1,11 +1,11 @@
 """Takes, keeps and releases the lanes of one processor."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Set
 from itertools import chain, islice
 
-from queued.domain.batch import Lane, LaneResult
+from queued.domain.batch import Lane, LaneResult, WorkerKind
 from queued.domain.rules import Rules
-from queued.store.categories import lanes, permits
+from queued.store.categories import allowances, lanes
 from queued.store.transaction import Transaction
 
 # For each category, the lanes of it that we hold and that have nothing running.
@@ -16,7 +16,7 @@ class OwnedLanes:
     """Knows which lanes a processor holds. A cycle changes a copy, which counts once committed."""
 
     def __init__(self, processor_id: int) -> None:
-        self.busy: set[Lane] = set()
+        self.busy: dict[Lane, WorkerKind] = {}
         # Nothing runs in these. Between two cycles they are only those that are kept for a tree,
         # whose children stay on their parent's processor. Each has the model that last ran in it.
         self.idle: dict[Lane, str | None] = {}
@@ -27,12 +27,15 @@ class OwnedLanes:
         # In this cycle, a task of a tree has ended in each of these.
         self._ran_tree: set[Lane] = set()
         # In this cycle, each of these has been given tasks.
-        self._started: Sequence[Lane] = ()
+        self._started: Collection[Lane] = ()
+        # The results whose lanes stay busy, because the end of one of their tasks has stalled.
+        self._withheld: Sequence[LaneResult] = ()
         self._processor_id = processor_id
 
     def copy(self) -> "OwnedLanes":
         duplicate = OwnedLanes(self._processor_id)
-        duplicate.busy = set(self.busy)
+        duplicate.busy = dict(self.busy)
+        duplicate._withheld = self._withheld
         duplicate.idle = dict(self.idle)
         duplicate._kept_for_tree = set(self.idle)
         duplicate.permits = self.permits
@@ -41,7 +44,7 @@ class OwnedLanes:
 
     @property
     def held(self) -> set[Lane]:
-        return self.busy.union(self.idle)
+        return {*self.busy, *self.idle}
 
     @property
     def releasable(self) -> list[Lane]:
@@ -49,20 +52,22 @@ class OwnedLanes:
         in_trees = self._kept_for_tree | self._ran_tree
         return [lane for lane in self.idle if lane not in in_trees]
 
-    def free(self, results: Iterable[LaneResult]) -> None:
-        """Note that the tasks of these results have ended."""
+    def free(self, results: Iterable[LaneResult], stalled: Set[Lane]) -> None:
+        """Note that the tasks of these results have ended. A stalled lane is freed later."""
+        results = [*self._withheld, *results]
+        self._withheld = [each for each in results if each.claim.lane in stalled] if stalled else ()
         for claim, _, outcomes, _, frees_lane in results:
-            if frees_lane:
-                self.busy.remove(claim.lane)
+            if frees_lane and claim.lane not in stalled:
+                del self.busy[claim.lane]
                 self.idle[claim.lane] = claim.rows[0].model
                 if claim.rows[0].place is not None or (outcomes and outcomes[-1].effects):
                     self._ran_tree.add(claim.lane)
 
-    def occupy(self, started: Sequence[Lane]) -> None:
+    def occupy(self, started: Mapping[Lane, WorkerKind]) -> None:
         self._started = started
+        self.busy |= started
         for lane in started:
             del self.idle[lane]
-            self.busy.add(lane)
 
     def acquire(self, transaction: Transaction, names: Sequence[str], capacity: int) -> Seats:
         """Take a lane in each of the categories, unless another processor has it."""
@@ -81,17 +86,17 @@ class OwnedLanes:
         seats = {name: [lane for lane in wanted[name] if lane in self.idle] for name in wanted}
         return {name: held for name, held in seats.items() if held}
 
-    def release_idle(self, transaction: Transaction, may_keep: Callable[[str], bool]) -> set[str]:
+    def release_idle(self, transaction: Transaction, may_keep: Container[str]) -> set[str]:
         """Release the idle lanes, but those in which a tree goes on, and return their categories.
 
         Call it after all other work on lanes: whoever wants one of these waits for our commit.
         """
         session = transaction.session
-        ran_tree = [lane for lane in self._ran_tree if lane in self.idle and may_keep(lane[0])]
-        kept = {lane for lane in self._kept_for_tree if lane in self.idle and may_keep(lane[0])}
+        ran_tree = [lane for lane in self._ran_tree if lane in self.idle and lane[0] in may_keep]
+        kept = {lane for lane in self._kept_for_tree if lane in self.idle and lane[0] in may_keep}
         if ran_tree:
             names = [name for name, _ in ran_tree]
-            firsts = transaction.backend.read_ready(session, names, 1, lock=False)
+            firsts = transaction.backend.read_ready(session, names, 1)
             going_on = {row.run_category for row in firsts if row.place or row.step}
             kept.update(lane for lane in ran_tree if lane[0] in going_on)
         released = self.idle.keys() - kept
@@ -105,7 +110,7 @@ class OwnedLanes:
             kept = {lane: self.permits[lane] for lane in self.permits.keys() - self._started}
             both = {**kept, **granted}
             self._replace_permits(
-                transaction, {lane: both[lane] for lane in self.busy & both.keys()}
+                transaction, {lane: both[lane] for lane in self.busy.keys() & both.keys()}
             )
 
     def match_permits_to_rules(self, transaction: Transaction) -> None:
@@ -115,7 +120,7 @@ class OwnedLanes:
             return
         self._permits_follow = rules
         if self.busy and (self.permits or any(map(rules.limits_running, rules.limits))):
-            claimed = permits.claimed_models(transaction.session, self._processor_id)
+            claimed = allowances.claimed_models(transaction.session, self._processor_id)
             named = ((name, rules.policy_in(model, name).limit) for name, model in claimed)
             limits = {name: limit for name, limit in named if limit and rules.limits_running(limit)}
             wanted = {lane: limits[lane[0]] for lane in self.busy if lane[0] in limits}
@@ -128,7 +133,7 @@ class OwnedLanes:
             for lane in self.held.intersection({*self.permits, *wanted})
             if wanted.get(lane) != self.permits.get(lane)
         }
-        permits.assign(transaction.session, self._processor_id, changes)
+        allowances.assign_permits(transaction.session, self._processor_id, changes)
         self.permits = wanted
 
     def _usable_seats(

@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
+from math import inf
 
 from queued.domain.rules import Rules
 from queued.parsing.patterns import END, after, family_prefix, span
@@ -37,6 +38,7 @@ class Scan:
     read: Callable[[str, str, int, int | None], list[Entry]]
     # Tells whether a category is worth taking now.
     accepts: Callable[[str, str | None], bool]
+    # On the monotonic clock.
     now: float
     newest_id: int
     # False for a caller that cannot come back later, such as the in-process Processor.
@@ -76,12 +78,10 @@ class Cursor:
         return self._skips_paid_at - _FREE_SKIPS / _SKIPS_PER_SECOND
 
     def is_paused(self, now: float) -> bool:
-        # The upper bound is for a clock that has stepped back.
-        return now < self.resumes_at < now + 60
+        return now < self.resumes_at
 
     def can_read(self, scan: Scan) -> bool:
-        is_paused = scan.may_pause and self.is_paused(scan.now)
-        return self.has_pages and scan.pages_left > 0 and not is_paused
+        return self.has_pages and scan.pages_left > 0 and not self.is_paused(scan.now)
 
     def read_page(self, scan: Scan, wanted: int) -> list[Entry]:
         """Read the next page. Pages double while they are full, up to what is wanted."""
@@ -109,11 +109,12 @@ class Cursor:
         """Tell whether a category that this cursor has read is accepted, and keep count."""
         is_accepted = scan.accepts(name, model)
         if not is_accepted or self._skips_paid_at > scan.now:
-            self.count_skips(scan.now, -_SKIPS_PER_FIND if is_accepted else 1)
+            self.count_skips(scan, -_SKIPS_PER_FIND if is_accepted else 1)
         return is_accepted
 
-    def count_skips(self, now: float, count: int) -> None:
-        self._skips_paid_at = max(self._skips_paid_at, now) + count / _SKIPS_PER_SECOND
+    def count_skips(self, scan: Scan, count: int) -> None:
+        if scan.may_pause:
+            self._skips_paid_at = max(self._skips_paid_at, scan.now) + count / _SKIPS_PER_SECOND
 
     def put_first(self, turn: "str | Cursor") -> None:
         self.waiting[turn] = None
@@ -143,14 +144,10 @@ class FamilyTurns:
 
     def note_work(self, names: Iterable[str], now: float, *, is_likely: bool) -> None:
         """Note that categories may have work. If that is likely, a pause does not delay them."""
-        for reader, group in groupby(names, self._reader_of):
+        for reader, group in groupby(names, self.reader_of):
             reader.round_is_due = True
             if is_likely and reader.is_paused(now):
                 reader.waiting.update(dict.fromkeys(group))
-
-    def note_skip(self, name: str, now: float) -> None:
-        """Note that a category that was taken could not start after all."""
-        self._reader_of(name).count_skips(now, _SKIPS_PER_FIND + 1)
 
     def put_back(self, name: str) -> None:
         """Give the next turn to a category that was taken, and not served."""
@@ -236,7 +233,8 @@ class FamilyTurns:
                 if len(members) * 2 > len(page):  # A long page would mostly be read in vain.
                     top.page_size = _SMALLEST_PAGE
 
-    def _reader_of(self, name: str) -> Cursor:
+    def reader_of(self, name: str) -> Cursor:
+        """Return the cursor that would come across a category."""
         family = self._families.get(family_prefix(name)) if self._families else None
         return family if family and family.reads else self._top
 
@@ -245,8 +243,6 @@ class CategorySearch:
     """Finds the next categories for one kind of worker, the highest rank first."""
 
     def __init__(self, by_rank: Mapping[int, NameRanges], rules: Rules) -> None:
-        # The tasks up to this id have been looked at by `note_work`.
-        self.seen_id = 0
         self._ranks = {rank: FamilyTurns(ranges) for rank, ranges in by_rank.items()}
         self._rules = rules
 
@@ -254,10 +250,10 @@ class CategorySearch:
         """Tell whether it could find more categories right now."""
         return any(c.waiting or (c.has_pages and not c.is_paused(now)) for c in self._cursors())
 
-    def resumes_at(self, now: float) -> float | None:
-        """Return when the first paused cursor goes on, or None if none is paused."""
+    def resumes_at(self, now: float) -> float:
+        """Return when the first paused cursor goes on, which is never if none is paused."""
         paused = (c.resumes_at for c in self._cursors() if c.has_pages and c.is_paused(now))
-        return min(paused, default=None)
+        return min(paused, default=inf)
 
     def wake(self) -> None:
         """Note that any category may have new work."""
@@ -268,9 +264,10 @@ class CategorySearch:
         for turns, group in groupby(names, self._turns_of):
             turns.note_work(group, now, is_likely=is_likely)
 
-    def note_skips(self, names: Iterable[str], now: float) -> None:
+    def note_skips(self, scan: Scan, names: Iterable[str], skips: int) -> None:
+        """Note that categories that were taken could not start after all, at this cost each."""
         for name in names:
-            self._turns_of(name).note_skip(name, now)
+            self._turns_of(name).reader_of(name).count_skips(scan, _SKIPS_PER_FIND + skips)
 
     def put_back(self, names: Sequence[str]) -> None:
         for name in reversed(names):

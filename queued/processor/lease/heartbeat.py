@@ -160,5 +160,11 @@ def leave(
 def _info(settings: Settings, token: str) -> ProcessorInfo:
     workers = settings.processor.workers
     return ProcessorInfo(
-        token, settings.name, socket.gethostname(), os.getpid(), workers, settings.categories
+        token,
+        settings.name,
+        socket.gethostname(),
+        os.getpid(),
+        workers,
+        settings.categories,
+        settings.slots,
     )

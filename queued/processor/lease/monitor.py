@@ -7,7 +7,7 @@ from typing import Any
 from queued.processor.dispatch.loop import DispatchLoop
 from queued.processor.lease.heartbeat import Lease
 from queued.processor.pools.guard import GuardProcess
-from queued.processor.pools.pool import Pool
+from queued.processor.pools.supervisor import Supervisor
 
 # The shares of a lease after which, without a renewal, we kill the workers, and the guard does.
 _OWN_SHARE = 0.8
@@ -17,11 +17,13 @@ _GUARD_SHARE = 0.9
 class LeaseMonitor:
     """Acts, on the main thread, on the leases that the heartbeat hands over."""
 
-    def __init__(self, pool: Pool, guard: GuardProcess, dispatch: DispatchLoop, log: Any) -> None:
+    def __init__(
+        self, workers: Supervisor, guard: GuardProcess, dispatch: DispatchLoop, log: Any
+    ) -> None:
         self.lease: Lease | None = None
         # When the workers must be killed. Infinite once they have been.
         self.kill_at = inf
-        self._pool = pool
+        self._workers = workers
         self._guard = guard
         self._dispatch = dispatch
         self._log = log
@@ -50,9 +52,9 @@ class LeaseMonitor:
         """
         if self.kill_at <= monotonic():
             self.kill_at = inf
-            if self._pool.busy:
+            if self._workers.busy:
                 self._log.warning("lease not renewed, so tasks are interrupted")
-            self._pool.interrupt("its processor could not renew its lease", idle_too=True)
+            self._workers.interrupt("its processor could not renew its lease", idle_too=True)
 
     def on_takeover(self) -> None:
         """Stop and forget the running tasks, which belong to another processor now."""
@@ -60,6 +62,6 @@ class LeaseMonitor:
         self._lost_id = self.lease.id if self.lease else None
         self.lease = None
         self.kill_at = inf
-        self._pool.interrupt("its processor lost its lease")
-        self._pool.disown()
+        self._workers.interrupt("its processor lost its lease")
+        self._workers.disown()
         self._dispatch.use_lease(None)

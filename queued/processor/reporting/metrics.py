@@ -11,7 +11,7 @@ from queued.domain.execution import CLEANUP, OutcomeKind
 from queued.domain.rules import Rules
 from queued.errors import Refused
 from queued.logs import LogThrottle, make_logger
-from queued.processor.dispatch.messages import CycleResult
+from queued.processor.dispatch.cycle import CycleResult
 from queued.reports.overview import OTHER
 from queued.reports.types import Histogram
 from queued.store import activity, timings
@@ -57,17 +57,19 @@ class MetricsBuffer:
             for each in result.stored.results.values():
                 results[_label(rules, each.claim.lane[0])].append(each)
             completed = Counter[str]()
-            for name, count in Counter([row.run_category for row, _ in result.completed]).items():
+            for name, count in Counter(
+                [row.run_category for row, _ in result.applied.completed]
+            ).items():
                 completed[_label(rules, name)] += count
         else:
             results[OTHER] = list(result.stored.results.values())
-            completed = Counter({OTHER: len(result.completed)})
+            completed = Counter({OTHER: len(result.applied.completed)})
         with self._lock:
             for label, group in results.items():
                 self._add_times(rules, label, group)
             for label, count in (+completed).items():
                 self._by_pattern.add(label, (count, 0, 0, 0, 0))
-        self.add_changes(rules, result.changes)
+        self.add_changes(rules, result.applied.changes)
 
     def add_changes(self, rules: Rules, changes: Iterable[StatusChange]) -> None:
         with self._lock:

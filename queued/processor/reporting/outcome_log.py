@@ -1,19 +1,19 @@
 """Writes one log line for each outcome."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from queued.domain.batch import StatusChange
+from queued.domain.checkpoints import SIGNAL
 from queued.domain.execution import CLEANUP, RUN, Outcome, OutcomeKind
 from queued.parsing.times import MAX_DURATION
-from queued.processor.dispatch.messages import CycleResult
+from queued.processor.dispatch.cycle import CycleResult
 
 _ERROR_LENGTH = 300
 
 
 def log_cycle(log: Any, result: CycleResult, *, quiet: bool) -> None:
-    for row, outcome in () if quiet else result.completed:
+    for row, outcome in () if quiet else result.applied.completed:
         log.info(
             "task complete",
             id=row.id,
@@ -22,8 +22,8 @@ def log_cycle(log: Any, result: CycleResult, *, quiet: bool) -> None:
             trial=row.trial,
             duration=round(outcome.duration, 6),
         )
-    log_changes(log, result.changes)
-    for name, tick in result.ticks.items():
+    log_changes(log, result.applied.changes)
+    for name, tick in result.applied.ticks.items():
         if tick.added:
             log.info("schedule fired", schedule=name, id=tick.added)
         elif tick.skipped_for:
@@ -57,7 +57,7 @@ def log_changes(log: Any, changes: Iterable[StatusChange]) -> None:
 
 def _suspension(outcome: Outcome) -> dict[str, Any]:
     """Return what a suspended task waits for, and for how long at most."""
-    signals = ", ".join(json.loads(outcome.result or "[]"))
+    signals = ", ".join(sorted({name for _, kind, name in outcome.waits if kind == SIGNAL}))
     details: dict[str, Any] = {"signal": signals} if signals else {}
     if outcome.snooze <= MAX_DURATION:
         details["resumes_in"] = round(outcome.snooze, 3)

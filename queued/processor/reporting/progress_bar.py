@@ -7,7 +7,7 @@ from queued.domain.execution import CLEANUP
 from queued.domain.task import is_final
 from queued.parsing.patterns import END, span
 from queued.processor.background.threads import BackgroundThreads
-from queued.processor.dispatch.messages import CycleResult
+from queued.processor.dispatch.cycle import CycleResult
 from queued.processor.settings import Options
 from queued.store.categories import lanes
 from queued.store.database import Database
@@ -42,9 +42,9 @@ class ProgressBar:
 
     def advance(self, result: CycleResult) -> None:
         if self._bar:
-            self._done += len(result.completed) + sum(
+            self._done += len(result.applied.completed) + sum(
                 change.phase != CLEANUP and is_final(change.status, change.retry_in)
-                for change in result.changes
+                for change in result.applied.changes
             )
             self._show(max(self._total, self._done))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from queued.domain.batch import StatusChange
-from queued.processor.dispatch.messages import CycleResult
+from queued.processor.dispatch.cycle import CycleResult
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.metrics import MetricsBuffer
 from queued.processor.results import ResultBuffer

@@ -197,8 +197,7 @@ class Checkpoints:
             if isinstance(ending, Suspended):
                 for name, record in waits:
                     until = FOREVER if record.until is None else record.until
-                    ending.until = min(ending.until, until)
-                    ending.signals |= {name} if record.kind == SIGNAL else set()
+                    ending.waits.append((until, record.kind, name))
                 self._suspended.add(caller)
         raise ending
 

@@ -23,7 +23,7 @@ from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert, skip_scan
 from queued.store.expressions import json_list
 from queued.store.session import Compiler, Row, Session, as_named
-from queued.store.statements import READY_ROWS, insert_task
+from queued.store.statements import LOCK_READY_ROWS, READY_ROWS, insert_task
 
 OpenSession = Callable[[], AbstractContextManager[Session]]
 TASK_DISCARDED = "the database: a trigger on queue discarded the new task"
@@ -59,13 +59,6 @@ class TransactionOptions(NamedTuple):
     timeout: float | None = None
     # In SQL's words, or None for the database's default. Only a service's transaction has another.
     isolation_level: str | None = "read committed"
-
-
-class KeyCheck(NamedTuple):
-    """Says how many tasks had their unique_key checked, and the holder's id for each duplicate."""
-
-    checked: int
-    duplicates: Mapping[int, int]
 
 
 class Backend(ABC):
@@ -243,25 +236,29 @@ class Backend(ABC):
         """
         return session.rows(skip_scan(with_models), low=low, high=high, count=count, newest=newest)
 
-    def read_ready(
-        self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
-    ) -> list[TaskRow]:
-        """Read the first `depth` ready tasks of each category, in the order in which they run.
-
-        With `lock`, it locks them, and skips those that another transaction has locked.
-        """
-        statement = portable.LOCK_READY_ROWS if lock else READY_ROWS
-        found = (session.rows(statement, category=name, depth=depth) for name in categories)
+    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
+        """Read the first `depth` ready tasks of each category, in the order in which they run."""
+        found = (session.rows(READY_ROWS, category=name, depth=depth) for name in categories)
         return as_named(TaskRow, (row for rows in found for row in rows))
 
-    def read_ready_ahead(
+    def read_ready_soon(
         self, session: Session, categories: Sequence[str], depth: int
-    ) -> Callable[[], list[TaskRow]] | None:
-        """Have `read_ready` share the next statement's round trip, and return how to get its rows.
+    ) -> Callable[[], list[TaskRow]]:
+        """Have `read_ready` follow the next statement, perhaps in the same round trip.
 
-        It returns None where that would save nothing.
+        It returns how to get the rows, which is to be called after that statement.
         """
-        return None
+        return lambda: self.read_ready(session, categories, depth)
+
+    def lock_ready(
+        self, session: Session, category: str, count: int, passed: Iterable[int]
+    ) -> list[TaskRow]:
+        """Lock and read a category's first ready tasks that no other transaction has locked.
+
+        It passes those that run at the place of one of the tasks in `passed`.
+        """
+        given = {"category": category, "depth": count, "passed": json_list(passed)}
+        return as_named(TaskRow, session.rows(LOCK_READY_ROWS, **given))
 
     def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:
         """Run an UPDATE that must change so many rows, perhaps without waiting for it.
@@ -300,7 +297,7 @@ class Backend(ABC):
                 return task_id
 
     def add_debounced(self, session: Session, task: NewTask) -> int:
-        """Insert a task that has a revision, which neither takes nor respects its unique_key."""
+        """Insert a debounced task, which neither takes nor respects its unique_key."""
         if task_id := self.insert_row(session, insert_task(tuple(task)), None, **task):
             return task_id
         raise Refused(TASK_DISCARDED)
@@ -324,9 +321,12 @@ class Backend(ABC):
     def check_sizes(self, tasks: Iterable[NewTask]) -> None:  # noqa: B027
         """Raise `Refused` if a task is too large for this server, before any of them is stored."""
 
-    def check_unique_keys(self, session: Session) -> KeyCheck:
-        """Find duplicates among the tasks of plain INSERTs, where no trigger has discarded them."""
-        return _NOTHING_TO_CHECK
+    def check_unique_keys(self, session: Session) -> Mapping[int, int | None]:
+        """Check some tasks of plain INSERTs, where no trigger has discarded the duplicates.
+
+        It returns their ids, each with the holder of its unique_key if it is a duplicate.
+        """
+        return {}
 
     @abstractmethod
     def insert_tasks(
@@ -428,6 +428,3 @@ class Backend(ABC):
         Returns None if this user may not see them.
         """
         return []
-
-
-_NOTHING_TO_CHECK = KeyCheck(0, {})

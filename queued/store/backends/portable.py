@@ -23,9 +23,9 @@ from sqlalchemy import (
     update,
 )
 
-from queued.store.expressions import elements, sql_literal, unindexed
-from queued.store.statements import PROCESSOR, READY_ROWS, ready_rows_of
-from queued.store.tables import READY, keys, lanes, q, settings
+from queued.store.expressions import elements, sql_literal
+from queued.store.statements import PROCESSOR
+from queued.store.tables import keys, lanes, q, settings
 
 Columns = tuple[ColumnElement[Any], ...]
 # A backend's `insert_if_absent`.
@@ -47,7 +47,6 @@ class Upsert:
 KEY_HOLDER = select(func.max(keys.c.task_id)).where(
     keys.c.unique_key == bindparam("key"), keys.c.model.in_([bindparam("model"), sql_literal("")])
 )
-LOCK_READY_ROWS = READY_ROWS.with_for_update(key_share=True, skip_locked=True)
 LOCK_NAME = Upsert(
     settings,
     {"name": bindparam("lock"), "value": ""},

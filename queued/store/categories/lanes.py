@@ -5,13 +5,7 @@ A lane is a category and a seat number. A category has as many seats as its conc
 
 from collections.abc import Collection, Iterable
 
-from sqlalchemy import (
-    Integer,
-    bindparam,
-    delete,
-    func,
-    select,
-)
+from sqlalchemy import Integer, bindparam, delete, func, select
 
 from queued.domain.batch import Lane
 from queued.store.expressions import in_list, json_list, unindexed
@@ -24,11 +18,10 @@ _NEWEST = bindparam("newest", type_=q.id.type)
 _LAST_POSSIBLE_ID = 2**63 - 1
 _RECENT_TASKS = 1000
 
-
-_RECENTLY_ADDED = select(q.run_category, q.model).where(
-    q.id > bindparam("after"), q.id <= _NEWEST, unindexed(READY)
+_IF_READY = select(q.run_category, q.model).where(unindexed(READY))
+_NEWLY_READY = _IF_READY.where(IDS).union_all(
+    _IF_READY.where(q.id > bindparam("after"), q.id <= _NEWEST)
 )
-_STILL_READY = select(q.run_category).where(IDS, unindexed(READY))
 _RELEASE = (
     delete(lanes)
     .where(
@@ -75,17 +68,16 @@ def first_models(session: Session, low: str, high: str, most: int) -> dict[str, 
     return {name: model or "" for name, model in found}
 
 
-def recently_added(session: Session, after_id: int, newest_id: int) -> set[tuple[str, str]]:
-    """Return the category and model of the ready tasks between two ids, or of the last thousand."""
-    after_id = max(after_id, newest_id - _RECENT_TASKS)
-    rows = set(session.rows(_RECENTLY_ADDED, after=after_id, newest=newest_id))
-    return set() if session.backend.repair_categories(session, [name for name, _ in rows]) else rows
+def newly_ready(
+    session: Session, after_id: int, newest_id: int, ids: Iterable[int]
+) -> dict[str, str]:
+    """Return the category and model of the ready tasks among `ids` and those added after an id.
 
-
-def categories_of_ready(session: Session, task_ids: Iterable[int]) -> set[str]:
-    """Return the categories of those of the tasks that are ready."""
-    names = set(session.values(_STILL_READY, ids=json_list(task_ids)))
-    return set() if session.backend.repair_categories(session, list(names)) else names
+    Of those that were added, it reads the last thousand at most.
+    """
+    given = {"after": max(after_id, newest_id - _RECENT_TASKS), "newest": newest_id}
+    models: dict[str, str] = dict(session.rows(_NEWLY_READY, ids=json_list(ids), **given))
+    return {} if session.backend.repair_categories(session, list(models)) else models
 
 
 def take(session: Session, processor_id: int, wanted: Iterable[Lane]) -> set[Lane]:

@@ -2,13 +2,24 @@
 
 from collections.abc import Iterator
 
-from sqlalchemy import Table
+from sqlalchemy import MetaData, Table
 
 from queued.store import tables
+from queued.store.columns import CREATED, ID, TEXT, define
 from queued.store.migrations.changes import add_column, create_index, create_table
 from queued.store.migrations.steps import Step, Target
 
 VERSION = "0002"
+# Migration 0003 drops it.
+HINTS = define(
+    MetaData(),
+    "queue_hints",
+    since=VERSION,
+    primary_key="id",
+    id=ID,
+    categories=TEXT,
+    created=CREATED,
+)
 
 
 def steps(target: Target) -> list[Step]:
@@ -24,7 +35,7 @@ def steps(target: Target) -> list[Step]:
         _create(target, tables.edits, edits_index),
         *_add_allowances(target),
         Step(VERSION, "add queue_outbox.headers", [headers]),
-        _create(target, tables.hints),
+        _create(target, HINTS),
     ]
 
 

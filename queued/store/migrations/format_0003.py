@@ -15,7 +15,7 @@ column or table, but it must not rewrite the rows of finished tasks, or break a 
 from collections.abc import Iterator
 
 from queued.store import tables
-from queued.store.migrations import format_0001, keys_per_model
+from queued.store.migrations import format_0001, format_0002, keys_per_model
 from queued.store.migrations.changes import (
     add_column,
     column_definition,
@@ -43,6 +43,8 @@ def steps(target: Target) -> list[Step]:
         _move_closures(target),
         _hold_for_retries(target),
         *_merge_schedules(target),
+        _store_waits(target),
+        *_prepare_blocks(target),
     ]
 
 
@@ -100,6 +102,43 @@ def _hold_for_retries(target: Target) -> Step:
         " AND status = 'Error' AND replace(run_category, ':', '') <> run_category"
     )
     return Step(VERSION, "hold categories for their retries", [statement])
+
+
+def _store_waits(target: Target) -> Step:
+    """Return the step that gives waiting tasks the columns that say why and where they must run."""
+    queue, checkpoints = target.qualified("queue"), target.qualified("queue_checkpoints")
+    waits = f"FROM {checkpoints} AS c WHERE c.task_id = queue.id AND c.finished IS NULL"
+    first = f"{waits} ORDER BY c.until IS NULL, c.until, c.name LIMIT 1"
+    crashes = f"""SELECT 1 FROM {target.qualified("queue_trials")} AS t WHERE t.task_id = queue.id
+    AND t.trial > coalesce(queue.trials_before, 0) AND t.error_type = 'Interrupted'
+    AND substr(t.error, 1, 18) = 'its shared worker '"""
+    statements = [
+        f"UPDATE {queue} SET wait_reason = 'debounced' WHERE run_at IS NOT NULL AND claim < 0",
+        f"UPDATE {queue} SET wait_reason = (SELECT c.kind {first}),"
+        f" wait_name = (SELECT c.name {first})"
+        f" WHERE run_at IS NOT NULL AND status = 'Pending' AND EXISTS (SELECT 1 {waits})",
+        f"UPDATE {queue} SET run_alone = true"
+        f" WHERE finished IS NULL AND number_of_trials > 0 AND EXISTS ({crashes})",
+    ]
+    return Step(VERSION, "store the reasons to wait", statements)
+
+
+def _prepare_blocks(target: Target) -> list[Step]:
+    """Return the steps after which processors find every blocked category, and store its block."""
+    blocks, limits = tables.blocks, tables.limits
+    line = ["allowance", "precedence", "blocked_at"]
+    indexes = [
+        create_index(target, blocks, "queue_blocks_due", ["until"], "until IS NOT NULL"),
+        create_index(target, blocks, "queue_blocks_lines", line, "allowance IS NOT NULL"),
+        create_index(target, limits, "queue_limits_opening", ["opens_at"], "opens_at IS NOT NULL"),
+    ]
+    statements = [
+        f"UPDATE {target.qualified('queue')} SET parked = false WHERE parked = true",
+        f"DELETE FROM {target.qualified('queue_settings')} WHERE name = 'unknown_services'",
+        drop_table(target, format_0002.HINTS.name),
+    ]
+    steps = [Step(VERSION, f"index the blocks, {n}", [each]) for n, each in enumerate(indexes, 1)]
+    return [*steps, Step(VERSION, "unpark all tasks", statements)]
 
 
 def _move_closures(target: Target) -> Step:

@@ -62,7 +62,7 @@ DECLARE
     other record;
     taken record;
 BEGIN
-    IF NEW.claim < 0 THEN RETURN NEW; END IF;
+    IF NEW.wait_reason = 'debounced' THEN RETURN NEW; END IF;
     SELECT * INTO other FROM {keys}
     WHERE unique_key = NEW.unique_key AND slot <> 0 AND model IN (NEW.model, '')
     ORDER BY task_id DESC LIMIT 1;
@@ -103,7 +103,7 @@ END $$""",
 
 
 def _sqlite_triggers(target: Target) -> list[str]:
-    takes_key = "WHEN NEW.unique_key IS NOT NULL AND coalesce(NEW.claim, 0) >= 0"
+    takes_key = "WHEN NEW.unique_key IS NOT NULL AND NEW.wait_reason IS NULL"
     until = f"strftime({_SQLITE_FORMAT}, julianday('now') + NEW.unique_for / 86400)"
     return [
         f"""CREATE TRIGGER queue_discard_twin BEFORE INSERT ON queue {takes_key} BEGIN

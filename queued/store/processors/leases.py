@@ -12,7 +12,6 @@ from queued.domain.execution import Outcome
 from queued.domain.rules import Rules
 from queued.errors import LeaseLost
 from queued.store.backends.base import Backend
-from queued.store.categories import hints
 from queued.store.expressions import clock, to_epoch, to_instant, unindexed
 from queued.store.processors import problems, reloads
 from queued.store.session import Session
@@ -20,9 +19,11 @@ from queued.store.statements import PROCESSOR
 from queued.store.tables import (
     CURRENT_VERSION,
     IS_STORED,
+    blocks,
     flag,
     keys,
     lanes,
+    limits,
     pauses,
     processors,
     q,
@@ -30,8 +31,7 @@ from queued.store.tables import (
     signals,
     turns,
 )
-from queued.store.tasks import lifecycle, trees
-from queued.store.tasks.timers import HAS_DEADLINE
+from queued.store.tasks import lifecycle, timers, trees
 from queued.store.transaction import Transaction
 
 
@@ -45,6 +45,7 @@ class ProcessorInfo(NamedTuple):
     pid: int
     workers: int
     categories: Sequence[str]
+    slots: int = 0
 
 
 class ProcessorRow(NamedTuple):
@@ -60,6 +61,7 @@ class ProcessorRow(NamedTuple):
     started: float
     renewed: float
     expires: float
+    slots: int | None
 
 
 _LEASE = {
@@ -163,10 +165,7 @@ def interrupt(
     """End the starts of those of the tasks that a removed processor still holds."""
     trees.lock_trees_of(transaction.session, ids)
     claimed = [task for task in lifecycle.load(transaction, ids) if task.holder == processor]
-    changes = lifecycle.end_start(transaction, claimed, outcome)
-    freed = transaction.reordered.union(task.run_category for task in claimed)
-    hints.add(transaction.session, transaction.rules, freed)
-    return changes
+    return lifecycle.end_start(transaction, claimed, outcome)
 
 
 def _described(info: ProcessorInfo, rules: Rules) -> dict[str, object]:
@@ -185,10 +184,14 @@ class QueueSnapshot(NamedTuple):
     stopping: object
     paused: object
     parked: object
+    blocked: object
     new_signals: object
     pending_keys: object
     # The earliest tick of any stored schedule.
     next_tick: float | None
+    # When a block next runs out, and when the line of an allowance is next due.
+    next_unblocking: float | None
+    next_opening: float | None
 
 
 def _first(column: Any, *conditions: Any) -> Any:
@@ -200,16 +203,20 @@ _OPEN = update(turns).where(turns.c.holder == PROCESSOR).values(number=bindparam
 _NEW_SIGNAL = select(signals.c.id).where(signals.c.delivered.is_(None))
 _SNAPSHOT = (
     to_epoch(clock()),
-    to_epoch(_first(q.run_at, q.run_at.is_not(None))),
-    to_epoch(_first(q.deadline, HAS_DEADLINE)),
+    to_epoch(timers.RUN_AT.earliest.scalar_subquery()),
+    to_epoch(timers.DEADLINE.earliest.scalar_subquery()),
     select(func.coalesce(func.max(q.id), literal_column("0"))).scalar_subquery(),
     _first(q.holder, flag(q.stopping)),
     _first(pauses.c.pattern),
     _first(q.run_category, flag(q.parked)),
+    _first(blocks.c.run_category),
     _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
     _first(keys.c.pending_id, keys.c.pending_id.is_not(None)),
     to_epoch(_first(schedules.c.next_at, unindexed(IS_STORED))),
+    _first(blocks.c.until, blocks.c.until.is_not(None)),
+    _first(limits.c.opens_at, limits.c.opens_at.is_not(None)),
 )
+_READ_SNAPSHOT = select(*_SNAPSHOT)
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()
 
@@ -228,6 +235,11 @@ def open_cycle(session: Session, processor_id: int, number: int) -> QueueSnapsho
     ):
         return QueueSnapshot(*rows[0])
     raise LeaseLost(_TAKEN_OVER)
+
+
+def snapshot(session: Session) -> QueueSnapshot:
+    """Read the snapshot again, later in a cycle."""
+    return QueueSnapshot(*session.rows(_READ_SNAPSHOT)[0])
 
 
 def last_committed(session: Session, processor_id: int) -> int:

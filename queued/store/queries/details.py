@@ -10,7 +10,6 @@ from queued.formatting import replace_invalid
 from queued.reports.types import MOST_BLOCKED, Progress, TaskDetails, TreeNode
 from queued.store.expressions import unindexed
 from queued.store.queries import search, timeline, wait_reason
-from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Row, Session
 from queued.store.tables import HOLDING, READY, flag, q
 from queued.store.tasks import editing, trees
@@ -27,9 +26,9 @@ _CHILDREN = (
     .order_by(q.parent_id, q.id)
     .limit(bindparam("count", type_=Integer))
 )
-_FLAGS = select(unindexed(flag(q.stopping) & q.holder.is_not(None)), unindexed(HOLDING)).where(
-    q.id == _TASK
-)
+_FLAGS = select(
+    unindexed(flag(q.stopping) & q.holder.is_not(None)), unindexed(HOLDING), q.run_alone
+).where(q.id == _TASK)
 _OTHERS = select(q.id).where(q.run_category == bindparam("category"), unindexed(q.id != _TASK))
 _BEHIND = [_OTHERS.where(each).limit(MOST_BLOCKED) for each in (READY, flag(q.parked))]
 # Of many children, those that an operator came to see.
@@ -42,22 +41,18 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
     if task is None or row is None:
         return None
     tree = _tree(session, row)
-    sharing = sharing_of(session, rules, task_id)
-    checkpoints = timeline.read(session, task_id)
-    waiting_for = wait_reason.waiting_for(session, rules, task_id)
-    if waiting_for and waiting_for.reason == "delayed" and task.run_at:
-        waiting_for = timeline.suspension(checkpoints, task.run_at) or waiting_for
-    is_stopping, holds = session.row(_FLAGS, task=task_id) or (False, False)
+    is_stopping, holds, run_alone = session.row(_FLAGS, task=task_id) or (False, False, False)
+    is_shared = rules.policy_in(task.model, task.run_category).shared
     return TaskDetails(
         task=task,
         history=search.history(session, task_id),
         progress=tree.progress,
-        waiting_for=waiting_for,
+        waiting_for=wait_reason.waiting_for(session, rules, task_id),
         ancestors=list(trees.lineage(session, task.parent_id)),
         tree=tree,
-        shared=sharing is Sharing.YES,
-        crashed_while_shared=sharing is Sharing.CRASHED,
-        checkpoints=checkpoints,
+        shared=is_shared and not run_alone,
+        crashed_while_shared=is_shared and bool(run_alone),
+        checkpoints=timeline.read(session, task_id),
         old_payloads=editing.old_payloads(session, task_id),
         stopping=bool(is_stopping) and not task.final,
         blocks=_blocked_by(session, rules, task) if holds else None,

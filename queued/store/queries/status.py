@@ -10,11 +10,12 @@ from queued.domain.execution import WAITING
 from queued.domain.rules import Rules
 from queued.domain.task import Status
 from queued.errors import DatabaseError
+from queued.parsing.patterns import span
 from queued.parsing.times import from_epoch
 from queued.reports.overview import CategoryCounts, Grouping, Overview, merged
 from queued.reports.types import ProcessorStatus, QueueStatus
 from queued.store import outbox
-from queued.store.categories import blocking, lanes
+from queued.store.categories import blocks, lanes, pauses
 from queued.store.database import Database
 from queued.store.expressions import sql_literal, unindexed
 from queued.store.processors import leases, problems
@@ -85,7 +86,8 @@ def status(
         for task_id, name, *state in reversed(session.rows(_HELD.where(*chosen)))
         if rules.is_blocked_by(name, *state)
     }
-    overview = Overview(rules, now, blocking.all_pauses(session), set(holders), holders)
+    blocked = blocks.current(session, span(category or "*"))
+    overview = Overview(rules, now, pauses.all_patterns(session), holders, blocked)
     registered = processor_statuses(session)
     return QueueStatus(
         categories=overview.lines(counts, category, fold),

@@ -1,21 +1,17 @@
 """Reads a task's checkpoints, sleeps and waits, for `queue show`."""
 
 import contextlib
-from collections.abc import Sequence
-from datetime import datetime
 
 from sqlalchemy import bindparam, case, select
 
-from queued.domain.checkpoints import FOREVER, SIGNAL, SLEEP
+from queued.domain.checkpoints import SIGNAL
 from queued.errors import InvalidInput
-from queued.formatting import utc
 from queued.parsing.times import from_epoch
 from queued.payloads.values import load_json
-from queued.reports.types import Checkpoint, WaitingFor
+from queued.reports.types import Checkpoint
 from queued.store.expressions import byte_length
 from queued.store.session import Row, Session
 from queued.store.tables import checkpoints
-from queued.store.tasks.checkpoints import ROUNDING
 
 _LARGEST_SHOWN = 64 * 1024
 
@@ -36,19 +32,6 @@ def read(session: Session, task_id: int) -> list[Checkpoint]:
     """List what a task has recorded, oldest first."""
     rows = session.rows(_ALL, task=task_id)
     return [_checkpoint(row) for row in rows]
-
-
-def suspension(timeline: Sequence[Checkpoint], run_at: datetime) -> WaitingFor | None:
-    """Say which sleep or wait has given a Pending task its `run_at`, if any has."""
-    for each in reversed(timeline):
-        until = each.until.timestamp() if each.until else FOREVER
-        if each.finished is None and abs(until - run_at.timestamp()) <= ROUNDING:
-            when = f" until {utc(each.until)}" if each.until else ""
-            if each.kind == SLEEP:
-                return WaitingFor(SLEEP, f'asleep in "{each.name}"{when}', until=each.until)
-            message = f'waiting for the signal "{each.name}"{when}; `queue signal` sends it'
-            return WaitingFor(SIGNAL, message, until=each.until, signal=each.name)
-    return None
 
 
 def _checkpoint(row: Row) -> Checkpoint:

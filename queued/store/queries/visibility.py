@@ -11,9 +11,9 @@ _IS_SIGNALLED = exists().where(
 )
 _EDITS = select(func.count()).where(edits.c.task_id == q.id).scalar_subquery()
 # An add, a retry, an edit or a signal changes at least one of these, and so does any progress.
-_VERSION = select(q.status, q.run_at, q.claim, q.number_of_trials, _EDITS, _IS_SIGNALLED).where(
-    q.id == bindparam("task")
-)
+_VERSION = select(
+    q.status, q.run_at, q.claim, q.revision, q.number_of_trials, _EDITS, _IS_SIGNALLED
+).where(q.id == bindparam("task"))
 
 
 def is_cut_off(inside: Session, outside: OpenSession, task_id: int) -> bool:

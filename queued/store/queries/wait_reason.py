@@ -1,4 +1,8 @@
-"""Explains why a task is not running."""
+"""Explains why a task is not running.
+
+It reads what was stored: the task's wait, its category's block, and the processors' problems. With
+none of those, the task waits for its turn, and the counts of other work say more.
+"""
 
 from collections import Counter
 from datetime import UTC, datetime
@@ -6,18 +10,19 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, literal_column, select
 
+from queued.domain import waiting
+from queued.domain.checkpoints import FOREVER, SIGNAL, SLEEP
 from queued.domain.execution import WAITING
 from queued.domain.rules import Rules
 from queued.domain.task import is_final
 from queued.formatting import replace_invalid, utc
-from queued.parsing.patterns import matches, open_spans
-from queued.reports.types import END_OF_BLOCK, Problem, WaitingFor
-from queued.store.categories import blocking, lanes, unknown_services
+from queued.parsing.patterns import after, matches, open_spans
+from queued.parsing.times import from_epoch
+from queued.reports.types import Problem, WaitingFor
+from queued.store.categories import blocks, fronts, lanes, pauses
 from queued.store.expressions import in_list, json_list
 from queued.store.processors import leases, problems
 from queued.store.processors.leases import ProcessorRow
-from queued.store.queries.limit_reason import limit_waits
-from queued.store.queries.sharing import Sharing, sharing_of
 from queued.store.session import Session
 from queued.store.tables import q
 from queued.store.tasks import trees
@@ -37,10 +42,9 @@ class _Task(NamedTuple):
     run_at: float | None
     holder: int | None
     processor_id: str | None
-    created: float
-    due: float | None
-    number_of_trials: int
-    claim: int | None
+    wait_reason: str | None
+    wait_name: str | None
+    run_alone: bool | None
 
 
 _COLUMNS = select(*(q[name] for name in _Task._fields))
@@ -65,7 +69,7 @@ def waiting_for(session: Session, rules: Rules, task_id: int) -> WaitingFor | No
         or diagnosis.category()
         or diagnosis.stalled()
         or diagnosis.processor()
-        or diagnosis.unknown_service()
+        or diagnosis.block()
         or diagnosis.backlog()
     )
 
@@ -87,8 +91,7 @@ class _WaitDiagnosis:
             if any(matches(pattern, self.name) for pattern in each.categories or ["*"])
         ]
         self.problems = problems.read(session, self.alive)
-        blockers = blocking.blocking_tasks(session, rules, [self.name])
-        self.blocker = blockers[self.name][0] if blockers else None
+        self.holder = fronts.holders_of(session, rules, [self.name]).get(self.name)
 
     def own_state(self) -> WaitingFor | None:
         task = self.task
@@ -104,25 +107,32 @@ class _WaitDiagnosis:
             return None
         if task.status == "Error":
             return _until("retry", "retry at", task.run_at)
-        if (task.claim or 0) < 0:
+        if task.wait_reason == waiting.DEBOUNCED:
             return _until("debounced", "waiting for further adds of its key until", task.run_at)
+        if task.wait_reason == SLEEP:
+            return _until(SLEEP, f'asleep in "{task.wait_name}" until', task.run_at)
+        if task.wait_reason == SIGNAL:
+            until = from_epoch(task.run_at) if task.run_at < FOREVER - 1 else None
+            when = f" until {utc(until)}" if until else ""
+            message = f'waiting for the signal "{task.wait_name}"{when}; `queue signal` sends it'
+            return WaitingFor(SIGNAL, message, until=until, signal=task.wait_name)
         return _until("delayed", "not due until", task.run_at)
 
     def category(self) -> WaitingFor | None:
-        if pattern := blocking.pause_over(self.session, self.name):
-            return WaitingFor("paused", f'"{pattern}" is paused; `queue resume` lifts that')
-        if self.blocker and self.blocker.id != self.task.id:
-            return self._held_by(_Task(*self.session.rows(_ONE, task=self.blocker.id)[0]))
+        """Look for a pause, a hold or a closed window, which need no processor's look."""
+        if pattern := pauses.pattern_over(self.session, self.name):
+            return WaitingFor.from_block(waiting.pause_block(pattern, self.task.id), self.task.id)
+        if self.holder and self.holder.row.id != self.task.id:
+            return WaitingFor.from_block(
+                waiting.hold_block(self.holder, self.rules.on_error(self.name)), self.task.id
+            )
         if (opens := self.rules.category(self.name).opens_at(self.now)) > self.now:
             return _until("window", "the window opens at", opens)
         return None
 
-    def _held_by(self, blocker: _Task) -> WaitingFor:
-        on_error = self.rules.on_error(self.name)
-        words = f"held by task {blocker.id}, until that {END_OF_BLOCK[on_error]}"
-        if on_error == "wait" and blocker.run_at:
-            return _until("held", f"{words}; its next trial is at", blocker.run_at, blocker.id)
-        return WaitingFor("held", words, blocker.id)
+    def block(self) -> WaitingFor | None:
+        found = blocks.current(self.session, (self.name, after(self.name)))
+        return WaitingFor.from_block(found[self.name], self.task.id) if found else None
 
     def stalled(self) -> WaitingFor | None:
         """Look for a refused task in the category, or a processor that can store nothing."""
@@ -143,31 +153,15 @@ class _WaitDiagnosis:
         message = "no live processor serves this category; start `queue processor`"
         return WaitingFor("no_processor", message)
 
-    def unknown_service(self) -> WaitingFor | None:
-        task = self.task
-        if (wait := unknown_services.read(self.session).get(task.model)) is None:
-            return None
-        ends_at = wait.ends_at(task.due or task.created, task.number_of_trials)
-        theirs = (leases.rules_of(self.session, each.id) for each in self.serving)
-        if ends_at <= self.now or any(rules and task.model in rules.services for rules in theirs):
-            return None
-        words = f'no processor knows "{task.model}" yet; it waits for one until'
-        return _until("unknown_service", words, ends_at)
-
     def backlog(self) -> WaitingFor:
         running = sorted(_Task(*row) for row in self.session.rows(_CLAIMED, category=self.name))
         if len(running) >= self.rules.category(self.name).concurrency:
             first = running[0]
             message = f"behind task {first.id}, which is running"
             return self.dead_processor(first) or WaitingFor("behind", message, first.id)
-        ready = self.session.backend.read_ready(self.session, [self.name], 1, lock=False)
-        next_task = self.blocker or next(iter(ready), self.task)
-        ahead = None if next_task.id == self.task.id else next_task.id
-        waits = limit_waits(self.session, self.rules, {self.name: next_task.model}, self.now)
-        if wait := waits.get(self.name):
-            if wait.until is None:
-                return WaitingFor(wait.reason, wait.words, ahead)
-            return _until(wait.reason, wait.words, wait.until, ahead)
+        ready = self.session.backend.read_ready(self.session, [self.name], 1)
+        next_id = self.holder.row.id if self.holder else next(iter(ready), self.task).id
+        ahead = None if next_id == self.task.id else next_id
         if complaint := self._common_complaint("worker", self.serving):
             return WaitingFor("no_worker", complaint)
         if ahead is not None:
@@ -178,7 +172,8 @@ class _WaitDiagnosis:
         """Say what the first task of a category waits for: a higher rank, its turn, or room."""
         slots = problems.read_slots(self.session, (each.id for each in self.serving)).values()
         total = sum(each.total for each in slots)
-        is_shared = total > 0 and sharing_of(self.session, self.rules, self.task.id) is Sharing.YES
+        policy = self.rules.policy_in(self.task.model, self.name)
+        is_shared = total > 0 and policy.shared and not self.task.run_alone
         room = total if is_shared else max(1, sum(each.workers for each in self.serving))
         if outranked := self._outranked(is_shared, room):
             return outranked
@@ -201,22 +196,23 @@ class _WaitDiagnosis:
         rules = self.rules
         rank = rules.category(self.name).rank
         ready: dict[str, str] = {}
+        blocked: set[str] = set()
         for low, high in self._open_spans(above_rank=rank):
             ready |= lanes.first_models(self.session, low, high, _MOST_OUTRANKING)
+            blocked.update(blocks.current(self.session, (low, high)))
         policies = {name: rules.policy_in(ready[name], name) for name in ready}
         names = [name for name, policy in policies.items() if policy.shared == is_shared]
         if not names:
             return None
-        holders = blocking.blocking_tasks(self.session, rules, names)
-        blocked = {name for name, (_, can_start) in holders.items() if not can_start}
-        blocked |= blocking.paused_by_name(self.session, names)
-        blocked.update(limit_waits(self.session, rules, {n: ready[n] for n in names}, self.now))
+        holders = fronts.holders_of(self.session, rules, names)
+        blocked.update(name for name, holder in holders.items() if not holder.can_start)
+        blocked |= pauses.by_name(self.session, names)
         names = [name for name in names if name not in blocked]
         running = Counter(self.session.values(_RUNNING_IN, categories=json_list(names)))
-        waiting = [name for name in names if running[name] < rules.category(name).concurrency]
-        if not waiting and running.total() < room:
+        idle = [name for name in names if running[name] < rules.category(name).concurrency]
+        if not idle and running.total() < room:
             return None
-        first = max(waiting or names, key=lambda name: rules.category(name).rank)
+        first = max(idle or names, key=lambda name: rules.category(name).rank)
         theirs = f'such as "{first}" (rank {rules.category(first).rank})'
         return WaitingFor("rank", f"categories of a higher rank than {rank} go first, {theirs}")
 
@@ -230,7 +226,7 @@ class _WaitDiagnosis:
     def _open_spans(self, above_rank: int) -> list[tuple[str, str]]:
         """Return the ranges of names that the task's processors may serve now, above a rank."""
         patterns = {pattern for each in self.serving for pattern in each.categories or ["*"]}
-        paused = blocking.paused_prefixes(self.session)
+        paused = pauses.prefixes(self.session)
 
         def is_open(name: str) -> bool:
             category = self.rules.category(name)

@@ -16,7 +16,7 @@ from queued.domain.rules import Rules
 from queued.domain.selection import Selection
 from queued.errors import TaskNotFound
 from queued.reports.types import Changes
-from queued.store.categories import blocking, hints
+from queued.store.categories import fronts
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
@@ -97,9 +97,7 @@ def apply(
             chunk = Selection(ids=tuple(ids), payload=selection.payload)
             unchanged.intersection_update(scanning.matching_ids(session, chunk))
         selected = [task for task in tasks if task.id in unchanged]
-        result = operation.carry_out(transaction, selected, not dry_run)
-        hints.add(session, rules, transaction.reordered)
-        return result
+        return operation.carry_out(transaction, selected, not dry_run)
 
     totals: dict[str, set[Any]] = defaultdict(set)
     changed = totals["ids"]
@@ -192,7 +190,6 @@ def _replay(
     if write and tasks:
         _keep_ahead_of_retries(transaction, tasks.values())
         transitions.replay(transaction, tasks)
-        transaction.reordered.update(task.run_category for task in tasks.values())
         afresh = [task.id for task in tasks.values() if from_start or task.status == "Complete"]
         checkpoints.drop(session, afresh)
         flagged = {task.id for task in (*tasks.values(), *above) if task.child_failed}
@@ -220,8 +217,8 @@ def _keep_ahead_of_retries(transaction: Transaction, tasks: Collection[LockedTas
     """
     rules = transaction.rules
     waiting = {task.run_category for task in tasks if rules.on_error(task.run_category) == "wait"}
-    holders = blocking.blocking_tasks(transaction.session, rules, waiting)
-    first = {name: row.id for name, (row, _) in holders.items()}
+    holders = fronts.holders_of(transaction.session, rules, waiting)
+    first = {name: holder.row.id for name, holder in holders.items()}
     if earlier := [task.id for task in tasks if task.id < first.get(task.run_category, 0)]:
         assign(transaction.session, earlier, holds=True)
 

@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import groupby, starmap
 from operator import attrgetter
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import bindparam, false, func, select, update
 
-from queued.domain.batch import Batch, Lane, LaneClaim
+from queued.domain.batch import ORDINARY, Batch, Lane, LaneClaim, WorkerKind
 from queued.domain.execution import CLEANUP, RUN, TaskRow, new_tuple
 from queued.errors import Conflict, Refused
 from queued.store.backends.base import ROWS_CHANGED
-from queued.store.expressions import in_list, json_list, sql_literal, unindexed
+from queued.store.expressions import json_list, sql_literal, unindexed
 from queued.store.session import Session, as_named
 from queued.store.statements import (
     IDS,
@@ -24,8 +25,8 @@ from queued.store.statements import (
     assign,
     update_all,
 )
-from queued.store.tables import STARTABLE, q, queue, trials
-from queued.store.tasks import adoption, checkpoints, history, lifecycle, transitions, trees
+from queued.store.tables import STARTABLE, q, queue
+from queued.store.tasks import adoption, checkpoints, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 # The tasks chosen for one batch: each lane, with the rows to run in it.
@@ -37,15 +38,13 @@ _START_CLEANUP = (
     .values(
         holder=PROCESSOR,
         claim=bindparam("cycle"),
+        parked=false(),
         cleanup_starts=func.coalesce(q.cleanup_starts, 0) + 1,
     )
 )
 _STILL_STARTABLE = select(q.id).where(IDS, unindexed(STARTABLE))
 _UNCHANGED = _STILL_STARTABLE.where(SAME_REVISION)
 _LOCK_AVAILABLE = _STILL_STARTABLE.with_for_update(key_share=True, skip_locked=True)
-_SHARED_CRASHES = select(trials.c.task_id, trials.c.trial).where(
-    in_list(trials.c.task_id, "ids"), history.IS_SHARED_CRASH
-)
 _STARTABLE_ROWS = TASK_ROW.where(IDS, unindexed(STARTABLE)).order_by(q.id)
 _READY_IDS = READY_ROWS.with_only_columns(q.id)
 _DOCUMENTS = select(q.payload, q.meta_data).where(IDS)
@@ -64,10 +63,9 @@ class Claimant(NamedTuple):
 def claim(
     transaction: Transaction,
     claimant: Claimant,
-    chosen: Sequence[Chosen],
-    *,
+    chosen: Mapping[WorkerKind, Sequence[Chosen]],
     check_now: bool = True,
-) -> list[Batch]:
+) -> dict[WorkerKind, list[Batch]]:
     """Mark the chosen tasks as started, and return them with all that a worker needs.
 
     Raises Conflict if a task has changed since it was read. Without `check_now` that may come from
@@ -100,18 +98,20 @@ def claim(
             if transaction.session.values(_UNCHANGED, ids=json_list(ids), revision=revision):
                 raise Refused("the database: a trigger on queue discarded the update")
             raise Conflict(ROWS_CHANGED)
-    return [
-        [_lane_claim(transaction, claimant.cycle, lane, rows) for lane, rows in batch]
-        for batch in chosen
-    ]
+    # Siblings share one copy, since an ancestor's meta_data may be large.
+    inherited: dict[int | None, list[str]] = {None: []}
+    as_claim = partial(_lane_claim, transaction, claimant.cycle, inherited)
+    return {kind: [list(starmap(as_claim, batch)) for batch in chosen[kind]] for kind in chosen}
 
 
 def _alike(
-    transaction: Transaction, chosen: Sequence[Chosen]
+    transaction: Transaction, chosen: Mapping[WorkerKind, Sequence[Chosen]]
 ) -> dict[tuple[str, bool, bool, int], list[int]]:
     """Group ids by what a claim depends on: phase, is_trial, has_cleanup and revision."""
     alike: dict[tuple[str, bool, bool, int], list[int]] = defaultdict(list)
-    every_row = (row for batch in chosen for _, rows in batch for row in rows)
+    every_row = (
+        row for each in chosen.values() for batch in each for _, rows in batch for row in rows
+    )
     for _, run in groupby(every_row, _CLAIM_FIELDS):
         rows = list(run)
         first = rows[0]
@@ -130,7 +130,7 @@ def claim_by_id(transaction: Transaction, ids: Sequence[int], claimant: Claimant
     prepared = filter(None, (prepare(transaction, row) for row in rows))
     chosen: Chosen = [((row.run_category, 0), [row]) for row in prepared]
     if claimant:
-        claim(transaction, claimant, [chosen])
+        claim(transaction, claimant, {ORDINARY: [chosen]})
 
 
 def first_ready(session: Session, categories: Iterable[str], depth: int) -> list[int]:
@@ -139,18 +139,9 @@ def first_ready(session: Session, categories: Iterable[str], depth: int) -> list
     return [task_id for ids in found for task_id in ids]
 
 
-def lock_available(session: Session, rows: Iterable[TaskRow]) -> set[int]:
+def lock_available(session: Session, ids: Iterable[int]) -> set[int]:
     """Lock those of the tasks that nobody else has locked or changed, and return their ids."""
-    return set(session.values(_LOCK_AVAILABLE, ids=json_list(row.id for row in rows)))
-
-
-def crashed_while_shared(session: Session, replayed_at: Mapping[int, int]) -> set[int]:
-    """Return the ids of the tasks that were running in a shared worker when it died.
-
-    `replayed_at` has each task's `trials_before`: what happened before a replay does not count.
-    """
-    crashes = session.rows(_SHARED_CRASHES, ids=json_list(replayed_at)) if replayed_at else []
-    return {task_id for task_id, trial in crashes if trial > replayed_at[task_id]}
+    return set(session.values(_LOCK_AVAILABLE, ids=json_list(ids)))
 
 
 def prepare(transaction: Transaction, row: TaskRow) -> TaskRow | None:
@@ -193,13 +184,18 @@ def _grant_one_trial(transaction: Transaction, row: TaskRow, task: lifecycle.Loc
     return row._replace(finished=None, trials_before=before, executed=executed)
 
 
-def _lane_claim(transaction: Transaction, cycle: int, lane: Lane, rows: list[TaskRow]) -> LaneClaim:
-    session = transaction.session
-    inherited = []
-    if (parent_id := rows[0].parent_id) is not None:
-        inherited = [meta_data or "{}" for meta_data in trees.lineage(session, parent_id).values()]
+def _lane_claim(
+    transaction: Transaction,
+    cycle: int,
+    by_parent: dict[int | None, list[str]],
+    lane: Lane,
+    rows: list[TaskRow],
+) -> LaneClaim:
+    session, parent_id = transaction.session, rows[0].parent_id
+    if parent_id not in by_parent:
+        by_parent[parent_id] = [text or "{}" for text in trees.lineage(session, parent_id).values()]
     whole = [_with_documents(session, row) if row.size > INLINE_BYTES else row for row in rows]
-    return new_tuple(LaneClaim, (lane, whole, cycle, transaction.now, inherited))
+    return new_tuple(LaneClaim, (lane, whole, cycle, transaction.now, by_parent[parent_id]))
 
 
 def _with_documents(session: Session, row: TaskRow) -> TaskRow:

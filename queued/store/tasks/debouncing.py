@@ -10,15 +10,16 @@ The last payload always runs, whatever races with the start:
   the add makes a new task.
 - A cycle reads a ready task without a lock, and claims it afterwards. In between, an add can
   replace the payload and a peer can make the task ready again. So replacing the payload of a ready
-  task changes its `REVISION`, and a claim takes only the revision that it has read.
+  task changes its `revision`, and a claim takes only the revision that it has read.
 """
 
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import Double, bindparam, case, insert, not_, select, update
+from sqlalchemy import Double, bindparam, case, false, insert, not_, select, update
 
 from queued.domain.new_task import NewTask
+from queued.domain.waiting import DEBOUNCED
 from queued.store.backends import portable
 from queued.store.expressions import (
     Instant,
@@ -31,7 +32,7 @@ from queued.store.expressions import (
     unindexed,
 )
 from queued.store.session import Session
-from queued.store.statements import FIRST_REVISION, NEXT_REVISION, REVISION, locked_by_others
+from queued.store.statements import NEXT_REVISION, locked_by_others
 from queued.store.tables import flag, keys, q, queue
 
 # Concurrent adds read the clock in any order, so a start this much earlier needs no wake-up.
@@ -44,7 +45,7 @@ HAS_NOT_STARTED = unindexed(
     & q.finished.is_(None)
     & not_(flag(q.replayed))
 )
-IS_WAITING_FOR_ADDS = unindexed(REVISION.is_not(None) & q.run_at.is_not(None))
+IS_WAITING_FOR_ADDS = unindexed((q.wait_reason == sql_literal(DEBOUNCED)) & q.run_at.is_not(None))
 _AFTER_QUIET = to_epoch(clock()) + bindparam("debounce", type_=Double)
 _LATEST = to_epoch(q.created) + bindparam("debounce_max", type_=Double)
 _START_AT = case((_LATEST < _AFTER_QUIET, _LATEST), else_=_AFTER_QUIET)
@@ -55,7 +56,9 @@ _REPLACEABLE = select(q.id).where(q.id == _TASK_ID, HAS_NOT_STARTED)
 _MAY_STAY_LOCKED = _REPLACEABLE.where(IS_WAITING_FOR_ADDS, ~unindexed(to_epoch(clock()) > _LATEST))
 # Some databases assign from left to right, so `run_at` is read before it is set.
 _REPLACEMENT = update(queue).ordered_values(
-    (q.claim, NEXT_REVISION),
+    (q.revision, NEXT_REVISION),
+    (q.wait_reason, sql_literal(DEBOUNCED)),
+    (q.parked, false()),
     (q.run_at, to_instant(_START_AT)),
     (q.payload, bindparam("payload")),
     (q.deadline, bindparam("deadline", type_=Instant)),
@@ -101,7 +104,7 @@ def add(session: Session, task: NewTask) -> int:
     if holder := backend.lock_task_if_free(session, portable.KEY_HOLDER, replaceable, **given):
         session.run(_REPLACE, task=holder, **given)
         return holder
-    columns = dict(task, claim=FIRST_REVISION)
+    columns = dict(task, wait_reason=DEBOUNCED)
     wait = columns.pop("debounce")
     columns["delay"] = min(wait, columns.pop("debounce_max", wait))
     task_id = backend.add_debounced(session, columns)

@@ -4,7 +4,7 @@ It works out every new payload first, into a temporary file, so that a bad one c
 no lock is held while a caller's function runs. It then stores them in short transactions.
 
 A cycle reads a ready task without a lock, and claims it afterwards. So an edit changes the task's
-`REVISION`, as debouncing does, and the claim of the old payload fails.
+`revision`, as debouncing does, and the claim of the old payload fails.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, case, delete, insert, or_, select, update
+from sqlalchemy import bindparam, delete, insert, or_, select, update
 
 from queued.domain.selection import Selection
 from queued.errors import DatabaseError, InvalidInput, TaskNotFound
@@ -46,8 +46,7 @@ _LOCK_EDITABLE = _PAYLOADS.where(_EDITABLE).with_for_update(key_share=True)
 _KEEP_OLD = insert(edits).from_select(
     ["task_id", "edited", "payload"], select(q.id, clock(), q.payload).where(IDS)
 )
-# No cycle has read a task that is not due, and a revision would make it look debounced.
-_REPLACE = update(queue).values(claim=case((q.run_at.is_(None), NEXT_REVISION), else_=q.claim))
+_REPLACE = update(queue).values(revision=NEXT_REVISION)
 _OLD_PAYLOADS = (
     select(edits.c.edited, edits.c.payload)
     .where(edits.c.task_id == bindparam("task"))

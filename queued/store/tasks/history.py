@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from sqlalchemy import Text, bindparam, case, delete, func, insert, literal, null, select
+from sqlalchemy import Text, bindparam, case, delete, func, insert, null, select
 
-from queued.domain.execution import CLEANUP, RUN, SHARED_CRASH
-from queued.store.expressions import in_list, json_list, position, sql_literal
-from queued.store.session import Session
+from queued.domain.execution import CLEANUP, RUN
+from queued.store.expressions import in_list, json_list, sql_literal
 from queued.store.statements import IDS
 from queued.store.tables import NOW, processors, q, trials
 from queued.store.transaction import Transaction
@@ -31,14 +30,7 @@ _INSERT = insert(trials).from_select(
         bindparam("error", type_=Text),
     ).where(IDS),
 )
-IS_SHARED_CRASH = (trials.c.error_type == "Interrupted") & (
-    position(trials.c.error, literal(SHARED_CRASH)) == 1
-)
-_ROWS = (
-    select(trials.c.id, IS_SHARED_CRASH)
-    .where(trials.c.task_id == bindparam("task"))
-    .order_by(trials.c.id)
-)
+_IDS = select(trials.c.id).where(trials.c.task_id == bindparam("task")).order_by(trials.c.id)
 _DELETE = delete(trials).where(in_list(trials.c.id, "ids"))
 
 
@@ -54,16 +46,6 @@ def add(
     session, ids = transaction.session, json_list(trials_by_task)
     session.run(_INSERT, ids=ids, now=transaction.now, error_type=error_type, error=error)
     for task_id, count in trials_by_task.items():
-        if count > _TRIALS_THAT_FIT:
-            _shorten(session, task_id)
-
-
-def _shorten(session: Session, task_id: int) -> None:
-    """Delete the middle of a history, but not its last crash in a shared worker.
-
-    That row is what keeps the task out of shared workers.
-    """
-    rows = session.rows(_ROWS, task=task_id)
-    last_crash = max((id_ for id_, is_crash in rows if is_crash), default=None)
-    if surplus := [id_ for id_, _ in rows[FIRST_KEPT:-LATEST_KEPT] if id_ != last_crash]:
-        session.run(_DELETE, ids=json_list(surplus))
+        rows = session.values(_IDS, task=task_id) if count > _TRIALS_THAT_FIT else []
+        if middle := rows[FIRST_KEPT:-LATEST_KEPT]:
+            session.run(_DELETE, ids=json_list(middle))

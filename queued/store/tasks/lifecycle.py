@@ -4,7 +4,6 @@ Each function returns the changes that it made. Callers lock the trees first: se
 `trees.lock_roots`. The statements that write a status are in `transitions`.
 """
 
-import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from sqlalchemy import select, true, update
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
+from queued.domain.checkpoints import SIGNAL
 from queued.domain.execution import (
     CHILDREN_HOOK,
     CLEANUP,
@@ -29,7 +29,7 @@ from queued.domain.retry import RetryDecision, decide_retry
 from queued.domain.task import is_final
 from queued.payloads.values import storable
 from queued.store import outbox, shared_rules
-from queued.store.categories import blocking
+from queued.store.categories import blocks
 from queued.store.expressions import json_list
 from queued.store.statements import IDS, assign
 from queued.store.tables import flag, q, queue
@@ -38,7 +38,7 @@ from queued.store.transaction import Transaction
 
 ON_FAILURE_CATEGORY = "on_failure"
 
-Changes = list[StatusChange]
+StatusChanges = list[StatusChange]
 
 
 class LockedTask(NamedTuple):
@@ -64,6 +64,7 @@ class LockedTask(NamedTuple):
     child_failed: bool
     break_on_child_fail: bool
     holds: bool
+    parked: bool
     holder: int | None
     claim: int | None
     stopping: bool
@@ -107,7 +108,7 @@ def policy_of(transaction: Transaction, task: LockedTask) -> Policy:
 
 def end_start(
     transaction: Transaction, tasks: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
-) -> Changes:
+) -> StatusChanges:
     """Store the outcome of each task's open start. `counted` says whether it was a trial."""
     if outcome.kind in execution.POSTPONING:
         (task,) = tasks
@@ -116,7 +117,9 @@ def end_start(
         outcome = _with_delay(transaction, tasks[0], outcome)
     if outcome.kind not in (OutcomeKind.RETURNED, *execution.POSTPONING):
         history.add(transaction, {t.id: t.number_of_trials for t in tasks}, **_error(outcome))
-    changes: Changes = []
+    if outcome.ends_sharing:
+        assign(transaction.session, [task.id for task in tasks], run_alone=True)
+    changes: StatusChanges = []
     postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
     ended: list[tuple[LockedTask, str, Outcome]] = []
     for task in tasks:
@@ -142,15 +145,15 @@ def end_start(
 
 def finalize(
     transaction: Transaction, tasks: Sequence[LockedTask], status: str, outcome: Outcome
-) -> Changes:
+) -> StatusChanges:
     """Give tasks a final status, and pass that on to their descendants and parents."""
     if not tasks:
         return []
     transitions.finalize(transaction, [task.id for task in tasks], status, **_error(outcome))
-    transaction.reordered.update(task.run_category for task in tasks if task.holder is None)
     changes = _announce(transaction, tasks, status, outcome)
     if status == "Error":
         _update_holds(transaction, tasks, status, None)
+        blocks.unpark(transaction.session, {task.run_category for task in tasks if task.parked})
         _add_failure_tasks(transaction, tasks, outcome)
     else:
         unblock_categories(transaction, tasks)
@@ -161,13 +164,13 @@ def finalize(
     return changes + update_parents(transaction, child_by_parent, failed=failed)
 
 
-def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> Changes:
+def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> StatusChanges:
     """Cancel tasks that are unfinished or in Error. Those that are running are asked to stop."""
     outcome = execution.cancelled(why)
     running = [task.id for task in tasks if task.running and not task.final]
     failed = [task for task in tasks if task.final and task.status == "Error"]
     waiting = [task for task in tasks if not task.final and not task.running]
-    changes: Changes = []
+    changes: StatusChanges = []
     if running:
         assign(transaction.session, running, stopping=True)
     if failed:
@@ -177,9 +180,9 @@ def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> C
     return changes + finalize(transaction, waiting, "Cancelled", outcome)
 
 
-def cancel_replaced(transaction: Transaction, tasks: Iterable[LockedTask]) -> Changes:
+def cancel_replaced(transaction: Transaction, tasks: Iterable[LockedTask]) -> StatusChanges:
     """Cancel tasks that are not running, in place of their next start."""
-    changes: Changes = []
+    changes: StatusChanges = []
     for task in tasks:
         changes += cancel(transaction, [task], _replacement_of(task).error or "")
     return changes
@@ -187,13 +190,13 @@ def cancel_replaced(transaction: Transaction, tasks: Iterable[LockedTask]) -> Ch
 
 def update_parents(
     transaction: Transaction, child_by_parent: Mapping[int, int], *, failed: bool
-) -> Changes:
+) -> StatusChanges:
     """Fail or resume the parents of children that have just become final."""
     if not child_by_parent:
         return []
     if failed:
         transaction.session.run(_SET_CHILD_FAILED, ids=json_list(child_by_parent))
-    changes: Changes = []
+    changes: StatusChanges = []
     # Deepest first, so that a parent fails for its own child before an ancestor cancels it.
     for parent in sorted(load(transaction, child_by_parent), key=lambda parent: -parent.depth):
         if changes and not parent.final:
@@ -209,7 +212,7 @@ def update_parents(
     return changes
 
 
-def fail_for_child(transaction: Transaction, parent: LockedTask) -> Changes:
+def fail_for_child(transaction: Transaction, parent: LockedTask) -> StatusChanges:
     """Fail a parent that is about to move on, if it breaks on a child that has not succeeded.
 
     It has failed for that child before, and SQL has replayed it without the child.
@@ -223,13 +226,11 @@ def fail_for_child(transaction: Transaction, parent: LockedTask) -> Changes:
 
 
 def unblock_categories(transaction: Transaction, tasks: Iterable[LockedTask]) -> None:
-    """Bring back the parked tasks of the categories that these tasks were holding."""
-    held = {task.run_category for task in tasks if task.holds}
-    blocking.unpark(transaction.session, held)
-    transaction.reordered |= held
+    """Bring back the parked tasks of the categories that these tasks may have blocked."""
+    blocks.unpark(transaction.session, {t.run_category for t in tasks if t.holds or t.parked})
 
 
-def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> Changes:
+def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> StatusChanges:
     session = transaction.session
     children, messages = outcome.effects or ([], [])
     # Children that the hook itself adds are waited for, but the hook does not run again.
@@ -262,7 +263,7 @@ def _result_columns(task: LockedTask, success: Outcome) -> dict[str, str | None]
     return {"result": success.result, **(_error(success) if is_or_was_lost else {})}
 
 
-def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
+def _resume_parent(transaction: Transaction, parent: LockedTask) -> StatusChanges:
     """Move a waiting parent on to its hook, or to Complete, if its last child is final."""
     if trees.unfinished_child(transaction.session, parent.id) is not None:
         return []
@@ -276,7 +277,6 @@ def _resume_parent(transaction: Transaction, parent: LockedTask) -> Changes:
         return finalize(transaction, [parent], "Error", failing[1])
     if parent.has_completed:
         transitions.queue_hook(transaction, [parent.id])
-        transaction.reordered.add(parent.run_category)
         return []
     return finalize(transaction, [parent], "Complete", Outcome(OutcomeKind.RETURNED))
 
@@ -299,13 +299,15 @@ def _postpone(
     decision: RetryDecision,
     outcome: Outcome,
     counted: bool,
-) -> Changes:
+) -> StatusChanges:
     ids = [task.id for task in tasks]
     if outcome.kind in execution.POSTPONING:
         # A snooze gives its trial back. A hook's first start was none, and must stay none.
         trials_used = tasks[0].number_of_trials - counted
         step = None if counted else CHILDREN_HOOK
-        transitions.postpone(transaction, ids, decision, step=step, number_of_trials=trials_used)
+        _, reason, name = min(outcome.waits, default=(0, None, None))
+        columns = {"number_of_trials": trials_used, "wait_reason": reason, "wait_name": name}
+        transitions.postpone(transaction, ids, decision, step=step, **columns)
     else:
         transitions.postpone(transaction, ids, decision, step=None, **_error(outcome))
     if decision.delay is not None:
@@ -323,7 +325,7 @@ def _end_cleanup(transaction: Transaction, task: LockedTask, outcome: Outcome) -
     return _change(task, CLEANUP, task.status, outcome, None)
 
 
-def _cancel_descendants(transaction: Transaction, tasks: Iterable[LockedTask]) -> Changes:
+def _cancel_descendants(transaction: Transaction, tasks: Iterable[LockedTask]) -> StatusChanges:
     parents = [task.id for task in tasks if task.executed]
     if not parents:
         return []
@@ -375,7 +377,7 @@ def _announce(
     status: str,
     outcome: Outcome,
     delay: float | None = None,
-) -> Changes:
+) -> StatusChanges:
     """Store the broker's events for a change of status, and describe it for the log."""
     ending = delay is None, outcome.error_type
     store_events(
@@ -409,9 +411,11 @@ def _refuse_late_snooze(task: LockedTask, snooze: Outcome) -> Outcome:
 
 
 def _with_delay(transaction: Transaction, task: LockedTask, suspension: Outcome) -> Outcome:
-    """Turn a suspension's instant into a delay, which is none if a signal has come meanwhile."""
-    is_over = waking.has_signal(transaction.session, task.id, json.loads(suspension.result or "[]"))
-    return suspension._replace(snooze=0 if is_over else max(0, suspension.snooze - transaction.now))
+    """Give a suspension its delay, which is none if a signal has come meanwhile."""
+    signals = {name for _, kind, name in suspension.waits if kind == SIGNAL}
+    is_over = waking.has_signal(transaction.session, task.id, signals)
+    until = min(suspension.waits)[0]
+    return suspension._replace(snooze=0 if is_over else max(0, until - transaction.now))
 
 
 def _change(

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from sqlalchemy import select
 
 from queued.domain import execution
-from queued.domain.batch import StatusChange
+from queued.domain.batch import Lane
 from queued.domain.execution import CLEANUP, RETURNED, Outcome, OutcomeKind
 from queued.domain.rules import Rules
 from queued.errors import Refused, TooLarge
@@ -25,30 +25,30 @@ from queued.store.session import Session
 from queued.store.statements import IDS, assign
 from queued.store.tables import q
 from queued.store.tasks import history, lifecycle, trees
+from queued.store.tasks.lifecycle import StatusChanges
 from queued.store.transaction import Fallback, Transaction
 
 T = TypeVar("T")
-Changes = list[StatusChange]
-Work = Callable[[Transaction], Changes]
+Work = Callable[[Transaction], StatusChanges]
 
 _PLACE = select(q.run_category, q.parent_id).where(IDS)
 
 
 def isolate(
     items: Sequence[T], attempt: Callable[[Sequence[T]], object]
-) -> list[tuple[T, Refused]]:
-    """Call `attempt` on ever smaller parts of `items`, in order, and return those it refuses."""
-    if not items:
-        return []
+) -> Iterator[tuple[T, Refused]]:
+    """Call `attempt` on ever smaller parts of `items`, in order, and yield each that it refuses."""
     try:
-        attempt(items)
+        if items:
+            attempt(items)
+        return
     except Refused as error:
-        if len(items) == 1:
-            return [(items[0], error)]
+        refusal = error
+    if len(items) == 1:
+        yield items[0], refusal
     else:
-        return []
-    half = len(items) // 2
-    return isolate(items[:half], attempt) + isolate(items[half:], attempt)
+        yield from isolate(items[: len(items) // 2], attempt)
+        yield from isolate(items[len(items) // 2 :], attempt)
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,11 @@ class RefusedChange(NamedTuple):
     # The outcome that was to be stored, if any, and the work that stores it.
     outcome: Outcome | None = None
     store: Work | None = None
+    # The lane that stays busy until then, if the task is claimed.
+    lane: Lane | None = None
 
 
-def fail(attempts: Attempts, change: RefusedChange) -> Changes | None:
+def fail(attempts: Attempts, change: RefusedChange) -> StatusChanges | None:
     """Fail the task with the database's message. Return None if that is refused too."""
     for work in _ways_to_fail(attempts, change):
         with contextlib.suppress(Refused):
@@ -165,14 +167,14 @@ def _fallbacks(rules: Rules) -> list[Fallback]:
     ]
 
 
-def _with(fallback: Fallback, work: Work, transaction: Transaction) -> Changes:
+def _with(fallback: Fallback, work: Work, transaction: Transaction) -> StatusChanges:
     return work(replace(transaction, fallback=fallback))
 
 
 def _ending(change: RefusedChange, outcome: Outcome) -> Work:
     """Return the work that gives the task this outcome, unless it has moved on meanwhile."""
 
-    def end(transaction: Transaction) -> Changes:
+    def end(transaction: Transaction) -> StatusChanges:
         trees.lock_trees_of(transaction.session, [change.task_id])
         tasks = lifecycle.load(transaction, [change.task_id])
         if not tasks or tasks[0].holder != change.holder:

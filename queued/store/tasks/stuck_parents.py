@@ -44,7 +44,7 @@ def find(session: Session, low: int, high: int) -> list[int]:
     return sorted(parent_id for parent_id, child_id in rows if child_id is None)
 
 
-def move_on(transaction: Transaction, parent_id: int) -> lifecycle.Changes | None:
+def move_on(transaction: Transaction, parent_id: int) -> lifecycle.StatusChanges | None:
     """Do what the end of its last child would have done. Returns None if it is not stuck."""
     session = transaction.session
     trees.lock_trees_of(session, [parent_id])

@@ -14,20 +14,20 @@ from itertools import takewhile
 from math import inf
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, case, exists, select
+from sqlalchemy import select
 
 from queued.domain.batch import StatusChange
+from queued.domain.checkpoints import SIGNAL, SLEEP
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session, as_named
 from queued.store.statements import IDS, assign, locked_by_others
-from queued.store.tables import PLACE, checkpoints, keys, q
+from queued.store.tables import PLACE, keys, q
 from queued.store.tasks import key_rows, lifecycle, trees
 from queued.store.tasks.debouncing import HAS_NOT_STARTED
 from queued.store.tasks.key_rows import KeyRow
-from queued.store.tasks.timers import SweepResult
 from queued.store.transaction import Transaction
 
-_CHUNK = 500
+PAGE = 500
 
 
 class _Holder(NamedTuple):
@@ -44,16 +44,11 @@ class _Holder(NamedTuple):
     is_suspended: bool
 
 
-_k, _c = keys.c, checkpoints.c
+_k = keys.c
 _PENDING = (
-    select(_k.pending_id)
-    .where(_k.pending_id.is_not(None), _k.pending_id > bindparam("cursor"))
-    .order_by(_k.pending_id)
-    .limit(_CHUNK)
+    select(_k.pending_id).where(_k.pending_id.is_not(None)).order_by(_k.pending_id).limit(10 * PAGE)
 )
 _KEYS_OF = select(_k.unique_key, _k.model).where(in_list(_k.pending_id, "ids"))
-# A signal that ends a wait also makes its task due, at the same instant.
-_HAS_OPEN_WAIT = exists().where(_c.task_id == q.id, _c.finished.is_(None) | (_c.finished == q.due))
 _HOLDERS = select(
     q.id,
     q.run_category,
@@ -63,47 +58,45 @@ _HOLDERS = select(
     q.executed,
     HAS_NOT_STARTED,
     q.first_processed.is_not(None),
-    unindexed(case((q.status == sql_literal("Pending"), _HAS_OPEN_WAIT))),
+    unindexed(q.wait_reason.in_([sql_literal(SLEEP), sql_literal(SIGNAL)])),
 ).where(IDS)
 
 
-def take_over_pending(transaction: Transaction, skipped: Set[int]) -> SweepResult:
-    """Let some pending tasks take their keys over. It passes those that a lock is in the way of."""
+def pending(session: Session) -> list[int]:
+    """Return the first tasks that have yet to take their keys over."""
+    return session.values(_PENDING)
+
+
+def take_over(transaction: Transaction, ids: Sequence[int]) -> tuple[list[int], list[StatusChange]]:
+    """Settle the keys of about PAGE of these pending tasks. Returns those, and the changes.
+
+    It passes the tasks that a lock is in the way of.
+    """
+    settled: list[int] = []
     changes: list[StatusChange] = []
-    done = cursor = 0
-    while done < _CHUNK:
-        page = pending(transaction.session, cursor)
-        count, more_changes = take_over(transaction, set(page) - skipped)
-        done += count
-        changes += more_changes
-        if len(page) < _CHUNK:
-            return SweepResult(found_any=bool(done), caught_up=True, changes=changes)
-        cursor = page[-1]
-    return SweepResult(found_any=True, caught_up=False, changes=changes)
+    for start in range(0, len(ids), PAGE):
+        if len(settled) < PAGE:
+            settled += _take_over_page(transaction, ids[start : start + PAGE], changes)
+    return settled, changes
 
 
-def pending(session: Session, cursor: int = 0) -> list[int]:
-    """Return the first pending tasks after the id `cursor`."""
-    return session.values(_PENDING, cursor=cursor)
-
-
-def take_over(transaction: Transaction, ids: Collection[int]) -> tuple[int, list[StatusChange]]:
-    """Settle the keys of these pending tasks. Returns for how many it could, and the changes."""
+def _take_over_page(
+    transaction: Transaction, ids: Collection[int], changes: list[StatusChange]
+) -> list[int]:
     session = transaction.session
-    groups = _lock_keys(session, ids) if ids else []
+    groups = _lock_keys(session, ids)
     task_ids = {row.task_id for rows in groups for row in rows}
     busy = locked_by_others(session, task_ids)
     found = session.rows(_HOLDERS, ids=json_list(task_ids - busy)) if groups else []
     holders = {holder.id: holder for holder in as_named(_Holder, found)}
-    count = 0
-    changes: list[StatusChange] = []
+    settled: list[int] = []
     kept: list[KeyRow] = []
     dropped: list[KeyRow] = []
     for rows in groups:
         # An open add has locked the newest task at most, so the older ones need not wait for it.
         rows = list(takewhile(lambda row: row.task_id not in busy, rows))
         new = [row for row in rows if row.pending_id]
-        count += len(new)
+        settled += (row.task_id for row in new)
         tasks = [holders[row.task_id] for row in rows if row.task_id in holders]
         if winner := _winner(tasks, {row.task_id for row in new}):
             (own,) = (row for row in rows if row.task_id == winner.id)
@@ -116,7 +109,7 @@ def take_over(transaction: Transaction, ids: Collection[int]) -> tuple[int, list
             dropped += new
     key_rows.end_pending(session, kept)
     key_rows.drop(session, dropped)
-    return count, changes
+    return settled
 
 
 def _lock_keys(session: Session, ids: Collection[int]) -> list[list[KeyRow]]:

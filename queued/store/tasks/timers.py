@@ -1,118 +1,60 @@
-"""Promotes the tasks that have become due, and fails those whose deadline has passed."""
+"""Finds the waiting tasks whose `run_at` or deadline has passed, and fails the overdue ones."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from functools import cache
+from sys import float_info
 from typing import Any, NamedTuple
 
 from sqlalchemy import Select, literal_column, not_, select
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
-from queued.store.expressions import in_list, json_list, to_epoch, unindexed
+from queued.domain.checkpoints import FOREVER
+from queued.domain.limit import CLOSURE_MARGIN
+from queued.domain.waiting import CLOSED_LIMIT
+from queued.store.categories import allowances, blocks
+from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q
 from queued.store.tasks import checkpoints, debouncing, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
-_PROMOTE_CHUNK = 5000
-_EXPIRE_CHUNK = 500
 
-HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
-# It leaves out the tasks that the database refuses to change.
-_NOT_SKIPPED = unindexed(not_(in_list(q.id, "skipped")))
-_CANDIDATES = select(q.id, debouncing.IS_WAITING_FOR_ADDS)
-_DUE = (
-    _CANDIDATES.where(q.run_at.is_not(None), q.run_at <= NOW)
-    .order_by(q.run_at, q.id)
-    .limit(_PROMOTE_CHUNK)
-)
-_OVERDUE = (
-    _CANDIDATES.where(HAS_DEADLINE, q.deadline <= NOW).order_by(q.deadline).limit(_EXPIRE_CHUNK)
-)
-_STILL_OVERDUE = select(q.id).where(IDS, unindexed(HAS_DEADLINE & (q.deadline <= NOW)))
+class Timer(NamedTuple):
+    """Describes an indexed column of instants, and how many of its tasks one cycle takes."""
+
+    earliest: Select[Any]
+    passed: Select[Any, Any]
+    page: int
 
 
-@cache
-def _narrowed(query: Select[Any, Any], skip_locked: bool, has_skipped: bool) -> Select[Any, Any]:
-    if has_skipped:
-        query = query.where(_NOT_SKIPPED)
-    return query.with_for_update(key_share=True, skip_locked=True) if skip_locked else query
+def _timer(condition: Any, order: list[Any], page: int) -> Timer:
+    ordered = select(order[0]).where(condition).order_by(*order)
+    passed = ordered.with_only_columns(q.id, debouncing.IS_WAITING_FOR_ADDS).where(order[0] <= NOW)
+    return Timer(ordered.limit(literal_column("1")), passed.limit(page), page)
 
 
-@cache
-def _next_timers(has_skipped: bool) -> Select[Any]:
-    def earliest(column: Any, condition: Any) -> Any:
-        first = select(column).where(condition).order_by(column).limit(literal_column("1"))
-        return to_epoch((first.where(_NOT_SKIPPED) if has_skipped else first).scalar_subquery())
-
-    return select(earliest(q.run_at, q.run_at.is_not(None)), earliest(q.deadline, HAS_DEADLINE))
+_HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
+RUN_AT = _timer(q.run_at.is_not(None), [q.run_at, q.id], 5000)
+DEADLINE = _timer(_HAS_DEADLINE, [q.deadline], 500)
+_STILL_OVERDUE = select(q.id).where(IDS, unindexed(_HAS_DEADLINE & (q.deadline <= NOW)))
 
 
-class Timers(NamedTuple):
-    """Holds the earliest `run_at` and the earliest deadline of any waiting task."""
-
-    next_due: float | None
-    next_deadline: float | None
-
-
-class SweepResult(NamedTuple):
-    """Says how far one call got with the tasks whose time has come."""
-
-    found_any: bool
-    # False if there are more than one call takes.
-    caught_up: bool
-    changes: list[StatusChange]
-    made_ready: Sequence[int] = ()
-
-
-def next_timers(session: Session, skipped: Set[int]) -> Timers:
-    return Timers(*session.rows(_next_timers(bool(skipped)), skipped=json_list(skipped))[0])
-
-
-def promote_due(
-    transaction: Transaction, until: float, *, skip_locked: bool, skipped: Set[int]
-) -> SweepResult:
-    """Make the tasks ready that are due by `until`."""
-    ids = due(transaction, until, skip_locked=skip_locked, skipped=skipped)
-    transitions.promote(transaction, ids, until)
-    if until > transaction.now:
-        checkpoints.skip_waiting(transaction.session, ids, until, transaction.now)
-    return SweepResult(bool(ids), len(ids) < _PROMOTE_CHUNK, [], ids)
-
-
-def expire_overdue(
-    transaction: Transaction, *, skip_locked: bool, skipped: Set[int]
-) -> SweepResult:
-    """Fail the waiting tasks whose deadline has passed."""
-    ids = overdue(transaction, skip_locked=skip_locked, skipped=skipped)
-    return SweepResult(bool(ids), len(ids) < _EXPIRE_CHUNK, expire(transaction, ids))
-
-
-def due(
-    transaction: Transaction, until: float, *, skip_locked: bool, skipped: Set[int]
+def passed(
+    session: Session, timer: Timer, now: float, skip_locked: bool, skipped: Set[int]
 ) -> list[int]:
-    """Return the ids of the first tasks that are due by `until`."""
-    return _first(transaction.session, _DUE, until, skip_locked, skipped)
-
-
-def overdue(transaction: Transaction, *, skip_locked: bool, skipped: Set[int]) -> list[int]:
-    """Return the ids of the first waiting tasks whose deadline has passed."""
-    return _first(transaction.session, _OVERDUE, transaction.now, skip_locked, skipped)
-
-
-def _first(
-    session: Session, query: Select[Any, Any], now: float, skip_locked: bool, skipped: Set[int]
-) -> list[int]:
-    """Run a query for tasks whose time has come, without those that are still being debounced."""
+    """Return the first tasks whose time has come, but not those that are still being debounced."""
     while True:
-        narrowed = _narrowed(query, skip_locked, bool(skipped))
-        rows = session.rows(narrowed, now=now, skipped=json_list(skipped))
+        query = _narrowed(timer.passed, skip_locked, bool(skipped))
+        rows = session.rows(query, now=now, skipped=json_list(skipped))
         debounced = [task_id for task_id, is_debounced in rows if is_debounced]
-        passed = debouncing.still_being_added(session, debounced)
-        if not passed:
+        unsettled = debouncing.still_being_added(session, debounced)
+        if not unsettled:
             return [task_id for task_id, _ in rows]
-        skipped = skipped | passed
+        skipped = skipped | unsettled
 
 
 def expire(transaction: Transaction, ids: Sequence[int]) -> list[StatusChange]:
@@ -123,3 +65,31 @@ def expire(transaction: Transaction, ids: Sequence[int]) -> list[StatusChange]:
     still_overdue = set(session.values(_STILL_OVERDUE, ids=json_list(ids), now=transaction.now))
     tasks = [task for task in locked if task.id in still_overdue]
     return lifecycle.finalize(transaction, tasks, "Error", execution.deadline_passed())
+
+
+def skip_next_delay(transaction: Transaction) -> bool:
+    """Make the next delayed task due, and open the limits that it would outwait. It is for tests.
+
+    It returns False if nothing was delayed. A wait that has no timeout is never skipped.
+    """
+    session, now = transaction.session, transaction.now
+    next_due = session.value(RUN_AT.earliest) or FOREVER
+    by = next_due + 2 * CLOSURE_MARGIN if next_due < FOREVER - 1 else float_info.max
+    has_opened = allowances.end_closures(session, by, now)
+    if has_opened:
+        blocks.end_sooner(session, CLOSED_LIMIT, by, now)
+    if next_due >= FOREVER - 1:
+        return has_opened
+    until = max(next_due, now)
+    ids = passed(session, RUN_AT, until, False, set())
+    transitions.promote(transaction, ids, until)
+    if until > now:
+        checkpoints.skip_waiting(session, ids, until, now)
+    return has_opened or bool(ids)
+
+
+@cache
+def _narrowed(query: Select[Any, Any], skip_locked: bool, has_skipped: bool) -> Select[Any, Any]:
+    if has_skipped:
+        query = query.where(unindexed(not_(in_list(q.id, "skipped"))))
+    return query.with_for_update(key_share=True, skip_locked=True) if skip_locked else query

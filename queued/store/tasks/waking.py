@@ -3,10 +3,10 @@
 A sender only inserts a row, so it may be any program, in any transaction. No signal is missed,
 because a wait is committed before its task is suspended, and each side then looks for the other:
 
-- `deliver` reads a signal, and then the waits. It wakes the tasks that are suspended by then.
+- `find` reads a signal, and then the waits. `deliver` wakes the tasks that are suspended by then.
 - `has_signal` reads the signals when a task is being suspended. Both hold that task's row lock.
 
-So a wait that `deliver` did not see began after the signal's commit, and `has_signal` sees that.
+So a wait that `find` did not see began after the signal's commit, and `has_signal` sees that.
 A signal is marked once it is delivered, so nothing depends on the order of ids or of commits.
 """
 
@@ -31,14 +31,14 @@ _WAITS_AT_ONCE = 2000
 _c, _s = checkpoints.c, signals.c
 _UNDELIVERED = (
     # A small value comes along, which saves a round trip before its task runs again.
-    select(_s.id, SIZE, case((SIZE <= INLINE_BYTES, _s.value)))
+    select(_s.id, _s.name, SIZE, case((SIZE <= INLINE_BYTES, _s.value)))
     .where(_s.delivered.is_(None))
     .order_by(_s.delivered, _s.id)
     .limit(_SIGNALS_AT_ONCE)
     .with_for_update(key_share=True, skip_locked=True)
 )
 _WAITS = (
-    select(_s.id, _c.awaits, _c.task_id)
+    select(_s.id, _c.task_id)
     .join_from(signals, checkpoints, _c.awaits == _s.name)
     .where(in_list(_s.id, "ids"))
     .limit(_WAITS_AT_ONCE)
@@ -61,52 +61,49 @@ _STILL_AWAITED = select(_c.awaits).where(
 
 
 class Delivery(NamedTuple):
-    """Says how far one call got with the signals that are not delivered yet."""
+    """Holds a signal that is not delivered yet, and tasks that wait for it."""
 
-    woken: Collection[int] = ()
-    # There are more than one call takes; or some of their rows were locked.
-    has_more: bool = False
-    met_locks: bool = False
+    id: int
+    name: str
+    size: int
+    small_value: str | None
+    task_ids: list[int]
+    # No other task waits for it.
+    is_last: bool
 
-    @property
-    def woke_any(self) -> bool:
-        return bool(self.woken)
+
+def find(session: Session, skipped: Set[int]) -> list[Delivery]:
+    """Lock the first new signals, and list the tasks that wait for each but those `skipped`."""
+    new = session.rows(_UNDELIVERED)
+    waits = session.rows(_WAITS, ids=json_list(row[0] for row in new)) if new else []
+    waiting: dict[int, set[int]] = defaultdict(set)
+    for signal_id, task_id in waits:
+        waiting[signal_id].add(task_id)
+    is_whole = len(waits) < _WAITS_AT_ONCE
+    return [
+        Delivery._make((*row, sorted(tasks - skipped), is_whole and skipped.isdisjoint(tasks)))
+        for row in new
+        for tasks in [waiting[row[0]]]
+    ]
 
 
-def deliver(transaction: Transaction, skipped: Set[int]) -> Delivery:
-    """End the waits for new signals, and make their tasks ready. It waits for no lock.
+def deliver(transaction: Transaction, deliveries: Collection[Delivery]) -> tuple[list[int], bool]:
+    """End the waits, and make their tasks ready. Returns those, and whether there may be more.
 
-    A signal stays undelivered while any of its tasks is locked, or is among those `skipped`.
+    It waits for no lock. A signal stays undelivered while any of its tasks is locked.
     """
     session = transaction.session
-    values = {id_: (size, value) for id_, size, value in session.rows(_UNDELIVERED)}
-    ids = list(values)
-    if not ids:
-        return Delivery(met_locks=True)
-    waits = session.rows(_WAITS, ids=json_list(ids))
-    tasks = {task_id for *_, task_id in waits}
-    locked = locked_by_others(session, tasks) | (tasks & skipped)
-    waiting: dict[tuple[int, str], list[int]] = defaultdict(list)
-    for id_, name, task_id in waits:
-        if task_id not in locked:
-            waiting[id_, name].append(task_id)
-    for (id_, name), task_ids in waiting.items():
-        _end_waits(transaction, name, task_ids, *values[id_])
-    woken = {each for tasks in waiting.values() for each in tasks}
-    if woken:
+    tasks = {task_id for each in deliveries for task_id in each.task_ids}
+    locked = locked_by_others(session, tasks)
+    for each in deliveries:
+        if task_ids := [task_id for task_id in each.task_ids if task_id not in locked]:
+            _end_waits(transaction, each.name, task_ids, each.size, each.small_value)
+    if woken := list(tasks - locked):
         transitions.wake(transaction, woken)
-    is_cut_short = len(waits) == _WAITS_AT_ONCE
-    delivered = set(ids) - {id_ for id_, _, task_id in waits if task_id in locked}
-    if delivered and not is_cut_short:
-        session.post(_MARK_DELIVERED, ids=json_list(delivered), now=transaction.now)
-    has_more = bool(waiting) if is_cut_short else len(ids) == _SIGNALS_AT_ONCE and bool(delivered)
-    return Delivery(woken, has_more, bool(locked))
-
-
-def signalled_tasks(session: Session) -> set[int]:
-    """Return the tasks that `deliver` would wake next."""
-    ids = session.values(_UNDELIVERED)
-    return {task_id for *_, task_id in session.rows(_WAITS, ids=json_list(ids))} if ids else set()
+    if done := [d.id for d in deliveries if d.is_last and locked.isdisjoint(d.task_ids)]:
+        session.post(_MARK_DELIVERED, ids=json_list(done), now=transaction.now)
+    has_more = len(deliveries) == _SIGNALS_AT_ONCE or len(done) < len(deliveries)
+    return woken, has_more and bool(woken or done)
 
 
 def has_signal(session: Session, task_id: int, names: Collection[str]) -> bool:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from queued.store.backends.mysql.unique_keys import KeyClaim, settle
+from tests.support.triggers import MESSAGE, refuse
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.mariadb_only, pytest.mark.also_on_mysql]
@@ -151,3 +152,15 @@ def test_each_insert_is_judged_as_of_its_own_time(claims, holder, duplicates):
     last, found = settle(claims)
 
     assert (last.task_id, found) == (holder, duplicates)
+
+
+def test_a_duplicate_that_cannot_be_cancelled_fails_alone(project, queue):
+    queue.count()
+    first, second = insert(project), insert(project)
+    behind = queue.add("echo")
+    refuse(project, "UPDATE", "NEW.status = 'Cancelled'")
+
+    project.drain()
+
+    assert project.starts() == [first, behind]
+    assert (queue.get(second).status, MESSAGE in queue.get(second).error) == ("Error", True)

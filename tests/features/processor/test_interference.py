@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy
 
 from tests.support.project import QUEUE
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.any_database
@@ -92,3 +93,37 @@ def test_a_processor_whose_database_file_is_deleted_exits_and_says_so(project, t
     assert processor.wait() == 1
     assert "was deleted or replaced" in processor.stderr
     assert "Traceback" not in processor.stderr
+
+
+@pytest.mark.servers_only
+def test_a_task_behind_one_that_an_open_transaction_has_locked_is_told_so(project, queue):
+    first, second = queue.add_many([{"model": "echo"}] * 2)
+
+    with project.engine.begin() as operator:
+        operator.exec_driver_sql(f"SELECT id FROM queue WHERE id = {first} FOR UPDATE")
+        project.start()
+        wait_until(lambda: queue.details(first).waiting_for.reason == "locked")
+        waiting = project.report("show", second)["waiting_for"]
+        assert (waiting["reason"], waiting["task_id"]) == ("locked", first)
+        assert f"keeps task {first} locked" in project.invoke("status").stdout.replace("\n", " ")
+
+    project.wait_for(second, "Complete")
+
+
+@pytest.mark.every_database
+def test_a_task_holds_nothing_once_its_category_has_moved_on(project):
+    project.configure(categories={"order": {"on_error": "hold"}})
+    queue = project.queue
+    failed = queue.add("fail", run_category="order", max_executions=1)
+    passing = queue.add("echo", run_category="order")
+    project.drain()
+    project.configure(categories={"order": None})
+    project.drain()
+    project.configure(categories={"order": {"on_error": "hold"}})
+    later = queue.add("echo", run_category="order")
+
+    project.drain()
+
+    assert project.starts() == [failed, passing, later]
+    project.sql(f"UPDATE queue SET finished = '2020-01-01' WHERE id = {failed}")
+    assert queue.cleanup("1d") == 1

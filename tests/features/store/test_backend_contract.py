@@ -157,12 +157,11 @@ def test_insert_tasks_keeps_the_order_and_fills_in_defaults(backend, store):
     ]
 
 
-@pytest.mark.parametrize("lock", [False, True])
-def test_read_ready_gives_the_first_tasks_of_each_category(backend, store, transaction, lock):
+def test_read_ready_gives_the_first_tasks_of_each_category(backend, store, transaction):
     a, b = {"run_category": "a"}, {"run_category": "b", "payload": '{"n": "é"}'}
     ids = add(store, a | {"delay": 60.0}, a, a, a | {"priority": 1}, b, {"run_category": "c"})
     with transaction() as session:
-        rows = backend.read_ready(session, ["b", "empty", "a"], 2, lock=lock)
+        rows = backend.read_ready(session, ["b", "empty", "a"], 2)
 
     assert [row.id for row in rows] == [ids[4], ids[3], ids[1]]
     assert rows[0].payload == b["payload"]
@@ -170,12 +169,21 @@ def test_read_ready_gives_the_first_tasks_of_each_category(backend, store, trans
 
 
 @pytest.mark.servers_only
-def test_read_ready_with_a_lock_skips_locked_tasks(backend, store):
+def test_lock_ready_skips_locked_tasks(backend, store):
     ids = add(store, {}, {})
     with store.transaction() as first, store.transaction() as second:
-        found = [backend.read_ready(each, ["default"], 1, lock=True) for each in (first, second)]
+        found = [backend.lock_ready(each, "default", 1, []) for each in (first, second)]
 
     assert [rows[0].id for rows in found] == ids
+
+
+def test_lock_ready_passes_the_trees_that_it_is_told_to(backend, store, transaction):
+    theirs, ours = add(store, {"run_category": "z"}, {"run_category": "z"})
+    ids = add(store, {"place": theirs}, {"place": theirs}, {"place": ours}, {}, {})
+    with transaction() as session:
+        rows = backend.lock_ready(session, "default", 2, [theirs])
+
+    assert [row.id for row in rows] == ids[2:4]
 
 
 @pytest.mark.parametrize("others", [0, 40])
@@ -192,7 +200,7 @@ def test_read_ready_merges_trees_with_other_tasks(backend, store, others):
     )
     rest = add(store, {"run_category": "z"}, *({"run_category": n} for n in names for _ in "abc"))
     with store.transaction() as session:
-        rows = backend.read_ready(session, ["default", "z", *names], 8, lock=False)
+        rows = backend.read_ready(session, ["default", "z", *names], 8)
 
     merged = [urgent, grandchild, child, first, second, third, elsewhere, late]
     assert [row.id for row in rows] == merged + rest
@@ -235,17 +243,15 @@ def test_ready_categories_gives_the_model_of_each_first_task(store):
     assert listed == [(f"c{number:02}", f"first é{number}") for number in range(24)]
 
 
-def test_a_read_ahead_sees_the_next_statement_but_not_later_ones(store, transaction):
+def test_read_ready_soon_sees_the_next_statement(store, transaction):
     first, second = add(store, {"run_category": "a"}, {"run_category": "a"})
     finish = update(queue).where(IDS).values(status=expressions.sql_literal("Complete"))
 
     with transaction() as session:
-        rows = store.backend.read_ready_ahead(session, ["a"], 5)
+        rows = store.backend.read_ready_soon(session, ["a"], 5)
         session.run(finish, ids=json_list([first]))
-        session.run(finish, ids=json_list([second]))
 
-        assert (rows is not None) == session.is_pipelined
-        assert rows is None or [row.id for row in rows()] == [second]
+        assert [row.id for row in rows()] == [second]
 
 
 def test_post_update_commits_only_if_it_changes_every_row(backend, store, transaction):

@@ -13,7 +13,6 @@ from queued.errors import ConfigError, Conflict, QueuedError, TooLarge
 from queued.store.backends.base import (
     Backend,
     Capabilities,
-    KeyCheck,
     OpenSession,
     TransactionOptions,
     TransactionState,
@@ -215,10 +214,13 @@ class MySQL(Backend):
     ) -> list[tuple[str, str | None]]:
         return ready.categories(_as_mysql(session), low, high, count, newest, with_models)
 
-    def read_ready(
-        self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
+    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
+        return ready.ReadyTasks(_as_mysql(session), categories, depth).in_order()
+
+    def lock_ready(
+        self, session: Session, category: str, count: int, passed: Iterable[int]
     ) -> list[TaskRow]:
-        return ready.ReadyTasks(_as_mysql(session), categories, depth, lock=lock).in_order()
+        return ready.ReadyTasks(_as_mysql(session), [category], count, json_list(passed)).in_order()
 
     def insert_row(
         self, session: Session, statement: Insert, channel: str | None, /, **parameters: Any
@@ -255,7 +257,7 @@ class MySQL(Backend):
                 ids += _ids_of(session, _as_mysql(session).insert_many(insert_task(columns), run))
         return ids
 
-    def check_unique_keys(self, session: Session) -> KeyCheck:
+    def check_unique_keys(self, session: Session) -> Mapping[int, int | None]:
         return unique_keys.check(_as_mysql(session))
 
     @staticmethod

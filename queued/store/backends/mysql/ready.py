@@ -7,6 +7,7 @@ with a place and tasks without one are each in order, and the two are merged aft
 import json
 from collections.abc import Iterable, Sequence
 from functools import cache
+from operator import attrgetter
 
 from sqlalchemy import ClauseElement, Integer, Text, bindparam, column, func, select
 
@@ -15,7 +16,7 @@ from queued.parsing.patterns import after
 from queued.store.backends.mysql.session import MySQLSession
 from queued.store.expressions import Instant, in_list, json_list, to_epoch
 from queued.store.session import as_named
-from queued.store.statements import TASK_ROW
+from queued.store.statements import NOT_PASSED, TASK_ROW
 from queued.store.tables import q, queue
 
 # Of more categories than this, most are probably small, and one range read gets all their tasks.
@@ -27,6 +28,7 @@ _QUERIES_PER_UNION = 32
 _FIRST_PAGE, _LARGEST_PAGE = 32, 8192
 
 _CATEGORY = column("ready_category", Text)
+_ORDER = attrgetter("order")
 _COUNT = bindparam("count", type_=Integer)
 # Each row is one JSON array, which PyMySQL reads three times as fast as separate columns.
 _READY = (
@@ -45,7 +47,7 @@ _PAGE = (
     " WHERE ready_category >= %(low)s AND ready_category < %(high)s AND id + 0 <= %(newest)s"
     " ORDER BY ready_category LIMIT %(page)s"
 )
-# Spells `_run_order` as text of a fixed length, so that a category's least is its first task's.
+# Spells `TaskRow.order` as text of a fixed length, so that a category's least is its first task's.
 _ORDER_AS_TEXT = [
     f"LPAD(HEX(({number}) ^ (1 << 63)), 16, '0')"
     for number in ("negated_priority", "coalesce(place, id)", "-depth", "id")
@@ -68,30 +70,37 @@ def _one_range(lock: bool) -> ClauseElement:
         q.holder.is_(None),
         column("has_place") == bindparam("has_place"),
     ).order_by(column("negated_priority"), column("place"), column("negated_depth"), q.id)
-    return query.with_for_update(skip_locked=True) if lock else query
+    return query.where(NOT_PASSED).with_for_update(skip_locked=True) if lock else query
 
 
 class ReadyTasks:
     """Reads the first ready tasks of some categories."""
 
-    def __init__(self, session: MySQLSession, categories: Sequence[str], depth: int, *, lock: bool):
+    def __init__(
+        self,
+        session: MySQLSession,
+        categories: Sequence[str],
+        depth: int,
+        passed: str | None = None,
+    ):
+        """Given the JSON list `passed`, it works as `Backend.lock_ready` does."""
         self._session = session
         self._depth = depth
         self._by_category: dict[str, list[TaskRow]] = {name: [] for name in categories}
         self._unchecked: set[int] = set()
-        is_many = len(categories) > _MANY_CATEGORIES and not lock
-        self._read_each(self._read_small() if is_many else self._by_category, lock)
+        is_many = len(categories) > _MANY_CATEGORIES
+        self._read_each(self._read_small() if is_many else self._by_category, passed)
 
     def first(self) -> list[tuple[str, str]]:
         """Return each category with the model of its first task."""
         found = self._by_category.items()
-        return [(name, min(rows, key=_run_order).model) for name, rows in found if rows]
+        return [(name, min(rows, key=_ORDER).model) for name, rows in found if rows]
 
     def in_order(self) -> list[TaskRow]:
         """Return each category's tasks, up to the first whose unique_key has yet to be checked."""
         ordered = []
         for rows in self._by_category.values():
-            for row in sorted(rows, key=_run_order)[: self._depth]:
+            for row in sorted(rows, key=_ORDER)[: self._depth]:
                 if row.id in self._unchecked:
                     break
                 ordered.append(row)
@@ -109,10 +118,12 @@ class ReadyTasks:
         self._keep(row for row in rows if row.run_category != last)
         return [name for name in names if name >= last]
 
-    def _read_each(self, categories: Iterable[str], lock: bool) -> None:
-        session = self._session
+    def _read_each(self, categories: Iterable[str], passed: str | None) -> None:
+        session, query = self._session, _one_range(lock=passed is not None)
         queries = [
-            session.render(_one_range(lock), category=name, has_place=has_place, count=self._depth)
+            session.render(
+                query, category=name, has_place=has_place, count=self._depth, passed=passed
+            )
             for name in categories
             for has_place in (False, True)
         ]
@@ -128,10 +139,6 @@ class ReadyTasks:
     def _keep(self, rows: Iterable[TaskRow]) -> None:
         for row in rows:
             self._by_category[row.run_category].append(row)
-
-
-def _run_order(row: TaskRow) -> tuple[int, int, int, int]:
-    return -row.priority, row.place or row.id, -row.depth, row.id
 
 
 def categories(
@@ -163,5 +170,5 @@ def categories(
     names = list(models)[:count]
     if with_models:
         unsure = [name for name in names if name in cut_off]
-        models.update(ReadyTasks(session, unsure, 1, lock=False).first())
+        models.update(ReadyTasks(session, unsure, 1).first())
     return [(name, models[name]) for name in names]

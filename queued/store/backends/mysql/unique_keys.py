@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from sqlalchemy import Select
 from sqlalchemy.util import concurrency
 
-from queued.store.backends.base import KeyCheck, TransactionOptions
+from queued.store.backends.base import TransactionOptions
 from queued.store.backends.mysql import errors
 from queued.store.backends.mysql.literals import Sql, literal
 from queued.store.backends.mysql.session import MySQLSession
@@ -182,12 +182,12 @@ def lock_task_if_free(
     return task_id if locked.fetchall() else None
 
 
-def check(session: MySQLSession) -> KeyCheck:
+def check(session: MySQLSession) -> dict[int, int | None]:
     """Check some unchecked tasks. It passes those that another transaction is in the way of."""
     wanted = sorted(set(session.execute(_UNCHECKED_KEYS).fetchall()))
     keys = _lock_available(session, wanted) if wanted else []
     if not keys:
-        return KeyCheck(0, {})
+        return {}
     by_key = _claims(session, keys)
     unchecked = {key: _unchecked_ids(claims) for key, claims in by_key.items()}
     locked = _ids(session, f"{_TASKS} FOR UPDATE SKIP LOCKED", set().union(*unchecked.values()))
@@ -205,7 +205,7 @@ def check(session: MySQLSession) -> KeyCheck:
         _store(session, _GIVE, holders)
         mark_checked(session, checked)
         session.writes += 1
-    return KeyCheck(len(checked), duplicates)
+    return {task_id: duplicates.get(task_id) for task_id in checked}
 
 
 def _lock_available(session: MySQLSession, keys: list[Key]) -> list[Key]:

@@ -180,19 +180,16 @@ class Postgres(Backend):
         if not (session.is_callers and self.reads_snapshot(session)):
             session.run(sql.lock_keys(self.schema), keys=json_list(keys))
 
-    def read_ready(
-        self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
-    ) -> list[TaskRow]:
-        rows = session.rows(sql.ready_rows(lock), categories=json_list(categories), depth=depth)
+    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
+        rows = session.rows(sql.ready_rows(), categories=json_list(categories), depth=depth)
         return as_named(TaskRow, rows)
 
-    def read_ready_ahead(
+    def read_ready_soon(
         self, session: Session, categories: Sequence[str], depth: int
-    ) -> Callable[[], list[TaskRow]] | None:
-        if not session.is_pipelined:
-            return None
-        given = {"categories": json_list(categories), "depth": depth}
-        rows = session.rows_after_next(sql.ready_rows(False), **given)
+    ) -> Callable[[], list[TaskRow]]:
+        rows = session.rows_after_next(
+            sql.ready_rows(), categories=json_list(categories), depth=depth
+        )
         return lambda: as_named(TaskRow, rows())
 
     def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:

@@ -199,12 +199,10 @@ def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
 
 
 @cache
-def ready_rows(lock: bool) -> ClauseElement:
+def ready_rows() -> ClauseElement:
     """Build the query for the first ready tasks of many categories."""
     wanted = _elements("categories").table_valued("name").render_derived("wanted")
     first = ready_rows_of(wanted.c.name).limit(bindparam("depth", type_=Integer))
-    if lock:
-        first = first.with_for_update(key_share=True, skip_locked=True)
     ready = first.lateral("ready")
     return select(ready).select_from(wanted).join(ready, true())
 

@@ -208,9 +208,7 @@ class SQLite(Backend):
     ) -> None:
         session.run(sql.upsert_from_list(columns, overwrite), rows=json_list(rows))
 
-    def read_ready(
-        self, session: Session, categories: Sequence[str], depth: int, *, lock: bool
-    ) -> list[TaskRow]:
+    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
         found = (
             session.values(sql.READY_ROWS_AS_JSON, category=name, depth=depth)
             for name in categories
