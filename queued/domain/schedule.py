@@ -8,6 +8,9 @@ from zoneinfo import ZoneInfo
 from queued.errors import InvalidInput
 from queued.parsing.cron import meaning, ticks
 
+# If the clock steps back by no more than this, a schedule waits, so that no tick repeats.
+CLOCK_STEP = 3 * 3600.0
+
 
 class Timing(NamedTuple):
     """Holds a cron line and its zone."""
@@ -21,6 +24,11 @@ class Timing(NamedTuple):
         if not found:
             raise InvalidInput(f'"{self.cron}" in {self.timezone} gives no tick on this host')
         return found[0].timestamp()
+
+    def corrected(self, next_at: float, now: float) -> float:
+        """Return a stored next tick or, if only a fast clock can have given it, the true one."""
+        latest = self._ticks(now + CLOCK_STEP, 1) if next_at > now + CLOCK_STEP else []
+        return self.next_tick(now) if latest and next_at > latest[0].timestamp() else next_at
 
     def upcoming(self, next_at: float | None, now: float, count: int) -> list[datetime]:
         """List `count` ticks, from the stored `next_at` if there is one. Missed ticks are one."""

@@ -18,6 +18,7 @@ from queued.processor.background.broker import RabbitMQService
 from queued.processor.background.listener import Listener
 from queued.processor.background.maintenance import (
     RECOUNT_INTERVAL,
+    ClockReview,
     Maintenance,
     Pruner,
     recount_finished,
@@ -293,6 +294,7 @@ class Daemon:
         recount = partial(recount_finished, database, self._settings)
         threads.repeat("counter", recount, first_after=RECOUNT_INTERVAL / 2)
         threads.repeat("pruner", Pruner(database, self._settings, self._log).step)
+        threads.repeat("clock", ClockReview(database, self._on_write, self._log).step)
         threads.repeat("parents", self._review_parents)
         if database.notifier.can_listen:
             listener = Listener(database, self._heartbeat, self._on_write, self._log)

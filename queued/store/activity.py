@@ -24,6 +24,8 @@ _TOTALS = select(activity.c.label, *(activity.c[name] for name in FIGURES)).wher
 _BY_MINUTE = (
     select(activity.c.minute, *(func.sum(activity.c[name]) for name in FIGURES))
     .where(activity.c.minute >= bindparam("oldest", type_=Integer))
+    # Any later minute comes from a clock that was fast.
+    .where(activity.c.minute <= bindparam("newest", type_=Integer))
     .group_by(activity.c.minute)
 )
 _ADD = Upsert(
@@ -53,9 +55,10 @@ def totals(session: Session) -> dict[str, Activity]:
 
 def series(session: Session, buckets: int, minutes_each: int) -> list[Activity]:
     """Return the recent figures, oldest first. The last bucket is the one under way."""
-    oldest = (int(session.now() // 60) // minutes_each - buckets + 1) * minutes_each
+    this_minute = int(session.now() // 60)
+    oldest = (this_minute // minutes_each - buckets + 1) * minutes_each
     grouped: list[list[Sequence[float]]] = [[] for _ in range(buckets)]
-    for minute, *figures in session.rows(_BY_MINUTE, oldest=oldest):
+    for minute, *figures in session.rows(_BY_MINUTE, oldest=oldest, newest=this_minute + 1):
         grouped[min((minute - oldest) // minutes_each, buckets - 1)].append(figures)
     return [_activity((oldest + n * minutes_each) * 60, rows) for n, rows in enumerate(grouped)]
 

@@ -93,6 +93,7 @@ def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:
     if (delay := values.pop("delay", None)) is not None:
         delayed = to_instant(to_epoch(clock()) + delay)
         values["run_at"] = func.coalesce(values.get("run_at", null()), delayed)
+        values["due"] = case((delay.is_not(None), clock()))
     return values
 
 

@@ -13,6 +13,7 @@ from queued.domain.batch import MetaUpdate, ProgressUpdate
 from queued.domain.execution import Effects, Outcome, OutcomeKind
 from queued.domain.requests import (
     CountChildren,
+    Printed,
     ReadCheckpoints,
     ReadChildren,
     ReadTask,
@@ -49,6 +50,7 @@ MESSAGES = [
     ReadTask(1, 7),
     ReadChildren(1, "Error", 5, 8),
     CountChildren(1, 9),
+    Printed(1, b"\xff\n"),
     ReadCheckpoints(1, 10),
     SaveCheckpoint(1, "run", "charge", 1, "null", 0.5, 11),
     Wait(1, "run", "paid:7", 1, 2, "signal", 60.0, None, 12),

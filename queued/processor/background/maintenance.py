@@ -1,4 +1,4 @@
-"""Does the daemon's housekeeping: it stores the metrics, and counts and deletes finished tasks."""
+"""Does the daemon's housekeeping: metrics, times from a fast clock, and finished tasks."""
 
 from collections.abc import Callable, Iterator
 from time import monotonic
@@ -7,7 +7,9 @@ from typing import Any
 from queued.errors import DatabaseError, QueuedError, Refused
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.processor.reporting.metrics import MetricsBuffer
+from queued.processor.reporting.outcome_log import log_corrections
 from queued.processor.settings import Settings
+from queued.store import fast_clock
 from queued.store.database import Database, DedicatedConnection
 from queued.store.queries import finished
 from queued.store.tasks import pruning
@@ -16,6 +18,7 @@ _INTERVAL = 2.0
 _LONGEST_PRUNING_INTERVAL = 60.0
 _LONGEST_REFUSAL_MEMORY = 3600.0
 RECOUNT_INTERVAL = 60.0
+_CLOCK_INTERVAL = 5.0
 # A count is kept for this many times as long as it took, so counting uses 0.5% of one connection.
 _KEPT_PER_SECOND_SPENT = 200
 # However short `keep_finished` is: a signal may be sent long before its wait begins.
@@ -51,12 +54,36 @@ class Maintenance:
         return min(_INTERVAL, self._settings().processor.poll_interval)
 
 
+class ClockReview:
+    """Reads a page of each table now and then, since only a producer may have seen a fast clock."""
+
+    def __init__(self, database: Database, on_write: Callable[[], None], log: Any) -> None:
+        self._database = database
+        self._on_write = on_write
+        self._log = log
+        self._cursors: dict[str, Any] = dict.fromkeys(fast_clock.CORRECTIONS)
+
+    def step(self) -> float:
+        counts = {}
+        for name, correct in fast_clock.CORRECTIONS.items():
+            # Each statement commits by itself, so a review that finds nothing takes no write lock.
+            with self._database.session() as session:
+                counts[name], self._cursors[name] = correct(
+                    session, session.now(), self._cursors[name]
+                )
+        if not any(counts.values()):
+            return _CLOCK_INTERVAL
+        log_corrections(self._log, counts)
+        self._on_write()
+        return 0
+
+
 def recount_finished(database: Database, settings: Callable[[], Settings]) -> float:
     """Renew the kept count of finished tasks, if there is one and it is old."""
     with database.session() as session:
         kept = finished.read(session)
         now = session.now()
-    if kept and now - kept.at > max(RECOUNT_INTERVAL, kept.seconds * _KEPT_PER_SECOND_SPENT):
+    if kept and abs(now - kept.at) > max(RECOUNT_INTERVAL, kept.seconds * _KEPT_PER_SECOND_SPENT):
         finished.recount(database, settings().rules)
     return RECOUNT_INTERVAL / 2
 

@@ -23,7 +23,7 @@ from queued.processor.dispatch.steps import (
 )
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.reports.types import Problem
-from queued.store.connection import DedicatedConnection
+from queued.store.database import DedicatedConnection
 from queued.store.processors import leases
 from queued.store.session import Session
 from queued.store.tasks import claiming

@@ -2,15 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
+from math import inf
 from time import monotonic
 from typing import Any
 
 from queued.domain.batch import StatusChange
+from queued.domain.clock import is_future
 from queued.domain.rules import Rules
 from queued.errors import Conflict, DatabaseError
 from queued.processor.background.threads import DatabaseHealth
-from queued.processor.lease.heartbeat import DISPATCH, LOCK_WAIT, Heartbeat, transaction_options
+from queued.processor.lease.heartbeat import (
+    DISPATCH,
+    LOCK_WAIT,
+    Heartbeat,
+    Lease,
+    transaction_options,
+)
 from queued.processor.lease.removal import remove_processor, rescue_orphans
+from queued.processor.reporting.outcome_log import log_corrections
 from queued.processor.reporting.problems import LASTING_SECONDS
 from queued.processor.settings import Settings
 from queued.reports.types import Problem
@@ -46,6 +55,9 @@ class Rescuer:
         # For each dead peer whose takeover fails, since when it has.
         self._failing_since: dict[int, float] = {}
         self._orphans_at = 0.0
+        # The database's clock minus the monotonic one, and when that last jumped ahead.
+        self._clock_offset = inf
+        self._jumped_at = -inf
 
     def clear_predecessors(
         self, dead_tokens: Collection[str], token: str, lock_wait: float = LOCK_WAIT
@@ -80,14 +92,30 @@ class Rescuer:
             now = session.now() if others else 0
             self._compare_rules(session, others)
         self.peers = [other for other in others if other.expires > now]
+        if others:
+            self._allow_for_fast_clock(others, now, lease)
         # After an outage the others could not renew either, and they still have their outcomes.
-        if monotonic() > health.last_failure + lease.seconds / 3:
+        # Nor have they had time to, if it is a jump of the clock that has ended their leases.
+        if monotonic() > max(health.last_failure, self._jumped_at) + lease.seconds / 3:
             expired = [other for other in others if other.expires <= now]
             self._take_over_each(expired, lease.transaction_options(), health)
         if self._orphans_at <= monotonic():
             with contextlib.suppress(Conflict):
                 self._rescue_orphans(self.connection, lease.transaction_options())
         return max(_SHORTEST_INTERVAL, min([interval, *(p.expires - now for p in self.peers)]))
+
+    def _allow_for_fast_clock(self, others: list[ProcessorRow], now: float, lease: Lease) -> None:
+        """Note if the clock has jumped ahead, and correct the leases from when it was fast."""
+        offset = now - monotonic()
+        if offset > self._clock_offset + lease.seconds / 2:
+            self._jumped_at = monotonic()
+        self._clock_offset = offset
+        for other in others:
+            if is_future(other.renewed, now):
+                with self.connection.transaction(lease.transaction_options()) as session:
+                    is_corrected = leases.correct_lease(session, other)
+                if is_corrected:
+                    log_corrections(self._log, {"leases": 1})
 
     def _take_over_each(
         self, expired: list[ProcessorRow], options: TransactionOptions, health: DatabaseHealth

@@ -1,6 +1,6 @@
 """Writes one log line for each outcome."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from queued.domain.batch import StatusChange
@@ -79,3 +79,9 @@ def _event(change: StatusChange) -> tuple[str, bool]:
     if kind == OutcomeKind.INTERRUPTED:
         return "task interrupted", True
     return ("task snoozed", False) if kind == OutcomeKind.SNOOZED else ("task failed", True)
+
+
+def log_corrections(log: Any, counts: Mapping[str, int]) -> None:
+    """Say how many times of each kind have been moved back."""
+    reason = "they were stored while the database's clock was fast"
+    log.warning("times corrected", **{kind: n for kind, n in counts.items() if n}, reason=reason)

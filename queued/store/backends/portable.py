@@ -23,9 +23,9 @@ from sqlalchemy import (
     update,
 )
 
-from queued.store.expressions import elements, sql_literal
-from queued.store.statements import PROCESSOR
-from queued.store.tables import keys, lanes, q, settings
+from queued.store.expressions import elements, sql_literal, unindexed
+from queued.store.statements import PROCESSOR, ready_rows_of
+from queued.store.tables import READY, keys, lanes, q, settings
 
 Columns = tuple[ColumnElement[Any], ...]
 # A backend's `insert_if_absent`.

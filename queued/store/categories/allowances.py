@@ -38,7 +38,7 @@ _DELETE = delete(limits).where(_NAMES)
 _END_CLOSURES = (
     update(limits)
     .where(_l.closed_until <= bindparam("by", type_=Double))
-    .values(closed_until=null(), opens_at=case((_l.opens_at.is_not(None), _NOW)))
+    .values(closed_until=null(), opens_at=case((_l.opens_at.is_not(None), _NOW), else_=_l.opens_at))
 )
 _PERMITS = select(lanes.c.running_limit, lanes.c.run_category, lanes.c.seat).where(
     lanes.c.running_limit.is_not(None), in_list(lanes.c.running_limit, "limits")

@@ -74,6 +74,11 @@ _REGISTER = insert(processors).values(
 )
 _FIRST_CYCLE = insert(turns).values(holder=PROCESSOR, number=0)
 _RENEW = update(processors).where(processors.c.id == PROCESSOR).values(_LEASE)
+_BEGIN_ANEW = (
+    update(processors)
+    .where(processors.c.id == PROCESSOR, processors.c.renewed > clock())
+    .values(_LEASE)
+)
 _DESCRIBE = update(processors).where(processors.c.id == PROCESSOR).values(_DESCRIPTION)
 _ALL = select(*(processors.c[name] for name in ProcessorRow._fields)).order_by(processors.c.id)
 _RULES = select(processors.c.rules).where(processors.c.id == PROCESSOR)
@@ -105,6 +110,11 @@ def describe(session: Session, processor_id: int, info: ProcessorInfo, rules: Ru
 def renew(session: Session, processor_id: int, lease: float) -> bool:
     """Renew the lease. Returns False once another processor has taken over."""
     return bool(session.run(_RENEW, processor=processor_id, lease=lease))
+
+
+def correct_lease(session: Session, other: ProcessorRow) -> bool:
+    """Let a lease that a fast clock has dated begin now. False if it has been renewed meanwhile."""
+    return bool(session.run(_BEGIN_ANEW, processor=other.id, lease=other.expires - other.renewed))
 
 
 def everyone(session: Session) -> list[ProcessorRow]:

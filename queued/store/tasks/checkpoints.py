@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Insert, Text, and_, bindparam, delete, null, select, update
 
 from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record
+from queued.domain.clock import is_future
 from queued.domain.requests import (
     Answer,
     CheckpointRequest,
@@ -23,7 +24,7 @@ from queued.domain.requests import (
 from queued.errors import InvalidInput
 from queued.store import signals
 from queued.store.backends.base import Backend
-from queued.store.expressions import Instant, clock, in_list, json_list, to_epoch
+from queued.store.expressions import Instant, clock, in_list, json_list, to_epoch, to_instant
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import NOW, checkpoints, q
@@ -53,6 +54,14 @@ _END_WAIT = (
     .values(finished=NOW, value=bindparam("value", type_=Text), awaits=null())
 )
 _KEEP_WAITING = update(checkpoints).where(_HAS_KEY).values(awaits=bindparam("awaits", type_=Text))
+_BEGIN_ANEW = (
+    update(checkpoints)
+    .where(_HAS_KEY, _c.started > NOW)
+    .ordered_values(
+        (_c.until, to_instant(to_epoch(_c.until) - to_epoch(_c.started) + to_epoch(NOW))),
+        (_c.started, NOW),
+    )
+)
 _SKIP = (
     update(checkpoints)
     .where(_OF_TASKS, _c.finished.is_(None), _c.until <= bindparam("limit", type_=Instant))
@@ -150,6 +159,10 @@ def _wait(session: Session, request: Wait, now: float) -> Record:
     record = Record(*row) if row else Record(request.kind, False, None, until)
     if record.is_over:
         return record
+    if until and record.until and request.seconds is not None and is_future(record.until, until):
+        # Either its length has been changed in the code, or it began while the clock was fast.
+        session.run(_BEGIN_ANEW, **key, now=now)
+        record = Record(*session.rows(_READ_ONE, **key)[0])
     is_signal = request.kind == SIGNAL
     value = signals.value_of(session, request.name) if is_signal else None
     is_over = value is not None or (record.until is not None and record.until <= now)

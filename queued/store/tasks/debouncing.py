@@ -60,6 +60,7 @@ _REPLACEMENT = update(queue).ordered_values(
     (q.wait_reason, sql_literal(DEBOUNCED)),
     (q.parked, false()),
     (q.run_at, to_instant(_START_AT)),
+    (q.due, clock()),
     (q.payload, bindparam("payload")),
     (q.deadline, bindparam("deadline", type_=Instant)),
 )

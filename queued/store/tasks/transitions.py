@@ -237,7 +237,8 @@ def postpone(
 ) -> None:
     """End the start of tasks that will run again, and set `columns` too."""
     run_at = None if decision.delay is None else transaction.now + decision.delay
-    assign(transaction.session, ids, status=decision.status, run_at=run_at, holder=None, **columns)
+    columns |= {"status": decision.status, "run_at": run_at, "holder": None}
+    assign(transaction.session, ids, **columns, **{"due": transaction.now} if run_at else {})
 
 
 def promote(transaction: Transaction, ids: Collection[int], until: float) -> None:

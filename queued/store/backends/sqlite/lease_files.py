@@ -7,8 +7,10 @@ modification time is the end of the lease.
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
+from queued.domain.clock import is_future
 from queued.private_files import create_lock_file
 
 
@@ -29,9 +31,14 @@ class LeaseFiles:
 
     def extended_until(self, processor_id: int) -> float:
         try:
-            return self._file(processor_id).stat().st_mtime
+            written = self._file(processor_id).stat()
         except OSError:
             return 0
+        if not is_future(written.st_ctime, time.time()):
+            return written.st_mtime
+        until = time.time() + written.st_mtime - written.st_ctime
+        self.extend(processor_id, until)
+        return until
 
     def remove(self, processor_id: int) -> None:
         with contextlib.suppress(OSError):
