@@ -4,6 +4,7 @@
 function here looks at one page, so that it costs the same however many tasks wait.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -107,4 +108,8 @@ def _page(rows: list[Row], corrected: int, cursor: Any) -> Page:
     return Page(0, rows[-1][0] if len(rows) == _PAGE else None)
 
 
-CORRECTIONS = {"tasks": correct_tasks, "schedules": correct_schedules, "keys": correct_keys}
+CORRECTIONS: dict[str, Callable[[Session, float, Any], Page]] = {
+    "tasks": correct_tasks,
+    "schedules": correct_schedules,
+    "keys": correct_keys,
+}

@@ -144,12 +144,14 @@ def test_limits_schedules_keys_leases_and_sleeps_go_on(project, queue):
 
 @pytest.mark.also_on_mysql
 def test_a_key_is_held_for_no_longer_than_unique_for(project, queue):
-    queue.add("echo", unique_key="brief", unique_for="1ms")
+    brief = queue.add("echo", unique_key="brief", unique_for="1ms")
     kept = queue.add("echo", unique_key="kept", unique_for="1h")
     date_a_year_ahead(project)
 
     processor = project.start()
     wait_until(lambda: corrected(processor, "keys") == 2)
+    for each in brief, kept:
+        project.wait_for(each, "Complete")
 
     assert queue.add("echo", unique_key="kept") == kept
     assert queue.add("echo", unique_key="brief") > kept
