@@ -138,7 +138,7 @@ def _progress(session: Session, request: _Request) -> Reload:
     answer = reloads.latest_answer(session, processor.id)
     is_seen = answer.number >= request.number
     if is_seen and answer.state != "loading":
-        return _report(processor, answer.state, answer.reason)
+        return _report(processor, answer.state, answer.refusal)
     if current is None:
         return _report(processor, "stopped")
     if current.expires <= session.now():

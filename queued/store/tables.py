@@ -179,6 +179,34 @@ processors = _table(
     # Of the tables that it was written for. Without one, it can have no lease.
     version=VERSION.since("0003"),
     slots=INTEGER.since("0003"),  # how many shared tasks it may run at once
+    slots_in_use=INTEGER.since("0003"),
+    problems=TEXT.since("0003"),  # a JSON list
+    # The latest request to reload that it has seen, and what has come of it.
+    reload_number=BIGINT.since("0003"),
+    reload_state=TEXT.since("0003"),
+    reload_refusal=TEXT.since("0003"),
+)
+# The latest request to each processor. A client's open transaction must not lock a lease.
+reloads = _table(
+    "queue_reloads", since="0003", primary_key="holder", holder=BIGINT, number=BIGINT.required()
+)
+# The removed processors that still hold tasks, which the database has refused to interrupt.
+orphans = _table(
+    "queue_orphans",
+    since="0003",
+    primary_key="holder",
+    holder=BIGINT,
+    why=TEXT.required(),
+    rules=TEXT.required(),
+)
+# The jobs that one processor at a time does.
+locks = _table(
+    "queue_locks",
+    since="0003",
+    primary_key="name",
+    name=string(KEY_CHARACTERS),
+    token=TEXT.required(),
+    taken_at=NUMBER.required(),
 )
 # Each processor's last dispatch cycle. A long cycle must not lock the row that holds the lease.
 turns = _table(

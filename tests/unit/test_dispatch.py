@@ -171,7 +171,7 @@ def test_locked_rows_are_skipped_for_a_while_after_a_conflict():
 
 def test_lanes_are_given_only_to_a_peer_that_serves_them_until_both_are_as_busy():
     held = {(name, 0) for name in ("mail", "order:1", "order:2", "order:3")}
-    peer = ProcessorRow(**dict.fromkeys(ProcessorRow._fields))
+    peer = ProcessorRow(**dict.fromkeys(ProcessorRow._fields))._replace(slots=0)
     peer = peer._replace(id=2, workers=4, categories=["order:*"])
 
     given = surplus(held, 4, [peer], {})

@@ -6,8 +6,8 @@ from itertools import count
 
 import pytest
 
+from queued.domain.category_filter import CategoryFilter
 from queued.domain.rules import Rules
-from queued.processor.dispatch.categories import CategoryFilter
 from queued.processor.dispatch.search import CategorySearch, Scan
 
 

@@ -7,12 +7,12 @@ from math import inf
 from typing import NamedTuple
 
 from queued.domain.batch import ORDINARY, WorkerKind
+from queued.domain.category_filter import CategoryFilter
 from queued.domain.rules import Rules
 from queued.domain.waiting import LOCKED, Block
 from queued.processor.dispatch import gates
 from queued.processor.dispatch.batching import BatchBuilder, BatchSizer, Packed
 from queued.processor.dispatch.blocking import BlockKeeper
-from queued.processor.dispatch.categories import CategoryFilter
 from queued.processor.dispatch.contention import LOCKED_RETRY
 from queued.processor.dispatch.cycle import Cycle, CycleRequest, Outlook
 from queued.processor.dispatch.limiter import Limiter

@@ -64,7 +64,7 @@ def surplus(
     for lane in held:
         our_load = (len(held) - len(chosen) - 1) / size
         for peer in peers:
-            their_load = (counts.get(peer.id, 0) + 1) / (peer.workers + (peer.slots or 0))
+            their_load = (counts.get(peer.id, 0) + 1) / (peer.workers + peer.slots)
             serves = not peer.categories or any(matches(each, lane[0]) for each in peer.categories)
             if serves and their_load <= min(our_load, 1):
                 counts[peer.id] = counts.get(peer.id, 0) + 1

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from math import inf
 
+from queued.domain.category_filter import NameRanges
 from queued.domain.rules import Rules
 from queued.parsing.patterns import END, after, family_prefix, span
-from queued.processor.dispatch.categories import NameRanges
 
 # A category, and the model of its first ready task if that is known and needed.
 Entry = tuple[str, str | None]

@@ -17,9 +17,8 @@ from queued.reports.types import Problem
 from queued.store import shared_rules
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database, DedicatedConnection
-from queued.store.processors import leases, problems
+from queued.store.processors import leases
 from queued.store.processors.leases import ProcessorInfo
-from queued.store.processors.problems import Slots
 
 # Added to a processor's token, it names the transactions of its dispatch cycles.
 DISPATCH = " dispatch"
@@ -73,7 +72,7 @@ class Heartbeat:
         self._settings = settings
         self._stored_settings: Settings | None = None
         self.problems = problems
-        self._published: tuple[list[Problem], Slots] = [], Slots()
+        self._published: tuple[list[Problem], int] = [], 0
 
     @property
     def interval(self) -> float:
@@ -102,7 +101,7 @@ class Heartbeat:
             if settings.shares_rules:
                 shared_rules.write(session, settings.rules)
         self._stored_settings = settings
-        self._published = [], Slots()
+        self._published = [], 0
         self.lease = Lease(processor_id, token, since, seconds)
         return self.lease
 
@@ -136,11 +135,11 @@ class Heartbeat:
     def publish_state(self) -> None:
         """Store the problems and slots if they have changed. A later call makes up a failure."""
         lease = self.lease
-        current = self.problems.current, Slots(self.slots_in_use, self._settings().slots)
+        current = self.problems.current, self.slots_in_use
         if lease and current != self._published:
             with contextlib.suppress(DatabaseError):
                 with self.connection.transaction(self.brief_options(lease)) as session:
-                    problems.publish(session, lease.id, *current)
+                    leases.publish(session, lease.id, *current)
                 self._published = current
 
     def brief_options(self, lease: Lease) -> TransactionOptions:

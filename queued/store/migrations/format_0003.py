@@ -45,6 +45,7 @@ def steps(target: Target) -> list[Step]:
         *_merge_schedules(target),
         _store_waits(target),
         *_prepare_blocks(target),
+        _empty_settings(target),
     ]
 
 
@@ -134,11 +135,26 @@ def _prepare_blocks(target: Target) -> list[Step]:
     ]
     statements = [
         f"UPDATE {target.qualified('queue')} SET parked = false WHERE parked = true",
-        f"DELETE FROM {target.qualified('queue_settings')} WHERE name = 'unknown_services'",
         drop_table(target, format_0002.HINTS.name),
     ]
     steps = [Step(VERSION, f"index the blocks, {n}", [each]) for n, each in enumerate(indexes, 1)]
     return [*steps, Step(VERSION, "unpark all tasks", statements)]
+
+
+def _empty_settings(target: Target) -> Step:
+    """Return the step that moves the orphans to their table, and deletes what is outdated.
+
+    The other records were about older processors, or have been copied by earlier steps.
+    """
+    settings = target.qualified("queue_settings")
+    values = target.json_number("value", 0), *(target.json_text("value", n) for n in (1, 2))
+    statements = [
+        f"INSERT INTO {target.qualified('queue_orphans')} (holder, why, rules)"
+        f" SELECT {', '.join(values)} FROM {settings} WHERE substr(name, 1, 8) = 'orphans:'",
+        f"DELETE FROM {settings} WHERE name NOT IN ('rules', 'finished')"
+        " AND substr(name, 1, 5) <> 'lock:'",
+    ]
+    return Step(VERSION, "empty queue_settings", statements)
 
 
 def _move_closures(target: Target) -> Step:

@@ -42,6 +42,13 @@ class Target(NamedTuple):
         function = "json_value" if self.is_mysql else "json_extract"
         return f"{function}({column}, '${''.join(f'[{index}]' for index in path)}')"
 
+    def json_text(self, column: str, index: int) -> str:
+        """Return the SQL for the text at an index of a JSON list."""
+        if self.is_postgres:
+            return f"({column}::json ->> {index})"
+        element = f"json_extract({column}, '$[{index}]')"
+        return f"json_unquote({element})" if self.is_mysql else element
+
     def insert_once(self, table: str, **values: str) -> str:
         """Return the statement that inserts a row of our own constants, unless it exists."""
         listed = ", ".join(f"'{value}'" for value in values.values())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from sqlalchemy import Double, bindparam, delete, func, insert, literal_column, select, update
@@ -11,9 +12,10 @@ from queued.domain.batch import StatusChange
 from queued.domain.execution import Outcome
 from queued.domain.rules import Rules
 from queued.errors import LeaseLost
+from queued.reports.types import Problem
 from queued.store.backends.base import Backend
 from queued.store.expressions import clock, to_epoch, to_instant, unindexed
-from queued.store.processors import problems, reloads
+from queued.store.processors import reloads
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
 from queued.store.tables import (
@@ -61,9 +63,12 @@ class ProcessorRow(NamedTuple):
     started: float
     renewed: float
     expires: float
-    slots: int | None
+    slots: int
+    slots_in_use: int
+    problems: list[Problem]
 
 
+_MOST_PROBLEMS = 100
 _LEASE = {
     "renewed": clock(),
     "expires": to_instant(to_epoch(clock()) + bindparam("lease", type_=Double)),
@@ -80,6 +85,11 @@ _BEGIN_ANEW = (
     .values(_LEASE)
 )
 _DESCRIBE = update(processors).where(processors.c.id == PROCESSOR).values(_DESCRIPTION)
+_PUBLISH = (
+    update(processors)
+    .where(processors.c.id == PROCESSOR)
+    .values(problems=bindparam("problems"), slots_in_use=bindparam("slots_in_use"))
+)
 _ALL = select(*(processors.c[name] for name in ProcessorRow._fields)).order_by(processors.c.id)
 _RULES = select(processors.c.rules).where(processors.c.id == PROCESSOR)
 _LOCK = (
@@ -117,12 +127,23 @@ def correct_lease(session: Session, other: ProcessorRow) -> bool:
     return bool(session.run(_BEGIN_ANEW, processor=other.id, lease=other.expires - other.renewed))
 
 
+def publish(
+    session: Session, processor_id: int, problems: Sequence[Problem], slots_in_use: int
+) -> None:
+    """Store what the reports say about a processor."""
+    text = json.dumps([astuple(each) for each in problems[:_MOST_PROBLEMS]])
+    session.run(_PUBLISH, processor=processor_id, problems=text, slots_in_use=slots_in_use)
+
+
 def everyone(session: Session) -> list[ProcessorRow]:
     """List the registered processors, including those whose lease has expired."""
     found = (ProcessorRow(*row) for row in session.rows(_ALL))
     return [
         row._replace(
             categories=json.loads(str(row.categories)),
+            slots=row.slots or 0,
+            slots_in_use=row.slots_in_use or 0,
+            problems=[Problem(*each) for each in json.loads(str(row.problems or []))],
             expires=max(row.expires, session.backend.lease_extended_until(row.id)),
         )
         for row in found
@@ -160,7 +181,6 @@ def unregister(session: Session, processor: int, *, only_if_expired: bool) -> Ru
     session.backend.forget_lease_extension(processor)
     session.run(_FENCE, processor=processor)
     session.run(_UNREGISTER, processor=processor)
-    problems.publish(session, processor, [])
     reloads.forget(session, processor)
     return Rules.from_json(rules)
 

@@ -1,14 +1,16 @@
 """Carries requests to reload to processors, and their answers back.
 
-Each is a row of `queue_settings`, with one side that writes it. Requests are numbered, so an answer
-to an earlier one is never mistaken for that to a later.
+Requests are numbered, so an answer to an earlier one is never mistaken for that to a later.
 """
 
-import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from queued.store import key_values
+from sqlalchemy import bindparam, delete, select, update
+
+from queued.store.backends.portable import Upsert
 from queued.store.session import Session
+from queued.store.statements import PROCESSOR
+from queued.store.tables import processors, reloads
 
 
 class Answer(NamedTuple):
@@ -16,29 +18,38 @@ class Answer(NamedTuple):
 
     number: int = 0
     state: str = "loading"
-    reason: str | None = None
+    refusal: str | None = None
+
+
+_TO_PROCESSOR = reloads.c.holder == PROCESSOR
+_COUNT_UP = update(reloads).where(_TO_PROCESSOR).values(number=reloads.c.number + 1)
+_ASK = Upsert(reloads, {"holder": PROCESSOR, "number": bindparam("first", 1)}, _COUNT_UP)
+_LATEST = select(reloads.c.number).where(_TO_PROCESSOR)
+_FORGET = delete(reloads).where(_TO_PROCESSOR)
+_COLUMNS: dict[Any, Any] = {
+    processors.c[f"reload_{name}"]: bindparam(name) for name in Answer._fields
+}
+_ANSWER = update(processors).where(processors.c.id == PROCESSOR).values(_COLUMNS)
+_READ_ANSWER = select(*_COLUMNS).where(processors.c.id == PROCESSOR, processors.c.reload_number > 0)
 
 
 def ask(session: Session, processor_id: int) -> int:
     """Ask a processor to reload, and return the request's number. It needs a transaction."""
-    session.backend.lock_name(session, "reload")
-    number = latest_request(session, processor_id) + 1
-    key_values.write(session, f"reload:{processor_id}", str(number))
-    return number
+    session.backend.upsert(session, _ASK, processor=processor_id)
+    return latest_request(session, processor_id)
 
 
 def latest_request(session: Session, processor_id: int) -> int:
-    return int(key_values.read(session, f"reload:{processor_id}") or 0)
+    return int(session.value(_LATEST, processor=processor_id) or 0)
 
 
 def answer(session: Session, processor_id: int, given: Answer) -> None:
-    key_values.write(session, f"reloaded:{processor_id}", json.dumps(given))
+    session.run(_ANSWER, processor=processor_id, **given._asdict())
 
 
 def latest_answer(session: Session, processor_id: int) -> Answer:
-    return Answer(*json.loads(key_values.read(session, f"reloaded:{processor_id}") or "[]"))
+    return Answer(*session.row(_READ_ANSWER, processor=processor_id) or ())
 
 
 def forget(session: Session, processor_id: int) -> None:
-    key_values.remove(session, f"reload:{processor_id}")
-    key_values.remove(session, f"reloaded:{processor_id}")
+    session.run(_FORGET, processor=processor_id)

@@ -1,7 +1,6 @@
 """Counts the tasks for `queue status`."""
 
 import contextlib
-from collections import defaultdict
 from datetime import UTC, datetime
 
 from sqlalchemy import case, func, literal_column, null, select, union_all
@@ -18,7 +17,7 @@ from queued.store import outbox
 from queued.store.categories import blocks, lanes, pauses
 from queued.store.database import Database
 from queued.store.expressions import sql_literal, unindexed
-from queued.store.processors import leases, problems
+from queued.store.processors import leases
 from queued.store.queries import finished
 from queued.store.queries.finished import FinishedCount
 from queued.store.queries.search import in_category
@@ -117,10 +116,6 @@ def whole_status(database: Database, rules: Rules, *, fold: Grouping, exact: boo
 def processor_statuses(session: Session) -> list[ProcessorStatus]:
     now = session.now()
     lanes_held = lanes.counts(session)
-    everyone = leases.everyone(session)
-    alive = [each.id for each in everyone if each.expires > now]
-    published = problems.read(session, alive)
-    slots = defaultdict(problems.Slots, problems.read_slots(session, alive))
     return [
         ProcessorStatus(
             name=each.name,
@@ -132,9 +127,9 @@ def processor_statuses(session: Session) -> list[ProcessorStatus]:
             started=datetime.fromtimestamp(each.started, UTC),
             last_seen=datetime.fromtimestamp(each.renewed, UTC),
             alive=each.expires > now,
-            problems=published.get(each.id, []),
-            slots=slots[each.id].total,
-            slots_in_use=slots[each.id].in_use,
+            problems=each.problems if each.expires > now else [],
+            slots=each.slots if each.expires > now else 0,
+            slots_in_use=each.slots_in_use if each.expires > now else 0,
         )
-        for each in everyone
+        for each in leases.everyone(session)
     ]

@@ -11,17 +11,18 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, literal_column, select
 
 from queued.domain import waiting
+from queued.domain.category_filter import CategoryFilter
 from queued.domain.checkpoints import FOREVER, SIGNAL, SLEEP
 from queued.domain.execution import WAITING
 from queued.domain.rules import Rules
 from queued.domain.task import is_final
 from queued.formatting import replace_invalid, utc
-from queued.parsing.patterns import after, matches, open_spans
+from queued.parsing.patterns import after, matches
 from queued.parsing.times import from_epoch
 from queued.reports.types import Problem, WaitingFor
 from queued.store.categories import blocks, fronts, lanes, pauses
 from queued.store.expressions import in_list, json_list
-from queued.store.processors import leases, problems
+from queued.store.processors import leases
 from queued.store.processors.leases import ProcessorRow
 from queued.store.session import Session
 from queued.store.tables import q
@@ -90,7 +91,6 @@ class _WaitDiagnosis:
             for each in self.alive.values()
             if any(matches(pattern, self.name) for pattern in each.categories or ["*"])
         ]
-        self.problems = problems.read(session, self.alive)
         self.holder = fronts.holders_of(session, rules, [self.name]).get(self.name)
 
     def own_state(self) -> WaitingFor | None:
@@ -138,7 +138,7 @@ class _WaitDiagnosis:
         """Look for a refused task in the category, or a processor that can store nothing."""
         task = self.task
         for processor in self.alive.values():
-            for problem in self.problems[processor.id]:
+            for problem in processor.problems:
                 is_in_the_way = task.holder is None and problem.run_category == self.name
                 if problem.kind == "task" and (problem.task_id == task.id or is_in_the_way):
                     other = None if problem.task_id == task.id else problem.task_id
@@ -170,8 +170,7 @@ class _WaitDiagnosis:
 
     def capacity(self) -> WaitingFor:
         """Say what the first task of a category waits for: a higher rank, its turn, or room."""
-        slots = problems.read_slots(self.session, (each.id for each in self.serving)).values()
-        total = sum(each.total for each in slots)
+        total = sum(each.slots for each in self.serving)
         policy = self.rules.policy_in(self.task.model, self.name)
         is_shared = total > 0 and policy.shared and not self.task.run_alone
         room = total if is_shared else max(1, sum(each.workers for each in self.serving))
@@ -183,7 +182,7 @@ class _WaitDiagnosis:
             f"first in its category, which takes turns with {count} others that have tasks ready"
         )
         if is_shared:
-            in_use = f"{sum(each.in_use for each in slots):,} of {total:,} are in use"
+            in_use = f"{sum(each.slots_in_use for each in self.serving):,} of {total:,} are in use"
             place = turns if rivals > room else "next in line"
             message = f"{place}, and waiting for a slot in a shared worker; {in_use}"
             return WaitingFor("slot", message)
@@ -225,21 +224,16 @@ class _WaitDiagnosis:
 
     def _open_spans(self, above_rank: int) -> list[tuple[str, str]]:
         """Return the ranges of names that the task's processors may serve now, above a rank."""
-        patterns = {pattern for each in self.serving for pattern in each.categories or ["*"]}
-        paused = pauses.prefixes(self.session)
-
-        def is_open(name: str) -> bool:
-            category = self.rules.category(name)
-            is_served = any(matches(pattern, name) for pattern in patterns)
-            is_paused = any(matches(pattern, name) for pattern in paused)
-            is_in_window = category.opens_at(self.now) <= self.now
-            return is_served and not is_paused and is_in_window and category.rank > above_rank
-
-        return list(open_spans([*patterns, *paused, *self.rules.categories], is_open))
+        served = [pattern for each in self.serving for pattern in each.categories or ["*"]]
+        names = CategoryFilter()
+        names.refresh(served, self.rules, pauses.prefixes(self.session), self.now)
+        return [
+            span for rank, at in names.by_rank.items() if rank > above_rank for span in at.spans
+        ]
 
     def _common_complaint(self, kind: str, among: list[ProcessorRow]) -> str | None:
         """Describe the first processor's problem of this kind, if each of them has one."""
-        found = [next((p for p in self.problems[e.id] if p.kind == kind), None) for e in among]
+        found = [next((p for p in e.problems if p.kind == kind), None) for e in among]
         if not found or found[0] is None or None in found:
             return None
         return _complaint(among[0], found[0])

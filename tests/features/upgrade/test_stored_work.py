@@ -9,6 +9,7 @@ from queued import Queue, testing
 from queued.client.queue import rules_of
 from queued.domain.rules import Rules
 from tests.features.upgrade.contents import columns, rows
+from tests.support.triggers import allow, refuse
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.also_on_mysql
@@ -267,3 +268,23 @@ def test_a_schedule_of_the_file_keeps_its_tick_and_its_history(project, last_rel
         assert old.items() <= new.items()
     project.drain()
     assert [each.skipped for each in project.queue.schedules()] == [3, 0]
+
+
+def test_a_task_that_an_older_processor_could_not_hand_back_runs_again(project, last_release):
+    release = last_release
+    task_id = release.python("import queued; print(queued.Queue.from_config().add('block'))")
+    processor = release.start()
+    wait_until(lambda: project.sql("SELECT id FROM queue WHERE holder IS NOT NULL"))
+    refuse(project, "UPDATE", "NEW.holder IS NULL")
+    processor.kill()
+    successor = release.start()
+    wait_until(lambda: project.sql("SELECT 1 FROM queue_settings WHERE name LIKE 'orphans:%'"))
+    assert successor.stop() == 0
+    allow(project)
+
+    project.invoke("db", "upgrade")
+
+    project.open_gate()
+    project.start()
+    project.wait_for(task_id, "Complete", number_of_trials=2)
+    wait_until(lambda: not project.sql("SELECT 1 FROM queue_orphans"))
