@@ -89,15 +89,17 @@ class Planner:
 
     def plan(self, cycle: Cycle, room: Room, read_ahead: Callable[[], Rows]) -> Plan:
         """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
-        made_work = cycle.applied.has_moved or any(
-            row.parent_id for row, _ in cycle.applied.completed
-        )
+        # 1. Tell the searches what may have become ready.
+        applied = cycle.applied
+        made_work = applied.has_moved or any(row.parent_id for row, _ in applied.completed)
         known = {} if made_work or cycle.snapshot.parked else read_ahead()
         # When the last task ends, look once more: it may have added tasks without a wake-up.
         has_ended = cycle.stored.results and not (cycle.lanes.busy or any(known.values()))
         if cycle.request.woken or made_work or has_ended:
             self.search_again()
         self._refresh(cycle)
+
+        # 2. Take the lanes whose turn it is, read their fronts, and pack those that may start.
         scans = {kind: self._scan(cycle, kind) for kind in self._searches}
         seats, expected = self._acquire(cycle, room, scans)
         depths = self._depths(expected, cycle.request)
@@ -105,6 +107,8 @@ class Planner:
         limiter = Limiter(cycle, admitted)
         packed = self._pack(cycle, room, seats, admitted, limiter, max(depths.values(), default=1))
         started = {name for name, _ in packed.lanes}
+
+        # 3. Each category that got no start is blocked, keeps its turn, or has no work.
         refused, promised = limiter.close(admitted[name][0] for name in admitted.keys() - started)
         blocked |= refused
         unserved = {name: kind for name, kind in packed.unserved.items() if name not in blocked}
@@ -113,12 +117,13 @@ class Planner:
         cycle.lanes.store_permits(cycle.transaction, limiter.permits)
         called = [name for name in promised if name in unserved or name not in seats]
         in_vain = self._blocks.end(cycle, seats.keys(), blocked, called)
-        self._note_blocks(cycle, blocked, in_vain, cycle.released - started)
+        unblocked = cycle.released - started
+        self._note_blocks(cycle, blocked, in_vain, unblocked)
+
+        # 4. Say what calls for the next cycle.
         outlook = self._look_ahead(cycle, scans, packed, cycle.monotonic(limiter.next_at))
         self._may_read_ahead = not (outlook.short or cycle.snapshot.parked)
-        return Plan(
-            packed.batches, outlook, made_work or has_released or bool(cycle.released - started)
-        )
+        return Plan(packed.batches, outlook, made_work or has_released or bool(unblocked))
 
     def _refresh(self, cycle: Cycle) -> None:
         """Bring up to date which categories may be served, and which have work."""

@@ -31,6 +31,7 @@ from queued.domain import clock
 from queued.domain.rules import Rules
 from queued.domain.waiting import HELD, PARKING_REASONS, PAUSED, RATE_LIMIT, RUNNING_LIMIT, Block
 from queued.parsing.patterns import END, Span
+from queued.store import expressions
 from queued.store.categories import pauses
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.session import Session
@@ -43,6 +44,7 @@ PAGE = 2000
 
 _b = blocks.c
 _NOW = bindparam("now", type_=Double)
+_CLOCK = expressions.to_epoch(expressions.clock())
 _NAMES = in_list(_b.run_category, "categories")
 _COLUMNS = tuple(
     _b[name] for name in ("run_category", *Block._fields, "blocked_at", "precedence", "rules")
@@ -94,6 +96,9 @@ _CURRENT = select(
     _b.task_id,
     case((_b.allowance.is_(None), _b.until), else_=_of_line(limits.c.next_start)),
 ).where(*_IN_SPAN, _b.reason.not_in([sql_literal(HELD), sql_literal(PAUSED)]), _COUNTS)
+_NOT_RUN_OUT = _CURRENT.where(
+    _b.allowance.is_not(None) | _b.until.is_(None) | unindexed(_b.until > _CLOCK)
+)
 _THROTTLED = _CURRENT.where(
     _REASON.in_([sql_literal(RATE_LIMIT), sql_literal(RUNNING_LIMIT)])
 ).limit(1)
@@ -132,7 +137,7 @@ def current(session: Session, span: Span) -> dict[str, Block]:
 
     Those two are facts of their own, which hold before any processor has looked.
     """
-    rows = session.rows(_CURRENT, low=span[0], high=span[1])
+    rows = session.rows(_NOT_RUN_OUT, low=span[0], high=span[1])
     return {name: Block(*block) for name, *block in rows}
 
 
