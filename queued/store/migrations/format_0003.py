@@ -191,9 +191,11 @@ def _merge_schedules(target: Target) -> list[Step]:
     next_at, task_id, {last_tick}, coalesce({skipped}, 0), '[]'
 FROM {target.qualified(old)} AS entry LEFT JOIN {target.qualified("queue_settings")} AS history
 ON substr(history.name, 1, 6) = 'ticks:' AND substr(history.name, 7) = entry.name"""
-    index = create_index(target, table, f"{table.name}_due", ["next_at"])
+    keyed = extend_key(target, table, VERSION)
+    if not (target.is_postgres or target.is_mysql):
+        keyed.append(create_index(target, table, f"{table.name}_due", ["next_at"]))
     return [
-        Step(VERSION, f"add {table.name}.in_file", [*extend_key(target, table, VERSION), index]),
+        Step(VERSION, f"add {table.name}.in_file", keyed),
         Step(VERSION, f"copy {old}", [copy]),
         Step(VERSION, f"drop {old}", [drop_table(target, old)]),
     ]
