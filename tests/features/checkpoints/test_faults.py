@@ -174,7 +174,8 @@ def test_a_waiting_task_holds_a_category_that_holds(project, queue):
 def test_a_worker_that_runs_only_plain_tasks_loads_none_of_this(project, queue):
     task_id = queue.add("modules")
     project.drain()
-    assert queue.get(task_id).result == []
+    # That one has only the exceptions that every runner must know.
+    assert queue.get(task_id).result == ["queued.domain.checkpoints"]
 
 
 READER = """

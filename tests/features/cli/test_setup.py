@@ -63,7 +63,7 @@ def test_the_script_can_be_written_without_the_database(project):
 
     done = project.invoke("db", "upgrade", "--sql")
 
-    assert "CREATE TABLE queue " in done.stdout
+    assert "CREATE TABLE IF NOT EXISTS queue " in done.stdout
     assert "without the tables" in done.stderr
 
 

@@ -25,12 +25,12 @@ def around_first_claim(monkeypatch):
     def install(before=lambda: None, after=lambda: None):
         claim = claiming.claim
 
-        def interrupted(transaction, claimant, chosen, **options):
-            if not any(chosen):
-                return claim(transaction, claimant, chosen, **options)
+        def interrupted(transaction, claimant, chosen, *options):
+            if not any(chosen.values()):
+                return claim(transaction, claimant, chosen, *options)
             monkeypatch.setattr(claiming, "claim", claim)
             before()
-            batches = claim(transaction, claimant, chosen, **options)
+            batches = claim(transaction, claimant, chosen, *options)
             transaction.session.now()  # The claim has certainly reached the server.
             after()
             return batches

@@ -154,11 +154,11 @@ def test_an_edit_between_a_cycles_read_and_its_claim_is_what_runs(
         queue.edit(stamp, task_id)
     claim = claiming.claim
 
-    def edit_then_claim(transaction, claimant, chosen, **options):
-        if any(chosen):
+    def edit_then_claim(transaction, claimant, chosen, *options):
+        if any(chosen.values()):
             monkeypatch.undo()
             assert queue.edit(stamp, task_id).ids == [task_id]
-        return claim(transaction, claimant, chosen, **options)
+        return claim(transaction, claimant, chosen, *options)
 
     monkeypatch.setattr(claiming, "claim", edit_then_claim)
     with project._forgetting_imports(), Processor(queue) as processor:

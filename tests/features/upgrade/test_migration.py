@@ -220,7 +220,7 @@ def test_an_upgrade_that_gives_up_goes_on_later(
             upgrade(store)
     left = project.report("db", "upgrade", "--sql")
     assert left["from"] == "0002"
-    assert "ADD COLUMN extra" in left["sql"] and "queue_processors" not in left["sql"]
+    assert "ADD COLUMN extra" in left["sql"] and "must_stop" not in left["sql"]
 
     upgrade(store)
 

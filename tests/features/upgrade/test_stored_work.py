@@ -133,6 +133,7 @@ def test_what_every_release_stores_is_finished(project, release):
     project.sql(f"UPDATE queue_schedules SET {MISSED}")
     listed = release.report("list")
     kept = {t: names for t, names in columns(project).items() if t in ("queue", "queue_trials")}
+    kept["queue"].remove("parked")  # Processors park a task anew when they store its block.
     stored = rows(project, kept)
 
     project.invoke("db", "upgrade")
