@@ -30,11 +30,11 @@ class BackendTests(TestCase):
         self.assertTrue(result.enqueued_at <= result.started_at <= result.finished_at)
 
     def test_a_failure_has_an_error_for_each_attempt(self):
-        result = tasks.succeed_on.enqueue(9)
+        result = tasks.succeed_on.enqueue(11)
         drain(queue, raise_errors=False)
         result.refresh()
-        self.assertEqual((result.status, result.attempts), (TaskResultStatus.FAILED, 3))
-        self.assertEqual([e.exception_class for e in result.errors], [tasks.OutOfStock] * 3)
+        self.assertEqual((result.status, result.attempts), (TaskResultStatus.FAILED, 10))
+        self.assertEqual([e.exception_class for e in result.errors], [tasks.OutOfStock] * 10)
         self.assertIn("OutOfStock: attempt 3", result.errors[2].traceback)
 
     def test_the_context_counts_attempts(self):
