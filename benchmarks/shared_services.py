@@ -1,4 +1,4 @@
-"""The services that run in shared workers, which release 661afd3 cannot load."""
+"""The services that run in shared workers."""
 
 from benchmarks.handler import handle, handle_async
 from queued import service

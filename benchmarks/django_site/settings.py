@@ -13,5 +13,6 @@ BASE_DIR = os.environ["BENCH_FOLDER"]
 SECRET_KEY = "only-for-benchmarks"
 INSTALLED_APPS = [_APP, "benchmarks.django_site"]
 TASKS = {"default": {"BACKEND": _BACKEND}}
-# Neither worker should have to connect anew for each task.
-DATABASES = {"default": dj_database_url.config(conn_max_age=None)}
+# Unless Django's default is asked for, neither worker should have to connect anew for each task.
+_MAX_AGE = 0 if os.environ.get("BENCH_DEFAULT_AGE") else None
+DATABASES = {"default": dj_database_url.config(conn_max_age=_MAX_AGE)}

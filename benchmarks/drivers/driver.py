@@ -25,6 +25,7 @@ class Driver:
     categories: int = 1
     ordered: bool = False
     concurrency: int | None = None  # None: the system's best for no-op tasks
+    fails: bool = False  # only PGQueuer's driver heeds it
 
     def category(self, number: int) -> str:
         return f"k{number % self.categories}"

@@ -15,6 +15,11 @@ async def task(job: Job) -> None:
     await handle_async(int(job.payload))
 
 
+async def failing_task(job: Job) -> None:
+    await task(job)
+    raise KeyError(int(job.payload))
+
+
 class PGQueuer(Driver):
     async def connect(self) -> None:
         # PostgreSQL's JIT slows its dequeue query badly.
@@ -37,8 +42,9 @@ class PGQueuer(Driver):
 
     async def work(self) -> None:
         app = PgQueuer(AsyncpgDriver(self.connection))
+        handler = failing_task if self.fails else task
         for name in self.category_names:
-            app.entrypoint(name, concurrency_limit=1 if self.ordered else 0)(task)
+            app.entrypoint(name, concurrency_limit=1 if self.ordered else 0)(handler)
         await app.run(batch_size=self.concurrency or (self.categories if self.ordered else 1000))
 
 

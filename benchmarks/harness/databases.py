@@ -19,6 +19,7 @@ class Database:
 
     title: str
     url: str
+    begin_snapshot: str
 
     def __init__(self, scratch: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -50,12 +51,30 @@ class Database:
     def prefer_indexes(self, connection: Connection) -> None:
         """Keep the harness's own look-ups off a table scan, whatever the statistics say."""
 
+    @property
+    def server_pid(self) -> int | None:
+        return None
+
+    def sizes(self) -> dict[str, float]:
+        """The megabytes that each table takes, with its indexes."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Hold a snapshot, as a backup does."""
+        with self.connect() as reader:
+            reader.execute(text(self.begin_snapshot))
+            reader.execute(text("SELECT count(*) FROM queue"))
+            yield
+            reader.execute(text("COMMIT"))
+
     def copy(self) -> "Database":
         raise NotImplementedError
 
 
 class SQLiteDatabase(Database):
     title = "SQLite"
+    begin_snapshot = "BEGIN"
 
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
@@ -63,6 +82,9 @@ class SQLiteDatabase(Database):
 
     def settle(self) -> None:
         self.sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def sizes(self) -> dict[str, float]:
+        return {file.name: file.stat().st_size / 1e6 for file in self.folder.glob("queue.db*")}
 
     def copy(self) -> Database:
         self.settle()
@@ -74,6 +96,7 @@ class SQLiteDatabase(Database):
 
 class PostgresDatabase(Database):
     title = "PostgreSQL"
+    begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ"
 
     def __init__(self, scratch: Path, server: Postgres, template: str = "template1") -> None:
         super().__init__(scratch)
@@ -89,6 +112,14 @@ class PostgresDatabase(Database):
         self.server.drop_database(self.url)
         super().__exit__()
 
+    @property
+    def server_pid(self) -> int:
+        return self.server.process.pid
+
+    def sizes(self) -> dict[str, float]:
+        query = "SELECT relname, pg_total_relation_size(relid) FROM pg_stat_user_tables"
+        return {name: size / 1e6 for name, size in self.sql(query)}
+
     def settle(self) -> None:
         self.sql("VACUUM ANALYZE")
         self.sql("CHECKPOINT")
@@ -102,6 +133,8 @@ class PostgresDatabase(Database):
 
 class MySQLDatabase(Database):
     """On MariaDB or on MySQL."""
+
+    begin_snapshot = "START TRANSACTION WITH CONSISTENT SNAPSHOT"
 
     def __init__(self, scratch: Path, server: MariaDB | MySQL) -> None:
         super().__init__(scratch)
@@ -120,6 +153,17 @@ class MySQLDatabase(Database):
             depth = "/*!80000 cte_max_recursion_depth */ /*M! max_recursive_iterations */"
             connection.exec_driver_sql(f"SET sql_mode = 'PIPES_AS_CONCAT', {depth} = 100000000")
             yield connection
+
+    @property
+    def server_pid(self) -> int:
+        return self.server.process.pid
+
+    def sizes(self) -> dict[str, float]:
+        query = (
+            "SELECT table_name, data_length + index_length FROM information_schema.tables"
+            " WHERE table_schema = database()"
+        )
+        return {name: size / 1e6 for name, size in self.sql(query)}
 
     def settle(self) -> None:
         # This writes out the changed pages, which a run would otherwise pay for.

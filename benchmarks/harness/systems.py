@@ -16,7 +16,7 @@ from benchmarks.harness.databases import Database
 from benchmarks.harness.processes import ROOT, BenchmarkError, Command
 from benchmarks.harness.trace import Record, check_order
 from benchmarks.harness.workload import Workload
-from tests.support.released import RELEASES, Installation, install_checkout, released
+from tests.support.released import Installation, install_checkout, released
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class System:
             "categories": workload.categories,
             "ordered": workload.ordered,
             "concurrency": workload.concurrency,
+            "fails": workload.fails,
         }
         request = json.dumps({"action": action, "driver": driver, "arguments": arguments})
         # -P: the `queued` package in the current folder must not hide another version's.
@@ -135,13 +136,14 @@ class Queued(System):
             " GROUP BY status, number_of_trials",
             after=workload.after_id,
         )
-        if outcomes != [("Complete", 1, len(records))]:
+        if outcomes != [("Error" if workload.fails else "Complete", 1, len(records))]:
             raise BenchmarkError(
                 f"{len(records)} tasks ran, but the table has (status, trials, count) {outcomes}"
             )
 
 
-QUEUED = Queued("queued", "queue", "status <> 'Complete'")
+QUEUED = Queued("queued", "queue", "status IN ('Pending', 'Processing')")
+LOGGING = replace(QUEUED, flags=())
 SHARED = replace(QUEUED, imports=("benchmarks.shared_services",))
 PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"), slow=False)
 PROCRASTINATE = Peer(
@@ -175,9 +177,9 @@ DJANGO_TASKS_DB = Peer(
 PEERS = [PGQUEUER, PROCRASTINATE, OBAN, DBOS, CELERY, HUEY, DJANGO_TASKS_DB]
 
 
-def release() -> Queued:
+def release(number: str = "0.2.0") -> Queued:
     """queued as it was released."""
-    return replace(QUEUED, name=RELEASES["0.1.0"], installation=released("0.1.0"))
+    return replace(QUEUED, name=number, installation=released(number))
 
 
 def checkout(path: Path) -> Queued:

@@ -16,4 +16,5 @@ class Workload:
     stop_after: int | None = None  # likewise, in tasks
     model: str = "bench.task"  # for queued, when the tasks are inserted with SQL
     prefix: str = "k"  # likewise; one that ends in a colon makes the categories one family
+    fails: bool = False  # whether every task raises
     after_id: int = 0  # rows up to this id are only the backdrop

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.harness import processes
 from benchmarks.harness.bench import Bench
@@ -27,6 +27,7 @@ class Backend:
     tasks: int
     processes: tuple[int, ...]
     peer: str | None = None
+    switches: tuple[str, ...] = ()  # the environment variables that the site reads
 
 
 BACKENDS = [
@@ -71,6 +72,24 @@ def django_tasks(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"`django.tasks`, {name}", "tasks/s", *rates, at_least=target)
 
 
+@scenario("django-orm", seconds=45, runs=3)
+def orm_writes(bench: Bench) -> Iterator[Figure]:
+    """One ORM `INSERT` a task under Django's defaults, against the rate with `CONN_MAX_AGE`."""
+    kept = replace(BACKENDS[0], worker=("queue", "processor"), switches=("BENCH_WRITES",))
+    default = replace(kept, switches=(*kept.switches, "BENCH_DEFAULT_AGE"))
+    for full in bench.postgres(), bench.sqlite():
+        tasks = bench.size(2000) + 1
+        _manage(kept, full, "migrate", "--run-syncdb")
+        _manage(kept, full, "fill", str(tasks))
+        full.settle()
+        standings = bench.compare(
+            Contender("queued", functools.partial(_drain, default, full, tasks, 1)),
+            Contender("with `CONN_MAX_AGE`", functools.partial(_drain, kept, full, tasks, 1)),
+        )
+        rates = standings.best("queued"), standings.best("with `CONN_MAX_AGE`")
+        yield Figure(f"{full.title}, one ORM `INSERT` a task", "tasks/s", *rates, at_least=0.6)
+
+
 def _enqueue(backend: Backend, empty: Database, tasks: int) -> Metrics:
     with empty.copy() as database:
         return {"rate": float(_manage(backend, database, "enqueue", str(tasks)))}
@@ -102,8 +121,8 @@ def _manage(backend: Backend, database: Database, *arguments: str) -> str:
 
 
 def _environment(backend: Backend, database: Database) -> dict[str, str]:
-    folder = str(database.folder)
-    return {"BENCH_BACKEND": backend.name, "BENCH_FOLDER": folder, "DATABASE_URL": database.url}
+    site = {"BENCH_BACKEND": backend.name, "BENCH_FOLDER": str(database.folder)}
+    return site | {"DATABASE_URL": database.url} | dict.fromkeys(backend.switches, "1")
 
 
 def _command(*arguments: str) -> Command:

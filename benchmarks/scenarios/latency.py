@@ -9,7 +9,7 @@ from benchmarks.harness.contest import Contender, Metrics
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import NewDatabase, backlog
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import HUEY, PGQUEUER, QUEUED, Peer, System
+from benchmarks.harness.systems import HUEY, LOGGING, PGQUEUER, Peer, System
 from benchmarks.harness.workload import Workload
 
 ORDER = 40
@@ -35,7 +35,7 @@ def _compare(
         return add_to_start(system, backlog(new, workload, system), workload, bench.seconds(3))
 
     standings = bench.compare(
-        Contender("queued", functools.partial(sample, QUEUED)),
+        Contender("queued", functools.partial(sample, LOGGING)),
         *at_its_best(peer, peer.name, sample),
     )
     for metric in ("p50", "p99"):

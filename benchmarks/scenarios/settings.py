@@ -8,7 +8,7 @@ from benchmarks.harness.contenders import draining
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import backlog
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import QUEUED, Queued
+from benchmarks.harness.systems import LOGGING, QUEUED, Queued
 from benchmarks.harness.workload import Workload
 
 ORDER = 100
@@ -25,8 +25,7 @@ def commit_per_task(bench: Bench) -> Iterator[Figure]:
 @scenario("logging", seconds=6)
 def default_logging(bench: Bench) -> Iterator[Figure]:
     """A log line per task, written to a file, against `--quiet`."""
-    system = replace(QUEUED, flags=())
-    yield _against_usual(bench, "PostgreSQL, default logging", system, "`--quiet`")
+    yield _against_usual(bench, "PostgreSQL, default logging", LOGGING, "`--quiet`")
 
 
 def _against_usual(bench: Bench, name: str, system: Queued, usual: str) -> Figure:

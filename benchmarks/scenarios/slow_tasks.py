@@ -18,7 +18,7 @@ ORDER = 20
 @scenario("20ms", seconds=12)
 def twenty_milliseconds(bench: Bench) -> Iterator[Figure]:
     """Tasks of 20 ms in 8 categories on 8 workers, against the ideal rate."""
-    yield _eight_workers(bench, "", QUEUED, 0.9)
+    yield _eight_workers(bench, "", QUEUED, 0.92)
 
 
 @scenario("20ms-distant", seconds=18)
@@ -30,7 +30,7 @@ def twenty_milliseconds_distant(bench: Bench) -> Iterator[Figure]:
 
 def _eight_workers(bench: Bench, where: str, system: Queued, target: float) -> Figure:
     workload = Workload(8 * bench.size(400), categories=8, sleep=0.02)
-    system = replace(system, flags=("--quiet", "--workers=8"))
+    system = replace(system, flags=("--workers=8",))
     standings = bench.compare(
         draining("queued", backlog(bench.postgres, workload), workload, system)
     )
