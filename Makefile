@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(CURDIR)/.venv/bin
 QUEUE := "$(BIN)/queue" --config examples/shop/queued.toml
 
-.PHONY: demo test test-fast lint docs chaos bench
+.PHONY: demo test test-fast lint docs chaos bench soak
 
 # The shop keeps to its own SQLite file, whatever database the shell points at.
 unexport QUEUED_DATABASE_URL
@@ -46,6 +46,9 @@ chaos: .venv/installed-test
 
 bench: .venv/installed-test
 	.venv/bin/python -m benchmarks $(ARGS)
+
+soak: .venv/installed-test
+	.venv/bin/python -m benchmarks.soak $(ARGS)
 
 .venv/bin/pip:
 	$(or $(PYTHON),$(error Python 3.11 or newer was not found: name it with PYTHON=)) -m venv .venv

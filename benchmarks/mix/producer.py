@@ -1,4 +1,4 @@
-"""Adds the mix at a steady rate until it is stopped: `python -m benchmarks.mix.producer URL RATE`."""
+"""Adds the mix until it is stopped: `python -m benchmarks.mix.producer URL RATE`."""
 
 import itertools
 import random
@@ -8,7 +8,13 @@ import time
 from queued import Queue
 
 # With the tree's three children, and two debounced adds that make one task, these are 22 tasks.
-ADDS = [*["quick"] * 8, *["shared"] * 4, *["retried", "limited", "debounced"] * 2, "tree", "workflow"]
+ADDS = [
+    *["quick"] * 8,
+    *["shared"] * 4,
+    *["retried", "limited", "debounced"] * 2,
+    "tree",
+    "workflow",
+]
 TASKS = len(ADDS) + 2
 LASTING_CATEGORIES = 40
 

@@ -104,8 +104,7 @@ def running(
         daemons = []
         for name in map(str, range(processors)):
             command = system.command(database, "processor", f"--name={name}")
-            state = {"QUEUED_STATE_DIR": str(database.folder / name)}
-            daemons.append(stack.enter_context(daemon(command, database.folder / "log", state)))
+            daemons.append(stack.enter_context(daemon(command, database.folder / "log", {})))
         while database.scalar("SELECT count(*) FROM queue_processors") < processors:
             daemons[-1].check_alive()
             time.sleep(0.1)
@@ -124,7 +123,8 @@ def show(sample: Sample) -> None:
     print(
         f"  {sample.at:5.0f} s: {sample.tasks} tasks, {sample.backlog} waiting,"
         f" p50 {sample.p50:.3f} s, p99 {sample.p99:.3f} s; ms of CPU a task:"
-        f" processors {sample.processors_cpu * each:.2f}, database {sample.database_cpu * each:.2f}",
+        f" processors {sample.processors_cpu * each:.2f},"
+        f" database {sample.database_cpu * each:.2f}",
         file=sys.stderr,
     )
 

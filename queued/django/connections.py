@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from django.db import Error, connections
@@ -12,6 +15,11 @@ from django.db.backends.signals import connection_created
 from queued.errors import QueuedError
 from queued.services.task import task_here
 from queued.store.backends.connection_state import ConnectionState, state_of
+
+# A busy worker connects anew this often, so that it follows a failover or a new password.
+_LONGEST_KEPT = 60.0
+
+_this_thread = threading.local()
 
 
 class _Tracker:
@@ -63,6 +71,28 @@ def track_connections() -> None:
     """Have each connection that a task opens remembered, once the project has set it up."""
     connection_created.disconnect(_on_connected)
     connection_created.connect(_on_connected)
+
+
+def keep_connections() -> Callable[[], None]:
+    """Keep the connections that this thread would close after each task. Return how to close them.
+
+    They are reset after each task, as those with a `CONN_MAX_AGE` are.
+    """
+    _this_thread.keeps_connections = True
+    return _close_kept
+
+
+def _close_kept() -> None:
+    for wrapper in filter(_is_kept, _outside_transactions()):
+        with suppress(Error):
+            wrapper.close()
+
+
+def _is_kept(wrapper: Any) -> bool:
+    # Another package's backend may remember something about its session, which a reset would undo.
+    is_djangos = type(wrapper).__module__.startswith("django.")
+    would_close = wrapper.settings_dict["CONN_MAX_AGE"] == 0 and not _has_pool(wrapper)
+    return would_close and is_djangos and hasattr(_this_thread, "keeps_connections")
 
 
 def state_of_connection(wrapper: Any, *, keep: bool) -> ConnectionState:
@@ -124,13 +154,16 @@ def refuse_open_blocks(expected: list[Any]) -> None:
 
 
 def _on_connected(connection: Any, **_: object) -> None:
+    if _is_kept(connection) and (connection.close_at or 0) <= monotonic():
+        connection.close_at = monotonic() + _LONGEST_KEPT
+        connection.health_check_enabled = True
     if task_here():
         _lend(connection)
 
 
 def _lend(wrapper: Any) -> None:
     outlives_task = wrapper.settings_dict["CONN_MAX_AGE"] != 0 or _has_pool(wrapper)
-    if wrapper.connection is not None and outlives_task:
+    if wrapper.connection is not None and (outlives_task or _is_kept(wrapper)):
         _tracker_of(wrapper).lend()
 
 

@@ -72,6 +72,8 @@ class Django:
 
         return restore
 
+    keep_connections = staticmethod(connections.keep_connections)
+
     @staticmethod
     def database(url: str, schema: str | None) -> Database:
         from queued.store.external.hosted_database import HostedDatabase

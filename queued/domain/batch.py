@@ -44,6 +44,8 @@ class LaneClaim(NamedTuple):
     claimed_at: float
     # The ancestors' meta_data, from the root down.
     inherited: list[str]
+    # The kinds of outcome after which the next of the tasks may start.
+    goes_on_after: tuple[int, ...] = ()
 
 
 # What one worker is given at once. It runs the claims one after another.

@@ -109,13 +109,13 @@ class TaskRow(NamedTuple):
         return policy.max_executions if self.max_executions is None else self.max_executions
 
     def is_plain(self, policy: Policy) -> bool:
-        """Tell whether this is a plain task, which is the one kind that takes the fast paths.
+        """Tell whether this is a plain task, which is the one kind that shares a claim.
 
         A plain task is about to run its main code, and a plain success makes it Complete with
         nothing else to do. So plain tasks can be claimed together, and completed together.
         """
         has_hooks = policy.has_completed or policy.has_cleanup
-        return self.is_fresh and not (self.holds or has_hooks or policy.transactional)
+        return self.is_fresh and not (self.holds or has_hooks)
 
 
 class OutcomeKind(IntEnum):
@@ -156,7 +156,7 @@ class Outcome(NamedTuple):
     error: str | None = None
     snooze: float = 0.0
     effects: Effects | None = None
-    # A transactional service's worker has stored the success itself.
+    # A transactional service's worker has stored the success itself, and emptied any `effects`.
     stored: bool = False
     # The snooze also closes the task's allowance.
     closes_limit: bool = False

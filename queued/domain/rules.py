@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 from zlib import crc32
 
-from queued.domain.execution import Policy, TaskRow
+from queued.domain.execution import OutcomeKind, Policy, TaskRow
 from queued.domain.limit import Limit
 from queued.domain.rate import parse_rate
 from queued.parsing.patterns import best_match
@@ -31,6 +31,9 @@ class Category(NamedTuple):
 Options = dict[str, Any]
 
 _REMEMBERED_NAMES = 4096
+_SUCCESS_OR_FAILURE = tuple(
+    map(int, (OutcomeKind.RETURNED, OutcomeKind.FAILED_PERMANENTLY, OutcomeKind.RAISED))
+)
 
 
 @dataclass
@@ -92,6 +95,18 @@ class Rules:
             return on_error == "hold"
         # Neither a final error nor a snooze has a retry to come.
         return run_at is not None if status == "Error" else run_at is None
+
+    def goes_on_after(self, first: TaskRow) -> tuple[int, ...]:
+        """List the kinds of outcome after which a claim goes on, given its first task.
+
+        A child's failure may fail its parent. And after a crash, an error that was not stored yet
+        must not be repeated behind a transactional task that has committed.
+        """
+        on_error = "hold" if first.parent_id else self.on_error(first.run_category)
+        if on_error == "continue":
+            return _SUCCESS_OR_FAILURE
+        is_final_passed = on_error == "wait" and not self.policy_for(first).transactional
+        return _SUCCESS_OR_FAILURE[:2] if is_final_passed else _SUCCESS_OR_FAILURE[:1]
 
     def with_services_of(self, other: Self) -> Self:
         """Return these rules, with the services that only the other's processor has loaded."""
@@ -161,6 +176,10 @@ class Rules:
         return crc32(json.dumps(asdict(self), sort_keys=True).encode())
 
     def to_json(self) -> str:
+        return self._json
+
+    @cached_property
+    def _json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod

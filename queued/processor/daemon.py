@@ -215,9 +215,9 @@ class Daemon:
 
     def _ticket(self, rules: Rules, batch: Batch) -> TransactionTicket | None:
         """Return what the worker of a transactional task needs to store its own success."""
-        claim, lease = batch[0], self._monitor.lease
-        if lease and rules.policy_for(claim.rows[0]).transactional:
-            return TransactionTicket(rules.to_json(), lease.id, claim.cycle, lease.token)
+        lease = self._monitor.lease
+        if lease and any(rules.policy_for(claim.rows[0]).transactional for claim in batch):
+            return TransactionTicket(rules.to_json(), lease.id, batch[0].cycle, lease.token)
         return None
 
     def _start_cycle_if_due(self, may_start: bool, now: float) -> float:

@@ -197,6 +197,10 @@ class Framework(Protocol):
         """Return a function that gives another thread the framework's settings of this one."""
 
     @staticmethod
+    def keep_connections() -> Callable[[], None]:
+        """Keep this thread's connections from task to task. Return how to close them when idle."""
+
+    @staticmethod
     def database(url: str, schema: str | None) -> Database:
         """Return the database on which a transactional service's transaction is the framework's."""
 

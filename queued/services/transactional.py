@@ -4,8 +4,8 @@ import random
 import time
 from typing import Any
 
-from queued.domain.batch import MetaUpdate, TaskUpdate
-from queued.domain.execution import OutcomeKind
+from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, TaskUpdate
+from queued.domain.execution import Effects, OutcomeKind
 from queued.domain.requests import Printed, Request
 from queued.domain.rules import Rules
 from queued.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
@@ -133,15 +133,20 @@ def _attempt(
                 return outcome, raised
             duration = outcome.duration
             shared.finish()
-            trees.lock_roots(session, [row.root_id or row.id])
+            now = recording.hold_start(session, processor_id, cycle, row)
+            if now is None:
+                raise LeaseLost("another processor took the task over")
             if reads_snapshot and row.parent_id is not None:
                 _require_current_tree(database, session, row.id)
-            recording.write_updates(session, channel.held_back() or channel.updates)
-            transaction = Transaction(session, database.backend, rules, session.now())
-            if not recording.end_start(transaction, processor_id, cycle, row, outcome):
-                raise LeaseLost("another processor took the task over")
+            claim = LaneClaim((row.run_category, 0), [row], cycle, now, [])
+            transaction = Transaction(session, database.backend, rules, now)
+            updates = channel.held_back() or channel.updates
+            recording.record(
+                transaction, processor_id, [LaneResult(claim, [row], [outcome], [])], updates
+            )
             session.script("COMMIT")
-            return outcome._replace(result=None, effects=None, stored=True), None
+            effects = outcome.effects and Effects([], [])
+            return outcome._replace(result=None, effects=effects, stored=True), None
     except Refused as error:
         return failure(DatabaseError(error), duration), error
     except QueuedError as error:

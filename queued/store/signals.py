@@ -9,6 +9,7 @@ from queued.payloads.values import MAX_JSON_BYTES, as_text, load_json
 from queued.store.backends.base import Backend
 from queued.store.expressions import Instant, byte_length, in_list, json_list
 from queued.store.session import Session
+from queued.store.statements import INLINE_BYTES
 from queued.store.tables import checkpoints, signals
 
 _CHUNK = 1000
@@ -17,6 +18,12 @@ _s = signals.c
 SIZE = func.coalesce(byte_length(_s.value), 0)
 _VALUE = select(SIZE, case((SIZE <= MAX_JSON_BYTES, _s.value))).where(
     _s.name == bindparam("name", type_=Text)
+)
+# A wait that is over has a copy of a small value. For a large one, it goes on naming the signal.
+_RECEIVED = select(_s.value).where(_s.name == checkpoints.c.awaits).scalar_subquery()
+RECORDED_VALUE = case(
+    (checkpoints.c.awaits.is_(None), checkpoints.c.value),
+    (checkpoints.c.finished.is_not(None), _RECEIVED),
 )
 _PAGE = (
     select(
@@ -62,10 +69,16 @@ def checked_value(name: str, size: int, stored: str | bytes | None) -> str:
     return text
 
 
+def as_received(name: str, value: str | None) -> dict[str, str | None]:
+    """Return the columns `value` and `awaits` of a wait that has ended with this value."""
+    is_large = value is not None and len(value) > INLINE_BYTES
+    return {"value": None, "awaits": name} if is_large else {"value": value, "awaits": None}
+
+
 def delete_old(session: Session, cutoff: float, cursor: int) -> int | None:
     """Delete a page of the signals sent before `cutoff`. Returns the next page's cursor, if any.
 
-    One that a task is still waiting for has yet to be delivered, and stays.
+    One that a wait still names stays: it has yet to be delivered, or it holds a large value.
     """
     page = session.rows(_PAGE, cutoff=cutoff, cursor=cursor)
     if ids := [id_ for id_, is_old, is_awaited in page if is_old and not is_awaited]:

@@ -115,7 +115,7 @@ def _assignment(columns: tuple[str, ...]) -> ClauseElement:
 
 def assign(session: Session, ids: Iterable[int], /, **values: Any) -> None:
     """Set columns of tasks that this transaction has locked."""
-    session.run(_assignment(tuple(values)), ids=json_list(ids), **values)
+    session.post(_assignment(tuple(values)), ids=json_list(ids), **values)
 
 
 def locked_by_others(session: Session, ids: set[int]) -> set[int]:

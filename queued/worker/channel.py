@@ -50,6 +50,12 @@ class ProcessorChannel:
             return self._instructions.popleft()
         return None
 
+    def stays_silent(self, seconds: float) -> bool:
+        """Wait so long for a message, without taking it, and tell whether none has come."""
+        arrival = select.poll()
+        arrival.register(self._socket, select.POLLIN)
+        return not (self._instructions or arrival.poll(seconds * 1000))
+
     def send(self, message: protocol.FromWorker) -> None:
         """Write a message, which the processor reads when it is next awake."""
         data = protocol.encode(message)

@@ -46,9 +46,9 @@ class TransactionTicket(NamedTuple):
 
 
 class RunBatch(NamedTuple):
-    """Tells a worker to run a batch. Each claim is its rows and their ancestors' meta_data."""
+    """Tells a worker to run a batch. Each claim is a `LaneClaim`'s rows and last two fields."""
 
-    claims: list[tuple[list[TaskRow], list[str]]]
+    claims: list[tuple[list[TaskRow], list[str], tuple[int, ...]]]
     transaction: TransactionTicket | None
 
 
@@ -191,13 +191,15 @@ def decode(buffer: bytearray) -> list[Message | BadFrame]:
 
 
 def _flatten_batch(message: RunBatch) -> tuple[Any, ...]:
-    claims = [(list(map(tuple, rows)), inherited) for rows, inherited in message.claims]
+    claims = [
+        (list(map(tuple, rows)), inherited, kinds) for rows, inherited, kinds in message.claims
+    ]
     return claims, message.transaction and tuple(message.transaction)
 
 
 def _build_batch(fields: tuple[Any, ...]) -> RunBatch:
     claims, transaction = fields
-    for rows, _ in claims:
+    for rows, _, _ in claims:
         for index, row in enumerate(rows):
             rows[index] = new_tuple(TaskRow, row)
     return RunBatch(claims, transaction and TransactionTicket(*transaction))

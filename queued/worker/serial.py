@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pkgutil import resolve_name
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from queued.domain.batch import BATCH_EXPIRY
-from queued.domain.execution import RETURNED, new_tuple
+from queued.domain.execution import new_tuple
 from queued.services.context import ExecutionContext
 from queued.services.runner import Runner, RunResult
 from queued.services.service import Framework
-from queued.services.task import Task, worker_current
+from queued.services.task import Task, context_of, worker_current
 from queued.worker.channel import ProcessorChannel
 from queued.worker.process_state import ProcessState, SettingsJournal
 from queued.worker.protocol import (
@@ -25,8 +25,12 @@ from queued.worker.protocol import (
 )
 
 if TYPE_CHECKING:
+    from queued.domain.rules import Rules
     from queued.store.database import Database
     from queued.worker.tracing import WorkerTracing
+
+# A framework's connections are kept for the next task until the worker has been idle for this long.
+_IDLE_SECONDS = 0.5
 
 
 class SerialExecutor:
@@ -46,9 +50,12 @@ class SerialExecutor:
         self._settings = settings
         self._process_state = ProcessState(journal)
         self._is_reusable = True
+        framework = settings.sources.framework
+        self._framework: type[Framework] | None = resolve_name(framework) if framework else None
 
     def serve(self) -> None:
         """Run batches until the processor closes the socket."""
+        close_kept = self._framework.keep_connections() if self._framework else None
         while isinstance(message := self._channel.receive(), RunBatch):
             # This comes before the batch's clock starts: importing SQLAlchemy uses no timeout.
             run = self._choose_runner(message.transaction)
@@ -57,22 +64,25 @@ class SerialExecutor:
             if not self._is_reusable:
                 os._exit(0)  # At once, since the processor may be sending another batch.
             self._process_state.restore_untracked()
+            if close_kept and self._channel.stays_silent(_IDLE_SECONDS):
+                close_kept()
 
     def _run_batch(self, batch: RunBatch, run: Callable[[Task], RunResult]) -> None:
         channel = self._channel
         began = monotonic()
         channel.send(BatchBegan(began))
-        for rows, inherited in batch.claims:
+        for rows, inherited, goes_on_after in batch.claims:
             for row in rows:
-                context = ExecutionContext(row, inherited, channel)
-                worker_current.task = task = Task(context)
+                worker_current.task = task = Task(ExecutionContext(row, inherited, channel))
                 outcome = run(task)[0]
+                context = context_of(worker_current.task)  # A transaction may have started over.
                 worker_current.task = None
                 self._is_reusable = self._process_state.restore(outcome.duration)
-                # A retry, a child or new meta_data may change what comes next in the lane.
-                # Messages do not, so this is not quite `outcome.is_plain_success`.
+                # A child or new meta_data may change what comes next in the lane.
                 ends_claim = (
-                    outcome.kind != RETURNED or bool(context.children) or context.changed_root
+                    outcome.kind not in goes_on_after
+                    or bool(context.children)
+                    or context.changed_root
                 )
                 channel.send(new_tuple(TaskEnded, (row.id, monotonic(), ends_claim, outcome)))
                 # Checking after the report lets the processor take the rest back without asking.
@@ -86,26 +96,29 @@ class SerialExecutor:
     def _choose_runner(self, ticket: TransactionTicket | None) -> Callable[[Task], RunResult]:
         if ticket is None:
             return self._runner.run
-        from queued.domain.rules import Rules
         from queued.services.transactional import run_in_transaction
 
         self._database.connect_ahead()
-        return partial(
-            run_in_transaction,
-            self._runner,
-            database=self._database,
-            rules=Rules.from_json(ticket.rules_json),
-            processor_id=ticket.processor_id,
-            cycle=ticket.cycle,
-            token=ticket.token,
-        )
+        rules = _rules_from(ticket.rules_json)
+        start = ticket.processor_id, ticket.cycle, ticket.token
+
+        def run(task: Task) -> RunResult:
+            if not rules.policy_for(context_of(task).row).transactional:
+                return self._runner.run(task)
+            return run_in_transaction(self._runner, task, self._database, rules, *start)
+
+        return run
 
     @cached_property
     def _database(self) -> "Database":
         from queued.store.database import Database
 
-        settings = self._settings
-        if settings.sources.framework:
-            framework: type[Framework] = resolve_name(settings.sources.framework)
-            return framework.database(settings.url, settings.schema)
-        return Database(settings.url, settings.schema)
+        url, schema = self._settings.url, self._settings.schema
+        return self._framework.database(url, schema) if self._framework else Database(url, schema)
+
+
+@lru_cache(1)
+def _rules_from(text: str) -> "Rules":
+    from queued.domain.rules import Rules
+
+    return Rules.from_json(text)

@@ -114,6 +114,27 @@ def test_it_slows_down_among_categories_that_cannot_start_yet_serves_a_known_one
     assert queue.cycle(seconds=0) == ["tenant:new"]
 
 
+def test_a_slow_index_spaces_the_rounds_out_yet_a_known_category_is_served_at_once():
+    queue, rounds = Queue(), []
+
+    def take():
+        scan = Scan(read, lambda *_: True, queue.now, 0, wasted=0.025)
+        return queue.search.take(scan, 1)
+
+    def read(*_):
+        rounds.append(queue.now)
+        return []
+
+    for _ in range(300):
+        queue.now += 0.01
+        queue.search.wake()
+        take()
+    queue.search.note_work(["order:7"], queue.now)
+
+    assert take() == ["order:7"]
+    assert 2 <= len(rounds) <= 4
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_it_rests_only_once_every_task_that_may_start_has(seed):
     chance = random.Random(seed)

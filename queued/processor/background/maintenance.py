@@ -99,6 +99,7 @@ class Pruner:
         self._retry_refused_at = 0.0
         self._warned_of = 0
         self._settings = settings
+        self._known: pruning.Pages = []
         self._steps: Iterator[int] | None = None
 
     def step(self) -> float:
@@ -131,7 +132,11 @@ class Pruner:
             now = session.now()
         signals_before = now - max(age, _SIGNALS_KEPT)
         return pruning.delete_finished(
-            self._database, now - age, refused=self._refused, signals_before=signals_before
+            self._database,
+            now - age,
+            refused=self._refused,
+            signals_before=signals_before,
+            known=self._known,
         )
 
     def _warn_of_refused(self) -> None:

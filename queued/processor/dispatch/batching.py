@@ -220,7 +220,7 @@ class BatchBuilder:
 
     def _needs_own_batch(self, row: TaskRow, policy: Policy) -> bool:
         """Tell whether a task must have a commit to itself. A crash counts a whole batch."""
-        return policy.transactional or not row.is_fresh or self._has_no_start_to_spare(row, policy)
+        return not row.is_fresh or self._has_no_start_to_spare(row, policy)
 
     def _has_no_start_to_spare(self, row: TaskRow, policy: Policy) -> bool:
         """Tell whether a task is on its last trial, or close to its deadline."""
@@ -242,8 +242,11 @@ class BatchBuilder:
             if row.model != model:
                 model = row.model
                 seconds = self.sizer.seconds(model)
-                limit = policy.limit
+                limit, was_transactional = policy.limit, policy.transactional
                 policy = self.rules.policy_for(row)
+                # After a crash, a task must not repeat behind a later one that has committed.
+                if policy.transactional != was_transactional:
+                    break
                 # A lane has one permit, and has it for as long as its claim lasts.
                 if policy.limit != limit and any(
                     map(self.rules.limits_running, (limit, policy.limit))

@@ -87,12 +87,20 @@ class Cycle:
     stalled: Stalled
     # The monotonic time at which the database's clock showed `transaction.now`.
     began: float
+    # The quickest exchange with the database so far.
+    round_trip: float
     # All of the request's results and updates, but those that touch a row that someone has locked.
     stored: Unstored = field(default_factory=lambda: Unstored({}, {}))
     applied: Applied = field(default_factory=Applied)
     # The tasks that it is about to start, and the categories whose tasks it unparks.
     chosen: Packed | None = None
     released: Set[str] = frozenset()
+
+    def touched(self) -> set[int]:
+        """Return the tasks that its steps may have made ready, other than new ones."""
+        firsts = (result.claim.rows[0] for result in self.stored.results.values())
+        ancestors = {each for row in firsts for each in (row.parent_id, row.root_id) if each}
+        return {*self.applied.ready, *(change.id for change in self.applied.changes), *ancestors}
 
     def monotonic(self, instant: float | None) -> float:
         """Convert a time on the database's clock. None is never."""
@@ -123,8 +131,10 @@ class CycleResult:
     # The running tasks that have been cancelled.
     cancelled: Set[int]
     outlook: Outlook
-    # The database's clock minus the monotonic one, and how long the first exchange with it took.
+    # The database's clock minus the monotonic one, and the quickest exchange with it so far.
     clock_offset: float
     round_trip: float
+    # How long it took, up to its commit.
+    seconds: float
     # Its commit was confirmed only later, so its batches may no longer be fit to start.
     recovered: bool = False

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -62,6 +63,7 @@ class Dispatcher:
         self._lanes = OwnedLanes(lease.id)
         self._cycle: Cycle | None = None
         self._number = 0
+        self._round_trip = inf
         self._connection_lost = False
         # A cycle whose COMMIT was sent, and not answered.
         self._in_doubt: tuple[CycleResult, OwnedLanes] | None = None
@@ -97,7 +99,7 @@ class Dispatcher:
         sent = monotonic()
         self._database.backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request)
-        cycle = self._cycle = self._fence(session, request)
+        cycle = self._cycle = self._fence(session, request, sent)
 
         # 2. Store the outcomes, which frees their lanes, and do what time calls for.
         is_behind = self._take_steps(cycle)
@@ -115,19 +117,30 @@ class Dispatcher:
         # 5. Commit.
         stopping = leases.to_stop(session, self._lease.id) if cycle.snapshot.stopping else set()
         outlook = self._outlook(cycle, plan.outlook)
-        timing = cycle.transaction.now - cycle.began, cycle.began - sent
+        timing = cycle.transaction.now - cycle.began, cycle.round_trip, monotonic() - sent
         result = CycleResult(
             request, cycle.stored, cycle.applied, batches, stopping, outlook, *timing
         )
         self._commit(cycle, result)
         return result
 
-    def _fence(self, session: Session, request: CycleRequest) -> Cycle:
+    def _fence(self, session: Session, request: CycleRequest, sent: float) -> Cycle:
         """Write the cycle's number, and read the snapshot. A takeover raises LeaseLost."""
         snapshot = leases.open_cycle(session, self._lease.id, self._number)
+        began = monotonic()
+        self._round_trip = min(self._round_trip, began - sent)
         transaction = Transaction(session, session.backend, request.settings.rules, snapshot.now)
         lanes, stalled = self._lanes.copy(), self._refusals.stalled
-        cycle = Cycle(transaction, snapshot, request, lanes, self._contention, stalled, monotonic())
+        cycle = Cycle(
+            transaction,
+            snapshot,
+            request,
+            lanes,
+            self._contention,
+            stalled,
+            began,
+            self._round_trip,
+        )
         cycle.applied.add(self._refusals.applied)
         return cycle
 
@@ -142,7 +155,7 @@ class Dispatcher:
                 cycle.applied.add(applied)
                 is_behind |= applied.has_more and step.must_catch_up
                 if applied.has_moved:
-                    cycle.snapshot = leases.snapshot(cycle.transaction.session)
+                    cycle.snapshot = leases.snapshot(cycle.transaction.session, cycle.snapshot)
             elif step.must_catch_up and not cycle.stalled.tasks:
                 self._contention.note_conflict()  # Someone else has its tasks locked.
         return is_behind
@@ -220,6 +233,7 @@ class Dispatcher:
                 # The server may not have noticed that the old connection is gone.
                 self._database.backend.end_transactions(session, [self._lease.token + DISPATCH])
             self._connection_lost = False
+            self._round_trip = inf
         if self._in_doubt is None:
             return None
         with self._connection.transaction(self._options) as session:

@@ -1,6 +1,5 @@
 """Decides when a dispatch cycle is due, and runs it off the main thread."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,6 +7,7 @@ from math import inf
 from time import monotonic
 
 from queued.domain.batch import ORDINARY
+from queued.domain.time_share import TimeShare
 from queued.errors import DatabaseError, LeaseLost
 from queued.processor.background.threads import BackgroundThreads
 from queued.processor.dispatch.cycle import CycleRequest, CycleResult
@@ -23,6 +23,9 @@ from queued.store.database import DedicatedConnection
 _UNHURRIED_INTERVAL = 0.1
 _FAR_AWAY = 0.002
 _GATHERING_SHARE = 0.3
+# While nothing waits for long, cycles take only this share of the time, and so each does more.
+_CYCLE_SHARE, _FREE_SECONDS, _LONGEST_PAUSE = 0.2, 0.02, 0.1
+_LONG_WAIT = 0.3
 
 _Reply = CycleResult | DatabaseError | LeaseLost
 
@@ -56,7 +59,9 @@ class DispatchLoop:
         self._in_flight = False
         self._reply: tuple[Dispatcher, _Reply] | None = None
         self._last: CycleResult | None = None
-        self._round_trips: deque[float] = deque([0], maxlen=4)
+        self._round_trip = 0.0
+        self._budget = TimeShare(_CYCLE_SHARE, _FREE_SECONDS, _LONGEST_PAUSE)
+        self._is_behind = False
         self._woken = True
         self._last_started = self._not_before = self._next_poll = 0.0
 
@@ -66,7 +71,7 @@ class DispatchLoop:
 
     @property
     def is_database_far(self) -> bool:
-        return min(self._round_trips) > _FAR_AWAY
+        return self._round_trip > _FAR_AWAY
 
     @property
     def found_nothing(self) -> bool:
@@ -108,6 +113,8 @@ class DispatchLoop:
             # A search that is under way needs no poll, which would keep a long one from ending.
             self._woken |= not (self._last and self._last.outlook.searching and request.room)
         due = max(self._due_at(request, now), self._not_before)
+        if not self._is_hurried(request):
+            due = max(due, self._budget.resumes_at)
         if due <= now and running and self._results.has_results():
             due = self._results.waiting_since + self._gathering_time
         if due > now:
@@ -142,7 +149,10 @@ class DispatchLoop:
             raise reply
         self._results.ack(reply.stored)
         self._last = reply
-        self._round_trips.append(reply.round_trip)
+        self._round_trip = reply.round_trip
+        self._budget.charge(reply.seconds, monotonic())
+        if firsts := [batch[0] for batches in reply.batches.values() for batch in batches]:
+            self._is_behind = any(c.rows[0].due < c.claimed_at - _LONG_WAIT for c in firsts)
         return reply
 
     @property
@@ -151,7 +161,14 @@ class DispatchLoop:
 
         Tasks that began together often end together. All but the first would wait for two cycles.
         """
-        return min(self._round_trips) * _GATHERING_SHARE if self.is_database_far else 0
+        return self._round_trip * _GATHERING_SHARE if self.is_database_far else 0
+
+    def _is_hurried(self, request: CycleRequest) -> bool:
+        """Tell whether a pause before the next cycle would cost throughput, or save nothing."""
+        if self._last is None or request.until_empty or request.closing:
+            return True
+        _, searching, short, _ = self._last.outlook
+        return self._is_behind or searching or bool(short) or self.is_database_far
 
     def _due_at(self, request: CycleRequest, now: float) -> float:
         last = self._last

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from itertools import chain
 from math import inf
+from time import monotonic
 from typing import NamedTuple
 
 from queued.domain.batch import ORDINARY, WorkerKind
@@ -18,7 +19,7 @@ from queued.processor.dispatch.cycle import Cycle, CycleRequest, Outlook
 from queued.processor.dispatch.limiter import Limiter
 from queued.processor.dispatch.owned_lanes import Seats
 from queued.processor.dispatch.rebalancer import Rebalancer
-from queued.processor.dispatch.search import CategorySearch, Scan
+from queued.processor.dispatch.search import CategorySearch, Entry, Scan
 from queued.store.categories import blocks, fronts, lanes, pauses
 from queued.store.categories.fronts import Fronts, Rows
 from queued.store.session import Session
@@ -28,6 +29,8 @@ from queued.store.tasks.claiming import Chosen
 _SEARCHES_PER_CYCLE = 4
 # A look at a category that stays blocked costs about as much as passing so many names.
 _SKIPS_PER_LOOK = 5
+# What a read of names takes at most, besides its round trip, if it passes no dead entries.
+_READ_SECONDS, _SECONDS_PER_NAME = 5e-4, 5e-5
 
 Room = Mapping[WorkerKind, int]
 
@@ -146,7 +149,7 @@ class Planner:
         if any(search.resumes_at(cycle.began) < inf for search in self._searches.values()):
             ids = self._seen_id, cycle.snapshot.newest_id
             self._seen_id = cycle.snapshot.newest_id
-            self._note_work(cycle, lanes.newly_ready(session, *ids, cycle.applied.ready))
+            self._note_work(cycle, lanes.newly_ready(session, *ids, cycle.touched()))
 
     def _scan(self, cycle: Cycle, kind: WorkerKind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""
@@ -157,10 +160,18 @@ class Planner:
                 return False
             return model is None or self._kind_of(name, model) is kind
 
-        with_models = len(self._searches) > 1
-        read = partial(lanes.ready_categories, cycle.transaction.session, with_models=with_models)
+        def read(low: str, high: str, count: int, newest_id: int | None) -> list[Entry]:
+            session, began = cycle.transaction.session, monotonic()
+            page = lanes.ready_categories(
+                session, low, high, count, newest_id, with_models=len(self._searches) > 1
+            )
+            usual = cycle.round_trip + _READ_SECONDS + len(page) * _SECONDS_PER_NAME
+            scan.wasted = max(0, monotonic() - began - usual)
+            return page
+
         may_pause = not cycle.request.until_empty
-        return Scan(read, accepts, cycle.began, cycle.snapshot.newest_id, may_pause)
+        scan = Scan(read, accepts, cycle.began, cycle.snapshot.newest_id, may_pause)
+        return scan
 
     def _acquire(
         self, cycle: Cycle, room: Room, scans: Mapping[WorkerKind, Scan]

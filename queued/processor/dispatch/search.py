@@ -12,6 +12,7 @@ from math import inf
 
 from queued.domain.category_filter import NameRanges
 from queued.domain.rules import Rules
+from queued.domain.time_share import TimeShare
 from queued.parsing.patterns import END, after, family_prefix, span
 
 # A category, and the model of its first ready task if that is known and needed.
@@ -22,11 +23,11 @@ _LARGEST_IDLE_PAGE = 512
 _PAGES_PER_CYCLE = 8
 # With more families than this, the categories of the others take turns as if each were one.
 _MOST_FAMILIES = 1000
-# A cursor that only meets categories that cannot start slows down to this many a second, after
-# the first hundred. Each category that can start makes up for ten.
-_SKIPS_PER_SECOND = 2500
-_FREE_SKIPS = 100
-_SKIPS_PER_FIND = 10
+# A cursor may waste this share of the time: on categories that cannot start, and on the entries of
+# finished tasks, which an old snapshot keeps in the index. Each category found makes up for some.
+_WASTED_SHARE, _FREE_SECONDS, _LONGEST_PAUSE = 0.025, 0.001, 5.0
+_SKIP_SECONDS = 1e-5
+_FIND_SECONDS = 10 * _SKIP_SECONDS
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Scan:
     # False for a caller that cannot come back later, such as the in-process Processor.
     may_pause: bool = True
     pages_left: int = _PAGES_PER_CYCLE
+    # How much longer the latest read took than its names account for.
+    wasted: float = 0.0
 
 
 class Cursor:
@@ -67,7 +70,8 @@ class Cursor:
         self._high = min(high, ranges.end)
         self._newest_id: int | None = None
         self._round_began = 0.0
-        self._skips_paid_at = 0.0
+        self._round_wasted = 0.0
+        self._budget = TimeShare(_WASTED_SHARE, _FREE_SECONDS, _LONGEST_PAUSE)
 
     @property
     def has_pages(self) -> bool:
@@ -75,7 +79,7 @@ class Cursor:
 
     @property
     def resumes_at(self) -> float:
-        return self._skips_paid_at - _FREE_SKIPS / _SKIPS_PER_SECOND
+        return self._budget.resumes_at
 
     def is_paused(self, now: float) -> bool:
         return now < self.resumes_at
@@ -94,7 +98,11 @@ class Cursor:
         page = scan.read(low, self._high, size, self._newest_id) if low < self._high else []
         scan.pages_left -= low < self._high
         self.position = after(page[-1][0]) if len(page) == size else None
-        largest = max(wanted + 1, _LARGEST_IDLE_PAGE if self._skips_paid_at > scan.now else 0)
+        self._round_wasted += scan.wasted if low < self._high else 0
+        if self.position is None:  # A slow index delays the next round, and not this one.
+            self.charge(scan, self._round_wasted)
+            self._round_wasted = 0
+        largest = max(wanted + 1, _LARGEST_IDLE_PAGE if self._budget.is_in_debt(scan.now) else 0)
         self.page_size = max(_SMALLEST_PAGE, min(size * 8, largest))
         models = dict(page)
         return [(name, models[name]) for name in self._ranges.among(models)]
@@ -108,13 +116,13 @@ class Cursor:
     def check(self, scan: Scan, name: str, model: str | None) -> bool:
         """Tell whether a category that this cursor has read is accepted, and keep count."""
         is_accepted = scan.accepts(name, model)
-        if not is_accepted or self._skips_paid_at > scan.now:
-            self.count_skips(scan, -_SKIPS_PER_FIND if is_accepted else 1)
+        if not is_accepted or self._budget.is_in_debt(scan.now):
+            self.charge(scan, -_FIND_SECONDS if is_accepted else _SKIP_SECONDS)
         return is_accepted
 
-    def count_skips(self, scan: Scan, count: int) -> None:
+    def charge(self, scan: Scan, seconds: float) -> None:
         if scan.may_pause:
-            self._skips_paid_at = max(self._skips_paid_at, scan.now) + count / _SKIPS_PER_SECOND
+            self._budget.charge(seconds, scan.now)
 
     def put_first(self, turn: "str | Cursor") -> None:
         self.waiting[turn] = None
@@ -267,7 +275,7 @@ class CategorySearch:
     def note_skips(self, scan: Scan, names: Iterable[str], skips: int) -> None:
         """Note that categories that were taken could not start after all, at this cost each."""
         for name in names:
-            self._turns_of(name).reader_of(name).count_skips(scan, _SKIPS_PER_FIND + skips)
+            self._turns_of(name).reader_of(name).charge(scan, _FIND_SECONDS + skips * _SKIP_SECONDS)
 
     def put_back(self, names: Sequence[str]) -> None:
         for name in reversed(names):

@@ -28,7 +28,7 @@ class SerialWorker(WorkerHandle):
     def run(self, batch: Batch, transaction: protocol.TransactionTicket | None) -> None:
         self.state = WorkerState.BUSY
         self._batch = RunningBatch(batch, monotonic())
-        claims = [(claim.rows, claim.inherited) for claim in batch]
+        claims = [(claim.rows, claim.inherited, claim.goes_on_after) for claim in batch]
         self.process.send(protocol.RunBatch(claims, transaction))
 
     def disown(self) -> None:

@@ -205,7 +205,7 @@ def park(session: Session, blocked: Mapping[str, Block]) -> set[str]:
 def unpark(session: Session, categories: Collection[str]) -> None:
     """Put the categories' parked tasks back in the ready index."""
     if categories:
-        session.run(_UNPARK, categories=json_list(categories))
+        session.post(_UNPARK, categories=json_list(categories))
 
 
 def parked_in(session: Session, categories: Collection[str]) -> dict[int, str]:

@@ -11,17 +11,18 @@ from queued.payloads.values import load_json
 from queued.reports.types import Checkpoint
 from queued.store.expressions import byte_length
 from queued.store.session import Row, Session
+from queued.store.signals import RECORDED_VALUE
 from queued.store.tables import checkpoints
 
 _LARGEST_SHOWN = 64 * 1024
 
 _c = checkpoints.c
-_SIZE = byte_length(_c.value)
+_SIZE = byte_length(RECORDED_VALUE)
 _ALL = (
     select(
         *(_c[name] for name in ("name", "kind", "step", "started", "finished", "until")),
         _SIZE,
-        case((_SIZE <= _LARGEST_SHOWN, _c.value)),
+        case((_SIZE <= _LARGEST_SHOWN, RECORDED_VALUE)),
     )
     .where(_c.task_id == bindparam("task", type_=_c.task_id.type))
     .order_by(_c.number, _c.started, _c.name)

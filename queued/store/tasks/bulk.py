@@ -137,7 +137,7 @@ def _cancel(transaction: Transaction, selected: Sequence[LockedTask], write: boo
     holders = session.rows(_HOLDERS, categories=json_list(held))
     still_held = {category for task_id, category in holders if task_id not in tasks}
     failing = _ancestors_that_fail(transaction, tasks)
-    relatives = session.values(trees.OPEN_DESCENDANTS, ids=json_list(failing)) if failing else []
+    relatives = trees.open_descendants(session, failing) if failing else []
     if write:
         lifecycle.cancel(transaction, list(tasks.values()), "cancelled on request")
     running = [task.id for task in tasks.values() if task.running and not task.final]

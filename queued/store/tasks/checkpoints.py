@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Insert, Text, and_, bindparam, delete, null, select, update
+from sqlalchemy import Insert, and_, bindparam, delete, select, update
 
 from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record
 from queued.domain.clock import is_future
@@ -42,18 +42,21 @@ _c = checkpoints.c
 _KEY = ("task_id", "step", "name", "occurrence")
 _OF_TASKS = in_list(_c.task_id, "ids")
 _HAS_KEY = and_(*(_c[name] == bindparam(f"key_{name}", type_=_c[name].type) for name in _KEY))
-_RECORD = (_c.kind, _c.finished.is_not(None), _c.value, _c.until)
+# If SQL has deleted the signal that held its value, a wait is open again, and has not timed out.
+_IS_OVER = _c.finished.is_not(None) & (_c.awaits.is_(None) | signals.RECORDED_VALUE.is_not(None))
+_RECORD = (_c.kind, _IS_OVER, signals.RECORDED_VALUE, _c.until)
 
 _HOLDERS = select(q.id, q.holder, q.claim, q.stopping, to_epoch(clock())).where(IDS)
 _LOCK_HOLDERS = _HOLDERS.with_for_update(key_share=True, skip_locked=True)
 _READ = select(*(_c[name] for name in _KEY), *_RECORD).where(_OF_TASKS)
 _READ_ONE = select(*_RECORD).where(_HAS_KEY)
-_END_WAIT = (
+_UPDATE_WAIT = (
     update(checkpoints)
     .where(_HAS_KEY)
-    .values(finished=NOW, value=bindparam("value", type_=Text), awaits=null())
+    .values(
+        {name: bindparam(name, type_=_c[name].type) for name in ("finished", "value", "awaits")}
+    )
 )
-_KEEP_WAITING = update(checkpoints).where(_HAS_KEY).values(awaits=bindparam("awaits", type_=Text))
 _BEGIN_ANEW = (
     update(checkpoints)
     .where(_HAS_KEY, _c.started > NOW)
@@ -166,15 +169,18 @@ def _wait(session: Session, request: Wait, now: float) -> Record:
     is_signal = request.kind == SIGNAL
     value = signals.value_of(session, request.name) if is_signal else None
     is_over = value is not None or (record.until is not None and record.until <= now)
-    awaits = request.name if is_signal and not is_over else None
+    state: dict[str, Any] = {
+        "finished": None,
+        "value": None,
+        "awaits": request.name if is_signal else None,
+    }
+    if is_over:
+        state = {"finished": now, **signals.as_received(request.name, value)}
     if row is None:
         given = {name: getattr(request, name) for name in (*_KEY, "number", "kind")}
-        times = {"started": now, "until": until, "finished": now if is_over else None}
-        session.post(_insert(type(session.backend)), **given, **times, value=value, awaits=awaits)
-    elif is_over:
-        session.post(_END_WAIT, **key, now=now, value=value)
+        session.post(_insert(type(session.backend)), **given, **state, started=now, until=until)
     else:
-        session.post(_KEEP_WAITING, **key, awaits=awaits)
+        session.post(_UPDATE_WAIT, **key, **state)
     return record._replace(is_over=is_over, value=value)
 
 

@@ -195,7 +195,8 @@ def _lane_claim(
     if parent_id not in by_parent:
         by_parent[parent_id] = [text or "{}" for text in trees.lineage(session, parent_id).values()]
     whole = [_with_documents(session, row) if row.size > INLINE_BYTES else row for row in rows]
-    return new_tuple(LaneClaim, (lane, whole, cycle, transaction.now, by_parent[parent_id]))
+    kinds = transaction.rules.goes_on_after(rows[0]) if len(rows) > 1 else ()
+    return new_tuple(LaneClaim, (lane, whole, cycle, transaction.now, by_parent[parent_id], kinds))
 
 
 def _with_documents(session: Session, row: TaskRow) -> TaskRow:

@@ -1,6 +1,8 @@
 """Writes the history of tasks: a row for each start that did not succeed."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from sqlalchemy import Text, bindparam, case, delete, func, insert, null, select
 
@@ -34,18 +36,25 @@ _IDS = select(trials.c.id).where(trials.c.task_id == bindparam("task")).order_by
 _DELETE = delete(trials).where(in_list(trials.c.id, "ids"))
 
 
-def add(
-    transaction: Transaction,
-    trials_by_task: Mapping[int, int],
-    error_type: str | None,
-    error: str | None,
-) -> None:
-    """Add a row for the open start of each task, and shorten the histories that are too long."""
+class Error(NamedTuple):
+    """Holds the two columns that say why a start did not succeed."""
+
+    error_type: str | None
+    error: str | None
+
+
+def add(transaction: Transaction, starts: Iterable[tuple[int, int, Error]]) -> None:
+    """Add a row for each open start: a task's id, its number of trials, and the error."""
     if transaction.fallback.skips_history:
         return
-    session, ids = transaction.session, json_list(trials_by_task)
-    session.run(_INSERT, ids=ids, now=transaction.now, error_type=error_type, error=error)
-    for task_id, count in trials_by_task.items():
-        rows = session.values(_IDS, task=task_id) if count > _TRIALS_THAT_FIT else []
-        if middle := rows[FIRST_KEPT:-LATEST_KEPT]:
+    session = transaction.session
+    alike: dict[Error, list[int]] = defaultdict(list)
+    too_long = []
+    for task_id, count, error in starts:
+        alike[error].append(task_id)
+        too_long += [task_id] if count > _TRIALS_THAT_FIT else []
+    for error, ids in alike.items():
+        session.post(_INSERT, ids=json_list(ids), now=transaction.now, **error._asdict())
+    for task_id in too_long:
+        if middle := session.values(_IDS, task=task_id)[FIRST_KEPT:-LATEST_KEPT]:
             session.run(_DELETE, ids=json_list(middle))

@@ -6,8 +6,8 @@ Each function returns the changes that it made. Callers lock the trees first: se
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import select, true, update
 
@@ -17,6 +17,7 @@ from queued.domain.checkpoints import SIGNAL
 from queued.domain.execution import (
     CHILDREN_HOOK,
     CLEANUP,
+    RETURNED,
     RUN,
     WAITING,
     Outcome,
@@ -34,6 +35,7 @@ from queued.store.expressions import json_list
 from queued.store.statements import IDS, assign
 from queued.store.tables import flag, q, queue
 from queued.store.tasks import adding, history, transitions, trees, waking
+from queued.store.tasks.history import Error
 from queued.store.transaction import Transaction
 
 ON_FAILURE_CATEGORY = "on_failure"
@@ -86,6 +88,15 @@ class LockedTask(NamedTuple):
         return self.holder is not None and self.step != CLEANUP
 
 
+class Ending(NamedTuple):
+    """Pairs a task with the outcome of its open start."""
+
+    task: LockedTask
+    outcome: Outcome
+    # Whether that start was a trial.
+    counted: bool = True
+
+
 _READ = select(*(q[name] for name in LockedTask._fields)).where(IDS).order_by(q.id)
 _LOCK = _READ.with_for_update(key_share=True)
 _SET_CHILD_FAILED = update(queue).where(IDS, ~flag(q.child_failed)).values(child_failed=true())
@@ -106,65 +117,81 @@ def policy_of(transaction: Transaction, task: LockedTask) -> Policy:
     return policy._replace(max_executions=task.max_executions)
 
 
-def end_start(
-    transaction: Transaction, tasks: Sequence[LockedTask], outcome: Outcome, *, counted: bool = True
-) -> StatusChanges:
-    """Store the outcome of each task's open start. `counted` says whether it was a trial."""
-    if outcome.kind in execution.POSTPONING:
-        (task,) = tasks
-        outcome = _refuse_late_snooze(task, outcome)
-    if outcome.kind == OutcomeKind.SUSPENDED:
-        outcome = _with_delay(transaction, tasks[0], outcome)
-    if outcome.kind not in (OutcomeKind.RETURNED, *execution.POSTPONING):
-        history.add(transaction, {t.id: t.number_of_trials for t in tasks}, **_error(outcome))
-    if outcome.ends_sharing:
-        assign(transaction.session, [task.id for task in tasks], run_alone=True)
+def end_starts(transaction: Transaction, endings: Iterable[Ending]) -> StatusChanges:
+    """Store the outcomes of open starts. Only trees need a read in between."""
+    settled = [each._replace(outcome=_settled(transaction, each)) for each in endings]
+    failed = (e for e in settled if e.outcome.kind not in (RETURNED, *execution.POSTPONING))
+    history.add(
+        transaction, [(e.task.id, e.task.number_of_trials, _error(e.outcome)) for e in failed]
+    )
+    if unshared := [task.id for task, outcome, _ in settled if outcome.ends_sharing]:
+        assign(transaction.session, unshared, run_alone=True)
     changes: StatusChanges = []
-    postponed: dict[RetryDecision, list[LockedTask]] = defaultdict(list)
-    ended: list[tuple[LockedTask, str, Outcome]] = []
-    for task in tasks:
+    postponed: list[tuple[Ending, RetryDecision]] = []
+    ended: dict[str, list[Ending]] = defaultdict(list)
+    for ending in settled:
+        task, outcome, _ = ending
         if task.step == CLEANUP:
             changes.append(_end_cleanup(transaction, task, outcome))
-        elif outcome.kind == OutcomeKind.RETURNED:
+        elif outcome.kind == RETURNED:
             changes += _succeed(transaction, task, outcome)
+        elif is_final(*(decision := _decide(transaction, task, outcome))):
+            ended[decision.status].append(ending)
+        elif task.is_replaced and outcome.kind != OutcomeKind.SUSPENDED:
+            ended["Cancelled"].append(Ending(task, _replacement_of(task, outcome.duration)))
         else:
-            decision = _decide(transaction, task, outcome)
-            if is_final(decision.status, decision.delay):
-                ended.append((task, decision.status, outcome))
-            elif task.is_replaced and outcome.kind != OutcomeKind.SUSPENDED:
-                ended.append((task, "Cancelled", _replacement_of(task, outcome.duration)))
-            else:
-                postponed[decision].append(task)
-    for decision, group in postponed.items():
-        changes += _postpone(transaction, group, decision, outcome, counted)
+            postponed.append((ending, decision))
+    changes += _postpone(transaction, postponed)
     # These come last, so that a failure that cancels its relatives finds them no longer running.
-    for task, status, ending in ended:
-        changes += finalize(transaction, [task], status, ending)
+    for status, group in ended.items():
+        changes += _finalize_each(transaction, group, status)
     return changes
 
 
 def finalize(
-    transaction: Transaction, tasks: Sequence[LockedTask], status: str, outcome: Outcome
+    transaction: Transaction,
+    tasks: Sequence[LockedTask],
+    status: str,
+    outcome: Outcome,
+    swept: Collection[int] = (),
 ) -> StatusChanges:
-    """Give tasks a final status, and pass that on to their descendants and parents."""
-    if not tasks:
-        return []
-    transitions.finalize(transaction, [task.id for task in tasks], status, **_error(outcome))
-    changes = _announce(transaction, tasks, status, outcome)
+    """Give tasks a final status, and pass that on to their descendants and parents.
+
+    The descendants of the tasks in `swept` have been cancelled already.
+    """
+    endings = [Ending(task, outcome) for task in tasks]
+    return _finalize_each(transaction, endings, status, swept) if tasks else []
+
+
+def _finalize_each(
+    transaction: Transaction, endings: Sequence[Ending], status: str, swept: Collection[int] = ()
+) -> StatusChanges:
+    tasks = [each.task for each in endings]
+    alike: dict[Error, list[int]] = defaultdict(list)
+    for task, outcome, _ in endings:
+        alike[_error(outcome)].append(task.id)
+    for error, ids in alike.items():
+        transitions.finalize(transaction, ids, status, *error)
+    changes = [_change(task, status, outcome) for task, outcome, _ in endings]
+    _announce(transaction, changes)
     if status == "Error":
-        _update_holds(transaction, tasks, status, None)
-        blocks.unpark(transaction.session, {task.run_category for task in tasks if task.parked})
-        _add_failure_tasks(transaction, tasks, outcome)
+        holding = {task.id for task in tasks if _holds(transaction, task, status, None)}
+        if holding:
+            assign(transaction.session, holding, holds=True)
+        unblock_categories(transaction, (t for t in tasks if t.parked or t.id not in holding))
+        _add_failure_tasks(transaction, endings)
     else:
         unblock_categories(transaction, tasks)
     failed = status != "Complete"
     if failed:
-        changes += _cancel_descendants(transaction, tasks)
+        changes += _cancel_descendants(transaction, tasks, swept)
     child_by_parent = {task.parent_id: task.id for task in tasks if task.parent_id is not None}
-    return changes + update_parents(transaction, child_by_parent, failed=failed)
+    return changes + update_parents(transaction, child_by_parent, failed=failed, is_swept=True)
 
 
-def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> StatusChanges:
+def cancel(
+    transaction: Transaction, tasks: Sequence[LockedTask], why: str, swept: Collection[int] = ()
+) -> StatusChanges:
     """Cancel tasks that are unfinished or in Error. Those that are running are asked to stop."""
     outcome = execution.cancelled(why)
     running = [task.id for task in tasks if task.running and not task.final]
@@ -175,9 +202,9 @@ def cancel(transaction: Transaction, tasks: Sequence[LockedTask], why: str) -> S
         assign(transaction.session, running, stopping=True)
     if failed:
         transitions.cancel_failed(transaction, [task.id for task in failed])
-        changes = _announce(transaction, failed, "Cancelled", outcome)
+        changes = _announce(transaction, [_change(task, "Cancelled", outcome) for task in failed])
         unblock_categories(transaction, failed)
-    return changes + finalize(transaction, waiting, "Cancelled", outcome)
+    return changes + finalize(transaction, waiting, "Cancelled", outcome, swept)
 
 
 def cancel_replaced(transaction: Transaction, tasks: Iterable[LockedTask]) -> StatusChanges:
@@ -189,9 +216,16 @@ def cancel_replaced(transaction: Transaction, tasks: Iterable[LockedTask]) -> St
 
 
 def update_parents(
-    transaction: Transaction, child_by_parent: Mapping[int, int], *, failed: bool
+    transaction: Transaction,
+    child_by_parent: Mapping[int, int],
+    *,
+    failed: bool,
+    is_swept: bool = False,
 ) -> StatusChanges:
-    """Fail or resume the parents of children that have just become final."""
+    """Fail or resume the parents of children that have just become final.
+
+    `is_swept` says that the descendants of those that failed have been cancelled.
+    """
     if not child_by_parent:
         return []
     if failed:
@@ -205,8 +239,11 @@ def update_parents(
         if parent.final or parent.holder is not None:
             continue
         if failed and parent.break_on_child_fail:
-            outcome = execution.child_failed(child_by_parent[parent.id])
-            changes += finalize(transaction, [parent], "Error", outcome)
+            child = child_by_parent[parent.id]
+            outcome = execution.child_failed(child)
+            changes += finalize(
+                transaction, [parent], "Error", outcome, [child] if is_swept else []
+            )
         elif parent.step == WAITING:
             changes += _resume_parent(transaction, parent)
     return changes
@@ -247,7 +284,7 @@ def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> St
     else:
         transitions.queue_hook(transaction, [task.id])
     unblock_categories(transaction, [task])
-    changes = _announce(transaction, [task], "Processing", outcome)
+    changes = _announce(transaction, [_change(task, "Processing", outcome)])
     if task.stopping:
         # The success stands, so that a retry does not repeat it. What was to follow is cancelled.
         cancelled = execution.cancelled()
@@ -260,7 +297,7 @@ def _result_columns(task: LockedTask, success: Outcome) -> dict[str, str | None]
     if task.step == CHILDREN_HOOK and success.result is None and success.error_type is None:
         return {}  # The result of `run` stands.
     is_or_was_lost = execution.UNSTORABLE_RESULT in (success.error_type, task.error_type)
-    return {"result": success.result, **(_error(success) if is_or_was_lost else {})}
+    return {"result": success.result, **(_error(success)._asdict() if is_or_was_lost else {})}
 
 
 def _resume_parent(transaction: Transaction, parent: LockedTask) -> StatusChanges:
@@ -294,25 +331,25 @@ def _replacement_of(task: LockedTask, duration: float = 0.0) -> Outcome:
 
 
 def _postpone(
-    transaction: Transaction,
-    tasks: Sequence[LockedTask],
-    decision: RetryDecision,
-    outcome: Outcome,
-    counted: bool,
+    transaction: Transaction, postponed: Sequence[tuple[Ending, RetryDecision]]
 ) -> StatusChanges:
-    ids = [task.id for task in tasks]
-    if outcome.kind in execution.POSTPONING:
-        # A snooze gives its trial back. A hook's first start was none, and must stay none.
-        trials_used = tasks[0].number_of_trials - counted
-        step = None if counted else CHILDREN_HOOK
-        _, reason, name = min(outcome.waits, default=(0, None, None))
-        columns = {"number_of_trials": trials_used, "wait_reason": reason, "wait_name": name}
-        transitions.postpone(transaction, ids, decision, step=step, **columns)
-    else:
-        transitions.postpone(transaction, ids, decision, step=None, **_error(outcome))
-    if decision.delay is not None:
-        _update_holds(transaction, tasks, decision.status, transaction.now + decision.delay)
-    return _announce(transaction, tasks, decision.status, outcome, decision.delay)
+    """End the starts of tasks that will run again."""
+    changes, released = [], []
+    for (task, outcome, counted), decision in postponed:
+        columns: dict[str, Any] = {"step": None, **_error(outcome)._asdict()}
+        if outcome.kind in execution.POSTPONING:
+            # A snooze gives its trial back. A hook's first start was none, and must stay none.
+            _, reason, name = min(outcome.waits, default=(0, None, None))
+            columns = {"step": None if counted else CHILDREN_HOOK, "wait_reason": reason}
+            columns |= {"wait_name": name, "number_of_trials": task.number_of_trials - counted}
+        if decision.delay is not None:
+            run_at = transaction.now + decision.delay
+            columns["holds"] = _holds(transaction, task, decision.status, run_at)
+            released += [] if columns["holds"] else [task]
+        transitions.postpone(transaction, [task.id], decision, **columns)
+        changes.append(_change(task, decision.status, outcome, decision.delay))
+    unblock_categories(transaction, released)
+    return _announce(transaction, changes)
 
 
 def _end_cleanup(transaction: Transaction, task: LockedTask, outcome: Outcome) -> StatusChange:
@@ -322,75 +359,55 @@ def _end_cleanup(transaction: Transaction, task: LockedTask, outcome: Outcome) -
     assign(transaction.session, [task.id], holder=None, step=CLEANUP if again else None)
     if outcome.effects:
         outbox.add(transaction.session, outcome.effects.messages)
-    return _change(task, CLEANUP, task.status, outcome, None)
+    return _change(task, task.status, outcome)._replace(phase=CLEANUP)
 
 
-def _cancel_descendants(transaction: Transaction, tasks: Iterable[LockedTask]) -> StatusChanges:
-    parents = [task.id for task in tasks if task.executed]
+def _cancel_descendants(
+    transaction: Transaction, tasks: Iterable[LockedTask], swept: Collection[int]
+) -> StatusChanges:
+    parents = [task.id for task in tasks if task.executed and task.id not in swept]
     if not parents:
         return []
-    ids = transaction.session.values(trees.OPEN_DESCENDANTS, ids=json_list(parents))
+    ids = trees.open_descendants(transaction.session, parents, passing=swept)
     descendants = [task for task in load(transaction, ids) if not task.stopping]
-    return cancel(transaction, descendants, "an ancestor failed or was cancelled")
+    return cancel(transaction, descendants, "an ancestor failed or was cancelled", set(ids))
 
 
-def _update_holds(
-    transaction: Transaction, tasks: Sequence[LockedTask], status: str, run_at: float | None
-) -> None:
-    """Store whether tasks that have failed or snoozed block their categories in their new state."""
-    is_blocked_by = transaction.rules.is_blocked_by
+def _holds(transaction: Transaction, task: LockedTask, status: str, run_at: float | None) -> bool:
+    """Tell whether a task that has failed or snoozed blocks its category in its new state."""
     # No retry can follow for a replaced task, so there is nothing to wait for.
-    current = (task for task in tasks if not task.is_replaced)
-    holding = {task.id for task in current if is_blocked_by(task.run_category, status, run_at)}
-    if holding:
-        assign(transaction.session, holding, holds=True)
-    if releasing := [task for task in tasks if task.holds and task.id not in holding]:
-        assign(transaction.session, [task.id for task in releasing], holds=False)
-        unblock_categories(transaction, releasing)
+    is_blocked_by = transaction.rules.is_blocked_by
+    return not task.is_replaced and is_blocked_by(task.run_category, status, run_at)
 
 
-def _add_failure_tasks(
-    transaction: Transaction, tasks: Sequence[LockedTask], outcome: Outcome
-) -> None:
+def _add_failure_tasks(transaction: Transaction, endings: Sequence[Ending]) -> None:
     """Add the `on_failure` task of each. A handler that fails gets none, so there is no loop."""
     if transaction.fallback.skips_failure_tasks:
         return
     rules = transaction.rules
-    if not {task.model for task in tasks}.issubset(rules.loaded):
+    if not {each.task.model for each in endings}.issubset(rules.loaded):
         # A deadline or a child can fail a task whose service only another processor has.
         rules = rules.with_services_of(shared_rules.read(transaction.session))
     added = []
-    for task in tasks:
+    for task, outcome, _ in endings:
         handler = rules.policy_in(task.model, task.run_category).on_failure
         if handler not in (None, task.model) and task.run_category != ON_FAILURE_CATEGORY:
             about = {"id": task.id, "model": task.model, "run_category": task.run_category}
             given = {"model": handler, "run_category": ON_FAILURE_CATEGORY}
-            report = new_task({**given, "payload": about | _error(outcome)})
+            report = new_task({**given, "payload": about | _error(outcome)._asdict()})
             meta_data = trees.merged_meta_data(transaction.session, task.id)
             added.append(report | {"meta_data": meta_data} if meta_data else report)
     adding.add_all(transaction.session, added)
 
 
-def _announce(
-    transaction: Transaction,
-    tasks: Sequence[LockedTask],
-    status: str,
-    outcome: Outcome,
-    delay: float | None = None,
-) -> StatusChanges:
-    """Store the broker's events for a change of status, and describe it for the log."""
-    ending = delay is None, outcome.error_type
-    store_events(
-        transaction,
-        (
-            outbox.Event(t.id, t.model, t.run_category, status, t.number_of_trials, *ending)
-            for t in tasks
-        ),
+def _announce(transaction: Transaction, changes: StatusChanges) -> StatusChanges:
+    """Store the broker's events for these changes of status, and return the changes."""
+    events = (
+        outbox.Event(id_, model, category, status, trial, retry_in is None, outcome.error_type)
+        for id_, model, category, trial, _, status, outcome, retry_in in changes
     )
-    return [
-        _change(task, CHILDREN_HOOK if task.step == CHILDREN_HOOK else RUN, status, outcome, delay)
-        for task in tasks
-    ]
+    store_events(transaction, events)
+    return changes
 
 
 def store_events(transaction: Transaction, events: Iterable[outbox.Event]) -> None:
@@ -399,6 +416,15 @@ def store_events(transaction: Transaction, events: Iterable[outbox.Event]) -> No
     if wanted and not transaction.fallback.skips_events:
         chosen = (event for event in events if ROUTING_KEYS.get(event.status) in wanted)
         outbox.add_events(transaction.session, chosen, transaction.now)
+
+
+def _settled(transaction: Transaction, ending: Ending) -> Outcome:
+    """Return the outcome that is to be stored in place of the one that was reported."""
+    task, outcome, _ = ending
+    if outcome.kind in execution.POSTPONING:
+        outcome = _refuse_late_snooze(task, outcome)
+    is_suspended = outcome.kind == OutcomeKind.SUSPENDED
+    return _with_delay(transaction, task, outcome) if is_suspended else outcome
 
 
 def _refuse_late_snooze(task: LockedTask, snooze: Outcome) -> Outcome:
@@ -419,17 +445,18 @@ def _with_delay(transaction: Transaction, task: LockedTask, suspension: Outcome)
 
 
 def _change(
-    task: LockedTask, phase: str, status: str, outcome: Outcome, delay: float | None
+    task: LockedTask, status: str, outcome: Outcome, delay: float | None = None
 ) -> StatusChange:
     about = task.id, task.model, task.run_category, task.number_of_trials
-    return StatusChange(*about, phase, status, outcome._replace(effects=None), delay)
+    phase = CHILDREN_HOOK if task.step == CHILDREN_HOOK else RUN
+    reported = outcome._replace(effects=None) if outcome.effects else outcome
+    return StatusChange(*about, phase, status, reported, delay)
 
 
-def _error(outcome: Outcome) -> dict[str, str | None]:
-    """Return the columns `error_type` and `error` for an outcome."""
+def _error(outcome: Outcome) -> Error:
     if outcome.error_type is None:
-        return {"error_type": None, "error": None}
-    return {"error_type": storable(outcome.error_type), "error": storable(outcome.error or "")}
+        return Error(None, None)
+    return Error(storable(outcome.error_type), storable(outcome.error or ""))
 
 
 def _child_of(parent: LockedTask, given: NewTask) -> NewTask:

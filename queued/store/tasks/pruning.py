@@ -1,7 +1,7 @@
 """Deletes finished trees, in steps that are short enough not to hold up the processors."""
 
 import contextlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from functools import partial
 from time import monotonic
@@ -27,6 +27,8 @@ _SEARCH_SECONDS = 0.02
 Deletable = dict[int, int]
 # The ids of one tree, children before their parents, and so the root last.
 Tree = list[int]
+# Ranges of ids in order: the id before each, its last, and when its first task can have finished.
+Pages = list[tuple[int, int, float]]
 
 _CUTOFF = bindparam("cutoff", type_=Instant)
 _DELETABLE = unindexed(
@@ -42,6 +44,7 @@ _PAGE = (
         case((_DELETABLE, _IS_ROOT), else_=false()),
         trees.FIRST_CHILD,
         or_(q.created < _CUTOFF, _DELETABLE),
+        q.finished,
     )
     .where(q.id > bindparam("cursor"))
     .order_by(q.id)
@@ -75,15 +78,16 @@ def delete_finished(
     dry_run: bool = False,
     refused: dict[int, Refused] | None = None,
     signals_before: float | None = None,
+    known: Pages | None = None,
 ) -> Iterator[int]:
     """Delete the trees that finished before `cutoff`, yielding the count after each short step.
 
     A tree that the database refuses to delete stays whole, and its root is added to `refused`.
     Those that are in there already are not tried. Signals go by `cutoff` too, unless
-    `signals_before` is given.
+    `signals_before` is given. Given the same `known`, a later call passes pages that are young.
     """
     refused = {} if refused is None else refused
-    search = _whole_trees(database, cutoff)
+    search = _whole_trees(database, cutoff, [] if known is None else known)
     while (deletable := _gather(search)) is not None:
         if dry_run or not deletable:
             yield len(deletable)
@@ -112,20 +116,26 @@ def _gather(search: Iterator[Deletable]) -> Deletable | None:
     return deletable or None
 
 
-def _whole_trees(database: Database, cutoff: float) -> Iterator[Deletable]:
+def _whole_trees(database: Database, cutoff: float, known: Pages) -> Iterator[Deletable]:
     """Search for trees that can go whole. It yields after every query, so often with nothing."""
-    cursor = 0
+    cursor, young = 0, deque(each for each in known if each[2] >= cutoff)
+    known.clear()
     while True:
+        while young and young[0][0] <= cursor:
+            known.append(young.popleft())
+            cursor = max(cursor, known[-1][1])
         with database.session() as session:
+            now = session.now()
             page = session.rows(_PAGE, cursor=cursor, cutoff=cutoff)
-        has_children = {id_: child is not None for id_, is_root, child, _ in page if is_root}
+        has_children = {id_: child is not None for id_, is_root, child, _, _ in page if is_root}
         yield {root: root for root in has_children if not has_children[root]}
         for root in filter(has_children.get, has_children):
             members = yield from _members(database, root, cutoff)
             yield dict.fromkeys(reversed(members), root)
         # Ids follow the time of adding, so nothing after a whole page of young tasks is old.
-        if len(page) < _CHUNK or not any(is_old for *_, is_old in page):
+        if len(page) < _CHUNK or not any(is_old for *_, is_old, _ in page):
             return
+        known.append((cursor, page[-1][0], min(finished or now for *_, finished in page)))
         cursor = page[-1][0]
 
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import null, select, update
+from sqlalchemy import bindparam, null, select, update
 
 from queued.domain import execution
 from queued.domain.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
-from queued.domain.execution import CLEANUP, Outcome, OutcomeKind, TaskRow
+from queued.domain.execution import CLEANUP, RETURNED, Outcome, TaskRow
 from queued.errors import InvalidInput
 from queued.payloads.values import VERBATIM, dump_object, load_object
-from queued.store.expressions import json_list, unindexed
+from queued.store.expressions import clock, json_list, unindexed
 from queued.store.outbox import Event
 from queued.store.session import Session
 from queued.store.statements import EXISTING, HELD_BY_PROCESSOR, IDS, assign
@@ -26,6 +26,11 @@ _HAND_BACK_CLEANUP = (
     .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
 _OPEN_STARTS = select(q.id, q.claim).where(IDS, HELD_BY_PROCESSOR)
+_LOCK_START = (
+    select(clock())
+    .where(q.id == bindparam("task"), HELD_BY_PROCESSOR, q.claim == bindparam("cycle"))
+    .with_for_update(key_share=True)
+)
 _NOT_TO_START = EXISTING.where(
     unindexed((flag(q.stopping) | q.replaced_by.is_not(None)) & q.holder.is_(None))
 )
@@ -55,32 +60,44 @@ def record(
     results: Collection[LaneResult],
     updates: Iterable[TaskUpdate],
 ) -> Recorded:
-    """Store the results and updates of a processor's tasks."""
+    """Store the results and updates of a processor's tasks, with a few reads for them all."""
     plain, others = _split_off_plain(transaction, results)
     roots = {result.claim.rows[0].root_id or result.claim.rows[0].parent_id for result in results}
     roots |= {start.row.root_id or start.row.id for start in others}
     trees.lock_roots(transaction.session, filter(None, roots))
     write_updates(transaction.session, updates)
     # Successes go first: one that was reported wins over a cancel that a failure brings about.
-    changes = _complete(transaction, processor_id, plain)
+    changes = _complete(transaction, processor_id, [each for each in plain if not each[1].stored])
     unstarted = [row for result in results for row in result.unstarted]
     changes += _hand_back(transaction, processor_id, unstarted)
-    for row, outcome, cycle in sorted(others, key=lambda s: s.outcome.kind != OutcomeKind.RETURNED):
-        if outcome.stored:
-            changes += _already_stored(transaction, row, outcome)
-        else:
-            changes += end_start(transaction, processor_id, cycle, row, outcome)
+    for is_success in True, False:
+        starts = [each for each in others if (each.outcome.kind == RETURNED) == is_success]
+        changes += _end_starts(transaction, processor_id, starts) if starts else []
     return Recorded(plain, changes)
 
 
-def end_start(
-    transaction: Transaction, processor_id: int, cycle: int, row: TaskRow, outcome: Outcome
+def hold_start(session: Session, processor_id: int, cycle: int, row: TaskRow) -> float | None:
+    """Lock a task, and return the time. None if the start that this cycle claimed has ended."""
+    trees.lock_roots(session, filter(None, [row.root_id]))
+    now: float | None = session.value(_LOCK_START, task=row.id, processor=processor_id, cycle=cycle)
+    return now
+
+
+def _end_starts(
+    transaction: Transaction, processor_id: int, starts: Sequence[_Start]
 ) -> list[StatusChange]:
-    """Store the outcome of the start that this cycle claimed. Returns nothing if that has ended."""
-    for task in lifecycle.load(transaction, [row.id]):
-        if task.holder == processor_id and task.claim == cycle:
-            return lifecycle.end_start(transaction, [task], outcome, counted=row.is_trial)
-    return []
+    """Store the outcomes of those of the starts that are still open."""
+    tasks = {task.id: task for task in lifecycle.load(transaction, (s.row.id for s in starts))}
+    changes, endings = [], []
+    for row, outcome, cycle in starts:
+        if (task := tasks.get(row.id)) and outcome.stored:
+            # With children or a hook to come, the task is still Processing.
+            changes.append(completion(row, outcome)._replace(status=task.status))
+        elif task and task.holder == processor_id and task.claim == cycle:
+            endings.append(lifecycle.Ending(task, outcome, row.is_trial))
+    # The end of one that was asked to stop can cancel its relatives, so the others go first.
+    endings.sort(key=lambda ending: ending.task.stopping)
+    return changes + lifecycle.end_starts(transaction, endings)
 
 
 def write_updates(session: Session, updates: Iterable[TaskUpdate]) -> None:
@@ -169,11 +186,3 @@ def _hand_back(
     changes = lifecycle.finalize(transaction, stopping, "Cancelled", execution.cancelled())
     replaced = [task for task in tasks if task.is_replaced and not task.stopping]
     return changes + lifecycle.cancel_replaced(transaction, replaced)
-
-
-def _already_stored(transaction: Transaction, row: TaskRow, outcome: Outcome) -> list[StatusChange]:
-    """Describe a success that a transactional service's worker has committed itself."""
-    about = row.id, row.model, row.run_category, row.trial, row.phase
-    # With children or a hook to come, the task is still Processing.
-    tasks = lifecycle.load(transaction, [row.id])
-    return [StatusChange(*about, task.status, outcome) for task in tasks]

@@ -179,17 +179,16 @@ def _ending(change: RefusedChange, outcome: Outcome) -> Work:
         tasks = lifecycle.load(transaction, [change.task_id])
         if not tasks or tasks[0].holder != change.holder:
             return []
-        (task,) = tasks
+        (task,), error = tasks, history.Error(outcome.error_type, outcome.error)
         if task.holder is None and task.final:
             # All that was left to run is its cleanup, which never changes the status.
-            history.add(transaction, {task.id: 0}, outcome.error_type, outcome.error)
+            history.add(transaction, [(task.id, 0, error)])
             assign(transaction.session, [task.id], step=None, run_at=None, parked=False)
             return []
         if task.holder is not None:
             if outcome.kind in (RETURNED, OutcomeKind.RAISED) or task.step == CLEANUP:
-                return lifecycle.end_start(transaction, tasks, outcome)
-            trials = {task.id: task.number_of_trials}
-            history.add(transaction, trials, outcome.error_type, outcome.error)
+                return lifecycle.end_starts(transaction, [lifecycle.Ending(task, outcome)])
+            history.add(transaction, [(task.id, task.number_of_trials, error)])
         return lifecycle.finalize(transaction, tasks, "Error", outcome)
 
     return end

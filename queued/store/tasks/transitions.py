@@ -243,7 +243,7 @@ def postpone(
 
 def promote(transaction: Transaction, ids: Collection[int], until: float) -> None:
     """Make those of the tasks ready whose `run_at` is no later than `until`."""
-    transaction.session.run(_PROMOTE, ids=json_list(ids), now=until)
+    transaction.session.post(_PROMOTE, ids=json_list(ids), now=until)
 
 
 def wake(transaction: Transaction, ids: Collection[int]) -> None:
@@ -259,7 +259,7 @@ def finalize(
     error: str | None,
 ) -> None:
     """Give tasks a final status, and make the cleanup ready of each that has one."""
-    transaction.session.run(
+    transaction.session.post(
         _FINALIZE,
         ids=json_list(ids),
         status=status,

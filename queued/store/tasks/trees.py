@@ -57,15 +57,23 @@ _CHILD_COUNTS = select(q.status, func.count()).where(q.parent_id == _TASK).group
 _PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
 
 
-def descendants(*columns: Any) -> Select[Any]:
-    """Select from all tasks that descend from those in the parameter `ids`."""
-    found = select(q.id).where(in_list(q.parent_id, "ids")).cte("found", recursive=True)
+def descendants(*columns: Any, child: Any = True) -> Select[Any]:
+    """Select from the descendants of the parameter `ids`, through children that meet `child`."""
+    found = select(q.id).where(in_list(q.parent_id, "ids"), child).cte("found", recursive=True)
     # UNION rather than UNION ALL: a loop of parents, made by hand, must not hang us.
     found = found.union(select(_child.c.id).join(found, _child.c.parent_id == found.c.id))
     return select(*columns).select_from(found).join(queue, q.id == found.c.id)
 
 
-OPEN_DESCENDANTS = descendants(q.id).where(unindexed(UNFINISHED))
+_NOT_PASSED = ~unindexed(in_list(q.id, "passing"))
+_OPEN_DESCENDANTS = descendants(q.id, child=_NOT_PASSED).where(unindexed(UNFINISHED))
+
+
+def open_descendants(
+    session: Session, ids: Iterable[int], passing: Iterable[int] = ()
+) -> list[int]:
+    """List the unfinished descendants of tasks, but not those under the children in `passing`."""
+    return session.values(_OPEN_DESCENDANTS, ids=json_list(ids), passing=json_list(passing))
 
 
 def children_after(*columns: Any) -> Select[Any]:
@@ -80,7 +88,7 @@ def lock_roots(session: Session, root_ids: Iterable[int]) -> None:
     the other's end, and their parent would wait for ever.
     """
     if session.backend.capabilities.row_locks and (ids := set(root_ids)):
-        session.run(_LOCK, ids=json_list(ids))
+        session.post(_LOCK, ids=json_list(ids))
 
 
 def lock_trees_of(session: Session, ids: Iterable[int]) -> None:
@@ -96,7 +104,7 @@ def lock_unfinished(session: Session, ids: Iterable[int]) -> None:
     Locking the roots is not enough there, since it would not see a sibling's end.
     """
     roots = session.values(_ROOTS, ids=json_list(ids))
-    wanted = json_list({*roots, *session.values(OPEN_DESCENDANTS, ids=json_list(set(roots)))})
+    wanted = json_list({*roots, *open_descendants(session, set(roots))})
     seen = session.rows(_PROGRESS, ids=wanted)
     # Some databases fail here by themselves. Others return the latest version of what they lock.
     if session.rows(_LOCK_PROGRESS, ids=wanted) != seen:

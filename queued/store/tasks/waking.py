@@ -14,12 +14,12 @@ from collections import defaultdict
 from collections.abc import Collection, Set
 from typing import NamedTuple
 
-from sqlalchemy import Text, bindparam, case, exists, null, select, update
+from sqlalchemy import Text, bindparam, case, exists, select, update
 
 from queued.errors import InvalidInput
-from queued.store.expressions import Instant, in_list, json_list
+from queued.store.expressions import Instant, in_list, json_list, unindexed
 from queued.store.session import Session
-from queued.store.signals import SIZE, checked_value, value_of
+from queued.store.signals import SIZE, as_received, checked_value, value_of
 from queued.store.statements import INLINE_BYTES, locked_by_others
 from queued.store.tables import NOW, checkpoints, signals
 from queued.store.tasks import transitions
@@ -40,7 +40,7 @@ _UNDELIVERED = (
 _WAITS = (
     select(_s.id, _c.task_id)
     .join_from(signals, checkpoints, _c.awaits == _s.name)
-    .where(in_list(_s.id, "ids"))
+    .where(in_list(_s.id, "ids"), unindexed(_c.finished.is_(None)))
     .limit(_WAITS_AT_ONCE)
 )
 _END_WAITS = (
@@ -49,7 +49,7 @@ _END_WAITS = (
     .values(
         value=bindparam("value", type_=Text),
         finished=bindparam("finished", type_=Instant),
-        awaits=null(),
+        awaits=bindparam("awaits", type_=Text),
     )
 )
 _MARK_DELIVERED = update(signals).where(in_list(_s.id, "ids")).values(delivered=NOW)
@@ -114,7 +114,7 @@ def has_signal(session: Session, task_id: int, names: Collection[str]) -> bool:
 def _end_waits(
     transaction: Transaction, name: str, task_ids: list[int], size: int, small_value: str | None
 ) -> None:
-    """Copy a signal's value into the waits for it, where it outlives the signal.
+    """Give a signal's value to the waits for it.
 
     A value that is not JSON is left out. The woken task then finds it, and fails with the cause.
     """
@@ -128,5 +128,9 @@ def _end_waits(
         value = None
     finished = None if value is None else transaction.now
     transaction.session.post(
-        _END_WAITS, ids=json_list(task_ids), signal=name, value=value, finished=finished
+        _END_WAITS,
+        ids=json_list(task_ids),
+        signal=name,
+        finished=finished,
+        **as_received(name, value),
     )

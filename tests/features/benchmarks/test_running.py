@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from benchmarks import suite
+from benchmarks import soak, suite
 from benchmarks.harness.contest import Contender, Standings, interleave
 from benchmarks.harness.figures import Figure, Reading
 from benchmarks.harness.scenario import scenario
@@ -90,3 +90,13 @@ def test_slow_contenders_and_beaten_variants_are_not_repeated():
     medians = interleave(contenders, 3, [])
 
     assert [(each.metrics["rate"], each.runs) for each in medians] == [(5, 1), (7, 3), (1, 1)]
+
+
+def test_the_soak_fails_for_what_still_grows_and_not_for_what_has_settled():
+    rising = [100 + n for n in range(soak.SAMPLES)]
+    settled = [min(value, 170) for value in rising]
+    drawn = {soak.MEMORY: {"leak": rising}, soak.SIZES: {"queue": settled}}
+
+    (found,) = soak.still_growing(drawn)
+
+    assert "leak" in found

@@ -84,6 +84,29 @@ def test_cleanup_keeps_a_signal_that_a_workflow_has_yet_to_read(project, drain):
     assert project.sql("SELECT name FROM queue_signals") == []
 
 
+@pytest.mark.also_on_mysql
+def test_a_large_value_is_stored_once_and_stays_while_a_task_has_received_it(project, drain):
+    value, steps = "x" * 50_000, (["wait", "prices"], ["wait", "go"])
+    early = [add(project, "sync", *steps) for _ in range(2)]
+    drain()
+    project.queue.signal("prices", value)
+    drain()
+    project.queue.cancel(early)
+    time.sleep(0.005)
+    late = add(project, "sync", *steps)
+    drain()
+
+    assert project.sql("SELECT count(value) FROM queue_checkpoints") == [(0,)]
+    assert project.queue.cleanup(timedelta(0)) == 2
+    project.queue.signal("go", 1)
+    assert drain()[0].result == [value, 1]
+    first = project.queue.details(late).checkpoints[0]
+    assert (first.value, first.timed_out) == (value, False)
+    time.sleep(0.005)
+    project.queue.cleanup(timedelta(0))
+    assert project.sql("SELECT name FROM queue_signals") == []
+
+
 @pytest.mark.every_database
 def test_cleanup_deletes_checkpoints_and_old_signals_but_none_that_is_awaited(project, drain):
     add(project, "sync", ["call", "a"])

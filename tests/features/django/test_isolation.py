@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.sessions import add_tasks, assert_isolated, session_of
+from tests.support.waiting import wait_until
 
 STATE = """
 from django.core.cache import caches
@@ -154,7 +155,21 @@ def test_a_persistent_connection_is_reset_after_each_task(site):
 
 @pytest.mark.every_database
 def test_a_task_does_not_change_how_its_own_success_is_stored(site):
-    assert_sessions_are_reset(site)
+    assert len(assert_sessions_are_reset(site)) <= 2
+
+
+@pytest.mark.postgresql_only
+def test_by_default_a_connection_is_kept_from_task_to_task_but_not_while_idle(site):
+    append(site, "shop/services.py", SQL)
+    site.manage("migrate")
+    ids = [site.queue.add("sql", {"sql": ["SELECT pg_backend_pid()"]}) for _ in range(20)]
+
+    site.start("--workers=1")
+
+    pids = {site.queue.wait(each, 60)[0] for each in ids}
+    assert len(pids) < 5
+    connected = "SELECT 1 FROM pg_stat_activity WHERE pid = ANY(:pids)"
+    wait_until(lambda: not site.project.sql(connected, pids=list(pids)))
 
 
 @pytest.mark.postgresql_only

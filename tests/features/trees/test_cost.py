@@ -61,9 +61,8 @@ def work_of(store, action, *arguments):
 
 def finish_child(store, session, parent, child):
     transaction = Transaction(session, store.backend, Rules(), session.now())
-    lifecycle.end_start(
-        transaction, lifecycle.load(transaction, [child]), Outcome(OutcomeKind.RETURNED)
-    )
+    (task,) = lifecycle.load(transaction, [child])
+    lifecycle.end_starts(transaction, [lifecycle.Ending(task, Outcome(OutcomeKind.RETURNED))])
 
 
 def read_a_page_of_children(store, session, parent, child):
@@ -76,3 +75,32 @@ def test_it_costs_the_same_among_ten_times_the_siblings(store, action):
     among_many = work_of(store, action, *middle_child(store, 5000))
 
     assert 0 < among_many <= among_few * 1.2
+
+
+def deepest_of_chain(store, depth, width):
+    """A task under `depth` ancestors that break on a failure, with `width` siblings."""
+    with store.transaction() as session:
+        waiting = {"status": "Processing", "executed": True, "step": WAITING}
+        parent = {"model": "parent", "break_on_child_fail": True, **waiting}
+        root = last = adding.add(session, parent)
+        for level in range(1, depth):
+            last = adding.add(
+                session, parent | {"parent_id": last, "root_id": root, "depth": level}
+            )
+        child = {"model": "child", "parent_id": last, "root_id": root, "depth": depth}
+        return adding.add_all(session, [child] * width)[0]
+
+
+def fail(store, session, task_id):
+    transaction = Transaction(session, store.backend, Rules(), session.now())
+    outcome = Outcome(OutcomeKind.FAILED_PERMANENTLY, error_type="Fail", error="no")
+    lifecycle.finalize(transaction, lifecycle.load(transaction, [task_id]), "Error", outcome)
+    assert not session.script("SELECT id FROM queue WHERE finished IS NULL").fetchall()
+    session.script("DELETE FROM queue")
+
+
+def test_a_failure_reads_a_wide_tree_once_however_many_ancestors_it_fails(store):
+    shallow = work_of(store, fail, deepest_of_chain(store, 2, 2000))
+    deep = work_of(store, fail, deepest_of_chain(store, 40, 2000))
+
+    assert 0 < deep <= shallow * 2

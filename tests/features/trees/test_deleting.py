@@ -8,6 +8,7 @@ import pytest
 
 from queued import Fail, InvalidInput, Processor, TaskNotFound, service
 from queued.store.database import Database
+from queued.store.session import Session
 from queued.store.tasks import pruning
 from queued.testing import drain
 from tests.features.trees.forest import hooked, plain
@@ -179,3 +180,25 @@ def test_keep_finished_deletes_as_the_daemon_runs(own_forest):
 
     wait_until(lambda: stored(project) == [waiting], "the finished tree to go")
     assert len(project.journal("cleanup")) == 1
+
+
+def test_a_later_pass_does_not_read_the_old_tasks_that_still_wait(project, queue, monkeypatch):
+    ids = queue.add_many([node(delay="1d")] * 3500)
+    age(project, days=40)
+    known, pages, rows = [], [], Session.rows
+
+    def counting(session, statement, **given):
+        pages.extend([given["cursor"]] if statement is pruning._PAGE else [])
+        return rows(session, statement, **given)
+
+    with contextlib.closing(Database(project.database_url)) as database:
+
+        def delete(cutoff):
+            return sum(pruning.delete_finished(database, cutoff, known=known))
+
+        assert delete(time.time() - 3600) == 0
+        queue.cancel(ids[1500])
+        monkeypatch.setattr(Session, "rows", counting)
+
+        assert (delete(time.time() - 3540), pages) == (0, [ids[2999]])
+        assert delete(time.time() + 1) == 1
