@@ -16,7 +16,7 @@ from benchmarks.harness.systems import LOGGING, PGQUEUER
 from benchmarks.harness.workload import Workload
 
 ORDER = 5
-SYSTEM = replace(LOGGING, imports=("benchmarks.real_services",))
+SYSTEM = replace(LOGGING, flags=("--workers=2",), imports=("benchmarks.real_services",))
 LOOP = "a loop of `INSERT` and commit"
 SECONDS = 4
 

@@ -2,6 +2,8 @@
 
 import random
 import time
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, TaskUpdate
@@ -28,12 +30,19 @@ _LONGEST_PAUSE = 0.5
 class _TransactionChannel:
     """Answers requests on the service's own connection, whose locks could block any other."""
 
-    def __init__(self, outer: Channel, session: Session, *, reads_snapshot: bool) -> None:
+    def __init__(self, outer: Channel, session: Session) -> None:
         self.updates: list[TaskUpdate] = []
         self._outer = outer
         self._session = session
-        self._reads_snapshot = reads_snapshot
         self._latest_progress: list[TaskUpdate] = []
+
+    @cached_property
+    def reads_snapshot(self) -> bool:
+        """Tell whether the transaction does. Asking costs a round trip, which few tasks need."""
+        backend = self._session.backend
+        with suppress(backend.driver_error):
+            return backend.reads_snapshot(self._session)
+        return True  # It is aborted, so what is held back is sent soon.
 
     def ask(self, request: Request) -> Any:
         return task_requests.answer(self._session, request)
@@ -48,12 +57,13 @@ class _TransactionChannel:
         else:
             self._latest_progress = [update]
         # A transaction with a snapshot could not write to a row that the processor has changed.
-        if not self._reads_snapshot:
+        if not self.reads_snapshot:
             self._outer.update(update)
 
     def held_back(self) -> list[TaskUpdate]:
         """Return the updates that have not been sent to the processor."""
-        return [*self.updates, *self._latest_progress] if self._reads_snapshot else []
+        unsent = [*self.updates, *self._latest_progress]
+        return unsent if unsent and self.reads_snapshot else []
 
     def flush(self) -> None:
         """Do nothing: updates wait for the transaction's end."""
@@ -125,8 +135,7 @@ def _attempt(
     try:
         with service_transaction(database, token, timeout, level) as shared:
             session = shared.session
-            reads_snapshot = database.backend.reads_snapshot(session)
-            channel = _TransactionChannel(context.channel, session, reads_snapshot=reads_snapshot)
+            channel = _TransactionChannel(context.channel, session)
             context.connection, context.channel = shared.connection, channel
             outcome, raised = runner.run_here(task)
             if outcome.kind != OutcomeKind.RETURNED:
@@ -136,7 +145,7 @@ def _attempt(
             now = recording.hold_start(session, processor_id, cycle, row)
             if now is None:
                 raise LeaseLost("another processor took the task over")
-            if reads_snapshot and row.parent_id is not None:
+            if row.parent_id is not None and channel.reads_snapshot:
                 _require_current_tree(database, session, row.id)
             claim = LaneClaim((row.run_category, 0), [row], cycle, now, [])
             transaction = Transaction(session, database.backend, rules, now)

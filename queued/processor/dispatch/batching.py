@@ -15,7 +15,7 @@ from queued.domain.batch import (
     LaneResult,
     WorkerKind,
 )
-from queued.domain.execution import CLEANUP, Policy, TaskRow
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, Policy, TaskRow
 from queued.domain.retry import is_last_trial
 from queued.domain.rules import Rules
 from queued.store.tasks.claiming import Chosen
@@ -83,10 +83,11 @@ class BatchSizer:
     def learn_shape(self, packed: Packed, capacity: int, batch_size: int, *, more: bool) -> None:
         """Adjust how much is read to how much was used. `more` says if other categories wait."""
         sizes = [len(rows) for batch in packed.batches[ORDINARY] for _, rows in batch]
-        if ORDINARY in packed.unserved.values():
-            self._lanes_per_batch = max(1, ceil(len(sizes) / capacity))
-        elif packed.wants_more_lanes and more:
+        is_short = ORDINARY in packed.unserved.values()
+        if packed.wants_more_lanes and more:
             self._lanes_per_batch = min(self._lanes_per_batch * 2, batch_size)
+        elif is_short and not packed.wants_more_lanes:
+            self._lanes_per_batch = max(ceil(len(sizes) / capacity), self._lanes_per_batch // 2, 1)
         if packed.wants_more_rows:
             self._rows_per_lane = min(self._rows_per_lane * _GROWTH, batch_size)
         elif sizes:
@@ -167,6 +168,9 @@ class BatchBuilder:
         batch = self._batch_for(first)
         if batch is None:
             return None
+        if not (first.is_fresh or self.prepare(first)):
+            self._needs_retry = True
+            return 0
         taken = self._fill(batch, lane, rows, policy)
         if not taken:
             return 0
@@ -220,7 +224,8 @@ class BatchBuilder:
 
     def _needs_own_batch(self, row: TaskRow, policy: Policy) -> bool:
         """Tell whether a task must have a commit to itself. A crash counts a whole batch."""
-        return not row.is_fresh or self._has_no_start_to_spare(row, policy)
+        is_hook = row.step == CHILDREN_HOOK and row.finished is None
+        return not (row.is_fresh or is_hook) or self._has_no_start_to_spare(row, policy)
 
     def _has_no_start_to_spare(self, row: TaskRow, policy: Policy) -> bool:
         """Tell whether a task is on its last trial, or close to its deadline."""
@@ -261,7 +266,7 @@ class BatchBuilder:
                 or self._has_no_start_to_spare(row, policy)
             ):
                 break
-            if policy.limit and not self.allow_start(policy.limit, lane, True):
+            if policy.limit and not self.allow_start(policy.limit, lane, row.is_trial):
                 break
             count += 1
             batch.seconds -= seconds

@@ -23,6 +23,7 @@ from queued.store.database import DedicatedConnection
 _UNHURRIED_INTERVAL = 0.1
 _FAR_AWAY = 0.002
 _GATHERING_SHARE = 0.3
+_QUICK = 0.001
 # While nothing waits for long, cycles take only this share of the time, and so each does more.
 _CYCLE_SHARE, _FREE_SECONDS, _LONGEST_PAUSE = 0.2, 0.02, 0.1
 _LONG_WAIT = 0.3
@@ -61,7 +62,8 @@ class DispatchLoop:
         self._last: CycleResult | None = None
         self._round_trip = 0.0
         self._budget = TimeShare(_CYCLE_SHARE, _FREE_SECONDS, _LONGEST_PAUSE)
-        self._is_behind = False
+        self._behind_until = 0.0
+        self._quick_tasks_end_at = 0.0
         self._woken = True
         self._last_started = self._not_before = self._next_poll = 0.0
 
@@ -116,7 +118,7 @@ class DispatchLoop:
         if not self._is_hurried(request):
             due = max(due, self._budget.resumes_at)
         if due <= now and running and self._results.has_results():
-            due = self._results.waiting_since + self._gathering_time
+            due = self._gathered_at
         if due > now:
             return min(due, self._next_poll)
         request = replace(request, unstored=self._results.take(), woken=self._woken)
@@ -151,24 +153,32 @@ class DispatchLoop:
         self._last = reply
         self._round_trip = reply.round_trip
         self._budget.charge(reply.seconds, monotonic())
-        if firsts := [batch[0] for batches in reply.batches.values() for batch in batches]:
-            self._is_behind = any(c.rows[0].due < c.claimed_at - _LONG_WAIT for c in firsts)
+        results = reply.stored.results.values()
+        if results and all(
+            len(r.outcomes) == 1 and r.outcomes[0].duration < _QUICK / 2 for r in results
+        ):
+            self._quick_tasks_end_at = monotonic() + _QUICK
+        claims = (batch[0] for batches in reply.batches.values() for batch in batches)
+        if any(claim.rows[0].due < claim.claimed_at - _LONG_WAIT for claim in claims):
+            self._behind_until = monotonic() + _LONGEST_PAUSE
         return reply
 
     @property
-    def _gathering_time(self) -> float:
-        """Return how long an outcome waits for others, when the database is far away.
+    def _gathered_at(self) -> float:
+        """Return until when an outcome waits for others, which would otherwise wait for two cycles.
 
-        Tasks that began together often end together. All but the first would wait for two cycles.
+        That is worth it if the database is far away, or if tasks take far less than a cycle and
+        yet cannot share a batch.
         """
-        return self._round_trip * _GATHERING_SHARE if self.is_database_far else 0
+        if self.is_database_far:
+            return self._results.waiting_since + self._round_trip * _GATHERING_SHARE
+        return self._quick_tasks_end_at
 
     def _is_hurried(self, request: CycleRequest) -> bool:
         """Tell whether a pause before the next cycle would cost throughput, or save nothing."""
-        if self._last is None or request.until_empty or request.closing:
+        if self._last is None or request.until_empty or request.closing or self.is_database_far:
             return True
-        _, searching, short, _ = self._last.outlook
-        return self._is_behind or searching or bool(short) or self.is_database_far
+        return bool(self._last.outlook.short) or self._last_started < self._behind_until
 
     def _due_at(self, request: CycleRequest, now: float) -> float:
         last = self._last

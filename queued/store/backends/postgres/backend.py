@@ -121,9 +121,6 @@ class Postgres(Backend):
     def transaction_state(self, connection: psycopg.Connection[Any]) -> TransactionState:
         return _STATES.get(connection.info.transaction_status.name, "open")
 
-    def end_sharing(self, session: Session) -> None:
-        session.script(sql.END_SHARING)
-
     def translate(self, error: Exception, where: str) -> DatabaseError:
         state = getattr(error, "sqlstate", None)
         cause = str(error).strip().partition("\n")[0]

@@ -114,8 +114,6 @@ _SET_TIMEOUT = (
     " WHERE current_setting(name) = '0'"
 )
 _LONGEST_TIMEOUT_MS = 2**31 - 1
-# Deferred checks can wait for other writers, and must do so before rows of the queue are locked.
-END_SHARING = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 
 
 @lru_cache

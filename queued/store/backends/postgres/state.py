@@ -24,7 +24,7 @@ _DISCARD = "RESET ALL; SET SESSION AUTHORIZATION DEFAULT; CLOSE ALL; UNLISTEN *;
 _RELEASE = (
     "DISCARD SEQUENCES; SELECT pg_catalog.pg_advisory_unlock_all();"
     " SELECT 'DEALLOCATE ' || pg_catalog.quote_ident(name)"
-    " FROM pg_catalog.pg_prepared_statements WHERE from_sql"
+    " FROM pg_catalog.pg_prepared_statement() WHERE from_sql"
 )
 _NEVER = 2**62
 
@@ -42,6 +42,7 @@ class PostgresState(ConnectionState):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
         ((server_pid, role, settings),) = self._run(_READ_STATE)
+        self._is_restored = False
         self._is_pooled = server_pid != connection.info.backend_pid
         quoted = role.replace('"', '""')
         set_role = "SET ROLE NONE" if role == "none" else f'SET ROLE "{quoted}"'
@@ -49,6 +50,7 @@ class PostgresState(ConnectionState):
 
     def lend(self) -> None:
         super().lend()
+        self._is_restored = False
         # A prepared statement fails once its table is another tenant's, with other types.
         if getattr(self.connection, "prepare_threshold", None) is not None:
             self.connection.prepare_threshold = _NEVER
@@ -60,13 +62,16 @@ class PostgresState(ConnectionState):
             reset = f"SELECT pg_catalog.set_config(name, reset_val, false) {_CHANGED_SETTINGS}"
             self._run(f"{reset}; {self._set_up}")
             return
-        # The task's deferred triggers still need its settings.
+        # The task's deferred triggers still need its settings. They can also wait for other
+        # writers, and must do so before rows of the queue are locked.
         steps = ["SET CONSTRAINTS ALL IMMEDIATE", _DISCARD, self._set_up, *sql.settings(options)]
+        steps.append("SET LOCAL idle_in_transaction_session_timeout = '5s'")
         # Where they can, its locks last until the commit.
         if self._is_pooled:
             self._release(*steps)
         else:
             self._run("; ".join(steps))
+        self._is_restored = True
 
     def abandon(self) -> None:
         if self._is_pooled and self.connection.info.transaction_status:
@@ -75,7 +80,7 @@ class PostgresState(ConnectionState):
     def reset(self) -> bool:
         if self.connection.info.transaction_status or not self.connection.autocommit:
             return False
-        self._release(_DISCARD, self._set_up)
+        self._release(*() if self._is_restored else (_DISCARD, self._set_up))
         return True
 
     def _release(self, *first: str) -> None:
