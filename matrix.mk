@@ -23,7 +23,7 @@ PYTHON_CORE := tests/unit tests/features/services tests/features/processor/test_
 DEPENDENCY_CORE := tests/unit tests/features/setup/test_config.py tests/features/store/test_backend_contract.py \
 	tests/features/store/test_creation.py tests/features/client/test_async.py tests/features/services/test_round_trip.py \
 	tests/features/processor/test_order.py::test_the_highest_priority_runs_first_then_the_lowest_id \
-	tests/features/web/test_overview.py
+	tests/features/web/test_overview.py tests/features/mysql/test_tls.py::test_a_server_without_tls_is_refused
 DATABASE_CORE := tests/features/store/test_backend_contract.py tests/features/store/test_creation.py \
 	tests/features/processor/test_order.py \
 	tests/faults/test_takeover.py::test_another_processor_takes_over_once_the_lease_has_run_out \

@@ -1,14 +1,17 @@
 """A steady mix of every kind of work, with and without another connection's snapshot."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
 from benchmarks.harness.bench import Bench
+from benchmarks.harness.contenders import add_to_start
 from benchmarks.harness.contest import Contender, Metrics
+from benchmarks.harness.drain import drain
 from benchmarks.harness.figures import Figure, Reading
-from benchmarks.harness.fixtures import NewDatabase, backlog, empty_queue
+from benchmarks.harness.fixtures import NewDatabase, backlog, empty_queue, insert_workload
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import QUEUED, Queued, release
+from benchmarks.harness.systems import LOGGING, QUEUED, Queued, release
 from benchmarks.harness.workload import Workload
 from benchmarks.mix import run
 from benchmarks.mix.run import Sample
@@ -49,6 +52,27 @@ def under_snapshot(bench: Bench) -> Iterator[Figure]:
         ours = Reading("queued", _database_ms(samples))
         without = Reading("no snapshot", _database_ms([usual]))
         yield Figure(f"{name}, the database's CPU {part}", "ms a task", ours, without, at_most=2)
+
+
+@scenario("snapshot-latency", seconds=45)
+def after_many(bench: Bench) -> Iterator[Figure]:
+    """Add to start once 200,000 tasks have finished under a snapshot, against none held."""
+
+    def measure(is_held: bool) -> Metrics:
+        database = empty_queue(bench.postgres)
+        with database.snapshot() if is_held else contextlib.nullcontext():
+            old = insert_workload(database, Workload(bench.size(200_000), 8, prefix="old"))
+            drain(QUEUED, database, old)
+            return add_to_start(LOGGING, database, Workload(after_id=old.tasks), bench.seconds(3))
+
+    standings = bench.compare(
+        Contender("queued", functools.partial(measure, True)),
+        Contender("no snapshot", functools.partial(measure, False)),
+    )
+    waits = (standings.best(name, "p50") for name in ("queued", "no snapshot"))
+    yield Figure(
+        "Add to start after 200,000 tasks under a snapshot, p50", "ms", *waits, at_most=1.5
+    )
 
 
 def _database_ms(samples: Sequence[Sample]) -> float:

@@ -51,6 +51,7 @@ def retry(app: App, **given: Any) -> None:
     Choose them by id, by filters or with --all. Filters choose among the tasks in Error, unless
     --status says otherwise. The history, the count of trials and the checkpoints are kept. A
     Complete task without children is skipped, unless you give --from-start or --status complete.
+    It then runs without its checkpoints.
 
     \b
     Example:

@@ -126,7 +126,7 @@ class CategorySettings(TaskSettings):
     windows: Annotated[list[WindowText], ONE_OR_MORE] = Field(
         [], description="When tasks may start; always, if empty."
     )
-    timezone: Zone = Field("UTC", description="The zone of `windows`.")
+    timezone: Zone = Field("UTC", description="The zone of `windows`. Under Django, `TIME_ZONE`.")
 
     @model_validator(mode="after")
     def _refuse_blocking_without_order(self) -> Self:
@@ -201,7 +201,7 @@ class ScheduleSettings(Section):
     model: Name = Field(description="The service of the task that each tick adds.")
     payload: Payload = Field({}, description="That task's payload.")
     run_category: Name = Field("default", description="That task's category.")
-    timezone: Zone = Field("UTC", description="The zone of `cron`.")
+    timezone: Zone = Field("UTC", description="The zone of `cron`. Under Django, `TIME_ZONE`.")
 
 
 def _check_event(name: object) -> object:

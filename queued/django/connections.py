@@ -30,6 +30,9 @@ class _Tracker:
         self._wrapper = wrapper
         self._state: ConnectionState | None = None
         wrapper.create_cursor = partial(self._create_cursor, wrapper.create_cursor)
+        self._settings = _settings_of(wrapper)
+        if _is_kept(wrapper):
+            wrapper.ensure_connection = partial(self._ensure_connection, wrapper.ensure_connection)
         if _has_pool(wrapper):
             wrapper.close = partial(self._return_to_pool, wrapper.close)
 
@@ -39,12 +42,14 @@ class _Tracker:
         if not (keep and state and state.connection is wrapper.connection):
             with wrapper.wrap_database_errors:
                 state = state_of(wrapper.vendor, wrapper.connection)
+            self._settings = _settings_of(wrapper)
         self._state = state if keep else None
         return state
 
     def lend(self) -> None:
         self.state().lend()
-        self._is_used = False
+        # A task that expects a new connection may go straight to the driver's.
+        self._is_used = _is_kept(self._wrapper)
 
     def reset(self) -> None:
         """Make the connection as it was when it had just been opened, or else close it."""
@@ -59,6 +64,14 @@ class _Tracker:
     def _create_cursor(self, create_cursor: Callable[..., Any], name: str | None = None) -> Any:
         self._is_used = True
         return create_cursor(name)
+
+    def _ensure_connection(self, ensure_connection: Callable[[], None]) -> None:
+        """Connect anew if a task has changed the settings, as to choose its tenant's database."""
+        wrapper = self._wrapper
+        if not wrapper.in_atomic_block and self._settings != _settings_of(wrapper):
+            self._settings = _settings_of(wrapper)
+            wrapper.close()
+        ensure_connection()
 
     def _return_to_pool(self, close: Callable[[], None]) -> None:
         state, self._state = self._state, None
@@ -173,6 +186,10 @@ def _try_reset(state: ConnectionState) -> bool:
         return state.reset()
     except Exception:  # The connection is broken, and may be of any driver.
         return False
+
+
+def _settings_of(wrapper: Any) -> dict[str, Any]:
+    return {**wrapper.settings_dict, "OPTIONS": dict(wrapper.settings_dict["OPTIONS"])}
 
 
 def _has_pool(wrapper: Any) -> bool:

@@ -2,8 +2,6 @@
 
 import random
 import time
-from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, TaskUpdate
@@ -31,18 +29,11 @@ class _TransactionChannel:
     """Answers requests on the service's own connection, whose locks could block any other."""
 
     def __init__(self, outer: Channel, session: Session) -> None:
+        self.reads_snapshot = session.backend.reads_snapshot(session)
         self.updates: list[TaskUpdate] = []
         self._outer = outer
         self._session = session
         self._latest_progress: list[TaskUpdate] = []
-
-    @cached_property
-    def reads_snapshot(self) -> bool:
-        """Tell whether the transaction does. Asking costs a round trip, which few tasks need."""
-        backend = self._session.backend
-        with suppress(backend.driver_error):
-            return backend.reads_snapshot(self._session)
-        return True  # It is aborted, so what is held back is sent soon.
 
     def ask(self, request: Request) -> Any:
         return task_requests.answer(self._session, request)
@@ -62,8 +53,7 @@ class _TransactionChannel:
 
     def held_back(self) -> list[TaskUpdate]:
         """Return the updates that have not been sent to the processor."""
-        unsent = [*self.updates, *self._latest_progress]
-        return unsent if unsent and self.reads_snapshot else []
+        return [*self.updates, *self._latest_progress] if self.reads_snapshot else []
 
     def flush(self) -> None:
         """Do nothing: updates wait for the transaction's end."""

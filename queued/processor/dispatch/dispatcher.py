@@ -155,7 +155,7 @@ class Dispatcher:
                 cycle.applied.add(applied)
                 is_behind |= applied.has_more and step.must_catch_up
                 if applied.has_moved:
-                    cycle.snapshot = leases.snapshot(cycle.transaction.session, cycle.snapshot)
+                    cycle.snapshot = leases.snapshot(cycle.transaction.session)
             elif step.must_catch_up and not cycle.stalled.tasks:
                 self._contention.note_conflict()  # Someone else has its tasks locked.
         return is_behind

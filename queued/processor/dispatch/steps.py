@@ -117,7 +117,7 @@ class Expire(Step[int]):
         return snapshot.next_deadline
 
     def find(self, cycle: Cycle) -> list[int]:
-        return _passed(cycle, timers.DEADLINE, cycle.snapshot.next_deadline)
+        return _passed(cycle, timers.DEADLINE)
 
     def apply(self, transaction: Transaction, items: Sequence[int]) -> Applied:
         changes = timers.expire(transaction, items)
@@ -157,7 +157,7 @@ class Promote(Step[int]):
         return snapshot.next_due
 
     def find(self, cycle: Cycle) -> list[int]:
-        return _passed(cycle, timers.RUN_AT, cycle.snapshot.next_due)
+        return _passed(cycle, timers.RUN_AT)
 
     def apply(self, transaction: Transaction, items: Sequence[int]) -> Applied:
         transitions.promote(transaction, items, transaction.now)
@@ -192,7 +192,6 @@ class FireSchedules(Step[str]):
         return Problem("schedule", message)
 
 
-def _passed(cycle: Cycle, timer: timers.Timer, first: float | None) -> list[int]:
+def _passed(cycle: Cycle, timer: timers.Timer) -> list[int]:
     session, now = cycle.transaction.session, cycle.transaction.now
-    skipping = cycle.contention.skip_locked, cycle.stalled.tasks
-    return timers.passed(session, timer, now if first is None else first, now, *skipping)
+    return timers.passed(session, timer, now, cycle.contention.skip_locked, cycle.stalled.tasks)

@@ -17,8 +17,6 @@ _SEAT = bindparam("seat", type_=Integer)
 _NEWEST = bindparam("newest", type_=q.id.type)
 _LAST_POSSIBLE_ID = 2**63 - 1
 _RECENT_TASKS = 1000
-# A lower id may commit later, so this many are read again.
-_OVERLAP = 32
 
 _IF_READY = select(q.run_category, q.model).where(unindexed(READY))
 _NEWLY_READY = _IF_READY.where(IDS).union_all(
@@ -77,7 +75,7 @@ def newly_ready(
 
     Of those that were added, it reads the last thousand at most.
     """
-    given = {"after": max(after_id - _OVERLAP, newest_id - _RECENT_TASKS), "newest": newest_id}
+    given = {"after": max(after_id, newest_id - _RECENT_TASKS), "newest": newest_id}
     models: dict[str, str] = dict(session.rows(_NEWLY_READY, ids=json_list(ids), **given))
     return {} if session.backend.repair_categories(session, list(models)) else models
 

@@ -246,8 +246,7 @@ _SNAPSHOT = (
     _first(blocks.c.until, blocks.c.until.is_not(None)),
     _first(limits.c.opens_at, limits.c.opens_at.is_not(None)),
 )
-_NEXT_DUE_SINCE = to_epoch(timers.RUN_AT.earliest.where(q.run_at >= timers.SINCE).scalar_subquery())
-_READ_SNAPSHOT = select(_SNAPSHOT[0], _NEXT_DUE_SINCE, *_SNAPSHOT[2:])
+_READ_SNAPSHOT = select(*_SNAPSHOT)
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()
 
@@ -268,11 +267,9 @@ def open_cycle(session: Session, processor_id: int, number: int) -> QueueSnapsho
     raise LeaseLost(_TAKEN_OVER)
 
 
-def snapshot(session: Session, before: QueueSnapshot) -> QueueSnapshot:
-    """Read the snapshot again, later in a cycle, without passing the same dead timers again."""
-    # Only the takeover of a key can give a task a time in the past.
-    since = 0 if before.pending_keys else min(before.next_due or before.now, before.now) - 1
-    return QueueSnapshot(*session.rows(_READ_SNAPSHOT, since=since)[0])
+def snapshot(session: Session) -> QueueSnapshot:
+    """Read the snapshot again, later in a cycle."""
+    return QueueSnapshot(*session.rows(_READ_SNAPSHOT)[0])
 
 
 def last_committed(session: Session, processor_id: int) -> int:

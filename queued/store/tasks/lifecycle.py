@@ -6,7 +6,7 @@ Each function returns the changes that it made. Callers lock the trees first: se
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import select, true, update
@@ -185,8 +185,9 @@ def _finalize_each(
     failed = status != "Complete"
     if failed:
         changes += _cancel_descendants(transaction, tasks, swept)
+    walked = {task.id for task in tasks if task.executed}
     child_by_parent = {task.parent_id: task.id for task in tasks if task.parent_id is not None}
-    return changes + update_parents(transaction, child_by_parent, failed=failed, is_swept=True)
+    return changes + update_parents(transaction, child_by_parent, failed=failed, swept=walked)
 
 
 def cancel(
@@ -220,11 +221,11 @@ def update_parents(
     child_by_parent: Mapping[int, int],
     *,
     failed: bool,
-    is_swept: bool = False,
+    swept: Container[int] = (),
 ) -> StatusChanges:
     """Fail or resume the parents of children that have just become final.
 
-    `is_swept` says that the descendants of those that failed have been cancelled.
+    The descendants of the children in `swept` have been cancelled already.
     """
     if not child_by_parent:
         return []
@@ -242,7 +243,7 @@ def update_parents(
             child = child_by_parent[parent.id]
             outcome = execution.child_failed(child)
             changes += finalize(
-                transaction, [parent], "Error", outcome, [child] if is_swept else []
+                transaction, [parent], "Error", outcome, [child] if child in swept else []
             )
         elif parent.step == WAITING:
             changes += _resume_parent(transaction, parent)

@@ -7,7 +7,7 @@ from functools import cache
 from sys import float_info
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, bindparam, literal_column, not_, select
+from sqlalchemy import Select, literal_column, not_, select
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
@@ -15,15 +15,12 @@ from queued.domain.checkpoints import FOREVER
 from queued.domain.limit import CLOSURE_MARGIN
 from queued.domain.waiting import CLOSED_LIMIT
 from queued.store.categories import allowances, blocks
-from queued.store.expressions import Instant, in_list, json_list, unindexed
+from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q
 from queued.store.tasks import checkpoints, debouncing, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
-
-# No timer is earlier than this. It spares a read the dead entries at the front of an index.
-SINCE = bindparam("since", type_=Instant)
 
 
 class Timer(NamedTuple):
@@ -36,8 +33,7 @@ class Timer(NamedTuple):
 
 def _timer(condition: Any, order: list[Any], page: int) -> Timer:
     ordered = select(order[0]).where(condition).order_by(*order)
-    passed = ordered.with_only_columns(q.id, debouncing.IS_WAITING_FOR_ADDS)
-    passed = passed.where(order[0] >= SINCE, order[0] <= NOW)
+    passed = ordered.with_only_columns(q.id, debouncing.IS_WAITING_FOR_ADDS).where(order[0] <= NOW)
     return Timer(ordered.limit(literal_column("1")), passed.limit(page), page)
 
 
@@ -48,15 +44,12 @@ _STILL_OVERDUE = select(q.id).where(IDS, unindexed(_HAS_DEADLINE & (q.deadline <
 
 
 def passed(
-    session: Session, timer: Timer, first: float, now: float, skip_locked: bool, skipped: Set[int]
+    session: Session, timer: Timer, now: float, skip_locked: bool, skipped: Set[int]
 ) -> list[int]:
-    """Return the first tasks whose time has come, but not those that are still being debounced.
-
-    `first` is the timer's earliest instant.
-    """
+    """Return the first tasks whose time has come, but not those that are still being debounced."""
     while True:
         query = _narrowed(timer.passed, skip_locked, bool(skipped))
-        rows = session.rows(query, since=first - 1, now=now, skipped=json_list(skipped))
+        rows = session.rows(query, now=now, skipped=json_list(skipped))
         debounced = [task_id for task_id, is_debounced in rows if is_debounced]
         unsettled = debouncing.still_being_added(session, debounced)
         if not unsettled:
@@ -88,7 +81,7 @@ def skip_next_delay(transaction: Transaction) -> bool:
     if next_due >= FOREVER - 1:
         return has_opened
     until = max(next_due, now)
-    ids = passed(session, RUN_AT, next_due, until, False, set())
+    ids = passed(session, RUN_AT, until, False, set())
     transitions.promote(transaction, ids, until)
     if until > now:
         checkpoints.skip_waiting(session, ids, until, now)

@@ -173,6 +173,27 @@ def test_by_default_a_connection_is_kept_from_task_to_task_but_not_while_idle(si
 
 
 @pytest.mark.postgresql_only
+def test_a_kept_connection_follows_its_settings_and_forgets_what_its_driver_was_told(site):
+    source = """
+@service("tenant")
+def tenant(payload):
+    connection.settings_dict["OPTIONS"]["application_name"] = payload["name"]
+    connection.ensure_connection()
+    show = "SELECT current_setting('application_name'), current_setting('search_path')"
+    seen = connection.connection.execute(show).fetchone()
+    connection.connection.execute("SET search_path TO acme")
+    return seen
+"""
+    append(site, "shop/services.py", source)
+    site.manage("migrate")
+    ids = [site.queue.add("tenant", {"name": name}) for name in "aaabb"]
+
+    site.manage("queue", "processor", "--stop-when-empty", "--workers=1")
+
+    assert [site.queue.wait(each) for each in ids] == [[n, '"$user", public'] for n in "aaabb"]
+
+
+@pytest.mark.postgresql_only
 def test_a_connection_is_reset_before_it_returns_to_the_pool(site):
     pool = {"min_size": 1, "max_size": 1}
 
