@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(CURDIR)/.venv/bin
 QUEUE := "$(BIN)/queue" --config examples/shop/queued.toml
 
-.PHONY: demo test test-fast lint docs chaos bench soak
+.PHONY: demo test test-databases test-fast lint docs chaos bench soak
 
 # The shop keeps to its own SQLite file, whatever database the shell points at.
 unexport QUEUED_DATABASE_URL
@@ -21,7 +21,11 @@ demo: .venv/installed
 # The tests start thousands of processes, which may not be allowed to cache what they compile.
 test: .venv/installed-test
 	.venv/bin/python -m compileall -q queued tests/support tests/chaos
-	.venv/bin/python -m pytest -n logical --maxprocesses 8 --dist loadfile --durations 20 $(ARGS)
+	.venv/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile --durations 20 $(ARGS)
+
+# `make test` runs each test on one database. This runs it on the others, where that matters.
+test-databases: override ARGS += --other-databases
+test-databases: test
 
 # The unit tier, the backends' contract, and the folders whose tests seldom start a processor.
 FAST := tests/unit tests/features/store tests/features/client tests/features/testing tests/features/services tests/features/setup/test_config.py

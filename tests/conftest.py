@@ -1,8 +1,8 @@
 """Fixtures for every test, and the choice of the databases that it runs on.
 
-A test that uses `database_url`, `project` or `queue` runs on one database, unless one of the
-`MARKS` or its folder says otherwise. `--every-database` runs it on all that it can run on, and
-`--database=NAME` on that one.
+A test that uses `database_url`, `project` or `queue` runs on one database. If one of the `MARKS` or
+its folder says that the database matters, `--other-databases` runs it on the rest.
+`--every-database` runs any test on all that it can run on, and `--database=NAME` on that one.
 """
 
 import contextlib
@@ -27,8 +27,10 @@ MARKS = {
     "servers_only": "as every_database, but it needs a server",
     "any_database": "the database plays no part, so it always runs on SQLite",
     "without_mariadb": "cannot apply to MariaDB or MySQL",
+    "on_other_database": "given to the runs of a test that only --other-databases makes",
     **{f"{database}_only": "needs this database" for database in DATABASES},
 }
+MARKS_FOR_SEVERAL = {"every_database", "also_on_mysql", "servers_only"}
 # These folders test SQL and locking, so their tests need no `every_database`.
 EVERY_DATABASE_FOLDERS = {"client", "debounce", "faults", "store", "upgrade"}
 # These test what lies above the engine. The other folders' modules are spread over the databases.
@@ -37,6 +39,7 @@ SQLITE_FOLDERS = {"cli", "deploy", "docs", "services", "testing", "web"}
 
 def pytest_addoption(parser):
     parser.addoption("--database", choices=[*DATABASES, "mysql8"], help="run on this one alone")
+    parser.addoption("--other-databases", action="store_true", help="run what a plain run leaves")
     parser.addoption("--every-database", action="store_true", help="run each test on all four")
 
 
@@ -48,7 +51,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     for name, scope in [("database", "function"), ("module_database", "module")]:
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, _chosen_databases(metafunc.definition), scope=scope)
+            metafunc.parametrize(name, _chosen_databases(metafunc), scope=scope)
 
 
 def _possible_databases(marks):
@@ -63,31 +66,37 @@ def _possible_databases(marks):
     return [*possible, "mysql8"] if "mariadb" in possible else possible
 
 
-def _chosen_databases(test):
-    """List the databases that a test runs on in this session."""
+def _chosen_databases(metafunc):
+    """List the databases that matter for a test, with the one of a plain run first."""
+    test = metafunc.definition
     marks = {mark.name for mark in test.iter_markers()}
     if any(mark.name == "every_database" for mark in test.own_markers):
         marks.discard("any_database")  # It is an exception in its module.
     possible = _possible_databases(marks)
-    options = test.config.option
-    if options.every_database or options.database or "also_on_mysql" in marks:
+    if test.config.option.every_database or test.config.option.database:
         return possible
-    possible = [name for name in possible if name != "mysql8"]
+    usual = [name for name in possible if name != "mysql8"]
     folder = test.path.parent.name
-    if marks & {"every_database", "servers_only"} or folder in EVERY_DATABASE_FOLDERS:
-        return possible
-    if folder in SQLITE_FOLDERS:
-        return possible[:1]
-    # The same for a whole module, whose tests may share a processor, and in every session.
-    return [possible[zlib.crc32(test.path.name.encode()) % len(possible)]]
+    matters = folder in EVERY_DATABASE_FOLDERS or marks & MARKS_FOR_SEVERAL
+    if folder in SQLITE_FOLDERS and not matters:
+        return usual[:1]
+    # The same in every session, and for all the tests of a module that may share a processor.
+    by_name = matters and "module_database" not in metafunc.fixturenames
+    first = usual[zlib.crc32((test.name if by_name else test.path.name).encode()) % len(usual)]
+    wanted = possible if "also_on_mysql" in marks else usual
+    others = (name for name in wanted if matters and name != first)
+    return [first, *(pytest.param(name, marks=pytest.mark.on_other_database) for name in others)]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if wanted := config.getoption("database"):
-        others = [item for item in items if _database_of(item) not in (wanted, None)]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if _database_of(item) in (wanted, None)]
+    def is_wanted(item):
+        if wanted := config.option.database:
+            return _database_of(item) in (wanted, None)
+        return bool(item.get_closest_marker("on_other_database")) == config.option.other_databases
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
     # pytest groups by a parameter's position, and would set a module's database up many times.
     items.sort(key=lambda item: (item.path, _parameters(item).get("module_database", "")))
 
@@ -102,6 +111,11 @@ def _parameters(item):
 
 def _database_of(item):
     return _parameters(item).get("database") or _parameters(item).get("module_database")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return (os.cpu_count() or 1) + 1  # A test often waits for a process, a lease or a timer.
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -29,8 +29,8 @@ from queued.store.tasks.claiming import Chosen
 _SEARCHES_PER_CYCLE = 4
 # A look at a category that stays blocked costs about as much as passing so many names.
 _SKIPS_PER_LOOK = 5
-# What a read of names takes at most, besides its round trip, if it passes no dead entries.
-_READ_SECONDS, _SECONDS_PER_NAME = 5e-4, 5e-5
+# Even on a busy machine, only dead entries make a read of names take longer than this.
+_READ_SECONDS, _SECONDS_PER_NAME = 0.025, 1e-4
 
 Room = Mapping[WorkerKind, int]
 

@@ -57,11 +57,6 @@ def ready_categories(
             return rows
 
 
-def count_ready_categories(session: Session, low: str, high: str, most: int) -> int:
-    """Count the categories in a range of names that have ready tasks, up to `most`."""
-    return len(session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, False))
-
-
 def first_models(session: Session, low: str, high: str, most: int) -> dict[str, str]:
     """Return the model of the first ready task of up to `most` categories in a range of names."""
     found = session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, True)

@@ -217,10 +217,10 @@ class _WaitDiagnosis:
 
     def _waiting_categories(self) -> int:
         """Count the other categories with ready tasks that compete for the same processors."""
-        count = 0
+        names: list[str] = []
         for low, high in self._open_spans(above_rank=self.rules.category(self.name).rank - 1):
-            count += lanes.count_ready_categories(self.session, low, high, _MOST_COUNTED + 1)
-        return min(count - 1, _MOST_COUNTED)
+            names += lanes.first_models(self.session, low, high, _MOST_COUNTED + 1)
+        return min(len(names) - len(pauses.by_name(self.session, names)) - 1, _MOST_COUNTED)
 
     def _open_spans(self, above_rank: int) -> list[tuple[str, str]]:
         """Return the ranges of names that the task's processors may serve now, above a rank."""

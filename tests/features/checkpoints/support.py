@@ -29,7 +29,9 @@ def wait_for_entry(project, event, task_id, **fields):
 def wait_until_suspended(project, task_id, reason):
     def suspended():
         details = project.queue.details(task_id)
-        return details.waiting_for and details.waiting_for.reason == reason and details
+        # The task is read before its wait, so it may have been running still.
+        is_waiting = details.waiting_for and details.task.status != "Processing"
+        return is_waiting and details.waiting_for.reason == reason and details
 
     return wait_until(suspended, f"task {task_id} to wait for a {reason}")
 

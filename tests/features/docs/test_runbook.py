@@ -39,14 +39,14 @@ def test_the_incident_is_resolved_by_the_commands_on_the_page(project):
     queue.add_many({"model": "shop.label", "run_category": f"order:{n}"} for n in range(3099))
     queue.add_many({"model": "shop.notify", "run_category": "mail"} for _ in range(900))
     queue.add_many({"model": model, **order} for model in ("shop.notify", "shop.label"))
-    # A failure takes a commit, so only the two examples really fail. The rest are made to match.
+    # Only the two examples really fail, which saves time. The rest are made to match.
     failed = "UPDATE queue SET status = 'Error', number_of_trials = 1, finished = created, "
     project.sql(
         failed + "error_type = 'ConnectionError', error = 'carrier', holds = true WHERE id < 3099"
     )
     project.sql(failed + "error_type = 'KeyError' WHERE run_category = 'mail'")
     project.start()
-    project.wait_for(3099, "Error", number_of_trials=3)
+    project.wait_for(3099, "Error", number_of_trials=10)
     project.wait_for(4000, "Error")
 
     follow(project, "See what is wrong")

@@ -63,7 +63,7 @@ def test_the_wait_ends_and_then_the_task_fails(project):
     with project._forgetting_imports(), Processor(project.queue) as processor:
         assert processor.get_task() is None
     project.start()
-    task = project.wait_for(task_id, "Error", number_of_trials=3)
+    task = project.wait_for(task_id, "Error", number_of_trials=10)
     assert task.error_type == "UnknownService"
     assert (task.first_processed - task.created).total_seconds() >= 2.99
 

@@ -133,7 +133,9 @@ def test_what_every_release_stores_is_finished(project, release):
     project.sql(f"UPDATE queue_schedules SET {MISSED}")
     listed = release.report("list")
     kept = {t: names for t, names in columns(project).items() if t in ("queue", "queue_trials")}
-    kept["queue"].remove("parked")  # Processors park a task anew when they store its block.
+    # Processors park a task anew when they store its block.
+    parking = "parked", "parked_category", "ready_category"
+    kept["queue"] = [name for name in kept["queue"] if name not in parking]
     stored = rows(project, kept)
 
     project.invoke("db", "upgrade")
