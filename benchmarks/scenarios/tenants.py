@@ -21,6 +21,7 @@ from benchmarks.harness.systems import QUEUED, Queued
 from benchmarks.harness.workload import Workload
 
 ORDER = 25
+_UNREAD = "SELECT count(*) FROM queue WHERE status = 'Pending' AND NOT parked"
 
 
 def _with_limit(rate: str) -> Queued:
@@ -58,7 +59,10 @@ def waiting_for_their_allowances(bench: Bench) -> Iterator[Figure]:
             after_id = database.scalar("SELECT coalesce(max(id), 0) FROM queue")
             workload = Workload(bench.size(40_000), 8, after_id=after_id)
             with working(system, database, workload) as (trace, daemons):
-                time.sleep(bench.seconds(4))  # It starts, and reads each tenant once.
+                time.sleep(2)  # It starts, and then reads each tenant once.
+                while database.scalar(_UNREAD):
+                    daemons[0].check_alive()
+                    time.sleep(0.5)
                 processor = psutil.Process(daemons[0].process.pid)
                 used = processor.cpu_percent(bench.seconds(5)) if fixture is waiting else 0
                 insert_workload(database, workload)

@@ -19,7 +19,6 @@ from sqlalchemy import (
     bindparam,
     case,
     delete,
-    exists,
     false,
     func,
     select,
@@ -41,6 +40,7 @@ from queued.store.tables import HOLDING, STARTABLE, blocks, flag, limits, q, que
 # A larger category costs the search one look, which is less than parking it would.
 _MOST_PARKED = 50
 PAGE = 2000
+_REVIEWED = 1000
 
 _b = blocks.c
 _NOW = bindparam("now", type_=Double)
@@ -103,7 +103,7 @@ _THROTTLED = _CURRENT.where(
     _REASON.in_([sql_literal(RATE_LIMIT), sql_literal(RUNNING_LIMIT)])
 ).limit(1)
 _END_OF_PAGE = (
-    select(_b.run_category).where(_IN_SPAN[0]).order_by(_b.run_category).offset(PAGE).limit(1)
+    select(_b.run_category).where(_IN_SPAN[0]).order_by(_b.run_category).offset(_REVIEWED).limit(1)
 )
 _WRITTEN_AT = func.coalesce(_of_line(limits.c.written_at), _b.blocked_at)
 _STALE = select(_b.run_category).where(
@@ -115,7 +115,8 @@ _STALE = select(_b.run_category).where(
 _PARKED_WITHOUT_BLOCK = (
     select(q.run_category)
     .where(flag(q.parked), q.run_category >= bindparam("low"), q.run_category < bindparam("high"))
-    .where(~exists().where(_b.run_category == q.run_category))
+    # With NOT EXISTS and stale statistics, PostgreSQL may read every block for each task.
+    .where(select(_b.task_id).where(_b.run_category == q.run_category).scalar_subquery().is_(None))
     .limit(PAGE)
 )
 
