@@ -30,7 +30,8 @@ POSTGRES = Session(
         "SELECT coalesce(current_setting('app.tenant', true), '')",
         "SELECT current_setting('TimeZone') || current_setting('search_path') || current_user",
         "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objid = 7",
-        "SELECT count(*) FROM pg_listening_channels()",
+        # Behind a pooler, the processor's probe for notifications may leave its own channel.
+        "SELECT count(*) FROM pg_listening_channels() AS name WHERE name = 'orders'",
         "SELECT count(*) FROM pg_prepared_statements WHERE from_sql",
         "SELECT count(*) FROM pg_cursors WHERE name = 'report'",
         "SELECT count(*) FROM pg_class WHERE relpersistence = 't'",
