@@ -47,17 +47,17 @@ def test_busy_categories_spread_over_processors_as_they_come_and_go(project, que
 
 def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project, queue):
     project.add_services(SERVICES.replace('"busy"', '"busy", shared=True').replace("0.05", "0.5"))
-    project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 60})
-    queue.add_many({"model": "busy", "run_category": f"c{n % 60}"} for n in range(12_000))
+    project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 200})
+    queue.add_many({"model": "busy", "run_category": f"c{n % 200}"} for n in range(20_000))
 
     def lanes():
         return {each.name: each.lanes for each in queue.status().processors}
 
     start(project, "first")
-    wait_until(lambda: lanes() == {"first": 60}, "the first to run everything")
+    wait_until(lambda: lanes() == {"first": 200}, "the first to run everything")
     start(project, "second")
 
-    wait_until(lambda: 24 <= lanes()["second"] <= 36, "an even spread")
+    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread")
 
 
 def test_processors_whose_category_settings_differ_say_which(project):

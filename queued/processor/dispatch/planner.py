@@ -121,7 +121,7 @@ class Planner:
         called = [name for name in promised if name in unserved or name not in seats]
         in_vain = self._blocks.end(cycle, seats.keys(), blocked, called)
         unblocked = cycle.released - started
-        self._note_blocks(cycle, blocked, in_vain, unblocked)
+        self._note_blocks(cycle, scans, blocked, in_vain, unblocked)
 
         # 4. Say what calls for the next cycle.
         outlook = self._look_ahead(cycle, scans, packed, cycle.monotonic(limiter.next_at))
@@ -290,11 +290,16 @@ class Planner:
                 search.note_work(names, cycle.began, is_likely=kind is likely)
 
     def _note_blocks(
-        self, cycle: Cycle, blocked: Mapping[str, Block], in_vain: Set[str], released: Set[str]
+        self,
+        cycle: Cycle,
+        scans: Mapping[WorkerKind, Scan],
+        blocked: Mapping[str, Block],
+        in_vain: Set[str],
+        released: Set[str],
     ) -> None:
         """Slow the searches down for the looks that were in vain, and wake them for releases."""
         for kind, search in self._searches.items() if in_vain else ():
-            search.note_skips(self._scan(cycle, kind), in_vain, _SKIPS_PER_LOOK)
+            search.note_skips(scans[kind], in_vain, _SKIPS_PER_LOOK)
         if released:
             self._note_work(cycle, dict.fromkeys(released))
         # Nothing announces the end of a lock.

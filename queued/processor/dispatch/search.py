@@ -6,7 +6,7 @@ from the index of ready tasks, so the memory used does not follow the backlog.
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from math import inf
 
@@ -47,6 +47,8 @@ class Scan:
     pages_left: int = _PAGES_PER_CYCLE
     # How much longer the latest read took than its names account for.
     wasted: float = 0.0
+    # The categories that have made up for waste, on the assumption that they can start.
+    credited: set[str] = field(default_factory=set)
 
 
 class Cursor:
@@ -116,8 +118,11 @@ class Cursor:
     def check(self, scan: Scan, name: str, model: str | None) -> bool:
         """Tell whether a category that this cursor has read is accepted, and keep count."""
         is_accepted = scan.accepts(name, model)
-        if not is_accepted or self._budget.is_in_debt(scan.now):
-            self.charge(scan, -_FIND_SECONDS if is_accepted else _SKIP_SECONDS)
+        if not is_accepted:
+            self.charge(scan, _SKIP_SECONDS)
+        elif self._budget.is_in_debt(scan.now):
+            self.charge(scan, -_FIND_SECONDS)
+            scan.credited.add(name)
         return is_accepted
 
     def charge(self, scan: Scan, seconds: float) -> None:
@@ -275,7 +280,8 @@ class CategorySearch:
     def note_skips(self, scan: Scan, names: Iterable[str], skips: int) -> None:
         """Note that categories that were taken could not start after all, at this cost each."""
         for name in names:
-            self._turns_of(name).reader_of(name).charge(scan, _FIND_SECONDS + skips * _SKIP_SECONDS)
+            credit = _FIND_SECONDS if name in scan.credited else 0
+            self._turns_of(name).reader_of(name).charge(scan, credit + skips * _SKIP_SECONDS)
 
     def put_back(self, names: Sequence[str]) -> None:
         for name in reversed(names):
