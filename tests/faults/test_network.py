@@ -1,5 +1,7 @@
 """Connections to a database server that hang, or break at the worst moment."""
 
+from itertools import pairwise
+
 import psutil
 import pytest
 
@@ -61,9 +63,10 @@ def test_broken_connections_leave_no_memory_behind(project, queue, proxy):
             project.wait_for(queue.add("echo"), "Complete")
         return processor.memory_info().rss / 2**20
 
-    warm = mib_after(cuts=10)
+    sizes = (mib_after(cuts) for cuts in (10, 80, 80, 80))
 
-    assert mib_after(cuts=80) - warm < 1.5
+    # A leak grows in every stretch. A background thread's first statements add only to one.
+    assert any(after - before < 1.5 for before, after in pairwise(sizes))
 
 
 def test_a_claim_whose_reply_is_lost_runs_once_and_counts_once(project, queue, proxy):
