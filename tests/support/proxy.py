@@ -53,7 +53,9 @@ class Proxy:
 
     def __exit__(self, *_):
         self._closed = True
-        socket.create_connection(("127.0.0.1", self.port)).close()  # ends the accept
+        # This ends the accept, unless a client that connects again has just done so.
+        with contextlib.suppress(ConnectionError):
+            socket.create_connection(("127.0.0.1", self.port)).close()
         self.cut()
         self.heal()
 
