@@ -23,9 +23,11 @@ from queued.store.database import DedicatedConnection
 _UNHURRIED_INTERVAL = 0.1
 _FAR_AWAY = 0.002
 _GATHERING_SHARE = 0.3
+# How long a cycle waits for very quick tasks that have just been started.
 _QUICK = 0.001
 # While nothing waits for long, cycles take only this share of the time, and so each does more.
 _CYCLE_SHARE, _FREE_SECONDS, _LONGEST_PAUSE = 0.2, 0.02, 0.1
+# If a task has waited this long for its start, the processor is behind, and does not pause.
 _LONG_WAIT = 0.3
 
 _Reply = CycleResult | DatabaseError | LeaseLost
