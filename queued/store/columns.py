@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
 
-from queued.store.expressions import Document, Instant
+from queued.store.expressions import Document, Instant, this_writer
 
 # On MySQL a key has room for 3,072 bytes, and a character takes four.
 KEY_CHARACTERS = 760
@@ -26,6 +26,8 @@ class Kind(NamedTuple):
     default: str | None = None
     # The migration that added the column, if that came later than the table.
     version: str | None = None
+    # What every UPDATE of ours sets it to.
+    on_update: Any = None
 
     def required(self, default: str | None = None) -> "Kind":
         return self._replace(is_required=True, default=default)
@@ -56,6 +58,8 @@ CREATED = INSTANT.required("({now})")
 TEXT = Kind("text", Text)
 DOCUMENT = Kind("text", Document)
 VERSION = Kind("version", Text)
+# The transaction that last wrote a row: see `horizons.py`.
+WRITER = Kind("bigint", BigInteger, on_update=this_writer()).required("0")
 # One longer than a name may be. Outside MySQL's strict mode a longer one is cut, and then still
 # fails its CHECK.
 NAME = name(256)
@@ -67,7 +71,12 @@ def define(
 ) -> Table:
     """Describe a table that migration `since` created. Put the key's columns first."""
     described = (
-        Column(column, kind.type, info={"kind": kind.since(kind.version or since)})
+        Column(
+            column,
+            kind.type,
+            onupdate=kind.on_update,
+            info={"kind": kind.since(kind.version or since)},
+        )
         for column, kind in columns.items()
     )
     info = {"version": since, "key": primary_key.split(", ")}

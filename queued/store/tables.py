@@ -28,6 +28,7 @@ from queued.store.columns import (
     NUMBER,
     TEXT,
     VERSION,
+    WRITER,
     define,
     name,
     string,
@@ -95,6 +96,7 @@ queue = _table(
     wait_reason=TEXT.since("0003"),  # why it has a `run_at`: see domain/waiting.py
     wait_name=TEXT.since("0003"),  # that of the sleep or the signal
     run_alone=BOOLEAN.since("0003"),  # its shared worker ended, so it needs an ordinary one
+    writer=WRITER.since("0003"),
 )
 trials = _table(
     "queue_trials",
@@ -135,6 +137,7 @@ signals = _table(
     value=TEXT,
     created=CREATED,
     delivered=INSTANT,
+    writer=WRITER.since("0003"),
 )
 # The payload that a task had before each edit.
 edits = _table(
@@ -160,6 +163,7 @@ keys = _table(
     held_until=INSTANT,
     pending_id=BIGINT.since("0003"),  # a debounced task's id, until it has taken the key over
     debounce_max=NUMBER.since("0003"),
+    writer=WRITER.since("0003"),
 )
 processors = _table(
     "queue_processors",

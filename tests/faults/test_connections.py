@@ -13,7 +13,7 @@ from queued.processor.lease.heartbeat import transaction_options
 from queued.store.backends.base import TransactionOptions
 from queued.store.backends.postgres.pipeline import MAX_STATEMENTS
 from queued.store.database import Database, DedicatedConnection
-from queued.store.processors import leases
+from queued.store.processors import leases, snapshot
 from tests.faults.hosts import start
 from tests.support.waiting import wait_until
 
@@ -94,7 +94,7 @@ def test_a_processor_of_another_role_that_froze_in_a_pipeline_is_taken_over(proj
         with frozen.transaction(TransactionOptions()) as session:
             number = leases.register(session, info, Rules(), 1)
         frozen.database.backend.begin(session, transaction_options("token", 1, 1))
-        leases.open_cycle(session, number, 1)
+        leases.open_cycle(session, number, 1, snapshot.no_horizons())
         session.post_scripts(["UPDATE queue_turns SET number = 2"])
 
         successor = start(project, "b", through=SimpleNamespace(url=log_in("two")))

@@ -11,7 +11,9 @@ from queued.processor.dispatch.contention import LockContention
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.results import Unstored
 from queued.processor.settings import Settings
-from queued.store.processors.leases import ProcessorRow, QueueSnapshot
+from queued.store.horizons import Horizons
+from queued.store.processors.leases import ProcessorRow
+from queued.store.processors.snapshot import QueueSnapshot
 from queued.store.schedules import Tick
 from queued.store.transaction import Transaction
 
@@ -80,6 +82,7 @@ class Cycle:
     transaction: Transaction
     # It is read again after each step that may have changed it.
     snapshot: QueueSnapshot
+    horizons: Horizons
     request: CycleRequest
     # A copy, which counts once the cycle has committed.
     lanes: OwnedLanes

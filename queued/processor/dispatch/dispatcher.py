@@ -25,7 +25,7 @@ from queued.processor.dispatch.steps import (
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.reports.types import Problem
 from queued.store.database import DedicatedConnection
-from queued.store.processors import leases
+from queued.store.processors import leases, snapshot
 from queued.store.session import Session
 from queued.store.tasks import claiming
 from queued.store.tasks.claiming import Claimant
@@ -57,6 +57,7 @@ class Dispatcher:
             self._schedules,
         ]
         self._planner = Planner()
+        self._horizons = snapshot.no_horizons()
         self._refusals = Refusals(self._attempts)
         self._unexplained = 0
         # The lanes as of the last commit, and the latest cycle with its number.
@@ -98,7 +99,7 @@ class Dispatcher:
         self._number += 1
         sent = monotonic()
         self._database.backend.begin(session, self._options)
-        read_ahead = self._planner.read_ahead(session, request)
+        read_ahead = self._planner.read_ahead(session, request, self._horizons)
         cycle = self._cycle = self._fence(session, request, sent)
 
         # 2. Store the outcomes, which frees their lanes, and do what time calls for.
@@ -126,14 +127,15 @@ class Dispatcher:
 
     def _fence(self, session: Session, request: CycleRequest, sent: float) -> Cycle:
         """Write the cycle's number, and read the snapshot. A takeover raises LeaseLost."""
-        snapshot = leases.open_cycle(session, self._lease.id, self._number)
+        seen = leases.open_cycle(session, self._lease.id, self._number, self._horizons)
         began = monotonic()
         self._round_trip = min(self._round_trip, began - sent)
-        transaction = Transaction(session, session.backend, request.settings.rules, snapshot.now)
+        transaction = Transaction(session, session.backend, request.settings.rules, seen.now)
         lanes, stalled = self._lanes.copy(), self._refusals.stalled
         cycle = Cycle(
             transaction,
-            snapshot,
+            seen,
+            self._horizons,
             request,
             lanes,
             self._contention,
@@ -155,7 +157,7 @@ class Dispatcher:
                 cycle.applied.add(applied)
                 is_behind |= applied.has_more and step.must_catch_up
                 if applied.has_moved:
-                    cycle.snapshot = leases.snapshot(cycle.transaction.session)
+                    cycle.snapshot = snapshot.read_again(cycle.transaction.session, cycle.horizons)
             elif step.must_catch_up and not cycle.stalled.tasks:
                 self._contention.note_conflict()  # Someone else has its tasks locked.
         return is_behind
@@ -187,6 +189,7 @@ class Dispatcher:
         self._refusals.applied = Applied()
 
     def _note_rollback(self) -> None:
+        self._horizons = snapshot.no_horizons()
         self._planner.note_rollback()
         self._schedules.scheduler.note_rollback()
 

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from queued.domain.batch import Lane, LaneResult, WorkerKind
 from queued.domain.rules import Rules
 from queued.store.categories import allowances, lanes
+from queued.store.horizons import Horizons
 from queued.store.transaction import Transaction
 
 # For each category, the lanes of it that we hold and that have nothing running.
@@ -20,6 +21,8 @@ class OwnedLanes:
         # Nothing runs in these. Between two cycles they are only those that are kept for a tree,
         # whose children stay on their parent's processor. Each has the model that last ran in it.
         self.idle: dict[Lane, str | None] = {}
+        # Nothing runs in these either, and they are not known to have work: see `LaneReserve`.
+        self.reserved: set[Lane] = set()
         # The lanes that count towards the `running` of a limit, and the rules that say so.
         self.permits: Mapping[Lane, str] = {}
         self._permits_follow: Rules | None = None
@@ -37,6 +40,7 @@ class OwnedLanes:
         duplicate.busy = dict(self.busy)
         duplicate._withheld = self._withheld
         duplicate.idle = dict(self.idle)
+        duplicate.reserved = set(self.reserved)
         duplicate._kept_for_tree = set(self.idle)
         duplicate.permits = self.permits
         duplicate._permits_follow = self._permits_follow
@@ -44,7 +48,7 @@ class OwnedLanes:
 
     @property
     def held(self) -> set[Lane]:
-        return {*self.busy, *self.idle}
+        return {*self.busy, *self.idle, *self.reserved}
 
     @property
     def releasable(self) -> list[Lane]:
@@ -82,13 +86,23 @@ class OwnedLanes:
                 wanted[name] = self._usable_seats(transaction, name, concurrency, 1 + spare)
                 spare -= max(0, len(wanted[name]) - 1)
         new = [lane for each in wanted.values() for lane in each if lane not in self.idle]
-        self.idle |= dict.fromkeys(lanes.take(transaction.session, self._processor_id, new))
+        ours = self.reserved.intersection(new)
+        self.reserved -= ours
+        taken = lanes.take(transaction.session, self._processor_id, set(new) - ours)
+        self.idle |= dict.fromkeys(ours | taken)
         seats = {name: [lane for lane in wanted[name] if lane in self.idle] for name in wanted}
         return {name: held for name, held in seats.items() if held}
 
-    def release_idle(self, transaction: Transaction, may_keep: Container[str]) -> set[str]:
-        """Release the idle lanes, but those in which a tree goes on, and return their categories.
+    def release_idle(
+        self,
+        transaction: Transaction,
+        may_keep: Container[str],
+        to_reserve: Set[Lane],
+        horizons: Horizons,
+    ) -> set[str]:
+        """Release the idle lanes, and return their categories.
 
+        It keeps those that are to be reserved, and those in which a tree goes on, if it may.
         Call it after all other work on lanes: whoever wants one of these waits for our commit.
         """
         session = transaction.session
@@ -96,10 +110,12 @@ class OwnedLanes:
         kept = {lane for lane in self._kept_for_tree if lane in self.idle and lane[0] in may_keep}
         if ran_tree:
             names = [name for name, _ in ran_tree]
-            firsts = transaction.backend.read_ready(session, names, 1)
+            firsts = transaction.backend.read_ready(session, names, 1, horizons.categories)
             going_on = {row.run_category for row in firsts if row.place or row.step}
             kept.update(lane for lane in ran_tree if lane[0] in going_on)
-        released = self.idle.keys() - kept
+        unused = (self.idle.keys() - kept) | self.reserved
+        self.reserved = unused & to_reserve
+        released = unused - to_reserve
         lanes.release(session, self._processor_id, released)
         self.idle = {lane: self.idle[lane] for lane in kept}
         return {name for name, _ in released}

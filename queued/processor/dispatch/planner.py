@@ -19,9 +19,11 @@ from queued.processor.dispatch.cycle import Cycle, CycleRequest, Outlook
 from queued.processor.dispatch.limiter import Limiter
 from queued.processor.dispatch.owned_lanes import Seats
 from queued.processor.dispatch.rebalancer import Rebalancer
+from queued.processor.dispatch.reserve import LaneReserve
 from queued.processor.dispatch.search import CategorySearch, Entry, Scan
 from queued.store.categories import blocks, fronts, lanes, pauses
 from queued.store.categories.fronts import Fronts, Rows
+from queued.store.horizons import Horizons
 from queued.store.session import Session
 from queued.store.tasks import claiming
 from queued.store.tasks.claiming import Chosen
@@ -29,8 +31,8 @@ from queued.store.tasks.claiming import Chosen
 _SEARCHES_PER_CYCLE = 4
 # A look at a category that stays blocked costs about as much as passing so many names.
 _SKIPS_PER_LOOK = 5
-# Even on a busy machine, only dead entries make a read of names take longer than this.
-_READ_SECONDS, _SECONDS_PER_NAME = 0.025, 1e-4
+# Only dead entries make reads of names keep taking longer than this.
+_READ_SECONDS, _SECONDS_PER_NAME = 0.002, 1e-4
 
 Room = Mapping[WorkerKind, int]
 
@@ -59,6 +61,7 @@ class Planner:
         self._sizer = BatchSizer()
         self._blocks = BlockKeeper()
         self._rebalancer = Rebalancer()
+        self._reserve = LaneReserve()
         # Whether a lane that is freed will probably go on, because no other category waits.
         self._may_read_ahead = False
 
@@ -75,7 +78,9 @@ class Planner:
     def stop_parking(self) -> None:
         self._blocks.stop_parking()
 
-    def read_ahead(self, session: Session, request: CycleRequest) -> Callable[[], Rows]:
+    def read_ahead(
+        self, session: Session, request: CycleRequest, horizons: Horizons
+    ) -> Callable[[], Rows]:
         """Ask for the next tasks of the lanes that will be freed, in the fence's round trip.
 
         That is before their outcomes are stored, so it is only for those that change no front.
@@ -86,9 +91,9 @@ class Planner:
         kinds = {
             name: self._kind_of(name, model)
             for name, model in models.items()
-            if self._rules.category(name).concurrency == 1
+            if self._is_exclusive(name)
         }
-        return fronts.read_soon(session, self._depths(kinds, request))
+        return fronts.read_soon(session, self._depths(kinds, request), horizons.categories)
 
     def plan(self, cycle: Cycle, room: Room, read_ahead: Callable[[], Rows]) -> Plan:
         """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
@@ -106,7 +111,8 @@ class Planner:
         scans = {kind: self._scan(cycle, kind) for kind in self._searches}
         seats, expected = self._acquire(cycle, room, scans)
         depths = self._depths(expected, cycle.request)
-        admitted, blocked = gates.admit(cycle, self._read(cycle, seats, depths, known))
+        read = self._read(cycle, seats, depths, known)
+        admitted, blocked = gates.admit(cycle, read)
         limiter = Limiter(cycle, admitted)
         packed = self._pack(cycle, room, seats, admitted, limiter, max(depths.values(), default=1))
         started = {name for name, _ in packed.lanes}
@@ -116,7 +122,10 @@ class Planner:
         blocked |= refused
         unserved = {name: kind for name, kind in packed.unserved.items() if name not in blocked}
         self._requeue(cycle, unserved, expected, admitted)
-        has_released = self._release(cycle, packed, seats.keys() - started - unserved.keys())
+        without_work = seats.keys() - started - unserved.keys()
+        has_released = self._release(cycle, packed, without_work, blocked.keys())
+        empty = (name for name in without_work if not read.rows[name] and self._is_exclusive(name))
+        cycle.horizons.note_empty(empty)
         cycle.lanes.store_permits(cycle.transaction, limiter.permits)
         called = [name for name in promised if name in unserved or name not in seats]
         in_vain = self._blocks.end(cycle, seats.keys(), blocked, called)
@@ -153,10 +162,10 @@ class Planner:
 
     def _scan(self, cycle: Cycle, kind: WorkerKind) -> Scan:
         """Tell a search how to read names in this cycle, and which ones to pass."""
-        busy, rules = cycle.lanes.busy, self._rules
+        busy = cycle.lanes.busy
 
         def accepts(name: str, model: str | None) -> bool:
-            if (name, 0) in busy and rules.category(name).concurrency == 1:
+            if (name, 0) in busy and self._is_exclusive(name):
                 return False
             return model is None or self._kind_of(name, model) is kind
 
@@ -224,8 +233,8 @@ class Planner:
 
     def _read(self, cycle: Cycle, seats: Seats, depths: Mapping[str, int], known: Rows) -> Fronts:
         unread = {name: depths[name] * len(seats[name]) for name in seats if name not in known}
-        name = cycle.request.settings.name
-        rows, holders = fronts.read(cycle.transaction, unread, name) if unread else ({}, {})
+        reader = cycle.horizons.categories, cycle.request.settings.name
+        rows, holders = fronts.read(cycle.transaction, unread, *reader) if unread else ({}, {})
         return Fronts(rows | {name: known[name] for name in known.keys() & seats.keys()}, holders)
 
     def _pack(
@@ -265,20 +274,25 @@ class Planner:
             else:  # It was not its turn in that search.
                 self._searches[needed].note_work([name], cycle.began)
 
-    def _release(self, cycle: Cycle, packed: Packed, without_work: Set[str]) -> bool:
+    def _release(
+        self, cycle: Cycle, packed: Packed, without_work: Set[str], blocked: Set[str]
+    ) -> bool:
         """Release the lanes that got no task, and tell whether any of them may have work."""
         owned = cycle.lanes
         owned.occupy(packed.lanes)
         idle = {name: model for (name, _), model in owned.idle.items() if name not in without_work}
         may_keep = () if cycle.request.closing else set(self._filter.open.among(idle))
-        released = owned.release_idle(cycle.transaction, may_keep)
+        unwanted = blocked | self._rebalancer.offered.keys()
+        reserved = self._reserve.choose(cycle, packed, self._filter, unwanted)
+        has_given_up = bool(owned.reserved) and not reserved
+        released = owned.release_idle(cycle.transaction, may_keep, reserved, cycle.horizons)
         self._note_work(cycle, {n: model for n, model in idle.items() if n not in packed.unserved})
         has_more_seats = self._rules.has_concurrency and any(
             self._rules.category(name).concurrency > 1 for name, _ in packed.lanes
         )
         if packed.needs_retry or has_more_seats:
             self.search_again()
-        return not released.isdisjoint(idle)
+        return has_given_up or not released.isdisjoint(idle)
 
     def _note_work(self, cycle: Cycle, models: Mapping[str, str | None]) -> None:
         """Tell the searches of categories that may have work, most likely of these models."""
@@ -325,7 +339,7 @@ class Planner:
                     short.add(kind)
         instants = [opens_at, self._blocks.next_at, self._rebalancer.next_at, self._search_at]
         instants += (search.resumes_at(now) for search in self._searches.values())
-        instants.append(cycle.monotonic(self._filter.opens_at))
+        instants += cycle.monotonic(self._filter.opens_at), self._reserve.next_at
         # A task that needs a retry may be locked by someone else, and then it is tried less often.
         is_stuck = packed.needs_retry and cycle.contention.skip_locked
         if packed.needs_retry:
@@ -340,6 +354,9 @@ class Planner:
             )
         )
         return Outlook(min(instants), searching, short, throttled)
+
+    def _is_exclusive(self, category: str) -> bool:
+        return self._rules.category(category).concurrency == 1
 
     def _kind_of(self, category: str, model: str | None) -> WorkerKind:
         """Return the kind of worker that a category's task of this model is expected to need."""

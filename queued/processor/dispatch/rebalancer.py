@@ -45,9 +45,10 @@ class Rebalancer:
         if self._next_review <= now:
             self._next_review = now + _REVIEW_INTERVAL
             takers = [p for p in peers if p.workers and p.expires > cycle.transaction.now]
-            can_give = takers and size and len(owned.held) > 1
+            in_use = owned.held - owned.reserved
+            can_give = takers and size and len(in_use) > 1
             self._surplus = (
-                surplus(owned.held, size, takers, lanes.counts(session)) if can_give else set()
+                surplus(in_use, size, takers, lanes.counts(session)) if can_give else set()
             )
         return bool(lapsed)
 

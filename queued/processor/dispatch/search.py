@@ -26,6 +26,8 @@ _MOST_FAMILIES = 1000
 # A cursor may waste this share of the time: on categories that cannot start, and on the entries of
 # finished tasks, which an old snapshot keeps in the index. Each category found makes up for some.
 _WASTED_SHARE, _FREE_SECONDS, _LONGEST_PAUSE = 0.025, 0.001, 5.0
+# Slow reads have a budget of their own, with room for the moments when the machine is busy.
+_FREE_READ_SECONDS = 0.2
 _SKIP_SECONDS = 1e-5
 _FIND_SECONDS = 10 * _SKIP_SECONDS
 
@@ -74,6 +76,7 @@ class Cursor:
         self._round_began = 0.0
         self._round_wasted = 0.0
         self._budget = TimeShare(_WASTED_SHARE, _FREE_SECONDS, _LONGEST_PAUSE)
+        self._read_budget = TimeShare(_WASTED_SHARE, _FREE_READ_SECONDS, _LONGEST_PAUSE)
 
     @property
     def has_pages(self) -> bool:
@@ -81,7 +84,7 @@ class Cursor:
 
     @property
     def resumes_at(self) -> float:
-        return self._budget.resumes_at
+        return max(self._budget.resumes_at, self._read_budget.resumes_at)
 
     def is_paused(self, now: float) -> bool:
         return now < self.resumes_at
@@ -102,7 +105,7 @@ class Cursor:
         self.position = after(page[-1][0]) if len(page) == size else None
         self._round_wasted += scan.wasted if low < self._high else 0
         if self.position is None:  # A slow index delays the next round, and not this one.
-            self.charge(scan, self._round_wasted)
+            self._read_budget.charge(self._round_wasted if scan.may_pause else 0, scan.now)
             self._round_wasted = 0
         largest = max(wanted + 1, _LARGEST_IDLE_PAGE if self._budget.is_in_debt(scan.now) else 0)
         self.page_size = max(_SMALLEST_PAGE, min(size * 8, largest))

@@ -14,7 +14,7 @@ from queued.processor.dispatch.contention import LOCKED_RETRY
 from queued.processor.dispatch.cycle import Applied, Cycle
 from queued.processor.scheduler import Scheduler
 from queued.reports.types import Problem
-from queued.store.processors.leases import QueueSnapshot
+from queued.store.processors.snapshot import QueueSnapshot
 from queued.store.tasks import lifecycle, takeovers, timers, transitions, waking
 from queued.store.tasks.refusals import RefusedChange
 from queued.store.tasks.waking import Delivery
@@ -99,7 +99,7 @@ class TakeOverKeys(Step[int]):
         return 0 if snapshot.pending_keys else None
 
     def find(self, cycle: Cycle) -> list[int]:
-        pending = takeovers.pending(cycle.transaction.session)
+        pending = takeovers.pending(cycle.transaction.session, cycle.snapshot.pending_keys or 0)
         return [task_id for task_id in pending if task_id not in cycle.stalled.tasks]
 
     def apply(self, transaction: Transaction, items: Sequence[int]) -> Applied:
@@ -117,7 +117,7 @@ class Expire(Step[int]):
         return snapshot.next_deadline
 
     def find(self, cycle: Cycle) -> list[int]:
-        return _passed(cycle, timers.DEADLINE)
+        return _passed(cycle, timers.DEADLINE, cycle.snapshot.next_deadline)
 
     def apply(self, transaction: Transaction, items: Sequence[int]) -> Applied:
         changes = timers.expire(transaction, items)
@@ -135,7 +135,8 @@ class DeliverSignals(Step[Delivery]):
         return 0 if snapshot.new_signals else None
 
     def find(self, cycle: Cycle) -> list[Delivery]:
-        return waking.find(cycle.transaction.session, cycle.stalled.tasks)
+        first = cycle.snapshot.new_signals or 0
+        return waking.find(cycle.transaction.session, first, cycle.stalled.tasks)
 
     def apply(self, transaction: Transaction, items: Sequence[Delivery]) -> Applied:
         woken, has_more = waking.deliver(transaction, items)
@@ -157,7 +158,7 @@ class Promote(Step[int]):
         return snapshot.next_due
 
     def find(self, cycle: Cycle) -> list[int]:
-        return _passed(cycle, timers.RUN_AT)
+        return _passed(cycle, timers.RUN_AT, cycle.snapshot.next_due)
 
     def apply(self, transaction: Transaction, items: Sequence[int]) -> Applied:
         transitions.promote(transaction, items, transaction.now)
@@ -192,6 +193,7 @@ class FireSchedules(Step[str]):
         return Problem("schedule", message)
 
 
-def _passed(cycle: Cycle, timer: timers.Timer) -> list[int]:
+def _passed(cycle: Cycle, timer: timers.Timer, first: float | None) -> list[int]:
     session, now = cycle.transaction.session, cycle.transaction.now
-    return timers.passed(session, timer, now, cycle.contention.skip_locked, cycle.stalled.tasks)
+    skip_locked, stalled = cycle.contention.skip_locked, cycle.stalled.tasks
+    return timers.passed(session, timer, first or 0, now, skip_locked, stalled)

@@ -22,6 +22,7 @@ from queued.store.backends import portable
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert, skip_scan
 from queued.store.expressions import json_list
+from queued.store.horizons import NO_HORIZONS, ByName
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import LOCK_READY_ROWS, READY_ROWS, insert_task
 
@@ -236,13 +237,22 @@ class Backend(ABC):
         """
         return session.rows(skip_scan(with_models), low=low, high=high, count=count, newest=newest)
 
-    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
-        """Read the first `depth` ready tasks of each category, in the order in which they run."""
+    def read_ready(
+        self,
+        session: Session,
+        categories: Sequence[str],
+        depth: int,
+        horizons: ByName = NO_HORIZONS,
+    ) -> list[TaskRow]:
+        """Read the first `depth` ready tasks of each category, in the order in which they run.
+
+        It may pass the rows whose writer is older than their category's horizon.
+        """
         found = (session.rows(READY_ROWS, category=name, depth=depth) for name in categories)
         return as_named(TaskRow, (row for rows in found for row in rows))
 
     def read_ready_soon(
-        self, session: Session, categories: Sequence[str], depth: int
+        self, session: Session, categories: Sequence[str], depth: int, horizons: ByName
     ) -> Callable[[], list[TaskRow]]:
         """Have `read_ready` follow the next statement, perhaps in the same round trip.
 

@@ -15,6 +15,7 @@ from queued.domain.rules import Rules
 from queued.domain.waiting import Holder
 from queued.store.categories import lanes
 from queued.store.expressions import in_list, json_list, unindexed
+from queued.store.horizons import ByName
 from queued.store.session import Session
 from queued.store.statements import IDS, LOCK_AVAILABLE, TASK_ROW
 from queued.store.tables import HOLDING, STARTABLE, flag, q, queue
@@ -37,7 +38,7 @@ class Fronts(NamedTuple):
     holders: dict[str, Holder]
 
 
-def read_soon(session: Session, depths: Mapping[str, int]) -> Callable[[], Rows]:
+def read_soon(session: Session, depths: Mapping[str, int], horizons: ByName) -> Callable[[], Rows]:
     """Ask for so many ready tasks of each category, in the next statement's round trip.
 
     It returns how to get them. That leaves out parked tasks and holders.
@@ -45,7 +46,7 @@ def read_soon(session: Session, depths: Mapping[str, int]) -> Callable[[], Rows]
     by_depth: dict[int, list[str]] = {}
     for name, depth in depths.items():
         by_depth.setdefault(depth, []).append(name)
-    reads = [session.backend.read_ready_soon(session, by_depth[n], n) for n in by_depth]
+    reads = [session.backend.read_ready_soon(session, by_depth[n], n, horizons) for n in by_depth]
 
     def collect() -> Rows:
         found: Rows = {name: [] for name in depths}
@@ -56,13 +57,18 @@ def read_soon(session: Session, depths: Mapping[str, int]) -> Callable[[], Rows]
     return collect
 
 
-def read(transaction: Transaction, depths: Mapping[str, int], processor_name: str) -> Fronts:
+def read(
+    transaction: Transaction,
+    depths: Mapping[str, int],
+    horizons: ByName,
+    processor_name: str,
+) -> Fronts:
     """Read so many tasks of each of the categories, in which the processor holds a lane."""
     session, rules = transaction.session, transaction.rules
     may_be_shared = depths if rules.has_concurrency else ()
     concurrent = {name for name in may_be_shared if rules.category(name).concurrency > 1}
     exclusive = {n: depths[n] for n in depths if n not in concurrent} if concurrent else depths
-    ready = read_soon(session, exclusive)
+    ready = read_soon(session, exclusive, horizons)
     # This comes first, so that a task that someone unparks meanwhile is in one of the two reads.
     special = session.values(_HOLDING_OR_PARKED, categories=json_list(depths))
     rows = ready()

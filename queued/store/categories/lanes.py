@@ -37,6 +37,11 @@ _SEATS = (
     .where(lanes.c.run_category == bindparam("category"))
 )
 _COUNTS = select(lanes.c.holder, func.count()).group_by(lanes.c.holder)
+_COUNT_RUNNING = (
+    select(q.holder, func.count(q.run_category.distinct()))
+    .where(q.holder.is_not(None))
+    .group_by(q.holder)
+)
 _PROCESSOR_NAMES = select(q.id, q.processor_id).where(IDS)
 _COUNT_READY = select(func.count()).where(
     READY, q.run_category >= bindparam("low"), q.run_category < bindparam("high")
@@ -106,6 +111,11 @@ def count_ready(session: Session, low: str, high: str) -> int:
 def counts(session: Session) -> dict[int, int]:
     """Count the lanes that each processor owns."""
     return dict(session.rows(_COUNTS))
+
+
+def count_running(session: Session) -> dict[int, int]:
+    """Count the categories in which each processor has claimed tasks."""
+    return dict(session.rows(_COUNT_RUNNING))
 
 
 def _by_seat(chosen: Iterable[Lane]) -> list[tuple[int, list[str]]]:

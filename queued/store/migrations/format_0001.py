@@ -41,7 +41,7 @@ _UNFINISHED = (
 )
 _IN_LINE = "run_category, priority DESC, coalesce(place, id), depth DESC, id"
 # Those of `queue` are partial, so that a finished task is in none, and an ordinary one in one.
-_INDEXES = {
+INDEXES = {
     "ready": (
         "queue",
         f"({_IN_LINE}) WHERE holder IS NULL AND run_at IS NULL AND parked = false"
@@ -95,7 +95,7 @@ def _constraints(checks: dict[str, str]) -> list[str]:
 
 def _tables_and_indexes(target: Target, checks: dict[str, str]) -> Iterator[str]:
     yield from _tables(target, {"queue": _constraints(checks)})
-    for name, (table, definition) in _INDEXES.items():
+    for name, (table, definition) in INDEXES.items():
         yield f"CREATE INDEX queue_{name} ON {target.qualified(table)} {definition}"
 
 

@@ -15,7 +15,7 @@ column or table, but it must not rewrite the rows of finished tasks, or break a 
 from collections.abc import Iterator
 
 from queued.store import tables
-from queued.store.migrations import format_0001, format_0002, keys_per_model
+from queued.store.migrations import format_0001, format_0002, keys_per_model, writers
 from queued.store.migrations.changes import (
     add_column,
     column_definition,
@@ -46,6 +46,7 @@ def steps(target: Target) -> list[Step]:
         _store_waits(target),
         *_prepare_blocks(target),
         _empty_settings(target),
+        *writers.steps(target, VERSION),
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
-from sqlalchemy import Double, bindparam, delete, func, insert, literal_column, select, update
+from sqlalchemy import Double, bindparam, delete, insert, select, update
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
@@ -14,26 +14,20 @@ from queued.domain.rules import Rules
 from queued.errors import LeaseLost
 from queued.reports.types import Problem
 from queued.store.backends.base import Backend
-from queued.store.expressions import clock, to_epoch, to_instant, unindexed
-from queued.store.processors import reloads
+from queued.store.expressions import clock, to_epoch, to_instant
+from queued.store.horizons import Horizons
+from queued.store.processors import reloads, snapshot
 from queued.store.session import Session
 from queued.store.statements import PROCESSOR
 from queued.store.tables import (
     CURRENT_VERSION,
-    IS_STORED,
-    blocks,
     flag,
-    keys,
     lanes,
-    limits,
-    pauses,
     processors,
     q,
-    schedules,
-    signals,
     turns,
 )
-from queued.store.tasks import lifecycle, timers, trees
+from queued.store.tasks import lifecycle, trees
 from queued.store.transaction import Transaction
 
 
@@ -203,50 +197,7 @@ def _described(info: ProcessorInfo, rules: Rules) -> dict[str, object]:
     return info._asdict() | {"categories": categories, "rules": rules.to_json()}
 
 
-class QueueSnapshot(NamedTuple):
-    """Tells a dispatch cycle the time, and which of its optional steps have anything to do."""
-
-    now: float
-    next_due: float | None
-    next_deadline: float | None
-    newest_id: int
-    # For these, only whether there is any counts.
-    stopping: object
-    paused: object
-    parked: object
-    blocked: object
-    new_signals: object
-    pending_keys: object
-    # The earliest tick of any stored schedule.
-    next_tick: float | None
-    # When a block next runs out, and when the line of an allowance is next due.
-    next_unblocking: float | None
-    next_opening: float | None
-
-
-def _first(column: Any, *conditions: Any) -> Any:
-    one: Any = literal_column("1")
-    return select(column).where(*conditions).order_by(column).limit(one).scalar_subquery()
-
-
 _OPEN = update(turns).where(turns.c.holder == PROCESSOR).values(number=bindparam("number"))
-_NEW_SIGNAL = select(signals.c.id).where(signals.c.delivered.is_(None))
-_SNAPSHOT = (
-    to_epoch(clock()),
-    to_epoch(timers.RUN_AT.earliest.scalar_subquery()),
-    to_epoch(timers.DEADLINE.earliest.scalar_subquery()),
-    select(func.coalesce(func.max(q.id), literal_column("0"))).scalar_subquery(),
-    _first(q.holder, flag(q.stopping)),
-    _first(pauses.c.pattern),
-    _first(q.run_category, flag(q.parked)),
-    _first(blocks.c.run_category),
-    _NEW_SIGNAL.order_by(signals.c.delivered).limit(literal_column("1")).scalar_subquery(),
-    _first(keys.c.pending_id, keys.c.pending_id.is_not(None)),
-    to_epoch(_first(schedules.c.next_at, unindexed(IS_STORED))),
-    _first(blocks.c.until, blocks.c.until.is_not(None)),
-    _first(limits.c.opens_at, limits.c.opens_at.is_not(None)),
-)
-_READ_SNAPSHOT = select(*_SNAPSHOT)
 _TO_STOP = select(q.id, q.holder).where(flag(q.stopping))
 _LAST = select(turns.c.number).where(turns.c.holder == PROCESSOR).with_for_update()
 
@@ -255,21 +206,17 @@ _TAKEN_OVER = (
 )
 
 
-def open_cycle(session: Session, processor_id: int, number: int) -> QueueSnapshot:
+def open_cycle(
+    session: Session, processor_id: int, number: int, horizons: Horizons
+) -> snapshot.QueueSnapshot:
     """Fence a dispatch cycle: lock the processor's row in `queue_turns`, or raise LeaseLost.
 
     A takeover deletes that row, so no write of the cycle can come after a takeover.
     """
-    if rows := session.backend.update_returning(
-        session, _OPEN, _SNAPSHOT, processor=processor_id, number=number
-    ):
-        return QueueSnapshot(*rows[0])
+    given = {"processor": processor_id, "number": number, **horizons.firsts}
+    if rows := session.backend.update_returning(session, _OPEN, snapshot.COLUMNS, **given):
+        return snapshot.first_of_cycle(rows[0], horizons)
     raise LeaseLost(_TAKEN_OVER)
-
-
-def snapshot(session: Session) -> QueueSnapshot:
-    """Read the snapshot again, later in a cycle."""
-    return QueueSnapshot(*session.rows(_READ_SNAPSHOT)[0])
 
 
 def last_committed(session: Session, processor_id: int) -> int:

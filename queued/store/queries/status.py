@@ -115,7 +115,7 @@ def whole_status(database: Database, rules: Rules, *, fold: Grouping, exact: boo
 
 def processor_statuses(session: Session) -> list[ProcessorStatus]:
     now = session.now()
-    lanes_held = lanes.counts(session)
+    running = lanes.count_running(session)
     return [
         ProcessorStatus(
             name=each.name,
@@ -123,7 +123,7 @@ def processor_statuses(session: Session) -> list[ProcessorStatus]:
             pid=each.pid,
             workers=each.workers,
             categories=each.categories,
-            lanes=lanes_held.get(each.id, 0),
+            lanes=running.get(each.id, 0),
             started=datetime.fromtimestamp(each.started, UTC),
             last_seen=datetime.fromtimestamp(each.renewed, UTC),
             alive=each.expires > now,

@@ -19,6 +19,7 @@ from sqlalchemy import select
 from queued.domain.batch import StatusChange
 from queued.domain.checkpoints import SIGNAL, SLEEP
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
+from queued.store.horizons import FirstEntry
 from queued.store.session import Session, as_named
 from queued.store.statements import IDS, assign, locked_by_others
 from queued.store.tables import PLACE, keys, q
@@ -45,9 +46,8 @@ class _Holder(NamedTuple):
 
 
 _k = keys.c
-_PENDING = (
-    select(_k.pending_id).where(_k.pending_id.is_not(None)).order_by(_k.pending_id).limit(10 * PAGE)
-)
+FIRST_PENDING = FirstEntry(_k.pending_id, _k.pending_id.is_not(None))
+_PENDING = FIRST_PENDING.query.where(FIRST_PENDING.is_from_first).limit(10 * PAGE)
 _KEYS_OF = select(_k.unique_key, _k.model).where(in_list(_k.pending_id, "ids"))
 _HOLDERS = select(
     q.id,
@@ -62,9 +62,9 @@ _HOLDERS = select(
 ).where(IDS)
 
 
-def pending(session: Session) -> list[int]:
-    """Return the first tasks that have yet to take their keys over."""
-    return session.values(_PENDING)
+def pending(session: Session, first: int) -> list[int]:
+    """Return the first tasks that have yet to take their keys over, given the lowest such id."""
+    return session.values(_PENDING, **FIRST_PENDING.starting_at(first))
 
 
 def take_over(transaction: Transaction, ids: Sequence[int]) -> tuple[list[int], list[StatusChange]]:

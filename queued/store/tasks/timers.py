@@ -7,7 +7,7 @@ from functools import cache
 from sys import float_info
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, literal_column, not_, select
+from sqlalchemy import Select, not_, select
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
@@ -16,6 +16,7 @@ from queued.domain.limit import CLOSURE_MARGIN
 from queued.domain.waiting import CLOSED_LIMIT
 from queued.store.categories import allowances, blocks
 from queued.store.expressions import in_list, json_list, unindexed
+from queued.store.horizons import FirstEntry
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import NOW, UNFINISHED, q
@@ -26,15 +27,16 @@ from queued.store.transaction import Transaction
 class Timer(NamedTuple):
     """Describes an indexed column of instants, and how many of its tasks one cycle takes."""
 
-    earliest: Select[Any]
+    earliest: FirstEntry
     passed: Select[Any, Any]
     page: int
 
 
 def _timer(condition: Any, order: list[Any], page: int) -> Timer:
-    ordered = select(order[0]).where(condition).order_by(*order)
-    passed = ordered.with_only_columns(q.id, debouncing.IS_WAITING_FOR_ADDS).where(order[0] <= NOW)
-    return Timer(ordered.limit(literal_column("1")), passed.limit(page), page)
+    earliest = FirstEntry(order[0], condition)
+    columns = select(q.id, debouncing.IS_WAITING_FOR_ADDS)
+    passed = columns.where(condition, earliest.is_from_first, order[0] <= NOW)
+    return Timer(earliest, passed.order_by(*order).limit(page), page)
 
 
 _HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
@@ -44,12 +46,16 @@ _STILL_OVERDUE = select(q.id).where(IDS, unindexed(_HAS_DEADLINE & (q.deadline <
 
 
 def passed(
-    session: Session, timer: Timer, now: float, skip_locked: bool, skipped: Set[int]
+    session: Session, timer: Timer, first: float, now: float, skip_locked: bool, skipped: Set[int]
 ) -> list[int]:
-    """Return the first tasks whose time has come, but not those that are still being debounced."""
+    """Return the first tasks whose time has come, but not those that are still being debounced.
+
+    `first` is the earliest such time.
+    """
+    start = timer.earliest.starting_at(first)
     while True:
         query = _narrowed(timer.passed, skip_locked, bool(skipped))
-        rows = session.rows(query, now=now, skipped=json_list(skipped))
+        rows = session.rows(query, now=now, skipped=json_list(skipped), **start)
         debounced = [task_id for task_id, is_debounced in rows if is_debounced]
         unsettled = debouncing.still_being_added(session, debounced)
         if not unsettled:
@@ -73,7 +79,7 @@ def skip_next_delay(transaction: Transaction) -> bool:
     It returns False if nothing was delayed. A wait that has no timeout is never skipped.
     """
     session, now = transaction.session, transaction.now
-    next_due = session.value(RUN_AT.earliest) or FOREVER
+    next_due = session.value(RUN_AT.earliest.query) or FOREVER
     by = next_due + 2 * CLOSURE_MARGIN if next_due < FOREVER - 1 else float_info.max
     has_opened = allowances.end_closures(session, by, now)
     if has_opened:
@@ -81,7 +87,7 @@ def skip_next_delay(transaction: Transaction) -> bool:
     if next_due >= FOREVER - 1:
         return has_opened
     until = max(next_due, now)
-    ids = passed(session, RUN_AT, until, False, set())
+    ids = passed(session, RUN_AT, next_due, until, False, set())
     transitions.promote(transaction, ids, until)
     if until > now:
         checkpoints.skip_waiting(session, ids, until, now)

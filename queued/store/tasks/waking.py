@@ -18,6 +18,7 @@ from sqlalchemy import Text, bindparam, case, exists, select, update
 
 from queued.errors import InvalidInput
 from queued.store.expressions import Instant, in_list, json_list, unindexed
+from queued.store.horizons import FirstEntry
 from queued.store.session import Session
 from queued.store.signals import SIZE, as_received, checked_value, value_of
 from queued.store.statements import INLINE_BYTES, locked_by_others
@@ -29,10 +30,11 @@ _SIGNALS_AT_ONCE = 200
 _WAITS_AT_ONCE = 2000
 
 _c, _s = checkpoints.c, signals.c
+FIRST_NEW = FirstEntry(_s.id, _s.delivered.is_(None), _s.delivered)
 _UNDELIVERED = (
     # A small value comes along, which saves a round trip before its task runs again.
     select(_s.id, _s.name, SIZE, case((SIZE <= INLINE_BYTES, _s.value)))
-    .where(_s.delivered.is_(None))
+    .where(_s.delivered.is_(None), FIRST_NEW.is_from_first)
     .order_by(_s.delivered, _s.id)
     .limit(_SIGNALS_AT_ONCE)
     .with_for_update(key_share=True, skip_locked=True)
@@ -72,9 +74,9 @@ class Delivery(NamedTuple):
     is_last: bool
 
 
-def find(session: Session, skipped: Set[int]) -> list[Delivery]:
-    """Lock the first new signals, and list the tasks that wait for each but those `skipped`."""
-    new = session.rows(_UNDELIVERED)
+def find(session: Session, first: int, skipped: Set[int]) -> list[Delivery]:
+    """Lock new signals from the id `first` on, and list their waiting tasks but those `skipped`."""
+    new = session.rows(_UNDELIVERED, **FIRST_NEW.starting_at(first))
     waits = session.rows(_WAITS, ids=json_list(row[0] for row in new)) if new else []
     waiting: dict[int, set[int]] = defaultdict(set)
     for signal_id, task_id in waits:

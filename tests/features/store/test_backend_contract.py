@@ -248,7 +248,7 @@ def test_read_ready_soon_sees_the_next_statement(store, transaction):
     finish = update(queue).where(IDS).values(status=expressions.sql_literal("Complete"))
 
     with transaction() as session:
-        rows = store.backend.read_ready_soon(session, ["a"], 5)
+        rows = store.backend.read_ready_soon(session, ["a"], 5, {})
         session.run(finish, ids=json_list([first]))
 
         assert [row.id for row in rows()] == [second]

@@ -34,6 +34,7 @@ from queued.store.backends.mysql.session import MySQLSession
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert
 from queued.store.expressions import json_list
+from queued.store.horizons import NO_HORIZONS, ByName
 from queued.store.session import Compiler, Row, Session
 from queued.store.statements import insert_task
 
@@ -214,7 +215,13 @@ class MySQL(Backend):
     ) -> list[tuple[str, str | None]]:
         return ready.categories(_as_mysql(session), low, high, count, newest, with_models)
 
-    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
+    def read_ready(
+        self,
+        session: Session,
+        categories: Sequence[str],
+        depth: int,
+        horizons: ByName = NO_HORIZONS,
+    ) -> list[TaskRow]:
         return ready.ReadyTasks(_as_mysql(session), categories, depth).in_order()
 
     def lock_ready(

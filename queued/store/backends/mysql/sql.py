@@ -88,6 +88,7 @@ expressions.define_functions(
         expressions.as_unicode: "{0}",
         expressions.equals_in_order: "{0} = {1}",
         expressions.list_elements: list_table("{0}", of_numbers=False),
+        **expressions.WITHOUT_HORIZONS,
     },
 )
 

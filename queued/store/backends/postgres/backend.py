@@ -26,6 +26,7 @@ from queued.store.backends.portable import Columns
 from queued.store.backends.postgres import connecting, sql
 from queued.store.backends.postgres.pipeline import Pipeline
 from queued.store.expressions import json_list
+from queued.store.horizons import NO_HORIZONS, ByName
 from queued.store.session import Compiler, Row, Session, as_named
 
 # A deadlock and a lock timeout.
@@ -177,16 +178,19 @@ class Postgres(Backend):
         if not (session.is_callers and self.reads_snapshot(session)):
             session.run(sql.lock_keys(self.schema), keys=json_list(keys))
 
-    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
-        rows = session.rows(sql.ready_rows(), categories=json_list(categories), depth=depth)
-        return as_named(TaskRow, rows)
+    def read_ready(
+        self,
+        session: Session,
+        categories: Sequence[str],
+        depth: int,
+        horizons: ByName = NO_HORIZONS,
+    ) -> list[TaskRow]:
+        return as_named(TaskRow, session.rows(sql.ready_rows(), **_of(categories, depth, horizons)))
 
     def read_ready_soon(
-        self, session: Session, categories: Sequence[str], depth: int
+        self, session: Session, categories: Sequence[str], depth: int, horizons: ByName
     ) -> Callable[[], list[TaskRow]]:
-        rows = session.rows_after_next(
-            sql.ready_rows(), categories=json_list(categories), depth=depth
-        )
+        rows = session.rows_after_next(sql.ready_rows(), **_of(categories, depth, horizons))
         return lambda: as_named(TaskRow, rows())
 
     def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:
@@ -227,6 +231,12 @@ class Postgres(Backend):
     def old_transactions(self, session: Session, seconds: float) -> list[tuple[str, float]]:
         rows = session.rows(sql.OLD_TRANSACTIONS, seconds=float(seconds))
         return [(f"SELECT pg_terminate_backend({pid})", age) for pid, age in rows]
+
+
+def _of(categories: Sequence[str], depth: int, horizons: ByName) -> dict[str, Any]:
+    """Return the parameters of `sql.ready_rows`."""
+    oldest = json_list(horizons.get(name, 0) for name in categories)
+    return {"categories": json_list(categories), "horizons": oldest, "depth": depth}
 
 
 def _is_in_transaction(connection: Any) -> bool:

@@ -52,6 +52,9 @@ expressions.define_functions(
         ),
         expressions.in_texts: "{0} = ANY(ARRAY(SELECT json_array_elements_text({1}::json)))",
         expressions.list_elements: "json_array_elements_text({0}::json)",
+        expressions.this_writer: "(SELECT pg_current_xact_id()::text::bigint)",
+        expressions.oldest_writer: "pg_snapshot_xmin(pg_current_snapshot())::text::bigint",
+        expressions.with_horizon: "{1}",
     },
 )
 
@@ -199,9 +202,10 @@ def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
 @cache
 def ready_rows() -> ClauseElement:
     """Build the query for the first ready tasks of many categories."""
-    wanted = _elements("categories").table_valued("name").render_derived("wanted")
-    first = ready_rows_of(wanted.c.name).limit(bindparam("depth", type_=Integer))
-    ready = first.lateral("ready")
+    horizon = cast(_elements("horizons"), q.writer.type).label("horizon")
+    wanted = select(_elements("categories").label("name"), horizon).subquery("wanted")
+    first = ready_rows_of(wanted.c.name).where(q.writer >= wanted.c.horizon)
+    ready = first.limit(bindparam("depth", type_=Integer)).lateral("ready")
     return select(ready).select_from(wanted).join(ready, true())
 
 

@@ -29,6 +29,7 @@ from queued.store.backends.portable import Columns
 from queued.store.backends.sqlite import sql
 from queued.store.backends.sqlite.lease_files import LeaseFiles
 from queued.store.expressions import json_list
+from queued.store.horizons import NO_HORIZONS, ByName
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import insert_task
 
@@ -208,7 +209,13 @@ class SQLite(Backend):
     ) -> None:
         session.run(sql.upsert_from_list(columns, overwrite), rows=json_list(rows))
 
-    def read_ready(self, session: Session, categories: Sequence[str], depth: int) -> list[TaskRow]:
+    def read_ready(
+        self,
+        session: Session,
+        categories: Sequence[str],
+        depth: int,
+        horizons: ByName = NO_HORIZONS,
+    ) -> list[TaskRow]:
         found = (
             session.values(sql.READY_ROWS_AS_JSON, category=name, depth=depth)
             for name in categories

@@ -31,6 +31,7 @@ expressions.define_functions(
         expressions.in_numbers: "({0} IN (SELECT value FROM json_each({1})))",
         expressions.in_texts: "({0} IN (SELECT value FROM json_each({1})))",
         expressions.list_elements: "json_each({0})",
+        **expressions.WITHOUT_HORIZONS,
     },
 )
 

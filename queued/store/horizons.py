@@ -1,0 +1,77 @@
+"""Lets a cycle's index scans pass the entries that an old snapshot keeps PostgreSQL from removing.
+
+Each such entry costs a visit to the table, unless a condition on the index's own columns rules it
+out. So the busiest indexes end in `writer`, the transaction that last wrote the row. A scan that
+finds a range empty proves that any later row in it comes from a transaction that had not yet
+committed. The oldest of those is the range's *horizon*, and later scans ask for no older writer.
+
+That rests on commits alone, and not on the order of ids or times, so it changes no result.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from types import MappingProxyType
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, bindparam, func, literal_column, select
+
+from queued.store.expressions import with_horizon
+
+# Later than any instant that can be stored, and higher than any id that will be given out.
+_LAST_INSTANT, _LAST_ID = 253_402_214_400, 2**62
+_MOST_CATEGORIES = 4000
+
+# The horizons of some categories' ready tasks.
+ByName = Mapping[str, int]
+NO_HORIZONS: ByName = MappingProxyType({})
+
+
+class FirstEntry:
+    """Finds the lowest value in an index whose rows come and go, such as the next `run_at`."""
+
+    def __init__(self, column: Any, condition: ColumnElement[bool], *leading: Any) -> None:
+        """Describe the index. `leading` are any columns that it has before this one."""
+        self.name = f"{column.table.name}_{column.name}_from"
+        self.beyond_all = _LAST_ID if isinstance(column.type, BigInteger) else _LAST_INSTANT
+        start = bindparam(self.name, type_=column.type)
+        # It leaves out all that lies before the value which the latest look has found.
+        self.is_from_first = column >= start
+        is_new = column.table.c.writer >= bindparam("horizon", type_=BigInteger)
+        first = select(column).where(condition).order_by(*leading, column)
+        self.query = first = first.limit(literal_column("1"))
+        before = first.where(column < start, is_new).scalar_subquery()
+        rest = first.where(self.is_from_first).scalar_subquery()
+        self.value = with_horizon(first.scalar_subquery(), func.coalesce(before, rest))
+
+    def starting_at(self, found: float | None) -> dict[str, float]:
+        """Return the parameter that says what was found, less a margin for rounding."""
+        return {self.name: self.beyond_all if found is None else found - 1}
+
+
+class Horizons:
+    """Remembers what one processor's cycles have found empty."""
+
+    def __init__(self, indexes: Iterable[FirstEntry]) -> None:
+        # The parameters for those indexes.
+        self.firsts: dict[str, float] = {"horizon": 0, **{each.name: 0 for each in indexes}}
+        # The horizons of the categories that most recently had no ready task.
+        self.categories: dict[str, int] = {}
+
+    @property
+    def oldest_writer(self) -> int:
+        """Return the horizon of whatever the present cycle finds empty."""
+        return int(self.firsts["horizon"])
+
+    def note_firsts(self, found: Mapping[FirstEntry, float | None], oldest_writer: int) -> None:
+        """Note what a statement has found, before its transaction has changed any of those rows."""
+        self.firsts["horizon"] = oldest_writer
+        for index, value in found.items():
+            self.firsts |= index.starting_at(value)
+
+    def note_empty(self, names: Iterable[str]) -> None:
+        """Note that categories had no ready task. It holds only if the transaction commits."""
+        for name in names:
+            self.categories.pop(name, None)
+            self.categories[name] = self.oldest_writer
+        if len(self.categories) > _MOST_CATEGORIES:
+            self.categories = dict(islice(self.categories.items(), _MOST_CATEGORIES // 2, None))
