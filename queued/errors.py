@@ -11,6 +11,10 @@ class InvalidInput(QueuedError, ValueError):
     """An argument was refused, and nothing was stored."""
 
 
+class StillUndoing(InvalidInput):
+    """A workflow cannot be retried yet, because it has undo tasks that are unfinished."""
+
+
 class ConfigError(QueuedError):
     """The configuration is wrong, or the services cannot load."""
 
@@ -70,7 +74,7 @@ class InvalidPayload(Fail):
 
 
 class CheckpointError(QueuedError, Fail):
-    """A checkpoint, a sleep or a wait was misused, which fails the task for good."""
+    """A checkpoint, a wait, a call or an undo was misused, which fails the task for good."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

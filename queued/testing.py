@@ -12,17 +12,26 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from queued.domain.batch import ProgressUpdate, TaskUpdate
-from queued.domain.checkpoints import CHECKPOINT, SIGNAL, Record, Stopped, Suspended
+from queued.domain.checkpoints import (
+    CALL,
+    CHECKPOINT,
+    SIGNAL,
+    UNDO,
+    Note,
+    Record,
+    Stopped,
+    Suspended,
+)
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, Snooze, TaskRow
 from queued.domain.new_task import NewTask
 from queued.domain.requests import (
     Answer,
+    Call,
     CountChildren,
     Printed,
     ReadCheckpoints,
     ReadChildren,
     Request,
-    SaveCheckpoint,
     Verdict,
     Wait,
 )
@@ -30,6 +39,7 @@ from queued.domain.task import PUBLIC_COLUMNS, Status, TaskFailed, TaskRecord
 from queued.errors import InvalidInput, QueuedError, suggest
 from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
+from queued.services.checkpoints.results import typed_result
 from queued.services.context import ExecutionContext
 from queued.services.registry import declared_for
 from queued.services.runner import Runner
@@ -66,6 +76,9 @@ class Run:
     messages: list[tuple[str, Any]]
     # The result of each checkpoint whose function was called, by name.
     checkpoints: dict[str, Any] = field(default_factory=dict)
+    # By name and in order, each in the form of `children`. That of `call_many` is a list of them.
+    calls: dict[str, Any] = field(default_factory=dict)
+    undos: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def result(self) -> Any:
@@ -85,6 +98,7 @@ def run(
     connection: Connection | None = None,
     checkpoints: Mapping[str, Any] | None = None,
     signals: Mapping[str, Any] | None = None,
+    calls: Mapping[str, Any] | None = None,
     **columns: Any,
 ) -> Run:
     """Run one step of a class, instance or function, and raise whatever it raises.
@@ -92,6 +106,7 @@ def run(
     `args` go to its constructor. `columns` describe its task, and `children` that task's stored
     children. `connection` is for a transactional service. `checkpoints` are results that are
     already recorded, and `signals` have been sent. Sleeps are skipped, and other waits time out.
+    `calls` has the result of each call, or an exception for one that fails.
     """
     target = _service(service, step, dict(args or {}))
     stored = [
@@ -107,9 +122,11 @@ def run(
     row = _row({**defaults, **columns, "payload": payload})
     channel = _Channel(row, [child | {"parent_id": row["id"]} for child in stored])
     channel.recorded = [
-        (step, name, 0, *Record(CHECKPOINT, True, dump_json(value, f'checkpoint "{name}"')))
+        (step, name, 0, *Record(CHECKPOINT, True, text, typed=typed))
         for name, value in (checkpoints or {}).items()
+        for text, typed in [_stored(value, f'checkpoint "{name}"')]
     ]
+    channel.results = calls or {}
     channel.signals = signals or {}
     context = ExecutionContext(_task_row(row, step), [], channel)
     context.connection = connection
@@ -130,6 +147,8 @@ def run(
         progress=channel.progress,
         messages=[(key, load_json(body, "body")) for _, key, body in context.messages],
         checkpoints=channel.checkpoints,
+        calls=channel.calls,
+        undos=channel.undos,
     )
 
 
@@ -194,11 +213,19 @@ class _Channel:
         self.progress: list[tuple[float, float | None]] = []
         self.recorded: list[tuple[Any, ...]] = []
         self.signals: Mapping[str, Any] = {}
+        self.results: Mapping[str, Any] = {}
         self.checkpoints: dict[str, Any] = {}
+        self.calls: dict[str, Any] = {}
+        self.undos: dict[str, dict[str, Any]] = {}
         self._row = row
         self._children = sorted(children, key=lambda child: child["id"])
 
     def ask(self, request: Request) -> Answer:
+        if isinstance(request, Call) and request.name not in self.results:
+            return (
+                Verdict.UNREADABLE,
+                f'the service calls "{request.name}"; give its result in calls',
+            )
         return Verdict.GO_ON, self._answer(request)
 
     def _answer(self, request: Request) -> Any:
@@ -210,9 +237,13 @@ class _Channel:
             return {status.value: counts[status] for status in Status}
         if isinstance(request, ReadCheckpoints):
             return self.recorded
-        if isinstance(request, SaveCheckpoint):
-            self.checkpoints[request.name] = load_json(request.value, "the result")
-            return None
+        for note in map(Note._make, getattr(request, "notes", ())):
+            if note.kind == UNDO and note.value:
+                self.undos[note.name] = _as_given(load_json(note.value, "the undo"))
+            elif note.value:
+                self.checkpoints[note.name] = load_json(note.value, "the result")
+        if isinstance(request, Call):
+            return self._call(request)
         if isinstance(request, Wait):
             return self._wait(request)
         return self._row
@@ -221,6 +252,15 @@ class _Channel:
         if request.kind == SIGNAL and request.name in self.signals:
             return Record(SIGNAL, True, dump_json(self.signals[request.name], "a signal's value"))
         return Record(request.kind, (request.seconds, request.instant) != (None, None), None)
+
+    def _call(self, request: Call) -> Record:
+        given, children = self.results[request.name], list(map(_as_given, request.children))
+        self.calls[request.name] = children if request.is_many else children[0]
+        results = [
+            _outcome(each, child, f'the result of call "{request.name}"')
+            for each, child in zip(given if request.is_many else [given], children, strict=False)
+        ]
+        return Record(CALL, True, str(len(results)), results=results)
 
     def update(self, update: TaskUpdate) -> None:
         if isinstance(update, ProgressUpdate):
@@ -234,6 +274,18 @@ class _Channel:
 
     def logger(self) -> Any:
         return structlog.get_logger()
+
+
+def _stored(value: object, what: str) -> tuple[str, str | None]:
+    """Return a given result as JSON and, if it is more than that, with its classes."""
+    return dump_json(value, what), typed_result(value)
+
+
+def _outcome(given: object, child: Mapping[str, Any], what: str) -> object:
+    if not isinstance(given, Exception):
+        return _stored(given, what)
+    failure = {"status": "Error", "error_type": type(given).__name__, "error": str(given)}
+    return _row({"model": child["model"], "payload": child["payload"], **failure})
 
 
 def _service(given: object, step: str, args: dict[str, Any]) -> Service:

@@ -98,12 +98,17 @@ def _change(
         remark(f"Skipped what is Complete: {some(changes.skipped)}. To do its work again: {again}")
     if changes.replaced:
         remark(f"Replaced by a newer debounced task, so not retried: {some(changes.replaced)}.")
+    if changes.undoing:
+        remark(f"Not retried until their undo tasks have ended: {some(changes.undoing)}.")
+    if changes.left_behind:
+        remark(f"Not retried, as their workflow has gone on: {some(changes.left_behind)}.")
     if not any(filters.values()):
-        others = set(ids).difference(changes.ids, changes.skipped, changes.replaced)
+        refused = {*changes.skipped, *changes.undoing, *changes.left_behind}
+        others = set(ids).difference(changes.ids, refused, changes.replaced)
         left = [app.queue.get(task_id) for task_id in sorted(others)]
         for task in left:
             remark(f"Task {task.id} is {task.status}, so there is nothing to {verb}.")
-        if changes.skipped or any(task.status != _TARGET_STATUS[verb] for task in left):
+        if refused or any(task.status != _TARGET_STATUS[verb] for task in left):
             raise SystemExit(1)
 
 

@@ -206,7 +206,7 @@ def _detail(task: TaskRecord) -> str:
 def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     """Group the failed tasks by service and type of error.
 
-    Final counts those that will not be retried unless you ask.
+    Final counts those that will not be retried unless you ask. Failed undo tasks come first.
 
     \b
     Example:
@@ -234,7 +234,7 @@ def errors(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
             (
                 f"{group.count:,}",
                 f"{group.final:,}",
-                group.model,
+                f"{group.model} (undo)" if group.undos else group.model,
                 group.error_type or "",
                 relative(group.last_failed),
                 group.last_id,

@@ -32,7 +32,9 @@ def new_schedule(name: object, cron: object, timezone: object, **given: Any) -> 
     zone = timezone.key if isinstance(timezone, ZoneInfo) else timezone
     zone = parse_zone(check_name("UTC" if zone is None else zone, "timezone")).key
     task = {"payload": "{}", "run_category": "default"} | new_task(given)
-    return NewSchedule(checked_name, " ".join(line.split()), zone, **task)
+    # A Django task may bring options that a schedule does not have.
+    own = {key: task[key] for key in ("model", "payload", "run_category")}
+    return NewSchedule(checked_name, " ".join(line.split()), zone, **own)
 
 
 class Schedules:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any, Unpack
 
 import django
 from django.core.exceptions import ImproperlyConfigured
@@ -15,7 +17,7 @@ if django.VERSION < (6,):
 
 from django.apps import apps
 from django.core import checks
-from django.tasks import DEFAULT_TASK_QUEUE_NAME, Task, TaskResult, TaskResultStatus
+from django.tasks import Task, TaskResult, TaskResultStatus
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
@@ -24,13 +26,49 @@ from django.utils import timezone
 import queued.django
 from queued.django import task_results, task_services
 from queued.django.settings import DEFAULT_QUEUE_CATEGORY
-from queued.errors import InvalidInput, TaskNotFound
-from queued.payloads.values import check_name
+from queued.domain.new_task import OptionsButPriority
+from queued.domain.services import django_options
+from queued.errors import InvalidInput, TaskNotFound, suggest
+from queued.payloads.values import check_name, dump_object, load_object
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueuedTask(Task):  # type: ignore[type-arg]
+    """Extends Django's task, so that `using` also takes the options of `Queue.add`."""
+
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def using(
+        self,
+        *,
+        priority: int | None = None,
+        queue_name: str | None = None,
+        run_after: datetime | None = None,
+        backend: str | None = None,
+        **options: Unpack[OptionsButPriority],
+    ) -> QueuedTask:
+        for name in options.keys() - OptionsButPriority.__annotations__.keys():
+            known = list(OptionsButPriority.__annotations__)
+            remedy = suggest(name, known) or f"; the options are {', '.join(known)}"
+            raise InvalidTask(f'unknown option "{name}"{remedy}')
+        own = {"priority": priority, "queue_name": queue_name, "run_after": run_after}
+        changes: dict[str, Any] = {
+            **own,
+            "backend": backend,
+            "options": {**self.options, **options},
+        }
+        changed = replace(self, **{k: v for k, v in changes.items() if v is not None})
+        if changed.options and not isinstance(changed.get_backend(), Backend):
+            raise InvalidTask(
+                f'the backend "{changed.backend}" has no option {", ".join(changed.options)}'
+            )
+        return changed
 
 
 class Backend(BaseTaskBackend):
     """Stores Django's tasks in the queue, inside the current transaction."""
 
+    task_class = QueuedTask
     is_queued = True
     supports_async_task = True
     supports_defer = True
@@ -56,15 +94,13 @@ class Backend(BaseTaskBackend):
         self.validate_task(task)
         now = timezone.now()
         result = task_results.new_result(task, self.alias, args, kwargs, enqueued_at=now)
-        is_default = task.queue_name == DEFAULT_TASK_QUEUE_NAME
-        task_id = queued.django.queue.add(
-            task.module_path,
-            {"args": result.args, "kwargs": result.kwargs},
-            run_category=DEFAULT_QUEUE_CATEGORY if is_default else task.queue_name,
-            priority=int(task.priority),
-            run_at=task_results.aware(task.run_after),
-            meta_data=task_results.meta_data(task, self.alias, now),
-        )
+        options = django_options(task) | {"run_at": task_results.aware(task.run_after)}
+        options["run_category"] = options["run_category"] or DEFAULT_QUEUE_CATEGORY
+        options |= getattr(task, "options", {})
+        given = load_object(dump_object(options.get("meta_data"), "meta_data"), "meta_data")
+        options["meta_data"] = given | task_results.meta_data(task, self.alias, now)
+        payload = {"args": result.args, "kwargs": result.kwargs}
+        task_id = queued.django.queue.add(task.module_path, payload, **options)
         task_results.update(result, id=str(task_id), status=TaskResultStatus.READY)
         task_enqueued.send(type(self), task_result=result)
         return result

@@ -154,6 +154,10 @@ def open_blocks() -> list[Any]:
     return [block for wrapper in _wrappers() for block in wrapper.atomic_blocks]
 
 
+def has_other_blocks(expected: list[Any]) -> bool:
+    return any(block not in expected for block in open_blocks())
+
+
 def refuse_open_blocks(expected: list[Any]) -> None:
     """Roll back the atomic blocks that a service has left open, in which later tasks would run."""
     if left_open := [block for block in open_blocks() if block not in expected]:

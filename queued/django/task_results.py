@@ -16,6 +16,7 @@ from django.utils import timezone
 
 from queued.django.settings import DEFAULT_QUEUE_CATEGORY
 from queued.domain.execution import RUN
+from queued.domain.services import split_arguments
 from queued.domain.task import TaskRecord, Trial
 
 _META_KEY = "django"
@@ -77,8 +78,7 @@ def enqueued_result(declared: Task[..., Any], alias: str, row: Any) -> TaskResul
     return new_result(
         task,
         alias,
-        payload.get("args", []),
-        payload.get("kwargs", {}),
+        *split_arguments(payload),
         id=str(row.id),
         enqueued_at=_noted_instant(noted, "enqueued_at") or local(row.created),
     )

@@ -19,7 +19,8 @@ from django.utils.json import normalize_json
 import queued.django
 from queued.django import task_results
 from queued.domain.execution import Snooze
-from queued.errors import InvalidPayload
+from queued.domain.services import django_arguments
+from queued.errors import InvalidInput, InvalidPayload
 from queued.payloads.values import dump_json, load_json
 from queued.services.registry import service
 from queued.services.task import Task as RunningTask
@@ -129,16 +130,11 @@ def _running_result(
     return result
 
 
-def _arguments(task: RunningTask) -> tuple[list[Any], dict[str, Any]]:
-    payload = task.payload
-    args, kwargs = payload.get("args", []), payload.get("kwargs", {})
-    if payload.keys() - {"args", "kwargs"} or (type(args), type(kwargs)) != (list, dict):
-        raise InvalidPayload('the payload of a Django task is {"args": [...], "kwargs": {...}}')
-    return args, kwargs
-
-
 def _call(declared: Task[..., Any], task: RunningTask, result: TaskResult[..., Any] | None) -> Any:
-    args, kwargs = _arguments(task)
+    try:
+        args, kwargs = django_arguments(declared, task.payload)
+    except InvalidInput as error:
+        raise InvalidPayload(error) from None
     context = [TaskContext(task_result=result)] if result and declared.takes_context else []
     return declared.func(*context, *args, **kwargs)
 

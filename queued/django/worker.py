@@ -7,6 +7,7 @@ import logging
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -94,6 +95,9 @@ class _DjangoService(Service):
         if not context.caller:
             _reuse_caches()
         blocks = connections.open_blocks()
+        # In an application's own process, records are written inside the blocks that it has open.
+        expected = blocks if context.caller else []
+        context.is_in_atomic_block = partial(connections.has_other_blocks, expected)
         try:
             value = super().call(step, task)
             if value is None or not isinstance(value, Awaitable):

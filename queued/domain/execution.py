@@ -68,6 +68,7 @@ class TaskRow(NamedTuple):
     due: float
     revision: int | None = None  # see store/tasks/debouncing.py
     run_alone: bool | None = None
+    role: str | None = None  # see domain/checkpoints.py
 
     @property
     def order(self) -> tuple[int, int, int, int]:
@@ -144,6 +145,8 @@ class Effects(NamedTuple):
     children: list[dict[str, Any]]
     # Each is a message's id, routing key and body, and then its headers if it is traced.
     messages: list[tuple[str, ...]]
+    # A called task's result with its classes, if JSON alone would lose them.
+    typed_result: str | None = None
 
 
 class Outcome(NamedTuple):

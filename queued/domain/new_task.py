@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
-from queued.domain.services import check_payload, service_id
+from queued.domain.services import check_payload, django_options, is_django_task, service_id
 from queued.errors import InvalidInput, suggest
 from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
 from queued.payloads.values import check_integer, check_name, dump_object
@@ -12,12 +12,11 @@ from queued.payloads.values import check_integer, check_name, dump_object
 NewTask = dict[str, Any]
 
 
-class TaskOptions(TypedDict, total=False):
-    """Lists the keywords of `add`: the table's input columns, and the durations beside them."""
+class OptionsButPriority(TypedDict, total=False):
+    """Lists the keywords of `add` that Django's `using` does not have itself."""
 
     run_category: str | None
     meta_data: object
-    priority: int | None
     run_at: Moment | None
     delay: Duration | None
     max_executions: int | None
@@ -28,6 +27,12 @@ class TaskOptions(TypedDict, total=False):
     debounce: Duration | None
     debounce_max: Duration | None
     break_on_child_fail: bool | None
+
+
+class TaskOptions(OptionsButPriority, total=False):
+    """Lists the keywords of `add`: the table's input columns, and the durations beside them."""
+
+    priority: int | None
 
 
 class ChildOptions(TypedDict, total=False):
@@ -93,6 +98,8 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
 
 def new_task(given: Mapping[str, Any]) -> NewTask:
     try:
+        if is_django_task(model := given.get("model")):
+            given = django_options(model) | {k: v for k, v in given.items() if v is not None}
         task = {key: _CHECKS[key](value, key) for key, value in given.items() if value is not None}
     except KeyError as error:
         key = str(error.args[0])

@@ -41,16 +41,19 @@ class ReadCheckpoints(NamedTuple):
     request_id: int = 0
 
 
-class SaveCheckpoint(NamedTuple):
-    """Asks for a checkpoint's result, which is JSON text, to be committed."""
+class Save(NamedTuple):
+    """Asks for notes to be committed. Here and below, each is a `Note` as a plain tuple."""
 
     task_id: int
-    step: str
-    name: str
-    # Its place among the task's records.
-    number: int
-    value: str
-    duration: float
+    notes: list[tuple[Any, ...]]
+    request_id: int = 0
+
+
+class Forget(NamedTuple):
+    """Asks for notes to be taken back, because what they describe has ended the trial."""
+
+    task_id: int
+    notes: list[tuple[Any, ...]]
     request_id: int = 0
 
 
@@ -66,10 +69,24 @@ class Wait(NamedTuple):
     # How long it lasts at most, or until when. A wait without a timeout has neither.
     seconds: float | None
     instant: float | None
+    notes: list[tuple[Any, ...]]
     request_id: int = 0
 
 
-CheckpointRequest = ReadCheckpoints | SaveCheckpoint | Wait
+class Call(NamedTuple):
+    """Asks how a call stands, and adds its children if it is new."""
+
+    task_id: int
+    step: str
+    name: str
+    number: int
+    children: list[dict[str, Any]]
+    is_many: bool
+    notes: list[tuple[Any, ...]]
+    request_id: int = 0
+
+
+CheckpointRequest = ReadCheckpoints | Save | Forget | Wait | Call
 Request = ReadTask | ReadChildren | CountChildren | CheckpointRequest
 
 
@@ -83,8 +100,8 @@ class Verdict(IntEnum):
     LOST = 2
     # Nothing was done, because the database refused. The answer's value says why.
     REFUSED = 3
-    # Nothing was done, because the signal's value is not JSON. The answer's value says why.
-    BAD_SIGNAL = 4
+    # A signal's value or a call's results cannot be given. The answer's value says why.
+    UNREADABLE = 4
 
 
 # A Verdict and a value, both of built-in types, so that they can be sent to a worker.

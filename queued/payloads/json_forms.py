@@ -131,7 +131,7 @@ def _holds_secret(value: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _reader_of(kind: type) -> "TypedReader | None":
+def reader_of(kind: type) -> "TypedReader | None":
     """Return the reader of a class, or None if no payload can have that type."""
     from pydantic import PydanticUserError
 
@@ -146,7 +146,7 @@ def _reader_of(kind: type) -> "TypedReader | None":
 def _record_form(value: Any, purpose: Purpose) -> Any:
     """Return a model or a dataclass in the form from which its own class reads it."""
     kind: type = type(value)
-    reader = None if purpose == "message" else _reader_of(kind)
+    reader = None if purpose == "message" else reader_of(kind)
     if reader is None:
         if purpose == "input" and dataclasses.is_dataclass(value):
             # No class will read it, so each field must be storable by itself.

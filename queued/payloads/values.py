@@ -66,16 +66,16 @@ USER_INPUT = json.JSONDecoder(
 )
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain_json(value: Any) -> bool:
     """Tell whether a value consists of JSON's own types, so that it needs no converting."""
     kind = type(value)
     if kind is dict:
         for key, item in value.items():
-            if type(key) is not str or not (type(item) in _SCALARS or _is_plain(item)):
+            if type(key) is not str or not (type(item) in _SCALARS or is_plain_json(item)):
                 return False
         return True
     if kind is list:
-        return _SCALARS.issuperset(map(type, value)) or all(map(_is_plain, value))
+        return _SCALARS.issuperset(map(type, value)) or all(map(is_plain_json, value))
     return kind in _SCALARS
 
 
@@ -84,7 +84,7 @@ def dump_json(value: object, what: str, purpose: "Purpose" = "input") -> str:
     if type(value) is Unstorable:
         raise InvalidInput(value.cause)
     try:
-        if _is_plain(value):
+        if is_plain_json(value):
             text = _encode(value)
         else:
             from queued.payloads.json_forms import json_form

@@ -170,14 +170,14 @@ class InlineExecutor:
     def _checkpoint(self, request: CheckpointRequest) -> Answer:
         """Carry out a request. It waits a while for a locked row, or through an outage."""
         database = self._database
-        call = checkpoints.Call(request, self._lease.id, self._cycles.get(request.task_id, -1))
+        asked = checkpoints.Asked(request, self._lease.id, self._cycles.get(request.task_id, -1))
         give_up = monotonic() + _LOCK_WAIT
         problem = "another transaction keeps its task locked"
         while monotonic() < give_up:
             try:
                 with database.session() as session:
                     database.backend.begin(session, self._lease.transaction_options())
-                    (answer,) = checkpoints.answer(session, [call])
+                    (answer,) = checkpoints.answer(session, [asked])
                     session.script("COMMIT")
             except Refused as error:
                 return Verdict.REFUSED, str(error)

@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
-from queued.domain.checkpoints import SLEEP
+from queued.domain.checkpoints import SLEEP, UNDO
 from queued.domain.task import TaskRecord, Trial
 from queued.domain.waiting import CLOSED_LIMIT, END_OF_HOLD, RATE_LIMIT, Block
 from queued.formatting import first_line, short_duration, utc
@@ -23,6 +23,7 @@ BOUNDS = (
 BUCKETS = len(BOUNDS) + 1
 
 _COMPLAINTS = 3
+_NOT_SUCCEEDED = {"Error", "Cancelled"}
 MOST_BLOCKED = 1000
 
 
@@ -167,6 +168,8 @@ class ErrorGroup:
     last_failed: datetime | None
     # The first line of the latest error.
     message: str
+    # How many of them are undo tasks, whose work is left half done.
+    undos: int = 0
 
 
 @dataclass(frozen=True)
@@ -174,8 +177,8 @@ class WaitingFor:
     """Says why a task is not running.
 
     `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
-    debounced, children, sleep, signal, no_processor, dead_processor, stalled, no_worker, rank,
-    slot, turn, worker, unknown_service, locked.
+    debounced, children, sleep, signal, call, no_processor, dead_processor, stalled, no_worker,
+    rank, slot, turn, worker, unknown_service, locked.
     """
 
     reason: str
@@ -196,7 +199,7 @@ class WaitingFor:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Describes a checkpoint, a sleep or a wait. `kind` is checkpoint, sleep or signal."""
+    """Describes one record of a task. `kind` is checkpoint, sleep, signal, call or undo."""
 
     name: str
     kind: str
@@ -210,15 +213,34 @@ class Checkpoint:
     value: Any
     value_left_out: bool
     timed_out: bool
+    # The exception that the workflow has caught, or "cancelled" if it has stopped waiting.
+    error: str | None = None
+    # Of a call or an undo: its service, its first child, and how many children have each status.
+    model: str | None = None
+    child_id: int | None = None
+    child_counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.error or self.timed_out or self.child_counts.keys() & _NOT_SUCCEEDED)
 
     def took(self) -> str:
         """Say how long it lasted, or nothing if it is under way."""
-        if self.finished is None:
+        if self.finished is None or self.kind == UNDO:
             return ""
         return short_duration((self.finished - self.started).total_seconds())
 
     def outcome(self, task_is_final: bool) -> str:
         """Say how it has ended, or until when it lasts."""
+        if self.error:
+            return self.error
+        if sum(self.child_counts.values()) == 1:
+            return f"task {self.child_id} ({self.model}): {', '.join(self.child_counts)}"
+        if self.child_counts:
+            counts = ", ".join(f"{n:,} {status}" for status, n in self.child_counts.items())
+            return f"tasks from {self.child_id} on: {counts}"
+        if self.kind == UNDO:
+            return f"{self.model}, {'not run' if task_is_final else 'if this task fails'}"
         if self.finished is None:
             if task_is_final:
                 return "not finished"
@@ -320,6 +342,10 @@ class Changes:
     skipped: list[int] = field(default_factory=list)
     # Of a retry: the selected tasks that are Cancelled instead, as a debounced task has their key.
     replaced: list[int] = field(default_factory=list)
+    # Of a retry: the selected tasks that were left alone, as they have unfinished undo tasks, or as
+    # the workflow that called them has gone on without them.
+    undoing: list[int] = field(default_factory=list)
+    left_behind: list[int] = field(default_factory=list)
     # Of a cancel: the ancestors that fail through break_on_child_fail, and how many more tasks of
     # their trees that cancels.
     failed_ancestors: list[int] = field(default_factory=list)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from mmap import mmap
@@ -12,11 +12,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from queued.domain.batch import TaskUpdate
 from queued.domain.execution import TaskRow
-from queued.domain.new_task import NewTask
+from queued.domain.new_task import NewTask, new_task
 from queued.domain.requests import Printed, Request
-from queued.errors import QueuedError
+from queued.domain.trace_headers import with_headers
+from queued.errors import Fail, InvalidInput, QueuedError
+from queued.payloads.values import MAX_TREE_DEPTH
 
 if TYPE_CHECKING:
+    import asyncio
+
     from sqlalchemy import Connection
 
 
@@ -46,13 +50,16 @@ class Channel(Protocol):
 
 
 class RunCheckpoints(Protocol):
-    """Says what the rest of a run needs to know of its checkpoints, sleeps and waits."""
+    """Says what the rest of a run needs to know of its records."""
 
     def refuse_inside(self, member: str) -> None:
         """Raise if a checkpoint's function is calling: a later run would skip that call."""
 
     def final_error(self, raised: BaseException | None) -> BaseException | None:
         """Return what the run has ended with, given what its service raised."""
+
+    def forget_failures(self, raised: BaseException) -> None:
+        """Take back the recorded failures that are ending the trial."""
 
 
 class ExecutionContext:
@@ -68,8 +75,11 @@ class ExecutionContext:
         "checkpoints",
         "children",
         "connection",
+        "finish",
         "has_returned",
         "inherited",
+        "is_in_atomic_block",
+        "main",
         "messages",
         "pid",
         "row",
@@ -88,8 +98,13 @@ class ExecutionContext:
         self.messages: list[tuple[str, ...]] = []
         # The context of this start's span, if tracing is on.
         self.trace: dict[str, str] | None = None
-        # Made when the service first uses a checkpoint, a sleep or a wait.
+        # Made when the service first makes a record.
         self.checkpoints: RunCheckpoints | None = None
+        # The asyncio task in which an async service runs, and what it must await at its end.
+        self.main: asyncio.Task[Any] | None = None
+        self.finish: Callable[[BaseException | None], Awaitable[None]] | None = None
+        # Tells whether the service has opened a transaction of its framework.
+        self.is_in_atomic_block: Callable[[], bool] | None = None
         # True once the service has changed the meta_data of the tree's root.
         self.changed_root = False
         # True once the service has returned to an around_task hook.
@@ -123,6 +138,15 @@ class ExecutionContext:
         """Raise if the service has returned although a checkpoint, sleep or wait ended its run."""
         if self.checkpoints and (error := self.checkpoints.final_error(None)):
             raise error
+
+    def new_child(self, given: Mapping[str, Any]) -> NewTask:
+        """Check the model, payload and options of a child, and return it as it is to be stored."""
+        if self.row.depth + 1 >= MAX_TREE_DEPTH:
+            raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
+        child = new_task(given)
+        if "unique_key" in child:
+            raise InvalidInput("a child takes no unique_key, as it is added only once in any case")
+        return with_headers(child, self.trace) if self.trace else child
 
     def prepare_for_fork(self) -> None:
         """Share a byte with the child process, from which it can tell that the task has ended."""

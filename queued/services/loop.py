@@ -13,6 +13,7 @@ from contextvars import Context
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from queued.services.context import ExecutionContext
 from queued.services.task import Task, context_of, running
 
 if TYPE_CHECKING:
@@ -26,6 +27,22 @@ def await_if_needed(result: Any) -> Any:
     if result is None or not isinstance(result, Awaitable):
         return result
     return _run_until(event_loop().create_task(_awaited(result)))
+
+
+async def run_to_its_end(coroutine: Awaitable[Any], context: ExecutionContext) -> Any:
+    """Await an async service, and then the records that it has left under way."""
+    import asyncio
+
+    context.main = asyncio.current_task()
+    try:
+        value = await coroutine
+    except BaseException as error:
+        if context.finish and not isinstance(error, GeneratorExit):
+            await context.finish(error)
+        raise
+    if context.finish:
+        await context.finish(None)
+    return value
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

@@ -22,7 +22,7 @@ Reader = Callable[[str], Any]
 
 _JSON_TYPES = (inspect.Parameter.empty, Any, object, None, type(None), str, int, bool, dict, list)
 _RESULT_TYPE = "its function's return type is needed to rebuild the result"
-_read_plain = partial(load_json, what="its result")
+read_plain = partial(load_json, what="its result")
 
 
 def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
@@ -108,7 +108,7 @@ def result_reader(function: Callable[..., Any]) -> Reader:
     """Return the reader for a function's results. Raises InvalidInput if their type is unknown."""
     wanted = function if inspect.isclass(function) else _return_annotation(function)
     if wanted in _JSON_TYPES:
-        return _read_plain
+        return read_plain
     try:
         wanted = resolved(wanted, function)
     except (NameError, AttributeError) as error:
@@ -116,7 +116,7 @@ def result_reader(function: Callable[..., Any]) -> Reader:
     if typing.get_origin(wanted) in (Awaitable, Coroutine):
         wanted = typing.get_args(wanted)[-1]
     if wanted in _JSON_TYPES:
-        return _read_plain
+        return read_plain
     try:
         return _typed_reader(wanted)
     except TypeError:  # An annotation may hold what cannot be hashed.
@@ -141,7 +141,7 @@ def _typed_reader(wanted: Any) -> Reader:
     except NameError as error:
         raise InvalidInput(_undefined(_RESULT_TYPE, error)) from None
     except PydanticSchemaGenerationError:
-        return _read_plain  # No payload could have this type either.
+        return read_plain  # No payload could have this type either.
 
     def read(text: str) -> Any:
         try:
@@ -149,8 +149,7 @@ def _typed_reader(wanted: Any) -> Reader:
         except Misfit as misfit:
             raise InvalidInput(
                 f"its recorded result does not fit {misfit.type_name} ({misfit.problems[0]}); "
-                "correct the function's return type, or give the checkpoint a new name to call it "
-                "again"
+                "correct the function's return type, or use a new name to have it called again"
             ) from None
 
     return read

@@ -17,7 +17,7 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from queued.domain.new_task import check_timeout
 from queued.domain.retry import check_backoff_factor
-from queued.domain.services import Sources, remember
+from queued.domain.services import Sources, remember, service_id
 from queued.errors import ConfigError, InvalidInput, InvalidPayload, suggest
 from queued.parsing.times import Duration, parse_duration
 from queued.payloads.values import check_integer, check_isolation_level, check_name
@@ -45,7 +45,7 @@ def service(
     backoff: Duration | None = None,
     backoff_factor: float | None = None,
     max_backoff: Duration | None = None,
-    on_failure: str | None = None,
+    on_failure: object = None,
     limit: str | None = None,
     transactional: bool = False,
     isolation_level: str | None = None,
@@ -63,7 +63,7 @@ def service(
         "backoff": None if backoff is None else parse_duration(backoff),
         "backoff_factor": None if backoff_factor is None else check_backoff_factor(backoff_factor),
         "max_backoff": None if max_backoff is None else parse_duration(max_backoff),
-        "on_failure": None if on_failure is None else check_name(on_failure, "on_failure"),
+        "on_failure": None if on_failure is None else service_id(on_failure, "on_failure"),
         "limit": None if limit is None else check_name(limit, "limit"),
         "transactional": True if transactional else None,
         "isolation_level": (
@@ -81,7 +81,9 @@ def service(
             )
         given = {name: value for name, value in options.items() if value is not None}
         _declared[model] = Service(model, target, given)
-        remember(target, model, PayloadChecker(_declared[model]))
+        remember(
+            target, model, PayloadChecker(_declared[model]), _declared[model].result_function()
+        )
         return target
 
     return register

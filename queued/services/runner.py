@@ -11,7 +11,7 @@ from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
-from queued.domain.checkpoints import Stopped, Suspended
+from queued.domain.checkpoints import CALL, Stopped, Suspended
 from queued.domain.execution import (
     CLEANUP,
     RETURNED,
@@ -23,7 +23,7 @@ from queued.domain.execution import (
 )
 from queued.errors import Fail, InvalidInput, InvalidPayload, suggest
 from queued.formatting import counted
-from queued.payloads.values import dump_json, load_object, storable
+from queued.payloads.values import dump_json, is_plain_json, load_object, storable
 from queued.services.around import around
 from queued.services.baseline import run_isolated
 from queued.services.context import ExecutionContext
@@ -129,8 +129,13 @@ class Runner:
                 result = dump_json(value, "the result", "result")
             except BaseException as error:  # The work is done, whatever a serializer raises.
                 problem = storable(_error_text(error).partition("\n")[0])
-        has_effects = context.children or context.messages
-        effects = Effects(context.children, context.messages) if has_effects else None
+        typed = None
+        if result and context.row.role == CALL and not is_plain_json(value):
+            from queued.services.checkpoints.results import typed_result
+
+            typed = typed_result(value)
+        has_effects = context.children or context.messages or typed
+        effects = Effects(context.children, context.messages, typed) if has_effects else None
         duration = monotonic() - began
         values = RETURNED, duration, result, None, None, 0.0, effects, False, False, (), False
         outcome: Outcome = new_tuple(Outcome, values)
@@ -140,6 +145,8 @@ class Runner:
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
         context = context_of(task)
+        if context.checkpoints and context.pid == os.getpid():
+            context.checkpoints.forget_failures(error)
         end_task(context, error)
         if context.checkpoints:
             error = context.checkpoints.final_error(error) or error
@@ -214,7 +221,7 @@ def _discarded(context: ExecutionContext) -> str:
     added += [counted(messages, "message")] if messages else []
     return (
         f"This step had added {' and '.join(added)}, which it has discarded by failing."
-        " To undo work after a failure, use an on_failure service, or cleanup."
+        " To undo work after a failure, record task.undo before that work."
     )
 
 

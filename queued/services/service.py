@@ -11,12 +11,13 @@ from copy import deepcopy
 from functools import cached_property, partial
 from inspect import Parameter
 from operator import attrgetter
-from types import MethodType
+from types import CoroutineType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN
 from queued.errors import ConfigError
 from queued.services import baseline
+from queued.services.loop import run_to_its_end
 from queued.services.payloads import is_plain, resolved, signature_of, undefined_type, validator
 from queued.services.task import Task, context_of
 
@@ -150,6 +151,12 @@ class Service:
         payload = _payload_parameter(function, {} if self._entry else self._args)
         return payload and payload_type(function, payload)
 
+    def result_function(self) -> Any:
+        """Return the function whose value becomes the task's result."""
+        if _uses(self.target, CHILDREN_HOOK):
+            return None  # Either step's value may be the one.
+        return _method(self.target, self._entry) if self._entry else self.target
+
     def false_is_failure(self, step: str) -> bool:
         return step == CHILDREN_HOOK or (step == RUN and self._entry == RUN)
 
@@ -160,7 +167,8 @@ class Service:
                 self._steps = self._steps or self._set_up()
         if self._changes and not self._has_changes.get():
             baseline.catch_up(self._changes)
-        return self._steps[step](task) if step in self._steps else None
+        value = self._steps[step](task) if step in self._steps else None
+        return run_to_its_end(value, context_of(task)) if type(value) is CoroutineType else value
 
     def _set_up(self) -> dict[str, Step]:
         """Build the service, and keep the context variables that this sets for all tasks."""

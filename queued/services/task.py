@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from queued.domain.batch import MetaUpdate, ProgressUpdate
 from queued.domain.execution import CLEANUP
 from queued.domain.message import new_message
-from queued.domain.new_task import ChildOptions, new_task
+from queued.domain.new_task import ChildOptions
 from queued.domain.requests import CountChildren, ReadChildren, ReadTask, Request, Verdict
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskRecord
-from queued.domain.trace_headers import log_fields, with_headers
-from queued.errors import DatabaseError, Fail, InvalidInput, QueuedError
+from queued.domain.trace_headers import log_fields
+from queued.errors import DatabaseError, InvalidInput, QueuedError
 from queued.parsing.times import Duration, Moment, from_epoch
-from queued.payloads.values import MAX_TREE_DEPTH, dump_json, dump_object, load_json, load_object
+from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.context import ExecutionContext
+from queued.services.workflow import WorkflowMethods
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -33,11 +34,6 @@ if TYPE_CHECKING:
         TakesAnything,
         TakesNothing,
     )
-    from queued.services.checkpoints.aio import AsyncCheckpoints
-    from queued.services.checkpoints.tracker import Checkpoints
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class _WorkerCurrent:
@@ -81,7 +77,7 @@ def _prepare_for_fork() -> None:
 os.register_at_fork(before=_prepare_for_fork)
 
 
-class Task:
+class Task(WorkflowMethods):
     """Shows a running task's columns as attributes, and lets its service act on it."""
 
     # Few services read these, so they are fetched on first use.
@@ -237,12 +233,8 @@ class Task:
         del given["self"]
         if self.step == CLEANUP:
             raise InvalidInput("cleanup cannot add children: its task is final; use Queue.add")
-        if self._context.row.depth + 1 >= MAX_TREE_DEPTH:
-            raise Fail(f"the tree would be deeper than the limit of {MAX_TREE_DEPTH} levels")
         self._refuse_in_checkpoint("add_child")
-        child = new_task(given)
-        if self._context.trace:
-            child = with_headers(child, self._context.trace)
+        child = self._context.new_child(given)
         with self._context.access("add_child", needs_outcome=True):
             self._context.children.append(child)
 
@@ -287,34 +279,6 @@ class Task:
             message += (dump_json(self._context.trace, "the headers"),)
         with self._context.access("publish", needs_outcome=True):
             self._context.messages.append(message)
-
-    def checkpoint(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Call a function and commit its result. Later runs get that result without the call."""
-        result: T = self._checkpoints.checkpoint(name, function, args, kwargs)
-        return result
-
-    def sleep(self, name: str, duration: Duration | Moment) -> None:
-        """Suspend the task for a time, or until an instant. It then runs again from the top."""
-        self._checkpoints.wait("sleep", name, duration)
-
-    def wait_for(self, signal: str, timeout: Duration | Moment | None = None) -> Any:
-        """Suspend the task until a signal has come, and return its value or raise WaitTimeout."""
-        return self._checkpoints.wait("signal", signal, timeout)
-
-    @cached_property
-    def aio(self) -> AsyncCheckpoints:
-        """Return `checkpoint`, `sleep` and `wait_for` for an async service."""
-        from queued.services.checkpoints.aio import AsyncCheckpoints
-
-        return AsyncCheckpoints(self._checkpoints)
-
-    @cached_property
-    def _checkpoints(self) -> Checkpoints:
-        from queued.services.checkpoints.tracker import checkpoints_of
-
-        return checkpoints_of(self._context)
 
     def _refuse_in_checkpoint(self, member: str) -> None:
         if self._context.checkpoints:

@@ -9,9 +9,8 @@ That rests on commits alone, and not on the order of ids or times, so it changes
 """
 
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, bindparam, func, literal_column, select
 
@@ -19,11 +18,19 @@ from queued.store.expressions import with_horizon
 
 # Later than any instant that can be stored, and higher than any id that will be given out.
 _LAST_INSTANT, _LAST_ID = 253_402_214_400, 2**62
-_MOST_CATEGORIES = 4000
 
-# The horizons of some categories' ready tasks.
-ByName = Mapping[str, int]
-NO_HORIZONS: ByName = MappingProxyType({})
+
+class ReadyHorizons(NamedTuple):
+    """Holds the horizon of the ready tasks, and those of the categories that have older ones."""
+
+    usual: int = 0
+    older: Mapping[str, int] = MappingProxyType({})
+
+    def of(self, category: str) -> int:
+        return self.older.get(category, self.usual)
+
+
+NO_HORIZONS = ReadyHorizons()
 
 
 class FirstEntry:
@@ -54,8 +61,7 @@ class Horizons:
     def __init__(self, indexes: Iterable[FirstEntry]) -> None:
         # The parameters for those indexes.
         self.firsts: dict[str, float] = {"horizon": 0, **{each.name: 0 for each in indexes}}
-        # The horizons of the categories that most recently had no ready task.
-        self.categories: dict[str, int] = {}
+        self.ready = NO_HORIZONS
 
     @property
     def oldest_writer(self) -> int:
@@ -67,11 +73,3 @@ class Horizons:
         self.firsts["horizon"] = oldest_writer
         for index, value in found.items():
             self.firsts |= index.starting_at(value)
-
-    def note_empty(self, names: Iterable[str]) -> None:
-        """Note that categories had no ready task. It holds only if the transaction commits."""
-        for name in names:
-            self.categories.pop(name, None)
-            self.categories[name] = self.oldest_writer
-        if len(self.categories) > _MOST_CATEGORIES:
-            self.categories = dict(islice(self.categories.items(), _MOST_CATEGORIES // 2, None))

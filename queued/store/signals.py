@@ -16,7 +16,7 @@ _CHUNK = 1000
 
 _s = signals.c
 SIZE = func.coalesce(byte_length(_s.value), 0)
-_VALUE = select(SIZE, case((SIZE <= MAX_JSON_BYTES, _s.value))).where(
+_VALUE = select(SIZE, case((SIZE <= MAX_JSON_BYTES, _s.value)), _s.created).where(
     _s.name == bindparam("name", type_=Text)
 )
 # A wait that is over has a copy of a small value. For a large one, it goes on naming the signal.
@@ -25,6 +25,7 @@ RECORDED_VALUE = case(
     (checkpoints.c.awaits.is_(None), checkpoints.c.value),
     (checkpoints.c.finished.is_not(None), _RECEIVED),
 )
+SENT_AT = select(_s.created).where(_s.name == checkpoints.c.name).scalar_subquery()
 _PAGE = (
     select(
         _s.id,
@@ -46,15 +47,17 @@ def add(session: Session, name: str, value: str, channel: str | None) -> bool:
     return bool(added)
 
 
-def value_of(session: Session, name: str) -> str | None:
-    """Return a signal's value as JSON, or None if there is no such signal.
+def read(session: Session, name: str) -> tuple[str | None, float | None]:
+    """Return a signal's value as JSON and when it was sent, or None twice if there is none.
 
     Raises InvalidInput if another program has stored something else.
     """
     row = session.row(_VALUE, name=name)
-    if row is None:
-        return None
-    return checked_value(name, *row)
+    try:
+        return (checked_value(name, *row[:2]), row[2]) if row else (None, None)
+    except InvalidInput as error:
+        remedy = "correct its row in queue_signals, and retry the task"
+        raise InvalidInput(f"{error}; {remedy}") from None
 
 
 def checked_value(name: str, size: int, stored: str | bytes | None) -> str:

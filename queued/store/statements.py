@@ -21,6 +21,7 @@ from sqlalchemy import (
     literal_column,
     null,
     select,
+    true,
     update,
 )
 
@@ -35,6 +36,7 @@ from queued.store.expressions import (
     to_instant,
     unchecked,
     unindexed,
+    with_horizon,
 )
 from queued.store.session import Session
 from queued.store.tables import READY, RUN_ORDER, q, queue
@@ -81,7 +83,10 @@ READY_ROWS = ready_rows_of(bindparam("category", type_=Text)).limit(
     bindparam("depth", type_=Integer)
 )
 NOT_PASSED = ~unindexed(in_list(q.place, "passed"))
-LOCK_READY_ROWS = READY_ROWS.where(NOT_PASSED).with_for_update(key_share=True, skip_locked=True)
+_IS_NEW_ENOUGH = with_horizon(true(), q.writer >= bindparam("horizon", type_=BigInteger))
+LOCK_READY_ROWS = READY_ROWS.where(NOT_PASSED, _IS_NEW_ENOUGH).with_for_update(
+    key_share=True, skip_locked=True
+)
 
 
 def stored_values(given: Mapping[str, Any]) -> dict[str, Any]:

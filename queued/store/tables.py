@@ -96,6 +96,9 @@ queue = _table(
     wait_reason=TEXT.since("0003"),  # why it has a `run_at`: see domain/waiting.py
     wait_name=TEXT.since("0003"),  # that of the sleep or the signal
     run_alone=BOOLEAN.since("0003"),  # its shared worker ended, so it needs an ordinary one
+    role=TEXT.since("0003"),  # what it is to its parent: see domain/checkpoints.py
+    is_workflow=BOOLEAN.since("0003"),  # it has calls or undos, or a descendant has run an undo
+    typed_result=TEXT.since("0003"),  # see payloads/typed_values.py
     writer=WRITER.since("0003"),
 )
 trials = _table(
@@ -119,14 +122,20 @@ checkpoints = _table(
     task_id=BIGINT,
     step=name(KEY_CHARACTERS // 2),
     name=name(KEY_CHARACTERS // 2),
-    occurrence=BIGINT,  # numbers the waits for one signal; 0 for a checkpoint or a sleep
-    number=BIGINT,  # its place among the task's records
+    occurrence=BIGINT,  # for this and what follows, see domain/checkpoints.py
+    number=BIGINT,
     kind=TEXT,
     value=TEXT,
     awaits=NAME,  # the signal's name, until the wait is over or the signal is delivered
     started=INSTANT,
     until=INSTANT,
     finished=INSTANT,
+    ended=BIGINT.since("0003"),
+    typed=TEXT.since("0003"),
+    error=TEXT.since("0003"),
+    # The children of a call, or the child of an undo once it has been added.
+    child_id=BIGINT.since("0003"),
+    last_child_id=BIGINT.since("0003"),
 )
 signals = _table(
     "queue_signals",
@@ -372,6 +381,9 @@ UNFINISHED = (
     (q.status == sql_literal("Pending"))
     | (q.status == sql_literal("Processing"))
     | ((q.status == sql_literal("Error")) & q.run_at.is_not(None))
+)
+HAS_FAILED = (q.status == sql_literal("Cancelled")) | (
+    (q.status == sql_literal("Error")) & q.run_at.is_(None)
 )
 HOLDING = (
     flag(q.holds) & (q.status != sql_literal("Complete")) & (q.status != sql_literal("Cancelled"))

@@ -165,6 +165,7 @@ def _change_existing(change: Callable[..., Changes], ids: list[int], filters: Fi
 def _left_out(ids: list[int], statuses: dict[int, str], changes: Changes) -> list[str]:
     deleted = [each for each in ids if each not in statuses]
     explained = {*changes.ids, *changes.skipped, *changes.replaced}
+    explained |= {*changes.undoing, *changes.left_behind}
     others = [f"#{each} ({status})" for each, status in statuses.items() if each not in explained]
     why = "Left alone because of their status, or because they have changed since they were shown"
     found = [
@@ -177,6 +178,11 @@ def _left_out(ids: list[int], statuses: dict[int, str], changes: Changes) -> lis
         (
             changes.replaced,
             f"Replaced by a newer debounced task, so not retried: {_numbered(changes.replaced)}.",
+        ),
+        (changes.undoing, f"Their undo tasks have yet to end: {_numbered(changes.undoing)}."),
+        (
+            changes.left_behind,
+            f"Their workflow has gone on without them: {_numbered(changes.left_behind)}.",
         ),
         (others, f"{why}: {some(others)}."),
     ]

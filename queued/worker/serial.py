@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from queued.domain.batch import BATCH_EXPIRY
-from queued.domain.execution import new_tuple
+from queued.domain.execution import RETURNED, new_tuple
 from queued.services.context import ExecutionContext
 from queued.services.runner import Runner, RunResult
 from queued.services.service import Framework
@@ -78,11 +78,12 @@ class SerialExecutor:
                 context = context_of(worker_current.task)  # A transaction may have started over.
                 worker_current.task = None
                 self._is_reusable = self._process_state.restore(outcome.duration)
-                # A child or new meta_data may change what comes next in the lane.
+                # A child, an undo or new meta_data may change what comes next in the lane.
                 ends_claim = (
                     outcome.kind not in goes_on_after
                     or bool(context.children)
                     or context.changed_root
+                    or (context.checkpoints is not None and outcome.kind != RETURNED)
                 )
                 channel.send(new_tuple(TaskEnded, (row.id, monotonic(), ends_claim, outcome)))
                 # Checking after the report lets the processor take the rest back without asking.

@@ -12,12 +12,14 @@ from queued import QueuedError
 from queued.domain.batch import MetaUpdate, ProgressUpdate
 from queued.domain.execution import Effects, Outcome, OutcomeKind
 from queued.domain.requests import (
+    Call,
     CountChildren,
+    Forget,
     Printed,
     ReadCheckpoints,
     ReadChildren,
     ReadTask,
-    SaveCheckpoint,
+    Save,
     Wait,
 )
 from queued.domain.services import ServiceSource, Sources
@@ -52,8 +54,10 @@ MESSAGES = [
     CountChildren(1, 9),
     Printed(1, b"\xff\n"),
     ReadCheckpoints(1, 10),
-    SaveCheckpoint(1, "run", "charge", 1, "null", 0.5, 11),
-    Wait(1, "run", "paid:7", 1, 2, "signal", 60.0, None, 12),
+    Save(1, [("run", "charge", 0, "checkpoint", 1, 2, "null", None, None, 0.5)], 11),
+    Forget(1, [], 11),
+    Call(1, "run", "label", 3, [{"model": "label"}], False, [], 11),
+    Wait(1, "run", "paid:7", 1, 2, "signal", 60.0, None, [], 12),
 ]
 
 

@@ -22,6 +22,7 @@ from queued.processor.dispatch.steps import (
     Step,
     TakeOverKeys,
 )
+from queued.processor.dispatch.survey import Survey
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.reports.types import Problem
 from queued.store.database import DedicatedConnection
@@ -58,6 +59,7 @@ class Dispatcher:
         ]
         self._planner = Planner()
         self._horizons = snapshot.no_horizons()
+        self._survey = Survey()
         self._refusals = Refusals(self._attempts)
         self._unexplained = 0
         # The lanes as of the last commit, and the latest cycle with its number.
@@ -101,6 +103,7 @@ class Dispatcher:
         self._database.backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request, self._horizons)
         cycle = self._cycle = self._fence(session, request, sent)
+        self._survey.take_if_due(session, self._horizons)
 
         # 2. Store the outcomes, which frees their lanes, and do what time calls for.
         is_behind = self._take_steps(cycle)
@@ -189,7 +192,6 @@ class Dispatcher:
         self._refusals.applied = Applied()
 
     def _note_rollback(self) -> None:
-        self._horizons = snapshot.no_horizons()
         self._planner.note_rollback()
         self._schedules.scheduler.note_rollback()
 
@@ -237,6 +239,8 @@ class Dispatcher:
                 self._database.backend.end_transactions(session, [self._lease.token + DISPATCH])
             self._connection_lost = False
             self._round_trip = inf
+            # After a failover, the numbers of transactions that were lost are given out again.
+            self._horizons, self._survey = snapshot.no_horizons(), Survey()
         if self._in_doubt is None:
             return None
         with self._connection.transaction(self._options) as session:

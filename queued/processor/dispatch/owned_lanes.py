@@ -110,7 +110,7 @@ class OwnedLanes:
         kept = {lane for lane in self._kept_for_tree if lane in self.idle and lane[0] in may_keep}
         if ran_tree:
             names = [name for name, _ in ran_tree]
-            firsts = transaction.backend.read_ready(session, names, 1, horizons.categories)
+            firsts = transaction.backend.read_ready(session, names, 1, horizons.ready)
             going_on = {row.run_category for row in firsts if row.place or row.step}
             kept.update(lane for lane in ran_tree if lane[0] in going_on)
         unused = (self.idle.keys() - kept) | self.reserved

@@ -21,6 +21,7 @@ from queued.processor.dispatch.owned_lanes import Seats
 from queued.processor.dispatch.rebalancer import Rebalancer
 from queued.processor.dispatch.reserve import LaneReserve
 from queued.processor.dispatch.search import CategorySearch, Entry, Scan
+from queued.store.backends.base import NamePage
 from queued.store.categories import blocks, fronts, lanes, pauses
 from queued.store.categories.fronts import Fronts, Rows
 from queued.store.horizons import Horizons
@@ -93,7 +94,7 @@ class Planner:
             for name, model in models.items()
             if self._is_exclusive(name)
         }
-        return fronts.read_soon(session, self._depths(kinds, request), horizons.categories)
+        return fronts.read_soon(session, self._depths(kinds, request), horizons.ready)
 
     def plan(self, cycle: Cycle, room: Room, read_ahead: Callable[[], Rows]) -> Plan:
         """Take lanes, choose the tasks to start in them, and release the lanes that got none."""
@@ -124,8 +125,7 @@ class Planner:
         self._requeue(cycle, unserved, expected, admitted)
         without_work = seats.keys() - started - unserved.keys()
         has_released = self._release(cycle, packed, without_work, blocked.keys())
-        empty = (name for name in without_work if not read.rows[name] and self._is_exclusive(name))
-        cycle.horizons.note_empty(empty)
+        self._reserve.note_empty(name for name in without_work if not read.rows[name])
         cycle.lanes.store_permits(cycle.transaction, limiter.permits)
         called = [name for name in promised if name in unserved or name not in seats]
         in_vain = self._blocks.end(cycle, seats.keys(), blocked, called)
@@ -171,9 +171,9 @@ class Planner:
 
         def read(low: str, high: str, count: int, newest_id: int | None) -> list[Entry]:
             session, began = cycle.transaction.session, monotonic()
-            page = lanes.ready_categories(
-                session, low, high, count, newest_id, with_models=len(self._searches) > 1
-            )
+            wanted = NamePage(low, high, count, with_models=len(self._searches) > 1)
+            wanted = wanted if newest_id is None else wanted._replace(newest=newest_id)
+            page = lanes.ready_categories(session, wanted, cycle.horizons.ready)
             usual = cycle.round_trip + _READ_SECONDS + len(page) * _SECONDS_PER_NAME
             scan.wasted = max(0, monotonic() - began - usual)
             return page
@@ -233,7 +233,7 @@ class Planner:
 
     def _read(self, cycle: Cycle, seats: Seats, depths: Mapping[str, int], known: Rows) -> Fronts:
         unread = {name: depths[name] * len(seats[name]) for name in seats if name not in known}
-        reader = cycle.horizons.categories, cycle.request.settings.name
+        reader = cycle.horizons.ready, cycle.request.settings.name
         rows, holders = fronts.read(cycle.transaction, unread, *reader) if unread else ({}, {})
         return Fronts(rows | {name: known[name] for name in known.keys() & seats.keys()}, holders)
 

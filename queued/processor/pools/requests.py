@@ -17,7 +17,7 @@ from queued.processor.pools.handle import WorkerHandle
 from queued.store.database import DedicatedConnection
 from queued.store.queries import task_requests
 from queued.store.tasks import checkpoints
-from queued.store.tasks.checkpoints import Call
+from queued.store.tasks.checkpoints import Asked
 
 _RETRY_SECONDS = 0.2
 _LOCKED_RETRY_SECONDS = 0.005
@@ -27,7 +27,7 @@ _MOST_AT_ONCE = 500
 class _Waiting(NamedTuple):
     """Holds a request that has no answer yet."""
 
-    call: Call
+    asked: Asked
     worker: WorkerHandle
 
 
@@ -76,7 +76,7 @@ class TaskRequestHandler:
         if lease is None or cycle is None:
             worker.reply(request, (Verdict.LOST.value, None))
             return
-        self._waiting.append(_Waiting(Call(request, lease.id, cycle), worker))
+        self._waiting.append(_Waiting(Asked(request, lease.id, cycle), worker))
         if not self._is_writing:
             self._is_writing = True
             # Not at once, so that the other requests that are being read go with it.
@@ -97,7 +97,7 @@ class TaskRequestHandler:
         A commit whose reply was lost is simply made again, which changes nothing.
         """
         try:
-            answers = self._answers([each.call for each in batch], lease)
+            answers = self._answers([each.asked for each in batch], lease)
         except DatabaseError:
             answers = [None] * len(batch)
             self._stopped.wait(_RETRY_SECONDS)
@@ -105,22 +105,22 @@ class TaskRequestHandler:
             self._stopped.wait(_LOCKED_RETRY_SECONDS)
         self._loop.call(partial(self._end_batch, batch, answers))
 
-    def _answers(self, calls: Sequence[Call], lease: Lease) -> list[Answer | None]:
+    def _answers(self, asked: Sequence[Asked], lease: Lease) -> list[Answer | None]:
         connection = self.connection
         # On a server even a read gets a transaction, for the sake of the planner's settings.
         row_locks = connection.database.backend.capabilities.row_locks
         try:
             with (
                 connection.transaction(lease.transaction_options())
-                if row_locks or checkpoints.writes(calls)
+                if row_locks or checkpoints.writes(asked)
                 else connection.session()
             ) as session:
-                return checkpoints.answer(session, calls)
+                return checkpoints.answer(session, asked)
         except Refused as error:
-            if len(calls) == 1:
+            if len(asked) == 1:
                 return [(Verdict.REFUSED.value, str(error))]
-        half = len(calls) // 2
-        return self._answers(calls[:half], lease) + self._answers(calls[half:], lease)
+        half = len(asked) // 2
+        return self._answers(asked[:half], lease) + self._answers(asked[half:], lease)
 
     def _end_batch(self, batch: list[_Waiting], answers: list[Answer | None]) -> None:
         for waiting, answer in zip(batch, answers, strict=True):

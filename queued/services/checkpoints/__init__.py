@@ -1,1 +1,1 @@
-"""Gives a service checkpoints, sleeps and waits. A task that uses none never loads this."""
+"""Gives a service checkpoints, waits, calls and undos. Other tasks never load this."""

@@ -1,346 +1,349 @@
-"""Keeps track of one run's checkpoints, sleeps and waits.
+"""Begins and ends one run's records, so that a later run takes the path that this one has taken.
 
-Each operation is a generator, which yields its requests and is sent their answers. `Checkpoints`
-runs those on the calling thread, and `AsyncCheckpoints`, in `aio.py`, on an event loop.
+Each operation is a generator, which yields its requests and is sent their answers. `blocking.py`
+runs those on the calling thread, and `aio.py` on an event loop.
+
+How a record has ended is first only a *note*. A failure's note is stored when the service goes on
+to another record, since that shows that it was caught.
 """
 
-import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
-from datetime import date
-from threading import Lock, current_thread
+from functools import partial
+from threading import Condition
 from time import monotonic
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from queued.domain import execution
 from queued.domain.checkpoints import (
+    CALL,
+    CANCELLED,
     CHECKPOINT,
-    FOREVER,
     MAX_RECORDED_BYTES,
     MAX_RECORDS,
     SIGNAL,
     SLEEP,
+    UNDO,
     Key,
+    Note,
     Record,
     Stopped,
-    Suspended,
 )
-from queued.domain.execution import CLEANUP
 from queued.domain.requests import (
     Answer,
+    Call,
     CheckpointRequest,
+    Forget,
     ReadCheckpoints,
-    SaveCheckpoint,
+    Save,
     Verdict,
     Wait,
 )
-from queued.errors import CheckpointError, DatabaseError, InvalidInput, WaitTimeout
-from queued.parsing.times import Duration, Moment, parse_duration, parse_instant
-from queued.payloads.values import check_name, dump_json, load_json
+from queued.errors import DatabaseError, InvalidInput
+from queued.payloads.values import dump_json
+from queued.services.checkpoints import results
+from queued.services.checkpoints.entries import Entry, seconds_or_instant
+from queued.services.checkpoints.guard import RunGuard
+from queued.services.checkpoints.history import History, size_of
 from queued.services.context import ExecutionContext
-from queued.services.payloads import Reader, result_reader
+from queued.services.payloads import result_reader
 
 T = TypeVar("T")
 Operation = Generator[CheckpointRequest, Answer, T]
 
-# The run whose checkpoint's function is being called here, and that checkpoint's name.
-_calling: ContextVar["tuple[Checkpoints, str] | None"] = ContextVar("queued.call", default=None)
-_creation = Lock()
 
-
-def checkpoints_of(context: ExecutionContext) -> "Checkpoints":
-    """Return a run's checkpoints, which are made on first use."""
-    with _creation:
-        if not isinstance(context.checkpoints, Checkpoints):
-            context.checkpoints = Checkpoints(context)
-        return context.checkpoints
-
-
-class Checkpoints:
+class Tracker:
     """Holds what a task has recorded, and which names this run has used. Any thread may use it."""
+
+    history: History
 
     def __init__(self, context: ExecutionContext) -> None:
         self.context = context
-        # What must end this run, whatever the service does about it.
-        self.ending: BaseException | None = None
-        # The methods of `task.aio` whose coroutines were dropped without `await`.
-        self.not_awaited: list[str] = []
+        self.guard = RunGuard(context)
+        # It protects all that follows and the history, and is notified when an event passes.
+        self.changed = Condition()
+        # The entries that have raised or were cancelled, in that order.
+        self.failures: list[Entry] = []
         self._step = context.row.phase
-        self._lock = Lock()
-        self._records: dict[Key, Record] | None = None
-        self._count = self._bytes = 0
+        self._has_read = False
         self._used: set[str] = set()
-        self._waits: Counter[str] = Counter()
-        # The threads and asyncio tasks in which the suspension has been raised.
-        self._suspended: set[object] = set()
+        # By kind and name: how many waits have begun, and how many uses have failed.
+        self._occurrences: Counter[tuple[str, str]] = Counter()
+        self._received: set[str] = set()
 
-    # What `Task` calls
+    # Beginnings
 
-    def checkpoint(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        caller = current_thread()
-        name, read, text = self._run(self.look_up(name, function, caller))
-        if text is None:
-            began = monotonic()
-            with self.calling(name):
-                value = function(*args, **kwargs)
-            if isinstance(value, Awaitable):
-                getattr(value, "close", lambda: None)()
-                remedy = "write await task.aio.checkpoint(...) in an async service"
-                self._fail(f'the function of checkpoint "{name}" is async; {remedy}')
-            text = self._run(self.save(name, value, monotonic() - began))
-        return self.rebuilt(name, read, text)
-
-    def wait(self, kind: str, name: str, limit: Duration | Moment | None) -> Any:
-        """Sleep, or wait for a signal."""
-        caller = current_thread()
-        name, record = self._run(self.begin_wait(kind, name, limit, caller))
-        if not record.is_over:
-            self.suspend([(name, record)], caller)
-        return outcome_of_wait(name, record)
-
-    def refuse_inside(self, member: str) -> None:
-        """Raise if a checkpoint's function is calling: a later run would skip that call."""
-        if (call := _calling.get()) and call[0] is self:
-            raise CheckpointError(
-                f'task.{member} cannot be used inside the function of checkpoint "{call[1]}", '
-                "which later runs skip; move it into the service itself"
-            )
-
-    def final_error(self, raised: BaseException | None) -> BaseException | None:
-        """Return what the run has ended with, given what its service raised."""
-        ending = self.ending
-        if ending is None and raised is None and self.not_awaited:
-            return _not_awaited(self.not_awaited[0])
-        if not isinstance(ending, Suspended):
-            return ending or raised
-        if raised is None:
-            return _swallowed(ending)
-        if isinstance(raised, BaseExceptionGroup):
-            return raised.split(Suspended)[1] or ending
-        return raised
-
-    # The operations
-
-    def look_up(
-        self, name: str, function: Callable[..., Any], caller: object
-    ) -> Operation[tuple[str, Reader, str | None]]:
-        """Begin a checkpoint. Returns its name, how to read its result, and that, if recorded."""
-        self._check("checkpoint", caller)
-        name = self._checked_name(name, "checkpoint")
+    def begin_checkpoint(self, name: str, function: Any, caller: object) -> Operation[Entry]:
+        """Begin a checkpoint. If the entry has no record, its function is to be called."""
+        name = self.guard.check("checkpoint", name, caller)
         if not callable(function):
-            self._fail(
+            self.guard.fail(
                 f'checkpoint "{name}" needs a function, not {type(function).__name__}; '
                 "pass the function and its arguments without calling it"
             )
-        try:
+        with self._blaming(CHECKPOINT, name):
             read = result_reader(function)
-        except InvalidInput as error:
-            self._fail(f'checkpoint "{name}": {error}')
-        record = yield from self._find(self._use(CHECKPOINT, name), CHECKPOINT)
-        return name, read, record.value if record else None
+        entry = Entry(self._use(name), CHECKPOINT, caller, partial(results.of_checkpoint, read))
+        entry.result_reader = read
+        entry.is_nested = self.guard.outer_checkpoint is not None
+        yield from self._begin(entry)
+        return entry
 
-    @contextmanager
-    def calling(self, name: str) -> Iterator[None]:
-        """Mark the call of a checkpoint's function. If that raises, the name may be used again."""
-        token = _calling.set((self, name))
-        try:
-            yield
-        except BaseException:
-            self._used.discard(name)
-            raise
-        finally:
-            _calling.reset(token)
-
-    def save(self, name: str, value: object, duration: float) -> Operation[str]:
-        """Commit a checkpoint's result, and return it as JSON."""
-        try:
-            text = dump_json(value, f'the result of checkpoint "{name}"')
-        except InvalidInput as error:
-            self._fail(str(error))
-        number = self._add(len(text.encode()))
-        task_id = self.context.row.id
-        yield from self._ask(SaveCheckpoint(task_id, self._step, name, number, text, duration))
-        return text
-
-    def rebuilt(self, name: str, read: Reader, text: str) -> Any:
-        try:
-            return read(text)
-        except InvalidInput as error:
-            self._fail(f'checkpoint "{name}": {error}')
-
-    def begin_wait(
-        self, kind: str, name: str, limit: Duration | Moment | None, caller: object
-    ) -> Operation[tuple[str, Record]]:
-        """Begin a sleep or a wait, or look at it again. Returns its name, and how it stands."""
+    def begin_wait(self, kind: str, name: str, limit: object, caller: object) -> Operation[Entry]:
+        """Begin a sleep or a wait. `look` then says how it stands."""
         member = "sleep" if kind == SLEEP else "wait_for"
-        self._check(member, caller)
-        self.refuse_inside(member)
-        name = self._checked_name(name, kind)
+        name = self.guard.check(member, name, caller)
+        key = self._use(name) if kind == SLEEP else (self._step, name, self._count(SIGNAL, name))
+        entry = Entry(key, kind, caller, partial(results.of_wait, name))
+        yield from self._begin(entry)
+        if kind == SIGNAL and name in self._received and entry.record is None:
+            self.guard.fail(
+                f'this task has already received the signal "{name}", which has only one value; '
+                f'to collect several, give each a name of its own, such as f"{name}:{{number}}"'
+            )
+        end: tuple[float | None, float | None] = None, None
         try:
-            end = (None, None) if limit is None and kind == SIGNAL else _seconds_or_instant(limit)
+            end = end if limit is None and kind == SIGNAL else seconds_or_instant(limit)
         except InvalidInput as error:
-            self._fail(f'task.{member}("{name}"): {error}')
-        key = self._use(kind, name)
-        record = yield from self._find(key, kind)
-        if record is None or not record.is_over:
-            number = 0 if record else self._add(0)
-            answer = yield from self._ask(Wait(self.context.row.id, *key, number, kind, *end))
-            record = Record(*answer)
-        return name, record
+            if entry.record is None:
+                self.guard.fail(f'task.{member}("{name}"): {error}')
+        entry.request = Wait(self.context.row.id, *key, entry.number, kind, *end, [])
+        return entry
 
-    def suspend(self, waits: list[tuple[str, Record]], caller: object) -> NoReturn:
-        """End the run, until the first of these sleeps and waits is over."""
-        with self._lock:
-            ending = self.ending = self.ending or Suspended(f'"{waits[0][0]}"')
-            if isinstance(ending, Suspended):
-                for name, record in waits:
-                    until = FOREVER if record.until is None else record.until
-                    ending.waits.append((until, record.kind, name))
-                self._suspended.add(caller)
-        raise ending
+    def begin_call(
+        self,
+        member: str,
+        name: str,
+        tasks: Iterable[Mapping[str, Any]],
+        pick: Callable[[list[Any]], Any],
+        caller: object,
+    ) -> Operation[Entry]:
+        """Begin a call. `pick` makes what the service gets from the list of its outcomes."""
+        name = self.guard.check(member, name, caller)
+        with self._blaming(CALL, name):
+            tasks = list(tasks)
+            children = [self.context.new_child(each) for each in tasks]
+            readers = results.readers_for(tasks)
+        entry = Entry(self._use(name), CALL, caller, lambda r: pick(results.of_call(readers, r)))
+        yield from self._begin(entry)
+        if children:
+            about = self.context.row.id, self._step, name, entry.number
+            entry.request = Call(*about, children, member == "call_many", [])
+        elif entry.record is None:
+            entry.record = Record(CALL, True, None)
+        return entry
 
-    def _run(self, operation: Operation[T]) -> T:
+    def undo(self, name: str, task: Mapping[str, Any], caller: object) -> Operation[None]:
+        name = self.guard.check("undo", name, caller)
+        with self._blaming(UNDO, name):
+            text = dump_json(self.context.new_child(task), "its task")
+        entry = Entry(self._use(name), UNDO, caller, lambda record: None)
+        yield from self._begin(entry)
+        if entry.record is None:
+            yield from self._save(Note(*entry.key, UNDO, entry.number, value=text), None)
+
+    def look(self, entry: Entry) -> Operation[None]:
+        """Ask how a sleep, a wait or a call stands, which stores it if it is new."""
+        assert entry.request
+        request = entry.request
+        if entry.record and type(request) is Call:
+            request = request._replace(children=[])
+        entry.record = Record(*(yield from self._ask_with_notes(request, None)))
+
+    def pass_cancel(self, entry: Entry) -> None:
+        """Go on with an entry that this run, unlike an earlier one, does not cancel."""
+        assert entry.record
+        if entry.kind == CHECKPOINT:
+            self._count(CHECKPOINT, entry.name)
+            self._find(entry)
+        else:
+            entry.record = entry.record._replace(error=None, is_over=False)
+
+    # Ends
+
+    def save_result(
+        self, entry: Entry, value: object, *, is_awaited: bool = True
+    ) -> Operation[None]:
+        """Commit what a checkpoint's function has returned."""
+        read = entry.result_reader
         try:
-            request = next(operation)
-            while True:
-                request = operation.send(self.context.channel.ask(request))
-        except StopIteration as stop:
-            value: T = stop.value
-            return value
+            text, typed = results.stored_forms(
+                value, read, f'the result of checkpoint "{entry.name}"'
+            )
+        except InvalidInput as error:
+            self.guard.fail(str(error))
+        with self.changed:
+            has_events = is_awaited and not entry.is_nested
+            ended = self.history.new_event(has_passed=False) if has_events else None
+        entry.record = Record(CHECKPOINT, True, text, None, entry.number, ended, typed)
+        key, duration = (self._step, entry.name, 0), monotonic() - entry.began
+        note = Note(*key, CHECKPOINT, entry.number, ended, text, typed, None, duration)
+        yield from self._save(note, entry.name)
+        self.history.records[key] = entry.record
 
-    def _ask(self, request: CheckpointRequest) -> Operation[Any]:
-        self._check_access("checkpoint")
-        verdict, value = yield request
-        if verdict == Verdict.GO_ON:
-            return value
-        if verdict == Verdict.BAD_SIGNAL:
-            self._fail(f"{value}; correct its row in queue_signals, and retry the task")
-        if verdict == Verdict.REFUSED:
-            self._end(DatabaseError(f"the checkpoints cannot be read or stored: {value}"))
-        if verdict == Verdict.STOP:
-            self._end(Stopped(execution.cancelled()))
-        self._end(Stopped(execution.interrupted("its trial had lost the task")))
+    def note_raised(self, entry: Entry, error: BaseException) -> None:
+        """Note what a checkpoint's function has raised, which `deliver` raises in turn."""
+        entry.raised = error
+        entry.record = Record(CHECKPOINT, True, None)
 
-    def _find(self, key: Key, kind: str) -> Operation[Record | None]:
-        """Return a record of an earlier run. The first call reads them all."""
-        if self._records is None:
+    def note_cancel(self, entry: Entry, error: BaseException) -> None:
+        """Note that the service has stopped waiting for an entry."""
+        with self.changed:
+            stored = self.history.records.get((self._step, entry.name, 0))
+            self.history.pass_events(entry.ended, (stored and stored.ended) or None)
+            if entry.kind == CHECKPOINT:
+                self._use_up(entry)
+            entry.raised = error
+            entry.is_stopped = bool(self.context.main and self.context.main.cancelling())
+            if not entry.was_cancelled and (entry.kind == CHECKPOINT or entry.request):
+                seconds = str(monotonic() - entry.began)
+                self._note(entry, typed=seconds, error=CANCELLED)
+                self.failures.append(entry)
+
+    def deliver(self, entry: Entry) -> Any:
+        """Return what an entry that is over gives to the service, or raise it."""
+        record, value = entry.record, None
+        assert record
+        if entry.raised is None:
+            try:
+                value = entry.read(record)
+            except InvalidInput as error:
+                self.guard.fail(f'{entry.kind} "{entry.name}": {error}')
+            except Exception as error:
+                entry.raised = error
+            if entry.kind == CHECKPOINT and record.error:
+                entry.raised = value
+        with self.changed:
+            self._note_end(entry, record)
+            self.changed.notify_all()
+        if entry.raised is not None:
+            raise entry.raised
+        return value
+
+    def store_notes(self) -> Operation[None]:
+        if self.history.notes():
+            yield from self._ask_with_notes(Save(self.context.row.id, []), None)
+
+    def forget(self, entries: Iterable[Entry]) -> Operation[None]:
+        """Take back the failures that have ended the trial, so that its retry makes those calls."""
+        with self.changed:
+            notes = [each.note for each in entries if each.note]
+            stored = self.history.withdraw(notes) if notes else []
+            self.failures = []
+        if stored:
+            yield Forget(self.context.row.id, list(map(tuple, stored)))
+
+    def _begin(self, entry: Entry) -> Operation[None]:
+        """Find an entry's record, and store the notes that the service has acted on."""
+        if not self._has_read:
             rows = yield from self._ask(ReadCheckpoints(self.context.row.id))
-            with self._lock:
-                if self._records is None:
-                    self._records = {row[:3]: Record(*row[3:]) for row in rows}
-                    self._count = len(rows)
-                    self._bytes = sum(len((r.value or "").encode()) for r in self._records.values())
-        assert self._records is not None
-        record = self._records.get(key)
-        if record and record.kind != kind:
-            self._fail(f'"{key[1]}" is recorded as a {record.kind}; give this {kind} a new name')
-        if record is None and self._count >= MAX_RECORDS:
-            self._fail(
-                f"a task can have at most {MAX_RECORDS:,} checkpoints, sleeps and waits; "
+            with self.changed:
+                if not self._has_read:
+                    self.history, self._has_read = History(rows), True
+        self._find(entry)
+        if self.history.has_urgent_note(entry.name if entry.kind == CHECKPOINT else None):
+            yield from self.store_notes()
+
+    def _find(self, entry: Entry) -> None:
+        with self.changed:
+            history = self.history
+            failure = self._step, entry.name, -1 - self._occurrences[CHECKPOINT, entry.name]
+            has_failed = entry.kind == CHECKPOINT and failure in history.records
+            record = entry.record = history.records.get(failure if has_failed else entry.key)
+            entry.number = record.number if record else history.new_event()
+            history.count += record is None
+            history.pass_events(entry.number)
+            self.changed.notify_all()
+        if record and record.kind != entry.kind:
+            remedy = f"give this {entry.kind} a new name"
+            self.guard.fail(f'"{entry.name}" is recorded as a {record.kind}; {remedy}')
+        if record is None and history.count > MAX_RECORDS:
+            self.guard.fail(
+                f"a task can have at most {MAX_RECORDS:,} checkpoints and other records; "
                 "divide the work among child tasks"
             )
-        return record
 
-    def _add(self, size: int) -> int:
-        """Count a new record, and return its number."""
-        with self._lock:
-            self._count += 1
-            self._bytes += size
-            number = self._count
-        if size and self._bytes > MAX_RECORDED_BYTES:
-            self._fail(
+    def _note_end(self, entry: Entry, record: Record) -> None:
+        self.history.pass_events(record.ended)
+        has_failed = entry.raised is not None and entry.kind in (CHECKPOINT, CALL)
+        if entry.kind == SIGNAL and entry.raised is None:
+            self._received.add(entry.name)
+        if has_failed:
+            self.failures.append(entry)
+        if has_failed and entry.kind == CHECKPOINT:
+            self._use_up(entry)
+        if record.ended or record.error or not (has_failed or entry.request):
+            entry.note = Note(*entry.key, entry.kind, entry.number)
+        elif entry.raised is not None and entry.kind == CHECKPOINT:
+            from queued.payloads.exceptions import dump_exception
+
+            ended = None if entry.is_nested else self.history.new_event()
+            self._note(entry, ended=ended, error=dump_exception(entry.raised))
+        else:
+            self._note(entry, ended=self.history.new_event())
+
+    def _note(self, entry: Entry, **columns: Any) -> None:
+        duration = monotonic() - entry.began
+        entry.note = note = Note(*entry.key, entry.kind, entry.number, **columns, duration=duration)
+        # An end that follows right on its beginning would come at that point in any run.
+        is_urgent = entry.raised is not None or note.ended != note.number + 1
+        self.history.add_note(note, is_urgent=is_urgent)
+
+    def _use_up(self, entry: Entry) -> None:
+        """Give a checkpoint that has no result the key of a failure, and free its name."""
+        entry.key = self._step, entry.name, -self._count(CHECKPOINT, entry.name)
+        self._used.discard(entry.name)
+
+    def _save(self, note: Note, only: str | None) -> Operation[None]:
+        with self.changed:
+            self.history.bytes += size_of(note.value, note.typed)
+        if self.history.bytes > MAX_RECORDED_BYTES:
+            self.guard.fail(
                 "the results of a task's checkpoints are together larger than the limit of "
                 f"{MAX_RECORDED_BYTES >> 20} MiB; store the data elsewhere and return its name"
             )
-        return number
+        yield from self._ask_with_notes(Save(self.context.row.id, [tuple(note)]), only)
 
-    def _use(self, kind: str, name: str) -> Key:
-        with self._lock:
-            if kind == SIGNAL:
-                self._waits[name] += 1
-                return self._step, name, self._waits[name]
+    def _ask_with_notes(self, request: Save | Wait | Call, only: str | None) -> Operation[Any]:
+        with self.changed:
+            notes = self.history.notes(only)
+        value = yield from self._ask(request._replace(notes=[*map(tuple, notes), *request.notes]))
+        with self.changed:
+            self.history.confirm(notes)
+        return value
+
+    def _ask(self, request: CheckpointRequest) -> Operation[Any]:
+        self.guard.check_access("checkpoint")
+        verdict, value = yield request
+        if verdict == Verdict.GO_ON:
+            return value
+        if verdict == Verdict.UNREADABLE:
+            self.guard.fail(value)
+        if verdict == Verdict.REFUSED:
+            self.guard.end(DatabaseError(f"the checkpoints cannot be read or stored: {value}"))
+        if verdict == Verdict.STOP:
+            self.guard.end(Stopped(execution.cancelled()))
+        self.guard.end(Stopped(execution.interrupted("its trial had lost the task")))
+
+    def _count(self, kind: str, name: str) -> int:
+        with self.changed:
+            self._occurrences[kind, name] += 1
+            return self._occurrences[kind, name]
+
+    def _use(self, name: str) -> Key:
+        with self.changed:
             if name not in self._used:
                 self._used.add(name)
                 return self._step, name, 0
-        self._fail(
-            f'the name "{name}" is used twice in one run; give each checkpoint and sleep a name '
-            f'of its own, such as f"{name}:{{item.id}}" in a loop'
+        self.guard.fail(
+            f'the name "{name}" is used twice in one run; give each checkpoint, sleep, call and '
+            f'undo a name of its own, such as f"{name}:{{item.id}}" in a loop'
         )
 
-    def _check(self, member: str, caller: object) -> None:
-        """Raise unless the run may begin another checkpoint, sleep or wait."""
-        self._check_access(member)
-        if self.context.connection is not None:
-            raise CheckpointError(
-                f"task.{member} cannot be used in a transactional service, which commits all or "
-                "nothing; remove transactional=True, or move that work to a child task"
-            )
-        if self._step == CLEANUP:
-            raise CheckpointError(f"cleanup cannot use task.{member}; add a task for that work")
-        if (ending := self.ending) is None:
-            # An exception on its way out drops coroutines too, and must keep its own outcome.
-            if self.not_awaited and sys.exception() is None:
-                self._end(_not_awaited(self.not_awaited[0]))
-            return
-        if isinstance(ending, Suspended):
-            # A `finally` block may come here while the suspension is on its way out.
-            if caller in self._suspended and sys.exception() is None:
-                self._end(_swallowed(ending))
-            self._suspended.add(caller)
-        raise ending
-
-    def _check_access(self, member: str) -> None:
-        with self.context.access(member, needs_outcome=True):
-            pass
-
-    def _checked_name(self, name: str, kind: str) -> str:
+    @contextmanager
+    def _blaming(self, kind: str, name: str) -> Iterator[None]:
         try:
-            return check_name(name, f"the name of a {kind}")
-        except InvalidInput as error:
-            self._fail(str(error))
-
-    def _fail(self, message: str) -> NoReturn:
-        self._end(CheckpointError(message))
-
-    def _end(self, error: BaseException) -> NoReturn:
-        with self._lock:
-            if self.ending is None or isinstance(self.ending, Suspended):
-                self.ending = error
-        raise error from None
-
-
-def outcome_of_wait(name: str, record: Record) -> Any:
-    """Return what a sleep or a wait that is over gives to the service."""
-    if record.kind == SLEEP:
-        return None
-    if record.value is None:
-        raise WaitTimeout(f'the signal "{name}" did not come in time')
-    return load_json(record.value, f'the value of the signal "{name}"')
-
-
-def _seconds_or_instant(limit: Any) -> tuple[float | None, float | None]:
-    if isinstance(limit, date):
-        return None, parse_instant(limit).timestamp()
-    try:
-        return parse_duration(limit), None
-    except InvalidInput:
-        has_year = isinstance(limit, str) and limit.strip()[:4].isdigit() and "-" in limit
-        if not has_year:
-            raise
-    return None, parse_instant(limit).timestamp()
-
-
-def _not_awaited(member: str) -> CheckpointError:
-    return CheckpointError(
-        f"task.aio.{member} was called without await, so it did nothing; "
-        f"write await task.aio.{member}(...)"
-    )
-
-
-def _swallowed(suspension: Suspended) -> CheckpointError:
-    return CheckpointError(
-        f"the suspension at {suspension} was swallowed, and the service went on; catch Exception "
-        "rather than BaseException, or raise it again, and gather without return_exceptions"
-    )
+            yield
+        except (InvalidInput, TypeError) as error:
+            self.guard.fail(f'{kind} "{name}": {error}')

@@ -22,7 +22,7 @@ from queued.store.backends import portable
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert, skip_scan
 from queued.store.expressions import json_list
-from queued.store.horizons import NO_HORIZONS, ByName
+from queued.store.horizons import NO_HORIZONS, ReadyHorizons
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import LOCK_READY_ROWS, READY_ROWS, insert_task
 
@@ -60,6 +60,18 @@ class TransactionOptions(NamedTuple):
     timeout: float | None = None
     # In SQL's words, or None for the database's default. Only a service's transaction has another.
     isolation_level: str | None = "read committed"
+
+
+class NamePage(NamedTuple):
+    """Asks for the first `most` categories from `low` up to `high`."""
+
+    low: str
+    high: str
+    most: int
+    # Tasks with a higher id are ignored.
+    newest: int = 2**63 - 1
+    # Whether to add the model of each one's first task.
+    with_models: bool = False
 
 
 class Backend(ABC):
@@ -229,20 +241,23 @@ class Backend(ABC):
     # Reading and writing
 
     def ready_categories(
-        self, session: Session, low: str, high: str, count: int, newest: int, with_models: bool
+        self, session: Session, page: NamePage, horizons: ReadyHorizons = NO_HORIZONS
     ) -> list[tuple[str, str | None]]:
-        """List the first `count` names from `low` up to `high` that have a ready task.
+        """List the names that have a ready task. It may add those that have an older horizon."""
+        return session.rows(skip_scan(page.with_models), **page._asdict())
 
-        Ids above `newest` are ignored. `with_models` adds the model of each one's first task.
-        """
-        return session.rows(skip_scan(with_models), low=low, high=high, count=count, newest=newest)
+    def oldest_writers(
+        self, session: Session, categories: Sequence[str], horizons: ReadyHorizons, before: int
+    ) -> dict[str, int]:
+        """Give a horizon to each of the categories that has a ready task from before a writer."""
+        return {}
 
     def read_ready(
         self,
         session: Session,
         categories: Sequence[str],
         depth: int,
-        horizons: ByName = NO_HORIZONS,
+        horizons: ReadyHorizons = NO_HORIZONS,
     ) -> list[TaskRow]:
         """Read the first `depth` ready tasks of each category, in the order in which they run.
 
@@ -252,7 +267,7 @@ class Backend(ABC):
         return as_named(TaskRow, (row for rows in found for row in rows))
 
     def read_ready_soon(
-        self, session: Session, categories: Sequence[str], depth: int, horizons: ByName
+        self, session: Session, categories: Sequence[str], depth: int, horizons: ReadyHorizons
     ) -> Callable[[], list[TaskRow]]:
         """Have `read_ready` follow the next statement, perhaps in the same round trip.
 
@@ -261,13 +276,18 @@ class Backend(ABC):
         return lambda: self.read_ready(session, categories, depth)
 
     def lock_ready(
-        self, session: Session, category: str, count: int, passed: Iterable[int]
+        self, session: Session, category: str, count: int, passed: Iterable[int], horizon: int = 0
     ) -> list[TaskRow]:
         """Lock and read a category's first ready tasks that no other transaction has locked.
 
         It passes those that run at the place of one of the tasks in `passed`.
         """
-        given = {"category": category, "depth": count, "passed": json_list(passed)}
+        given = {
+            "category": category,
+            "depth": count,
+            "passed": json_list(passed),
+            "horizon": horizon,
+        }
         return as_named(TaskRow, session.rows(LOCK_READY_ROWS, **given))
 
     def post_update(self, session: Session, statement: Update, rows: int, /, **given: Any) -> None:

@@ -116,7 +116,7 @@ def skip_scan(with_models: bool) -> ClauseElement:
     """Build the query that lists the categories with ready tasks, by one seek for each."""
     first = _first_category(q.run_category >= bindparam("low", type_=Text))
     found = select(first.label("name"), _ONE.label("count")).cte("found", recursive=True)
-    more = found.c.name.is_not(None) & (found.c.count < bindparam("count", type_=Integer))
+    more = found.c.name.is_not(None) & (found.c.count < bindparam("most", type_=Integer))
     following = _first_category(q.run_category > found.c.name)
     found = found.union_all(select(following, found.c.count + _ONE).where(more))
     models = ready_rows_of(found.c.name).with_only_columns(q.model)

@@ -27,6 +27,7 @@ from sqlalchemy import (
 )
 
 from queued.domain import clock
+from queued.domain.checkpoints import UNDO
 from queued.domain.rules import Rules
 from queued.domain.waiting import HELD, PARKING_REASONS, PAUSED, RATE_LIMIT, RUNNING_LIMIT, Block
 from queued.parsing.patterns import END, Span
@@ -68,7 +69,10 @@ _PARKED = select(q.id, q.run_category).where(*_IS_PARKED_IN)
 _LOCK_PARKED = select(q.id).where(*_IS_PARKED_IN).with_for_update(key_share=True, skip_locked=True)
 _LOCK_TASKS = select(q.id).where(IDS).with_for_update(key_share=True, skip_locked=True)
 _LOCK_CAUSES = _LOCK_TASKS.where(unindexed(STARTABLE | HOLDING))
-_PARKABLE = _LOCK_TASKS.where(unindexed(STARTABLE & ~flag(q.holds)))
+# An undo may have been added since its category was found held, and passes that hold.
+_PARKABLE = _LOCK_TASKS.where(
+    unindexed(STARTABLE & ~flag(q.holds)), ~unindexed(q.role == sql_literal(UNDO))
+)
 _PARK = update(queue).values(parked=true())
 _UNPARK_SELECTED = update(queue).values(parked=false())
 _UNPARK = _UNPARK_SELECTED.where(*_IS_PARKED_IN)

@@ -15,10 +15,11 @@ from queued.domain.rules import Rules
 from queued.domain.waiting import Holder
 from queued.store.categories import lanes
 from queued.store.expressions import in_list, json_list, unindexed
-from queued.store.horizons import ByName
-from queued.store.session import Session
+from queued.store.horizons import ReadyHorizons
+from queued.store.session import Session, as_named
 from queued.store.statements import IDS, LOCK_AVAILABLE, TASK_ROW
-from queued.store.tables import HOLDING, STARTABLE, flag, q, queue
+from queued.store.tables import HAS_FAILED, HOLDING, STARTABLE, flag, q, queue
+from queued.store.tasks import trees
 from queued.store.transaction import Transaction
 
 # For each category, its first tasks.
@@ -27,7 +28,10 @@ Rows = dict[str, list[TaskRow]]
 _IN_CATEGORIES = select(q.id).where(in_list(q.run_category, "categories"))
 _HOLDING = _IN_CATEGORIES.where(HOLDING)
 _HOLDING_OR_PARKED = _HOLDING.union_all(_IN_CATEGORIES.where(flag(q.parked)))
-_WITH_STATE = TASK_ROW.add_columns(q.run_at, unindexed(STARTABLE), unindexed(HOLDING)).where(IDS)
+_WITH_STATE = TASK_ROW.where(IDS).add_columns(
+    q.run_at, unindexed(STARTABLE), unindexed(HOLDING), unindexed(flag(q.is_workflow) & HAS_FAILED)
+)
+_STARTABLE_ROWS = TASK_ROW.where(IDS, unindexed(STARTABLE))
 _END_HOLD = update(queue).values(holds=false())
 
 
@@ -38,7 +42,9 @@ class Fronts(NamedTuple):
     holders: dict[str, Holder]
 
 
-def read_soon(session: Session, depths: Mapping[str, int], horizons: ByName) -> Callable[[], Rows]:
+def read_soon(
+    session: Session, depths: Mapping[str, int], horizons: ReadyHorizons
+) -> Callable[[], Rows]:
     """Ask for so many ready tasks of each category, in the next statement's round trip.
 
     It returns how to get them. That leaves out parked tasks and holders.
@@ -60,7 +66,7 @@ def read_soon(session: Session, depths: Mapping[str, int], horizons: ByName) -> 
 def read(
     transaction: Transaction,
     depths: Mapping[str, int],
-    horizons: ByName,
+    horizons: ReadyHorizons,
     processor_name: str,
 ) -> Fronts:
     """Read so many tasks of each of the categories, in which the processor holds a lane."""
@@ -73,7 +79,7 @@ def read(
     special = session.values(_HOLDING_OR_PARKED, categories=json_list(depths))
     rows = ready()
     for name in concurrent:
-        rows[name] = _lock_ours(session, name, depths[name], processor_name)
+        rows[name] = _lock_ours(session, name, depths[name], horizons.of(name), processor_name)
     holders, parked, outdated = _classify(session, rules, special)
     for name, group in groupby(sorted(parked, key=_CATEGORY), _CATEGORY):
         if name in rows:
@@ -101,7 +107,7 @@ def _classify(
     """Return each category's first holder, the tasks that can start, and the outdated holders."""
     holders: dict[str, Holder] = {}
     startable, outdated = [], []
-    for *columns, run_at, can_start, holds in (
+    for *columns, run_at, can_start, holds, may_undo in (
         session.rows(_WITH_STATE, ids=json_list(ids)) if ids else ()
     ):
         row = TaskRow(*columns)
@@ -111,18 +117,29 @@ def _classify(
         if holds and not rules.is_blocked_by(name, row.status, run_at):
             outdated.append(row)
         elif holds and (name not in holders or row.order < holders[name].row.order):
-            holders[name] = Holder(row, run_at, bool(can_start))
+            undo = _next_undo(session, row) if may_undo else None
+            holders[name] = undo or Holder(row, run_at, bool(can_start))
     return holders, startable, outdated
 
 
-def _lock_ours(session: Session, category: str, count: int, processor_name: str) -> list[TaskRow]:
+def _next_undo(session: Session, holder: TaskRow) -> Holder | None:
+    """Return the task that can start in a failed workflow's category, on behalf of its undos."""
+    ids = trees.open_descendants(session, [holder.id], with_undos=True)
+    rows = as_named(TaskRow, session.rows(_STARTABLE_ROWS, ids=json_list(ids))) if ids else []
+    here = [row for row in rows if row.run_category == holder.run_category]
+    return Holder(min(here, key=_ORDER), None, True) if here else None
+
+
+def _lock_ours(
+    session: Session, category: str, count: int, horizon: int, processor_name: str
+) -> list[TaskRow]:
     """Lock the first tasks of a category that other processors read too.
 
     It passes the trees whose parent ran on another processor that still has a seat.
     """
     passed: set[int] = set()
     while True:
-        rows = session.backend.lock_ready(session, category, count, passed)
+        rows = session.backend.lock_ready(session, category, count, passed, horizon)
         places = {row.place for row in rows if row.place is not None}
         others = set(lanes.seats(session, category).values()) - {processor_name} if places else ()
         homes = lanes.processor_names(session, places) if others else {}

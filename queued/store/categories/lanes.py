@@ -8,14 +8,15 @@ from collections.abc import Collection, Iterable
 from sqlalchemy import Integer, bindparam, delete, func, select
 
 from queued.domain.batch import Lane
+from queued.store.backends.base import NamePage
 from queued.store.expressions import in_list, json_list, unindexed
+from queued.store.horizons import ReadyHorizons
 from queued.store.session import Session
 from queued.store.statements import IDS, PROCESSOR
 from queued.store.tables import READY, lanes, processors, q
 
 _SEAT = bindparam("seat", type_=Integer)
 _NEWEST = bindparam("newest", type_=q.id.type)
-_LAST_POSSIBLE_ID = 2**63 - 1
 _RECENT_TASKS = 1000
 
 _IF_READY = select(q.run_category, q.model).where(unindexed(READY))
@@ -49,22 +50,18 @@ _COUNT_READY = select(func.count()).where(
 
 
 def ready_categories(
-    session: Session, low: str, high: str, count: int, newest_id: int | None, *, with_models: bool
+    session: Session, page: NamePage, horizons: ReadyHorizons
 ) -> list[tuple[str, str | None]]:
-    """List categories that have ready tasks, by name, from `low` up to but not including `high`.
-
-    Tasks above `newest_id` are ignored. `with_models` adds the model of each one's first task.
-    """
-    newest = _LAST_POSSIBLE_ID if newest_id is None else newest_id
+    """List categories that have ready tasks, or have had some for long, by name."""
     while True:
-        rows = session.backend.ready_categories(session, low, high, count, newest, with_models)
+        rows = session.backend.ready_categories(session, page, horizons)
         if not session.backend.repair_categories(session, [name for name, _ in rows]):
             return rows
 
 
 def first_models(session: Session, low: str, high: str, most: int) -> dict[str, str]:
     """Return the model of the first ready task of up to `most` categories in a range of names."""
-    found = session.backend.ready_categories(session, low, high, most, _LAST_POSSIBLE_ID, True)
+    found = session.backend.ready_categories(session, NamePage(low, high, most, with_models=True))
     return {name: model or "" for name, model in found}
 
 

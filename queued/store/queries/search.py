@@ -15,6 +15,7 @@ from sqlalchemy import (
     select,
 )
 
+from queued.domain.checkpoints import UNDO
 from queued.domain.selection import Selection
 from queued.domain.task import PUBLIC_COLUMNS, TaskRecord, Trial
 from queued.errors import TaskNotFound
@@ -170,7 +171,7 @@ def history(session: Session, task_id: int) -> list[Trial]:
 
 
 def errors(session: Session, selection: Selection, limit: int | None) -> list[ErrorGroup]:
-    """Group the selected tasks by model and error_type, the largest group first."""
+    """Group the selected tasks by model and error_type. Undos come first, then the largest."""
     group = (q.model, q.error_type)
     latest_first = (_LAST_CHANGE.desc(), q.id.desc())
     ranked = (
@@ -178,6 +179,9 @@ def errors(session: Session, selection: Selection, limit: int | None) -> list[Er
             *group,
             func.count().over(partition_by=group).label("size"),
             func.count(q.run_at).over(partition_by=group).label("retrying"),
+            func.count(case((q.role == sql_literal(UNDO), q.id)))
+            .over(partition_by=group)
+            .label("undos"),
             q.id,
             _LAST_CHANGE.label("changed"),
             func.row_number().over(partition_by=group, order_by=latest_first).label("recency"),
@@ -191,8 +195,9 @@ def errors(session: Session, selection: Selection, limit: int | None) -> list[Er
         select(
             ranked.model, ranked.error_type, size, size - ranked.retrying, ranked.id, ranked.changed
         )
+        .add_columns(ranked.undos)
         .where(ranked.recency == 1)
-        .order_by(size.desc(), ranked.model, ranked.error_type)
+        .order_by(ranked.undos == 0, size.desc(), ranked.model, ranked.error_type)
         .limit(limit)
     )
     messages: dict[int, str] = dict(
@@ -200,9 +205,16 @@ def errors(session: Session, selection: Selection, limit: int | None) -> list[Er
     )
     return [
         ErrorGroup(
-            model, kind, size, final, last_id, from_epoch(at), _first_line(messages.get(last_id))
+            model,
+            kind,
+            size,
+            final,
+            last_id,
+            from_epoch(at),
+            _first_line(messages.get(last_id)),
+            undos,
         )
-        for model, kind, size, final, last_id, at in groups
+        for model, kind, size, final, last_id, at, undos in groups
     ]
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import bindparam, literal_column, select
 
 from queued.domain import waiting
 from queued.domain.category_filter import CategoryFilter
-from queued.domain.checkpoints import FOREVER, SIGNAL, SLEEP
+from queued.domain.checkpoints import CALL, FOREVER, SIGNAL, SLEEP
 from queued.domain.execution import WAITING
 from queued.domain.rules import Rules
 from queued.domain.task import is_final
@@ -111,6 +111,10 @@ class _WaitDiagnosis:
             return _until("debounced", "waiting for further adds of its key until", task.run_at)
         if task.wait_reason == SLEEP:
             return _until(SLEEP, f'asleep in "{task.wait_name}" until', task.run_at)
+        if task.wait_reason == CALL:
+            child = trees.unfinished_child(self.session, task.id)
+            which = f", which is at task {child}" if child else ""
+            return WaitingFor(CALL, f'waiting for its call "{task.wait_name}"{which}', child)
         if task.wait_reason == SIGNAL:
             until = from_epoch(task.run_at) if task.run_at < FOREVER - 1 else None
             when = f" until {utc(until)}" if until else ""

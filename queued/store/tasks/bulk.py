@@ -1,12 +1,11 @@
 """Retries or cancels the tasks that an operator has selected, a few hundred at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from math import inf
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, and_, select
@@ -14,17 +13,18 @@ from sqlalchemy import ColumnElement, and_, select
 from queued.domain.execution import WAITING
 from queued.domain.rules import Rules
 from queued.domain.selection import Selection
-from queued.errors import TaskNotFound
+from queued.errors import StillUndoing, TaskNotFound
 from queued.reports.types import Changes
 from queued.store.categories import fronts
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
-from queued.store.session import Row, Session
+from queued.store.session import Session
 from queued.store.statements import IDS, assign
 from queued.store.tables import HOLDING, UNFINISHED, flag, q
-from queued.store.tasks import checkpoints, lifecycle, stuck_parents, transitions, trees
+from queued.store.tasks import calls, lifecycle, stuck_parents, transitions, trees
 from queued.store.tasks.lifecycle import LockedTask
+from queued.store.tasks.replay_scope import ReplayScope, left_behind
 from queued.store.transaction import Transaction
 
 # Transactions stay short, so that processors hardly notice a replay of a million tasks.
@@ -32,8 +32,9 @@ _CHUNK = 500
 
 _IS_ERROR = q.status == sql_literal("Error")
 _HOLDERS = select(q.id, q.run_category).where(in_list(q.run_category, "categories"), HOLDING)
-_OPEN_OR_HOLDING = trees.descendants(q.id).where(unindexed(UNFINISHED | flag(q.holds)))
-_DESCENDANTS = trees.descendants(q.id, q.parent_id, q.status, q.replayed, q.finished)
+_OPEN_OR_HOLDING = trees.descendants(q.id, with_undos=False).where(
+    unindexed(UNFINISHED | flag(q.holds))
+)
 
 
 class BulkResult(NamedTuple):
@@ -50,6 +51,8 @@ class BulkResult(NamedTuple):
     relatives: Collection[int] = ()
     skipped: Collection[int] = ()
     replaced: Collection[int] = ()
+    undoing: Collection[int] = ()
+    left_behind: Collection[int] = ()
 
 
 class BulkOperation(NamedTuple):
@@ -113,6 +116,11 @@ def apply(
         if not dry_run and not within:
             database.yield_write_lock()
     ids = [task_id for task_id in chosen if task_id in changed]
+    if selection.ids and totals["undoing"] and not changed:
+        raise StillUndoing(
+            f"task {min(totals['undoing'])} cannot be retried until its undo tasks have ended; "
+            "`queue show` lists them, and `queue cancel` gives one up"
+        )
     return Changes(
         ids,
         descendants=len(changed) - len(ids),
@@ -122,6 +130,8 @@ def apply(
         final_parents=sorted(totals["final_parents"] - changed),
         skipped=sorted(totals["skipped"]),
         replaced=sorted(totals["replaced"]),
+        undoing=sorted(totals["undoing"]),
+        left_behind=sorted(totals["left_behind"]),
         failed_ancestors=sorted(totals["failed_ancestors"] - changed),
         relatives=len(totals["relatives"] - totals["failed_ancestors"] - changed),
     )
@@ -130,7 +140,7 @@ def apply(
 def _cancel(transaction: Transaction, selected: Sequence[LockedTask], write: bool) -> BulkResult:
     """Cancel tasks, with those of their descendants that are unfinished or hold a category."""
     session = transaction.session
-    parents = [task.id for task in selected if task.executed]
+    parents = [task.id for task in selected if task.may_have_children]
     below = session.values(_OPEN_OR_HOLDING, ids=json_list(parents)) if parents else []
     tasks = {task.id: task for task in (*selected, *lifecycle.load(transaction, below, lock=write))}
     held = {task.run_category for task in tasks.values() if task.holds}
@@ -150,7 +160,11 @@ def _ancestors_that_fail(transaction: Transaction, cancelled: dict[int, LockedTa
     """Return the ancestors that `break_on_child_fail` will fail when these tasks end."""
     found: set[int] = set()
     ending = [task for task in cancelled.values() if not task.final]
-    while ids := {t.parent_id for t in ending if t.parent_id} - cancelled.keys() - found:
+    while (
+        ids := {t.parent_id for t in ending if t.parent_id and not t.role}
+        - cancelled.keys()
+        - found
+    ):
         parents = lifecycle.load(transaction, ids, lock=False)
         ending = [t for t in parents if t.break_on_child_fail and not t.final and t.holder is None]
         found.update(task.id for task in ending)
@@ -167,16 +181,19 @@ def _replay(
 ) -> BulkResult:
     """Give tasks a fresh set of trials, with those of their descendants that did not succeed."""
     session = transaction.session
-    executed = [task.id for task in selected if task.executed]
-    family = session.rows(_DESCENDANTS, ids=json_list(executed)) if executed else []
-    parent_of = {task_id: parent_id for task_id, parent_id, *_ in family}
+    scope = ReplayScope(session, selected)
+    undoing = scope.undoing.intersection(task.id for task in selected)
+    passed = left_behind(transaction, selected) - undoing
+    selected = [task for task in selected if task.id not in undoing and task.id not in passed]
     complete = {task.id for task in selected if task.status == "Complete"}
-    skipped = set() if repeat_complete else complete.difference(parent_of.values())
+    skipped = set() if repeat_complete else complete - scope.parents
     replaced = [task for task in selected if task.is_replaced and task.id not in skipped]
     if write:
         lifecycle.cancel_replaced(transaction, replaced)
     selected = [task for task in selected if task.id not in skipped and not task.is_replaced]
-    below = lifecycle.load(transaction, _with_ancestors(_to_repeat(family), parent_of), lock=write)
+    # What a workflow has called is of no use to it once its records are gone.
+    going_on = [t.id for t in selected if t.executed or not from_start]
+    below = lifecycle.load(transaction, scope.below(going_on), lock=write)
     tasks = {t.id: t for t in (*selected, *below) if t.final or t.status == "Error"}
     parents = {task.parent_id for task in tasks.values() if task.parent_id is not None}
     above = lifecycle.load(transaction, parents - tasks.keys(), lock=False) if parents else []
@@ -191,11 +208,15 @@ def _replay(
         _keep_ahead_of_retries(transaction, tasks.values())
         transitions.replay(transaction, tasks)
         afresh = [task.id for task in tasks.values() if from_start or task.status == "Complete"]
-        checkpoints.drop(session, afresh)
+        calls.forget(session, afresh)
+        if undone := scope.undone.intersection(tasks):
+            calls.forget(session, undone, all_children=True)
+            assign(session, undone, executed=False, result=None)
         flagged = {task.id for task in (*tasks.values(), *above) if task.child_failed}
         if flagged:
             trees.correct_child_failed(session, flagged)
-        _resume_executed(transaction, tasks.values(), set(parent_of.values()))
+        others = (task for task in tasks.values() if task.id not in undone)
+        _resume_executed(transaction, others, scope.parents)
     if write:
         for task_id in stuck:
             stuck_parents.move_on(transaction, task_id)
@@ -206,6 +227,8 @@ def _replay(
         repeated=complete - skipped,
         skipped=skipped,
         replaced=[task.id for task in replaced],
+        undoing=undoing,
+        left_behind=passed,
         final_parents=[task.id for task in above if task.final],
     )
 
@@ -223,26 +246,6 @@ def _keep_ahead_of_retries(transaction: Transaction, tasks: Collection[LockedTas
         assign(transaction.session, earlier, holds=True)
 
 
-def _to_repeat(family: Sequence[Row]) -> Iterator[int]:
-    """Yield the descendants that did not succeed, and those that ended before a child's retry."""
-    ended = {task_id: finished for task_id, _, _, _, finished in family if finished is not None}
-    for task_id, parent_id, status, replayed, finished in family:
-        if status != "Complete":
-            yield task_id
-        elif replayed and finished and finished > ended.get(parent_id, inf):
-            yield parent_id
-
-
-def _with_ancestors(ids: Iterable[int], parent_of: dict[int, int]) -> set[int]:
-    """Add the tasks between each of these and the replayed parent, which must wait again too."""
-    found: set[int] = set()
-    for task_id in ids:
-        while task_id in parent_of and task_id not in found:
-            found.add(task_id)
-            task_id = parent_of[task_id]
-    return found
-
-
 def _resume_executed(
     transaction: Transaction, tasks: Iterable[LockedTask], parents: set[int]
 ) -> None:
@@ -258,7 +261,7 @@ def _resume_executed(
                 again.append(task.id)
         elif task.holder is None and trees.unfinished_child(session, task.id) is not None:
             waiting.append(task)
-    assign(session, again, executed=False, result=None)
+    assign(session, again, executed=False, result=None, typed_result=None)
     transitions.wait_for_children(transaction, [task.id for task in waiting])
     lifecycle.unblock_categories(transaction, waiting)
 

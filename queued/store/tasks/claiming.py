@@ -26,7 +26,7 @@ from queued.store.statements import (
     update_all,
 )
 from queued.store.tables import STARTABLE, q, queue
-from queued.store.tasks import adoption, checkpoints, lifecycle, transitions, trees
+from queued.store.tasks import adoption, calls, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 # The tasks chosen for one batch: each lane, with the rows to run in it.
@@ -179,7 +179,7 @@ def _grant_one_trial(transaction: Transaction, row: TaskRow, task: lifecycle.Loc
     # Main code that has succeeded is repeated only if nothing else is left to do.
     executed = bool(task.executed and (task.has_completed or trees.has_children(session, row.id)))
     if task.executed and not executed:
-        checkpoints.drop(session, [row.id])
+        calls.forget(session, [row.id])
     assign(session, [row.id], finished=None, replayed=True, trials_before=before, executed=executed)
     return row._replace(finished=None, trials_before=before, executed=executed)
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Text, bindparam, case, delete, func, insert, null, select
 
-from queued.domain.execution import CLEANUP, RUN
+from queued.domain.execution import CLEANUP, RUN, Outcome
+from queued.payloads.values import storable
 from queued.store.expressions import in_list, json_list, sql_literal
 from queued.store.statements import IDS
 from queued.store.tables import NOW, processors, q, trials
@@ -58,3 +59,10 @@ def add(transaction: Transaction, starts: Iterable[tuple[int, int, Error]]) -> N
     for task_id in too_long:
         if middle := session.values(_IDS, task=task_id)[FIRST_KEPT:-LATEST_KEPT]:
             session.run(_DELETE, ids=json_list(middle))
+
+
+def error_of(outcome: Outcome) -> Error:
+    """Return an outcome's error as it can be stored."""
+    if outcome.error_type is None:
+        return Error(None, None)
+    return Error(storable(outcome.error_type), storable(outcome.error or ""))

@@ -13,32 +13,28 @@ from sqlalchemy import select, true, update
 
 from queued.domain import execution
 from queued.domain.batch import StatusChange
-from queued.domain.checkpoints import SIGNAL
+from queued.domain.checkpoints import CALL, SIGNAL, SUSPENDING
 from queued.domain.execution import (
     CHILDREN_HOOK,
     CLEANUP,
     RETURNED,
     RUN,
     WAITING,
+    Effects,
     Outcome,
     OutcomeKind,
     Policy,
 )
-from queued.domain.message import ROUTING_KEYS
-from queued.domain.new_task import NewTask, new_task
 from queued.domain.retry import RetryDecision, decide_retry
 from queued.domain.task import is_final
-from queued.payloads.values import storable
-from queued.store import outbox, shared_rules
+from queued.store import outbox
 from queued.store.categories import blocks
 from queued.store.expressions import json_list
 from queued.store.statements import IDS, assign
 from queued.store.tables import flag, q, queue
-from queued.store.tasks import adding, history, transitions, trees, waking
-from queued.store.tasks.history import Error
+from queued.store.tasks import adding, announcing, calls, history, transitions, trees, undos, waking
+from queued.store.tasks.history import Error, error_of
 from queued.store.transaction import Transaction
-
-ON_FAILURE_CATEGORY = "on_failure"
 
 StatusChanges = list[StatusChange]
 
@@ -72,6 +68,9 @@ class LockedTask(NamedTuple):
     stopping: bool
     replaced_by: int | None
     error_type: str | None
+    wait_reason: str | None
+    role: str | None
+    is_workflow: bool | None
 
     @property
     def final(self) -> bool:
@@ -81,6 +80,10 @@ class LockedTask(NamedTuple):
     def is_replaced(self) -> bool:
         """Tell whether a debounced task has taken its key over before its main code succeeded."""
         return self.replaced_by is not None and not self.executed
+
+    @property
+    def may_have_children(self) -> bool:
+        return bool(self.executed or self.is_workflow)
 
     @property
     def running(self) -> bool:
@@ -122,7 +125,7 @@ def end_starts(transaction: Transaction, endings: Iterable[Ending]) -> StatusCha
     settled = [each._replace(outcome=_settled(transaction, each)) for each in endings]
     failed = (e for e in settled if e.outcome.kind not in (RETURNED, *execution.POSTPONING))
     history.add(
-        transaction, [(e.task.id, e.task.number_of_trials, _error(e.outcome)) for e in failed]
+        transaction, [(e.task.id, e.task.number_of_trials, error_of(e.outcome)) for e in failed]
     )
     if unshared := [task.id for task, outcome, _ in settled if outcome.ends_sharing]:
         assign(transaction.session, unshared, run_alone=True)
@@ -169,25 +172,31 @@ def _finalize_each(
     tasks = [each.task for each in endings]
     alike: dict[Error, list[int]] = defaultdict(list)
     for task, outcome, _ in endings:
-        alike[_error(outcome)].append(task.id)
+        alike[error_of(outcome)].append(task.id)
     for error, ids in alike.items():
         transitions.finalize(transaction, ids, status, *error)
     changes = [_change(task, status, outcome) for task, outcome, _ in endings]
-    _announce(transaction, changes)
+    announcing.announce(transaction, changes)
     if status == "Error":
-        holding = {task.id for task in tasks if _holds(transaction, task, status, None)}
+        # What follows from a failed call or undo is up to its workflow.
+        holding = {t.id for t in tasks if not t.role and _holds(transaction, t, status, None)}
         if holding:
             assign(transaction.session, holding, holds=True)
         unblock_categories(transaction, (t for t in tasks if t.parked or t.id not in holding))
-        _add_failure_tasks(transaction, endings)
+        announcing.add_failure_tasks(transaction, changes)
     else:
         unblock_categories(transaction, tasks)
     failed = status != "Complete"
     if failed:
         changes += _cancel_descendants(transaction, tasks, swept)
-    walked = {task.id for task in tasks if task.executed}
-    child_by_parent = {task.parent_id: task.id for task in tasks if task.parent_id is not None}
-    return changes + update_parents(transaction, child_by_parent, failed=failed, swept=walked)
+        undos.add_next(transaction, [task.id for task in tasks if task.is_workflow])
+    walked = {task.id for task in tasks if task.may_have_children}
+    # Only a child from `add_child` can fail its parent.
+    for are_added in True, False:
+        children = (task for task in tasks if (task.role is None) == are_added)
+        by_parent = {task.parent_id: task.id for task in children if task.parent_id is not None}
+        changes += update_parents(transaction, by_parent, failed=failed and are_added, swept=walked)
+    return changes
 
 
 def cancel(
@@ -203,7 +212,9 @@ def cancel(
         assign(transaction.session, running, stopping=True)
     if failed:
         transitions.cancel_failed(transaction, [task.id for task in failed])
-        changes = _announce(transaction, [_change(task, "Cancelled", outcome) for task in failed])
+        changes = announcing.announce(
+            transaction, [_change(task, "Cancelled", outcome) for task in failed]
+        )
         unblock_categories(transaction, failed)
     return changes + finalize(transaction, waiting, "Cancelled", outcome, swept)
 
@@ -232,8 +243,12 @@ def update_parents(
     if failed:
         transaction.session.run(_SET_CHILD_FAILED, ids=json_list(child_by_parent))
     changes: StatusChanges = []
+    parents = load(transaction, child_by_parent)
+    suspended = (each for each in parents if each.wait_reason in SUSPENDING)
+    calls.wake_callers(transaction, [each.id for each in suspended if each.is_workflow])
+    undos.add_next_above(transaction, (each.id for each in parents if each.final))
     # Deepest first, so that a parent fails for its own child before an ancestor cancels it.
-    for parent in sorted(load(transaction, child_by_parent), key=lambda parent: -parent.depth):
+    for parent in sorted(parents, key=lambda parent: -parent.depth):
         if changes and not parent.final:
             # What happened to an earlier parent may have ended this one.
             (parent,) = load(transaction, [parent.id])
@@ -270,7 +285,7 @@ def unblock_categories(transaction: Transaction, tasks: Iterable[LockedTask]) ->
 
 def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> StatusChanges:
     session = transaction.session
-    children, messages = outcome.effects or ([], [])
+    children, messages, _ = outcome.effects or Effects([], [])
     # Children that the hook itself adds are waited for, but the hook does not run again.
     hook_follows = task.step is None and policy_of(transaction, task).has_completed
     result = _result_columns(task, outcome)
@@ -278,14 +293,15 @@ def _succeed(transaction: Transaction, task: LockedTask, outcome: Outcome) -> St
     if not children and not hook_follows:
         assign(session, [task.id], executed=True, **result)
         return finalize(transaction, [task], "Complete", outcome)
-    adding.add_all(session, (_child_of(task, child) for child in children))
+    parent = trees.Parent._make(getattr(task, name) for name in trees.Parent._fields)
+    adding.add_all(session, (trees.child_of(parent, child) for child in children))
     assign(session, [task.id], executed=True, has_completed=hook_follows, **result)
     if children:
         transitions.wait_for_children(transaction, [task.id])
     else:
         transitions.queue_hook(transaction, [task.id])
     unblock_categories(transaction, [task])
-    changes = _announce(transaction, [_change(task, "Processing", outcome)])
+    changes = announcing.announce(transaction, [_change(task, "Processing", outcome)])
     if task.stopping:
         # The success stands, so that a retry does not repeat it. What was to follow is cancelled.
         cancelled = execution.cancelled()
@@ -297,8 +313,10 @@ def _result_columns(task: LockedTask, success: Outcome) -> dict[str, str | None]
     """Return the columns that store a step's result, or say why that could not be stored."""
     if task.step == CHILDREN_HOOK and success.result is None and success.error_type is None:
         return {}  # The result of `run` stands.
+    typed = success.effects.typed_result if success.effects else None
     is_or_was_lost = execution.UNSTORABLE_RESULT in (success.error_type, task.error_type)
-    return {"result": success.result, **(_error(success)._asdict() if is_or_was_lost else {})}
+    result = {"result": success.result, "typed_result": typed}
+    return {**result, **(error_of(success)._asdict() if is_or_was_lost else {})}
 
 
 def _resume_parent(transaction: Transaction, parent: LockedTask) -> StatusChanges:
@@ -337,7 +355,7 @@ def _postpone(
     """End the starts of tasks that will run again."""
     changes, released = [], []
     for (task, outcome, counted), decision in postponed:
-        columns: dict[str, Any] = {"step": None, **_error(outcome)._asdict()}
+        columns: dict[str, Any] = {"step": None, **error_of(outcome)._asdict()}
         if outcome.kind in execution.POSTPONING:
             # A snooze gives its trial back. A hook's first start was none, and must stay none.
             _, reason, name = min(outcome.waits, default=(0, None, None))
@@ -345,12 +363,14 @@ def _postpone(
             columns |= {"wait_name": name, "number_of_trials": task.number_of_trials - counted}
         if decision.delay is not None:
             run_at = transaction.now + decision.delay
-            columns["holds"] = _holds(transaction, task, decision.status, run_at)
+            # A caller must not hold the category in which its child may have to run.
+            is_calling = any(kind == CALL for _, kind, _ in outcome.waits)
+            columns["holds"] = not is_calling and _holds(transaction, task, decision.status, run_at)
             released += [] if columns["holds"] else [task]
         transitions.postpone(transaction, [task.id], decision, **columns)
         changes.append(_change(task, decision.status, outcome, decision.delay))
     unblock_categories(transaction, released)
-    return _announce(transaction, changes)
+    return announcing.announce(transaction, changes)
 
 
 def _end_cleanup(transaction: Transaction, task: LockedTask, outcome: Outcome) -> StatusChange:
@@ -366,7 +386,7 @@ def _end_cleanup(transaction: Transaction, task: LockedTask, outcome: Outcome) -
 def _cancel_descendants(
     transaction: Transaction, tasks: Iterable[LockedTask], swept: Collection[int]
 ) -> StatusChanges:
-    parents = [task.id for task in tasks if task.executed and task.id not in swept]
+    parents = [task.id for task in tasks if task.may_have_children and task.id not in swept]
     if not parents:
         return []
     ids = trees.open_descendants(transaction.session, parents, passing=swept)
@@ -379,44 +399,6 @@ def _holds(transaction: Transaction, task: LockedTask, status: str, run_at: floa
     # No retry can follow for a replaced task, so there is nothing to wait for.
     is_blocked_by = transaction.rules.is_blocked_by
     return not task.is_replaced and is_blocked_by(task.run_category, status, run_at)
-
-
-def _add_failure_tasks(transaction: Transaction, endings: Sequence[Ending]) -> None:
-    """Add the `on_failure` task of each. A handler that fails gets none, so there is no loop."""
-    if transaction.fallback.skips_failure_tasks:
-        return
-    rules = transaction.rules
-    if not {each.task.model for each in endings}.issubset(rules.loaded):
-        # A deadline or a child can fail a task whose service only another processor has.
-        rules = rules.with_services_of(shared_rules.read(transaction.session))
-    added = []
-    for task, outcome, _ in endings:
-        handler = rules.policy_in(task.model, task.run_category).on_failure
-        if handler not in (None, task.model) and task.run_category != ON_FAILURE_CATEGORY:
-            about = {"id": task.id, "model": task.model, "run_category": task.run_category}
-            given = {"model": handler, "run_category": ON_FAILURE_CATEGORY}
-            report = new_task({**given, "payload": about | _error(outcome)._asdict()})
-            meta_data = trees.merged_meta_data(transaction.session, task.id)
-            added.append(report | {"meta_data": meta_data} if meta_data else report)
-    adding.add_all(transaction.session, added)
-
-
-def _announce(transaction: Transaction, changes: StatusChanges) -> StatusChanges:
-    """Store the broker's events for these changes of status, and return the changes."""
-    events = (
-        outbox.Event(id_, model, category, status, trial, retry_in is None, outcome.error_type)
-        for id_, model, category, trial, _, status, outcome, retry_in in changes
-    )
-    store_events(transaction, events)
-    return changes
-
-
-def store_events(transaction: Transaction, events: Iterable[outbox.Event]) -> None:
-    """Put those of the events in the outbox that `[rabbitmq]` asks for."""
-    wanted = transaction.rules.events
-    if wanted and not transaction.fallback.skips_events:
-        chosen = (event for event in events if ROUTING_KEYS.get(event.status) in wanted)
-        outbox.add_events(transaction.session, chosen, transaction.now)
 
 
 def _settled(transaction: Transaction, ending: Ending) -> Outcome:
@@ -438,9 +420,11 @@ def _refuse_late_snooze(task: LockedTask, snooze: Outcome) -> Outcome:
 
 
 def _with_delay(transaction: Transaction, task: LockedTask, suspension: Outcome) -> Outcome:
-    """Give a suspension its delay, which is none if a signal has come meanwhile."""
+    """Give a suspension its delay, which is none if a wait or a call has ended meanwhile."""
     signals = {name for _, kind, name in suspension.waits if kind == SIGNAL}
+    called = {name for _, kind, name in suspension.waits if kind == CALL}
     is_over = waking.has_signal(transaction.session, task.id, signals)
+    is_over = is_over or calls.any_over(transaction.session, task.id, called)
     until = min(suspension.waits)[0]
     return suspension._replace(snooze=0 if is_over else max(0, until - transaction.now))
 
@@ -452,19 +436,3 @@ def _change(
     phase = CHILDREN_HOOK if task.step == CHILDREN_HOOK else RUN
     reported = outcome._replace(effects=None) if outcome.effects else outcome
     return StatusChange(*about, phase, status, reported, delay)
-
-
-def _error(outcome: Outcome) -> Error:
-    if outcome.error_type is None:
-        return Error(None, None)
-    return Error(storable(outcome.error_type), storable(outcome.error or ""))
-
-
-def _child_of(parent: LockedTask, given: NewTask) -> NewTask:
-    child = {"run_category": parent.run_category, "priority": parent.priority, **given}
-    child["parent_id"] = parent.id
-    child["root_id"] = parent.root_id or parent.id
-    child["depth"] = parent.depth + 1
-    if child["run_category"] == parent.run_category:
-        child["place"] = parent.place or parent.id
-    return child

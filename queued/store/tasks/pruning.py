@@ -16,7 +16,7 @@ from queued.store.expressions import Instant, clock, in_list, json_list, unindex
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
-from queued.store.tasks import checkpoints, editing, key_rows, trees
+from queued.store.tasks import editing, key_rows, records, trees
 
 # Small enough that a processor hardly notices the wait for SQLite's write lock.
 _CHUNK = 1000
@@ -228,7 +228,7 @@ def _delete_unchanged(session: Session, chunk: Deletable, cutoff: float) -> int:
     ids = json_list(deletable)
     deleted = session.run(_DELETE, ids=ids)
     session.run(_DELETE_HISTORY, ids=ids)
-    checkpoints.drop(session, deletable)
+    records.drop(session, deletable)
     editing.drop(session, deletable)
     return deleted
 

@@ -17,7 +17,7 @@ from queued.store.outbox import Event
 from queued.store.session import Session
 from queued.store.statements import EXISTING, HELD_BY_PROCESSOR, IDS, assign
 from queued.store.tables import flag, q, queue
-from queued.store.tasks import lifecycle, transitions, trees
+from queued.store.tasks import announcing, lifecycle, transitions, trees
 from queued.store.transaction import Transaction
 
 _HAND_BACK_CLEANUP = (
@@ -160,7 +160,7 @@ def _complete(
     """Mark plain tasks as Complete, and return what that changes for their parents."""
     results = {row.id: outcome.result for row, outcome in plain}
     transitions.complete_plain(transaction, processor_id, results)
-    lifecycle.store_events(
+    announcing.store_events(
         transaction,
         (Event(r.id, r.model, r.run_category, "Complete", r.trial, True, None) for r, _ in plain),
     )

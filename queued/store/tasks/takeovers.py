@@ -17,7 +17,7 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from queued.domain.batch import StatusChange
-from queued.domain.checkpoints import SIGNAL, SLEEP
+from queued.domain.checkpoints import SUSPENDING
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.horizons import FirstEntry
 from queued.store.session import Session, as_named
@@ -58,7 +58,7 @@ _HOLDERS = select(
     q.executed,
     HAS_NOT_STARTED,
     q.first_processed.is_not(None),
-    unindexed(q.wait_reason.in_([sql_literal(SLEEP), sql_literal(SIGNAL)])),
+    unindexed(q.wait_reason.in_(list(map(sql_literal, SUSPENDING)))),
 ).where(IDS)
 
 

@@ -2,19 +2,34 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Select, bindparam, func, select
 
+from queued.domain.checkpoints import FORMER, UNDO
+from queued.domain.new_task import NewTask
 from queued.domain.task import Status
 from queued.domain.trace_headers import TraceHeaders, stored_headers
 from queued.errors import InvalidInput, SerializationFailure
 from queued.payloads.values import VERBATIM, dump_object, load_object
 from queued.store.expressions import equals_in_order, in_list, json_list, sql_literal, unindexed
-from queued.store.session import Session
+from queued.store.session import Session, as_named
 from queued.store.statements import IDS, assign
 from queued.store.tables import UNFINISHED, q, queue
 
+
+class Parent(NamedTuple):
+    """Holds the columns that a child takes from its parent."""
+
+    id: int
+    run_category: str
+    priority: int
+    root_id: int | None
+    place: int | None
+    depth: int
+
+
+_LAST_ID = 2**63 - 1
 _TASK = bindparam("task", type_=BigInteger)
 # With `=`, PostgreSQL may walk the primary key to get children in order of id.
 _IS_CHILD = equals_in_order(q.parent_id, _TASK).as_comparison(1, 2)
@@ -28,6 +43,7 @@ _ROOTS = select(func.coalesce(q.root_id, q.id)).where(IDS)
 _OPEN_CHILD = (
     select(q.id).where(_IS_CHILD, UNFINISHED).order_by(q.parent_id.desc(), q.id.desc()).limit(1)
 )
+_OPEN_CHILD_BETWEEN = _OPEN_CHILD.where(q.id >= bindparam("first"), q.id <= bindparam("last"))
 _OTHER_OPEN_CHILD = _OPEN_CHILD.where(q.id != bindparam("child", type_=BigInteger))
 _child = queue.alias("child")
 # A column for any query of tasks: one of the task's children, or NULL.
@@ -46,34 +62,77 @@ _FAILED_CHILD = (
             (_child.c.status == sql_literal("Cancelled"))
             | ((_child.c.status == sql_literal("Error")) & _child.c.run_at.is_(None))
         ),
+        unindexed(_child.c.role.is_(None)),
     )
     .order_by(_child.c.parent_id, _child.c.id)
     .limit(1)
     .scalar_subquery()
 )
 _FAILED_CHILDREN = select(q.id, q.child_failed, _FAILED_CHILD).where(IDS)
-_ANY_CHILD = select(FIRST_CHILD).select_from(queue).where(q.id == _TASK)
+_ADDED_CHILD = select(q.id).where(_IS_CHILD, unindexed(q.role.is_(None))).limit(1)
+IS_NOT_FORMER = ~unindexed(q.role == sql_literal(FORMER))
 _CHILD_COUNTS = select(q.status, func.count()).where(q.parent_id == _TASK).group_by(q.status)
+_PRESENT_CHILD_COUNTS = _CHILD_COUNTS.where(IS_NOT_FORMER)
+_PARENTS = select(*(q[name] for name in Parent._fields)).where(IDS)
+_PARENT_IDS = select(q.parent_id).where(IDS)
 _PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
 
 
-def descendants(*columns: Any, child: Any = True) -> Select[Any]:
+def descendants(*columns: Any, child: Any = True, with_undos: bool = True) -> Select[Any]:
     """Select from the descendants of the parameter `ids`, through children that meet `child`."""
-    found = select(q.id).where(in_list(q.parent_id, "ids"), child).cte("found", recursive=True)
+    first = select(q.id).where(in_list(q.parent_id, "ids"), child)
+    if not with_undos:
+        first = first.where(~unindexed(q.role == sql_literal(UNDO)))
+    found = first.cte("found", recursive=True)
+    more = select(_child.c.id).join(found, _child.c.parent_id == found.c.id)
+    if not with_undos:
+        more = more.where(~unindexed(_child.c.role == sql_literal(UNDO)))
     # UNION rather than UNION ALL: a loop of parents, made by hand, must not hang us.
-    found = found.union(select(_child.c.id).join(found, _child.c.parent_id == found.c.id))
+    found = found.union(more)
     return select(*columns).select_from(found).join(queue, q.id == found.c.id)
 
 
 _NOT_PASSED = ~unindexed(in_list(q.id, "passing"))
-_OPEN_DESCENDANTS = descendants(q.id, child=_NOT_PASSED).where(unindexed(UNFINISHED))
+_OPEN_DESCENDANTS = {
+    each: descendants(q.id, child=_NOT_PASSED, with_undos=each).where(unindexed(UNFINISHED))
+    for each in (False, True)
+}
 
 
 def open_descendants(
-    session: Session, ids: Iterable[int], passing: Iterable[int] = ()
+    session: Session, ids: Iterable[int], passing: Iterable[int] = (), *, with_undos: bool = False
 ) -> list[int]:
-    """List the unfinished descendants of tasks, but not those under the children in `passing`."""
-    return session.values(_OPEN_DESCENDANTS, ids=json_list(ids), passing=json_list(passing))
+    """List the unfinished descendants of tasks, but not those under the children in `passing`.
+
+    Undo tasks and their own descendants are left out by default, since no cancel reaches them.
+    """
+    query = _OPEN_DESCENDANTS[with_undos]
+    return session.values(query, ids=json_list(ids), passing=json_list(passing))
+
+
+def with_ancestors(session: Session, ids: Iterable[int]) -> set[int]:
+    found: set[int] = set()
+    level = set(ids)
+    while level:
+        found |= level
+        level = set(filter(None, session.values(_PARENT_IDS, ids=json_list(level)))) - found
+    return found
+
+
+def parents(session: Session, ids: Iterable[int]) -> dict[int, Parent]:
+    """Read the tasks that are about to get children."""
+    return {each.id: each for each in as_named(Parent, session.rows(_PARENTS, ids=json_list(ids)))}
+
+
+def child_of(parent: Parent, given: NewTask) -> NewTask:
+    """Return a new task with the columns that make it a child."""
+    child = {"run_category": parent.run_category, "priority": parent.priority, **given}
+    child["parent_id"] = parent.id
+    child["root_id"] = parent.root_id or parent.id
+    child["depth"] = parent.depth + 1
+    if child["run_category"] == parent.run_category:
+        child["place"] = parent.place or parent.id
+    return child
 
 
 def children_after(*columns: Any) -> Select[Any]:
@@ -104,7 +163,7 @@ def lock_unfinished(session: Session, ids: Iterable[int]) -> None:
     Locking the roots is not enough there, since it would not see a sibling's end.
     """
     roots = session.values(_ROOTS, ids=json_list(ids))
-    wanted = json_list({*roots, *open_descendants(session, set(roots))})
+    wanted = json_list({*roots, *open_descendants(session, set(roots), with_undos=True)})
     seen = session.rows(_PROGRESS, ids=wanted)
     # Some databases fail here by themselves. Others return the latest version of what they lock.
     if session.rows(_LOCK_PROGRESS, ids=wanted) != seen:
@@ -124,13 +183,16 @@ def ancestors_ended_by(session: Session, task_id: int) -> list[int]:
     return found
 
 
-def unfinished_child(session: Session, task_id: int) -> int | None:
-    child: int | None = session.value(_OPEN_CHILD, task=task_id)
+def unfinished_child(
+    session: Session, task_id: int, first: int = 0, last: int = _LAST_ID
+) -> int | None:
+    """Return the last unfinished child among those in a range of ids."""
+    child: int | None = session.value(_OPEN_CHILD_BETWEEN, task=task_id, first=first, last=last)
     return child
 
 
 def failed_child(session: Session, task_id: int) -> int | None:
-    """Return the first child that is Cancelled or a final Error."""
+    """Return the first child from `add_child` that is Cancelled or a final Error."""
     rows = session.rows(_FAILED_CHILDREN, ids=json_list([task_id]))
     return next((child for _, _, child in rows), None)
 
@@ -145,11 +207,13 @@ def correct_child_failed(session: Session, ids: Iterable[int]) -> None:
 
 
 def has_children(session: Session, task_id: int) -> bool:
-    return session.value(_ANY_CHILD, task=task_id) is not None
+    """Tell whether a task has a child from `add_child`."""
+    return session.value(_ADDED_CHILD, task=task_id) is not None
 
 
-def child_counts(session: Session, task_id: int) -> dict[str, int]:
-    counts = dict.fromkeys(Status, 0) | dict(session.rows(_CHILD_COUNTS, task=task_id))
+def child_counts(session: Session, task_id: int, *, with_former: bool = True) -> dict[str, int]:
+    query = _CHILD_COUNTS if with_former else _PRESENT_CHILD_COUNTS
+    counts = dict.fromkeys(Status, 0) | dict(session.rows(query, task=task_id))
     return {str(status): count for status, count in counts.items()}
 
 

@@ -20,7 +20,7 @@ from queued.errors import InvalidInput
 from queued.store.expressions import Instant, in_list, json_list, unindexed
 from queued.store.horizons import FirstEntry
 from queued.store.session import Session
-from queued.store.signals import SIZE, as_received, checked_value, value_of
+from queued.store.signals import SIZE, as_received, checked_value, read
 from queued.store.statements import INLINE_BYTES, locked_by_others
 from queued.store.tables import NOW, checkpoints, signals
 from queued.store.tasks import transitions
@@ -125,7 +125,7 @@ def _end_waits(
         if size <= INLINE_BYTES:
             value = checked_value(name, size, small_value)
         else:
-            value = value_of(transaction.session, name)
+            value, _ = read(transaction.session, name)
     except InvalidInput:
         value = None
     finished = None if value is None else transaction.now

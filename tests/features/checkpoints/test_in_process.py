@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -219,7 +219,7 @@ def test_results_are_rebuilt_by_their_annotations():
         assert await aio.checkpoint("d", Item, sku="d") == Item("d")
         assert await aio.checkpoint("e", lambda name, function: name, name=1, function=2) == 1
         assert isinstance(await aio.checkpoint("f", time.time), float)
-        assert isinstance(await aio.checkpoint("g", datetime.now), str)
+        assert isinstance(await aio.checkpoint("g", datetime.now), datetime)
 
     assert len(testing.run(service).checkpoints) == 7
 
@@ -279,8 +279,17 @@ async def forget_the_last_await(task):
     return bool(charge)
 
 
-async def gather_exceptions(task):
-    await asyncio.gather(task.aio.wait_for("go"), return_exceptions=True)
+async def swallow_the_cancel(task):
+    with contextlib.suppress(asyncio.CancelledError):
+        await asyncio.gather(task.aio.wait_for("go"))
+
+
+def wait_twice(task):
+    return [task.wait_for("reply") for _ in range(3)]
+
+
+class Opaque(Mapping):
+    __getitem__, __iter__, __len__ = {}.__getitem__, {}.__iter__, {}.__len__
 
 
 @pytest.mark.parametrize(
@@ -303,7 +312,17 @@ async def gather_exceptions(task):
         (lambda t: t.sleep("a", "soon"), "not a duration"),
         (lambda t: t.sleep("a", datetime(2030, 1, 1)), "has no time zone"),
         (swallow_and_go_on, "was swallowed"),
-        (gather_exceptions, "was swallowed"),
+        (swallow_the_cancel, "was swallowed"),
+        (wait_twice, 'already received the signal "reply"'),
+        (lambda t: t.checkpoint("a", lambda: Opaque()), "would come back changed"),
+        (lambda t: t.checkpoint("a", lambda: t.call("b", "echo")), "call cannot be used inside"),
+        (lambda t: t.checkpoint("a", lambda: t.undo("b", "echo")), "undo cannot be used inside"),
+        (lambda t: [t.undo("a", "echo"), t.call("a", "echo")], '"a" is used twice'),
+        (lambda t: t.call("a", "echo", unique_key="k"), "a child takes no unique_key"),
+        (lambda t: t.call("a", "echo", dealy=1), 'did you mean "delay"'),
+        (lambda t: t.call("a", items), "not decorated with @service"),
+        (lambda t: t.call_many("a", ["echo"]), 'a mapping with a "model"'),
+        (lambda t: t.call("a", "echo"), "give its result in calls"),
         (forget_await, "wait_for was called without await"),
         (forget_the_last_await, "checkpoint was called without await"),
         (catch_the_error, "has no JSON form"),
@@ -314,4 +333,4 @@ def test_misuse_says_what_to_change(misuse, words, monkeypatch):
     monkeypatch.setattr(tracker, "MAX_RECORDS", 5)
     monkeypatch.setattr(tracker, "MAX_RECORDED_BYTES", 3500)
     with pytest.raises(CheckpointError, match=words):
-        testing.run(lambda: misuse(current_task()))
+        testing.run(lambda: misuse(current_task()), signals={"reply": 1})

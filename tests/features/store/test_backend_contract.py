@@ -12,11 +12,12 @@ from queued.errors import Conflict, DatabaseError
 from queued.parsing.patterns import END
 from queued.store import expressions, schema
 from queued.store.backends import registry
-from queued.store.backends.base import Backend, TransactionOptions
+from queued.store.backends.base import Backend, NamePage, TransactionOptions
 from queued.store.backends.notifier import ListenUnsupported
 from queued.store.backends.portable import Upsert
 from queued.store.database import Database, DedicatedConnection
 from queued.store.expressions import in_list, json_list
+from queued.store.horizons import NO_HORIZONS
 from queued.store.session import Session
 from queued.store.statements import IDS, insert_task
 from queued.store.tables import lanes, limits, q, queue, settings
@@ -213,7 +214,9 @@ def test_ready_categories_lists_each_name_once_in_order(store):
 
     def listed(low, high, count, with_models=False):
         with store.session() as session:
-            return store.backend.ready_categories(session, low, high, count, ids[-1], with_models)
+            return store.backend.ready_categories(
+                session, NamePage(low, high, count, ids[-1], with_models)
+            )
 
     assert [name for name, _ in listed("", END, 1000)] == sorted(sizes)
     assert [name for name, _ in listed("a ", "c120", 100)] == sorted(sizes)[1:101]
@@ -238,7 +241,7 @@ def test_ready_categories_gives_the_model_of_each_first_task(store):
     ids = add(store, *tasks)
 
     with store.session() as session:
-        listed = store.backend.ready_categories(session, "", "z", 100, ids[-1], True)
+        listed = store.backend.ready_categories(session, NamePage("", "z", 100, ids[-1], True))
 
     assert listed == [(f"c{number:02}", f"first é{number}") for number in range(24)]
 
@@ -248,7 +251,7 @@ def test_read_ready_soon_sees_the_next_statement(store, transaction):
     finish = update(queue).where(IDS).values(status=expressions.sql_literal("Complete"))
 
     with transaction() as session:
-        rows = store.backend.read_ready_soon(session, ["a"], 5, {})
+        rows = store.backend.read_ready_soon(session, ["a"], 5, NO_HORIZONS)
         session.run(finish, ids=json_list([first]))
 
         assert [row.id for row in rows()] == [second]

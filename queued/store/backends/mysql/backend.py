@@ -13,6 +13,7 @@ from queued.errors import ConfigError, Conflict, QueuedError, TooLarge
 from queued.store.backends.base import (
     Backend,
     Capabilities,
+    NamePage,
     OpenSession,
     TransactionOptions,
     TransactionState,
@@ -34,7 +35,7 @@ from queued.store.backends.mysql.session import MySQLSession
 from queued.store.backends.notifier import Notifier
 from queued.store.backends.portable import Columns, Upsert
 from queued.store.expressions import json_list
-from queued.store.horizons import NO_HORIZONS, ByName
+from queued.store.horizons import NO_HORIZONS, ReadyHorizons
 from queued.store.session import Compiler, Row, Session
 from queued.store.statements import insert_task
 
@@ -211,21 +212,21 @@ class MySQL(Backend):
     # Reading and writing
 
     def ready_categories(
-        self, session: Session, low: str, high: str, count: int, newest: int, with_models: bool
+        self, session: Session, page: NamePage, horizons: ReadyHorizons = NO_HORIZONS
     ) -> list[tuple[str, str | None]]:
-        return ready.categories(_as_mysql(session), low, high, count, newest, with_models)
+        return ready.categories(_as_mysql(session), *page)
 
     def read_ready(
         self,
         session: Session,
         categories: Sequence[str],
         depth: int,
-        horizons: ByName = NO_HORIZONS,
+        horizons: ReadyHorizons = NO_HORIZONS,
     ) -> list[TaskRow]:
         return ready.ReadyTasks(_as_mysql(session), categories, depth).in_order()
 
     def lock_ready(
-        self, session: Session, category: str, count: int, passed: Iterable[int]
+        self, session: Session, category: str, count: int, passed: Iterable[int], horizon: int = 0
     ) -> list[TaskRow]:
         return ready.ReadyTasks(_as_mysql(session), [category], count, json_list(passed)).in_order()
 

@@ -18,6 +18,7 @@ from queued.store.backends.base import (
     ROWS_CHANGED,
     Backend,
     Capabilities,
+    NamePage,
     TransactionOptions,
     TransactionState,
 )
@@ -26,7 +27,7 @@ from queued.store.backends.portable import Columns
 from queued.store.backends.postgres import connecting, sql
 from queued.store.backends.postgres.pipeline import Pipeline
 from queued.store.expressions import json_list
-from queued.store.horizons import NO_HORIZONS, ByName
+from queued.store.horizons import NO_HORIZONS, ReadyHorizons
 from queued.store.session import Compiler, Row, Session, as_named
 
 # A deadlock and a lock timeout.
@@ -45,6 +46,8 @@ _REMEDIES = {
 
 _STATES: dict[str, TransactionState] = {"IDLE": "idle", "INERROR": "aborted"}
 
+# A category with so many old tasks keeps the horizon that it has.
+_MOST_COUNTED = 100
 _CHECK_INTERVAL = 10.0
 _PROBE_SECONDS = 2.0
 
@@ -178,17 +181,31 @@ class Postgres(Backend):
         if not (session.is_callers and self.reads_snapshot(session)):
             session.run(sql.lock_keys(self.schema), keys=json_list(keys))
 
+    def ready_categories(
+        self, session: Session, page: NamePage, horizons: ReadyHorizons = NO_HORIZONS
+    ) -> list[tuple[str, str | None]]:
+        older = _of(list(horizons.older), 1, horizons)
+        query = sql.ready_categories(page.with_models)
+        return session.rows(query, **page._asdict(), **older, usual=horizons.usual)
+
+    def oldest_writers(
+        self, session: Session, categories: Sequence[str], horizons: ReadyHorizons, before: int
+    ) -> dict[str, int]:
+        given = _of(categories, _MOST_COUNTED, horizons)
+        rows = session.rows(sql.oldest_writers(), **given, before=before)
+        return {n: oldest if count < _MOST_COUNTED else horizons.of(n) for n, count, oldest in rows}
+
     def read_ready(
         self,
         session: Session,
         categories: Sequence[str],
         depth: int,
-        horizons: ByName = NO_HORIZONS,
+        horizons: ReadyHorizons = NO_HORIZONS,
     ) -> list[TaskRow]:
         return as_named(TaskRow, session.rows(sql.ready_rows(), **_of(categories, depth, horizons)))
 
     def read_ready_soon(
-        self, session: Session, categories: Sequence[str], depth: int, horizons: ByName
+        self, session: Session, categories: Sequence[str], depth: int, horizons: ReadyHorizons
     ) -> Callable[[], list[TaskRow]]:
         rows = session.rows_after_next(sql.ready_rows(), **_of(categories, depth, horizons))
         return lambda: as_named(TaskRow, rows())
@@ -233,9 +250,9 @@ class Postgres(Backend):
         return [(f"SELECT pg_terminate_backend({pid})", age) for pid, age in rows]
 
 
-def _of(categories: Sequence[str], depth: int, horizons: ByName) -> dict[str, Any]:
+def _of(categories: Sequence[str], depth: int, horizons: ReadyHorizons) -> dict[str, Any]:
     """Return the parameters of `sql.ready_rows`."""
-    oldest = json_list(horizons.get(name, 0) for name in categories)
+    oldest = json_list(map(horizons.of, categories))
     return {"categories": json_list(categories), "horizons": oldest, "depth": depth}
 
 

@@ -1,5 +1,6 @@
 """Holds the SQL that only PostgreSQL understands."""
 
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,6 +20,7 @@ from sqlalchemy import (
     insert,
     literal,
     literal_column,
+    null,
     select,
     text,
     true,
@@ -32,9 +34,9 @@ from queued.payloads import letter_case
 from queued.store import expressions
 from queued.store.backends.base import ROWS_CHANGED, TransactionOptions
 from queued.store.backends.portable import Columns
-from queued.store.expressions import Instant, sql_literal, to_instant
+from queued.store.expressions import Instant, sql_literal, to_instant, unindexed
 from queued.store.statements import ready_rows_of, stored_values
-from queued.store.tables import q, queue
+from queued.store.tables import READY, q, queue
 
 expressions.define_functions(
     "postgresql",
@@ -199,14 +201,64 @@ def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
     ).execution_options(bookkeeping=not overwrite)
 
 
+def _with_horizons() -> Any:
+    """Select the parameters `categories` and `horizons` as rows."""
+    horizon = cast(_elements("horizons"), q.writer.type).label("horizon")
+    return select(_elements("categories").collate("C").label("name"), horizon)
+
+
+def _first_ready(wanted: Any) -> Any:
+    first = ready_rows_of(wanted.c.name).where(q.writer >= wanted.c.horizon)
+    return first.limit(bindparam("depth", type_=Integer))
+
+
 @cache
 def ready_rows() -> ClauseElement:
     """Build the query for the first ready tasks of many categories."""
-    horizon = cast(_elements("horizons"), q.writer.type).label("horizon")
-    wanted = select(_elements("categories").label("name"), horizon).subquery("wanted")
-    first = ready_rows_of(wanted.c.name).where(q.writer >= wanted.c.horizon)
-    ready = first.limit(bindparam("depth", type_=Integer)).lateral("ready")
+    wanted = _with_horizons().subquery("wanted")
+    ready = _first_ready(wanted).lateral("ready")
     return select(ready).select_from(wanted).join(ready, true())
+
+
+@cache
+def oldest_writers() -> ClauseElement:
+    """Build the query that counts the first ready tasks from before a writer, with their oldest."""
+    wanted = _with_horizons().subquery("wanted")
+    first = _first_ready(wanted).where(q.writer < bindparam("before"))
+    old = first.with_only_columns(q.writer).correlate(wanted).subquery("old")
+    counts = select(func.count().label("count"), func.min(old.c.writer).label("writer"))
+    each = counts.select_from(old).lateral("each_one")
+    return select(wanted.c.name, each).join_from(wanted, each, true()).where(each.c["count"] > 0)
+
+
+@cache
+def ready_categories(with_models: bool) -> ClauseElement:
+    """Build `portable.skip_scan` with horizons. Each seek ends at the next older category."""
+    older = _with_horizons().cte("older")
+    usual, high = bindparam("usual", type_=q.writer.type), bindparam("high", type_=Text)
+    one = literal_column("1", Integer)
+
+    def following(comes_next: Callable[[Any], Any]) -> Any:
+        is_next = comes_next(older.c.name) & (older.c.name < high)
+        old = select(func.min(older.c.name)).where(is_next).correlate_except(older)
+        limit = func.coalesce(old.scalar_subquery(), high)
+        new = select(q.run_category).where(READY, comes_next(q.run_category), q.writer >= usual)
+        new = new.where(q.run_category < limit, unindexed(q.id <= bindparam("newest")))
+        first = new.order_by(q.run_category).limit(one).correlate_except(queue)
+        return func.coalesce(first.scalar_subquery(), old.scalar_subquery())
+
+    start = following(lambda name: name >= bindparam("low", type_=Text))
+    found = select(start.label("name"), one.label("number")).cte("found", recursive=True)
+    more = found.c.name.is_not(None) & (found.c.number < bindparam("most", type_=Integer))
+    previous = found.c.name
+    found = found.union_all(
+        select(following(lambda name: name > previous), found.c.number + one).where(more)
+    )
+    own = select(older.c.horizon).where(older.c.name == found.c.name).correlate_except(older)
+    is_new = q.writer >= func.coalesce(own.scalar_subquery(), usual)
+    models = ready_rows_of(found.c.name).where(is_new).with_only_columns(q.model)
+    model = models.limit(one).scalar_subquery() if with_models else null()
+    return select(found.c.name, model).where(found.c.name.is_not(None))
 
 
 @cache

@@ -29,7 +29,7 @@ from queued.store.backends.portable import Columns
 from queued.store.backends.sqlite import sql
 from queued.store.backends.sqlite.lease_files import LeaseFiles
 from queued.store.expressions import json_list
-from queued.store.horizons import NO_HORIZONS, ByName
+from queued.store.horizons import NO_HORIZONS, ReadyHorizons
 from queued.store.session import Compiler, Row, Session, as_named
 from queued.store.statements import insert_task
 
@@ -214,7 +214,7 @@ class SQLite(Backend):
         session: Session,
         categories: Sequence[str],
         depth: int,
-        horizons: ByName = NO_HORIZONS,
+        horizons: ReadyHorizons = NO_HORIZONS,
     ) -> list[TaskRow]:
         found = (
             session.values(sql.READY_ROWS_AS_JSON, category=name, depth=depth)
