@@ -22,7 +22,7 @@ from queued.domain.checkpoints import (
     Stopped,
     Suspended,
 )
-from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, Snooze, TaskRow
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN, Outcome, Snooze, TaskRow
 from queued.domain.new_task import NewTask
 from queued.domain.requests import (
     Answer,
@@ -40,11 +40,11 @@ from queued.errors import InvalidInput, QueuedError, suggest
 from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.checkpoints.results import typed_result
-from queued.services.context import ExecutionContext
+from queued.services.context import ExecutionContext, Members
 from queued.services.registry import declared_for
 from queued.services.runner import Runner
 from queued.services.service import Service, describe
-from queued.services.task import Task
+from queued.services.task import Task, context_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -107,6 +107,8 @@ def run(
     children. `connection` is for a transactional service. `checkpoints` are results that are
     already recorded, and `signals` have been sent. Sleeps are skipped, and other waits time out.
     `calls` has the result of each call, or an exception for one that fails.
+
+    A service with `chunk` takes a list of payloads. Its result lists each one's, or its exception.
     """
     target = _service(service, step, dict(args or {}))
     stored = [
@@ -119,7 +121,13 @@ def run(
         "executed": step != RUN,
         "child_failed": any(child["status"] in ("Error", "Cancelled") for child in stored),
     }
-    row = _row({**defaults, **columns, "payload": payload})
+    is_chunk = target.takes_chunks and step == RUN
+    payloads = payload if is_chunk and isinstance(payload, list) and payload else [payload]
+    row, *others = [
+        _row({**defaults, **columns, "payload": each, "id": number})
+        for number, each in enumerate(payloads, start=columns.get("id", 1))
+    ]
+    members: Members = [([_task_row(each, step)], [], ()) for each in (row, *others) if is_chunk]
     channel = _Channel(row, [child | {"parent_id": row["id"]} for child in stored])
     channel.recorded = [
         (step, name, 0, *Record(CHECKPOINT, True, text, typed=typed))
@@ -128,18 +136,18 @@ def run(
     ]
     channel.results = calls or {}
     channel.signals = signals or {}
-    context = ExecutionContext(_task_row(row, step), [], channel)
+    context = ExecutionContext(_task_row(row, step), [], channel, members)
     context.connection = connection
     context.caller = get_ident()
     outcome, raised = Runner({context.row.model: target}).run(Task(context))
     if isinstance(raised, Suspended):
         raise QueuedError(f"the service waits for {raised} without a timeout; give that in signals")
-    if raised is not None:
+    if raised is not None and not (is_chunk and context.chunk.has_returned):
         raise raised
-    result = None if outcome.result is None else load_json(outcome.result, "the result")
-    if outcome.error_type:
-        ending = {"status": "Complete", "error_type": outcome.error_type, "error": outcome.error}
-        result = TaskFailed(TaskRecord.from_row(row | ending))
+    result = _result(outcome, row)
+    if is_chunk:
+        ended = zip(outcome.parts or (), [row, *others], strict=True)
+        result = [context.chunk.errors.get(n) or _result(*each) for n, each in enumerate(ended)]
     return Run(
         result,
         children=[_as_given(child) for child in context.children],
@@ -159,14 +167,16 @@ def drain(queue: Queue, skip_delays: bool = True, raise_errors: bool = True) -> 
     sleeps, and lets waits time out. `raise_errors` raises the first error of a service, once it is
     stored.
     """
-    from queued.processor.inline import Processor
+    from queued.processor.inline import DrainingProcessor
 
     starts: Counter[int] = Counter()
     suspensions: Counter[int] = Counter()
     skip_all = False
-    with Processor(queue) as processor:
+    with DrainingProcessor(queue) as processor:
         while True:
             if task := processor.get_task():
+                chunk = (row.id for rows, _, _ in context_of(task).members for row in rows)
+                starts.update(dict.fromkeys(chunk, 0))
                 error = processor.executor().execute(task)
                 if isinstance(error, Suspended | Stopped):
                     starts[task.id] += 0
@@ -274,6 +284,13 @@ class _Channel:
 
     def logger(self) -> Any:
         return structlog.get_logger()
+
+
+def _result(outcome: Outcome | None, row: Row) -> Any:
+    if outcome and outcome.error_type:
+        ending = {"status": "Complete", "error_type": outcome.error_type, "error": outcome.error}
+        return TaskFailed(TaskRecord.from_row(row | ending))
+    return outcome and outcome.result and load_json(outcome.result, "the result")
 
 
 def _stored(value: object, what: str) -> tuple[str, str | None]:

@@ -30,6 +30,7 @@ SECTIONS = {
         "errors": "reports:errors",
         "list": "reports:list_tasks",
         "show": "reports:show",
+        "limits": "limits:limits",
         "web": "daemons:web",
     },
     "Act": {
@@ -39,6 +40,7 @@ SECTIONS = {
         "signal": "control:signal",
         "pause": "control:pause",
         "resume": "control:resume",
+        "limit": "limits:limit",
         "reload": "daemons:reload",
         "cleanup": "control:cleanup",
     },

@@ -110,6 +110,9 @@ class AsyncQueue:
     reload = _as_coroutine(Queue.reload)
     pause = _as_coroutine(Queue.pause)
     resume = _as_coroutine(Queue.resume)
+    set_limit = _as_coroutine(Queue.set_limit)
+    reset_limit = _as_coroutine(Queue.reset_limit)
+    limits = _as_coroutine(Queue.limits)
     cleanup = _as_coroutine(Queue.cleanup)
     close = _as_coroutine(Queue.close)
 

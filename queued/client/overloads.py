@@ -57,6 +57,20 @@ class Add(Protocol[Result]):
     ) -> Result: ...
     @overload
     def __call__(
+        self,
+        model: ClassTaking[list[Payload]],
+        payload: Given[Payload],
+        **options: Unpack[AddOptions],
+    ) -> Result: ...
+    @overload
+    def __call__(
+        self,
+        model: FunctionTaking[list[Payload]],
+        payload: Given[Payload],
+        **options: Unpack[AddOptions],
+    ) -> Result: ...
+    @overload
+    def __call__(
         self, model: TakesNothing, payload: None = None, **options: Unpack[AddOptions]
     ) -> Result: ...
 

@@ -13,9 +13,10 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from queued.client import waiting
+from queued.client import limits, waiting
 from queued.client.overloads import typed_as_add, typed_as_schedule
 from queued.client.producer import Producer
+from queued.domain.limit import Limit
 from queued.domain.message import new_message
 from queued.domain.new_task import TaskOptions, new_task
 from queued.domain.rules import Rules
@@ -32,6 +33,7 @@ from queued.reports.types import (
     Changes,
     Edits,
     ErrorGroup,
+    LimitStatus,
     ProcessorStatus,
     QueueStatus,
     Reload,
@@ -40,9 +42,9 @@ from queued.reports.types import (
     TaskDetails,
 )
 from queued.store import activity, shared_rules, timings
-from queued.store.categories import blocks, pauses
+from queued.store.categories import blocks, limit_values, pauses
 from queued.store.database import Database
-from queued.store.queries import details, finished, scanning, search, status
+from queued.store.queries import details, finished, limit_list, scanning, search, status
 from queued.store.session import Session
 from queued.store.tasks import bulk, editing, pruning
 
@@ -418,6 +420,43 @@ class Queue:
             return lifted
 
         return self._producer.write(lift)
+
+    def set_limit(
+        self,
+        name: str,
+        key: str | None = None,
+        *,
+        rate: str | None = None,
+        running: int | None = None,
+        connection: Any = None,
+    ) -> None:
+        """Give a limit, or the allowance of the category `key`, values that win over the file's."""
+        values = limits.checked_values(rate, running)
+
+        def store(session: Session) -> None:
+            limit_values.store(session, *self._find_limit(session, name, key), values)
+
+        self._producer.write_on(connection, store)
+
+    def reset_limit(self, name: str, key: str | None = None, *, connection: Any = None) -> bool:
+        """Go back to the file's values, and lift a closure. False if there was neither."""
+        return self._producer.write_on(
+            connection,
+            lambda session: limit_values.reset(session, *self._find_limit(session, name, key)),
+        )
+
+    def limits(self, *, search: str | None = None, limit: int = 1000) -> builtins.list[LimitStatus]:
+        """List the limits, and up to `limit` allowances that are in use or have values.
+
+        `search` is a part of a limit's name or of a key.
+        """
+        rules, most = rules_of(self), check_integer(limit, "limit", minimum=0)
+        wanted = check_name(search, "search") if search else ""
+        return self._database.read(lambda session: limit_list.read(session, rules, wanted, most))
+
+    def _find_limit(self, session: Session, name: str, key: str | None) -> tuple[Limit, str]:
+        own = [self.config.rules()] if self._has_config else []
+        return limits.find([rules_of(self, session), *own], name, key)
 
     def cleanup(self, older_than: Moment | timedelta, *, dry_run: bool = False) -> int:
         """Delete the trees that finished before an age or a date. Returns the number of tasks."""

@@ -30,14 +30,20 @@ from queued.config.fields import (
     WindowText,
     Zone,
 )
+from queued.domain.chunks import MAX_CHUNK
 from queued.domain.execution import Policy
 from queued.domain.message import ROUTING_KEYS, check_broker_name
 from queued.domain.retry import check_backoff_factor
-from queued.domain.rules import Options, Rules
+from queued.domain.rules import Options, Rules, names_in
 from queued.domain.services import ServiceSource, Sources
 from queued.errors import ConfigError, suggest
 from queued.parsing.urls import file_url
-from queued.payloads.values import MAX_INTEGER, check_isolation_level, is_schema_name
+from queued.payloads.values import (
+    MAX_INTEGER,
+    MAX_NAME_LENGTH,
+    check_isolation_level,
+    is_schema_name,
+)
 
 _DEFAULT = Policy()
 
@@ -102,7 +108,9 @@ class TaskSettings(Section):
     on_failure: Name | None = Field(
         None, description="The service of a task that is added when an error becomes final."
     )
-    limit: Name | None = Field(None, description="The name of the limit in `[limits]` to apply.")
+    limit: Annotated[list[Name], ONE_OR_MORE] | None = Field(
+        None, description="The name of the limit in `[limits]` to apply, or a list of several."
+    )
     shared: bool = Field(
         False, description="Run beside other tasks in a shared worker. For tasks that mostly wait."
     )
@@ -155,6 +163,13 @@ class ServiceSettings(TaskSettings):
         None,
         description="Of that transaction: `read committed`, `repeatable read` or `serializable`. "
         "If unset, the database's default.",
+    )
+    chunk: Count | None = Field(
+        None, le=MAX_CHUNK, description="Call it with a list of up to so many tasks at once."
+    )
+    chunk_wait: Seconds = Field(0, description="How long a chunk that is not full waits for more.")
+    processors: Annotated[list[Name], ONE_OR_MORE] = Field(
+        [], description="Only processors with such a `--name` run it. A trailing `*` is a prefix."
     )
 
     @model_validator(mode="after")
@@ -345,11 +360,14 @@ class Config(Section):
                 raise ValueError(f"{where} {problem}")
         return self
 
-    def _unknown_limit(self, limit: str | None) -> str | None:
-        if limit is None or limit in self.limits:
-            return None
-        remedy = suggest(limit, self.limits) or f'; add [limits.{limit}] with rate = "5/s"'
-        return f'names the unknown limit "{limit}"{remedy}'
+    def _unknown_limit(self, given: str | list[str] | None) -> str | None:
+        names = names_in(given)
+        for limit in (name for name in names if name not in self.limits):
+            remedy = suggest(limit, self.limits) or f'; add [limits.{limit}] with rate = "5/s"'
+            return f'names the unknown limit "{limit}"{remedy}'
+        if len(" ".join(names)) > MAX_NAME_LENGTH:
+            return f"has limits whose names total over {MAX_NAME_LENGTH} characters; shorten them"
+        return None
 
     def set_origin(
         self, file: Path | None, folder: Path, framework: str | None = None, zone: str | None = None
@@ -391,6 +409,8 @@ class Config(Section):
         for name, options in services.items():
             if problem := self._unknown_limit(options.get("limit")):
                 raise ConfigError(f'service "{name}" {problem}')
+            if declared and options.get("chunk_wait") and not options.get("chunk"):
+                raise ConfigError(f'service "{name}" has chunk_wait, but no chunk; add chunk = 100')
         return Rules(
             defaults=self.defaults.model_dump(exclude_unset=True),
             categories={
@@ -407,7 +427,11 @@ class Config(Section):
         """Return where the services come from, as plain data for a worker."""
         services = {
             name: ServiceSource(
-                settings.target, settings.command, settings.args, tuple(settings.steps)
+                settings.target,
+                settings.command,
+                settings.args,
+                tuple(settings.steps),
+                settings.chunk,
             )
             for name, settings in self.services.items()
         }

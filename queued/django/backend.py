@@ -94,7 +94,9 @@ class Backend(BaseTaskBackend):
         self.validate_task(task)
         now = timezone.now()
         result = task_results.new_result(task, self.alias, args, kwargs, enqueued_at=now)
-        options = django_options(task) | {"run_at": task_results.aware(task.run_after)}
+        options: dict[str, Any] = django_options(task) | {
+            "run_at": task_results.aware(task.run_after)
+        }
         options["run_category"] = options["run_category"] or DEFAULT_QUEUE_CATEGORY
         options |= getattr(task, "options", {})
         given = load_object(dump_object(options.get("meta_data"), "meta_data"), "meta_data")

@@ -1,5 +1,6 @@
 """Describes claimed tasks on their way to a worker, and their results on the way back."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Final, NamedTuple
 
@@ -46,6 +47,14 @@ class LaneClaim(NamedTuple):
     inherited: list[str]
     # The kinds of outcome after which the next of the tasks may start.
     goes_on_after: tuple[int, ...] = ()
+    # If it stands for a chunk, the chunk's own claims; and in those, the id of its first task.
+    members: "Sequence[LaneClaim]" = ()
+    leader: int | None = None
+
+    @property
+    def size(self) -> int:
+        """Return the number of its tasks."""
+        return sum(len(each.rows) for each in self.members) if self.members else len(self.rows)
 
 
 # What one worker is given at once. It runs the claims one after another.

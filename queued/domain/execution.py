@@ -31,12 +31,15 @@ class Policy(NamedTuple):
     max_backoff: float = 3600.0
     timeout: float | None = None
     on_failure: str | None = None
-    limit: str | None = None
+    limit: tuple[str, ...] = ()
     transactional: bool = False
     shared: bool = False
     has_completed: bool = False
     has_cleanup: bool = False
     isolation_level: str | None = None
+    chunk: int | None = None
+    chunk_wait: float = 0.0
+    processors: tuple[str, ...] = ()
 
 
 class TaskRow(NamedTuple):
@@ -69,6 +72,7 @@ class TaskRow(NamedTuple):
     revision: int | None = None  # see store/tasks/debouncing.py
     run_alone: bool | None = None
     role: str | None = None  # see domain/checkpoints.py
+    chunk_limit: int | None = None  # see domain/chunks.py
 
     @property
     def order(self) -> tuple[int, int, int, int]:
@@ -161,12 +165,16 @@ class Outcome(NamedTuple):
     effects: Effects | None = None
     # A transactional service's worker has stored the success itself, and emptied any `effects`.
     stored: bool = False
-    # The snooze also closes the task's allowance.
-    closes_limit: bool = False
+    # The snooze also closes the task's allowances, or that of the limit with this name.
+    closes_limit: bool | str = False
     # For each sleep or wait of a suspension: when it ends at the latest, its kind and its name.
     waits: tuple[tuple[float, str, str], ...] = ()
     # Its shared worker has ended, so any further trials need an ordinary one.
     ends_sharing: bool = False
+    # It is that of a whole chunk, whose first task and size these are.
+    chunk: tuple[int, int] | None = None
+    # Of a chunk whose tasks have ended differently: their outcomes, or None for no start.
+    parts: "list[Outcome | None] | None" = None
 
     @property
     def is_plain_success(self) -> bool:
@@ -181,13 +189,13 @@ class Outcome(NamedTuple):
 class Snooze(Exception):
     """Raise it in a service to run the task again later, without using up a trial.
 
-    With `limit`, the task's allowance of its limit is closed for as long, on all hosts.
+    With `limit`, the task's allowances close for as long, on all hosts. A name closes only one.
     """
 
-    def __init__(self, seconds: Duration, limit: bool = False) -> None:
+    def __init__(self, seconds: Duration, limit: bool | str = False) -> None:
         super().__init__(seconds)
         self.seconds = parse_duration(seconds)
-        self.limit = bool(limit)
+        self.limit = str.__str__(limit) if isinstance(limit, str) else bool(limit)
 
 
 def timed_out(seconds: float, duration: float) -> Outcome:

@@ -1,11 +1,11 @@
 """Describes an entry of `[limits]`, and decides what each of its allowances admits."""
 
 from collections.abc import Iterable
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from queued.domain.clock import is_future
-from queued.domain.rate import Rate, StartLog
+from queued.domain.rate import Rate, StartLog, parse_rate
 from queued.domain.waiting import CLOSED_LIMIT, RATE_LIMIT, RUNNING_LIMIT, Block
 from queued.parsing.patterns import family_prefix
 
@@ -13,11 +13,11 @@ from queued.parsing.patterns import family_prefix
 CLOSURE_MARGIN = 0.002
 # How long room is kept for a category at the front of a line. Another host may have to come.
 PROMISE_SECONDS = 0.2
-_MOST_PROMISED = 100
+_MOST_PROMISED, _MOST_PROMISED_FOR_CHUNKS = 100, 2000
 # A full allowance is looked at this often, because a takeover frees permits outside any cycle.
 _FULL_RECHECK = 2.0
-# Stands between the limit and the owner in the name of an allowance.
-_SEPARATOR = "\x1f"
+# Stands between the limit and the owner in the name of an allowance, and between permits.
+SEPARATOR = "\x1f"
 
 
 class Usage(NamedTuple):
@@ -41,6 +41,14 @@ class Usage(NamedTuple):
 IDLE = Usage([])
 
 
+class LimitValues(NamedTuple):
+    """Holds what was set at run time for a limit, or for one of its allowances."""
+
+    rate: str | None = None
+    running: int | None = None
+    counts_running: bool | None = None
+
+
 class Limit(NamedTuple):
     """Limits the starts in a period, the tasks at once, or both, for each of its allowances."""
 
@@ -51,13 +59,28 @@ class Limit(NamedTuple):
     per: str | None = None
     # The rate as the configuration spells it.
     rate_text: str = ""
+    # Its lanes get permits, because it or one of its allowances has had `running`.
+    counts_running: bool = False
+    # One start may take tasks from so many categories.
+    largest_chunk: int = 1
+
+    def with_values(self, values: "LimitValues | None") -> "Limit":
+        """Return it as it is with the values that were set at run time."""
+        if values is None:
+            return self
+        return self._replace(
+            rate=parse_rate(values.rate) if values.rate else self.rate,
+            rate_text=values.rate or self.rate_text,
+            running=values.running or self.running,
+            counts_running=self.counts_running or bool(values.counts_running),
+        )
 
     def allowance(self, category: str) -> str:
         """Name the allowance that a category uses."""
         if not self.per:
             return self.name
         owner = (family_prefix(category) or category) if self.per == "family" else category
-        return f"{self.name}{_SEPARATOR}{owner}"
+        return f"{self.name}{SEPARATOR}{owner}"
 
     def idle_at(self, usage: Usage) -> float:
         """Return when a usage stops making any difference, so that it can be deleted."""
@@ -66,7 +89,7 @@ class Limit(NamedTuple):
 
 
 def limit_name(allowance: str) -> str:
-    return allowance.partition(_SEPARATOR)[0]
+    return allowance.partition(SEPARATOR)[0]
 
 
 class Allowance:
@@ -99,7 +122,7 @@ class Allowance:
         self.starts: float = inf
         self.permits: float = inf
         self.started = 0
-        self.promised: list[str] = []
+        self.promised: dict[str, None] = {}
 
     def open(self, usage: Usage, running: int, now: float) -> None:
         """Work out the room, from what has started before and how many tasks are running."""
@@ -114,30 +137,30 @@ class Allowance:
     def room(self) -> int:
         """Return to how many categories of its line it can promise a start."""
         is_closed = self.usage.closed_until > self.now
-        return 0 if is_closed else int(max(0, min(self.starts, self.permits, _MOST_PROMISED)))
+        starts = 0 if is_closed else int(max(0, min(self.starts, self.permits, _MOST_PROMISED)))
+        return min(starts * self.limit.largest_chunk, _MOST_PROMISED_FOR_CHUNKS)
 
     def promise(self, categories: Iterable[str]) -> None:
-        self.promised = list(categories)
+        self.promised = dict.fromkeys(categories)
 
     def admits(self, category: str, is_trial: bool, needs_permit: bool) -> bool:
         """Tell whether a task may start. Only a trial counts towards the rate."""
-        kept = len(self.promised) - (category in self.promised)
+        # Any of those with a promise may have a start, since several may share it in a chunk.
+        has_promise = category in self.promised
+        kept = 0 if has_promise else ceil(len(self.promised) / self.limit.largest_chunk)
         return not (
             self.usage.closed_until > self.now
             or (is_trial and self.starts - kept < 1)
             or (needs_permit and self.permits - kept < 1)
         )
 
-    def take(self, category: str, is_trial: bool, needs_permit: bool) -> bool:
-        """Count a start, or return False if it admits none."""
-        if not self.admits(category, is_trial, needs_permit):
-            return False
+    def take(self, categories: Iterable[str], is_trial: bool, needs_permit: bool) -> None:
+        """Count a start that it has admitted."""
         self.started += is_trial
         self.starts -= is_trial
         self.permits -= needs_permit
-        if category in self.promised:
-            self.promised.remove(category)
-        return True
+        for name in categories if self.promised else ():
+            self.promised.pop(name, None)
 
     def block(self, task_id: int) -> Block:
         """Say why it admits no more. Call it once this cycle's starts are in `usage`."""
@@ -168,6 +191,6 @@ class Allowance:
         return max(by_rate, self.usage.closed_until)
 
     def _owner(self) -> str:
-        per, owner = self.limit.per, self.name.partition(_SEPARATOR)[2]
+        per, owner = self.limit.per, self.name.partition(SEPARATOR)[2]
         star = "*" if per == "family" and owner.endswith(":") else ""
         return f' for the {per} "{owner}{star}"' if per else ""

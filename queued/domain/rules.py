@@ -1,13 +1,14 @@
 """Holds the settings that decide how tasks run, as plain data that a processor also stores."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 from zlib import crc32
 
 from queued.domain.execution import OutcomeKind, Policy, TaskRow
-from queued.domain.limit import Limit
+from queued.domain.limit import Limit, LimitValues
 from queued.domain.rate import parse_rate
 from queued.parsing.patterns import best_match
 from queued.parsing.windows import next_opening
@@ -63,10 +64,14 @@ class Rules:
                 parse_rate(options["rate"]) if "rate" in options else None,
                 **_only(("running", "per"), options),
                 rate_text=options.get("rate", ""),
+                counts_running="running" in options,
+                largest_chunk=self.largest_chunk(name),
             )
             for name, options in self.limits.items()
         }
         self.has_limits = bool(self._limits)
+        self.has_chunks = any(each.get("chunk") for each in self.services.values())
+        self.has_named_processors = any(each.get("processors") for each in self.services.values())
         entries = self._categories.values()
         self.ranks = sorted({0, *(entry.rank for entry in entries)}, reverse=True)
         self.has_concurrency = any(entry.concurrency > 1 for entry in entries)
@@ -102,6 +107,9 @@ class Rules:
         A child's failure may fail its parent. And after a crash, an error that was not stored yet
         must not be repeated behind a transactional task that has committed.
         """
+        if self.policy_for(first).chunk:
+            goes_on = self.on_error(first.run_category) == "continue"
+            return tuple(map(int, OutcomeKind)) if goes_on else _SUCCESS_OR_FAILURE[:1]
         on_error = "hold" if first.parent_id else self.on_error(first.run_category)
         if on_error == "continue":
             return _SUCCESS_OR_FAILURE
@@ -126,6 +134,8 @@ class Rules:
             layers |= self.services.get(model, {})
             if layers.get("transactional"):
                 layers["shared"] = False
+            for name in "limit", "processors":
+                layers[name] = names_in(layers.get(name))
             self._policies[key] = Policy(**_only(Policy._fields, layers))
         return self._policies[key]
 
@@ -144,9 +154,24 @@ class Rules:
     def limit(self, name: str | None) -> Limit | None:
         return self._limits.get(name)
 
-    def limits_running(self, name: str | None) -> bool:
-        """Tell whether the limit of this name has `running`."""
-        return name in self._limits and self._limits[name].running is not None
+    def limits_with(self, values: Mapping[str, LimitValues]) -> dict[str, Limit]:
+        """Return the limits by name, with the values that were set for them at run time."""
+        return {
+            each.name: each.with_values(values.get(each.name)) for each in self._limits.values()
+        }
+
+    def largest_chunk(self, limit: str) -> int:
+        """Return how many categories one start under a limit may serve."""
+        general = [self.defaults, *self.categories.values()]
+        is_general = any(limit in names_in(each.get("limit")) for each in general)
+        return max(
+            (
+                each.get("chunk") or 1
+                for each in self.services.values()
+                if is_general or limit in names_in(each.get("limit"))
+            ),
+            default=1,
+        )
 
     def failure_handlers(self) -> list[str]:
         """List the services that any `on_failure` names."""
@@ -168,7 +193,10 @@ class Rules:
         ]
 
     def _limits_by_name(self) -> dict[str, Any]:
-        return {limit.name: limit._replace(rate_text="") for limit in self._limits.values()}
+        return {
+            limit.name: limit._replace(rate_text="", largest_chunk=1)
+            for limit in self._limits.values()
+        }
 
     @cached_property
     def fingerprint(self) -> int:
@@ -191,6 +219,11 @@ class Rules:
 
 
 _PLAIN_CATEGORY = Category()
+
+
+def names_in(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Return the value of a setting that is one name or several."""
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given or ()))
 
 
 def _stored_limits(stored: Options) -> dict[str, Options]:

@@ -21,6 +21,7 @@ class ServiceSource:
     command: list[str] | None
     args: dict[str, Any]
     steps: tuple[str, ...] = ()
+    chunk: int | None = None
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,14 @@ ClassTaking: TypeAlias = type[_Executes[Payload]]
 FunctionTaking: TypeAlias = _Function[Payload]
 _Takes: TypeAlias = ClassTaking[Payload] | FunctionTaking[Payload]
 # Its parameter is always `Task`, whose module imports this one.
-TakesAnything: TypeAlias = str | DjangoTask | type[_Runs[Payload]] | _Takes[Payload]
+TakesAnything: TypeAlias = (
+    str
+    | DjangoTask
+    | type[_Runs[Payload]]
+    | type[_Runs[list[Payload]]]
+    | _Takes[Payload]
+    | _Takes[list[Payload]]
+)
 TakesNothing: TypeAlias = (
     _FunctionWithoutPayload | type[_ExecutesWithoutPayload] | _Takes[dict[str, Any]]
 )
@@ -228,5 +236,10 @@ Result = TypeVar("Result")
 Returning: TypeAlias = type[_ExecutesFor[Payload, Result]] | _FunctionFor[Payload, Result]
 ReturningLater: TypeAlias = Returning[Payload, Awaitable[Result]]
 AnyService: TypeAlias = (
-    str | DjangoTask | type[_Runs[Any]] | _FunctionWithoutPayload | type[_ExecutesWithoutPayload]
+    str
+    | DjangoTask
+    | type[_Runs[Any]]
+    | _Takes[list[Any]]
+    | _FunctionWithoutPayload
+    | type[_ExecutesWithoutPayload]
 )

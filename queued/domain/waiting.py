@@ -5,9 +5,11 @@ belongs to a category: a gate has refused its first task. The function that refu
 words, and the processor stores them, so a report only has to read them.
 """
 
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from queued.domain.execution import TaskRow
+from queued.parsing.patterns import matches
 
 # `wait_reason` is this, "sleep" or "signal". A delay or a snooze has none, and a retry its status.
 DEBOUNCED: Final = "debounced"
@@ -16,6 +18,8 @@ PAUSED: Final = "paused"
 HELD: Final = "held"
 UNKNOWN_SERVICE: Final = "unknown_service"
 LOCKED: Final = "locked"
+NO_PROCESSOR: Final = "no_processor"
+CHUNK: Final = "chunk"
 RATE_LIMIT: Final = "rate_limit"
 RUNNING_LIMIT: Final = "running_limit"
 # A snooze has closed the limit. Users are told RATE_LIMIT.
@@ -50,6 +54,8 @@ class Holder(NamedTuple):
     row: TaskRow
     run_at: float | None
     can_start: bool
+    # The holders that come next and can start too. They may share its chunk.
+    followers: Sequence[TaskRow] = ()
 
 
 class UnknownService(NamedTuple):
@@ -79,6 +85,21 @@ def unknown_service_block(row: TaskRow, unknown: UnknownService, now: float) -> 
         return None
     message = f'no processor knows "{row.model}" yet; it waits for one until'
     return Block(UNKNOWN_SERVICE, message, row.id, began + unknown.seconds)
+
+
+def may_run_on(processor_name: str, patterns: Sequence[str]) -> bool:
+    """Tell whether a service with these `processors` may run on a processor."""
+    return not patterns or any(matches(pattern, processor_name) for pattern in patterns)
+
+
+def processor_block(row_id: int, model: str, patterns: Sequence[str]) -> Block:
+    names = " or ".join(f'"{pattern}"' for pattern in patterns)
+    return Block(NO_PROCESSOR, f'"{model}" runs only on a processor named {names}', row_id)
+
+
+def chunk_block(row: TaskRow, size: int, until: float) -> Block:
+    message = f'waiting for {size:,} tasks of "{row.model}" to fill a chunk, at most until'
+    return Block(CHUNK, message, row.id, until)
 
 
 def lock_block(task_id: int) -> Block:

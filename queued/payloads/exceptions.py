@@ -38,9 +38,9 @@ def _describe(error: BaseException) -> dict[str, Any]:
         described["members"] = list(map(_describe, error.exceptions))
     # A class that is written in C may be made only by a method of its own, as pydantic's is.
     with suppress(Exception):
-        factory, arguments, *_ = error.__reduce__()
-        if getattr(kind, factory.__name__, None) == factory:  # type: ignore[union-attr]
-            described["factory"] = [factory.__name__, dump_typed(arguments)]  # type: ignore[union-attr]
+        reduced: Any = error.__reduce__()
+        if getattr(kind, reduced[0].__name__, None) == reduced[0]:
+            described["factory"] = [reduced[0].__name__, dump_typed(reduced[1])]
     return described
 
 
@@ -48,7 +48,7 @@ def _rebuild(described: dict[str, Any]) -> BaseException:
     kind = _nearest_class(described["classes"])
     message = described["message"]
     try:
-        error = _instance(kind, described)
+        error: BaseException = _instance(kind, described)
         if _message(error) != message:  # It is made from something that could not be kept.
             error = _instance(
                 _subclass(kind, class_name(kind), __str__=lambda _: message), described
@@ -58,11 +58,9 @@ def _rebuild(described: dict[str, Any]) -> BaseException:
     return error
 
 
-def _instance(kind: Any, described: dict[str, Any]) -> BaseException:
-    error: BaseException
+def _instance(kind: Any, described: dict[str, Any]) -> Any:
     if factory := described.get("factory"):
-        error = getattr(kind, factory[0])(*load_typed(factory[1]))
-        return error
+        return getattr(kind, factory[0])(*load_typed(factory[1]))
     args = [load_typed(each) for each in described["args"] if each]
     if "members" in described:
         args = [args[0], list(map(_rebuild, described["members"]))]

@@ -116,7 +116,8 @@ def find_class(name: ClassName, base: type = object) -> Any:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for each in type.__subclasses__(base):
+    direct: list[type] = type.__subclasses__(base)
+    for each in direct:
         yield each
         yield from _subclasses(each)
 
@@ -148,7 +149,7 @@ def _fields(value: Any) -> dict[str, Any] | None:
         return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
     if hasattr(type(value), "model_construct"):
         hidden = ("__pydantic_extra__", "__pydantic_private__")
-        return vars(value) | {name: getattr(value, name) for name in hidden}
+        return {**vars(value)} | {name: getattr(value, name) for name in hidden}
     return None
 
 

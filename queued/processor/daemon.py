@@ -205,7 +205,7 @@ class Daemon:
         may_start = not result.recovered and self._may_start(now)
         ticket_for = partial(self._ticket, result.request.settings.rules)
         for kind, batches in result.batches.items():
-            self._shutdown.tasks_started += sum(len(c.rows) for batch in batches for c in batch)
+            self._shutdown.tasks_started += sum(claim.size for batch in batches for claim in batch)
             for batch in self._workers.submit(kind, batches, ticket_for) if may_start else batches:
                 self._results.add_results(unstarted(batch))
         for kind, pool in self._workers.pools.items():

@@ -25,6 +25,8 @@ class Processor:
     It cannot isolate or kill a task, so `timeout` and `cancel` do not stop one.
     """
 
+    _stands_for_all = False
+
     def __init__(
         self, queue: Queue, name: str | None = None, categories: Sequence[str] | None = None
     ) -> None:
@@ -88,6 +90,7 @@ class Processor:
                 schedules={},
                 models=frozenset(self._registry.options()),
                 shares_rules=config.file is not None,
+                stands_for_all=self._stands_for_all,
             )
             database = producer_of(self._queue).processor_database()
             self._executor = InlineExecutor(
@@ -113,3 +116,9 @@ class Processor:
             shared = shared_rules.read(session)
         services = {name: declared[name] | shared.services.get(name, {}) for name in declared}
         return replace(shared, services=shared.services | services)
+
+
+class DrainingProcessor(Processor):
+    """Runs every service, whichever processors it names. It is for `queued.testing`."""
+
+    _stands_for_all = True

@@ -30,6 +30,7 @@ from queued.store.external.hosted_database import HostedDatabase
 from queued.store.queries import task_requests
 from queued.store.tasks import checkpoints, timers
 from queued.store.tasks.refusals import Attempts
+from queued.worker.protocol import members_of
 
 _LOCK_WAIT = 60.0
 # A running task's updates are stored at most this often.
@@ -75,7 +76,7 @@ class InlineExecutor:
         if not result.batches[ORDINARY]:
             return None
         ((claim,),) = result.batches[ORDINARY]
-        task = Task(ExecutionContext(claim.rows[0], claim.inherited, self))
+        task = Task(ExecutionContext(claim.rows[0], claim.inherited, self, members_of(claim)))
         self.claimed[task] = claim
         return task
 

@@ -5,6 +5,7 @@ from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from queued.domain import chunks
 from queued.domain.batch import LaneResult, MetaUpdate, TaskUpdate
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Unstored(NamedTuple):
             row = claim.rows[0]
             if unstarted or not (frees_lane and outcomes[-1].is_plain_success):
                 return {}
-            if row.parent_id or row.holds:
+            if row.parent_id or row.holds or claim.leader:
                 return {}
             found[row.run_category] = row.model
         return {} if self.updates else found
@@ -58,7 +59,10 @@ class ResultBuffer:
         if not self._has_untaken:
             self._has_untaken = True
             self.waiting_since = monotonic()
-        self._results[next(self._serials)] = result
+        if result.claim.members:
+            self._results.update(zip(self._serials, chunks.divided(result), strict=False))
+        else:
+            self._results[next(self._serials)] = result
 
     def add_update(self, update: TaskUpdate) -> None:
         """Add an update, in place of an earlier one of the same value."""

@@ -40,6 +40,8 @@ class Settings:
     shares_rules: bool = True
     # The models of the services that it has loaded.
     models: frozenset[str] = frozenset()
+    # In an application's test, it also runs the services that name other processors.
+    stands_for_all: bool = False
 
     @property
     def is_daemon(self) -> bool:

@@ -178,7 +178,7 @@ class WaitingFor:
 
     `reason` is one of: behind, held, paused, window, rate_limit, running_limit, retry, delayed,
     debounced, children, sleep, signal, call, no_processor, dead_processor, stalled, no_worker,
-    rank, slot, turn, worker, unknown_service, locked.
+    rank, slot, turn, worker, unknown_service, locked, chunk.
     """
 
     reason: str
@@ -406,6 +406,25 @@ class ScheduleStatus:
     # The ticks that were skipped since its last task was added, and whether that is still going on.
     skipped: int = 0
     skipping: bool = False
+
+
+@dataclass(frozen=True)
+class LimitStatus:
+    """Describes a limit or, with a `key`, one of its allowances."""
+
+    name: str
+    key: str | None
+    per: str | None
+    # The values that apply, and whether any of them was set at run time for this very line.
+    rate: str | None
+    running: int | None
+    is_set: bool
+    # The starts that count towards the rate, if it has a count of its own, and the tasks that run.
+    recent_starts: int | None
+    running_now: int
+    closed_until: datetime | None
+    # The tasks that are due in the categories that it has blocked, counted up to 10,000.
+    waiting: int
 
 
 @dataclass(frozen=True)

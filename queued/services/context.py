@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from mmap import mmap
@@ -15,7 +15,7 @@ from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask, new_task
 from queued.domain.requests import Printed, Request
 from queued.domain.trace_headers import with_headers
-from queued.errors import Fail, InvalidInput, QueuedError
+from queued.errors import CheckpointError, Fail, InvalidInput, QueuedError
 from queued.payloads.values import MAX_TREE_DEPTH
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 sync_caller: ContextVar[Callable[[Callable[[], Any]], Awaitable[Any]] | None] = ContextVar(
     "queued.sync_caller", default=None
 )
+
+
+# Each claim of a chunk: its tasks, their ancestors' meta_data, and its `goes_on_after`.
+Members = Sequence[tuple[list[TaskRow], list[str], tuple[int, ...]]]
 
 
 class Channel(Protocol):
@@ -74,20 +78,27 @@ class ExecutionContext:
         "channel",
         "checkpoints",
         "children",
+        "chunk",
         "connection",
         "finish",
         "has_returned",
         "inherited",
         "is_in_atomic_block",
         "main",
+        "members",
         "messages",
         "pid",
         "row",
         "trace",
     )
 
-    def __init__(self, row: TaskRow, inherited: list[str], channel: Channel) -> None:
+    def __init__(
+        self, row: TaskRow, inherited: list[str], channel: Channel, members: Members = ()
+    ) -> None:
         self.row = row
+        # If the task stands for a chunk: that chunk's claims, and its tasks once they are made.
+        self.members = members
+        self.chunk: Any = None
         # The ancestors' meta_data, from the root down.
         self.inherited = inherited
         self.channel = channel
@@ -138,6 +149,13 @@ class ExecutionContext:
         """Raise if the service has returned although a checkpoint, sleep or wait ended its run."""
         if self.checkpoints and (error := self.checkpoints.final_error(None)):
             raise error
+
+    def refuse_in_chunk(self, member: str) -> None:
+        if self.members:
+            raise CheckpointError(
+                f"task.{member} cannot be used in a chunk, whose tasks are not retried together; "
+                "return a result for each task, and let the task that added or called them go on"
+            )
 
     def new_child(self, given: Mapping[str, Any]) -> NewTask:
         """Check the model, payload and options of a child, and return it as it is to be stored."""

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from dataclasses import replace
@@ -15,6 +15,7 @@ from pkgutil import resolve_name
 from types import ModuleType, NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
+from queued.domain.chunks import MAX_CHUNK
 from queued.domain.new_task import check_timeout
 from queued.domain.retry import check_backoff_factor
 from queued.domain.services import Sources, remember, service_id
@@ -46,10 +47,13 @@ def service(
     backoff_factor: float | None = None,
     max_backoff: Duration | None = None,
     on_failure: object = None,
-    limit: str | None = None,
+    limit: str | Sequence[str] | None = None,
     transactional: bool = False,
     isolation_level: str | None = None,
     shared: bool | None = None,
+    chunk: int | None = None,
+    chunk_wait: Duration | None = None,
+    processors: str | Sequence[str] | None = None,
 ) -> Callable[[Target], Target]:
     """Register a class or function to run the tasks of `model`. It is returned unchanged."""
     if callable(model):
@@ -64,12 +68,15 @@ def service(
         "backoff_factor": None if backoff_factor is None else check_backoff_factor(backoff_factor),
         "max_backoff": None if max_backoff is None else parse_duration(max_backoff),
         "on_failure": None if on_failure is None else service_id(on_failure, "on_failure"),
-        "limit": None if limit is None else check_name(limit, "limit"),
+        "limit": None if limit is None else _check_names(limit, "limit"),
         "transactional": True if transactional else None,
         "isolation_level": (
             None if isolation_level is None else check_isolation_level(isolation_level)
         ),
         "shared": None if shared is None else bool(shared),
+        "chunk": None if chunk is None else _check_chunk(chunk),
+        "chunk_wait": None if chunk_wait is None else parse_duration(chunk_wait),
+        "processors": None if processors is None else _check_names(processors, "processors"),
     }
 
     def register(target: Target) -> Target:
@@ -87,6 +94,18 @@ def service(
         return target
 
     return register
+
+
+def _check_names(given: object, what: str) -> list[str]:
+    return [
+        check_name(each, what) for each in (given if isinstance(given, list | tuple) else [given])
+    ]
+
+
+def _check_chunk(given: object) -> int:
+    if (size := check_integer(given, "chunk", 1)) > MAX_CHUNK:
+        raise InvalidInput(f"chunk must be at most {MAX_CHUNK:,}, not {size:,}")
+    return size
 
 
 def _is_same_code(first: Any, second: Any) -> bool:
@@ -183,7 +202,8 @@ def _load_services(sources: Sources) -> dict[str, Service]:
             raise ConfigError(f'[services."{model}"] names no service that is declared{remedy}')
         target = targets.get(model) or services[model].target
         known = services.get(model) or declared_for(target)
-        declared = known.declared if known else None
+        declared = known.declared if known else {}
+        declared = declared | {"chunk": settings.chunk} if settings.chunk else declared
         services[model] = Service(model, target, declared, settings.args)
     return services
 

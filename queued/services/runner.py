@@ -11,34 +11,30 @@ from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
-from queued.domain.checkpoints import CALL, Stopped, Suspended
 from queued.domain.execution import (
     CLEANUP,
-    RETURNED,
-    Effects,
     Outcome,
     OutcomeKind,
     Snooze,
-    new_tuple,
 )
 from queued.errors import Fail, InvalidInput, InvalidPayload, suggest
 from queued.formatting import counted
-from queued.payloads.values import dump_json, is_plain_json, load_object, storable
+from queued.payloads.values import load_object, storable
 from queued.services.around import around
 from queued.services.baseline import run_isolated
+from queued.services.chunks import chunk_of
 from queued.services.context import ExecutionContext
 from queued.services.loop import await_if_needed
+from queued.services.outcomes import failure, success
 from queued.services.service import Service
 from queued.services.task import Task, context_of, running
 
-_OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _HOW_TO_REGISTER = "; add its module to imports in the configuration, then reload the processor"
 _HOOK_FAILED_LATE = (
     "The around_task hook raised this after the service had returned, so the task is not run "
     "again. If its work has been lost, use `queue retry`."
 )
 _LAZY_TYPES = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType})
-_LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/events.py")
 
 
 # An outcome, and what the service raised. The exception is for callers in the same process.
@@ -87,12 +83,15 @@ class Runner:
             if scope and context_of(task).pid == os.getpid():
                 scope.finish()
             running.reset(token)
-        return self._succeeded(task, value, began), None
+        outcome = self._succeeded(task, value, began)
+        return outcome, chunk_of(task).raised if outcome.parts else None
 
     def _read_documents(self, task: Task) -> str:
         """Check the task's JSON, and return the phase to run."""
         row = context_of(task).row
         step = row.phase
+        if context_of(task).members:
+            return step
         try:
             task.payload = load_object(row.payload, "payload")
             if row.meta_data is not None:
@@ -123,25 +122,9 @@ class Runner:
     def _succeeded(self, task: Task, value: Any, began: float) -> Outcome:
         context = context_of(task)
         end_task(context, None)
-        result = problem = None
-        if value is not None:
-            try:
-                result = dump_json(value, "the result", "result")
-            except BaseException as error:  # The work is done, whatever a serializer raises.
-                problem = storable(_error_text(error).partition("\n")[0])
-        typed = None
-        if result and context.row.role == CALL and not is_plain_json(value):
-            from queued.services.checkpoints.results import typed_result
-
-            typed = typed_result(value)
-        has_effects = context.children or context.messages or typed
-        effects = Effects(context.children, context.messages, typed) if has_effects else None
-        duration = monotonic() - began
-        values = RETURNED, duration, result, None, None, 0.0, effects, False, False, (), False
-        outcome: Outcome = new_tuple(Outcome, values)
-        if problem is None or context.row.phase == CLEANUP:  # A cleanup's result is never stored.
-            return outcome
-        return outcome.without_result(problem)
+        if context.members:
+            return chunk_of(task).succeeded(value, monotonic() - began)
+        return success(context, value, monotonic() - began)
 
     def _failed(self, task: Task, error: BaseException, began: float) -> RunResult:
         context = context_of(task)
@@ -159,6 +142,9 @@ class Runner:
             outcome = outcome._replace(kind=OutcomeKind.FAILED_PERMANENTLY, error=text)
         if outcome.error_type and (context.children or context.messages):
             outcome = outcome._replace(error=storable(f"{outcome.error}\n\n{_discarded(context)}"))
+        if context.members:
+            chunk = chunk_of(task)
+            return chunk.failed(outcome, raised), raised if chunk.was_called else chunk.raised
         return outcome, raised
 
     def _call_service(self, step: str, task: Task) -> Any:
@@ -176,9 +162,15 @@ class Runner:
 
 def check_return(task: Task, value: Any) -> None:
     """Raise if a service has returned although its work is not done."""
-    context_of(task).check_return()
-    if type(value) not in _LAZY_TYPES:
-        return
+    context = context_of(task)
+    context.check_return()
+    if type(value) in _LAZY_TYPES:
+        _refuse_unstarted(value)
+    if context.members:
+        chunk_of(task).check(value)
+
+
+def _refuse_unstarted(value: Any) -> None:
     if isinstance(value, CoroutineType):
         value.close()
         raise NeverRan(f"the service returned {value.__name__}() without awaiting it; add await")
@@ -242,37 +234,5 @@ def _unwrapped(error: BaseException) -> BaseException:
     inner = [_unwrapped(each) for each in error.exceptions]
     if all(isinstance(each, Fail | Snooze) for each in inner):
         # A Fail goes first, and then a Snooze that closes the limit.
-        return min(inner, key=lambda each: 2 - each.limit if isinstance(each, Snooze) else 0)
+        return min(inner, key=lambda each: 2 - bool(each.limit) if isinstance(each, Snooze) else 0)
     return error
-
-
-def failure(error: BaseException, duration: float) -> Outcome:
-    """Return the outcome of a service that raised `error`."""
-    if isinstance(error, Snooze):
-        return Outcome(
-            OutcomeKind.SNOOZED, duration, snooze=error.seconds, closes_limit=error.limit
-        )
-    if isinstance(error, Suspended):
-        return Outcome(OutcomeKind.SUSPENDED, duration, waits=tuple(error.waits))
-    if isinstance(error, Stopped):
-        return error.outcome._replace(duration=duration)
-    kind = OutcomeKind.FAILED_PERMANENTLY if isinstance(error, Fail) else OutcomeKind.RAISED
-    return Outcome(
-        kind, duration, None, storable(type(error).__name__), storable(_error_text(error))
-    )
-
-
-def _error_text(error: BaseException) -> str:
-    """Return the message, and then the traceback from the service's own code on."""
-    details = traceback.TracebackException.from_exception(error)
-    while details.stack and _is_internal(details.stack[0].filename):
-        del details.stack[0]
-    if not details.stack:
-        return str(details)
-    # Lists, logs and spans show the first line, which must not be the traceback's heading.
-    message = str(details).strip() or "(no message)"
-    return f"{message}\n\n{''.join(details.format())}".strip()
-
-
-def _is_internal(file: str) -> bool:
-    return file.startswith(_OUR_FOLDER) or file.endswith(_LOOP_FILES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import cached_property, partial
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN
 from queued.errors import ConfigError
 from queued.services import baseline
+from queued.services.chunks import chunk_of
 from queued.services.loop import run_to_its_end
 from queued.services.payloads import is_plain, resolved, signature_of, undefined_type, validator
 from queued.services.task import Task, context_of
@@ -68,6 +69,7 @@ class Service:
         self.model = model
         self.target = target
         self.declared = declared or {}
+        self.takes_chunks = bool(self.declared.get("chunk"))
         self._args = args or {}
         self._copies_args = copies_args
         self._steps: dict[str, Step] | None = None
@@ -121,18 +123,25 @@ class Service:
                 if not args and signature_of(function).parameters:
                     raise TypeError("the payload's keys are not passed as keywords")
                 check_arguments(function, **args)
+                if self.takes_chunks:
+                    raise ConfigError("with chunk, it needs a parameter for the list of payloads")
             else:
                 if _goes_by_name(function, payload):
                     check_arguments(function, **args, **{payload.name: None})
                 else:
                     check_arguments(function, None, **args)
-                payload_type(function, payload)
+                payload_type(function, payload, self._takes_lists)
         except (TypeError, ValueError, ConfigError) as error:
             cause = error if isinstance(error, ConfigError) else f"{error}; {remedy}"
             raise self._config_error(f"cannot be called: {cause}") from None
 
     def _config_error(self, problem: str) -> ConfigError:
         return ConfigError(f'service "{self.model}": {describe(self.target)} {problem}')
+
+    @property
+    def _takes_lists(self) -> bool:
+        """Tell whether its main code is given a list. A command makes its own."""
+        return self.takes_chunks and not isinstance(self.target, ListsItsSteps)
 
     @cached_property
     def async_steps(self) -> set[str]:
@@ -149,12 +158,12 @@ class Service:
             return Task
         function = _method(self.target, self._entry) if self._entry else self.target
         payload = _payload_parameter(function, {} if self._entry else self._args)
-        return payload and payload_type(function, payload)
+        return payload and payload_type(function, payload, self._takes_lists)
 
     def result_function(self) -> Any:
         """Return the function whose value becomes the task's result."""
-        if _uses(self.target, CHILDREN_HOOK):
-            return None  # Either step's value may be the one.
+        if self.takes_chunks or _uses(self.target, CHILDREN_HOOK):
+            return None  # That has a list of results, or either step's value may be the one.
         return _method(self.target, self._entry) if self._entry else self.target
 
     def false_is_failure(self, step: str) -> bool:
@@ -180,11 +189,18 @@ class Service:
 
     def _build(self) -> dict[str, Step]:
         if self._entry is None:
-            return {RUN: _with_payload(self.target, self._args, copies=self._copies_args)}
+            return {
+                RUN: _with_payload(self.target, self._args, self._takes_lists, self._copies_args)
+            }
         instance: Any = self.target(**self._args) if inspect.isclass(self.target) else self.target
         hooks = (name for name in (CHILDREN_HOOK, CLEANUP) if hasattr(instance, name))
         steps = {name: getattr(instance, name) for name in hooks}
-        steps[RUN] = instance.run if self._entry == RUN else _with_payload(instance.execute, {})
+        if self._entry != RUN:
+            steps[RUN] = _with_payload(instance.execute, {}, self._takes_lists)
+        elif self._takes_lists:
+            steps[RUN] = lambda task: instance.run(chunk_of(task).arguments(lambda each: each))
+        else:
+            steps[RUN] = instance.run
         return steps
 
 
@@ -217,25 +233,41 @@ def _uses(target: Any, hook: str) -> bool:
     return hook in target.steps if isinstance(target, ListsItsSteps) else hasattr(target, hook)
 
 
-def payload_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """Resolve the annotation of the parameter that receives the payload."""
+def payload_type(
+    function: Callable[..., Any], parameter: inspect.Parameter, in_list: bool = False
+) -> Any:
+    """Resolve the annotation of the parameter that receives the payload, or a list of them."""
     try:
         wanted = resolved(parameter.annotation, function, Task=Task)
     except (NameError, AttributeError) as error:
         raise undefined_type(error) from None
+    if in_list:
+        wanted = _item_type(wanted, parameter)
     if (kind := typing.get_origin(wanted) or wanted) in _NEVER_OBJECTS:
         raise ConfigError(
             f'its argument "{parameter.name}" is given the whole payload, which is a JSON object '
             f"and never {kind.__name__}; annotate it as dict, or as a dataclass"
+            + (", or give the service a chunk" if kind is list and not in_list else "")
         )
     return wanted
 
 
+def _item_type(wanted: Any, parameter: inspect.Parameter) -> Any:
+    if wanted in (Parameter.empty, Any, object):
+        return Any
+    if (typing.get_origin(wanted) or wanted) not in (list, Sequence, Collection, Iterable):
+        raise ConfigError(
+            f'with chunk, its argument "{parameter.name}" is given a list; annotate it as '
+            "list[dict], list[Task], or a list of a dataclass"
+        )
+    return next(iter(typing.get_args(wanted)), Any)
+
+
 def payload_reader(
-    function: Callable[..., Any], parameter: inspect.Parameter
+    function: Callable[..., Any], parameter: inspect.Parameter, in_list: bool = False
 ) -> Callable[[Task], Any]:
     """Return the function that makes this parameter's argument from a task."""
-    if (wanted := payload_type(function, parameter)) is Task:
+    if (wanted := payload_type(function, parameter, in_list)) is Task:
         return lambda task: task
     if is_plain(wanted):
         return attrgetter("payload")
@@ -272,7 +304,9 @@ def check_arguments(target: Any, /, *positional: Any, **named: Any) -> None:
     outermost.bind(*positional, **named)
 
 
-def _with_payload(function: Callable[..., Any], args: dict[str, Any], copies: bool = False) -> Step:
+def _with_payload(
+    function: Callable[..., Any], args: dict[str, Any], in_list: bool, copies: bool = False
+) -> Step:
     """Bind a function's arguments. With `copies`, a call cannot change those of the next."""
 
     def with_copies(*positional: Any, **named: Any) -> Any:
@@ -283,7 +317,8 @@ def _with_payload(function: Callable[..., Any], args: dict[str, Any], copies: bo
         call = with_copies
     if (payload := _payload_parameter(function, args)) is None:
         return lambda task: call()
-    read = payload_reader(function, payload)
+    read_one = payload_reader(function, payload, in_list)
+    read = (lambda task: chunk_of(task).arguments(read_one)) if in_list else read_one
     if _goes_by_name(function, payload):
         return lambda task: call(**{payload.name: read(task)})
     return lambda task: call(read(task))

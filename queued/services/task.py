@@ -211,6 +211,13 @@ class Task(WorkflowMethods):
     ) -> None: ...
     @overload
     def add_child(
+        self,
+        model: FunctionTaking[list[Payload]],
+        payload: Given[Payload],
+        **options: Unpack[ChildOptions],
+    ) -> None: ...
+    @overload
+    def add_child(
         self, model: TakesNothing, payload: None = None, **options: Unpack[ChildOptions]
     ) -> None: ...
     def add_child(
@@ -234,6 +241,7 @@ class Task(WorkflowMethods):
         if self.step == CLEANUP:
             raise InvalidInput("cleanup cannot add children: its task is final; use Queue.add")
         self._refuse_in_checkpoint("add_child")
+        self._context.refuse_in_chunk("add_child")
         child = self._context.new_child(given)
         with self._context.access("add_child", needs_outcome=True):
             self._context.children.append(child)

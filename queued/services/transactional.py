@@ -5,13 +5,16 @@ import time
 from typing import Any
 
 from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, TaskUpdate
-from queued.domain.execution import Effects, OutcomeKind
+from queued.domain.chunks import results_of
+from queued.domain.execution import Outcome, OutcomeKind
 from queued.domain.requests import Printed, Request
 from queued.domain.rules import Rules
 from queued.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
 from queued.services.baseline import run_isolated
+from queued.services.chunks import as_stored
 from queued.services.context import Channel, ExecutionContext
-from queued.services.runner import Runner, RunResult, failure
+from queued.services.outcomes import failure
+from queued.services.runner import Runner, RunResult
 from queued.services.task import Task, context_of, worker_current
 from queued.store.database import Database
 from queued.store.external.service_transaction import service_transaction
@@ -85,7 +88,7 @@ def run_in_transaction(
     for attempt in range(1 if runs_once else _ATTEMPTS):
         if attempt:
             time.sleep(random.uniform(0, min(0.01 * 2**attempt, _LONGEST_PAUSE)))
-            task = _started_over(task, ExecutionContext(row, inherited, outer))
+            task = _started_over(task, ExecutionContext(row, inherited, outer, context.members))
         # The context lasts beyond the commit, for the sake of a framework's callbacks.
         outcome, raised = run_isolated(
             _attempt, runner, task, database, rules, processor_id, cycle, token
@@ -132,25 +135,35 @@ def _attempt(
                 return outcome, raised
             duration = outcome.duration
             shared.finish()
-            now = recording.hold_start(session, processor_id, cycle, row)
+            results = _successes(context, outcome, cycle)
+            rows = [each for result in results for each in result.started]
+            now = recording.hold_starts(session, processor_id, cycle, rows)
             if now is None:
                 raise LeaseLost("another processor took the task over")
-            if row.parent_id is not None and channel.reads_snapshot:
-                _require_current_tree(database, session, row.id)
-            claim = LaneClaim((row.run_category, 0), [row], cycle, now, [])
+            for result in results if channel.reads_snapshot else ():
+                if result.started[0].parent_id is not None:
+                    _require_current_tree(database, session, result.started[0].id)
             transaction = Transaction(session, database.backend, rules, now)
             updates = channel.held_back() or channel.updates
-            recording.record(
-                transaction, processor_id, [LaneResult(claim, [row], [outcome], [])], updates
-            )
+            recording.record(transaction, processor_id, results, updates)
             session.script("COMMIT")
-            effects = outcome.effects and Effects([], [])
-            return outcome._replace(result=None, effects=effects, stored=True), None
+            return as_stored(outcome), raised
     except Refused as error:
         return failure(DatabaseError(error), duration), error
     except QueuedError as error:
         # If only the commit's reply was lost, the success is stored and this failure is ignored.
         return failure(error, duration), error
+
+
+def _successes(context: ExecutionContext, outcome: Outcome, cycle: int) -> list[LaneResult]:
+    """Return the success of a task, or those of a chunk's tasks, as results to store."""
+    lanes = [rows for rows, _, _ in context.members] or [[context.row]]
+    claims = [LaneClaim((rows[0].run_category, 0), rows, cycle, 0, []) for rows in lanes]
+    parts = [
+        each if each and each.kind == OutcomeKind.RETURNED else None
+        for each in outcome.parts or [outcome]
+    ]
+    return [each._replace(unstarted=[]) for each in results_of(claims, parts) if each.started]
 
 
 def _require_current_tree(database: Database, session: Session, task_id: int) -> None:

@@ -98,6 +98,7 @@ queue = _table(
     run_alone=BOOLEAN.since("0003"),  # its shared worker ended, so it needs an ordinary one
     role=TEXT.since("0003"),  # what it is to its parent: see domain/checkpoints.py
     is_workflow=BOOLEAN.since("0003"),  # it has calls or undos, or a descendant has run an undo
+    chunk_limit=INTEGER.since("0003"),  # see domain/chunks.py
     typed_result=TEXT.since("0003"),  # see payloads/typed_values.py
     writer=WRITER.since("0003"),
 )
@@ -232,7 +233,7 @@ lanes = _table(
     run_category=NAME,
     seat=INTEGER,
     holder=BIGINT.required(),
-    running_limit=NAME.since("0002"),
+    running_limit=NAME.since("0002"),  # the limits of which it has a permit
 )
 pauses = _table(
     "queue_pauses",
@@ -256,6 +257,17 @@ limits = _table(
     reason=TEXT.since("0003"),
     message=TEXT.since("0003"),
     next_start=NUMBER.since("0003"),
+)
+# What was set at run time for a limit or an allowance: see `LimitValues`.
+limit_values = _table(
+    "queue_limit_values",
+    since="0003",
+    primary_key="name",
+    name=LONG_NAME,
+    rate=TEXT,
+    running=INTEGER,
+    counts_running=BOOLEAN,
+    review_at=NUMBER,  # when to look again at the categories that the former values have blocked
 )
 # One row for each blocked category: see `Block`. Its times are in seconds since 1970.
 blocks = _table(

@@ -1,6 +1,7 @@
 """Describes one start of a task as a span, by the messaging conventions. It uses the API alone."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from opentelemetry import trace
@@ -24,11 +25,16 @@ class Start(NamedTuple):
     trial: int
     phase: str
     parent: TraceHeaders
+    # The stored contexts of all tasks of the chunk that it stands for.
+    chunk: Sequence[TraceHeaders] = ()
 
     @classmethod
-    def of(cls, row: TaskRow, inherited: list[str]) -> Self:
+    def of(cls, row: TaskRow, inherited: list[str], members: Iterable[Any] = ()) -> Self:
         parent = stored_headers([*inherited, row.meta_data])
-        return cls(row.id, row.model, row.run_category, row.trial, row.phase, parent)
+        chunk = [
+            stored_headers([*meta, each.meta_data]) for rows, meta, _ in members for each in rows
+        ]
+        return cls(row.id, row.model, row.run_category, row.trial, row.phase, parent, chunk)
 
     @property
     def name(self) -> str:
@@ -45,12 +51,15 @@ class Start(NamedTuple):
             "messaging.destination.partition.id": self.category,
             "messaging.message.id": str(self.id),
             "queued.trial": self.trial,
+            **({"messaging.batch.message_count": len(self.chunk)} if self.chunk else {}),
         }
 
     def open_span(self, tracer: Tracer, at: int | None = None) -> Span:
         """Start its span under the stored context, and never under the caller's."""
         parent = PROPAGATOR.extract(self.parent)
-        return tracer.start_span(self.name, parent, SpanKind.CONSUMER, self.attributes, None, at)
+        others = (trace.get_current_span(PROPAGATOR.extract(each)) for each in self.chunk if each)
+        links = [trace.Link(each.get_span_context()) for each in others]
+        return tracer.start_span(self.name, parent, SpanKind.CONSUMER, self.attributes, links, at)
 
 
 def has_provider() -> bool:

@@ -16,7 +16,7 @@ from queued.client.queue import Queue
 from queued.domain.task import Status
 from queued.errors import InvalidInput, QueuedError, TaskNotFound
 from queued.formatting import replace_invalid
-from queued.web import actions, formats, monitoring, navigation, pages, tasks
+from queued.web import actions, formats, limits, monitoring, navigation, pages, tasks
 from queued.web.access import Access, Authorize
 from queued.web.context import attach, check_database
 
@@ -53,7 +53,7 @@ def build_app(queue: Queue, access: Access) -> Flask:
     app.before_request(_require_database)
     app.after_request(navigation.keep_scheme)
     app.url_defaults(_replace_invalid_text)
-    for module in pages, tasks, actions, monitoring:
+    for module in pages, tasks, actions, limits, monitoring:
         app.register_blueprint(module.blueprint)
     app.register_error_handler(QueuedError, _queued_error_page)
     app.register_error_handler(HTTPException, _error_page)

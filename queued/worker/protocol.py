@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 from zlib import crc32
 
-from queued.domain.batch import TaskUpdate
+from queued.domain.batch import LaneClaim, TaskUpdate
 from queued.domain.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
 from queued.domain.requests import Printed, Request
 from queued.domain.services import Sources
@@ -45,17 +45,26 @@ class TransactionTicket(NamedTuple):
     token: str
 
 
-class RunBatch(NamedTuple):
-    """Tells a worker to run a batch. Each claim is a `LaneClaim`'s rows and last two fields."""
+# A `LaneClaim`'s rows, its `inherited` and its `goes_on_after`.
+Claim = tuple[list[TaskRow], list[str], tuple[int, ...]]
 
-    claims: list[tuple[list[TaskRow], list[str], tuple[int, ...]]]
+
+def members_of(claim: LaneClaim) -> list[Claim]:
+    return [(each.rows, each.inherited, each.goes_on_after) for each in claim.members]
+
+
+class RunBatch(NamedTuple):
+    """Tells a worker to run a batch. If it is a chunk, its one task stands for the `members`."""
+
+    claims: list[Claim]
     transaction: TransactionTicket | None
+    members: list[Claim]
 
 
 class RunShared(NamedTuple):
-    """Tells a shared worker to start tasks. Each is its row and its ancestors' meta_data."""
+    """Tells a shared worker to start tasks. Each has its ancestors' meta_data, and any chunk."""
 
-    tasks: list[tuple[TaskRow, list[str]]]
+    tasks: list[tuple[TaskRow, list[str], list[Claim]]]
 
 
 class StopTask(NamedTuple):
@@ -190,39 +199,57 @@ def decode(buffer: bytearray) -> list[Message | BadFrame]:
     return messages
 
 
-def _flatten_batch(message: RunBatch) -> tuple[Any, ...]:
-    claims = [
-        (list(map(tuple, rows)), inherited, kinds) for rows, inherited, kinds in message.claims
-    ]
-    return claims, message.transaction and tuple(message.transaction)
+def _flatten_claims(claims: list[Claim]) -> list[Any]:
+    return [(list(map(tuple, rows)), inherited, kinds) for rows, inherited, kinds in claims]
 
 
-def _build_batch(fields: tuple[Any, ...]) -> RunBatch:
-    claims, transaction = fields
+def _build_claims(claims: list[Any]) -> list[Claim]:
     for rows, _, _ in claims:
         for index, row in enumerate(rows):
             rows[index] = new_tuple(TaskRow, row)
-    return RunBatch(claims, transaction and TransactionTicket(*transaction))
+    return claims
+
+
+def _flatten_batch(message: RunBatch) -> tuple[Any, ...]:
+    claims, transaction, members = message
+    return _flatten_claims(claims), transaction and tuple(transaction), _flatten_claims(members)
+
+
+def _build_batch(fields: tuple[Any, ...]) -> RunBatch:
+    claims, transaction, members = fields
+    ticket = transaction and TransactionTicket(*transaction)
+    return RunBatch(_build_claims(claims), ticket, _build_claims(members))
 
 
 def _flatten_shared(message: RunShared) -> list[Any]:
-    return [(tuple(row), inherited) for row, inherited in message.tasks]
+    return [(tuple(row), meta, _flatten_claims(chunk)) for row, meta, chunk in message.tasks]
 
 
 def _build_shared(tasks: list[Any]) -> RunShared:
-    return RunShared([(new_tuple(TaskRow, row), inherited) for row, inherited in tasks])
+    return RunShared([(new_tuple(TaskRow, r), meta, _build_claims(c)) for r, meta, c in tasks])
+
+
+def _flatten_outcome(outcome: Outcome) -> tuple[Any, ...]:
+    effects = outcome.effects and tuple(outcome.effects)
+    parts = [each and _flatten_outcome(each) for each in outcome.parts] if outcome.parts else None
+    return int(outcome.kind), outcome[1:6], effects, outcome[7:-1], parts
+
+
+def _build_outcome(fields: tuple[Any, ...]) -> Outcome:
+    kind, before, effects, after, parts = fields
+    parts = parts and [each and _build_outcome(each) for each in parts]
+    values = _OUTCOME_KINDS[kind], *before, effects and Effects(*effects), *after, parts
+    return new_tuple(Outcome, values)
 
 
 def _flatten_ended(message: TaskEnded) -> tuple[Any, ...]:
     task_id, instant, ends_claim, outcome = message
-    effects = outcome.effects and tuple(outcome.effects)
-    return task_id, instant, ends_claim, int(outcome.kind), outcome[1:6], effects, outcome[7:]
+    return task_id, instant, ends_claim, _flatten_outcome(outcome)
 
 
 def _build_ended(fields: tuple[Any, ...]) -> TaskEnded:
-    task_id, instant, ends_claim, kind, before, effects, after = fields
-    values = _OUTCOME_KINDS[kind], *before, effects and Effects(*effects), *after
-    return new_tuple(TaskEnded, (task_id, instant, ends_claim, new_tuple(Outcome, values)))
+    task_id, instant, ends_claim, outcome = fields
+    return new_tuple(TaskEnded, (task_id, instant, ends_claim, _build_outcome(outcome)))
 
 
 # How to turn a message into built-in types and back, where its fields are not of such types.

@@ -68,12 +68,14 @@ class SerialExecutor:
                 close_kept()
 
     def _run_batch(self, batch: RunBatch, run: Callable[[Task], RunResult]) -> None:
-        channel = self._channel
+        channel, members = self._channel, batch.members
         began = monotonic()
         channel.send(BatchBegan(began))
         for rows, inherited, goes_on_after in batch.claims:
             for row in rows:
-                worker_current.task = task = Task(ExecutionContext(row, inherited, channel))
+                worker_current.task = task = Task(
+                    ExecutionContext(row, inherited, channel, members)
+                )
                 outcome = run(task)[0]
                 context = context_of(worker_current.task)  # A transaction may have started over.
                 worker_current.task = None

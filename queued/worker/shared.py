@@ -23,8 +23,8 @@ from queued.services.baseline import Baseline
 from queued.services.commands.program import command_starter
 from queued.services.context import ExecutionContext
 from queued.services.loop import callback_context, event_loop
+from queued.services.outcomes import failure
 from queued.services.registry import Registry
-from queued.services.runner import failure
 from queued.services.shared_runner import SharedRunner
 from queued.services.task import Task, running
 from queued.worker.channel import ProcessorChannel
@@ -105,8 +105,8 @@ class SharedExecutor:
     def _start(self, message: RunShared) -> None:
         self._channel.send(BatchBegan(monotonic()))
         for_loop = []
-        for row, inherited in message.tasks:
-            task = Task(ExecutionContext(row, inherited, self._task_channel))
+        for row, inherited, members in message.tasks:
+            task = Task(ExecutionContext(row, inherited, self._task_channel, members))
             if self._runner.is_async(row):
                 for_loop.append(task)
                 continue

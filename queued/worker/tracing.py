@@ -61,7 +61,7 @@ class WorkerTracing(SpanProcessor):
     def _span_of(self, task: Task) -> Iterator[trace.Span]:
         """Make the task's span current. The processor is told, in case the worker never ends it."""
         context = context_of(task)
-        start, at = Start.of(context.row, context.inherited), time_ns()
+        start, at = Start.of(context.row, context.inherited, context.members), time_ns()
         span = start.open_span(self._tracer, at)
         ids = span.get_span_context()
         with trace.use_span(span):

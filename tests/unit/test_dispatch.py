@@ -7,9 +7,10 @@ import pytest
 from queued.domain.batch import ORDINARY, SHARED, LaneClaim, LaneResult, MetaUpdate, ProgressUpdate
 from queued.domain.execution import Outcome, OutcomeKind, TaskRow
 from queued.domain.rules import Rules
-from queued.processor.dispatch.batching import BatchBuilder, BatchSizer
+from queued.processor.dispatch.batching import BatchBuilder
 from queued.processor.dispatch.contention import LockContention
 from queued.processor.dispatch.rebalancer import surplus
+from queued.processor.dispatch.sizer import BatchSizer
 from queued.processor.results import ResultBuffer
 from queued.store.processors.leases import ProcessorRow
 

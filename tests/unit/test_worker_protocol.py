@@ -32,9 +32,13 @@ SOURCES = Sources("/app", [], {}, {"a": ServiceSource("m:f", None, {"since": dat
 EFFECTS = Effects([{"model": "child"}], [("id", "key", "{}")])
 MESSAGES = [
     protocol.WorkerSettings(SOURCES, True, "sqlite:///queue.db", None),
-    RunBatch([([task_row(1), task_row(2)], [], (0, 2)), ([task_row(3)], ["{}"], ())], None),
-    RunBatch([([task_row(1)], [], ())], protocol.TransactionTicket("{}", 1, 2, "token")),
-    protocol.RunShared([(task_row(1), []), (task_row(2), ["{}"])]),
+    RunBatch([([task_row(1), task_row(2)], [], (0, 2)), ([task_row(3)], ["{}"], ())], None, []),
+    RunBatch(
+        [([task_row(1)], [], ())],
+        protocol.TransactionTicket("{}", 1, 2, "token"),
+        [([task_row(1)], [], ())],
+    ),
+    protocol.RunShared([(task_row(1), [], []), (task_row(2), ["{}"], [([task_row(2)], [], (0,))])]),
     protocol.StopTask(1),
     protocol.CannotStop(1),
     protocol.LoopBlocked(True),
@@ -120,7 +124,7 @@ def connection():
 
 
 def test_replies_in_any_order_reach_the_threads_that_asked(connection):
-    batch = RunBatch([([task_row(1)], [], ())], None)
+    batch = RunBatch([([task_row(1)], [], ())], None, [])
     with ThreadPoolExecutor(6) as threads:
         instruction = threads.submit(connection.channel.receive)
         answers = [threads.submit(connection.channel.ask, ReadTask(n)) for n in range(5)]
@@ -133,7 +137,7 @@ def test_replies_in_any_order_reach_the_threads_that_asked(connection):
 
 
 def test_messages_that_arrive_together_are_all_received_before_the_end(connection):
-    batches = [RunBatch([([task_row(n)], [], ())], None) for n in (1, 2)]
+    batches = [RunBatch([([task_row(n)], [], ())], None, []) for n in (1, 2)]
     connection.socket.sendall(b"".join(map(encode, batches)))
     connection.socket.shutdown(socket.SHUT_WR)
 

@@ -1,10 +1,9 @@
 """Packs candidate tasks into batches of about 10 ms of work, so that quick tasks share a commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import ceil
-from typing import NamedTuple
 
 from queued.domain.batch import (
     BATCH_BYTES,
@@ -12,86 +11,20 @@ from queued.domain.batch import (
     ORDINARY,
     SHARED_BYTES,
     Lane,
-    LaneResult,
     WorkerKind,
 )
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, Policy, TaskRow
 from queued.domain.retry import is_last_trial
 from queued.domain.rules import Rules
+from queued.domain.waiting import Block, chunk_block
+from queued.processor.dispatch.chunking import Chunk, gather
+from queued.processor.dispatch.cycle import Packed
+from queued.processor.dispatch.limiter import Limiter
+from queued.processor.dispatch.sizer import BatchSizer
 from queued.store.tasks.claiming import Chosen
 
-# What a worker spends on a task that does nothing.
-_OVERHEAD = 5e-6
-# Batches grow by this factor per cycle, and shrink at once.
-_GROWTH = 4
 # Behind others in a batch, a task this close to its deadline could start after it.
 _NEAR_DEADLINE = 1.0
-
-
-class Packed(NamedTuple):
-    """Holds the tasks that were chosen, and says why other categories got nothing."""
-
-    batches: dict[WorkerKind, list[Chosen]]
-    # The lanes that got tasks, each with the kind of worker.
-    lanes: dict[Lane, WorkerKind]
-    # These have a task that found no room, and need this kind of worker.
-    unserved: dict[str, WorkerKind]
-    # A first task needed something other than a start, so its category needs another look.
-    needs_retry: bool
-    room_left: dict[WorkerKind, int]
-    # An ordinary batch could have taken more lanes, or more tasks of a lane than were read.
-    wants_more_lanes: bool
-    wants_more_rows: bool
-
-
-class BatchSizer:
-    """Learns from recent cycles how long tasks take, and how many to read to fill a batch."""
-
-    def __init__(self) -> None:
-        # How many lanes it takes to fill one batch, and how many tasks to read in each.
-        self._lanes_per_batch = 1
-        self._rows_per_lane = 1
-        self._seconds: dict[str, float] = {}
-
-    def seconds(self, model: str) -> float:
-        """Return the time to expect for a task. An unknown service fills a batch by itself."""
-        return self._seconds.get(model, BATCH_SECONDS)
-
-    def lanes_to_take(self, kind: WorkerKind, room: int) -> int:
-        return room * self._lanes_per_batch if kind is ORDINARY else room
-
-    def rows_to_read(self, lane_count: int, capacity: int, batch_size: int) -> int:
-        """Return how many tasks to read per lane: in all, at most twice what the batches hold."""
-        share = ceil(2 * batch_size * capacity / lane_count)
-        return max(1, min(self._rows_per_lane, batch_size, share))
-
-    def learn_durations(self, results: Iterable[LaneResult], services: Container[str]) -> None:
-        durations: dict[str, list[float]] = defaultdict(list)
-        floors: dict[str, float] = {}
-        for _, started, outcomes, unstarted, _ in results:
-            for row, outcome in zip(started, outcomes):  # noqa: B905 (a keyword makes zip slow)
-                durations[row.model].append(outcome.duration)
-            if started and unstarted:
-                # A failure or new children cut the claim short, so claiming more was a waste.
-                floors[started[-1].model] = BATCH_SECONDS / len(started)
-        for model, seen in durations.items():
-            if model in services:
-                mean = sum(seen) / len(seen) + _OVERHEAD
-                expected = max(mean, self.seconds(model) / _GROWTH, floors.get(model, 0))
-                self._seconds[model] = min(expected, BATCH_SECONDS)
-
-    def learn_shape(self, packed: Packed, capacity: int, batch_size: int, *, more: bool) -> None:
-        """Adjust how much is read to how much was used. `more` says if other categories wait."""
-        sizes = [len(rows) for batch in packed.batches[ORDINARY] for _, rows in batch]
-        is_short = ORDINARY in packed.unserved.values()
-        if packed.wants_more_lanes and more:
-            self._lanes_per_batch = min(self._lanes_per_batch * 2, batch_size)
-        elif is_short and not packed.wants_more_lanes:
-            self._lanes_per_batch = max(ceil(len(sizes) / capacity), self._lanes_per_batch // 2, 1)
-        if packed.wants_more_rows:
-            self._rows_per_lane = min(self._rows_per_lane * _GROWTH, batch_size)
-        elif sizes:
-            self._rows_per_lane = max(*sizes, self._rows_per_lane // 2)
 
 
 @dataclass(slots=True)
@@ -116,10 +49,13 @@ class BatchBuilder:
     batch_size: int
     # How many more tasks may start in all.
     budget: float
-    # See `Limiter.take`.
-    allow_start: Callable[[str, Lane, bool], bool]
+    limiter: Limiter
     # See `claiming.prepare`.
     prepare: Callable[[TaskRow], TaskRow | None]
+    # The pools for which more categories are waiting than were taken.
+    have_more: Container[WorkerKind] = ()
+    # False if no chunk is to wait for further tasks.
+    may_wait: bool = True
 
     def __post_init__(self) -> None:
         self._batches: dict[WorkerKind, list[Chosen]] = {kind: [] for kind in self.room}
@@ -128,20 +64,82 @@ class BatchBuilder:
         self._shared_bytes = 0
         self._needs_retry = False
         self._wants_more_rows = False
+        self._filling: dict[str, Block] = {}
+        self._in_chunks: set[Lane] = set()
+        self._full_chunks: set[Hashable] = set()
 
     def pack(
         self, seats: dict[str, list[Lane]], fronts: dict[str, list[TaskRow]], depth: int
     ) -> Packed:
         """Give each category's tasks to workers in turn. `depth` tasks were read for each seat."""
         unserved = {}
+        chunks: dict[str, list[Chunk]] = defaultdict(list)
+        if self.rules.has_chunks:
+            for chunk in gather(self.rules, seats, fronts, self.limiter.names, self.budget):
+                for (name, _), _ in chunk.lanes:
+                    chunks[name].append(chunk)
+        placed: dict[Chunk, int | None] = {}
         for name, held in seats.items():
-            rows = fronts.get(name)
-            if rows and self._share_out(held, rows, depth) is None:
+            if not (rows := fronts.get(name)):
+                continue
+            if name in chunks:
+                are_many = 2 * len(chunks) >= len(fronts)
+                placed |= {
+                    c: self._place_chunk(c, are_many) for c in chunks[name] if c not in placed
+                }
+                count = placed[chunks[name][0]]
+            else:
+                count = self._share_out(held, rows, depth)
+            if count is None:
                 unserved[name] = self._kind_of(rows[0], self.rules.policy_for(rows[0]))
+        if self.rules.has_chunks:
+            lanes_used = max((len(each.lanes) for each in placed), default=1)
+            for kind in {kind for kind in unserved.values() if not self.room[kind]}:
+                self.sizer.take_fewer_lanes(kind, lanes_used)
         room_left = self.room if self.budget > 0 else dict.fromkeys(self.room, 0)
         wants_more_lanes = self.budget > 0 and bool(self.room[ORDINARY] or self._open)
         chosen = self._batches, self._lanes, unserved, self._needs_retry
-        return Packed(*chosen, room_left, wants_more_lanes, self._wants_more_rows)
+        return Packed(
+            *chosen,
+            room_left,
+            wants_more_lanes,
+            self._wants_more_rows,
+            self._filling,
+            self._in_chunks,
+        )
+
+    def _place_chunk(self, chunk: Chunk, are_many: bool) -> int | None:
+        """Give a chunk to a worker, unless it can get fuller. Returns what `_place` does.
+
+        `are_many` says that most of the lanes that were taken had tasks for chunks.
+        """
+        kind = self._kind_of(chunk.first, chunk.policy)
+        if not self.room[kind] or self.budget < chunk.count:
+            return None
+        if not chunk.is_full:
+            is_rest = chunk.key in self._full_chunks
+            if kind in self.have_more and (
+                (are_many and self.sizer.take_more_lanes(kind, chunk.most)) or is_rest
+            ):
+                return None
+            if self.may_wait and (until := chunk.due_at) > self.now:
+                for (name, _), rows in chunk.lanes:
+                    self._filling[name] = chunk_block(rows[0], chunk.most, until)
+                return 0
+        (first_lane, first_rows), *others = chunk.lanes
+        names = [name for (name, _), _ in others]
+        if not self._place_alone(kind, first_lane, first_rows[0], chunk.policy, names):
+            return 0
+        chosen = self._batches[kind][-1]
+        chosen[0][1].extend(first_rows[1:])
+        chosen += others
+        self._in_chunks.update(lane for lane, _ in others)
+        self._lanes |= {lane: kind for lane, _ in others}
+        self.budget -= chunk.count - 1
+        self._note_bytes(kind, chunk.size - chunk.first.size)
+        if chunk.is_full:
+            self._full_chunks.add(chunk.key)
+        return chunk.count
 
     def _share_out(self, held: Sequence[Lane], rows: list[TaskRow], depth: int) -> int | None:
         """Divide a category's tasks among its seats. Returns what `_place` does, for them all."""
@@ -187,12 +185,14 @@ class BatchBuilder:
             self._wants_more_rows = True
         return len(taken)
 
-    def _place_alone(self, kind: WorkerKind, lane: Lane, row: TaskRow, policy: Policy) -> int:
+    def _place_alone(
+        self, kind: WorkerKind, lane: Lane, row: TaskRow, policy: Policy, others: Sequence[str] = ()
+    ) -> int:
         is_overdue = row.deadline is not None and row.deadline <= self.now
         if is_overdue and row.phase != CLEANUP:
             self._needs_retry = True
             return 0
-        if policy.limit and not self.allow_start(policy.limit, lane, row.is_trial):
+        if policy.limit and not self.limiter.take(policy.limit, lane, row.is_trial, others):
             return 0
         if (prepared := self.prepare(row)) is None:
             self._needs_retry = True
@@ -201,11 +201,14 @@ class BatchBuilder:
         self._lanes[lane] = kind
         self.budget -= 1
         self.room[kind] -= 1
+        self._note_bytes(kind, row.size)
+        return 1
+
+    def _note_bytes(self, kind: WorkerKind, size: int) -> None:
         if kind is not ORDINARY:
-            self._shared_bytes += row.size
+            self._shared_bytes += size
             if self._shared_bytes >= SHARED_BYTES:
                 self.room[kind] = 0
-        return 1
 
     def _kind_of(self, row: TaskRow, policy: Policy) -> WorkerKind:
         if not policy.shared or row.run_alone or len(self.room) == 1:
@@ -253,9 +256,7 @@ class BatchBuilder:
                 if policy.transactional != was_transactional:
                     break
                 # A lane has one permit, and has it for as long as its claim lasts.
-                if policy.limit != limit and any(
-                    map(self.rules.limits_running, (limit, policy.limit))
-                ):
+                if policy.limit != limit and self.limiter.have_permits([*limit, *policy.limit]):
                     break
             if count and (
                 seconds > batch.seconds
@@ -263,10 +264,11 @@ class BatchBuilder:
                 or (policy.shared and self._kind_of(row, policy) is not ORDINARY)
                 or row.parent_id != first.parent_id
                 or not row.is_plain(policy)
+                or policy.chunk
                 or self._has_no_start_to_spare(row, policy)
             ):
                 break
-            if policy.limit and not self.allow_start(policy.limit, lane, row.is_trial):
+            if policy.limit and not self.limiter.take(policy.limit, lane, row.is_trial):
                 break
             count += 1
             batch.seconds -= seconds

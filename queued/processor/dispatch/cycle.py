@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from queued.domain.batch import Batch, StatusChange, WorkerKind
+from queued.domain.batch import Batch, Lane, StatusChange, WorkerKind
 from queued.domain.execution import Outcome, TaskRow
-from queued.processor.dispatch.batching import Packed
+from queued.domain.limit import Limit
+from queued.domain.waiting import Block
 from queued.processor.dispatch.contention import LockContention
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.results import Unstored
@@ -15,6 +16,7 @@ from queued.store.horizons import Horizons
 from queued.store.processors.leases import ProcessorRow
 from queued.store.processors.snapshot import QueueSnapshot
 from queued.store.schedules import Tick
+from queued.store.tasks.claiming import Chosen
 from queued.store.transaction import Transaction
 
 
@@ -64,6 +66,25 @@ class Applied:
         self.has_more |= other.has_more
 
 
+class Packed(NamedTuple):
+    """Holds the tasks that were chosen, and says why other categories got nothing."""
+
+    batches: dict[WorkerKind, list[Chosen]]
+    # The lanes that got tasks, each with the kind of worker.
+    lanes: dict[Lane, WorkerKind]
+    # These have a task that found no room, and need this kind of worker.
+    unserved: dict[str, WorkerKind]
+    # A first task needed something other than a start, so its category needs another look.
+    needs_retry: bool
+    room_left: dict[WorkerKind, int]
+    # An ordinary batch could have taken more lanes, or more tasks of a lane than were read.
+    wants_more_lanes: bool
+    wants_more_rows: bool
+    # The categories that wait for a chunk to fill, and the lanes that follow a chunk's first.
+    filling: dict[str, Block]
+    in_chunks: set[Lane]
+
+
 class Stalled(NamedTuple):
     """Lists what the database refuses to change, which cycles therefore pass."""
 
@@ -92,6 +113,8 @@ class Cycle:
     began: float
     # The quickest exchange with the database so far.
     round_trip: float
+    # The limits, with the values that were set for them at run time.
+    limits: Mapping[str, Limit] = field(default_factory=dict)
     # All of the request's results and updates, but those that touch a row that someone has locked.
     stored: Unstored = field(default_factory=lambda: Unstored({}, {}))
     applied: Applied = field(default_factory=Applied)

@@ -19,12 +19,14 @@ from queued.processor.dispatch.steps import (
     Expire,
     FireSchedules,
     Promote,
+    ReviewLimits,
     Step,
     TakeOverKeys,
 )
 from queued.processor.dispatch.survey import Survey
 from queued.processor.lease.heartbeat import DISPATCH, Lease
 from queued.reports.types import Problem
+from queued.store.categories import limit_values
 from queued.store.database import DedicatedConnection
 from queued.store.processors import leases, snapshot
 from queued.store.session import Session
@@ -56,6 +58,7 @@ class Dispatcher:
             DeliverSignals(),
             Promote(),
             self._schedules,
+            ReviewLimits(),
         ]
         self._planner = Planner()
         self._horizons = snapshot.no_horizons()
@@ -102,7 +105,9 @@ class Dispatcher:
         sent = monotonic()
         self._database.backend.begin(session, self._options)
         read_ahead = self._planner.read_ahead(session, request, self._horizons)
+        values = limit_values.read_soon(session, request.settings.rules.limits)
         cycle = self._cycle = self._fence(session, request, sent)
+        cycle.limits = request.settings.rules.limits_with(values())
         self._survey.take_if_due(session, self._horizons)
 
         # 2. Store the outcomes, which frees their lanes, and do what time calls for.

@@ -37,7 +37,8 @@ def _held(cycle: Cycle, fronts: Fronts) -> Decision | None:
 
     def decide(row: TaskRow) -> Block | None:
         holder = fronts.holders.get(row.run_category)
-        if holder is None or holder.row.id == row.id:
+        # `admit` has put the holders that can start in place of the front.
+        if holder is None or holder.can_start:
             return None
         return waiting.hold_block(holder, cycle.transaction.rules.on_error(row.run_category))
 
@@ -61,6 +62,19 @@ def _unknown_service(cycle: Cycle, fronts: Fronts) -> Decision | None:
     )
 
 
+def _other_processor(cycle: Cycle, fronts: Fronts) -> Decision | None:
+    """Leave the tasks of a service with `processors` to a processor that has such a name."""
+    settings = cycle.request.settings
+
+    def decide(row: TaskRow) -> Block | None:
+        patterns = settings.rules.policy_for(row).processors
+        if waiting.may_run_on(settings.name, patterns):
+            return None
+        return waiting.processor_block(row.id, row.model, patterns)
+
+    return decide if settings.rules.has_named_processors and not settings.stands_for_all else None
+
+
 def _locked(cycle: Cycle, fronts: Fronts) -> Decision | None:
     """After a conflict, lock the tasks, and refuse those that another transaction has locked."""
     if not cycle.contention.skip_locked:
@@ -73,7 +87,7 @@ def _locked(cycle: Cycle, fronts: Fronts) -> Decision | None:
     return lambda row: waiting.lock_block(row.id) if row.id in locked else None
 
 
-GATES: list[Gate] = [_paused, _held, _unknown_service, _locked]
+GATES: list[Gate] = [_paused, _held, _unknown_service, _other_processor, _locked]
 
 
 def admit(cycle: Cycle, fronts: Fronts) -> tuple[Rows, dict[str, Block]]:
@@ -82,7 +96,7 @@ def admit(cycle: Cycle, fronts: Fronts) -> tuple[Rows, dict[str, Block]]:
     It returns the fronts that have a task left, and the block of each of the others.
     """
     rows = {name: front for name, front in fronts.rows.items() if front}
-    rows |= {name: [each.row] for name, each in fronts.holders.items() if each.can_start}
+    rows |= {n: [each.row, *each.followers] for n, each in fronts.holders.items() if each.can_start}
     blocks: dict[str, Block] = {}
     for gate in GATES:
         decide = gate(cycle, Fronts(rows, fronts.holders)) if rows else None

@@ -11,6 +11,8 @@ from queued.store.transaction import Transaction
 
 # For each category, the lanes of it that we hold and that have nothing running.
 Seats = dict[str, list[Lane]]
+# For each lane, the limits towards whose `running` it counts.
+Permits = Mapping[Lane, tuple[str, ...]]
 
 
 class OwnedLanes:
@@ -24,8 +26,10 @@ class OwnedLanes:
         # Nothing runs in these either, and they are not known to have work: see `LaneReserve`.
         self.reserved: set[Lane] = set()
         # The lanes that count towards the `running` of a limit, and the rules that say so.
-        self.permits: Mapping[Lane, str] = {}
-        self._permits_follow: Rules | None = None
+        self.permits: Permits = {}
+        self._permits_follow: tuple[Rules, Set[str]] | None = None
+        # The busy lanes of chunks, other than the first of each, which has the permits for all.
+        self._in_chunks: Set[Lane] = frozenset()
         self._kept_for_tree: set[Lane] = set()
         # In this cycle, a task of a tree has ended in each of these.
         self._ran_tree: set[Lane] = set()
@@ -43,6 +47,7 @@ class OwnedLanes:
         duplicate.reserved = set(self.reserved)
         duplicate._kept_for_tree = set(self.idle)
         duplicate.permits = self.permits
+        duplicate._in_chunks = self._in_chunks
         duplicate._permits_follow = self._permits_follow
         return duplicate
 
@@ -67,7 +72,8 @@ class OwnedLanes:
                 if claim.rows[0].place is not None or (outcomes and outcomes[-1].effects):
                     self._ran_tree.add(claim.lane)
 
-    def occupy(self, started: Mapping[Lane, WorkerKind]) -> None:
+    def occupy(self, started: Mapping[Lane, WorkerKind], in_chunks: Set[Lane]) -> None:
+        self._in_chunks = (self._in_chunks & self.busy.keys()) | in_chunks
         self._started = started
         self.busy |= started
         for lane in started:
@@ -120,7 +126,7 @@ class OwnedLanes:
         self.idle = {lane: self.idle[lane] for lane in kept}
         return {name for name, _ in released}
 
-    def store_permits(self, transaction: Transaction, granted: Mapping[Lane, str]) -> None:
+    def store_permits(self, transaction: Transaction, granted: Permits) -> None:
         """Store the permits that this cycle has given out or back. Call it after `release_idle`."""
         if self.permits or granted:
             kept = {lane: self.permits[lane] for lane in self.permits.keys() - self._started}
@@ -129,23 +135,26 @@ class OwnedLanes:
                 transaction, {lane: both[lane] for lane in self.busy.keys() & both.keys()}
             )
 
-    def match_permits_to_rules(self, transaction: Transaction) -> None:
-        """After a reload, make the tasks that are running count towards their present limits."""
-        rules = transaction.rules
-        if rules is self._permits_follow:
+    def match_permits_to_rules(self, transaction: Transaction, counted: Set[str]) -> None:
+        """Make the running tasks count towards their present limits, after a change of those."""
+        rules, before = transaction.rules, self._permits_follow
+        if before and before[0] is rules and before[1] == counted:
             return
-        self._permits_follow = rules
-        if self.busy and (self.permits or any(map(rules.limits_running, rules.limits))):
+        self._permits_follow = rules, counted
+        if self.busy and (self.permits or counted):
             claimed = allowances.claimed_models(transaction.session, self._processor_id)
-            named = ((name, rules.policy_in(model, name).limit) for name, model in claimed)
-            limits = {name: limit for name, limit in named if limit and rules.limits_running(limit)}
-            wanted = {lane: limits[lane[0]] for lane in self.busy if lane[0] in limits}
+            limits = {
+                name: tuple(each for each in rules.policy_in(model, name).limit if each in counted)
+                for name, model in claimed
+            }
+            starts = self.busy.keys() - self._in_chunks
+            wanted = {lane: limits[lane[0]] for lane in starts if limits.get(lane[0])}
             self._replace_permits(transaction, wanted)
 
-    def _replace_permits(self, transaction: Transaction, wanted: Mapping[Lane, str]) -> None:
+    def _replace_permits(self, transaction: Transaction, wanted: Permits) -> None:
         # A lane that has been released took its permit with it.
         changes = {
-            lane: wanted.get(lane)
+            lane: wanted.get(lane, ())
             for lane in self.held.intersection({*self.permits, *wanted})
             if wanted.get(lane) != self.permits.get(lane)
         }

@@ -10,17 +10,18 @@ from typing import NamedTuple
 from queued.domain.batch import ORDINARY, WorkerKind
 from queued.domain.category_filter import CategoryFilter
 from queued.domain.rules import Rules
-from queued.domain.waiting import LOCKED, Block
-from queued.processor.dispatch import gates
-from queued.processor.dispatch.batching import BatchBuilder, BatchSizer, Packed
+from queued.domain.waiting import LOCKED, NO_PROCESSOR, Block
+from queued.processor.dispatch import chunking, gates
+from queued.processor.dispatch.batching import BatchBuilder
 from queued.processor.dispatch.blocking import BlockKeeper
 from queued.processor.dispatch.contention import LOCKED_RETRY
-from queued.processor.dispatch.cycle import Cycle, CycleRequest, Outlook
+from queued.processor.dispatch.cycle import Cycle, CycleRequest, Outlook, Packed
 from queued.processor.dispatch.limiter import Limiter
 from queued.processor.dispatch.owned_lanes import Seats
 from queued.processor.dispatch.rebalancer import Rebalancer
 from queued.processor.dispatch.reserve import LaneReserve
 from queued.processor.dispatch.search import CategorySearch, Entry, Scan
+from queued.processor.dispatch.sizer import BatchSizer
 from queued.store.backends.base import NamePage
 from queued.store.categories import blocks, fronts, lanes, pauses
 from queued.store.categories.fronts import Fronts, Rows
@@ -113,6 +114,8 @@ class Planner:
         seats, expected = self._acquire(cycle, room, scans)
         depths = self._depths(expected, cycle.request)
         read = self._read(cycle, seats, depths, known)
+        if self._rules.has_chunks:
+            read = self._read_more_for_chunks(cycle, room, seats, depths, read)
         admitted, blocked = gates.admit(cycle, read)
         limiter = Limiter(cycle, admitted)
         packed = self._pack(cycle, room, seats, admitted, limiter, max(depths.values(), default=1))
@@ -120,7 +123,9 @@ class Planner:
 
         # 3. Each category that got no start is blocked, keeps its turn, or has no work.
         refused, promised = limiter.close(admitted[name][0] for name in admitted.keys() - started)
-        blocked |= refused
+        blocked |= {
+            name: packed.filling[name] for name in packed.filling.keys() - started
+        } | refused
         unserved = {name: kind for name, kind in packed.unserved.items() if name not in blocked}
         self._requeue(cycle, unserved, expected, admitted)
         without_work = seats.keys() - started - unserved.keys()
@@ -135,7 +140,10 @@ class Planner:
         # 4. Say what calls for the next cycle.
         outlook = self._look_ahead(cycle, scans, packed, cycle.monotonic(limiter.next_at))
         self._may_read_ahead = not (outlook.short or cycle.snapshot.parked)
-        return Plan(packed.batches, outlook, made_work or has_released or bool(unblocked))
+        ended = (each.claim.lane[0] for each in cycle.stored.results.values() if blocked)
+        is_for_peer = any(blocked[n].reason == NO_PROCESSOR for n in ended if n in blocked)
+        has_news = made_work or has_released or is_for_peer or bool(unblocked)
+        return Plan(packed.batches, outlook, has_news)
 
     def _refresh(self, cycle: Cycle) -> None:
         """Bring up to date which categories may be served, and which have work."""
@@ -150,7 +158,8 @@ class Planner:
                 k: CategorySearch(self._filter.by_rank, self._rules) for k in settings.pools
             }
             self._moved = {}
-        cycle.lanes.match_permits_to_rules(cycle.transaction)
+        counted = {name for name, limit in cycle.limits.items() if limit.counts_running}
+        cycle.lanes.match_permits_to_rules(cycle.transaction, counted)
         if self._rebalancer.rebalance(cycle) or self._search_at <= cycle.began:
             self._search_at = inf
             self.search_again()
@@ -237,11 +246,21 @@ class Planner:
         rows, holders = fronts.read(cycle.transaction, unread, *reader) if unread else ({}, {})
         return Fronts(rows | {name: known[name] for name in known.keys() & seats.keys()}, holders)
 
+    def _read_more_for_chunks(
+        self, cycle: Cycle, room: Room, seats: Seats, depths: Mapping[str, int], read: Fronts
+    ) -> Fronts:
+        deeper = chunking.deeper_reads(self._rules, read.rows, depths, room)
+        more = self._read(cycle, {name: seats[name] for name in deeper}, deeper, {})
+        holders = {name: each for name, each in read.holders.items() if name not in deeper}
+        return Fronts(read.rows | more.rows, holders | more.holders)
+
     def _pack(
         self, cycle: Cycle, room: Room, seats: Seats, admitted: Rows, limiter: Limiter, depth: int
     ) -> Packed:
         request = cycle.request
         batch_size = request.settings.processor.batch_size
+        searches, has_called = self._searches.items(), bool(self._blocks.called)
+        have_more = {kind for kind, each in searches if has_called or each.has_more(cycle.began)}
         packed = BatchBuilder(
             rules=self._rules,
             now=cycle.transaction.now,
@@ -249,13 +268,14 @@ class Planner:
             room={kind: room.get(kind, 0) for kind in self._searches},
             batch_size=batch_size,
             budget=inf if request.max_tasks is None else request.max_tasks,
-            allow_start=limiter.take,
+            limiter=limiter,
+            have_more=have_more,
+            may_wait=not request.until_empty,
             prepare=partial(claiming.prepare, cycle.transaction),
         ).pack(seats, admitted, depth)
         cycle.chosen = packed
         if ORDINARY in room:
-            more = self._searches[ORDINARY].has_more(cycle.began) or bool(self._blocks.called)
-            self._sizer.learn_shape(packed, room[ORDINARY], batch_size, more=more)
+            self._sizer.learn_shape(packed, room[ORDINARY], batch_size, more=ORDINARY in have_more)
         return packed
 
     def _requeue(
@@ -279,7 +299,7 @@ class Planner:
     ) -> bool:
         """Release the lanes that got no task, and tell whether any of them may have work."""
         owned = cycle.lanes
-        owned.occupy(packed.lanes)
+        owned.occupy(packed.lanes, packed.in_chunks)
         idle = {name: model for (name, _), model in owned.idle.items() if name not in without_work}
         may_keep = () if cycle.request.closing else set(self._filter.open.among(idle))
         unwanted = blocked | self._rebalancer.offered.keys()

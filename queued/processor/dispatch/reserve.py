@@ -10,8 +10,7 @@ from math import ceil, inf
 
 from queued.domain.batch import Lane
 from queued.domain.category_filter import CategoryFilter
-from queued.processor.dispatch.batching import Packed
-from queued.processor.dispatch.cycle import Cycle
+from queued.processor.dispatch.cycle import Cycle, Packed
 
 _KEEP_SECONDS = 2.0
 _MOST_KEPT, _MOST_REMEMBERED = 500, 4000

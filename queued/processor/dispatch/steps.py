@@ -14,6 +14,7 @@ from queued.processor.dispatch.contention import LOCKED_RETRY
 from queued.processor.dispatch.cycle import Applied, Cycle
 from queued.processor.scheduler import Scheduler
 from queued.reports.types import Problem
+from queued.store.categories import limit_values
 from queued.store.processors.snapshot import QueueSnapshot
 from queued.store.tasks import lifecycle, takeovers, timers, transitions, waking
 from queued.store.tasks.refusals import RefusedChange
@@ -191,6 +192,23 @@ class FireSchedules(Step[str]):
     def blame(self, item: str, error: Refused) -> Problem:
         message = f'cannot fire the schedule "{item}": its task was refused by {error}'
         return Problem("schedule", message)
+
+
+class ReviewLimits(Step[str]):
+    """Wakes the categories that wait for a limit or an allowance whose values have changed."""
+
+    def due_at(self, snapshot: QueueSnapshot) -> float | None:
+        return snapshot.next_limit_review
+
+    def find(self, cycle: Cycle) -> list[str]:
+        return limit_values.changed(cycle.transaction.session, cycle.transaction.now)
+
+    def apply(self, transaction: Transaction, items: Sequence[str]) -> Applied:
+        limit_values.review(transaction.session, items, transaction.now)
+        return Applied(has_more=True)
+
+    def blame(self, item: str, error: Refused) -> None:
+        return None
 
 
 def _passed(cycle: Cycle, timer: timers.Timer, first: float | None) -> list[int]:

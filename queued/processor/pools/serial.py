@@ -29,7 +29,7 @@ class SerialWorker(WorkerHandle):
         self.state = WorkerState.BUSY
         self._batch = RunningBatch(batch, monotonic())
         claims = [(claim.rows, claim.inherited, claim.goes_on_after) for claim in batch]
-        self.process.send(protocol.RunBatch(claims, transaction))
+        self.process.send(protocol.RunBatch(claims, transaction, protocol.members_of(batch[0])))
 
     def disown(self) -> None:
         self._batch = None
@@ -52,7 +52,7 @@ class SerialWorker(WorkerHandle):
         self.process.watch_pipe(True)  # A slow task's progress is stored as it comes.
         self._pool.results.add_results(batch.trim())
         started = batch.since if batch.has_begun else batch.since + _PREPARATION_SECONDS
-        stop = batch.current and conditions.first_stop(batch.current, started)
+        stop = batch.current and conditions.first_stop(batch.current, batch.claim, started)
         if not stop:
             return inf
         if stop.at > now:
@@ -108,6 +108,11 @@ class RunningBatch:
         # The outcomes so far of the first of those claims, and the results of earlier claims.
         self._outcomes: list[Outcome] = []
         self._results: list[LaneResult] = []
+
+    @property
+    def claim(self) -> LaneClaim:
+        """Return the claim of the current task."""
+        return self._claims[0]
 
     @property
     def current(self) -> TaskRow | None:

@@ -80,7 +80,8 @@ class SharedWorker(WorkerHandle):
             self._bytes += row.size
             self._next_due = min(self._next_due, due)
         self._unread.append(claims)
-        self.process.send(protocol.RunShared([(each.rows[0], each.inherited) for each in claims]))
+        tasks = [(each.rows[0], each.inherited, protocol.members_of(each)) for each in claims]
+        self.process.send(protocol.RunShared(tasks))
 
     def disown(self) -> None:
         self._tasks.clear()
@@ -128,7 +129,7 @@ class SharedWorker(WorkerHandle):
             self._mark_stuck(slot, now)
             return
         row = slot.claim.rows[0]
-        stop = conditions.first_stop(row, slot.started)
+        stop = conditions.first_stop(row, slot.claim, slot.started)
         if stop is None or stop.at > now:  # A reload has changed its timeout, or it is a cleanup.
             slot.due = stop.at if stop else inf
             return

@@ -5,6 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from queued.domain import execution
+from queued.domain.batch import LaneClaim
 from queued.domain.execution import CLEANUP, Outcome, TaskRow
 from queued.domain.rules import Rules
 
@@ -30,8 +31,11 @@ class StopConditions(NamedTuple):
         limit = inf if timeout is None else started + timeout
         return limit if row.deadline is None else min(limit, row.deadline - self.clock_offset)
 
-    def first_stop(self, row: TaskRow, started: float) -> Stop | None:
-        """Return the earliest of timeout, deadline and cancel. Only a timeout stops a cleanup."""
+    def first_stop(self, row: TaskRow, claim: LaneClaim, started: float) -> Stop | None:
+        """Return the earliest of timeout, deadline and cancel. Only a timeout stops a cleanup.
+
+        A cancel stops a chunk only if it is of all its tasks.
+        """
         stops = []
         timeout = self.rules.timeout_for(row)
         if timeout is not None:
@@ -39,6 +43,7 @@ class StopConditions(NamedTuple):
         if row.phase != CLEANUP:
             if row.deadline is not None:
                 stops.append(Stop(row.deadline - self.clock_offset, execution.deadline_passed()))
-            if row.id in self.cancelled:
+            others = (each.id for member in claim.members for each in member.rows)
+            if row.id in self.cancelled and all(each in self.cancelled for each in others):
                 stops.append(Stop(started, execution.cancelled()))
         return min(stops, key=lambda stop: stop.at, default=None)

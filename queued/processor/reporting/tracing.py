@@ -79,7 +79,7 @@ class TracingBuffer(ResultBuffer):
     def run_here(self, run: Callable[[], RunResult], task: Task) -> RunResult:
         """Run a task of the in-process Processor in its span."""
         context = context_of(task)
-        span = Start.of(context.row, context.inherited).open_span(self._tracer)
+        span = Start.of(context.row, context.inherited, context.members).open_span(self._tracer)
         with trace.use_span(span):
             context.trace = current_headers()
             result = run()

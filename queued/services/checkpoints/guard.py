@@ -47,6 +47,7 @@ class RunGuard:
         """Raise unless the run may begin this record. Return its name as plain text."""
         self.check_access(member)
         context = self._context
+        context.refuse_in_chunk(member)
         if context.connection is not None:
             raise CheckpointError(
                 f"task.{member} cannot be used in a transactional service, which commits all or "

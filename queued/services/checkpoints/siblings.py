@@ -66,7 +66,7 @@ def _is_blocked(task: Any, tasks: set[Any], records: Container[object]) -> bool:
         return names["timeout"] is None and _are_among(names["fs"], tasks)
     if function == ("asyncio.tasks", "wait_for"):
         return names["fut"] in tasks
-    return modules[-1] == "asyncio.taskgroups"
+    return str(modules[-1]) == "asyncio.taskgroups"
 
 
 def _are_among(futures: Any, tasks: set[Any]) -> bool:

@@ -181,7 +181,9 @@ def _checked(name: str, function: Callable[..., Any], given: Any) -> dict[str, A
         if key not in parameters:
             remedy = suggest(key[:60], parameters) or f"; its keys are {', '.join(parameters)}"
             raise InvalidInput(f'{name} has no key "{key:.60}"{remedy}')
-        if isinstance(parameters[key].default, bool) and value not in (True, False, None):
+        is_flag = isinstance(parameters[key].default, bool)
+        names_limit = function is Snooze and isinstance(value, str)
+        if is_flag and value not in (True, False, None) and not names_limit:
             raise InvalidInput(f"{key} must be true or false, not {value!r:.60}")
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in given:

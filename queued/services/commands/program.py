@@ -17,6 +17,7 @@ from queued.domain.task import PUBLIC_COLUMNS
 from queued.errors import Fail, InvalidInput
 from queued.payloads.exact_numbers import dumps
 from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
+from queued.services.chunks import chunk_of
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
 from queued.services.commands.output import CommandFailed, CommandOutput, CommandStreams
 from queued.services.service import ListsItsSteps
@@ -52,7 +53,12 @@ class Command(ListsItsSteps):
         columns = _describe(task)
         if columns["payload"]:
             columns["payload"] = load_object(context_of(task).row.payload, "payload", VERBATIM)
-        payload = dump_json(columns["payload"], "payload").encode() + b"\n"
+        text = (
+            f"[{','.join(chunk_of(task).arguments(payload_text))}]"
+            if context_of(task).members
+            else payload_text(task)
+        )
+        payload = f"{text}\n".encode()
         with self._files(columns) as (task_file, output_file):
             output = CommandOutput(output_file, task)
             channel = context_of(task).channel
@@ -171,6 +177,13 @@ class Command(ListsItsSteps):
         printed = _lines(*tails.values()) if is_log else tails["stderr"]
         problems = _lines(output.problem, how and f"the {self} {how}{printed and ': '}{printed}")
         return CommandFailed(problems) if problems else None
+
+
+def payload_text(task: Task) -> str:
+    """Return a task's payload as one line of JSON, with its numbers as they were spelt."""
+    with contextlib.suppress(InvalidInput):  # Only a cleanup starts with an invalid payload.
+        return dump_json(load_object(context_of(task).row.payload, "payload", VERBATIM), "payload")
+    return "{}"
 
 
 def _describe(task: Task) -> dict[str, Any]:

@@ -2,18 +2,18 @@
 
 A limit without `per` has one row, which stays. Any other has `idle_at`, after which it is deleted.
 
-A lane that counts towards a limit's `running` has a *permit*: its row names the limit. Nothing else
-is counted, so whatever removes a lane, a takeover included, also gives its permit back.
+A lane that counts towards a limit's `running` has a *permit*: its row names those limits. Nothing
+else is counted, so whatever removes a lane, a takeover included, also gives its permits back.
 """
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from sqlalchemy import Double, Integer, Text, bindparam, case, delete, null, select, update
 
 from queued.domain.batch import Lane
-from queued.domain.limit import Allowance, Limit, Usage
+from queued.domain.limit import SEPARATOR, Allowance, Limit, Usage
 from queued.store.expressions import in_list, json_list, unindexed
 from queued.store.session import Row, Session
 from queued.store.statements import PROCESSOR
@@ -41,7 +41,7 @@ _END_CLOSURES = (
     .values(closed_until=null(), opens_at=case((_l.opens_at.is_not(None), _NOW), else_=_l.opens_at))
 )
 _PERMITS = select(lanes.c.running_limit, lanes.c.run_category, lanes.c.seat).where(
-    lanes.c.running_limit.is_not(None), in_list(lanes.c.running_limit, "limits")
+    lanes.c.running_limit.is_not(None)
 )
 _SET_PERMIT = (
     update(lanes)
@@ -106,19 +106,21 @@ def count_permits(
 ) -> Counter[str]:
     """Count the permits of each allowance of these limits, but those of the lanes in `ended`."""
     by_name = {limit.name: limit for limit in wanted}
-    rows = session.rows(_PERMITS, limits=json_list(by_name)) if by_name else []
     return Counter(
         by_name[limit].allowance(category)
-        for limit, category, seat in rows
-        if (category, seat) not in ended
+        for names, category, seat in (session.rows(_PERMITS) if by_name else [])
+        for limit in names.split(SEPARATOR)
+        if limit in by_name and (category, seat) not in ended
     )
 
 
-def assign_permits(session: Session, processor_id: int, changes: Mapping[Lane, str | None]) -> None:
-    """Give each of a processor's lanes a permit of the limit named, or none."""
+def assign_permits(
+    session: Session, processor_id: int, changes: Mapping[Lane, Sequence[str]]
+) -> None:
+    """Give each of a processor's lanes the permits of the limits named, and no others."""
     alike: dict[tuple[str | None, int], list[str]] = defaultdict(list)
-    for (category, seat), limit in changes.items():
-        alike[limit, seat].append(category)
+    for (category, seat), limits_named in changes.items():
+        alike[SEPARATOR.join(limits_named) or None, seat].append(category)
     for (limit, seat), names in alike.items():
         given = {"categories": json_list(names), "lane_seat": seat, "limit": limit}
         session.post(_SET_PERMIT, processor=processor_id, **given)

@@ -3,8 +3,9 @@
 Order rests on this read alone. It includes parked tasks, so parking never changes what runs first.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -105,7 +106,7 @@ def _classify(
     session: Session, rules: Rules, ids: Collection[int]
 ) -> tuple[dict[str, Holder], list[TaskRow], list[TaskRow]]:
     """Return each category's first holder, the tasks that can start, and the outdated holders."""
-    holders: dict[str, Holder] = {}
+    holding: dict[str, list[tuple[Holder, bool]]] = defaultdict(list)
     startable, outdated = [], []
     for *columns, run_at, can_start, holds, may_undo in (
         session.rows(_WITH_STATE, ids=json_list(ids)) if ids else ()
@@ -116,10 +117,18 @@ def _classify(
             startable.append(row)
         if holds and not rules.is_blocked_by(name, row.status, run_at):
             outdated.append(row)
-        elif holds and (name not in holders or row.order < holders[name].row.order):
-            undo = _next_undo(session, row) if may_undo else None
-            holders[name] = undo or Holder(row, run_at, bool(can_start))
+        elif holds:
+            holding[name].append((Holder(row, run_at, bool(can_start)), may_undo))
+    holders = {name: _first_holder(session, each) for name, each in holding.items()}
     return holders, startable, outdated
+
+
+def _first_holder(session: Session, holding: list[tuple[Holder, bool]]) -> Holder:
+    """Choose among a category's holders, each of which comes with whether it may have undos."""
+    (first, may_undo), *others = sorted(holding, key=lambda each: each[0].row.order)
+    followers = takewhile(attrgetter("can_start"), (holder for holder, _ in others))
+    undo = _next_undo(session, first.row) if may_undo else None
+    return undo or first._replace(followers=[each.row for each in followers])
 
 
 def _next_undo(session: Session, holder: TaskRow) -> Holder | None:

@@ -133,6 +133,13 @@ def _prepare_blocks(target: Target) -> list[Step]:
         create_index(target, blocks, "queue_blocks_due", ["until"], "until IS NOT NULL"),
         create_index(target, blocks, "queue_blocks_lines", line, "allowance IS NOT NULL"),
         create_index(target, limits, "queue_limits_opening", ["opens_at"], "opens_at IS NOT NULL"),
+        create_index(
+            target,
+            tables.limit_values,
+            "queue_limit_changes",
+            ["review_at"],
+            "review_at IS NOT NULL",
+        ),
     ]
     statements = [
         f"UPDATE {target.qualified('queue')} SET parked = false WHERE parked = true",

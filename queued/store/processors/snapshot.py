@@ -7,7 +7,7 @@ from sqlalchemy import func, literal_column, select
 from queued.store.expressions import clock, oldest_writer, to_epoch, unindexed
 from queued.store.horizons import Horizons
 from queued.store.session import Row, Session
-from queued.store.tables import IS_STORED, blocks, flag, limits, pauses, q, schedules
+from queued.store.tables import IS_STORED, blocks, flag, limit_values, limits, pauses, q, schedules
 from queued.store.tasks import takeovers, timers, waking
 
 
@@ -32,6 +32,7 @@ class QueueSnapshot(NamedTuple):
     # When a block next runs out, and when the line of an allowance is next due.
     next_unblocking: float | None
     next_opening: float | None
+    next_limit_review: float | None
 
 
 def _first(column: Any, *conditions: Any) -> Any:
@@ -61,6 +62,7 @@ COLUMNS = (
     to_epoch(_first(schedules.c.next_at, unindexed(IS_STORED))),
     _first(blocks.c.until, blocks.c.until.is_not(None)),
     _first(limits.c.opens_at, limits.c.opens_at.is_not(None)),
+    _first(limit_values.c.review_at, limit_values.c.review_at.is_not(None)),
 )
 _READ = select(*COLUMNS)
 

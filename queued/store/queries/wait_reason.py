@@ -86,10 +86,12 @@ class _WaitDiagnosis:
         self.name = replace_invalid(task.run_category)
         self.now = session.now()
         self.alive = {each.id: each for each in leases.everyone(session) if each.expires > self.now}
+        self.patterns = rules.policy_in(task.model, self.name).processors
         self.serving = [
             each
             for each in self.alive.values()
             if any(matches(pattern, self.name) for pattern in each.categories or ["*"])
+            and waiting.may_run_on(each.name, self.patterns)
         ]
         self.holder = fronts.holders_of(session, rules, [self.name]).get(self.name)
 
@@ -136,7 +138,11 @@ class _WaitDiagnosis:
 
     def block(self) -> WaitingFor | None:
         found = blocks.current(self.session, (self.name, after(self.name)))
-        return WaitingFor.from_block(found[self.name], self.task.id) if found else None
+        block = found.get(self.name)
+        # A processor that may run this task is alive, and only has yet to come to it.
+        if block is None or (block.reason, block.task_id) == (waiting.NO_PROCESSOR, self.task.id):
+            return None
+        return WaitingFor.from_block(block, self.task.id)
 
     def stalled(self) -> WaitingFor | None:
         """Look for a refused task in the category, or a processor that can store nothing."""
@@ -154,6 +160,9 @@ class _WaitDiagnosis:
     def processor(self) -> WaitingFor | None:
         if self.serving:
             return None
+        if self.patterns:
+            block = waiting.processor_block(self.task.id, self.task.model, self.patterns)
+            return WaitingFor(block.reason, f"{block.message}; start one with that --name")
         message = "no live processor serves this category; start `queue processor`"
         return WaitingFor("no_processor", message)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, false, func, select, update
 
+from queued.domain import chunks
 from queued.domain.batch import ORDINARY, Batch, Lane, LaneClaim, WorkerKind
 from queued.domain.execution import CLEANUP, RUN, TaskRow, new_tuple
 from queued.errors import Conflict, Refused
@@ -101,7 +102,13 @@ def claim(
     # Siblings share one copy, since an ancestor's meta_data may be large.
     inherited: dict[int | None, list[str]] = {None: []}
     as_claim = partial(_lane_claim, transaction, claimant.cycle, inherited)
-    return {kind: [list(starmap(as_claim, batch)) for batch in chosen[kind]] for kind in chosen}
+
+    def as_batch(lanes: Chosen) -> Batch:
+        claims, first = list(starmap(as_claim, lanes)), lanes[0][1][0]
+        is_chunk = chunks.is_chunked(first, transaction.rules.policy_for(first))
+        return [chunks.as_one_claim(claims)] if is_chunk else claims
+
+    return {kind: [as_batch(each) for each in chosen[kind] if each] for kind in chosen}
 
 
 def _alike(
@@ -196,7 +203,8 @@ def _lane_claim(
         by_parent[parent_id] = [text or "{}" for text in trees.lineage(session, parent_id).values()]
     whole = [_with_documents(session, row) if row.size > INLINE_BYTES else row for row in rows]
     kinds = transaction.rules.goes_on_after(rows[0]) if len(rows) > 1 else ()
-    return new_tuple(LaneClaim, (lane, whole, cycle, transaction.now, by_parent[parent_id], kinds))
+    values = lane, whole, cycle, transaction.now, by_parent[parent_id], kinds, (), None
+    return new_tuple(LaneClaim, values)
 
 
 def _with_documents(session: Session, row: TaskRow) -> TaskRow:

@@ -354,21 +354,29 @@ def _postpone(
 ) -> StatusChanges:
     """End the starts of tasks that will run again."""
     changes, released = [], []
+    alike: dict[tuple[RetryDecision, tuple[tuple[str, Any], ...]], list[int]] = defaultdict(list)
+    by_chunk: dict[tuple[int, int], RetryDecision] = {}
     for (task, outcome, counted), decision in postponed:
+        if outcome.chunk:  # Its tasks become due together.
+            decision = by_chunk.setdefault(outcome.chunk, decision)
         columns: dict[str, Any] = {"step": None, **error_of(outcome)._asdict()}
         if outcome.kind in execution.POSTPONING:
             # A snooze gives its trial back. A hook's first start was none, and must stay none.
             _, reason, name = min(outcome.waits, default=(0, None, None))
             columns = {"step": None if counted else CHILDREN_HOOK, "wait_reason": reason}
             columns |= {"wait_name": name, "number_of_trials": task.number_of_trials - counted}
+        elif outcome.chunk:
+            columns["chunk_limit"] = max(1, outcome.chunk[1] // 2)
         if decision.delay is not None:
             run_at = transaction.now + decision.delay
             # A caller must not hold the category in which its child may have to run.
             is_calling = any(kind == CALL for _, kind, _ in outcome.waits)
             columns["holds"] = not is_calling and _holds(transaction, task, decision.status, run_at)
             released += [] if columns["holds"] else [task]
-        transitions.postpone(transaction, [task.id], decision, **columns)
+        alike[decision, tuple(columns.items())].append(task.id)
         changes.append(_change(task, decision.status, outcome, decision.delay))
+    for (decision, values), ids in alike.items():
+        transitions.postpone(transaction, ids, decision, **dict(values))
     unblock_categories(transaction, released)
     return announcing.announce(transaction, changes)
 
@@ -405,13 +413,17 @@ def _settled(transaction: Transaction, ending: Ending) -> Outcome:
     """Return the outcome that is to be stored in place of the one that was reported."""
     task, outcome, _ = ending
     if outcome.kind in execution.POSTPONING:
-        outcome = _refuse_late_snooze(task, outcome)
+        outcome = _checked_snooze(transaction, task, outcome)
     is_suspended = outcome.kind == OutcomeKind.SUSPENDED
     return _with_delay(transaction, task, outcome) if is_suspended else outcome
 
 
-def _refuse_late_snooze(task: LockedTask, snooze: Outcome) -> Outcome:
-    """Return another outcome for the snooze of a task that is final, or has been cancelled."""
+def _checked_snooze(transaction: Transaction, task: LockedTask, snooze: Outcome) -> Outcome:
+    """Return another outcome for a snooze that is too late, or names the wrong limit."""
+    name = snooze.closes_limit
+    if isinstance(name, str) and name not in policy_of(transaction, task).limit:
+        message = f'it cannot close the limit "{name}", which is not one of this task\'s'
+        return Outcome(OutcomeKind.RAISED, snooze.duration, error_type="Snooze", error=message)
     if task.step == CLEANUP:
         message = "cleanup cannot snooze: its task is final; add a task for the work that must wait"
         kind = OutcomeKind.FAILED_PERMANENTLY

@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, null, select, update
 
 from queued.domain import execution
 from queued.domain.batch import LaneResult, MetaUpdate, StatusChange, TaskUpdate
+from queued.domain.chunks import passed_by_failure
 from queued.domain.execution import CLEANUP, RETURNED, Outcome, TaskRow
 from queued.errors import InvalidInput
 from queued.payloads.values import VERBATIM, dump_object, load_object
@@ -26,9 +27,10 @@ _HAND_BACK_CLEANUP = (
     .values(holder=null(), cleanup_starts=q.cleanup_starts - 1)
 )
 _OPEN_STARTS = select(q.id, q.claim).where(IDS, HELD_BY_PROCESSOR)
-_LOCK_START = (
+_LOCK_STARTS = (
     select(clock())
-    .where(q.id == bindparam("task"), HELD_BY_PROCESSOR, q.claim == bindparam("cycle"))
+    .where(IDS, HELD_BY_PROCESSOR, unindexed(q.claim == bindparam("cycle")))
+    .order_by(q.id)
     .with_for_update(key_share=True)
 )
 _NOT_TO_START = EXISTING.where(
@@ -70,17 +72,22 @@ def record(
     changes = _complete(transaction, processor_id, [each for each in plain if not each[1].stored])
     unstarted = [row for result in results for row in result.unstarted]
     changes += _hand_back(transaction, processor_id, unstarted)
+    if ahead := [id_ for each in results if each.claim.leader for id_ in passed_by_failure(each)]:
+        assign(transaction.session, ahead, holds=True)
     for is_success in True, False:
         starts = [each for each in others if (each.outcome.kind == RETURNED) == is_success]
         changes += _end_starts(transaction, processor_id, starts) if starts else []
     return Recorded(plain, changes)
 
 
-def hold_start(session: Session, processor_id: int, cycle: int, row: TaskRow) -> float | None:
-    """Lock a task, and return the time. None if the start that this cycle claimed has ended."""
-    trees.lock_roots(session, filter(None, [row.root_id]))
-    now: float | None = session.value(_LOCK_START, task=row.id, processor=processor_id, cycle=cycle)
-    return now
+def hold_starts(
+    session: Session, processor_id: int, cycle: int, rows: Sequence[TaskRow]
+) -> float | None:
+    """Lock tasks, and return the time. None if a start that this cycle claimed has ended."""
+    trees.lock_roots(session, filter(None, (row.root_id for row in rows)))
+    ids = json_list(row.id for row in rows)
+    times: list[float] = session.values(_LOCK_STARTS, ids=ids, processor=processor_id, cycle=cycle)
+    return max(times) if len(times) == len(rows) else None
 
 
 def _end_starts(

@@ -146,6 +146,7 @@ _REPLAY = (
         (q.progress_done, null()),
         (q.wait_reason, null()),
         (q.run_alone, null()),
+        (q.chunk_limit, null()),
         (q.deadline, case((q.deadline > NOW, q.deadline))),
         (q.trials_before, q.number_of_trials),
         # A cleanup that is under way ends first.

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from queued import Fail, Snooze, current_task, testing
-from queued.services.runner import ReturnedFalse, failure
+from queued.services.outcomes import failure
+from queued.services.runner import ReturnedFalse
 
 
 def test_false_from_an_async_run_is_a_failure():

@@ -184,7 +184,8 @@ class Postgres(Backend):
     def ready_categories(
         self, session: Session, page: NamePage, horizons: ReadyHorizons = NO_HORIZONS
     ) -> list[tuple[str, str | None]]:
-        older = _of(list(horizons.older), 1, horizons)
+        in_range = sorted(name for name in horizons.older if page.low <= name < page.high)
+        older = _of(in_range[: page.most], 1, horizons)
         query = sql.ready_categories(page.with_models)
         return session.rows(query, **page._asdict(), **older, usual=horizons.usual)
 

@@ -1,6 +1,5 @@
 """Holds the SQL that only PostgreSQL understands."""
 
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -26,7 +25,7 @@ from sqlalchemy import (
     true,
 )
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.dialects.postgresql import JSON
+from sqlalchemy.dialects.postgresql import JSON, JSONB
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
@@ -204,7 +203,7 @@ def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
 def _with_horizons() -> Any:
     """Select the parameters `categories` and `horizons` as rows."""
     horizon = cast(_elements("horizons"), q.writer.type).label("horizon")
-    return select(_elements("categories").collate("C").label("name"), horizon)
+    return select(_elements("categories").label("name"), horizon)
 
 
 def _first_ready(wanted: Any) -> Any:
@@ -233,31 +232,41 @@ def oldest_writers() -> ClauseElement:
 
 @cache
 def ready_categories(with_models: bool) -> ClauseElement:
-    """Build `portable.skip_scan` with horizons. Each seek ends at the next older category."""
-    older = _with_horizons().cte("older")
+    """Build `portable.skip_scan` with horizons.
+
+    `categories` are the older ones in the range, in order. Each seek ends at the next of them.
+    """
     usual, high = bindparam("usual", type_=q.writer.type), bindparam("high", type_=Text)
-    one = literal_column("1", Integer)
+    zero, one = literal_column("0", Integer), literal_column("1", Integer)
+    lists = (cast(bindparam(name, type_=Text), JSONB) for name in ("categories", "horizons"))
+    names, horizons = (select(each).scalar_subquery() for each in lists)
 
-    def following(comes_next: Callable[[Any], Any]) -> Any:
-        is_next = comes_next(older.c.name) & (older.c.name < high)
-        old = select(func.min(older.c.name)).where(is_next).correlate_except(older)
-        limit = func.coalesce(old.scalar_subquery(), high)
-        new = select(q.run_category).where(READY, comes_next(q.run_category), q.writer >= usual)
-        new = new.where(q.run_category < limit, unindexed(q.id <= bindparam("newest")))
-        first = new.order_by(q.run_category).limit(one).correlate_except(queue)
-        return func.coalesce(first.scalar_subquery(), old.scalar_subquery())
+    def step(comes_next: Any, number: Any, passed: Any) -> Any:
+        """Select the next name, its number, how many older ones that makes, and its horizon."""
+        older = names.op("->>", return_type=Text)(passed)
+        new = select(q.run_category.label("name")).where(READY, comes_next, q.writer >= usual)
+        new = new.where(q.run_category < func.coalesce(older, high))
+        new = new.where(unindexed(q.id <= bindparam("newest"))).order_by(q.run_category).limit(one)
+        seek = new.correlate_except(queue).lateral("seek")
+        is_older = seek.c.name.is_(None)
+        own = cast(horizons.op("->>", return_type=Text)(passed), q.writer.type)
+        return seek, select(
+            func.coalesce(seek.c.name, older).collate("C").label("name"),
+            (number + one).label("number"),
+            (passed + cast(is_older, Integer)).label("passed"),
+            case((is_older, own), else_=usual).label("horizon"),
+        )
 
-    start = following(lambda name: name >= bindparam("low", type_=Text))
-    found = select(start.label("name"), one.label("number")).cte("found", recursive=True)
+    seek, first = step(q.run_category >= bindparam("low", type_=Text), zero, zero)
+    nothing = select(one).subquery("nothing")
+    found = first.select_from(nothing.outerjoin(seek, true())).cte("found", recursive=True)
+    seek, following = step(q.run_category > found.c.name, found.c.number, found.c.passed)
     more = found.c.name.is_not(None) & (found.c.number < bindparam("most", type_=Integer))
-    previous = found.c.name
-    found = found.union_all(
-        select(following(lambda name: name > previous), found.c.number + one).where(more)
+    found = found.union_all(following.select_from(found.outerjoin(seek, true())).where(more))
+    models = ready_rows_of(found.c.name).where(q.writer >= found.c.horizon)
+    model = (
+        models.with_only_columns(q.model).limit(one).scalar_subquery() if with_models else null()
     )
-    own = select(older.c.horizon).where(older.c.name == found.c.name).correlate_except(older)
-    is_new = q.writer >= func.coalesce(own.scalar_subquery(), usual)
-    models = ready_rows_of(found.c.name).where(is_new).with_only_columns(q.model)
-    model = models.limit(one).scalar_subquery() if with_models else null()
     return select(found.c.name, model).where(found.c.name.is_not(None))
 
 
