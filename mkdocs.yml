@@ -30,6 +30,7 @@ nav:
       - trees.md
       - shared-workers.md
       - checkpoints.md
+      - partners.md
       - testing.md
   - Integrations:
       - django.md

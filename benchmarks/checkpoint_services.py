@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.handler import handle, handle_async
-from queued import current_task, service
+from queued import Fail, current_task, service
 
 
 def _nothing() -> None:
@@ -46,3 +46,33 @@ def long(payload: dict) -> dict:
     first = task.checkpoint("seconds", float, seconds)
     task.sleep("pause", 0.05)
     return {"first": first, "resumed": seconds}
+
+
+@service("bench.child", shared=True)
+async def child(payload: dict) -> int:
+    return payload["step"]
+
+
+@service("bench.caller", shared=True)
+async def caller(payload: dict) -> list[int]:
+    aio = current_task().aio
+    results = [await aio.call(f"call {step}", "bench.child", {"step": step}) for step in range(3)]
+    await handle_async(payload["n"])
+    return results
+
+
+@service("bench.many")
+def many(payload: dict) -> float:
+    """Returns the seconds from its first start until it has the results. Each run is traced."""
+    task = current_task()
+    handle(0)
+    began = task.checkpoint("began", time.time)
+    children = [{"model": "bench.leaf", "payload": {"step": n}} for n in range(payload["children"])]
+    if task.call_many("all", children) != list(range(len(children))):
+        raise Fail("the results are out of order")
+    return time.time() - began
+
+
+@service("bench.leaf")
+def leaf(payload: dict) -> int:
+    return payload["step"]

@@ -25,3 +25,9 @@ async def handle_async(number: int) -> None:
 
         await asyncio.sleep(_sleep)
     os.write(_trace, RECORD.pack(number, start, time.monotonic()))
+
+
+def handle_chunk(numbers: list[int]) -> None:
+    """Trace the tasks of one call, all with the same instant."""
+    now = time.monotonic()
+    os.write(_trace, b"".join(RECORD.pack(number, now, now) for number in numbers))

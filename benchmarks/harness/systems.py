@@ -163,6 +163,7 @@ OBAN = Peer(
 # Its table has no numeric id, so the driver adds a view that has one.
 DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
 DBOS_TASKS = replace(DBOS, driver="dbos_task")
+DBOS_CALLS = replace(DBOS, driver="dbos_calls")
 CELERY = Peer("Celery", "", "", ("celery", "gevent"))
 HUEY = Peer("Huey", "task", "true", ("huey", "peewee", "pymysql"))
 # queued's backend runs there too, from PYTHONPATH, so that both have the same Python and Django.

@@ -1,23 +1,21 @@
 """Tasks that write, fail or run at most once, with default settings and logging."""
 
 import functools
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.contenders import draining, peer_draining
-from benchmarks.harness.contest import Contender, Metrics
-from benchmarks.harness.databases import Database
+from benchmarks.harness.contest import Contender
 from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import NewDatabase, inserted
+from benchmarks.harness.ledger import LOOP, commit_loop, with_ledger
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import LOGGING, PGQUEUER
 from benchmarks.harness.workload import Workload
 
 ORDER = 5
 SYSTEM = replace(LOGGING, flags=("--workers=2",), imports=("benchmarks.real_services",))
-LOOP = "a loop of `INSERT` and commit"
 SECONDS = 4
 
 
@@ -74,7 +72,7 @@ def _against_loop(
         _draining(new, "transactional, one `INSERT`, 8 categories", eight),
         _draining(new, "`max_executions = 1`, 8 categories", replace(eight, model="bench.once")),
     ]
-    loop = functools.partial(_loop, _with_ledger(new()), one.tasks)
+    loop = functools.partial(commit_loop, with_ledger(new()), one.tasks)
     standings = bench.compare(*ours, Contender(LOOP, loop))
     for each, target in zip(ours, targets, strict=True):
         rate = replace(standings.best(each.name), label="queued")
@@ -82,23 +80,5 @@ def _against_loop(
 
 
 def _draining(new: NewDatabase, what: str, workload: Workload) -> Contender:
-    fixture = _with_ledger(inserted(new, workload))
+    fixture = with_ledger(inserted(new, workload))
     return draining(f"{fixture.title}, {what}", fixture, workload, SYSTEM)
-
-
-def _with_ledger(database: Database) -> Database:
-    database.sql("CREATE TABLE ledger (n integer)")
-    return database
-
-
-def _loop(database: Database, count: int) -> Metrics:
-    """Insert a row and commit it, again and again, on the driver's own connection."""
-    with database.connect() as connection:
-        cursor = connection.connection.cursor()
-        if connection.dialect.name == "sqlite":
-            cursor.execute("PRAGMA journal_mode = WAL")
-        began = time.monotonic()
-        for _ in range(count):
-            for statement in "BEGIN", "INSERT INTO ledger (n) VALUES (1)", "COMMIT":
-                cursor.execute(statement)
-        return {"rate": count / (time.monotonic() - began)}

@@ -19,6 +19,7 @@ from benchmarks.harness.processes import BenchmarkError
 from benchmarks.harness.scenario import scenario
 from benchmarks.harness.systems import QUEUED, Queued
 from benchmarks.harness.workload import Workload
+from queued.domain.limit import SEPARATOR
 
 ORDER = 25
 _UNREAD = "SELECT count(*) FROM queue WHERE status = 'Pending' AND NOT parked"
@@ -40,6 +41,27 @@ def within_their_allowances(bench: Bench) -> Iterator[Figure]:
     )
     rates = standings.best("queued"), standings.best("no limit")
     yield Figure("10,000 tenants within their allowances", "tasks/s", *rates, at_least=0.6)
+
+
+@scenario("tenants-stored", seconds=50)
+def with_stored_limits(bench: Bench) -> Iterator[Figure]:
+    """100,000 tenants with a task each, whose limits are stored, against the file's alone."""
+    count, system = bench.size(100_000), _with_limit("100/m")
+    workload = Workload(count, count, prefix="tenant:")
+    plain, stored = (inserted(bench.postgres, workload) for _ in range(2))
+    stored.sql(
+        "INSERT INTO queue_limit_values (name, rate, running)"
+        f" SELECT 'api{SEPARATOR}' || run_category, '200/m', 10 FROM queue"
+    )
+    stored.settle()
+    standings = bench.compare(
+        draining("queued", stored, workload, system),
+        draining("none stored", plain, workload, system),
+    )
+    name, sides = "100,000 tenants with stored limits", ("queued", "none stored")
+    yield Figure(name, "tasks/s", *map(standings.best, sides), at_least=0.85)
+    sizes = (standings.best(side, metric="MB") for side in sides)
+    yield Figure(f"{name}, the processor's memory", "MB", *sizes, at_most=1.05, control=True)
 
 
 @scenario("tenants-waiting", seconds=25)

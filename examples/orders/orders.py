@@ -1,9 +1,15 @@
-"""An order from payment to review request, as one task. The shop's partners are pretend."""
+"""An order as a saga: each step is a task, and a failure or a cancel undoes the earlier ones."""
 
+import os
 from dataclasses import dataclass
 from decimal import Decimal
 
-from queued import WaitTimeout, current_task, service
+import httpx
+
+from queued import Fail, current_task, service
+
+PARTNER = os.environ.get("PARTNER_URL", "http://127.0.0.1:8098")
+CARRIERS = ("post", "courier")
 
 
 @dataclass
@@ -13,39 +19,57 @@ class Order:
 
 
 @dataclass
-class Charge:
-    reference: str
-    amount: Decimal
+class Parcel:
+    order: int
+    carrier: str
 
 
 @service("shop.fulfil")
 def fulfil(order: Order) -> str:
     task = current_task()
-    charge = task.checkpoint("charge", charge_card, order.id, amount=order.total)
-    try:
-        task.wait_for(f"paid:{order.id}", timeout="6h")
-    except WaitTimeout:
-        task.checkpoint("void", void, charge)
-        return "unpaid"
-    task.checkpoint("ship", ship, order.id)
-    task.sleep("before review", "3d")
-    task.checkpoint("ask", ask_for_review, order.id)
-    return "shipped"
+    task.undo("release", release_stock, order)
+    task.call("reserve", reserve_stock, order)
+    task.undo("refund", refund, order)
+    task.call("charge", charge, order)
+    parcels = [Parcel(order.id, carrier) for carrier in CARRIERS]
+    prices = task.call_many(
+        "quotes", [{"model": quote, "payload": p, "run_category": p.carrier} for p in parcels]
+    )
+    task.wait_for(f"packed:{order.id}", timeout="2d")
+    cheapest = parcels[prices.index(min(prices))]
+    return task.checkpoint("label", ask, "label", order=order.id, carrier=cheapest.carrier)
 
 
-def charge_card(order_id: int, amount: Decimal) -> Charge:
-    print(f"charging {amount} for order {order_id}")
-    return Charge(f"C-{order_id}", amount)
+@service("shop.reserve")
+def reserve_stock(order: Order) -> str:
+    return ask("reserve", order=order.id)
 
 
-def void(charge: Charge) -> None:
-    print(f"voiding {charge.reference}")
+@service("shop.release")
+def release_stock(order: Order) -> str:
+    return ask("release", order=order.id)
 
 
-def ship(order_id: int) -> str:
-    print(f"shipping order {order_id}")
-    return f"parcel-{order_id}"
+@service("shop.charge")
+def charge(order: Order) -> str:
+    return ask("charge", order=order.id, amount=str(order.total))
 
 
-def ask_for_review(order_id: int) -> None:
-    print(f"asking for a review of order {order_id}")
+@service("shop.refund")
+def refund(order: Order) -> str:
+    """Give back whatever was charged, which may be nothing."""
+    return ask("refund", order=order.id)
+
+
+@service("shop.quote")
+def quote(parcel: Parcel) -> Decimal:
+    return Decimal(ask("quote", order=parcel.order, carrier=parcel.carrier))
+
+
+def ask(action: str, **request: object) -> str:
+    # A request can repeat after a crash. The key lets the partner notice that.
+    headers = {"Idempotency-Key": f"{current_task().id}:{action}"}
+    response = httpx.post(f"{PARTNER}/{action}", json=request, headers=headers)
+    if response.status_code == httpx.codes.PAYMENT_REQUIRED:
+        raise Fail("the card was declined")
+    return response.raise_for_status().json()

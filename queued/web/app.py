@@ -71,8 +71,9 @@ def _replace_invalid_text(endpoint: str, values: dict[str, Any]) -> None:
 
 
 def _queued_error_page(error: QueuedError) -> Response:
-    kinds = {TaskNotFound: NotFound, InvalidInput: BadRequest}
-    return _error_page(kinds.get(type(error), ServiceUnavailable)(formats.sentence(error)))
+    kinds = {TaskNotFound: NotFound, InvalidInput: BadRequest, QueuedError: ServiceUnavailable}
+    answer = next(answer for kind, answer in kinds.items() if isinstance(error, kind))
+    return _error_page(answer(formats.sentence(error)))
 
 
 def _error_page(error: HTTPException) -> Response:

@@ -10,6 +10,12 @@ from tests.chaos.limit_checks import limits_admit_all, limits_kept
 from tests.chaos.order import order_kept
 from tests.chaos.process_checks import checkpoints_kept, signals_received
 from tests.chaos.tenant_checks import last_payloads_ran, ticks_fired_once
+from tests.chaos.workflow_checks import (
+    calls_made_once,
+    chunks_exact,
+    chunks_in_order,
+    undos_reversed,
+)
 from tests.chaos.workload import PROCESS_MODELS, SEATS, SLOTS
 
 _CLEANUP_STARTS = 3
@@ -234,6 +240,10 @@ CHECKS = [
     crashes_contained,
     checkpoints_kept,
     signals_received,
+    calls_made_once,
+    undos_reversed,
+    chunks_in_order,
+    chunks_exact,
     producers_undisturbed,
     processes_sound,
 ]

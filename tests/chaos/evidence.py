@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 RUN, COMPLETED, CLEANUP = "run", "child_tasks_completed", "cleanup"
-# It leaves out the tasks of tenants.py, which are not planned one by one.
-_PLANNED = "model NOT IN ('debounced', 'tick')"
+# The tasks of workflows.py and tenants.py are not planned one by one.
+_BESIDE = "model IN ('saga', 'saga.step', 'saga.undo', 'bulk.push', 'bulk.ledger')"
+_PLANNED = f"model NOT IN ('debounced', 'tick') AND NOT {_BESIDE}"
 _COUNTED_EVENTS = ("took over", "lease lost", "database unavailable")
 _COUNTED_EVENTS += ("shared worker retired", "event loop blocked")
 
@@ -51,6 +52,11 @@ def read_rows(project):
     return {row[0]: Row(*row) for row in rows}, [FailedStart(*row) for row in history], ledger
 
 
+def read_side_rows(project):
+    rows = project.sql(f"SELECT {', '.join(Row._fields)} FROM queue WHERE {_BESIDE} ORDER BY id")
+    return [Row(*row) for row in rows]
+
+
 def read_quota_used(project):
     logs = project.sql("SELECT starts FROM queue_limits WHERE name = 'quota'")
     return sum(count for (log,) in logs for _, count in json.loads(log))
@@ -70,6 +76,9 @@ class Evidence:
     ticks: list[tuple[str, str, int]] = field(default_factory=list)
     # How many starts the limit `quota` has counted.
     quota_used: int = 0
+    # The tasks of workflows.py, and the ids that its transactional chunks have written.
+    side_rows: list[Row] = field(default_factory=list)
+    bulk_ledger: list[int] = field(default_factory=list)
     # Processors that lost outcomes: killed, taken over, or stopped during an outage.
     lost_outcomes: set[int] = field(default_factory=set)
     events: Counter = field(default_factory=Counter)
@@ -152,6 +161,9 @@ class Timeline:
         self.process_events = defaultdict(list)
         # By key, its debounced adds and runs: (event, version, task id).
         self.debounced = defaultdict(list)
+        # By saga, what its children did: (kind, step). And each chunk's (call, event, members).
+        self.saga_events = defaultdict(list)
+        self.chunk_events = []
         for task in self.tasks.values():
             self.named[task.plan["name"]].append(task)
             if parent := self.tasks.get(task.row.parent_id):
@@ -171,6 +183,10 @@ class Timeline:
                 self.debounced[fields[1]].append((fields[0], *fields[2:]))
             elif event == "process":
                 self.process_events[fields[0]].append(tuple(fields[1:]))
+            elif event == "saga":
+                self.saga_events[fields[0]].append(tuple(fields[1:]))
+            elif event == "chunk":
+                self.chunk_events.append(fields)
             elif event == "metered":
                 self.metered[fields[0]].append(fields[1])
             elif event == "stray":

@@ -202,6 +202,28 @@ def leak_memory(evidence, timeline):
     evidence.levels.append(Level("processor", 70, 90, 20, 20))
 
 
+@caught_by(checker.calls_made_once)
+def add_a_called_child_twice(evidence, timeline):
+    evidence.side_rows.append(next(row for row in evidence.side_rows if row.model == "saga.step"))
+
+
+@caught_by(checker.undos_reversed)
+def undo_a_step_out_of_turn(evidence, timeline):
+    undo = next(row for row in evidence.side_rows if row.model == "saga.undo")
+    evidence.journal.append(["saga", undo.parent_id, "undo", 2])
+
+
+@caught_by(checker.chunks_in_order)
+def end_a_chunk_after_the_next_has_begun(evidence, timeline):
+    _, _, members = timeline.chunk_events[0]
+    evidence.journal.append(["chunk", "an earlier one", "return", members])
+
+
+@caught_by(checker.chunks_exact)
+def write_a_chunks_entry_twice(evidence, timeline):
+    evidence.bulk_ledger.append(evidence.bulk_ledger[0])
+
+
 def _change(evidence, task, **columns):
     evidence.rows[task.row.id] = task.row._replace(**columns)
 

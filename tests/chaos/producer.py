@@ -10,6 +10,7 @@ from tests.chaos import journal
 from tests.chaos.sabotage import PRODUCER_SABOTAGES
 from tests.chaos.signals import Sender
 from tests.chaos.tenants import Debouncer
+from tests.chaos.workflows import Adder
 from tests.chaos.workload import WORKLOADS, family, lengthen
 
 
@@ -18,11 +19,12 @@ def produce(url, name, seed, workload, tasks, work_seconds, seconds, lease, debo
     sender = Sender(queue)
     if sabotage in PRODUCER_SABOTAGES:
         PRODUCER_SABOTAGES[sabotage]()
-    debouncer = Debouncer(queue, name, seed)
+    threads = [Debouncer(queue, name, seed)] if debounces else []
+    threads += [Adder(queue, seed)] if debounces and workload == "mixed" else []
     print("ready", flush=True)
     sys.stdin.read()
-    if debounces:
-        debouncer.start()
+    for thread in threads:
+        thread.start()
     began, added, number = time.monotonic(), 0, 0
     while added < tasks:
         time.sleep(max(0, began + seconds * added / tasks - time.monotonic()))
@@ -42,8 +44,8 @@ def produce(url, name, seed, workload, tasks, work_seconds, seconds, lease, debo
             journal.write("added", call, ids)
             added += sum(1 for task in batch for _ in family(task))
     sender.finish()
-    if debounces:
-        debouncer.finish()
+    for thread in threads:
+        thread.finish()
 
 
 if __name__ == "__main__":

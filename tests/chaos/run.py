@@ -12,7 +12,7 @@ from functools import partial
 from random import Random
 
 from tests.chaos import journal, tenants, workload
-from tests.chaos.evidence import Evidence, read_quota_used, read_rows
+from tests.chaos.evidence import Evidence, read_quota_used, read_rows, read_side_rows
 from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
 from tests.chaos.host import Host
 from tests.chaos.levels import Levels
@@ -124,7 +124,7 @@ class _Run:
         # Hundreds of processes start, and each would compile everything again.
         project.env.pop("PYTHONDONTWRITEBYTECODE", None)
         project.configure(
-            imports=["tests.chaos.services"],
+            imports=["tests.chaos.services", "tests.chaos.workflows"],
             processor={
                 "workers": options.workers,
                 "tasks_per_worker": workload.SLOTS,
@@ -141,6 +141,7 @@ class _Run:
         creation = project.spawn("db", "upgrade")
         assert creation.wait() == 0, creation.stderr
         project.sql("CREATE TABLE ledger (task_id BIGINT, trial INTEGER)")
+        project.sql("CREATE TABLE bulk_ledger (task_id BIGINT)")
         refuse(project, "UPDATE", "NEW.result = '\"unstorable\"'")
 
     def _start_producer(self, name):
@@ -212,6 +213,8 @@ class _Run:
             seconds=seconds,
             ticks=self.ticks,
             quota_used=read_quota_used(self.project),
+            side_rows=read_side_rows(self.project),
+            bulk_ledger=[row[0] for row in self.project.sql("SELECT task_id FROM bulk_ledger")],
         )
         evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
         for producer in self.producers:

@@ -40,6 +40,8 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     assert evidence.faults.keys() == kinds.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
     assert evidence.quota_used and timeline.metered and timeline.debounced and evidence.ticks
+    assert evidence.bulk_ledger and any(len(each[2]) > 1 for each in timeline.chunk_events)
+    assert any(row.model == "saga.undo" for row in evidence.side_rows)
     assert any(task.children for task in timeline.tasks.values())
     assert {s.is_shared for s in timeline.starts if s.task.row.model == "command"} == {False, True}
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}

@@ -1,6 +1,7 @@
 """The dispatch cycle's decisions, which need no database."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,11 +38,19 @@ def trained_sizer():
     return sizer
 
 
+def limiter(rules, admits=True):
+    return SimpleNamespace(
+        take=lambda *_: admits,
+        names=lambda limits, category: limits,
+        have_permits=lambda names: any(rules.limits[name].get("running") for name in names),
+    )
+
+
 def pack(
     rows,
     capacity=1,
     batch_size=100,
-    allow_start=lambda limit, lane, is_trial: True,
+    admits=True,
     rules=RULES,
     slots=0,
 ):
@@ -55,7 +64,7 @@ def pack(
         {ORDINARY: capacity, SHARED: slots},
         batch_size,
         10_000,
-        allow_start,
+        limiter(rules, admits),
         lambda row: row,
     )
     return builder.pack({name: [(name, 0)] for name in candidates}, candidates, depth=100)
@@ -115,7 +124,7 @@ def test_a_claim_stays_under_one_limit_if_that_counts_running_tasks(more, claime
     sizer = trained_sizer()
     sizer.seconds = lambda model: 1e-5
     builder = BatchBuilder(
-        rules, 0, sizer, {ORDINARY: 1}, 100, 100, lambda *_: True, lambda row: row
+        rules, 0, sizer, {ORDINARY: 1}, 100, 100, limiter(rules), lambda row: row
     )
 
     packed = builder.pack({"a": [("a", 0)]}, {"a": [row(1, "a"), row(2, "a", model="call")]}, 100)
@@ -126,7 +135,7 @@ def test_a_claim_stays_under_one_limit_if_that_counts_running_tasks(more, claime
 def test_a_category_that_its_limit_refuses_gets_nothing_and_does_not_wait_for_a_worker():
     rules = Rules(categories={"a": {"limit": "api"}})
 
-    packed = pack([row(1, "a"), row(2, "b")], allow_start=lambda *_: False, rules=rules)
+    packed = pack([row(1, "a"), row(2, "b")], admits=False, rules=rules)
 
     assert ids(packed) == [[2]]
     assert packed.unserved == {}

@@ -5,7 +5,7 @@ from math import inf
 import pytest
 
 from queued.domain import execution
-from queued.domain.batch import BATCH_EXPIRY
+from queued.domain.batch import BATCH_EXPIRY, LaneClaim
 from queued.domain.execution import CLEANUP, Outcome, OutcomeKind
 from queued.domain.rules import Rules
 from queued.processor.pools.handle import UnexpectedMessage
@@ -99,13 +99,13 @@ def test_the_outcome_of_a_task_that_is_not_running_is_refused(batch, task_ids):
 def test_the_earliest_reason_stops_a_task(columns, cancelled, at, error_type):
     conditions = StopConditions(Rules(defaults={"timeout": 30}), cancelled, clock_offset=1000)
 
-    stop = conditions.first_stop(task_row(1, **columns), started=100)
+    stop = first_stop(conditions, task_row(1, **columns))
 
     assert (stop.at, stop.outcome.error_type) == (at, error_type)
 
 
 def test_a_task_without_limits_is_never_stopped():
-    assert StopConditions(Rules()).first_stop(task_row(1), started=100) is None
+    assert first_stop(StopConditions(Rules()), task_row(1)) is None
 
 
 @pytest.mark.parametrize(("workers", "busy", "to_start"), [(0, 0, 1), (1, 1, 1), (1, 0, 0)])
@@ -148,3 +148,7 @@ def test_growth_waits_after_a_failed_start():
 )
 def test_shared_workers_double_and_retired_ones_are_bounded(active, retired, size, to_start):
     assert shared_workers_to_start(active, retired, size) == to_start
+
+
+def first_stop(conditions, row):
+    return conditions.first_stop(row, LaneClaim(("a", 0), [row], 1, 0.0, []), started=100)

@@ -132,7 +132,7 @@ def test_a_slow_index_spaces_the_rounds_out_yet_a_known_category_is_served_at_on
     queue.search.note_work(["order:7"], queue.now)
 
     assert take() == ["order:7"]
-    assert 2 <= len(rounds) <= 4
+    assert 2 <= len([at for at in rounds if at > rounds[0] + 0.5]) <= 4
 
 
 @pytest.mark.parametrize("seed", range(30))

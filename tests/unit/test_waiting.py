@@ -60,10 +60,16 @@ def test_a_block_names_its_task_to_the_others_and_its_end_to_all():
     assert own.message.startswith("it opens at 1970-01-01 00:01")
 
 
+def take(allowance, category, is_trial, needs_permit):
+    if is_admitted := allowance.admits(category, is_trial, needs_permit):
+        allowance.take([category], is_trial, needs_permit)
+    return is_admitted
+
+
 def test_room_goes_to_the_front_of_the_line_before_any_newcomer():
     allowance = opened(rate=Rate(2, 60), line=["b", "a", "c"])
 
-    taken = [allowance.take(name, True, False) for name in ("new", "c", "a", "a", "b")]
+    taken = [take(allowance, name, True, False) for name in ("new", "c", "a", "a", "b")]
 
     assert taken == [False, False, True, False, True]
 
@@ -73,14 +79,14 @@ def test_room_beyond_the_line_is_for_anyone():
     allowance.open(IDLE, running=1, now=0)
     allowance.promise(["a"])
 
-    assert [allowance.take(name, True, True) for name in ("x", "y", "a")] == [True, False, True]
+    assert [take(allowance, name, True, True) for name in ("x", "y", "a")] == [True, False, True]
 
 
 def test_a_hook_needs_a_permit_and_no_start():
     allowance = Allowance("api", Limit("api", Rate(1, 60), running=1), has_line=True)
     allowance.open(Usage([(90.0, 1)]), running=0, now=100)
 
-    assert [allowance.take(name, False, True) for name in "ab"] == [True, False]
+    assert [take(allowance, name, False, True) for name in "ab"] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +123,7 @@ def test_an_allowance_admits_all_of_its_room_and_no_more(seed):
     allowance = opened(Usage([(90.0, 12 - room)]), rate=Rate(12, 60), line=line)
     chance.shuffle(names)
 
-    started = {name for name in names if allowance.take(name, True, False)}
+    started = {name for name in names if take(allowance, name, True, False)}
 
     assert len(started) == room
     assert started >= set(line[:room])

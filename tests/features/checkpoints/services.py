@@ -46,6 +46,8 @@ def script(payload):
                 note("returned", name=arguments[0])
             elif action == "sleep":
                 task.sleep(*arguments)
+            elif action == "wait on" and results[-1] == "timed out":
+                results.append(task.wait_for(*arguments))
             elif action == "wait":
                 try:
                     results.append(task.wait_for(*arguments))
@@ -72,7 +74,7 @@ async def script_async(payload):
                 note("returned", name=arguments[0])
             elif action == "sleep":
                 await task.aio.sleep(*arguments)
-            elif action == "wait":
+            elif action == "wait" or (action == "wait on" and results[-1] == "timed out"):
                 results.append(await task.aio.wait_for(*arguments))
             elif action == "child":
                 task.add_child("echo")
@@ -192,3 +194,18 @@ def in_transaction():
 @service("modules")
 def modules():
     return [name for name in sys.modules if "checkpoints" in name]
+
+
+@service("calls")
+def calls(payload):
+    return current_task().call("echo", "echo", payload)
+
+
+@service("slow_call", shared=True)
+async def slow_call():
+    def call():
+        note("began")
+        time.sleep(1.5 if current_task().number_of_trials == 1 else 0)
+        note("ended")
+
+    await current_task().aio.checkpoint("call", call)

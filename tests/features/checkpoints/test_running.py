@@ -186,7 +186,7 @@ def test_checkpoints_beside_a_wait_all_end_before_the_suspension(running, model,
 def test_every_run_gets_the_same_typed_value(running):
     task_id = running.queue.add("typed")
     running.wait_for(task_id, "Complete")
-    seen = "[Charge(amount=Decimal('19.90'), at=datetime.date(2026, 1, 31)), {'1': [2]}]"
+    seen = "[Charge(amount=Decimal('19.90'), at=datetime.date(2026, 1, 31)), {1: (2,)}]"
     assert [entry["values"] for entry in running.journal("seen", id=task_id)] == [seen, seen]
 
 
@@ -260,9 +260,27 @@ def test_many_signals_race_with_their_waits_and_timeouts(running):
     names = [unique("race") for _ in range(60)]
     ids = []
     for number, name in enumerate(names):
-        steps = ["wait", name, number % 4 * 0.01], ["wait", name]
+        steps = ["wait", name, number % 4 * 0.01], ["wait on", name]
         ids.append(add(running, KINDS[number % 4], *steps))
         running.queue.signal(names[number - 2], (number - 2) % 60)
     for number, task_id in enumerate(ids):
         result = running.wait_for(task_id, "Complete").result
-        assert result in ([number, number], ["timed out", number])
+        assert result in ([number], ["timed out", number])
+
+
+def test_a_thousand_workflows_that_call_finish_on_one_worker(project):
+    project.configure(processor={"workers": 1})
+    tasks = [{"model": "calls", "payload": {"n": n}, "run_category": f"c:{n}"} for n in range(1000)]
+    project.queue.add_many(tasks)
+    project.drain()
+    assert [task.result for task in project.queue.list(model="calls")] == [
+        {"n": n} for n in range(1000)
+    ]
+
+
+def test_a_sync_checkpoint_that_outlasts_its_timeout_does_not_run_beside_its_retry(project):
+    task_id = project.queue.add("slow_call", timeout=0.5, max_executions=2)
+    project.start()
+    project.wait_for(task_id, "Complete")
+    events = [entry["event"] for entry in project.journal(id=task_id)]
+    assert events in (["began", "ended"], ["began", "began", "ended"], ["began", "ended"] * 2)

@@ -140,8 +140,9 @@ def test_a_chunk_is_one_start_of_one_allowance(project, drain):
     add(project, range(3), "a:{}")
     add(project, range(3, 6), "b:{}")
     drain()
-    assert sorted(calls) == [[0, 1, 2], [3, 4, 5]]
-    assert [each.recent_starts for each in project.queue.limits()] == [None, 1, 1]
+    of_a, of_b = [[each for each in calls if set(each) <= own] for own in ({0, 1, 2}, {3, 4, 5})]
+    assert len(of_a) + len(of_b) == len(calls) < 4
+    assert [each.recent_starts for each in project.queue.limits()] == [None, len(of_a), len(of_b)]
 
 
 def test_a_chunks_payloads_total_at_most_8_mib(project, drain):

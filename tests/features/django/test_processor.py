@@ -127,3 +127,14 @@ def test_a_project_with_its_own_file_and_hooks_keeps_working(site, postgres):
     processor.stop()
     site.start("--workers=1")
     assert site.queue.wait(site.queue.add("atomic", {"item": "a"}), 60) == 1
+
+
+def test_a_record_inside_atomic_is_refused(site):
+    site.manage("migrate")
+    task_id = site.queue.add("in_atomic")
+
+    site.manage("queue", "processor", "--stop-when-empty")
+
+    task = site.queue.get(task_id)
+    assert (task.final, task.error_type) == (True, "CheckpointError")
+    assert "atomic()" in task.error

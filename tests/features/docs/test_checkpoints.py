@@ -1,32 +1,31 @@
 """docs/checkpoints.md and its example do what they say."""
 
-import shutil
-
 import pytest
 
-from queued import testing
+from tests.support.examples import start_example
 from tests.support.manual import blocks, run_console, stale_excerpts
-from tests.support.project import REPOSITORY
-
-
-@pytest.fixture
-def project(project):
-    shutil.copy(REPOSITORY / "examples/orders/orders.py", project.path)
-    project.configure(imports=["orders"])
-    return project
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.any_database
-def test_the_walk_through_runs(project):
+def test_the_saga_ships_one_order_and_undoes_the_other(project, queue):
     assert stale_excerpts("checkpoints.md") == []
+    partner = start_example(project, "orders", "partner.py", "PARTNER_URL")
     run_console(project, *blocks("checkpoints.md", language="console"))
 
+    project.start()
 
-def test_the_example_ships_a_paid_order_and_voids_an_unpaid_one(project, queue):
-    for order in 7, 8:
-        queue.add("shop.fulfil", {"id": order, "total": "19.90"})
+    assert queue.wait(1, timeout=60) == "label-7"
+    wait_until(lambda: "release order 8" in partner.stdout, timeout=60)
+    done = [line.split(" order ") for line in partner.stdout.splitlines()[1:]]
+    assert [action for action, order in done if order == "7"] == ["reserve", "charge", "label"]
+    assert [action for action, order in done if order == "8"] == ["reserve", "refund", "release"]
+    assert (queue.get(2).status, queue.get(2).error_type) == ("Error", "TaskFailed")
+
+
+def test_the_sql_sends_a_signal(project, queue):
+    queue.count()
     with project.engine.begin() as connection:
         connection.exec_driver_sql(blocks("checkpoints.md", language="sql")[0].text)
 
-    with project._forgetting_imports():
-        assert [task.result for task in testing.drain(queue)] == ["shipped", "unpaid"]
+    assert queue.signal("packed:7") is False

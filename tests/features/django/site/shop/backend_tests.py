@@ -123,10 +123,26 @@ class BackendTests(TestCase):
 
     def test_a_task_can_be_added_as_any_service_is(self):
         right = queue.add("shop.tasks.add", {"args": [4]}, priority=500)
-        wrong = queue.add("shop.tasks.add", {"a": 4})
+        by_keyword = queue.add(tasks.add, {"a": 4, "b": 1})
+        wrong = queue.add("shop.tasks.add", {"c": 4})
         drain(queue, raise_errors=False)
         self.assertEqual(tasks.add.get_result(str(right)).return_value, 4)
-        self.assertIn('"kwargs"', tasks.add.get_result(str(wrong)).errors[0].traceback)
+        self.assertEqual(tasks.add.get_result(str(by_keyword)).return_value, 5)
+        self.assertIn("'c'", tasks.add.get_result(str(wrong)).errors[0].traceback)
+
+    def test_using_takes_the_options_of_add(self):
+        debounced = tasks.add.using(unique_key="sum", debounce="30s").using(queue_name="sum:1")
+        first, second = debounced.enqueue(1), debounced.enqueue(2)
+        [ran] = drain(queue)
+        self.assertEqual((first.id, ran.run_category, ran.result), (second.id, "sum:1", 2))
+        self.assertRaisesMessage(InvalidTask, "unique_key", tasks.add.using, unique_kye="a")
+
+    def test_a_task_can_be_called_undone_and_scheduled(self):
+        tasks.saga.enqueue()
+        queue.schedule("sum", "0 3 * * *", tasks.add, {"a": 7})
+        queue.run_schedule("sum")
+        drain(queue, raise_errors=False)
+        self.assertCountEqual([t.result for t in queue.list(model="shop.tasks.add")], [7, 3, -3])
 
     @override_settings(TASKS={"default": {"BACKEND": "queued.django.Backend", "QUEUES": ["a"]}})
     def test_queues_limits_the_names_if_it_is_given(self):

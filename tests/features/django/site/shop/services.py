@@ -91,3 +91,10 @@ def isolation():
     with connection.cursor() as cursor:
         cursor.execute("SHOW transaction_isolation")
         return cursor.fetchone()[0]
+
+
+@service("in_atomic")
+def in_atomic():
+    with transaction.atomic():
+        current_task().checkpoint("create", create, {"item": "lost"})
+        current_task().sleep("pause", 0.01)

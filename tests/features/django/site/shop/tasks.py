@@ -3,6 +3,7 @@ from pathlib import Path
 
 import django
 
+from queued import Fail, current_task
 from shop.models import Order
 
 
@@ -40,3 +41,9 @@ if django.VERSION >= (6,):
         Path(name).touch()
         while not Path(other).exists():
             time.sleep(0.01)
+
+    @task
+    def saga():
+        total = current_task().call("sum", add, {"a": 1, "b": 2})
+        current_task().undo("subtract", add, {"a": -total})
+        raise Fail("too late")
