@@ -1,5 +1,7 @@
 """The services that write, fail or run at most once."""
 
+import logging
+
 from sqlalchemy import text
 
 from benchmarks.handler import handle
@@ -29,3 +31,10 @@ def fails_for_good(payload: dict) -> None:
 def fails_for_now(payload: dict) -> None:
     handle(payload["n"])
     raise KeyError(payload["n"])
+
+
+@service("bench.logging")
+def logs_three_lines(payload: dict) -> None:
+    for step in "fetched", "checked", "sent":
+        logging.getLogger("shop").info("%s order %d", step, payload["n"])
+    handle(payload["n"])

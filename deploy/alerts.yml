@@ -11,18 +11,40 @@ groups:
           summary: "queue web is down, or cannot reach its database."
 
       - alert: QueuedNoProcessor
-        expr: queued_processors == 0 and on (job, instance) queued_oldest_wait_seconds > 300
+        expr: >-
+          queued_processors == 0 and on (job, instance)
+          (queued_oldest_wait_seconds > 300 or queued_schedule_overdue_seconds > 300)
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "Tasks are due, and no processor is running."
+          summary: "Tasks or ticks are due, and no processor is running."
 
       - alert: QueuedWorkStalled
-        expr: queued_problems > 0
+        expr: 'queued_problems{kind!="overdue"} > 0'
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "A processor cannot start or store work ({{ $labels.kind }}). `queue health` says why."
+          summary: "Work is not getting done ({{ $labels.kind }}). `queue health` says why."
+
+      - alert: QueuedScheduleOverdue
+        expr: queued_schedule_overdue_seconds > 300
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The schedule {{ $labels.schedule }} has not fired on time."
+
+      # This suits schedules that run at least daily. Leave slower ones out by their label.
+      - alert: QueuedScheduleNotSucceeding
+        expr: time() - (queued_schedule_last_success_timestamp_seconds > 0) > 26 * 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "No task of the schedule {{ $labels.schedule }} has succeeded for over a day."
+
+      - alert: QueuedFinalErrors
+        expr: increase(queued_final_errors_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Tasks in {{ $labels.category }} have failed for good. `queue errors` says why."
 
       - alert: QueuedCategoryHeld
         expr: queued_blocked{reason="held"} > 0

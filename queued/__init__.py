@@ -21,18 +21,21 @@ if TYPE_CHECKING:
         WaitTimeout,
     )
     from queued.processor.inline import Processor
+    from queued.reports.types import AuditEntry, LogLine
     from queued.services.registry import service
     from queued.services.task import Task, current_task
     from queued.store.tables import include_name
 
 __all__ = [
     "AsyncQueue",
+    "AuditEntry",
     "CheckpointError",
     "ConfigError",
     "DatabaseError",
     "Fail",
     "InvalidInput",
     "LeaseLost",
+    "LogLine",
     "Processor",
     "Queue",
     "QueuedError",
@@ -53,6 +56,8 @@ __all__ = [
 # Loaded on first use, so that a worker or `queue --help` does not pay for SQLAlchemy.
 _HOMES = {
     "AsyncQueue": "client.async_queue",
+    "AuditEntry": "reports.types",
+    "LogLine": "reports.types",
     "Processor": "processor.inline",
     "Queue": "client.queue",
     "Snooze": "domain.execution",

@@ -45,6 +45,12 @@ def utc(instant: datetime | None) -> str:
     return f"{instant.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC" if instant else ""
 
 
+def log_line(at: datetime, level: str, text: str) -> str:
+    """Return a line of a task's log, safe to show. Further lines of its text are indented."""
+    line = f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S} {level:7} {text}"
+    return printable(line, lines=True).replace("\n", "\n    ")
+
+
 def relative(instant: datetime | None) -> str:
     """Return the distance from now, as in "3 minutes ago"."""
     import humanize

@@ -28,7 +28,6 @@ from queued.domain.requests import (
     Answer,
     Call,
     CountChildren,
-    Printed,
     ReadCheckpoints,
     ReadChildren,
     Request,
@@ -36,6 +35,7 @@ from queued.domain.requests import (
     Wait,
 )
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskFailed, TaskRecord
+from queued.domain.task_log import Logged
 from queued.errors import InvalidInput, QueuedError, suggest
 from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
@@ -219,6 +219,8 @@ def _endlessly_suspended(task: Task) -> QueuedError:
 class _Channel:
     """Answers a task's requests from the given rows, in place of a database."""
 
+    keeps_logs = False
+
     def __init__(self, row: Row, children: list[Row]) -> None:
         self.progress: list[tuple[float, float | None]] = []
         self.recorded: list[tuple[Any, ...]] = []
@@ -279,8 +281,8 @@ class _Channel:
     def flush(self) -> None:
         """Do nothing: each update has been noted."""
 
-    def report_output(self, printed: Printed) -> None:
-        """Do nothing: no worker can be killed here."""
+    def keep(self, logged: Logged) -> None:
+        """Do nothing: a test reads the log from its own handlers."""
 
     def logger(self) -> Any:
         return structlog.get_logger()

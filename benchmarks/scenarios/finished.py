@@ -36,20 +36,21 @@ BARE_SCANS = {
 }
 
 
-def _overview(queue: Queue) -> Callable[[], object]:
+def _page(address: str, queue: Queue) -> Callable[[], object]:
     client = create_app(queue, authorize=lambda environ: True).test_client()
 
     def visit() -> None:
         client.application.extensions["cache"].clear()
-        if (status := client.get("/").status_code) != 200:
-            raise BenchmarkError(f"The overview answered {status}")
+        if (status := client.get(address).status_code) != 200:
+            raise BenchmarkError(f"{address} answered {status}")
 
     return visit
 
 
 READS: dict[str, Callable[[Queue], Callable[[], object]]] = {
     "`Queue.status()`": lambda queue: queue.status,
-    "an uncached overview": _overview,
+    "an uncached overview": functools.partial(_page, "/"),
+    "a category's page": functools.partial(_page, "/category?name=order:7"),
     "`Queue.list(category=...)`": lambda queue: lambda: queue.list(category="order:7"),
 }
 
@@ -74,17 +75,17 @@ def on_mariadb(bench: Bench) -> Iterator[Figure]:
 
 @scenario("category-index", seconds=13)
 def with_category_index(bench: Bench) -> Iterator[Figure]:
-    """The drain with an index that would make a category's list quick."""
+    """The drain with the index that makes a category's list quick, and without it."""
     workload = Workload(bench.size(40_000), 8)
     for new in bench.postgres, bench.sqlite:
         plain, indexed = inserted(new, workload), inserted(new, workload)
-        indexed.sql("CREATE INDEX queue_category ON queue (run_category, id)")
+        plain.sql("DROP INDEX queue_by_category")
         standings = bench.compare(
             draining("indexed", indexed, workload), draining("no index", plain, workload)
         )
         rates = standings.best("indexed"), standings.best("no index")
         name = f"{plain.title}, with an index on the category"
-        yield Figure(name, "tasks/s", *rates, control=True)
+        yield Figure(name, "tasks/s", *rates, at_least=0.9, control=True)
 
 
 def _measure(bench: Bench, new: NewDatabase) -> Iterator[Figure]:

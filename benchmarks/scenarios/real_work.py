@@ -52,6 +52,22 @@ def failing_elsewhere(bench: Bench) -> Iterator[Figure]:
         yield Figure(each.name, "tasks/s", replace(standings.best(each.name), label="queued"))
 
 
+@scenario("logs", seconds=45, runs=3)
+def kept_logs(bench: Bench) -> Iterator[Figure]:
+    """PostgreSQL: tasks that log nothing or three lines, against `keep_logs = "none"`."""
+    keeping = replace(SYSTEM, imports=(*LOGGING.imports, *SYSTEM.imports))
+    dropping = replace(keeping, settings='[defaults]\nkeep_logs = "none"\n')
+    for name, model, count, target in [
+        ("Tasks that log nothing", "bench.task", 30_000, 0.97),
+        ("Tasks that log three lines", "bench.logging", 8000, 0.7),
+    ]:
+        workload = Workload(bench.size(count), 8, model=model)
+        fixture = inserted(bench.postgres, workload)
+        sides = {"queued": keeping, '`keep_logs = "none"`': dropping}
+        standings = bench.compare(*(draining(n, fixture, workload, s) for n, s in sides.items()))
+        yield Figure(name, "tasks/s", *map(standings.best, sides), at_least=target)
+
+
 def _failing(bench: Bench, new: NewDatabase) -> list[Contender]:
     tasks = bench.size(10_000)
     final = Workload(tasks, 8, seconds=bench.seconds(SECONDS), model="bench.final", fails=True)

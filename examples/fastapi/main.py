@@ -6,6 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from fastapi import FastAPI, HTTPException
+from fastapi.responses import FileResponse
 from invoices import Invoice
 from pydantic import BaseModel
 from sqlalchemy import Text, make_url
@@ -83,3 +84,26 @@ async def get_invoice(task_id: int):
         raise HTTPException(502, "the invoice could not be sent") from None
     except WaitTimeout:
         raise HTTPException(504, "the invoice is not ready yet") from None
+
+
+@app.get("/")
+async def export_page():
+    return FileResponse(FOLDER / "export.html")
+
+
+@app.post("/exports", status_code=202)
+async def start_export():
+    return {"task": await queue.add("shop.export", run_category="exports")}
+
+
+@app.get("/exports/{task_id}")
+async def follow_export(task_id: int, after: int = 0):
+    try:
+        details = await queue.details(task_id)
+    except TaskNotFound:
+        raise HTTPException(404, "no such export") from None
+    task = details.task
+    if task.model != "shop.export":
+        raise HTTPException(404, "no such export")
+    state = {"status": task.status, "final": task.final, "result": task.result}
+    return state | {"progress": details.progress, "lines": await queue.logs(task_id, after)}

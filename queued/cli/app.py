@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 class App:
     """Holds what the commands share, and creates each part on first use."""
 
+    # See `Options`.
+    error_logger: str | None = None
+
     def __init__(self, config_path: str | None, database_url: str | None) -> None:
         self.config_path = config_path
         self.database_url = database_url

@@ -10,6 +10,7 @@ from queued.cli.output import duration
 from queued.domain.rules import Rules
 from queued.errors import QueuedError, suggest
 from queued.formatting import counted, some
+from queued.reports.overview import described
 from queued.store import schema, shared_rules
 from queued.store.tables import CURRENT_VERSION
 
@@ -163,6 +164,9 @@ def _processors(app: App) -> Results:
 
 def _tasks(app: App) -> Results:
     status = app.queue.status()
+    # What makes `queue health` fail is a problem here too.
+    complaints = [each for processor in status.processors for each in processor.complaints()]
+    problems = {each[0].upper() + each[1:] for each in (*complaints, *described(status.problems))}
     notes = list(status.notes)
     if status.paused:
         notes.append(f"{some(status.paused)} is paused; `queue resume` lifts that")
@@ -171,7 +175,8 @@ def _tasks(app: App) -> Results:
         notes.append(f"{unsent} not yet sent to the broker; a processor with [rabbitmq] sends them")
     if failed := sum(line.counts["Error"] for line in status.categories):
         notes.append(f"{counted(failed, 'task')} in Error; `queue errors` shows why")
-    yield from [(WARNING, note) for note in notes] or [(OK, "nothing is stuck")]
+    found = [(PROBLEM if note in problems else WARNING, note) for note in notes]
+    yield from found or [(OK, "nothing is stuck")]
 
 
 def _transactions(app: App) -> Results:

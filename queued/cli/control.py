@@ -12,6 +12,7 @@ from queued.cli import options
 from queued.cli.app import App
 from queued.cli.options import Command
 from queued.cli.output import command_line, fields_of, remark, report, say, say_json
+from queued.domain.audit import Author
 from queued.errors import InvalidInput, QueuedError
 from queued.formatting import counted, first_line, some, utc
 from queued.parsing.patterns import covers
@@ -31,6 +32,7 @@ def _selection_options(command: Command) -> Command:
     for option in (
         click.pass_obj,
         options.as_json,
+        options.audited,
         options.dry_run,
         options.everything,
         options.filters,
@@ -82,13 +84,14 @@ def _change(
     everything: bool,
     dry_run: bool,
     as_json: bool,
+    author: Author,
     from_start: bool = False,
     **filters: Any,
 ) -> None:
     has_filters = any(value is not None for value in filters.values())
     _check_selection(verb, ids, everything, has_filters)
     change = partial(app.queue.retry, from_start=True) if from_start else getattr(app.queue, verb)
-    changes = change(ids or None, all=everything, dry_run=dry_run, **filters)
+    changes = change(ids or None, all=everything, dry_run=dry_run, **author, **filters)
     if as_json:
         say_json({**fields_of(changes), "dry_run": dry_run})
     else:
@@ -159,9 +162,10 @@ def _json_value(text: str) -> object:
 @click.command()
 @click.argument("name")
 @click.argument("value", type=options.Parsed("json", _json_value), required=False, metavar="[JSON]")
+@options.audited
 @options.as_json
 @click.pass_obj
-def signal(app: App, name: str, value: object, as_json: bool) -> None:
+def signal(app: App, name: str, value: object, author: Author, as_json: bool) -> None:
     """Send a signal to the tasks that wait for it.
 
     It also reaches tasks that begin to wait later. The first value wins: sending a signal again
@@ -171,16 +175,17 @@ def signal(app: App, name: str, value: object, as_json: bool) -> None:
     Example:
       queue signal paid:7 '{"reference": "A1"}'
     """
-    sent = app.queue.signal(name, value)
+    sent = app.queue.signal(name, value, **author)
     text = f"Sent {name}." if sent else f"{name} was sent already, and keeps its first value."
     report(as_json, {"signal": name, "sent": sent}, text)
 
 
 @click.command()
 @click.argument("category", shell_complete=options.complete_category)
+@options.audited
 @options.as_json
 @click.pass_obj
-def pause(app: App, category: str, as_json: bool) -> None:
+def pause(app: App, category: str, author: Author, as_json: bool) -> None:
     """Start no more tasks in a category.
 
     Running tasks finish, and tasks can still be added. A trailing * matches a prefix, so '*' pauses
@@ -190,7 +195,7 @@ def pause(app: App, category: str, as_json: bool) -> None:
     Example:
       queue pause 'order:*'
     """
-    changed = app.queue.pause(category)
+    changed = app.queue.pause(category, **author)
     text = f"Paused {category}." if changed else f"{category} is paused already."
     report(as_json, {"category": category, "changed": changed}, text)
     if not app.queue.list(category=category, limit=1, brief=True):
@@ -199,9 +204,10 @@ def pause(app: App, category: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("category", shell_complete=options.complete_category)
+@options.audited
 @options.as_json
 @click.pass_obj
-def resume(app: App, category: str, as_json: bool) -> None:
+def resume(app: App, category: str, author: Author, as_json: bool) -> None:
     """Lift the pause of a category.
 
     A prefix lifts every pause that it covers.
@@ -210,7 +216,7 @@ def resume(app: App, category: str, as_json: bool) -> None:
     Example:
       queue resume 'order:*'
     """
-    lifted = app.queue.resume(category)
+    lifted = app.queue.resume(category, **author)
     paused = app.queue.paused()
     wider = [pattern for pattern in paused if covers(pattern, category)]
     if as_json:
@@ -234,13 +240,14 @@ def resume(app: App, category: str, as_json: bool) -> None:
     help='An age (30d, "6 months ago") or a date (UTC).',
 )
 @options.dry_run
+@options.audited
 @options.as_json
 @click.pass_obj
-def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
+def cleanup(app: App, older_than: str, dry_run: bool, author: Author, as_json: bool) -> None:
     """Delete old finished tasks, and old signals.
 
-    A task's history and checkpoints go with it. Only whole trees are deleted, and never a task that
-    holds its category.
+    A task's history, log and checkpoints go with it. Only whole trees are deleted, and never a
+    task that holds its category.
 
     \b
     Example:
@@ -249,7 +256,7 @@ def cleanup(app: App, older_than: str, dry_run: bool, as_json: bool) -> None:
     from queued.parsing.times import parse_past
 
     before = parse_past(older_than, datetime.now(UTC))
-    count = app.queue.cleanup(older_than, dry_run=dry_run)
+    count = app.queue.cleanup(older_than, dry_run=dry_run, **author)
     did = "Would delete" if dry_run else "Deleted"
     text = f"{did} {counted(count, 'task')} that finished before {utc(before)}."
     report(as_json, {"deleted": count, "before": before, "dry_run": dry_run}, text)
@@ -293,6 +300,7 @@ def edit(
       queue edit --model shop.label --rename order_id=order --dry-run
       queue edit 18423 --set 'carrier="DHL"' --unset express
     """
+    author = given.pop("author")
     change = KeyEdits(*map(given.pop, KeyEdits._fields))
     has_filters = any(value is not None for value in given.values())
     if not any(change):
@@ -310,7 +318,7 @@ def edit(
         return payload
 
     edits = app.queue.edit(
-        change_noting_example, ids or None, all=everything, dry_run=dry_run, **given
+        change_noting_example, ids or None, all=everything, dry_run=dry_run, **author, **given
     )
     if as_json:
         say_json({**fields_of(edits), "dry_run": dry_run})

@@ -8,6 +8,7 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
+from queued.domain.audit import Author
 
 _WORDS = {
     "asked": "has been asked to reload",
@@ -81,7 +82,7 @@ def processor(app: App, /, categories: tuple[str, ...], name: str | None, **flag
     from queued.processor.start import run_processor
 
     filters = checked_categories(categories)
-    asked = Options(checked_name(name, filters), filters, **flags)
+    asked = Options(checked_name(name, filters), filters, **flags, error_logger=app.error_logger)
     app.announce_database()
     release = Release.enter_first(app.config.file, app.database_url, app.config_reader())
     ran = run_processor(release, asked)
@@ -93,9 +94,12 @@ def processor(app: App, /, categories: tuple[str, ...], name: str | None, **flag
 @click.option("--name", metavar="NAME", help="Only the processors of this name.")
 @click.option("--wait", is_flag=True, help="Wait for them, and exit 1 if one has not reloaded.")
 @click.option("--timeout", type=options.DURATION, help="The longest to wait. Default: 15m.")
+@options.audited
 @options.as_json
 @click.pass_obj
-def reload(app: App, name: str | None, wait: bool, timeout: float | None, as_json: bool) -> None:
+def reload(
+    app: App, name: str | None, wait: bool, timeout: float | None, author: Author, as_json: bool
+) -> None:
     """Make all processors load new code and settings.
 
     It does what SIGHUP does, through the database. Running tasks finish on the old code.
@@ -105,7 +109,9 @@ def reload(app: App, name: str | None, wait: bool, timeout: float | None, as_jso
       queue reload --wait
     """
     wait = wait or timeout is not None
-    found = app.queue.reload(name, wait=wait, timeout="15m" if timeout is None else timeout)
+    found = app.queue.reload(
+        name, wait=wait, timeout="15m" if timeout is None else timeout, **author
+    )
     failed = [each for each in found if wait and each.state not in _SUCCESSES]
     if as_json:
         say_json(found)

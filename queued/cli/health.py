@@ -21,6 +21,12 @@ if TYPE_CHECKING:
     type=options.DURATION,
     help="Fail if a due task has waited longer. Paused and closed categories do not count.",
 )
+@click.option(
+    "--max-errors",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Fail if more tasks have failed for good in the last hour.",
+)
 @options.category
 @click.option("--name", metavar="NAME", help="Need the processor of this name, not just any.")
 @click.option("--no-processor", is_flag=True, help="Need no live processor, as when cron runs it.")
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
 def health(
     app: App,
     max_wait: float | None,
+    max_errors: int | None,
     category: str | None,
     name: str | None,
     no_processor: bool,
@@ -37,7 +44,8 @@ def health(
     """Exit 0 if the queue is moving, else 1, for a probe.
 
     The database must answer, a processor must be alive, and none may have work that it cannot
-    start or store.
+    start or store. No schedule may be five minutes overdue, and no task without a timeout may have
+    run for an hour.
 
     \b
     Example:
@@ -46,6 +54,7 @@ def health(
     try:
         alive = _live_processors(app, category, name)
         problems = [complaint for each in alive for complaint in each.complaints(category)]
+        problems += _queue_problems(app, category, name, max_errors)
         problems += [] if max_wait is None else _long_waits(app, category, max_wait)
         if not alive and not no_processor:
             named = f' named "{name}"' if name else ""
@@ -73,6 +82,25 @@ def _live_processors(app: App, category: str | None, name: str | None) -> list["
         for each in app.queue.processors()
         if each.alive and name in (None, each.name) and any(map(serves, each.categories or ["*"]))
     ]
+
+
+def _queue_problems(
+    app: App, category: str | None, name: str | None, max_errors: int | None
+) -> list[str]:
+    from queued.client.base import producer_of, rules_of
+    from queued.reports.overview import described
+    from queued.store.queries import health
+
+    with producer_of(app.queue).ready().session() as session:
+        found = described(health.problems(session, rules_of(app.queue, session), category, name))
+        if (
+            max_errors is not None
+            and (n := health.recent_final_errors(session, category)) > max_errors
+        ):
+            found.append(
+                f"{counted(n, 'task')} failed for good in the last hour; see `queue errors`"
+            )
+    return found
 
 
 def _long_waits(app: App, category: str | None, max_wait: float) -> list[str]:

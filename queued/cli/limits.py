@@ -5,6 +5,7 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, report, say, say_json
+from queued.domain.audit import Author
 from queued.errors import InvalidInput
 from queued.formatting import utc
 
@@ -15,6 +16,7 @@ from queued.formatting import utc
 @click.option("--rate", metavar="RATE", help="Starts allowed in any such period, as in 50/s.")
 @click.option("--running", type=int, metavar="N", help="The most tasks at once.")
 @click.option("--reset", is_flag=True, help="Go back to the file's values, and lift a closure.")
+@options.audited
 @options.as_json
 @click.pass_obj
 def limit(
@@ -24,6 +26,7 @@ def limit(
     rate: str | None,
     running: int | None,
     reset: bool,
+    author: Author,
     as_json: bool,
 ) -> None:
     """Change a limit on all hosts, without a reload.
@@ -38,14 +41,14 @@ def limit(
     """
     if reset == (rate is not None or running is not None):
         raise InvalidInput("give --rate or --running, or else --reset")
-    what = f'the limit "{name}"' + (f' for "{key}"' if key else "")
+    from queued.client.limits import checked_values, described
+
     if reset:
-        changed = app.queue.reset_limit(name, key)
+        changed, what = app.queue.reset_limit(name, key, **author), described(name, key)
         text = f"Reset {what}." if changed else f"Nothing was set for {what}, and it is not closed."
     else:
-        app.queue.set_limit(name, key, rate=rate, running=running)
-        values = " and ".join(filter(None, [rate, f"{running:,} at once" if running else None]))
-        changed, text = True, f"Set {what} to {values}."
+        app.queue.set_limit(name, key, rate=rate, running=running, **author)
+        changed, text = True, f"Set {described(name, key, checked_values(rate, running))}."
     report(as_json, {"name": name, "key": key, "changed": changed}, text)
 
 

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import click
 
 from queued.cli.app import App
+from queued.domain.audit import Author, local_user
 from queued.errors import InvalidInput, QueuedError
 from queued.formatting import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
 
 STATUSES = ("Pending", "Processing", "Complete", "Error", "Cancelled")
 
@@ -126,6 +128,17 @@ _FILTERS = (
         help="Only tasks that have not started or ended since then.",
     ),
 )
+
+
+def audited(command: Command) -> Command:
+    """Add --reason. The command gets it as `author`, with who is running it."""
+
+    def author(_ctx: click.Context, _param: click.Parameter, reason: str | None) -> Author:
+        return {"by": local_user(), "reason": reason}
+
+    help_text = "Why, for the audit trail."
+    option = click.option("--reason", "author", metavar="TEXT", callback=author, help=help_text)
+    return option(command)
 
 
 def error_filters(command: Command) -> Command:

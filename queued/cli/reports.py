@@ -138,7 +138,7 @@ def list_tasks(app: App, /, limit: int, as_json: bool, **filters: Any) -> None:
     Example:
       queue list --status error --category 'order:*' --since 2h
     """
-    from queued.client.queue import producer_of
+    from queued.client.base import producer_of
     from queued.domain.selection import Selection
     from queued.store.queries import scanning, search
 

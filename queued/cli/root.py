@@ -30,6 +30,8 @@ SECTIONS = {
         "errors": "reports:errors",
         "list": "reports:list_tasks",
         "show": "reports:show",
+        "logs": "trails:logs",
+        "audit": "trails:audit",
         "limits": "limits:limits",
         "web": "daemons:web",
     },

@@ -10,6 +10,7 @@ from queued.cli import options
 from queued.cli.add import JSON, check_model
 from queued.cli.app import App
 from queued.cli.output import remark, report, say, say_json
+from queued.domain.audit import Author
 from queued.formatting import counted, relative
 
 if TYPE_CHECKING:
@@ -34,9 +35,10 @@ _TICK = "{:%a %Y-%m-%d %H:%M:%S %Z}"
 )
 @click.option("--timezone", metavar="ZONE", help="The zone of CRON. Default: UTC, or Django's.")
 @click.option("--no-check", is_flag=True, help="Accept a MODEL that is not a service here.")
+@options.audited
 @options.as_json
 @click.pass_obj
-def schedule(app: App, /, no_check: bool, as_json: bool, **entry: Any) -> None:
+def schedule(app: App, /, no_check: bool, author: Author, as_json: bool, **entry: Any) -> None:
     """Store a schedule in the database, or replace the one of that name.
 
     Each tick of CRON adds a task for the service MODEL, with JSON as its payload. Quote CRON.
@@ -47,7 +49,7 @@ def schedule(app: App, /, no_check: bool, as_json: bool, **entry: Any) -> None:
     """
     if not no_check:
         check_model(app, entry["model"])
-    app.queue.schedule(**entry)
+    app.queue.schedule(**entry, **author)
     name = entry["name"]
     stored = next((each for each in app.queue.schedules(search=name) if each.name == name), None)
     if as_json:
@@ -58,16 +60,17 @@ def schedule(app: App, /, no_check: bool, as_json: bool, **entry: Any) -> None:
 
 @click.command()
 @click.argument("name")
+@options.audited
 @options.as_json
 @click.pass_obj
-def unschedule(app: App, name: str, as_json: bool) -> None:
+def unschedule(app: App, name: str, author: Author, as_json: bool) -> None:
     """Remove a stored schedule. Tasks that it has added stay.
 
     \b
     Example:
       queue unschedule report:7
     """
-    removed = app.queue.unschedule(name)
+    removed = app.queue.unschedule(name, **author)
     text = f'Removed the schedule "{name}".' if removed else f'There is no schedule "{name}".'
     report(as_json, {"removed": removed}, text)
 
@@ -121,6 +124,7 @@ def schedules(app: App, count: int, search: str | None, limit: int | None, as_js
         Column("Due", is_optional=True),
         "Last tick",
         "Last task",
+        Column("Last success", is_optional=True),
     ]
     draw(table(columns, [row for each in found[:limit] for row in _rows(each)]))
     if len(found) > limit:
@@ -138,4 +142,5 @@ def _rows(each: ScheduleStatus) -> list[list[Cell]]:
         )
     kind = "stored" if each.stored else "configured"
     rows: list[list[Cell]] = [[each.name, kind, each.cron, each.model, first, due, last_tick, last]]
-    return rows + [["", "", "", "", tick, "", "", ""] for tick in later]
+    rows[0].append(relative(each.last_success))
+    return rows + [["", "", "", "", tick, "", "", "", ""] for tick in later]

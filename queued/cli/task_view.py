@@ -8,14 +8,16 @@ from rich.text import Text
 from rich.tree import Tree
 
 from queued.cli.tables import Column, status_text, table, text
+from queued.cli.trails import audit_table
 from queued.domain.task import TaskRecord, Trial
-from queued.formatting import counted, first_line, relative, utc
+from queued.formatting import counted, first_line, log_line, relative, utc
 from queued.payloads.exact_numbers import dumps
-from queued.reports.types import Checkpoint, OldPayload, Progress, TaskDetails, TreeNode
+from queued.reports.types import Checkpoint, LogLine, OldPayload, Progress, TaskDetails, TreeNode
 
 _ONE_LINE = 60
 _LONGEST_VALUE = 10_000
 _TRIALS_SHOWN = 20
+_LINES_SHOWN = 10
 _CHECKPOINTS_SHOWN = 50
 
 
@@ -36,6 +38,8 @@ def describe(details: TaskDetails) -> list[RenderableType]:
         "Checkpoints": _timeline(details.checkpoints, is_final=task.final),
         "History": _history(details.history),
         "Error": _error(task) if task.status != "Complete" or task.result_lost else None,
+        "Log": _log(task.id, details.log),
+        "Audit trail": audit_table(details.audit) if details.audit else None,
         "Tree": _tree(details.tree) if details.tree.children else None,
     }
     for title, section in sections.items():
@@ -149,6 +153,13 @@ def _history(trials: list[Trial]) -> RenderableType | None:
     if earlier := len(trials) - len(rows):
         rows.insert(0, ("…", "", "", "", f"{earlier:,} earlier, which --json shows"))  # type: ignore[arg-type]
     return table([*columns, Column("Error", shrinks=True)], rows)
+
+
+def _log(task_id: int, lines: list[LogLine]) -> Text | None:
+    shown = [text(log_line(e.at, e.level, e.text), lines=True) for e in lines[-_LINES_SHOWN:]]
+    if len(lines) > len(shown):
+        shown.insert(0, text(f"… earlier lines: queue logs {task_id}", "dim"))
+    return Text("\n").join(shown) if shown else None
 
 
 def _error(task: TaskRecord) -> Text | None:

@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
+from queued.client.base import producer_of
 from queued.client.overloads import typed_as_add, typed_as_schedule
-from queued.client.queue import Queue, producer_of
+from queued.client.queue import Queue
 from queued.client.waiting import is_wait_over, pauses_until, result_of
 from queued.errors import InvalidInput
 from queued.parsing.times import Duration
@@ -95,6 +96,8 @@ class AsyncQueue:
     list = _as_coroutine(Queue.list)
     count = _as_coroutine(Queue.count)
     history = _as_coroutine(Queue.history)
+    logs = _as_coroutine(Queue.logs)
+    audit = _as_coroutine(Queue.audit)
     details = _as_coroutine(Queue.details)
     document = _as_coroutine(Queue.document)
     now = _as_coroutine(Queue.now)

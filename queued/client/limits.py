@@ -39,3 +39,10 @@ def find(known: list[Rules], name: object, key: object) -> tuple[Limit, str]:
             f'the limit "{name}" has an allowance for each category; name one, or leave "{key}" out'
         )
     return limit, limit.allowance(key)
+
+
+def described(name: str, key: str | None, values: LimitValues | None = None) -> str:
+    """Name a limit or an allowance, with any values that it is given."""
+    running = values and values.running and f"{values.running:,} at once"
+    given = " and ".join(filter(None, [values.rate, running or None])) if values else ""
+    return f'the limit "{name}"' + (f' for "{key}"' if key else "") + (given and f" to {given}")

@@ -38,6 +38,8 @@ class ScheduleOptions(TypedDict, total=False):
     run_category: str | None
     timezone: str | ZoneInfo | None
     connection: Any
+    by: str | None
+    reason: str | None
 
 
 class Add(Protocol[Result]):

@@ -14,6 +14,7 @@ from queued.parsing.cron import standard_cron
 from queued.payloads.values import check_integer, check_name
 from queued.reports.types import ScheduleStatus
 from queued.store import schedules
+from queued.store.audit import Recorder
 from queued.store.queries import schedule_list
 from queued.store.session import Session
 
@@ -40,39 +41,52 @@ def new_schedule(name: object, cron: object, timezone: object, **given: Any) -> 
 class Schedules:
     """Stores, removes, runs and lists schedules.
 
-    `configured` is None for a client that has no configuration file.
+    `configured` is None for a client that has no configuration file. With `follows_processors`, it
+    runs and lists the entries that processors last had in theirs, which a reload may have changed.
     """
 
     def __init__(
-        self, producer: Producer, configured: Mapping[str, ScheduleSettings] | None
+        self,
+        producer: Producer,
+        configured: Mapping[str, ScheduleSettings] | None,
+        *,
+        follows_processors: bool = False,
     ) -> None:
         self._producer = producer
         self._configured = configured or {}
+        self._follows_processors = follows_processors
         self._has_file = configured is not None
 
-    def store(self, schedule: NewSchedule, connection: Any, *, keeps_zone: bool) -> None:
+    def store(
+        self, schedule: NewSchedule, connection: Any, recorder: Recorder, *, keeps_zone: bool
+    ) -> None:
         def write(session: Session) -> None:
             self._refuse_configured(session, schedule.name)
             schedules.store(session, schedule, keeps_zone=keeps_zone)
+            recorder.note(session)
 
         self._producer.write_on(connection, write)
 
-    def remove(self, name: str, connection: Any) -> bool:
-        name = check_name(name, "a schedule's name")
-
+    def remove(self, name: str, connection: Any, recorder: Recorder) -> bool:
         def write(session: Session) -> bool:
-            was_stored = schedules.remove(session, name)
-            if not was_stored:
+            if not schedules.remove(session, name):
                 self._refuse_configured(session, name)
-            return was_stored
+                # A processor that is gone for good may have left it behind.
+                if not schedules.retire(session, name):
+                    return False
+            recorder.note(session)
+            return True
 
         return self._producer.write_on(connection, write)
 
-    def run_now(self, name: str) -> int:
-        name = check_name(name, "a schedule's name")
-        settings = self._configured.get(name)
-        entry = schedules.from_file(name, settings) if settings else None
-        if task_id := self._producer.write(lambda session: schedules.run_now(session, name, entry)):
+    def run_now(self, name: str, recorder: Recorder) -> int:
+        def write(session: Session) -> int | None:
+            task_id, is_new = schedules.run_now(session, name, self._entries(session).get(name))
+            if task_id and is_new:
+                recorder.note(session, [task_id])
+            return task_id
+
+        if task_id := self._producer.write(write):
             return task_id
         raise InvalidInput(f'there is no schedule "{name}"; `queue schedules` lists them')
 
@@ -86,12 +100,18 @@ class Schedules:
         with self._producer.ready().session() as session:
             return schedule_list.page(
                 session,
-                self._configured,
+                self._entries(session),
                 upcoming=upcoming,
                 search=search,
                 offset=offset,
                 limit=limit,
             )
+
+    def _entries(self, session: Session) -> dict[str, NewSchedule]:
+        in_use = schedules.entries_in_use(session) if self._follows_processors else None
+        if in_use is not None:
+            return in_use
+        return {name: schedules.from_file(name, each) for name, each in self._configured.items()}
 
     def _refuse_configured(self, session: Session, name: str) -> None:
         """Refuse a name from the file. Without one, go by what the processors have recorded."""

@@ -14,6 +14,7 @@ from queued.domain.task import TaskFailed, TaskRecord, is_final
 from queued.errors import QueuedError, TaskNotFound, WaitTimeout, suggest
 from queued.parsing.times import Duration, parse_duration
 from queued.reports.types import Reload
+from queued.store.audit import Recorder
 from queued.store.database import Database
 from queued.store.external.hosted_database import BorrowedDatabase
 from queued.store.processors import leases, reloads
@@ -87,7 +88,9 @@ class _Request(NamedTuple):
     number: int
 
 
-def reload(database: Database, name: str | None, *, wait: float | None) -> list[Reload]:
+def reload(
+    database: Database, name: str | None, recorder: Recorder, *, wait: float | None
+) -> list[Reload]:
     """Ask the live processors of that name, or all, and wait so many seconds for their answers."""
     if wait and isinstance(database, BorrowedDatabase) and database.host.in_transaction():
         raise QueuedError(
@@ -102,7 +105,7 @@ def reload(database: Database, name: str | None, *, wait: float | None) -> list[
     if not (chosen := [each for each in alive if name in (None, each.name)]):
         remedy = suggest(name or "", [each.name for each in alive]) or "; see `queue status`"
         raise QueuedError(f'no live processor is named "{name}"{remedy}')
-    requests = [_ask(database, each) for each in chosen if each.workers]
+    requests = [_ask(database, each, recorder) for each in chosen if each.workers]
     passed = [_report(each, "skipped", _IN_APPLICATION) for each in chosen if not each.workers]
     if wait is None:
         return [_report(each.processor, "asked") for each in requests] + passed
@@ -117,8 +120,12 @@ def reload(database: Database, name: str | None, *, wait: float | None) -> list[
         time.sleep(_POLL_SECONDS)
 
 
-def _ask(database: Database, processor: ProcessorRow) -> _Request:
-    return database.write(lambda s: _Request(processor, reloads.ask(s, processor.id)))
+def _ask(database: Database, processor: ProcessorRow, recorder: Recorder) -> _Request:
+    def ask(session: Session) -> _Request:
+        recorder.note(session)
+        return _Request(processor, reloads.ask(session, processor.id))
+
+    return database.write(ask)
 
 
 def _ask_again_if_new(database: Database, request: _Request) -> _Request:
@@ -128,7 +135,7 @@ def _ask_again_if_new(database: Database, request: _Request) -> _Request:
         registered = leases.everyone(session)
     for each in registered:
         if each.id > old.id and (each.name, each.host, each.pid) == (old.name, old.host, old.pid):
-            return _ask(database, each)
+            return _ask(database, each, Recorder(None))
     return request
 
 

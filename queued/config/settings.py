@@ -36,6 +36,7 @@ from queued.domain.message import ROUTING_KEYS, check_broker_name
 from queued.domain.retry import check_backoff_factor
 from queued.domain.rules import Options, Rules, names_in
 from queued.domain.services import ServiceSource, Sources
+from queued.domain.task_log import KeepLogs
 from queued.errors import ConfigError, suggest
 from queued.parsing.urls import file_url
 from queued.payloads.values import (
@@ -113,6 +114,15 @@ class TaskSettings(Section):
     )
     shared: bool = Field(
         False, description="Run beside other tasks in a shared worker. For tasks that mostly wait."
+    )
+
+
+class Defaults(TaskSettings):
+    """Holds `[defaults]`."""
+
+    keep_logs: Annotated[KeepLogs, ANY_CASE] = Field(
+        "all",
+        description="Whose logs are kept: those of `all` trials, of `failed` ones, or `none`.",
     )
 
 
@@ -330,7 +340,7 @@ class Config(Section):
         [], description="Modules that declare services."
     )
     processor: ProcessorSettings = Field(default_factory=ProcessorSettings.model_construct)
-    defaults: TaskSettings = Field(default_factory=TaskSettings.model_construct)
+    defaults: Defaults = Field(default_factory=Defaults.model_construct)
     categories: dict[Name, CategorySettings] = Field({})
     limits: dict[Name, LimitSettings] = Field({})
     services: dict[Name, ServiceSettings] = Field({})

@@ -97,7 +97,7 @@ def include_in_flush(*, connection: Any, **_: object) -> None:
         flush_models = operations.execute_sql_flush
 
         def flush(statements: list[str]) -> None:
-            from queued.client.queue import producer_of
+            from queued.client.base import producer_of
             from queued.django.client import queue
             from queued.store import schema
 

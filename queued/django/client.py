@@ -10,9 +10,10 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.dispatch import receiver
 
 from queued.client.async_queue import AsyncQueue
+from queued.client.base import replace_producer
 from queued.client.notifier import ClientNotifier
 from queued.client.producer import Producer
-from queued.client.queue import Queue, replace_producer
+from queued.client.queue import Queue
 from queued.config import Config
 from queued.django.host import DjangoHost, PinnedHost
 from queued.django.settings import database_alias, read_config

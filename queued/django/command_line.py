@@ -9,7 +9,8 @@ from functools import cached_property
 
 from queued.cli.app import App
 from queued.cli.discovery import KnownService, in_new_process
-from queued.client.queue import Queue, producer_of
+from queued.client.base import producer_of
+from queued.client.queue import Queue
 from queued.config import Config
 from queued.django import client
 from queued.django.host import DjangoHost
@@ -20,6 +21,9 @@ from queued.store.database import Database
 
 class DjangoApp(App):
     """Takes its configuration from Django's settings."""
+
+    # Below "django", whose handlers mail the ADMINS.
+    error_logger = "django.queued"
 
     def __init__(self, config_path: str | None, database_url: str | None) -> None:
         if config_path or database_url:

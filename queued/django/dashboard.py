@@ -1,6 +1,7 @@
 """Serves the dashboard, which is a WSGI application, from a view under WSGI or ASGI."""
 
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from django.conf import settings
@@ -14,6 +15,9 @@ from django.views.decorators.csrf import csrf_exempt
 import queued.django
 
 PERMISSION = "queued.use_dashboard"
+VIEWER_PERMISSION = "queued.view_dashboard"
+# The key of the WSGI environment that says what the visitor may do.
+_ROLE = "queued.role"
 
 
 @csrf_exempt  # The dashboard checks a token of its own, and the request's origin.
@@ -23,9 +27,12 @@ def dashboard(request: HttpRequest, page: str = "") -> HttpResponse:
         from django.contrib.auth.views import redirect_to_login
 
         return redirect_to_login(request.get_full_path(), login)
-    if not (user and user.has_perm(PERMISSION)):
-        raise PermissionDenied(f"The dashboard needs the permission {PERMISSION}.")
-    return _forward(request, page)
+    role = user and (user.has_perm(PERMISSION) or (user.has_perm(VIEWER_PERMISSION) and "read"))
+    if not role:
+        raise PermissionDenied(
+            f"The dashboard needs the permission {PERMISSION} or {VIEWER_PERMISSION}."
+        )
+    return _forward(request, page, {"REMOTE_USER": user.get_username(), _ROLE: role})
 
 
 # A page must not hold SQLite's write lock, nor a large retry all its rows.
@@ -44,7 +51,7 @@ def _login_url() -> str | None:
         return None
 
 
-def _forward(request: HttpRequest, page: str) -> HttpResponse:
+def _forward(request: HttpRequest, page: str, visitor: dict[str, Any]) -> HttpResponse:
     from werkzeug.test import EnvironBuilder, run_wsgi_app
 
     host = request.get_host()  # Django checks it against ALLOWED_HOSTS.
@@ -56,6 +63,7 @@ def _forward(request: HttpRequest, page: str) -> HttpResponse:
         data=request.body,
     ).get_environ()
     environ |= {
+        **visitor,
         "HTTP_HOST": host,
         "SCRIPT_NAME": _as_wsgi(prefix),
         "PATH_INFO": _as_wsgi(f"/{page}"),
@@ -79,4 +87,4 @@ def _as_wsgi(text: str) -> str:
 def _application(host: str) -> Any:
     from queued.web import create_app
 
-    return create_app(queued.django.queue, authorize=lambda environ: True, allowed_hosts=[host])
+    return create_app(queued.django.queue, authorize=itemgetter(_ROLE), allowed_hosts=[host])

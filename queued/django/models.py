@@ -13,7 +13,7 @@ class _NoRows(models.Manager[Any]):
 
 
 class Dashboard(models.Model):
-    """Carries the permission `queued.use_dashboard`. It has no table."""
+    """Carries the dashboard's permissions. It has no table."""
 
     objects = _NoRows()
 
@@ -21,4 +21,7 @@ class Dashboard(models.Model):
         managed = False
         base_manager_name = "objects"
         default_permissions = ()
-        permissions = (("use_dashboard", "Can see and change tasks in the dashboard"),)
+        permissions = (
+            ("use_dashboard", "Can see and change tasks in the dashboard"),
+            ("view_dashboard", "Can see tasks in the dashboard"),
+        )

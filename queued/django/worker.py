@@ -41,6 +41,7 @@ class Django:
             # The processor's log already has a line for each task that succeeds.
             logger = logging.getLogger("django.tasks")
             logger.setLevel(logger.level or logging.WARNING)
+            logger.addFilter(_lower_to_warning)
         if has_backend():
             _find_django_tasks()
 
@@ -108,6 +109,13 @@ class _DjangoService(Service):
             return _with_own_connections(value)
         finally:
             connections.refuse_open_blocks(blocks)
+
+
+def _lower_to_warning(record: logging.LogRecord) -> bool:
+    """Keep a failed trial from the ADMINS. The processor tells them once an error is final."""
+    if record.levelno > logging.WARNING:
+        record.levelno, record.levelname = logging.WARNING, "WARNING"
+    return True
 
 
 async def _with_callers_connections(value: Awaitable[Any]) -> Any:

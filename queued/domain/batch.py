@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Final, NamedTuple
 
-from queued.domain.execution import Outcome, Policy, TaskRow
+from queued.domain.execution import CLEANUP, Outcome, Policy, TaskRow
 
 # A category, and which of its seats: there is one seat unless concurrency is above 1.
 Lane = tuple[str, int]
@@ -109,3 +109,7 @@ class StatusChange(NamedTuple):
     status: str
     outcome: Outcome
     retry_in: float | None = None
+
+    @property
+    def is_final_error(self) -> bool:
+        return self.status == "Error" and self.retry_in is None and self.phase != CLEANUP

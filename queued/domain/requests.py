@@ -1,4 +1,4 @@
-"""Defines what a running task can ask of the database, and tell its processor of its output.
+"""Defines what a running task can ask of the database, and what is kept of a command's output.
 
 A worker's channel sets `request_id`, and the processor's reply carries the same number.
 """
@@ -106,13 +106,6 @@ class Verdict(IntEnum):
 
 # A Verdict and a value, both of built-in types, so that they can be sent to a worker.
 Answer = tuple[int, Any]
-
-
-class Printed(NamedTuple):
-    """Gives what a task's command has written to stdout and stderr since the last such message."""
-
-    task_id: int
-    data: bytes
 
 
 def keep_end(kept: bytearray, data: bytes, size: int = PRINTED_BYTES) -> None:

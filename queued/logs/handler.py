@@ -7,7 +7,12 @@ from typing import Any
 
 # What `extra=` cannot add to a line: a record's own attributes, and the keys of ours.
 _RESERVED = {*vars(logging.makeLogRecord({})), "message", "asctime", "self", "logger"}
-_RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial"}
+_RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial", "task_id"}
+
+
+def extras_of(record: logging.LogRecord) -> dict[str, Any]:
+    """Return what a record was given as `extra`."""
+    return {key: vars(record)[key] for key in vars(record) if key not in _RESERVED}
 
 
 class StructlogHandler(logging.Handler):
@@ -20,7 +25,7 @@ class StructlogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
-            details = {key: value for key, value in vars(record).items() if key not in _RESERVED}
+            details = extras_of(record)
             if record.exc_info:
                 details["exc_info"] = record.exc_info
             self._target().log(level, record.getMessage(), logger=record.name, **details)

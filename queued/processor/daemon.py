@@ -40,10 +40,12 @@ from queued.processor.pools.guard import GuardProcess
 from queued.processor.pools.requests import TaskRequestHandler
 from queued.processor.pools.supervisor import Supervisor
 from queued.processor.reporting import outcome_log
+from queued.processor.reporting.final_errors import FinalErrorLog
 from queued.processor.reporting.progress_bar import ProgressBar
 from queued.processor.reporting.reporter import Reporter
 from queued.processor.settings import Options, Settings
 from queued.processor.shutdown import FLUSH_TIMEOUT, Shutdown
+from queued.processor.task_logs import LogWriter
 from queued.store.database import Database, DedicatedConnection
 from queued.worker.protocol import TransactionTicket
 
@@ -78,6 +80,9 @@ class Daemon:
             database, log, quiet=options.quiet, tracing=config.tracing, is_daemon=True
         )
         self._results = self._reporter.results
+        self._log_writer = LogWriter(self._results.logs, DedicatedConnection(database), log)
+        if options.error_logger:
+            self._reporter.final_errors = FinalErrorLog(options.error_logger, self._threads)
         self._dispatch = DispatchLoop(loop, self._threads, self._dispatch_connection, self._results)
         self._requests = TaskRequestHandler(
             loop, self._threads, DedicatedConnection(database), lambda: self._monitor.lease
@@ -249,7 +254,7 @@ class Daemon:
         cycle_limit = limit * min(1 + self._dispatch.failures, 6)
         self._dispatch_connection.abort_if_silent_since(now - cycle_limit)
         others = self._rescuer.connection, self._maintenance_connection, self._requests.connection
-        for connection in others:
+        for connection in *others, self._log_writer.connection:
             connection.abort_if_silent_since(now - limit * 2)
         return now + 1
 
@@ -261,6 +266,7 @@ class Daemon:
     def _apply_config(self, config: Config, settings: Settings) -> None:
         """Apply a configuration whose services have loaded. A ConfigError refuses it."""
         self._broker.configure(config)
+        self._results.logs.keep = config.defaults.keep_logs
         self._workers.configure(settings.processor, settings.rules)
         self._dispatch.wake()
         if not self._reloader.has_loaded:
@@ -291,6 +297,7 @@ class Daemon:
         )
         threads.repeat("rescuer", partial(self._rescuer.check_peers, threads.health))
         threads.repeat("maintenance", maintenance.step, first_after=0.5)
+        threads.repeat("logs", partial(self._log_writer.step, self._heartbeat.transaction_options))
         recount = partial(recount_finished, database, self._settings)
         threads.repeat("counter", recount, first_after=RECOUNT_INTERVAL / 2)
         threads.repeat("pruner", Pruner(database, self._settings, self._log).step)
@@ -378,6 +385,7 @@ class Daemon:
                     connection = self._dispatch_connection
                     self._reporter.metrics.store(connection, lease.transaction_options(DISPATCH))
                     outcome_log.log_changes(self._log, leave(connection, lease))
+                    self._log_writer.store(lease.transaction_options())
             has_left.set()
             self._loop.wake()
 

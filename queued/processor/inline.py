@@ -5,7 +5,8 @@ from dataclasses import replace
 from time import monotonic
 from typing import Self
 
-from queued.client.queue import Queue, producer_of
+from queued.client.base import producer_of
+from queued.client.queue import Queue
 from queued.domain.rules import Rules
 from queued.domain.task import TaskRecord
 from queued.errors import InvalidInput, LeaseLost
@@ -94,7 +95,11 @@ class Processor:
             )
             database = producer_of(self._queue).processor_database()
             self._executor = InlineExecutor(
-                database, settings, self._registry, tracing=config.tracing
+                database,
+                settings,
+                self._registry,
+                tracing=config.tracing,
+                keep_logs=config.defaults.keep_logs,
             )
             self._review = ParentReview(
                 database, lambda: settings.rules, lambda: None, make_logger(quiet=True)

@@ -10,7 +10,8 @@ from typing import Any
 
 from queued.domain import execution
 from queued.domain.batch import ORDINARY, LaneClaim, LaneResult, TaskUpdate, unstarted
-from queued.domain.requests import Answer, CheckpointRequest, Printed, Request, Verdict
+from queued.domain.requests import Answer, CheckpointRequest, Request, Verdict
+from queued.domain.task_log import KeepLogs, Logged
 from queued.errors import Conflict, DatabaseError, LeaseLost, Refused
 from queued.logs import make_logger
 from queued.processor.background.threads import BackgroundThreads
@@ -20,10 +21,12 @@ from queued.processor.lease.heartbeat import DISPATCH, Heartbeat, leave, new_tok
 from queued.processor.lease.rescuer import Rescuer
 from queued.processor.reporting.reporter import Reporter
 from queued.processor.settings import Settings
+from queued.processor.task_logs import LogWriter
 from queued.services.context import ExecutionContext
+from queued.services.log_capture import capture_records
 from queued.services.registry import Registry
 from queued.services.runner import Runner, RunResult
-from queued.services.task import Task, context_of
+from queued.services.task import Task, context_here, context_of
 from queued.services.transactional import run_in_transaction
 from queued.store.database import Database, DedicatedConnection
 from queued.store.external.hosted_database import HostedDatabase
@@ -41,18 +44,28 @@ class InlineExecutor:
     """Runs dispatch cycles and tasks on the caller's thread. It is also those tasks' Channel."""
 
     def __init__(
-        self, database: Database, settings: Settings, registry: Registry, *, tracing: bool = False
+        self,
+        database: Database,
+        settings: Settings,
+        registry: Registry,
+        *,
+        tracing: bool,
+        keep_logs: KeepLogs,
     ) -> None:
         # The tasks that have been claimed, and not yet executed.
         self.claimed: dict[Task, LaneClaim] = {}
-        # For each task that is running, the cycle that claimed it.
-        self._cycles: dict[int, int] = {}
+        # The claim of each task that is running.
+        self._running: dict[int, LaneClaim] = {}
         self._database = database
         self._settings = settings
         log = make_logger(quiet=True)
         self._runner = Runner(registry.services, registry.around_task)
         self._reporter = Reporter(database, log, quiet=True, tracing=tracing, is_daemon=False)
         self._results = self._reporter.results
+        self._results.logs.keep = keep_logs
+        self.keeps_logs = keep_logs != "none"
+        capture_records(context_here)
+        self._log_writer = LogWriter(self._results.logs, DedicatedConnection(database), log)
         self._last: CycleResult | None = None
         self._next_update_at = 0.0
         self._connection = DedicatedConnection(database)
@@ -66,6 +79,8 @@ class InlineExecutor:
         if database.is_borrowed:
             return  # No other connection can see its lease, to renew it or to take it over.
         self._threads.repeat("heartbeat", self._renew, self._heartbeat.until_next_step())
+        store_logs = partial(self._log_writer.step, self._heartbeat.transaction_options)
+        self._threads.repeat("logs", store_logs)
         self._threads.repeat("rescuer", partial(self._rescuer.check_peers, self._threads.health), 1)
 
     def claim(self) -> Task | None:
@@ -88,15 +103,16 @@ class InlineExecutor:
         context = context_of(task)
         context.pid = os.getpid()
         context.caller = get_ident()
-        self._cycles[task.id] = claim.cycle
+        self._running[task.id] = claim
         run = partial(self._run, task, claim)
         tracing = self._reporter.tracing
         outcome, raised = run() if tracing is None else tracing.run_here(run, task)
-        del self._cycles[task.id]
+        del self._running[task.id]
         if isinstance(raised, KeyboardInterrupt):
             outcome = execution.interrupted("interrupted from the keyboard", outcome.duration)
         self._results.add_results([LaneResult(claim, claim.rows, [outcome], [])])
         self._run_cycle()
+        self._log_writer.store(self._lease.transaction_options())
         if isinstance(raised, KeyboardInterrupt):
             raise raised
         for problem in self._dispatcher.problems():
@@ -130,11 +146,14 @@ class InlineExecutor:
                 self._threads.stopped.set()
                 leave(self._connection, self._lease, _LOCK_WAIT)
         finally:
+            self._threads.stopped.set()
+            self._results.logs.has_news.set()
             self._threads.join(2)
             for connection in (
                 self._heartbeat.connection,
                 self._rescuer.connection,
                 self._connection,
+                self._log_writer.connection,
             ):
                 connection.close()
             self._reporter.close()
@@ -160,8 +179,9 @@ class InlineExecutor:
                 self._run_cycle()
             self._next_update_at = monotonic() + _UPDATE_INTERVAL
 
-    def report_output(self, printed: Printed) -> None:
-        """Do nothing: no worker can be killed here."""
+    def keep(self, logged: Logged) -> None:
+        if claim := self._running.get(logged.task_id):
+            self._results.logs.add(logged, claim.rows[0], claim)
 
     def logger(self) -> Any:
         import structlog
@@ -171,7 +191,8 @@ class InlineExecutor:
     def _checkpoint(self, request: CheckpointRequest) -> Answer:
         """Carry out a request. It waits a while for a locked row, or through an outage."""
         database = self._database
-        asked = checkpoints.Asked(request, self._lease.id, self._cycles.get(request.task_id, -1))
+        claim = self._running.get(request.task_id)
+        asked = checkpoints.Asked(request, self._lease.id, claim.cycle if claim else -1)
         give_up = monotonic() + _LOCK_WAIT
         problem = "another transaction keeps its task locked"
         while monotonic() < give_up:

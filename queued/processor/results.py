@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from queued.domain import chunks
 from queued.domain.batch import LaneResult, MetaUpdate, TaskUpdate
+from queued.processor.task_logs import LogBuffer
 
 if TYPE_CHECKING:
     from queued.worker.protocol import SpanReport
@@ -41,6 +42,7 @@ class ResultBuffer:
     def __init__(self) -> None:
         # When the first result since the last `take` arrived, on the monotonic clock.
         self.waiting_since = 0.0
+        self.logs = LogBuffer()
         self._has_untaken = False
         self._serials = count()
         self._results: dict[int, LaneResult] = {}
@@ -59,6 +61,8 @@ class ResultBuffer:
         if not self._has_untaken:
             self._has_untaken = True
             self.waiting_since = monotonic()
+        if self.logs.running:
+            self.logs.end(result)
         if result.claim.members:
             self._results.update(zip(self._serials, chunks.divided(result), strict=False))
         else:

@@ -24,6 +24,8 @@ class Options:
     wait_for_lock: bool = False
     quiet: bool = False
     reload: bool = False
+    # The `logging` logger through which the application learns of final errors.
+    error_logger: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from math import inf
 from operator import add
@@ -14,7 +14,7 @@ from queued.domain.task import Status
 from queued.domain.waiting import Block
 from queued.parsing.patterns import exactly, family_prefix, is_prefix, matches, stem
 from queued.parsing.times import from_epoch
-from queued.reports.types import CategoryStatus, ProcessorStatus, WaitingFor
+from queued.reports.types import CategoryStatus, Problem, ProcessorStatus, WaitingFor
 
 Grouping = bool | Literal["configured"]
 
@@ -22,6 +22,7 @@ Grouping = bool | Literal["configured"]
 MAX_UNFOLDED = 10
 MAX_LINES = 100
 _BACKLOG = 5
+_PROBLEMS_SHOWN = 3
 # The label of the categories that no pattern in the configuration matches.
 OTHER = "other"
 
@@ -69,6 +70,8 @@ class Overview:
     # The id of the task that holds each held category, and the stored block of any other.
     holders: Mapping[str, int]
     blocks: Mapping[str, Block]
+    # The categories that are running a task.
+    running: Set[str] = frozenset()
 
     def __post_init__(self) -> None:
         self._paused_names = {stem(each) for each in self.pauses if not is_prefix(each)}
@@ -93,23 +96,18 @@ class Overview:
             groups = _folded(categories, within) if fold else [(c.name, [c]) for c in categories]
         return [self._line(name, group) for name, group in sorted(groups, key=lambda g: g[0])]
 
-    def notes(
-        self,
-        categories: Sequence[CategoryCounts],
-        processors: Sequence[ProcessorStatus],
-        *,
-        complete: bool,
+    def warnings(
+        self, processors: Sequence[ProcessorStatus], problems: Sequence[Problem]
     ) -> list[str]:
-        """Return advice for the operator. `complete` says whether all categories are given."""
+        """Return the notes for the operator that need no count of the tasks."""
         alive = [processor for processor in processors if processor.alive]
         notes = [
             f'Processor "{processor.name}" has gone silent; restart it, or start another.'
             for processor in processors
             if not processor.alive
         ]
-        notes += [
-            each[0].upper() + each[1:] for processor in alive for each in processor.complaints()
-        ]
+        complaints = [each for processor in alive for each in processor.complaints()]
+        notes += [each[0].upper() + each[1:] for each in (*complaints, *described(problems))]
         retrying = {name for name in self.holders if self.rules.on_error(name) == "wait"}
         if retrying:
             notes.append(
@@ -124,6 +122,17 @@ class Overview:
             )
         if first := self._first_to_end(self.blocks):
             notes.append(f"Waiting: {_some(set(self.blocks))}; {first.message}.")
+        return notes
+
+    def advice(
+        self,
+        categories: Sequence[CategoryCounts],
+        processors: Sequence[ProcessorStatus],
+        *,
+        complete: bool,
+    ) -> list[str]:
+        """Return the other notes. `complete` says whether all categories are given."""
+        alive, notes = [processor for processor in processors if processor.alive], []
         patterns = {pattern for processor in alive for pattern in processor.categories or ["*"]}
         active = [c for c in categories if (c.due or c.processing) and not self._is_blocked(c.name)]
         unserved = set() if "*" in patterns else {c.name for c in active if c.due}
@@ -161,6 +170,10 @@ class Overview:
         closed = self._closed and self._opens_at(name)
         return name in self.holders or name in self.blocks or self._is_paused(name) or bool(closed)
 
+    def _is_runnable(self, category: CategoryCounts) -> bool:
+        name = category.name
+        return name in self.running or bool(category.due and not self._is_blocked(name))
+
     def _line(self, label: str, group: Sequence[CategoryCounts]) -> CategoryStatus:
         names, *counts, _, due_since, members, _ = zip(*group, strict=True)
         size = _size(group) if any(members) else len(names)
@@ -179,12 +192,24 @@ class Overview:
             held_by=min(map(self.holders.__getitem__, self.holders.keys() & names), default=None),
             blocked=len(blocked),
             blocked_by=self._first_to_end(blocked),
+            runnable=sum(map(self._is_runnable, group)),
         )
 
     def _first_to_end(self, names: Iterable[str]) -> WaitingFor | None:
         blocks = (self.blocks[name] for name in sorted(names))
         first = min(blocks, key=lambda block: block.until or inf, default=None)
         return first and WaitingFor.from_block(first)
+
+
+def described(problems: Sequence[Problem]) -> list[str]:
+    """Return the messages of the first few problems of each kind."""
+    found = []
+    for kind in dict.fromkeys(each.kind for each in problems):
+        messages = [each.message for each in problems if each.kind == kind]
+        found += messages[:_PROBLEMS_SHOWN]
+        if more := messages[_PROBLEMS_SHOWN:]:
+            found.append(f"at least {len(more):,} more are {kind}")
+    return found
 
 
 def _size(line: Sequence[CategoryCounts]) -> int:

@@ -44,6 +44,10 @@ class Histogram:
     def count(self) -> int:
         return sum(self.counts)
 
+    @property
+    def mean(self) -> float:
+        return self.seconds / max(1, self.count)
+
     def percentile(self, percent: float) -> float | None:
         """Estimate a percentile as Prometheus does: evenly spread within its bucket."""
         left = self.count * percent / 100
@@ -74,18 +78,20 @@ class CategoryStatus:
     # How many of them wait for anything else, such as a limit, and the wait that ends first.
     blocked: int = 0
     blocked_by: "WaitingFor | None" = None
+    # How many of them are running a task, or could start one.
+    runnable: int = 0
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Says what work a processor cannot start or store, and why.
+    """Says what work is not getting done, and why.
 
-    `kind` is one of: worker, database, task, schedule, takeover. The first two affect all of the
-    processor's categories.
+    A processor's `kind` is one of: worker, database, task, schedule, takeover. The first two affect
+    all of its categories. The queue's own are overdue and hung.
     """
 
     kind: str
-    # It follows the processor's name, as in "cannot start a worker: ...".
+    # A processor's follows its name, as in "cannot start a worker: ...".
     message: str
     # The category that has stalled, and the task at which it has.
     run_category: str | None = None
@@ -138,6 +144,10 @@ class QueueStatus:
     notes: list[str]
     # When the Complete and Cancelled tasks were counted, if not just now. Other counts are exact.
     finished_as_of: datetime | None = None
+    # The overdue schedules and the hung tasks.
+    problems: list[Problem] = field(default_factory=list)
+    # Those of the notes that rest on the counts.
+    advice: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -307,6 +317,9 @@ class TaskDetails:
     old_payloads: list[OldPayload] = field(default_factory=list)
     # What a failure means for its category: continue, wait or hold.
     on_error: str = "continue"
+    # The end of its log, and what operators have done to it, oldest first.
+    log: list["LogLine"] = field(default_factory=list)
+    audit: list["AuditEntry"] = field(default_factory=list)
 
     def blocking(self) -> str | None:
         """Say in words what the task blocks. None if it does not hold its category."""
@@ -406,6 +419,8 @@ class ScheduleStatus:
     # The ticks that were skipped since its last task was added, and whether that is still going on.
     skipped: int = 0
     skipping: bool = False
+    # When the latest of its tasks to succeed did so.
+    last_success: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -438,3 +453,32 @@ class Activity:
     # How long tasks waited for their first start, over a sample of `waits` tasks.
     waited: float
     waits: int
+    final_errors: int = 0
+
+
+@dataclass(frozen=True)
+class LogLine:
+    """Holds one record that a task has logged, or one line that it has printed."""
+
+    # It rises within a task's log.
+    id: int
+    trial: int
+    at: datetime
+    # That of a record, such as "info", or else "stdout" or "stderr".
+    level: str
+    text: str
+
+
+@dataclass(frozen=True)
+class AuditEntry:
+    """Says who changed the queue, when, how and why."""
+
+    id: int
+    at: datetime
+    by: str
+    # The name of the method, such as "cancel", and what it was given.
+    action: str
+    subject: str
+    reason: str | None
+    # How many tasks it affected.
+    tasks: int

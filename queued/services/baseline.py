@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, Source
 from types import ModuleType
 from typing import Any, TypeVar
 
-from queued.services.task import running
+from queued.services.context import running
 
 T = TypeVar("T")
 # Context variables, each with the value that it is to have.

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from queued.domain.batch import TaskUpdate
 from queued.domain.execution import TaskRow
 from queued.domain.new_task import NewTask, new_task
-from queued.domain.requests import Printed, Request
+from queued.domain.requests import Request
+from queued.domain.task_log import Logged
 from queued.domain.trace_headers import with_headers
 from queued.errors import CheckpointError, Fail, InvalidInput, QueuedError
 from queued.payloads.values import MAX_TREE_DEPTH
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection
 
 
+# The `Task` that the calling code belongs to, or None.
+running: ContextVar[Any] = ContextVar("queued.task", default=None)
 # How an async task calls a sync function, if its framework cares which thread does that.
 sync_caller: ContextVar[Callable[[Callable[[], Any]], Awaitable[Any]] | None] = ContextVar(
     "queued.sync_caller", default=None
@@ -37,6 +40,8 @@ Members = Sequence[tuple[list[TaskRow], list[str], tuple[int, ...]]]
 class Channel(Protocol):
     """Connects a running task to the database and the log."""
 
+    keeps_logs: bool
+
     def ask(self, request: Request) -> Any:
         """Wait for the `Answer` to a request, and return it."""
 
@@ -46,8 +51,8 @@ class Channel(Protocol):
     def flush(self) -> None:
         """Store the updates that would otherwise wait for the task's next call."""
 
-    def report_output(self, printed: Printed) -> None:
-        """Pass on what a command has printed, for the case that its worker is killed."""
+    def keep(self, logged: Logged) -> None:
+        """Pass on a part of the task's log at once, so that it outlasts a kill."""
 
     def logger(self) -> Any:
         """Return the structlog logger from which the task's own is made."""

@@ -13,8 +13,8 @@ from contextvars import Context
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from queued.services.context import ExecutionContext
-from queued.services.task import Task, context_of, running
+from queued.services.context import ExecutionContext, running
+from queued.services.task import Task, context_of
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future

@@ -23,11 +23,11 @@ from queued.payloads.values import load_object, storable
 from queued.services.around import around
 from queued.services.baseline import run_isolated
 from queued.services.chunks import chunk_of
-from queued.services.context import ExecutionContext
+from queued.services.context import ExecutionContext, running
 from queued.services.loop import await_if_needed
 from queued.services.outcomes import failure, success
 from queued.services.service import Service
-from queued.services.task import Task, context_of, running
+from queued.services.task import Task, context_of
 
 _HOW_TO_REGISTER = "; add its module to imports in the configuration, then reload the processor"
 _HOOK_FAILED_LATE = (

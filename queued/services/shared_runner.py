@@ -9,9 +9,10 @@ from typing import Any
 from queued.domain.execution import Outcome, TaskRow
 from queued.services.around import Attempt, around_async, attempt, resolved, value_of
 from queued.services.commands.program import Command
+from queued.services.context import running
 from queued.services.runner import Runner, check_return
 from queued.services.service import Service
-from queued.services.task import Task, running
+from queued.services.task import Task
 
 
 class SharedRunner(Runner):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack, overload
@@ -19,7 +18,8 @@ from queued.domain.trace_headers import log_fields
 from queued.errors import DatabaseError, InvalidInput, QueuedError
 from queued.parsing.times import Duration, Moment, from_epoch
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
-from queued.services.context import ExecutionContext
+from queued.services.context import ExecutionContext, running
+from queued.services.log_capture import task_logger
 from queued.services.workflow import WorkflowMethods
 
 if TYPE_CHECKING:
@@ -42,7 +42,6 @@ class _WorkerCurrent:
     task: Task | None = None
 
 
-running: ContextVar[Task | None] = ContextVar("queued.task", default=None)
 worker_current = _WorkerCurrent()
 
 
@@ -53,7 +52,20 @@ def context_of(task: Task) -> ExecutionContext:
 
 def task_here() -> Task | None:
     """Return the task that the calling code belongs to, even if that task has ended."""
-    return running.get() or worker_current.task
+    task: Task | None = running.get()
+    return task or worker_current.task
+
+
+def context_here() -> ExecutionContext | None:
+    task = task_here()
+    return task._context if task else None
+
+
+def named_logger(context: ExecutionContext) -> Any:
+    """Return the processor's log, with the fields that name a task."""
+    row, trace = context.row, log_fields(context.trace) if context.trace else {}
+    names = {"id": row.id, "model": row.model, "category": row.run_category, "trial": row.trial}
+    return context.channel.logger().bind(**names, **trace)
 
 
 def current_task() -> Task:
@@ -166,11 +178,9 @@ class Task(WorkflowMethods):
 
     @cached_property
     def log(self) -> FilteringBoundLogger:
-        """Return a structlog logger that names this task on every line."""
-        bound: FilteringBoundLogger = self._context.channel.logger().bind(
-            id=self.id, model=self.model, category=self.run_category, trial=self.number_of_trials
-        )
-        return bound.bind(**log_fields(self._context.trace)) if self._context.trace else bound
+        """Return a structlog logger that names this task on every line, and keeps its lines."""
+        logger: FilteringBoundLogger = task_logger(self._context, named_logger(self._context))
+        return logger
 
     @property
     def connection(self) -> Connection:

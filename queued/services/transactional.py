@@ -7,8 +7,9 @@ from typing import Any
 from queued.domain.batch import LaneClaim, LaneResult, MetaUpdate, TaskUpdate
 from queued.domain.chunks import results_of
 from queued.domain.execution import Outcome, OutcomeKind
-from queued.domain.requests import Printed, Request
+from queued.domain.requests import Request
 from queued.domain.rules import Rules
+from queued.domain.task_log import Logged
 from queued.errors import DatabaseError, LeaseLost, QueuedError, Refused, SerializationFailure
 from queued.services.baseline import run_isolated
 from queued.services.chunks import as_stored
@@ -34,6 +35,7 @@ class _TransactionChannel:
     def __init__(self, outer: Channel, session: Session) -> None:
         self.reads_snapshot = session.backend.reads_snapshot(session)
         self.updates: list[TaskUpdate] = []
+        self.keeps_logs = outer.keeps_logs
         self._outer = outer
         self._session = session
         self._latest_progress: list[TaskUpdate] = []
@@ -61,8 +63,8 @@ class _TransactionChannel:
     def flush(self) -> None:
         """Do nothing: updates wait for the transaction's end."""
 
-    def report_output(self, printed: Printed) -> None:
-        self._outer.report_output(printed)
+    def keep(self, logged: Logged) -> None:
+        self._outer.keep(logged)
 
     def logger(self) -> Any:
         return self._outer.logger()

@@ -10,7 +10,7 @@ from queued.store.backends.portable import Upsert
 from queued.store.session import Session
 from queued.store.tables import activity
 
-FIGURES = ("completed", "failed", "duration", "waited", "waits")
+FIGURES = ("completed", "failed", "duration", "waited", "waits", "final_errors")
 # The row of this minute counts everything, for ever.
 _ALL_TIME = 0
 KEPT_MINUTES = 2 * 24 * 60
@@ -64,8 +64,9 @@ def series(session: Session, buckets: int, minutes_each: int) -> list[Activity]:
 
 
 def _activity(at: float, rows: Sequence[Sequence[float]]) -> Activity:
-    completed, failed, duration, waited, waits = (
+    completed, failed, duration, waited, waits, final = (
         sum(row[column] for row in rows) for column in range(len(FIGURES))
     )
     when = datetime.fromtimestamp(at, UTC)
-    return Activity(when, int(completed), int(failed), float(duration), float(waited), int(waits))
+    seconds = float(duration), float(waited)
+    return Activity(when, int(completed), int(failed), *seconds, int(waits), int(final))

@@ -5,11 +5,11 @@ it fires once across all processors, and a clock that steps back repeats nothing
 configuration file is a row like any other, which a processor copies in before it fires it.
 """
 
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, delete, literal_column, not_, select, update
+from sqlalchemy import bindparam, delete, func, literal_column, not_, select, update
 
 from queued.config.settings import ScheduleSettings
 from queued.domain.new_task import NewTask, new_task
@@ -26,6 +26,7 @@ from queued.store.tasks import adding
 # The most that one cycle fires, so that it soon gets on with starting tasks.
 _BATCH_TICKS = 200
 _BATCH_BYTES = 8 * 1024 * 1024
+_IDS_PER_QUERY = 10_000
 
 
 class Tick(NamedTuple):
@@ -34,6 +35,14 @@ class Tick(NamedTuple):
     added: int | None
     # The unfinished task for whose sake the tick was skipped.
     skipped_for: int | None
+
+
+class LastTask(NamedTuple):
+    """Describes the task that a schedule added last. The default is for none, or a deleted one."""
+
+    status: str | None = None
+    is_unfinished: bool = False
+    succeeded_at: float | None = None
 
 
 class _Row(NamedTuple):
@@ -74,10 +83,19 @@ _DELETE = delete(schedules).where(_HAS_KEY)
 _COPIED_IN = select(_s.name, _s.categories).where(
     _s.in_file == literal_column("true"), _s.cron != ""
 )
+_FILE_ENTRIES = (
+    select(*(_s[name] for name in NewSchedule._fields))
+    .where(~IS_STORED, _s.categories.is_not(None), _s.model != "")
+    .order_by(_s.name)
+)
 _RETIRE = _UPDATE.values(cron="")
-_NOTE_TASK = _UPDATE.values(task_id=bindparam("task_id"), skipped=bindparam("skipped"))
+_NOTE_TASK = _UPDATE.values(
+    task_id=bindparam("task_id"),
+    skipped=bindparam("skipped"),
+    last_success=func.coalesce(bindparam("success", type_=Instant), _s.last_success),
+)
 _ADVANCE = _NOTE_TASK.values(next_at=_NEXT_AT, last_tick=NOW)
-_UNFINISHED = select(q.id).where(IDS, unindexed(UNFINISHED))
+_LAST_TASKS = select(q.id, q.status, unindexed(UNFINISHED), q.finished).where(IDS)
 
 _MAY_FIRE = unindexed(IS_STORED & not_(in_list(_s.name, "skipped")))
 _EARLIEST = select(_s.next_at).where(_MAY_FIRE).order_by(_s.next_at).limit(literal_column("1"))
@@ -144,23 +162,29 @@ def is_in_file(session: Session, name: str) -> bool:
     return bool(session.value(_LINE, schedule=name, in_file=True))
 
 
+def retire(session: Session, name: str) -> bool:
+    """End the ticks of a file's entry, until a processor whose file has it copies it in again."""
+    return is_in_file(session, name) and bool(session.run(_RETIRE, schedule=name, in_file=True))
+
+
 def remove(session: Session, name: str) -> bool:
     return bool(session.run(_DELETE, schedule=name, in_file=False))
 
 
-def run_now(session: Session, name: str, entry: NewSchedule | None) -> int | None:
-    """Add a schedule's task, unless its last one is unfinished, and return the id of either.
+def run_now(session: Session, name: str, entry: NewSchedule | None) -> tuple[int | None, bool]:
+    """Add a schedule's task, unless its last is unfinished. Return either's id, and if it is new.
 
-    `entry` is the file's. Without one, it returns None unless a stored schedule has the name.
+    `entry` is the file's. Without one, the id is None unless a stored schedule has the name.
     """
     row = _lock_or_create(session, name, in_file=True) if entry else _lock(session, name, False)
     if row is None:
-        return None
-    if _unfinished(session, [row]):
-        return row.task_id
+        return None, False
+    last = last_tasks(session, [row.task_id])[row.task_id]
+    if last.is_unfinished:
+        return row.task_id, False
     (task_id,) = _add_tasks(session, [entry or row])
-    session.run(_NOTE_TASK, **row.key, task_id=task_id, skipped=0)
-    return task_id
+    session.run(_NOTE_TASK, **row.key, task_id=task_id, skipped=0, success=last.succeeded_at)
+    return task_id, True
 
 
 def earliest_tick(session: Session, skipped: Set[str]) -> float | None:
@@ -196,19 +220,36 @@ def fire(
     due.sort(key=lambda row: places[row.name])
     next_tick = cache(partial(_next_tick, now))
     next_ticks = [next_tick(row.cron, row.timezone) for row in due]
-    unfinished = _unfinished(session, due)
+    last = last_tasks(session, [row.task_id for row in due])
     in_force = [row for row in due if row.in_file or row.name not in configured]
-    firing = [row for row in in_force if row.task_id not in unfinished]
+    firing = [row for row in in_force if not last[row.task_id].is_unfinished]
     added = dict(zip(firing, _add_tasks(session, firing), strict=True))
     states = [
         {"task_id": added.get(row, row.task_id), "skipped": 0 if row in added else row.skipped + 1}
-        | {"next_at": next_at, "now": now, **row.key}
+        | {"next_at": next_at, "now": now, "success": last[row.task_id].succeeded_at, **row.key}
         for row, next_at in zip(due, next_ticks, strict=True)
     ]
     session.run_many(_ADVANCE, states)
     return {
         row.name: Tick(added.get(row), None if row in added else row.task_id) for row in in_force
     }
+
+
+def last_tasks(session: Session, ids: Sequence[int | None]) -> dict[int | None, LastTask]:
+    found = dict.fromkeys(ids, LastTask())
+    given = list(filter(None, ids))
+    for at in range(0, len(given), _IDS_PER_QUERY):
+        rows = session.rows(_LAST_TASKS, ids=json_list(given[at : at + _IDS_PER_QUERY]))
+        for task_id, status, is_unfinished, finished in rows:
+            succeeded_at = finished if status == "Complete" else None
+            found[task_id] = LastTask(status, bool(is_unfinished), succeeded_at)
+    return found
+
+
+def entries_in_use(session: Session) -> dict[str, NewSchedule] | None:
+    """Return the entries of the processors' files by name, or None if none has ever had one."""
+    rows = session.rows(_FILE_ENTRIES)
+    return {row[0]: NewSchedule(*row) for row in rows if row[1]} if rows else None
 
 
 def _lock(session: Session, name: str, in_file: bool) -> _Row | None:
@@ -243,11 +284,6 @@ def _next_tick(now: float, cron: str, timezone: str) -> float:
         return Timing(cron, timezone).next_tick(now)
     except InvalidInput as error:
         raise Refused(f"this processor: {error}; install tzdata, or store it anew") from None
-
-
-def _unfinished(session: Session, rows: Iterable[_Row]) -> set[int]:
-    """Return those of the schedules' last tasks that are unfinished."""
-    return set(session.values(_UNFINISHED, ids=json_list(r.task_id for r in rows if r.task_id)))
 
 
 def _add_tasks(session: Session, entries: Sequence[_Row | NewSchedule]) -> list[int]:

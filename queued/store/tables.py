@@ -149,6 +149,37 @@ signals = _table(
     delivered=INSTANT,
     writer=WRITER.since("0003"),
 )
+logs = _table(
+    "queue_logs",
+    since="0003",
+    primary_key="task_id, number",
+    task_id=BIGINT,
+    number=BIGINT,  # for this and what follows, see tasks/logs.py
+    start=BIGINT.required(),
+    trial=INTEGER.required(),
+    entries=TEXT.required(),
+)
+audit = _table(
+    "queue_audit",
+    since="0003",
+    primary_key="id",
+    id=ID,
+    token=TEXT.required(),  # tells an entry from one that got its id after a rollback
+    created=CREATED,
+    actor=TEXT.required(),
+    action=TEXT.required(),
+    subject=TEXT.required(),
+    reason=TEXT,
+    category=LONG_NAME,  # the name or prefix that it is about
+    tasks=BIGINT.required("0"),
+)
+audit_tasks = _table(
+    "queue_audit_tasks",
+    since="0003",
+    primary_key="task_id, entry_id",
+    task_id=BIGINT,
+    entry_id=BIGINT,
+)
 # The payload that a task had before each edit.
 edits = _table(
     "queue_edits",
@@ -307,6 +338,7 @@ schedules = _table(
     task_id=BIGINT,
     skipped=BIGINT,  # ticks, since that task was added
     categories=TEXT.since("0003"),  # those of the last processor to copy it in
+    last_success=INSTANT.since("0003"),  # when a task before that one, or a deleted one, succeeded
 )
 settings = _table(
     "queue_settings",
@@ -349,6 +381,7 @@ activity = _table(
     label=string(KEY_CHARACTERS),
     **dict.fromkeys(("completed", "failed", "waits"), BIGINT.required()),
     **dict.fromkeys(("duration", "waited"), NUMBER.required()),
+    final_errors=BIGINT.required("0").since("0003"),
 )
 # One column for each bucket of the two histograms.
 TIMING_FIGURES = {
@@ -400,6 +433,9 @@ HAS_FAILED = (q.status == sql_literal("Cancelled")) | (
 HOLDING = (
     flag(q.holds) & (q.status != sql_literal("Complete")) & (q.status != sql_literal("Cancelled"))
 )
+# It is always true. Only a query that states it gets the index of all tasks by category, which the
+# planner must never choose for a cycle's.
+IS_LISTED = q.depth >= literal_column("0")
 IS_STORED = schedules.c.in_file == literal_column("false")
 
 

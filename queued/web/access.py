@@ -9,18 +9,21 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 from wsgiref.types import WSGIEnvironment
 
 from flask import Flask, Response, abort, g, make_response, redirect, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import TooManyRequests, Unauthorized
+from werkzeug.local import LocalProxy
 
+from queued.domain.audit import Author, local_user
 from queued.errors import InvalidInput
-from queued.formatting import counted
+from queued.formatting import counted, printable
+from queued.payloads.values import MAX_NAME_LENGTH
 
-Authorize = Callable[[WSGIEnvironment], bool]
+Authorize = Callable[[WSGIEnvironment], bool | Literal["read"]]
 
 PASSWORD_FILE = "web-password"
 
@@ -82,7 +85,12 @@ class Access:
         for check in self._check_host, self._follow_link, self._check_visitor, self._check_change:
             app.before_request(check)
         app.after_request(_add_headers)
-        app.jinja_env.globals.update(csrf_token=_csrf_token, read_only=self._read_only)
+        app.jinja_env.globals.update(
+            csrf_token=_csrf_token, read_only=LocalProxy(self._is_read_only)
+        )
+
+    def _is_read_only(self) -> bool:
+        return self._read_only or "is_viewer" in g
 
     def _check_host(self) -> None:
         """Refuse unknown host names.
@@ -138,6 +146,8 @@ class Access:
                 raise TypeError("authorize must return its answer; make it a plain function")
             if not is_allowed:
                 abort(403, "You may not see this dashboard. Sign in to the application first.")
+            if is_allowed == "read":
+                g.is_viewer = True
 
     def _check_password(self, password: str) -> None:
         advice = "Sign in with any user name and the dashboard's password."
@@ -166,8 +176,10 @@ class Access:
         is_change = request.method not in _SAFE_METHODS
         methods = (request.url_rule and request.url_rule.methods) or set()
         # A route that takes changes answers GET with the form for them.
-        if self._read_only and (is_change or methods - _SAFE_METHODS):
-            abort(403, "This dashboard is read-only. Use the queue command to change tasks.")
+        if self._is_read_only() and (is_change or methods - _SAFE_METHODS):
+            if self._read_only:
+                abort(403, "This dashboard is read-only. Use the queue command to change tasks.")
+            abort(403, "You may look at this dashboard, but not change anything.")
         if not is_change:
             return
         # Check the origin as well as the token, because other ports and subdomains share cookies.
@@ -198,6 +210,13 @@ class Access:
             hosts += [name for name in self._hosts if not is_loopback(name)]
         origin = _origin(request.headers["Origin"])
         return origin is not None and origin in [_origin(f"{_scheme()}://{h}") for h in hosts]
+
+
+def author() -> Author:
+    """Name the visitor, with the reason that they have typed."""
+    user = request.remote_user or (request.authorization and request.authorization.username)
+    name = printable(user or "").strip()[:MAX_NAME_LENGTH]
+    return {"by": name or local_user(), "reason": request.form.get("reason") or None}
 
 
 def is_loopback(host: str) -> bool:

@@ -1,28 +1,26 @@
-"""Serves the pages that change the queue: retry, cancel, signal, pause, resume and run.
+"""Serves the pages that retry and cancel tasks, and gives all actions their addresses."""
 
-GET asks for confirmation and gives the count. POST to the same address makes the change.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-from flask import Blueprint, Response, render_template, request
+from flask import Blueprint, Response, request, url_for
 
 from queued.domain.selection import Filters
 from queued.domain.task import Status
 from queued.errors import TaskNotFound
 from queued.formatting import counted, some
-from queued.parsing.patterns import covers, is_prefix, stem
-from queued.payloads.values import USER_INPUT, check_name, check_pattern, load_json
 from queued.reports.types import Changes
-from queued.web import navigation
-from queued.web.context import cache, queue
+from queued.web import controls
+from queued.web.access import author
+from queued.web.confirming import ask, report_change
+from queued.web.context import queue
 from queued.web.tasks import LABELS, read_filters, read_id
 
 # Above this, tasks are only counted: a dry run reads each one.
 DRY_RUN_LIMIT = 1000
+_OWN_PARAMETERS = ("id", "selected", "back", "from_start", "shown")
 
 
 class Verb(NamedTuple):
@@ -71,19 +69,20 @@ def cancel() -> Response | str:
 
 
 def _change_tasks(verb: Verb, change: Callable[..., Changes]) -> Response | str:
-    filters = read_filters("id", "selected", "back", "from_start", "shown")
+    filters = read_filters(*_OWN_PARAMETERS)
     ids = sorted({read_id(text) for text in request.args.getlist("id")}) or None
     if ids is None:
         if "selected" in request.args:
-            return _ask("No task is selected", ["Tick the box beside each task first."])
+            return ask("No task is selected", ["Tick the box beside each task first."])
+        given = filters.copy()
         filters["status"] = [s for s in filters.get("status") or verb.usual if s in verb.statuses]
         if not filters["status"]:
-            return _nothing_to(verb)
+            return _nothing_to(verb, given)
     elif verb is CANCEL:
         # Only the status must be as shown, or a task that keeps snoozing could not be cancelled.
         filters.pop("unchanged_since", None)
     if request.method == "POST":
-        return _carry_out(verb, change, ids, filters)
+        return _carry_out(verb, partial(change, **author()), ids, filters)
     return _ask_about_tasks(verb, change, ids, filters)
 
 
@@ -91,7 +90,7 @@ def _carry_out(
     verb: Verb, change: Callable[..., Changes], ids: list[int] | None, filters: Filters
 ) -> Response:
     """Change the tasks that are still as the confirmation showed them."""
-    notes = []
+    notes, offer = [], None
     if ids is None:
         changes = change(None, **filters)
     else:
@@ -101,8 +100,18 @@ def _carry_out(
         filters.setdefault("status", {statuses[each] for each in same})
         changes = _change_existing(change, same, filters)
         notes = _left_out(ids, statuses, changes)
-    done = f"{verb.past} {counted(len(changes), 'task')}."
-    return _report_change(" ".join([done, *notes, *_effects(changes)]))
+        started = [each for each in statuses.keys() - same if statuses[each] == Status.PROCESSING]
+        if verb is CANCEL and started:
+            offer = url_for(".cancel", id=sorted(started), back=request.args.get("back"))
+            notes.insert(0, f"{_numbered(sorted(started))} started meanwhile, and still runs.")
+    done = f"{verb.past} {counted(_count(changes), 'task')}."
+    notice = " ".join([done, *notes, *_effects(changes)])
+    return report_change(notice, is_warning=bool(notes) or not _count(changes), to=offer)
+
+
+def _count(changes: Changes) -> int:
+    """Count the tasks that change. A parent that waits stays as it is, while its children do."""
+    return len(changes) or changes.descendants
 
 
 def _ask_about_tasks(
@@ -116,14 +125,15 @@ def _ask_about_tasks(
     if ids:
         statuses = _statuses(ids)
         changes = _change_existing(partial(change, dry_run=True), list(statuses), filters)
-        count, effects = len(changes), _left_out(ids, statuses, changes) + _effects(changes)
-        limits["shown"] = ",".join(statuses[each] if each in changes.ids else "-" for each in ids)
+        count, effects = _count(changes), _left_out(ids, statuses, changes) + _effects(changes)
+        taken = {*changes.ids, *_waiting_parents(statuses, changes)}
+        limits["shown"] = ",".join(statuses[each] if each in taken else "-" for each in ids)
         for status in Status:
             scope[status] = _numbered([each for each in changes.ids if statuses[each] == status])
         if not count:
             if verb is not CANCEL and Status.PROCESSING in statuses.values():
                 effects.append("A parent that waits runs its hooks once its children have ended.")
-            return _ask(f"Nothing to {verb.name.lower()}", effects)
+            return ask(f"Nothing to {verb.name.lower()}", effects)
     else:
         scope["Status"] = ", ".join(filters["status"] or ())
         # So do tasks that are added meanwhile.
@@ -135,15 +145,21 @@ def _ask_about_tasks(
             count, effects = len(changes), _effects(changes)
             scope["Ids"] = _numbered(changes.ids)
         if not count:
-            return _nothing_to(verb)
+            return _nothing_to(verb, read_filters(*_OWN_PARAMETERS))
     request_text = f"{verb.name} {counted(count, 'task')}"
-    return _ask(
+    return ask(
         f"{request_text}?",
         [verb.explanation, *effects],
         button=request_text,
         scope={label: value for label, value in scope.items() if value},
         limits=limits,
     )
+
+
+def _waiting_parents(statuses: dict[int, str], changes: Changes) -> list[int]:
+    """Return the chosen tasks whose descendants may be what changes."""
+    running = [each for each, status in statuses.items() if status == Status.PROCESSING]
+    return running if changes.descendants and not changes.ids else []
 
 
 def _statuses(ids: list[int]) -> dict[int, str]:
@@ -165,7 +181,7 @@ def _change_existing(change: Callable[..., Changes], ids: list[int], filters: Fi
 def _left_out(ids: list[int], statuses: dict[int, str], changes: Changes) -> list[str]:
     deleted = [each for each in ids if each not in statuses]
     explained = {*changes.ids, *changes.skipped, *changes.replaced}
-    explained |= {*changes.undoing, *changes.left_behind}
+    explained |= {*changes.undoing, *changes.left_behind, *_waiting_parents(statuses, changes)}
     others = [f"#{each} ({status})" for each, status in statuses.items() if each not in explained]
     why = "Left alone because of their status, or because they have changed since they were shown"
     found = [
@@ -198,7 +214,7 @@ def _effects(changes: Changes) -> list[str]:
             "cancelled.",
         ),
         (changes.repeated, f"Already succeeded, and run again: {_numbered(changes.repeated)}."),
-        (changes.descendants, f"Descendants included: {changes.descendants:,}."),
+        (changes.descendants and changes.ids, f"Descendants included: {changes.descendants:,}."),
         (changes.stopping, f"Running, so to be stopped: {len(changes.stopping):,}."),
         (changes.released, f"No longer held: {some(changes.released)}."),
         (
@@ -214,131 +230,32 @@ def _numbered(ids: list[int]) -> str:
     return some([f"#{task_id}" for task_id in ids])
 
 
-def _nothing_to(verb: Verb) -> str:
-    statuses = f"{', '.join(verb.statuses[:-1])} or {verb.statuses[-1]}"
-    return _ask(f"Nothing to {verb.name.lower()}", [f"None of these tasks is {statuses}."])
-
-
-def signal() -> Response | str:
-    name = check_name(request.args.get("signal", ""), "the name of a signal")
-    if request.method == "POST":
-        text = request.form.get("value", "").strip() or "null"
-        is_new = queue().signal(name, load_json(text, "the value", USER_INPUT))
-        return _report_change(f"Sent {name}." if is_new else f"{name} was already sent.")
-    return _ask(
-        f"Send the signal {name}?",
-        ["It reaches every task that waits for this name, now or later, and cannot be undone."],
-        button="Send the signal",
-        asks_for_value=True,
-    )
-
-
-def pause() -> Response | str:
-    category = _category()
-    if request.method == "POST":
-        is_new = queue().pause(category)
-        return _report_change(
-            f"Paused {_named(category)}." if is_new else f"{category} was already paused."
-        )
-    waiting = _waiting_in(category)
-    return _ask(
-        f"Pause {_named(category)}?",
-        [f"{waiting} and any new ones will wait until you resume. Running tasks finish."],
-        button="Pause",
-    )
-
-
-def resume() -> Response | str:
-    category = _category()
-    if request.method == "POST":
-        lifted = queue().resume(category)
-        return _report_change(
-            f"Resumed {some(lifted)}." if lifted else f"{category} was not paused."
-        )
-    pauses = queue().paused()
-    lifted = [name for name in pauses if covers(category, name)]
-    wider = [name for name in pauses if name not in lifted and covers(name, category)]
-    still = [f"It stays paused until you resume {some(wider)}."] if wider else []
-    if not lifted:
-        return _ask("Nothing to resume", still or [f"{category} is not paused."])
-    return _ask(
-        f"Resume {_named(category)}?",
-        [
-            f"This lifts {counted(len(lifted), 'pause')}: {some(lifted)}.",
-            f"It has {_waiting_in(category)}.",
-            *still,
-        ],
-        button="Resume",
-    )
-
-
-def run() -> Response | str:
-    name = check_name(request.args.get("schedule", ""), "schedule")
-    found = next((each for each in queue().schedules(1, search=name) if each.name == name), None)
-    if found is None:
-        return _ask("Nothing to run", [f"There is no schedule {name}."])
-    if request.method == "POST":
-        task_id = queue().run_schedule(name)
-        if task_id == found.last_task_id:
-            return _report_change(f"Added nothing: task #{task_id} of {name} is unfinished.")
-        return _report_change(f"Added task #{task_id} for {name}.")
-    effects = [
-        f"This adds one {found.model} task to {found.run_category}. The next tick stays as it is.",
-        "It adds nothing while the schedule's last task is unfinished.",
+def _nothing_to(verb: Verb, filters: Filters) -> str:
+    """Say why no task that matches is changed, and offer those that only a status filter takes."""
+    title, wanted = f"Nothing to {verb.name.lower()}", filters.get("status")
+    found = [
+        status
+        for status in (Status if wanted is None else wanted)
+        if queue().list(limit=1, brief=True, **filters | {"status": status})
     ]
-    return _ask(f"Run {name} now?", effects, button="Run now")
-
-
-def _category() -> str:
-    """Return the category to pause or resume. An empty search box lists them all."""
-    given = request.args.get("category")
-    return "*" if given == "" else check_pattern(given or "")
-
-
-def _waiting_in(category: str) -> str:
-    retrying = sum(group.count - group.final for group in queue().errors(category=category))
-    total = counted(queue().count(category=category, status="Pending") + retrying, "pending task")
-    return f"{total} (of which {retrying:,} to be retried)" if retrying else total
-
-
-def _named(category: str) -> str:
-    if category == "*":
-        return "every category"
-    is_starred_name = category.endswith("*") and not is_prefix(category)
-    return f"{stem(category)} alone" if is_starred_name else category
-
-
-def _ask(
-    title: str,
-    effects: list[str],
-    *,
-    button: str | None = None,
-    scope: dict[str, str] | None = None,
-    limits: Mapping[str, str] = {},
-    asks_for_value: bool = False,
-) -> str:
-    """Render a confirmation.
-
-    Without a `button` it only explains; `limits` are added to the form's address.
-    """
-    arguments = {**request.args.to_dict(flat=False), **limits}
-    return render_template(
-        "confirm.html",
-        title=title,
-        effects=effects,
-        button=button,
-        scope=scope,
-        asks_for_value=asks_for_value,
-        address=f"?{urlencode(arguments, doseq=True)}",
-        back=navigation.back(),
-    )
-
-
-def _report_change(notice: str) -> Response:
-    cache().clear()
-    return navigation.go_back(notice)
+    if not found:
+        return ask(title, ["No task matches any more."])
+    reasons = [f"The tasks that match are {' or '.join(found)}."]
+    others = [status for status in found if status in verb.statuses and status not in verb.usual]
+    if wanted is None and others:
+        reasons.append(f"Without a status filter, only tasks in {verb.usual[0]} are taken.")
+    elif set(found) & set(verb.statuses):
+        reasons.append("Their tree or their workflow keeps them as they are. Their pages say more.")
+    else:
+        reasons.append(f"Only {', '.join(verb.statuses)} tasks can be {verb.past.lower()}.")
+    given = request.args.to_dict(flat=False)
+    offers = {
+        f"{verb.name} the {status} ones": f"?{urlencode(given | {'status': status}, doseq=True)}"
+        for status in (others if wanted is None else ())
+    }
+    return ask(title, reasons, offers=offers)
 
 
 blueprint = Blueprint("actions", __name__)
-for _view in retry, cancel, signal, pause, resume, run:
+for _view in retry, cancel, controls.signal, controls.pause, controls.resume, controls.run:
     blueprint.add_url_rule(f"/{_view.__name__}", view_func=_view, methods=["GET", "POST"])

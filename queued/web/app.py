@@ -16,7 +16,17 @@ from queued.client.queue import Queue
 from queued.domain.task import Status
 from queued.errors import InvalidInput, QueuedError, TaskNotFound
 from queued.formatting import replace_invalid
-from queued.web import actions, formats, limits, monitoring, navigation, pages, tasks
+from queued.web import (
+    actions,
+    editing,
+    formats,
+    limits,
+    monitoring,
+    navigation,
+    pages,
+    tasks,
+    trails,
+)
 from queued.web.access import Access, Authorize
 from queued.web.context import attach, check_database
 
@@ -34,8 +44,8 @@ def create_app(
     """Return the dashboard as a WSGI application, which can be mounted under any prefix.
 
     Its pages need a `password`, or an `authorize` function that is given each request's WSGI
-    environment. With neither, it serves only /healthz, and /metrics on loopback.
-    `allowed_hosts` are the names it is reached by.
+    environment, and may return "read" for a viewer. With neither, it serves only /healthz, and
+    /metrics on loopback. `allowed_hosts` are the names it is reached by.
     """
     return build_app(queue, Access(password, authorize, allowed_hosts, read_only=read_only))
 
@@ -53,7 +63,7 @@ def build_app(queue: Queue, access: Access) -> Flask:
     app.before_request(_require_database)
     app.after_request(navigation.keep_scheme)
     app.url_defaults(_replace_invalid_text)
-    for module in pages, tasks, actions, limits, monitoring:
+    for module in pages, tasks, editing, actions, limits, trails, monitoring:
         app.register_blueprint(module.blueprint)
     app.register_error_handler(QueuedError, _queued_error_page)
     app.register_error_handler(HTTPException, _error_page)

@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from flask import Flask, current_app
 
-from queued.client.queue import Queue, producer_of
+from queued.client.base import producer_of
+from queued.client.queue import Queue
 from queued.errors import DatabaseError
 
 T = TypeVar("T")

@@ -2,13 +2,16 @@
 
 import json
 import re
+from datetime import datetime
 from functools import partial
+from zoneinfo import ZoneInfo
 
 import humanize
 
 from queued.formatting import (
     counted,
     first_line,
+    log_line,
     printable,
     relative,
     replace_invalid,
@@ -17,6 +20,7 @@ from queued.formatting import (
 )
 from queued.parsing.patterns import exactly
 from queued.payloads.exact_numbers import dumps, load_marked, unmarked
+from queued.reports.types import LogLine
 
 
 def number(value: float) -> str:
@@ -78,7 +82,26 @@ def visible(value: object) -> object:
     return value
 
 
+def line_of(line: LogLine) -> str:
+    return log_line(line.at, line.level, line.text)
+
+
+def log_tone(level: str) -> str:
+    return {"warning": "warn", "error": "bad", "critical": "bad"}.get(level, "")
+
+
+def in_zone(instant: datetime, zone: str) -> str:
+    """Return an instant as a schedule's zone has it, or in UTC if this host lacks that zone."""
+    try:
+        return f"{instant.astimezone(ZoneInfo(zone)):%a %Y-%m-%d %H:%M:%S %Z}"
+    except (KeyError, ValueError, OSError):
+        return utc(instant)
+
+
 FILTERS = {
+    "in_zone": in_zone,
+    "log_line": line_of,
+    "log_tone": log_tone,
     "old_payload": old_payload,
     "amount": amount,
     "around_commands": around_commands,

@@ -4,6 +4,7 @@ from flask import Blueprint, Response, render_template, request
 
 from queued.errors import InvalidInput
 from queued.web import formats, navigation
+from queued.web.access import author
 from queued.web.context import cache, cached, queue
 from queued.web.pages import MOST_LINES
 
@@ -23,7 +24,7 @@ def listing() -> str:
 def change() -> Response | tuple[str, int]:
     name, problem = request.args.get("name", ""), None
     given = request.form if request.method == "POST" else request.args
-    typed = {field: given.get(field, "").strip() for field in ("key", "rate", "running", "reason")}
+    typed = {field: given.get(field, "").strip() for field in ("key", "rate", "running")}
     if request.method == "POST":
         try:
             notice = _store(name, typed)
@@ -44,10 +45,10 @@ def _store(name: str, typed: dict[str, str]) -> str:
     key, running = typed["key"] or None, typed["running"]
     what = f"the limit {name}" + (f" for {key}" if key else "")
     if "reset" in request.form:
-        was_set = queue().reset_limit(name, key)
+        was_set = queue().reset_limit(name, key, **author())
         return f"Reset {what}." if was_set else f"Nothing was set for {what}."
     if running and not (running.isascii() and running.isdigit() and len(running) < 12):
         raise InvalidInput(f'"{running}" is not a number of tasks; give one such as 10')
     at_once = int(running) if running else None
-    queue().set_limit(name, key, rate=typed["rate"] or None, running=at_once)
+    queue().set_limit(name, key, rate=typed["rate"] or None, running=at_once, **author())
     return f"Set {what}."

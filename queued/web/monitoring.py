@@ -13,14 +13,16 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
-from queued.client.queue import rules_of
+from queued.client.base import producer_of, rules_of, schedules_of
 from queued.domain.task import Status
 from queued.errors import QueuedError
 from queued.reports.overview import OTHER
 from queued.reports.types import BOUNDS, Activity, CategoryStatus, ProcessorStatus
+from queued.store.queries import health as health_queries
 from queued.web.context import cached, check_database, queue
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_MOST_SCHEDULES = 100
 
 blueprint = Blueprint("monitoring", __name__)
 
@@ -75,18 +77,48 @@ class _Collector:
         yield GaugeMetricFamily("queued_slots", "Shared tasks that they may run at once.", slots)
         yield GaugeMetricFamily("queued_slots_in_use", "Shared tasks that they run.", in_use)
         yield self._problems(alive)
+        yield from self._schedules()
         yield GaugeMetricFamily(
             "queued_unsent_events", "Messages that wait to go to RabbitMQ.", status.unsent_messages
         )
 
     def _problems(self, alive: list[ProcessorStatus]) -> Metric:
         problems = GaugeMetricFamily(
-            "queued_problems", "Work that live processors cannot start or store.", labels=["kind"]
+            "queued_problems", "Work that is not getting done.", labels=["kind"]
         )
         kinds = [problem.kind for processor in alive for problem in processor.problems]
-        for kind in "worker", "database", "task", "schedule", "takeover":
+        with producer_of(queue()).ready().session() as session:
+            kinds += [
+                each.kind
+                for each in health_queries.problems(session, rules_of(queue(), session), None)
+            ]
+        for kind in "worker", "database", "task", "schedule", "takeover", "overdue", "hung":
             problems.add_metric([kind], kinds.count(kind))
         return problems
+
+    def _schedules(self) -> list[Metric]:
+        """Describe the first schedules by name, and the latest of the others as "other"."""
+        overdue = GaugeMetricFamily(
+            "queued_schedule_overdue_seconds", "How late its next tick is.", labels=["schedule"]
+        )
+        success = GaugeMetricFamily(
+            "queued_schedule_last_success_timestamp_seconds",
+            "When a task of it last succeeded, or 0.",
+            labels=["schedule"],
+        )
+        page = schedules_of(queue(), follows_processors=True).page(1, None, 0, _MOST_SCHEDULES)
+        named = {each.name: each for each in reversed(page)}
+        late = dict.fromkeys([*named, OTHER], 0.0)
+        with producer_of(queue()).ready().session() as session:
+            now = session.now()
+            for name, _, tick in health_queries.late_ticks(session, 0, 2 * _MOST_SCHEDULES):
+                label = name if name in named else OTHER
+                late[label] = max(late[label], now - tick)
+        for name, seconds in sorted(late.items()):
+            overdue.add_metric([name], seconds)
+        for name, each in sorted(named.items()):
+            success.add_metric([name], each.last_success.timestamp() if each.last_success else 0)
+        return [overdue, success]
 
     def _backlog(self, lines: list[CategoryStatus]) -> list[Metric]:
         tasks = GaugeMetricFamily(
@@ -100,14 +132,20 @@ class _Collector:
             "1 if any of the categories is blocked.",
             labels=["category", "reason"],
         )
+        runnable = GaugeMetricFamily(
+            "queued_runnable_categories",
+            "Categories that run a task, or could start one.",
+            labels=["category"],
+        )
         for line in lines:
+            runnable.add_metric([line.run_category], line.runnable)
             for status, count in line.counts.items():
                 tasks.add_metric([line.run_category, status], count)
             wait.add_metric([line.run_category], line.oldest_wait or 0)
             reasons = {"paused": line.paused, "held": line.held, "window": line.opens_at}
             for reason, applies in reasons.items():
                 blocked.add_metric([line.run_category, reason], int(bool(applies)))
-        return [tasks, wait, blocked]
+        return [tasks, wait, blocked, runnable]
 
     def _services(self) -> list[Metric]:
         labels = ["service"]
@@ -135,11 +173,15 @@ class _Collector:
         wait = SummaryMetricFamily(
             "queued_wait_seconds", "Time until the first start.", labels=["category"]
         )
+        final = CounterMetricFamily(
+            "queued_final_errors", "Tasks that have failed for good.", labels=["category"]
+        )
         nothing = Activity(datetime.now(UTC), 0, 0, 0, 0, 0)
         totals = {line.run_category: nothing for line in lines} | queue().totals()
         for label, total in sorted(totals.items()):
             outcomes.add_metric([label, "completed"], total.completed)
             outcomes.add_metric([label, "failed"], total.failed)
+            final.add_metric([label], total.final_errors)
             duration.add_metric([label], total.completed + total.failed, total.duration)
             wait.add_metric([label], total.waits, total.waited)
-        return [outcomes, duration, wait]
+        return [outcomes, final, duration, wait]

@@ -14,7 +14,8 @@ _OWN_PAGE = re.compile(r"/([a-z]+(/\d+)?)?(\?[!-~]*)?", re.ASCII)
 
 def here() -> str:
     """Return this page's address, without the prefix."""
-    return f"{request.path}?{urlencode(list(request.args.items(multi=True)))}".rstrip("?")
+    arguments = [each for each in request.args.items(multi=True) if each[0] != "ticked"]
+    return f"{request.path}?{urlencode(arguments)}".rstrip("?")
 
 
 def back() -> str:
@@ -26,14 +27,25 @@ def back() -> str:
     return request.script_root + (page if _OWN_PAGE.fullmatch(page) else "/")
 
 
-def go_back(notice: str) -> Response:
-    response = make_response(redirect(back(), 303))
-    set_cookie(response, _NOTICE_COOKIE, quote(_cut(notice), safe=" "), max_age=600)
+def back_with_ticks() -> str:
+    """Return that page, with the boxes ticked again that the visitor had ticked."""
+    page, ids = back(), request.args.getlist("id") if "selected" in request.args else []
+    return (
+        f"{page}{'&' if '?' in page else '?'}{urlencode({'ticked': ','.join(ids)})}"
+        if ids
+        else page
+    )
+
+
+def go_back(notice: str, *, is_warning: bool = False, to: str | None = None) -> Response:
+    response = make_response(redirect(to or back(), 303))
+    text = ("!" if is_warning else ".") + quote(_cut(notice), safe=" ")
+    set_cookie(response, _NOTICE_COOKIE, text, max_age=600)
     return response
 
 
-def take_notice() -> str | None:
-    """Return the notice of the last change, and clear it so that it is shown once."""
+def take_notice() -> tuple[str, str] | None:
+    """Return the tone and the notice of the last change, and clear it so that it is shown once."""
     if notice := request.cookies.get(_NOTICE_COOKIE):
 
         @after_this_request
@@ -41,7 +53,7 @@ def take_notice() -> str | None:
             set_cookie(response, _NOTICE_COOKIE, "", max_age=0)
             return response
 
-    return notice and unquote(notice)
+    return ("warn" if notice[0] == "!" else "good", unquote(notice[1:])) if notice else None
 
 
 def _cut(notice: str) -> str:

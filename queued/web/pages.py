@@ -5,19 +5,34 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from flask import Blueprint, render_template, request
 
+from queued.client.base import producer_of, rules_of, schedules_of
 from queued.errors import InvalidInput
 from queued.formatting import short_duration
-from queued.reports.types import Activity
+from queued.reports.types import Activity, ServiceTimings
+from queued.store.queries import status
 from queued.web.context import cached, queue
 from queued.web.formats import number
 
 MOST_LINES = 100
 SCHEDULES_PER_PAGE = 50
+# Advice that rests on counts older than this may no longer be true.
+ADVICE_AGE = timedelta(seconds=15)
+# The columns of figures on the services' page, and what each is sorted by.
+SERVICE_COLUMNS: dict[str, tuple[str, Callable[[ServiceTimings], float | None]]] = {
+    "runs": ("Runs", lambda each: each.run.count),
+    "failed": ("Failed", lambda each: each.failure_rate),
+    "total": ("Total", lambda each: each.run.seconds),
+    "mean": ("Mean", lambda each: each.run.mean),
+    "run50": ("Run, p50", lambda each: each.run.percentile(50)),
+    "run95": ("Run, p95", lambda each: each.run.percentile(95)),
+    "wait50": ("Wait, p50", lambda each: each.wait.percentile(50)),
+    "wait95": ("Wait, p95", lambda each: each.wait.percentile(95)),
+}
 
 blueprint = Blueprint("pages", __name__)
 
@@ -26,7 +41,14 @@ blueprint = Blueprint("pages", __name__)
 def overview() -> str:
     period = PERIODS[_period_name()]
     category = request.args.get("category") or None
-    report = cached(("status", category), lambda: queue().status(category, fold=not category))
+    processors, paused = queue().processors(), queue().paused()
+    # The counts' advice and states rest on these, so a change of them ends a cached count.
+    alive = tuple((each.name, each.pid, each.workers) for each in processors if each.alive)
+    key = "status", category, alive, tuple(paused)
+    report = cached(key, lambda: queue().status(category, fold=not category))
+    is_recent = datetime.now(UTC) - report.taken < ADVICE_AGE
+    with producer_of(queue()).ready().session() as session:
+        warnings = status.warnings(session, rules_of(queue(), session), category)
     lines = report.value.categories
     listed = [line for line in lines if line.held] if request.args.get("held") else lines
     page = _page_number()
@@ -43,7 +65,8 @@ def overview() -> str:
         has_more=len(listed) > page * per_page,
         totals=sum((Counter(line.counts) for line in lines), Counter[str]()),
         oldest_wait=max(waits, default=None),
-        processors=queue().processors(),
+        processors=processors,
+        notes=warnings + (report.value.advice if is_recent or not alive else []),
         periods=PERIODS,
         period=period,
         charts=charts(queue().activity(period.buckets, period.minutes_each), period),
@@ -77,7 +100,9 @@ def schedules() -> str:
     search = request.args.get("search") or None
     page = _page_number()
     offset = (page - 1) * SCHEDULES_PER_PAGE
-    found = queue().schedules(1, search=search, offset=offset, limit=SCHEDULES_PER_PAGE + 1)
+    found = schedules_of(queue(), follows_processors=True).page(
+        1, search, offset, SCHEDULES_PER_PAGE + 1
+    )
     return render_template(
         "schedules.html",
         schedules=found[:SCHEDULES_PER_PAGE],
@@ -98,9 +123,16 @@ def timings() -> str:
         lambda: (queue().timings(minutes), queue().timings(minutes, ago=minutes)),
     )
     latest, earlier = report.value
+    services, sort = sorted(latest, key=lambda each: each.model), request.args.get("sort", "total")
+    if sort in SERVICE_COLUMNS:
+        services.sort(key=lambda each: (-(SERVICE_COLUMNS[sort][1](each) or 0), -each.run.mean))
+    elif sort != "name":
+        raise InvalidInput(f"sort must be name, {', '.join(SERVICE_COLUMNS)}")
     return render_template(
         "services.html",
-        services=sorted(latest, key=lambda each: -each.run.seconds),
+        services=services,
+        sort=sort,
+        columns={key: label for key, (label, _) in SERVICE_COLUMNS.items()},
         earlier={each.model: each for each in earlier},
         taken=report.taken,
         periods=PERIODS,

@@ -1,27 +1,23 @@
-"""Serves the list of tasks, the page of one task, and the form that edits it."""
+"""Serves the list of tasks, and the page of one task."""
 
-import json
 import re
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, cast
-from urllib.parse import quote
 
 from flask import Blueprint, Response, make_response, redirect, render_template, request, url_for
 
-from queued.client.queue import producer_of
+from queued.client.base import producer_of
 from queued.domain.selection import Filters, Selection
 from queued.domain.task import Status, TaskRecord
 from queued.errors import InvalidInput, TaskNotFound, suggest
-from queued.payloads.exact_numbers import dumps
-from queued.payloads.values import USER_INPUT, VERBATIM, dump_object, load_json, load_object
+from queued.parsing.patterns import is_prefix, stem
 from queued.store.queries.scanning import search_within
 from queued.store.queries.search import BRIEF, document
 from queued.store.queries.search import tasks as read_tasks
-from queued.store.tasks.editing import apply, checksum
-from queued.web import formats, navigation
-from queued.web.context import cache, queue
+from queued.web import formats
+from queued.web.context import queue
 
 PAGE_SIZE = 50
 LARGEST_PAGE = 200
@@ -33,11 +29,6 @@ SHOWN_CHECKPOINTS = 100
 DOCUMENTS = {"payload": "Payload", "result": "Result", "meta_data": "Meta data"}
 
 blueprint = Blueprint("tasks", __name__, url_prefix="/tasks")
-
-# As a form sends it. This leaves room for changes within the limit of a request.
-LARGEST_PAYLOAD = 48 * 1024
-_FAILED = ("Error", "Cancelled")
-_CHANGED = "the task has changed since this form was opened, so nothing was stored; open it again"
 
 LABELS = {
     "status": "Status",
@@ -70,7 +61,7 @@ def search() -> tuple[str, int, dict[str, str]]:
     read_at = queue().now()
     problem = None
     try:
-        filters = read_filters("limit")
+        filters = read_filters("limit", "ticked")
         if len(list(filters.get("payload") or ())) > 1:
             raise InvalidInput("give one payload filter here; `queue list` takes several")
         if "status" in query:
@@ -130,8 +121,10 @@ def find() -> Response:
         address = url_for(".show", task_id=read_id(text))
     elif "=" in text:
         address = url_for(".search", payload=text)
-    else:
+    elif is_prefix(text):
         address = url_for(".search", category=text)
+    else:
+        address = url_for("trails.category", name=stem(text))
     return make_response(redirect(address))
 
 
@@ -164,75 +157,19 @@ def _ended_parent(task: TaskRecord) -> TaskRecord | None:
     return None
 
 
-def _document(task_id: int, name: str) -> str | None:
+def stored_document(task_id: int, name: str) -> str | None:
     with producer_of(queue()).ready().session() as session:
         return document(session, task_id, name)
 
 
 def _stored(task_id: int, name: str) -> str:
-    text = _document(task_id, name)
+    text = stored_document(task_id, name)
     return ("null" if name == "result" else "{}") if text is None else text
 
 
 @blueprint.get(f"/<int:task_id>/<any({', '.join(DOCUMENTS)}):name>")
 def whole(task_id: int, name: str) -> Response:
     return Response(formats.whole_document(_stored(task_id, name)), mimetype="application/json")
-
-
-@blueprint.route("/<int:task_id>/edit", methods=["GET", "POST"])
-def edit(task_id: int) -> Response | tuple[str, int]:
-    """Serve "Edit and retry", which replaces the payload of one failed task and runs it again."""
-    task = queue().get(task_id)
-    if task.status not in _FAILED:
-        raise InvalidInput(f"task {task_id} is {task.status}; only a failed task is edited here")
-    problem = None
-    if request.method == "POST":
-        text, seen = request.form.get("payload", ""), request.form.get("checksum", "")
-        try:
-            return _store_and_retry(task_id, text, seen)
-        except InvalidInput as error:
-            problem = formats.sentence(error)
-    else:
-        stored = _document(task_id, "payload")
-        text, seen = _editable(stored), checksum(stored)
-        if len(quote(text, safe=" ", errors="replace")) + 3 * text.count("\n") > LARGEST_PAYLOAD:
-            raise InvalidInput("this payload is too large for a form; change it with `queue edit`")
-    html = render_template(
-        "edit.html", task=task, text=text, checksum=seen, problem=problem, back=navigation.back()
-    )
-    return html, 400 if problem else 200
-
-
-def _store_and_retry(task_id: int, text: str, seen: str) -> Response:
-    typed = load_json(text, "the payload", USER_INPUT)
-    if not isinstance(typed, dict):
-        raise InvalidInput('the payload must be a JSON object such as {"order": 7}')
-    payload = dump_object(typed, "the payload")
-    if not _replace_payload(task_id, payload, seen):
-        raise InvalidInput(_CHANGED)
-    retried = queue().retry(task_id, status=_FAILED)
-    cache().clear()
-    ending = "and retried it" if retried else "which someone else has retried"
-    return navigation.go_back(f"Edited task #{task_id}, {ending}.")
-
-
-def _replace_payload(task_id: int, payload: str, seen: str) -> bool:
-    """Store a payload, if the task is still failed and has the one whose checksum is `seen`."""
-
-    def rewrite(stored: str | None) -> str | None:
-        return payload if checksum(stored) == seen else None
-
-    selection = Selection(ids=(task_id,), statuses=_FAILED)
-    return bool(apply(producer_of(queue()).ready(), selection, rewrite, dry_run=False))
-
-
-def _editable(stored: str | None) -> str:
-    """Lay a payload out, with JSON's own escapes for the characters that a form would change."""
-    try:
-        text = dumps(load_object(stored, "payload", VERBATIM), ensure_ascii=False, indent=2)
-    except InvalidInput:
-        return stored or ""
-    return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
 
 
 def read_filters(*others: str) -> Filters:

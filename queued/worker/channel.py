@@ -10,7 +10,8 @@ from select import PIPE_BUF
 from typing import Any
 
 from queued.domain.batch import TaskUpdate
-from queued.domain.requests import Printed, Request
+from queued.domain.requests import Request
+from queued.domain.task_log import Logged
 from queued.errors import QueuedError
 from queued.logs import make_logger
 from queued.worker import protocol
@@ -25,11 +26,13 @@ class ProcessorChannel:
 
     def __init__(self, socket_fd: int, pipe_fd: int) -> None:
         self.quiet = False
+        self.keeps_logs = True
         self._socket = socket_fd
         self._pipe = pipe_fd
         self._logger: Any = None
         self._request_ids = count(1)
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
+        self._is_sending = False
         self._room = select.poll()
         self._room.register(pipe_fd, select.POLLOUT)
         # The condition protects the attributes below it.
@@ -60,8 +63,11 @@ class ProcessorChannel:
         """Write a message, which the processor reads when it is next awake."""
         data = protocol.encode(message)
         with self._sending:
+            if self._is_sending:  # A signal handler or a finalizer has interrupted this thread.
+                return
             is_atomic = len(data) <= PIPE_BUF
             try:
+                self._is_sending = True
                 while data:
                     try:
                         data = data[os.write(self._pipe, data) :]
@@ -73,6 +79,8 @@ class ProcessorChannel:
                     raise
                 # A signal handler has raised, and the processor would wait for the frame's rest.
                 os._exit(1)
+            finally:
+                self._is_sending = False
 
     def send_and_wake(self, message: protocol.FromWorker) -> None:
         self.send(message)
@@ -97,8 +105,8 @@ class ProcessorChannel:
     def flush(self) -> None:
         """Do nothing: each update has been sent."""
 
-    def report_output(self, printed: Printed) -> None:
-        self.send(printed)
+    def keep(self, logged: Logged) -> None:
+        self.send(logged)
 
     def logger(self) -> Any:
         if self._logger is None:

@@ -14,10 +14,12 @@ from typing import Any
 
 from queued.errors import ConfigError
 from queued.logs.handler import forward_by_default
+from queued.services.log_capture import capture_records
 from queued.services.loop import await_if_needed
 from queued.services.registry import Registry
 from queued.services.runner import Runner
-from queued.services.task import context_of, task_here
+from queued.services.task import context_here, named_logger
+from queued.worker import stacks
 from queued.worker.channel import ProcessorChannel
 from queued.worker.process_state import SettingsJournal, open_standard_streams, tie_threads_to_tasks
 from queued.worker.protocol import Loaded, LoadFailed, LoadStuck, WorkerSettings
@@ -32,15 +34,18 @@ _OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def main() -> None:
-    socket_fd, pipe_fd, lifeline = map(int, sys.argv[1:])
+    socket_fd, pipe_fd, stack_fd, lifeline = map(int, sys.argv[1:])
     _die_with(lifeline)
     channel = ProcessorChannel(socket_fd, pipe_fd)
     settings = channel.receive()
     if not isinstance(settings, WorkerSettings):
         return
     channel.quiet = settings.quiet
+    channel.keeps_logs = settings.keeps_logs
     _forward_logging(channel)
+    stacks.report_on_signal(stack_fd)
     tie_threads_to_tasks()
+    open_standard_streams()
     journal = SettingsJournal()
     pid = os.getpid()
     try:
@@ -85,10 +90,11 @@ def _forward_logging(channel: ProcessorChannel) -> None:
     """Send the records of the standard `logging` module to the running task's log."""
 
     def logger() -> Any:
-        task = task_here()
-        return task.log if task and not context_of(task).has_ended else channel.logger()
+        context = context_here()
+        return named_logger(context) if context and not context.has_ended else channel.logger()
 
     forward_by_default(logger)
+    capture_records(context_here)
 
 
 def _call_stop_hook(registry: Registry, channel: ProcessorChannel) -> None:

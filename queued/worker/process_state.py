@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import faulthandler
+import io
 import locale
 import logging
 import os
@@ -21,9 +22,12 @@ from signal import ITIMER_REAL, setitimer
 from types import FrameType
 from typing import Any
 
+from queued.domain.task_log import STREAMS
 from queued.services.baseline import Baseline
+from queued.services.context import running
+from queued.services.log_capture import CapturedOutput
 from queued.services.service import Service
-from queued.services.task import Task, running, task_here
+from queued.services.task import Task, context_here, task_here
 
 _STREAMS = {"stdin": 0, "stdout": 1, "stderr": 2}
 # A task as quick as this has run no program, and would be slowed by further system calls.
@@ -90,13 +94,16 @@ class ProcessState:
 
 def open_standard_streams() -> tuple[Any, ...]:
     """Set stdin, stdout and stderr to new streams that are line-buffered and take any text."""
-    streams = tuple(
-        open(fd, "w" if fd else "r", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-        for fd in _STREAMS.values()
-    )
+    streams = [open(0, encoding="utf-8", errors="backslashreplace", closefd=False)]  # noqa: SIM115
+    for name in STREAMS:
+        # Each write goes through at once, in the thread and the context of the task that made it.
+        output = CapturedOutput(_STREAMS[name], name, context_here)
+        options = {"line_buffering": True, "write_through": True}
+        streams.append(io.TextIOWrapper(output, "utf-8", "backslashreplace", None, **options))
+        vars(streams[-1])["mode"] = "w"
     for name, stream in zip(_STREAMS, streams, strict=True):
         setattr(sys, name, stream)
-    return streams
+    return tuple(streams)
 
 
 class SettingsJournal:

@@ -18,8 +18,9 @@ from zlib import crc32
 
 from queued.domain.batch import LaneClaim, TaskUpdate
 from queued.domain.execution import Effects, Outcome, OutcomeKind, TaskRow, new_tuple
-from queued.domain.requests import Printed, Request
+from queued.domain.requests import Request
 from queued.domain.services import Sources
+from queued.domain.task_log import Logged
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +35,7 @@ class WorkerSettings:
     # The most tasks at once in a shared worker, and 0 for an ordinary one.
     slots: int = 0
     tracing: bool = False
+    keeps_logs: bool = True
 
 
 class TransactionTicket(NamedTuple):
@@ -123,6 +125,13 @@ class CannotStop(NamedTuple):
     task_id: int
 
 
+class StackReport(NamedTuple):
+    """Says where a shared task was when StopTask came: see `stacks`."""
+
+    task_id: int
+    report: str
+
+
 class LoopBlocked(NamedTuple):
     """Says that a shared worker's event loop has stopped turning, or that it turns again."""
 
@@ -153,7 +162,8 @@ FromWorker = (
     | CannotStop
     | LoopBlocked
     | SpanReport
-    | Printed
+    | Logged
+    | StackReport
     | TaskUpdate
     | Request
 )

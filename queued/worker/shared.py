@@ -21,12 +21,13 @@ from queued.domain.execution import Outcome, new_tuple
 from queued.domain.requests import Request
 from queued.services.baseline import Baseline
 from queued.services.commands.program import command_starter
-from queued.services.context import ExecutionContext
+from queued.services.context import ExecutionContext, running
 from queued.services.loop import callback_context, event_loop
 from queued.services.outcomes import failure
 from queued.services.registry import Registry
 from queued.services.shared_runner import SharedRunner
-from queued.services.task import Task, running
+from queued.services.task import Task
+from queued.worker import stacks
 from queued.worker.channel import ProcessorChannel
 from queued.worker.guard import kill_all, with_descendants
 from queued.worker.protocol import (
@@ -34,6 +35,7 @@ from queued.worker.protocol import (
     CannotStop,
     LoopBlocked,
     RunShared,
+    StackReport,
     StopTask,
     TaskEnded,
     WorkerSettings,
@@ -74,6 +76,7 @@ class SharedExecutor:
         self._baseline = Baseline(resolve_name(framework).save_thread_state if framework else None)
         # The tasks that are on threads. A command has its stopper.
         self._on_threads: dict[int, CommandStopper | None] = {}
+        self._thread_ids: dict[int, int] = {}
         self._is_closed = threading.Event()
 
     def serve(self) -> None:
@@ -121,8 +124,9 @@ class SharedExecutor:
     def _run_on_thread(self, task_id: int, task: Task) -> None:
         if stopper := self._on_threads[task_id]:
             command_starter.set(stopper.start)
+        self._thread_ids[task_id] = threading.get_ident()
         outcome = self._run(task)[0]
-        del self._on_threads[task_id]
+        del self._on_threads[task_id], self._thread_ids[task_id]
         self._report(task_id, outcome)
 
     def _start_on_loop(self, tasks: list[Task]) -> None:
@@ -146,7 +150,16 @@ class SharedExecutor:
     def _report(self, task_id: int, outcome: Outcome) -> None:
         self._channel.send(new_tuple(TaskEnded, (task_id, 0.0, True, outcome)))
 
+    def _stack_of(self, task_id: int) -> str:
+        future = self._runner.cancellable.get(task_id)
+        if future is None:
+            return stacks.thread_stack(self._thread_ids.get(task_id, 0))
+        if future is asyncio.current_task(self._loop):
+            return stacks.thread_stack(threading.main_thread().ident or 0)
+        return stacks.coroutine_stack(future)
+
     def _stop(self, task_id: int) -> None:
+        self._channel.send(StackReport(task_id, self._stack_of(task_id)))
         if stopper := self._on_threads.get(task_id):
             threading.Thread(target=stopper.stop, daemon=True).start()
         elif task_id in self._on_threads and task_id not in self._runner.cancellable:
@@ -168,7 +181,8 @@ class SharedChannel:
     def __init__(self, channel: ProcessorChannel) -> None:
         self.update = channel.update
         self.flush = channel.flush
-        self.report_output = channel.report_output
+        self.keep = channel.keep
+        self.keeps_logs = channel.keeps_logs
         self.logger = channel.logger
         self._channel = channel
 

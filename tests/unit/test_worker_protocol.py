@@ -15,7 +15,6 @@ from queued.domain.requests import (
     Call,
     CountChildren,
     Forget,
-    Printed,
     ReadCheckpoints,
     ReadChildren,
     ReadTask,
@@ -23,6 +22,7 @@ from queued.domain.requests import (
     Wait,
 )
 from queued.domain.services import ServiceSource, Sources
+from queued.domain.task_log import Logged
 from queued.worker import protocol
 from queued.worker.channel import ProcessorChannel
 from queued.worker.protocol import BadFrame, BatchEnded, Reply, RunBatch, decode, encode
@@ -56,7 +56,8 @@ MESSAGES = [
     ReadTask(1, 7),
     ReadChildren(1, "Error", 5, 8),
     CountChildren(1, 9),
-    Printed(1, b"\xff\n"),
+    Logged(1, 0.5, "stdout", b"\xff\n"),
+    protocol.StackReport(1, "Stack:"),
     ReadCheckpoints(1, 10),
     Save(1, [("run", "charge", 0, "checkpoint", 1, 2, "null", None, None, 0.5)], 11),
     Forget(1, [], 11),

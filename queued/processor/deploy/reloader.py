@@ -84,7 +84,13 @@ class ConfigReloader:
         sources = with_entry_points(config.service_sources())
         url, timeout = self.config.url, config.processor.import_timeout
         settings = WorkerSettings(
-            sources, self._options.quiet, url, config.schema_name, timeout, tracing=config.tracing
+            sources,
+            self._options.quiet,
+            url,
+            config.schema_name,
+            timeout,
+            tracing=config.tracing,
+            keeps_logs=config.defaults.keep_logs != "none",
         )
         try:
             worker = self._workers.start_candidate(settings)

@@ -83,6 +83,11 @@ class Heartbeat:
         """Tell whether it is time to renew the lease, or there is none."""
         return self.lease is None or self._due_at(self.lease) <= monotonic()
 
+    def transaction_options(self) -> TransactionOptions | None:
+        """Return the options for a transaction under the lease, or None while there is none."""
+        lease = self.lease
+        return lease and lease.transaction_options()
+
     def until_next_step(self) -> float:
         """Return the time until the lease is due, or problems may need publishing."""
         due_in = self._due_at(self.lease) - monotonic() if self.lease else _PUBLISH_INTERVAL

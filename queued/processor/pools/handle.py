@@ -8,17 +8,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 from math import inf
-from time import monotonic
+from time import monotonic, time
 from typing import Any, NamedTuple
 
-from queued.domain.batch import TaskUpdate
+from queued.domain.batch import LaneClaim, TaskUpdate
 from queued.domain.execution import Outcome, TaskRow
-from queued.domain.requests import PRINTED_HEADING, Printed, Request, keep_end, printed_text
+from queued.domain.requests import PRINTED_HEADING, Request, keep_end, printed_text
+from queued.domain.task_log import Logged
 from queued.processor.event_loop import EventLoop
 from queued.processor.pools.process import WorkerProcess
 from queued.processor.pools.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
-from queued.worker import protocol
+from queued.worker import protocol, stacks
 from queued.worker.protocol import TaskEnded
 
 # The time allowed for the worker_stop hook, and for threads that a service has left running.
@@ -86,8 +87,12 @@ class WorkerHandle(ABC):
         """Forget its tasks, so that nothing is reported about them."""
 
     @abstractmethod
+    def start_of(self, task_id: int) -> tuple[TaskRow, LaneClaim] | None:
+        """Return a task's row and its claim, or None if it is not running here."""
+
     def cycle_of(self, task_id: int) -> int | None:
-        """Return the number of the cycle that claimed a task, or None if it is not running here."""
+        start = self.start_of(task_id)
+        return start[1].cycle if start else None
 
     def is_stopping(self, task_id: int) -> bool:
         """Tell whether a task has been told to stop, and may be running on regardless."""
@@ -158,8 +163,8 @@ class WorkerHandle(ABC):
         """Act on a message. Those about tasks are dropped once the pool has disowned them."""
         if isinstance(message, TaskUpdate) and self.running:
             self._pool.results.add_update(message)
-        elif isinstance(message, Printed):
-            keep_end(self._printed.setdefault(message.task_id, bytearray()), message.data)
+        elif isinstance(message, Logged):
+            self._keep(message)
         elif isinstance(message, protocol.SpanReport):
             self._pool.results.add_span(message)
         elif isinstance(message, Request):
@@ -174,6 +179,20 @@ class WorkerHandle(ABC):
             self.problem = message.problem
         elif isinstance(message, protocol.BadFrame | protocol.ToWorker):
             self._kill_for_invalid_message()
+
+    def _keep(self, logged: Logged) -> None:
+        if start := self.start_of(logged.task_id):
+            self._pool.results.logs.add(logged, *start)
+            if logged.is_command:
+                keep_end(self._printed.setdefault(logged.task_id, bytearray()), logged.data)
+
+    def _with_stack(self, task_id: int, outcome: Outcome, report: str) -> Outcome:
+        """Log where a task was stopped, and say so in the error of a timeout."""
+        if not (stack := stacks.readable(report)):
+            return outcome
+        self._keep(Logged(task_id, time(), "warning", stack.encode(errors="backslashreplace")))
+        is_timeout = outcome.error_type == "Timeout"
+        return outcome._replace(error=f"{outcome.error}\n\n{stack}") if is_timeout else outcome
 
     def _with_printed(self, row: TaskRow, outcome: Outcome, *, log: bool = True) -> Outcome:
         """Add what a task's command had printed to the outcome of a task that was stopped."""

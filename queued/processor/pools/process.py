@@ -13,6 +13,7 @@ from queued.processor.event_loop import EventLoop
 from queued.services.commands.folder import delete_abandoned_folders
 from queued.worker import protocol
 from queued.worker.guard import kill_worker, mark_worker
+from queued.worker.stacks import STACK_SIGNAL
 
 
 class WorkerProcess:
@@ -27,7 +28,10 @@ class WorkerProcess:
         self._unsent = bytearray()
         self._socket, theirs = socket.socketpair()
         self._pipe, their_pipe = os.pipe()
-        ends = theirs.fileno(), their_pipe, lifeline
+        self._stacks, their_stacks = os.pipe()
+        for fd in self._stacks, their_stacks:
+            os.set_blocking(fd, False)
+        ends = theirs.fileno(), their_pipe, their_stacks, lifeline
         try:
             # -P: a queue.py or signal.py in the current folder must not hide the standard one.
             process = subprocess.Popen(
@@ -40,10 +44,12 @@ class WorkerProcess:
         except OSError:
             self._socket.close()
             os.close(self._pipe)
+            os.close(self._stacks)
             raise
         finally:
             theirs.close()
             os.close(their_pipe)
+            os.close(their_stacks)
         self._process = ProcessTree(process)
         self.pid = process.pid
         self._socket.setblocking(False)
@@ -87,6 +93,17 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
 
+    def ask_for_stacks(self) -> None:
+        self.read_stacks()
+        self._process.send_signal(STACK_SIGNAL)
+
+    def read_stacks(self) -> bytes:
+        """Return what the worker has written of its stacks since the last call."""
+        try:
+            return os.read(self._stacks, 1 << 16)
+        except BlockingIOError:
+            return b""
+
     def exit_reason(self) -> str | None:
         """Describe how the process ended. Return None while it is alive."""
         if (code := self._process.poll()) is None:
@@ -111,6 +128,7 @@ class WorkerProcess:
         self._hang_up()
         self._socket.close()
         os.close(self._pipe)
+        os.close(self._stacks)
 
     def _on_socket(self) -> None:
         if self._unsent:
@@ -157,6 +175,10 @@ class ProcessTree:
     def kill(self) -> None:
         if self._worker.returncode is None:
             kill_worker(self.pid)
+
+    def send_signal(self, number: int) -> None:
+        if self._worker.returncode is None:
+            os.kill(self.pid, number)
 
     def poll(self) -> int | None:
         """Return the worker's exit code, or None while it is alive.

@@ -14,12 +14,17 @@ from queued.worker.protocol import TaskEnded
 
 # The time allowed for getting ready for a batch, as by connecting. It uses no task's timeout.
 _PREPARATION_SECONDS = 60.0
+# How long a worker has to say where its task is, and the silence that ends its answer.
+_STACK_SECONDS, _STACK_PAUSE = 0.5, 0.01
 
 
 class SerialWorker(WorkerHandle):
     """Sends a worker batches, and puts their outcomes into the result buffer."""
 
     _batch: "RunningBatch | None" = None
+    # Once its task is being stopped: what it has reported of its stacks, and when to look again.
+    _stacks: bytearray | None = None
+    _next_look_at = 0.0
 
     @property
     def running(self) -> int:
@@ -34,8 +39,10 @@ class SerialWorker(WorkerHandle):
     def disown(self) -> None:
         self._batch = None
 
-    def cycle_of(self, task_id: int) -> int | None:
-        return self._batch.cycle_of(task_id) if self._batch else None
+    def start_of(self, task_id: int) -> tuple[TaskRow, LaneClaim] | None:
+        batch = self._batch
+        row = batch and batch.current
+        return (row, batch.claim) if batch and row and row.id == task_id else None
 
     def _check_tasks(self, now: float, conditions: StopConditions) -> float:
         batch = self._batch
@@ -57,8 +64,25 @@ class SerialWorker(WorkerHandle):
             return inf
         if stop.at > now:
             return stop.at
-        self.kill(stop.outcome)
-        return inf
+        self.state = WorkerState.ENDING
+        self._kill_outcome = stop.outcome
+        self._kill_at = now + _STACK_SECONDS
+        self._stacks = bytearray()
+        self.process.ask_for_stacks()
+        return now + _STACK_PAUSE
+
+    def check(self, now: float, conditions: StopConditions) -> float:
+        """Do as any handle, and kill a worker that is being stopped once its stacks are written."""
+        if self._stacks is None or self._kill_at == inf:
+            return super().check(now, conditions)
+        if now < self._next_look_at:
+            return self._next_look_at
+        more = self.process.read_stacks()
+        self._stacks += more
+        if self._kill_at <= now or (self._stacks and not more):
+            self.kill(None)
+        self._next_look_at = now + _STACK_PAUSE
+        return self._next_look_at
 
     def _end_task(self, message: TaskEnded) -> None:
         assert self._batch
@@ -71,7 +95,8 @@ class SerialWorker(WorkerHandle):
         if self._batch:
             outcome = outcome._replace(duration=monotonic() - self._batch.since)
             if row := self._batch.current:
-                outcome = self._with_printed(row, outcome)
+                report = (self._stacks or b"").decode(errors="replace")
+                outcome = self._with_printed(row, self._with_stack(row.id, outcome, report))
             self._pool.results.add_results(self._batch.finish(outcome))
             self._batch = None
 
@@ -120,10 +145,6 @@ class RunningBatch:
         if not self._claims or self.since > self.expires:
             return None
         return self._claims[0].rows[len(self._outcomes)]
-
-    def cycle_of(self, task_id: int) -> int | None:
-        current = self.current
-        return self._claims[0].cycle if current and current.id == task_id else None
 
     def begin(self, instant: float) -> None:
         self.has_begun = True

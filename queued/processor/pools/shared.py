@@ -8,7 +8,8 @@ from time import monotonic
 
 from queued.domain import execution
 from queued.domain.batch import SHARED_BYTES, LaneClaim, LaneResult, unstarted
-from queued.domain.execution import Outcome, new_tuple
+from queued.domain.execution import Outcome, TaskRow, new_tuple
+from queued.formatting import first_line
 from queued.processor.pools.handle import (
     PoolServices,
     UnexpectedMessage,
@@ -88,9 +89,9 @@ class SharedWorker(WorkerHandle):
         self._bytes = 0
         self._unread.clear()
 
-    def cycle_of(self, task_id: int) -> int | None:
+    def start_of(self, task_id: int) -> tuple[TaskRow, LaneClaim] | None:
         slot = self._tasks.get(task_id)
-        return slot.claim.cycle if slot else None
+        return (slot.claim.rows[0], slot.claim) if slot else None
 
     def is_stopping(self, task_id: int) -> bool:
         slot = self._tasks.get(task_id)
@@ -142,7 +143,7 @@ class SharedWorker(WorkerHandle):
         slot.due = inf
         self._give_up_at = min(self._give_up_at, now + self._grace)
         row = slot.claim.rows[0]
-        cause = slot.stop_outcome and slot.stop_outcome.error
+        cause = slot.stop_outcome and first_line(slot.stop_outcome.error)
         reason = f"a task cannot be stopped: {cause}"
         self._retire(reason, id=row.id, model=row.model, category=row.run_category)
 
@@ -188,6 +189,12 @@ class SharedWorker(WorkerHandle):
             slot = self._tasks[message.task_id]
             if slot.stop_outcome is not None:  # Otherwise it is about an earlier trial.
                 self._mark_stuck(slot, monotonic())
+        elif isinstance(message, protocol.StackReport) and message.task_id in self._tasks:
+            slot = self._tasks[message.task_id]
+            if slot.stop_outcome is not None:
+                slot.stop_outcome = self._with_stack(
+                    message.task_id, slot.stop_outcome, message.report
+                )
         elif isinstance(message, protocol.LoopBlocked):
             self._is_loop_blocked = message.is_blocked
         else:

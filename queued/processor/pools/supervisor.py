@@ -141,6 +141,7 @@ class Supervisor:
         """Forget the running tasks, because another processor has taken them over."""
         for worker in self._workers:
             worker.disown()
+        self._services.results.logs.end_all()
 
     def stop_gracefully(self) -> None:
         """Let the idle workers exit by themselves, and kill the others."""

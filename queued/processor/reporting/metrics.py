@@ -68,7 +68,7 @@ class MetricsBuffer:
             for label, group in results.items():
                 self._add_times(rules, label, group)
             for label, count in (+completed).items():
-                self._by_pattern.add(label, (count, 0, 0, 0, 0))
+                self._by_pattern.add(label, (count, 0, 0, 0, 0, 0))
         self.add_changes(rules, result.applied.changes)
 
     def add_changes(self, rules: Rules, changes: Iterable[StatusChange]) -> None:
@@ -76,7 +76,8 @@ class MetricsBuffer:
             for change in changes:
                 if change.phase != CLEANUP and change.status in ("Complete", "Error"):
                     figures = change.status == "Complete", change.status == "Error", 0, 0, 0
-                    self._by_pattern.add(_label(rules, change.category), list(map(int, figures)))
+                    counts = list(map(int, (*figures, change.is_final_error)))
+                    self._by_pattern.add(_label(rules, change.category), counts)
 
     def store(self, connection: DedicatedConnection, options: TransactionOptions) -> None:
         """Commit the figures, and then take them off, so that an outage loses none.
@@ -122,7 +123,7 @@ class MetricsBuffer:
         failed = Counter(failures)
         for model, (durations, waits) in times.items():
             run, wait = Histogram.of(durations), Histogram.of(waits)
-            self._by_pattern.add(label, (0, 0, run.seconds, wait.seconds, wait.count))
+            self._by_pattern.add(label, (0, 0, run.seconds, wait.seconds, wait.count, 0))
             service = model if model in rules.services else OTHER
             self._by_service.add(service, timings.figures_of(failed[model], run, wait))
 

@@ -49,10 +49,11 @@ def log_changes(log: Any, changes: Iterable[StatusChange]) -> None:
             details |= _suspension(outcome)
         elif change.retry_in is not None:
             details["retry_in"] = round(change.retry_in, 3)
-        elif change.status == "Error" and change.phase != CLEANUP:
-            details["final"] = True
         event, is_warning = _event(change)
-        (log.warning if is_warning else log.info)(event, **details)
+        if change.is_final_error:
+            log.error(event, **details, final=True, exception=outcome.error or "")
+        else:
+            (log.warning if is_warning else log.info)(event, **details)
 
 
 def _suspension(outcome: Outcome) -> dict[str, Any]:

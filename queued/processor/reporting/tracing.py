@@ -119,6 +119,7 @@ class _TracedLog:
     def __init__(self, log: Any, headers: dict[int, TraceHeaders]) -> None:
         self.info = partial(self._write, log.info)
         self.warning = partial(self._write, log.warning)
+        self.error = partial(self._write, log.error)
         self._headers = headers
 
     def _write(self, write: Callable[..., None], event: str, **fields: Any) -> None:

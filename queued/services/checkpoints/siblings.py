@@ -12,8 +12,7 @@ from enum import IntEnum
 from types import FrameType
 from typing import Any
 
-from queued.services.context import ExecutionContext
-from queued.services.task import context_of, running
+from queued.services.context import ExecutionContext, running
 
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 
@@ -42,7 +41,7 @@ def _run_of(task: Any) -> ExecutionContext | None:
     held = [task.get_context()] if hasattr(task, "get_context") else gc.get_referents(task)
     variables = next((each for each in held if type(each) is Context), None)
     owner = variables and variables.get(running)
-    return context_of(owner) if owner else None
+    return owner._context if owner else None
 
 
 def _is_blocked(task: Any, tasks: set[Any], records: Container[object]) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 
 from queued.domain.execution import Snooze
 from queued.domain.requests import PRINTED_BYTES, keep_end, printed_text
+from queued.domain.task_log import shortened
 from queued.errors import Fail, InvalidInput, suggest
 from queued.payloads.values import MAX_JSON_BYTES, USER_INPUT, Unstorable, check_name
 from queued.services.task import Task
@@ -194,11 +195,11 @@ def _checked(name: str, function: Callable[..., Any], given: Any) -> dict[str, A
 class CommandStreams:
     """Feeds one command, keeps the ends of its stdout and stderr, and passes what is new on."""
 
-    def __init__(self, report: Callable[[bytes], None]) -> None:
+    def __init__(self, report: Callable[[str, bytes], None]) -> None:
         self._report = report
         self._stdout = bytearray()
         self._stderr = bytearray()
-        self._unreported = bytearray()
+        self._unreported: dict[str, bytes] = {}
         self._next_report_at = 0.0
 
     def whole_stdout(self) -> str | None:
@@ -236,7 +237,8 @@ class CommandStreams:
                     elif chunk := os.read(key.fd, 1 << 16):
                         kept, size = key.data
                         keep_end(kept, chunk, size)
-                        keep_end(self._unreported, chunk)
+                        name = "stdout" if kept is self._stdout else "stderr"
+                        self._unreported[name] = shortened(self._unreported.get(name, b"") + chunk)
                     else:
                         pipes.unregister(key.fileobj)
                 if is_last_round:
@@ -255,7 +257,8 @@ class CommandStreams:
 
     def _report_new_output(self) -> None:
         if self._unreported:
-            self._report(bytes(self._unreported))
+            for name, data in self._unreported.items():
+                self._report(name, data)
             self._unreported.clear()
             self._next_report_at = monotonic() + _REPORT_SECONDS
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from datetime import datetime
@@ -12,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from queued.domain.execution import CLEANUP, RUN, Snooze
-from queued.domain.requests import PRINTED_HEADING, Printed
+from queued.domain.requests import PRINTED_HEADING
 from queued.domain.task import PUBLIC_COLUMNS
+from queued.domain.task_log import Logged
 from queued.errors import Fail, InvalidInput
 from queued.payloads.exact_numbers import dumps
 from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
 from queued.services.chunks import chunk_of
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
 from queued.services.commands.output import CommandFailed, CommandOutput, CommandStreams
+from queued.services.log_capture import not_kept
 from queued.services.service import ListsItsSteps
-from queued.services.task import Task, context_of
+from queued.services.task import Task, context_of, named_logger
 
 # A shared worker starts each command through this, so that it can kill that command alone.
 command_starter: ContextVar[Callable[..., subprocess.Popen[bytes] | None] | None] = ContextVar(
@@ -67,17 +70,20 @@ class Command(ListsItsSteps):
                 output.read_new_lines()
                 channel.flush()
 
-            streams = CommandStreams(lambda data: channel.report_output(Printed(task.id, data)))
+            streams = CommandStreams(
+                lambda name, data: channel.keep(Logged(task.id, time.time(), name, data, True))
+            )
             with self._start(task, task_file, output_file) as process:
                 streams.communicate(process, payload, follow_output)
             output.read_new_lines(command_ended=True)
+        log = named_logger(context_of(task))
         if error := self._error(output, process.returncode, streams):
-            _log(task.log.info if isinstance(error, Snooze) else task.log.warning, streams.tails())
+            _log(log.info if isinstance(error, Snooze) else log.warning, streams.tails())
             raise error
         if output.has_result:
-            _log(task.log.info, streams.tails())
+            _log(log.info, streams.tails())
             return output.result
-        _log(task.log.info, {"stderr": streams.tails()["stderr"]})
+        _log(log.info, {"stderr": streams.tails()["stderr"]})
         return _result(streams)
 
     def child_tasks_completed(self, task: Task) -> Any:
@@ -210,7 +216,8 @@ def _result(streams: CommandStreams) -> Any:
 def _log(log: Callable[..., Any], tails: dict[str, str]) -> None:
     for stream, text in tails.items():
         if text:
-            log(f"command wrote to {stream}", **{stream: text})
+            with not_kept:
+                log(f"command wrote to {stream}", **{stream: text})
 
 
 def _lines(*texts: str | None) -> str:

@@ -385,6 +385,12 @@ class Backend(ABC):
         A row that exists gets the new values if `overwrite` is set, and is otherwise only locked.
         """
 
+    def insert_rows(self, session: Session, columns: Columns, rows: Sequence[Row]) -> None:
+        """Insert rows of text and numbers, but for those whose key is taken."""
+        names = [str(column.name) for column in columns]
+        statement = portable.insert_columns_if_absent(self.insert_if_absent, columns)
+        session.run_many(statement, (dict(zip(names, row, strict=True)) for row in rows))
+
     def update_each(
         self,
         session: Session,

@@ -61,6 +61,11 @@ def insert_row_if_absent(start: InsertIfAbsent, upsert: Upsert) -> Insert:
 
 
 @cache
+def insert_columns_if_absent(start: InsertIfAbsent, columns: Columns) -> Insert:
+    return start(columns[0].table).values({each: bindparam(each.name) for each in columns})
+
+
+@cache
 def update_one(statement: Update, column: ColumnElement[Any]) -> Update:
     """Limit an UPDATE to the id `task`, and make it set `column` to the parameter `own`."""
     own = bindparam("own", type_=column.type)

@@ -144,9 +144,9 @@ def unless_column_exists(target: Target, table: str, column: str, statement: str
 def create_index(
     target: Target, table: Table, name: str, columns: Sequence[str], where: str | None = None
 ) -> str:
-    """Return the statement that adds an index to a new or small table. MySQL ignores `where`.
+    """Return the statement that adds an index. MySQL ignores `where`.
 
-    The table's writers may wait while it is built, so it is not for `queue`.
+    Elsewhere, the table's writers wait while it is built.
     """
     qualified, listed = target.qualified(table.name), ", ".join(map(target.quoted, columns))
     if target.is_mysql:

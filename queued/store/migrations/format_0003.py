@@ -47,6 +47,7 @@ def steps(target: Target) -> list[Step]:
         *_prepare_blocks(target),
         _empty_settings(target),
         *writers.steps(target, VERSION),
+        *_index_categories(target),
     ]
 
 
@@ -147,6 +148,17 @@ def _prepare_blocks(target: Target) -> list[Step]:
     ]
     steps = [Step(VERSION, f"index the blocks, {n}", [each]) for n, each in enumerate(indexes, 1)]
     return [*steps, Step(VERSION, "unpark all tasks", statements)]
+
+
+def _index_categories(target: Target) -> list[Step]:
+    """Return the steps that let one category's tasks and audit entries be found."""
+    columns = ["run_category", "id"]
+    tasks = create_index(target, tables.queue, "queue_by_category", columns, "depth >= 0")
+    entries = create_index(target, tables.audit, "queue_audit_categories", ["category", "id"])
+    return [
+        Step(VERSION, "index the tasks by category", [tasks]),
+        Step(VERSION, "index the audit trail by category", [entries]),
+    ]
 
 
 def _empty_settings(target: Target) -> Step:

@@ -8,14 +8,17 @@ from queued.domain.rules import Rules
 from queued.domain.task import TaskRecord
 from queued.formatting import replace_invalid
 from queued.reports.types import MOST_BLOCKED, Progress, TaskDetails, TreeNode
+from queued.store import audit
 from queued.store.expressions import unindexed
 from queued.store.queries import search, timeline, wait_reason
 from queued.store.session import Row, Session
 from queued.store.tables import HOLDING, READY, flag, q
-from queued.store.tasks import editing, trees
+from queued.store.tasks import editing, logs, trees
 
 _CHILDREN_SHOWN = 20
 _NODES_SHOWN = 200
+_LINES_SHOWN = 100
+_ENTRIES_SHOWN = 50
 
 _TASK = bindparam("task", type_=q.id.type)
 _NODE = select(q.id, q.model, q.status, q.run_category, q.progress_done, q.progress_total)
@@ -56,6 +59,8 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         old_payloads=editing.old_payloads(session, task_id),
         stopping=bool(is_stopping) and not task.final,
         blocks=_blocked_by(session, rules, task) if holds else None,
+        log=logs.last_lines(session, task_id, _LINES_SHOWN),
+        audit=audit.of_tasks(session, [task_id], _ENTRIES_SHOWN)[::-1],
         on_error=rules.on_error(replace_invalid(task.run_category)),
     )
 

@@ -7,19 +7,17 @@ from typing import Any
 
 from sqlalchemy import Integer, Select, Text, bindparam, literal, or_, select
 
-from queued.config.settings import ScheduleSettings
 from queued.domain.schedule import NewSchedule, Timing
 from queued.parsing.times import from_epoch
 from queued.payloads import letter_case
 from queued.payloads.values import MAX_INTEGER, load_object
 from queued.reports.types import ScheduleStatus
 from queued.store.expressions import contains_in_any_case, in_list, json_list
-from queued.store.schedules import from_file
+from queued.store.schedules import last_tasks
 from queued.store.session import Session
-from queued.store.tables import IS_STORED, UNFINISHED, q, schedules
+from queued.store.tables import IS_STORED, schedules
 
 _SEARCHED = ("name", "model", "run_category")
-_IDS_PER_QUERY = 10_000
 
 _s = schedules.c
 _ALL = (
@@ -30,13 +28,15 @@ _ALL = (
     .offset(bindparam("offset", type_=Integer))
 )
 _COPIED_IN = select(schedules).where(in_list(_s.name, "names"), ~IS_STORED)
-_NEVER_FIRED = dict.fromkeys(("next_at", "last_tick", "task_id")) | {"skipped": 0, "in_file": True}
-_TASKS = select(q.id, q.status, UNFINISHED).where(in_list(q.id, "ids"))
+_NEVER_FIRED = dict.fromkeys(("next_at", "last_tick", "task_id", "last_success")) | {
+    "skipped": 0,
+    "in_file": True,
+}
 
 
 def page(
     session: Session,
-    configured: Mapping[str, ScheduleSettings],
+    configured: Mapping[str, NewSchedule],
     *,
     upcoming: int,
     search: str | None,
@@ -46,13 +46,11 @@ def page(
     """List the configured schedules in their own order, and then the stored ones by name."""
     limit = MAX_INTEGER if limit is None else limit
     names = [name for name, each in configured.items() if _matches(search or "", name, each)]
-    rows = _with_state(
-        session, [from_file(name, configured[name]) for name in names[offset:][:limit]]
-    )
+    rows = _with_state(session, [configured[name] for name in names[offset:][:limit]])
     if len(rows) < limit:
         rest = {"offset": max(0, offset - len(names)), "limit": limit - len(rows)}
         rows += session.mappings(_stored_matching(search) if search else _ALL, **rest)
-    tasks = _last_tasks(session, [row["task_id"] for row in rows if row["task_id"]])
+    tasks = last_tasks(session, [row["task_id"] for row in rows])
     now = session.now()
 
     @cache
@@ -60,7 +58,7 @@ def page(
         return Timing(cron, timezone).upcoming(next_at, now, upcoming)
 
     def status(row: Mapping[str, Any]) -> ScheduleStatus:
-        last_status, is_unfinished = tasks.get(row["task_id"], (None, False))
+        last_status, is_unfinished, succeeded_at = tasks[row["task_id"]]
         return ScheduleStatus(
             **{key: row[key] for key in ("name", "cron", "timezone", "model", "run_category")},
             upcoming=list(ticks(row["cron"], row["timezone"], row["next_at"])),
@@ -71,6 +69,7 @@ def page(
             last_tick=from_epoch(row["last_tick"]),
             skipped=row["skipped"],
             skipping=bool(row["skipped"] and is_unfinished),
+            last_success=from_epoch(succeeded_at or row["last_success"]),
         )
 
     return list(map(status, rows))
@@ -94,13 +93,6 @@ def _stored_matching(search: str) -> Select[Any]:
     return _ALL.where(or_(*(contains_in_any_case(_s[name], text) for name in _SEARCHED)))
 
 
-def _matches(search: str, name: str, settings: ScheduleSettings) -> bool:
-    texts = name, settings.model, settings.run_category
+def _matches(search: str, name: str, entry: NewSchedule) -> bool:
+    texts = name, entry.model, entry.run_category
     return any(letter_case.fold(search) in letter_case.fold(text) for text in texts)
-
-
-def _last_tasks(session: Session, ids: list[int]) -> dict[int, tuple[str, bool]]:
-    """Return each task's status, and whether it is unfinished."""
-    chunks = (ids[at : at + _IDS_PER_QUERY] for at in range(0, len(ids), _IDS_PER_QUERY))
-    rows = (row for chunk in chunks for row in session.rows(_TASKS, ids=json_list(chunk)))
-    return {task_id: (status, bool(is_unfinished)) for task_id, status, is_unfinished in rows}

@@ -36,7 +36,7 @@ from queued.store.expressions import (
 )
 from queued.store.session import Session
 from queued.store.statements import EXISTING, IDS
-from queued.store.tables import q, queue, trials
+from queued.store.tables import IS_LISTED, q, queue, trials
 
 _MESSAGE_LENGTH = 500
 _PREVIEW_BYTES = 64 * 1024
@@ -72,7 +72,7 @@ _LAST_CHANGE = func.coalesce(q.finished, q.last_processed, q.created)
 def in_category(pattern: str) -> ColumnElement[bool]:
     category = _as_shown(q.run_category, pattern)
     if not is_prefix(pattern):
-        return category == stem(pattern)
+        return (category == stem(pattern)) & IS_LISTED
     low, high = span(pattern)
     return (category >= low) & (category < high)
 

@@ -18,7 +18,7 @@ from queued.store.categories import blocks, lanes, pauses
 from queued.store.database import Database
 from queued.store.expressions import sql_literal, unindexed
 from queued.store.processors import leases
-from queued.store.queries import finished
+from queued.store.queries import finished, health
 from queued.store.queries.finished import FinishedCount
 from queued.store.queries.search import in_category
 from queued.store.session import Session, as_named
@@ -57,6 +57,7 @@ _UNFINISHED_COUNTS = union_all(
         _IS_UNTIMED,
     ),
 )
+_RUNNING = select(q.run_category).where(q.holder.is_not(None))
 _HELD = (
     select(q.id, q.run_category, q.status, q.run_at)
     .where(HOLDING)
@@ -80,22 +81,38 @@ def status(
         counts = merged([*kept.groups, *unfinished])
     else:
         counts = as_named(CategoryCounts, session.rows(_COUNTS.where(*chosen), now=now))
+    overview = _overview(session, rules, category, now)
+    registered = processor_statuses(session)
+    problems = health.problems(session, rules, category)
+    advice = overview.advice(counts, registered, complete=category is None)
+    return QueueStatus(
+        categories=overview.lines(counts, category, fold),
+        processors=registered,
+        paused=list(overview.pauses),
+        unsent_messages=outbox.count_unsent(session),
+        notes=[*overview.warnings(registered, problems), *advice],
+        finished_as_of=from_epoch(kept.at) if kept else None,
+        problems=problems,
+        advice=advice,
+    )
+
+
+def warnings(session: Session, rules: Rules, category: str | None) -> list[str]:
+    """Return those notes of a status that are quick to find, as they need no counts."""
+    overview = _overview(session, rules, category, session.now())
+    return overview.warnings(processor_statuses(session), health.problems(session, rules, category))
+
+
+def _overview(session: Session, rules: Rules, category: str | None, now: float) -> Overview:
+    chosen = [] if category is None else [in_category(category)]
     holders = {
         name: task_id
         for task_id, name, *state in reversed(session.rows(_HELD.where(*chosen)))
         if rules.is_blocked_by(name, *state)
     }
     blocked = blocks.current(session, span(category or "*"))
-    overview = Overview(rules, now, pauses.all_patterns(session), holders, blocked)
-    registered = processor_statuses(session)
-    return QueueStatus(
-        categories=overview.lines(counts, category, fold),
-        processors=registered,
-        paused=list(overview.pauses),
-        unsent_messages=outbox.count_unsent(session),
-        notes=overview.notes(counts, registered, complete=category is None),
-        finished_as_of=from_epoch(kept.at) if kept else None,
-    )
+    running = set(session.values(_RUNNING))
+    return Overview(rules, now, pauses.all_patterns(session), holders, blocked, running)
 
 
 def whole_status(database: Database, rules: Rules, *, fold: Grouping, exact: bool) -> QueueStatus:

@@ -15,6 +15,7 @@ from queued.domain.rules import Rules
 from queued.domain.selection import Selection
 from queued.errors import StillUndoing, TaskNotFound
 from queued.reports.types import Changes
+from queued.store.audit import Recorder
 from queued.store.categories import fronts
 from queued.store.database import Database
 from queued.store.expressions import in_list, json_list, sql_literal, unindexed
@@ -70,6 +71,7 @@ def apply(
     selection: Selection,
     *,
     dry_run: bool,
+    recorder: Recorder,
     within: Session | None = None,
 ) -> Changes:
     """Carry out an operation on the selected tasks, and return what it changed.
@@ -100,7 +102,10 @@ def apply(
             chunk = Selection(ids=tuple(ids), payload=selection.payload)
             unchanged.intersection_update(scanning.matching_ids(session, chunk))
         selected = [task for task in tasks if task.id in unchanged]
-        return operation.carry_out(transaction, selected, not dry_run)
+        result = operation.carry_out(transaction, selected, not dry_run)
+        if (affected := [*result.ids, *result.replaced]) and not dry_run:
+            recorder.note(session, affected)
+        return result
 
     totals: dict[str, set[Any]] = defaultdict(set)
     changed = totals["ids"]

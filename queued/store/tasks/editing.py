@@ -22,6 +22,7 @@ from queued.parsing.times import from_epoch
 from queued.payloads.keys import UnreadablePayload
 from queued.payloads.values import as_text, load_object
 from queued.reports.types import Edits, OldPayload
+from queued.store.audit import Recorder
 from queued.store.database import Database
 from queued.store.expressions import byte_length, clock, in_list, json_list, sql_literal, unindexed
 from queued.store.queries import scanning, search
@@ -71,6 +72,7 @@ def apply(
     rewrite: Rewrite,
     *,
     dry_run: bool,
+    recorder: Recorder,
     within: Session | None = None,
 ) -> Edits:
     """Edit the selected tasks. `within` is a session in the caller's transaction."""
@@ -85,7 +87,8 @@ def apply(
             if dry_run:
                 result.ids += chunk
                 continue
-            stored = _store(within, chunk) if within else _commit(database, chunk, result)
+            store = partial(_store, chunk=chunk, recorder=recorder)
+            stored = store(within) if within else _commit(database, store, result)
             result.ids += stored
             result.skipped += sorted(chunk.keys() - stored)
     return result
@@ -165,9 +168,9 @@ def _read_payloads(session: Session, ids: list[int]) -> Iterator[tuple[int, str 
             yield task_id, as_text(stored)
 
 
-def _commit(database: Database, chunk: _Chunk, so_far: Edits) -> list[int]:
+def _commit(database: Database, store: Callable[[Session], list[int]], so_far: Edits) -> list[int]:
     try:
-        stored = database.write(partial(_store, chunk=chunk))
+        stored = database.write(store)
     except DatabaseError as error:
         if so_far.ids:
             done = f"{counted(len(so_far.ids), 'task')} up to id {so_far.ids[-1]}"
@@ -177,11 +180,12 @@ def _commit(database: Database, chunk: _Chunk, so_far: Edits) -> list[int]:
     return stored
 
 
-def _store(session: Session, chunk: _Chunk) -> list[int]:
+def _store(session: Session, chunk: _Chunk, recorder: Recorder) -> list[int]:
     """Store the new payloads of the tasks that are as they were, and return their ids."""
     rows = session.rows(_LOCK_EDITABLE, ids=json_list(chunk))
     new = {id_: chunk[id_].payload for id_, old in rows if checksum(old) == chunk[id_].checksum}
     if new:
         session.run(_KEEP_OLD, ids=json_list(new))
         session.backend.update_each(session, _REPLACE, q.payload, new)
+        recorder.note(session, new)
     return list(new)

@@ -9,14 +9,14 @@ from time import monotonic
 from sqlalchemy import bindparam, case, delete, exists, false, or_, select
 
 from queued.errors import Refused
-from queued.store import signals
+from queued.store import audit, schedule_successes, signals
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import Database
 from queued.store.expressions import Instant, clock, in_list, json_list, unindexed
 from queued.store.session import Session
 from queued.store.statements import IDS
 from queued.store.tables import HOLDING, UNFINISHED, keys, q, queue, trials
-from queued.store.tasks import editing, key_rows, records, trees
+from queued.store.tasks import editing, key_rows, logs, records, trees
 
 # Small enough that a processor hardly notices the wait for SQLite's write lock.
 _CHUNK = 1000
@@ -87,6 +87,8 @@ def delete_finished(
     `signals_before` is given. Given the same `known`, a later call passes pages that are young.
     """
     refused = {} if refused is None else refused
+    if not dry_run:
+        schedule_successes.note_before(database, cutoff)
     search = _whole_trees(database, cutoff, [] if known is None else known)
     while (deletable := _gather(search)) is not None:
         if dry_run or not deletable:
@@ -101,6 +103,7 @@ def delete_finished(
             if len(tree) > _CHUNK:
                 yield from _delete_large(tree, database, cutoff, refused)
     if not dry_run:
+        audit.delete_old(database, cutoff)
         yield from _delete_free_keys(database)
         yield from _delete_signals(database, cutoff if signals_before is None else signals_before)
 
@@ -230,6 +233,8 @@ def _delete_unchanged(session: Session, chunk: Deletable, cutoff: float) -> int:
     session.run(_DELETE_HISTORY, ids=ids)
     records.drop(session, deletable)
     editing.drop(session, deletable)
+    logs.drop(session, deletable)
+    audit.unlink(session, deletable)
     return deleted
 
 

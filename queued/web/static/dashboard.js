@@ -1,6 +1,7 @@
 // Every page works without this file. It adds refreshing in place, and some conveniences.
 
 import "./refresh.js";
+import "./log.js";
 
 // Names are exact, and a pasted one often comes with a space.
 document.addEventListener("change", ({ target }) => {
@@ -35,7 +36,8 @@ if (all) {
     history.replaceState({ ticked, row: row?.dataset.key, place }, "");
   };
   const restore = () => {
-    const { ticked = [], row, place } = history.state ?? {};
+    const given = boxes.filter((box) => box.defaultChecked).map((box) => box.value);
+    const { ticked = given, row, place } = history.state ?? {};
     boxes.forEach((box) => (box.checked = ticked.includes(box.value)));
     summarise();
     const kept = boxes.find((box) => box.value === row)?.closest("tr");

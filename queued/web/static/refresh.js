@@ -1,8 +1,8 @@
 // Refreshes a page in place, and says so whenever what it shows is not current.
 
 const INTERVAL = 5000;
-// How long an answer may take before the page counts as out of date.
-const GRACE = 5000;
+// A page that was read longer ago than this is out of date.
+const OLDEST = 9000;
 const live = document.querySelector("#live");
 const banner = document.querySelector("#stale");
 
@@ -18,6 +18,7 @@ function patch(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
+  if (old.hasAttribute("data-own")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
@@ -46,6 +47,27 @@ let dueAt = Date.now() + INTERVAL;
 let failure = null;
 let isFrozen = false;
 let isFetching = false;
+// Where the mouse is, and the control under it that the latest answer would have moved.
+let pointer = null;
+let held = null;
+
+function underPointer() {
+  const element = pointer && document.elementFromPoint(pointer.x, pointer.y);
+  return element?.closest("main :is(a, button, input, summary)") ?? null;
+}
+
+// Patches the page, unless that would put something else under the pointer.
+function patchUnlessMoving(main, fresh) {
+  const [control, before] = [underPointer(), main.cloneNode(true)];
+  patch(main, fresh);
+  if (control && underPointer() !== control) {
+    patch(main, before);
+    held = underPointer();
+    return false;
+  }
+  held = null;
+  return true;
+}
 
 const isSelecting = () => !getSelection().isCollapsed;
 const isWanted = () => !isFrozen && !isSelecting() && !document.hidden;
@@ -54,7 +76,8 @@ function condition() {
   if (isFrozen) return ["Frozen", "Refreshing is stopped."];
   if (isSelecting()) return ["Paused", "Refreshing is paused while text is selected."];
   if (failure || readAt === null) return ["Out of date", failure];
-  if (Date.now() > dueAt + GRACE) return ["Out of date", "The dashboard has not answered yet."];
+  if (held) return ["Paused", "Refreshing is paused, so that nothing moves under the pointer."];
+  if (Date.now() > readAt + OLDEST) return ["Out of date", "The dashboard has not answered yet."];
   return ["Live", null];
 }
 
@@ -76,7 +99,7 @@ function showState() {
   live.dataset.state = state;
   write(live, state);
   const isFailing = state === "Out of date";
-  banner.hidden = !cause || readAt === null || (!isFailing && Date.now() < dueAt);
+  banner.hidden = !cause || readAt === null || (!isFailing && !held && Date.now() < dueAt);
   if (banner.hidden) return;
   banner.className = `notice ${isFailing ? "bad" : "plain"}`;
   write(banner.firstElementChild, cause);
@@ -103,10 +126,12 @@ async function refresh() {
     failure = "Another page answered. Reload, in case you must sign in again.";
   } else if (isWanted()) {
     const focused = document.activeElement;
-    patch(main, page.querySelector("main"));
+    const isPatched = patchUnlessMoving(main, page.querySelector("main"));
     if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+    failure = null;
+    if (!isPatched) return;
     live.hidden = !page.querySelector("#live");
-    [readAt, failure] = [Date.now(), null];
+    readAt = Date.now();
   }
 }
 
@@ -118,9 +143,7 @@ async function tick() {
     const start = Date.now();
     await refresh().catch(() => (failure = "The dashboard cannot be reached."));
     isFetching = false;
-    // A page that is slow to make is asked for less often.
-    const pause = failure ? 0 : Math.min(20 * (Date.now() - start), 12 * INTERVAL);
-    if (failure || readAt >= start) dueAt = Date.now() + Math.max(INTERVAL, pause);
+    if (failure || held || readAt >= start) dueAt = start + INTERVAL;
   }
   showState();
 }
@@ -131,6 +154,15 @@ if (live) {
     isFrozen = !isFrozen;
     tick();
   });
+  const notePointer = ({ type, pointerType, clientX: x, clientY: y }) => {
+    pointer = type === "pointermove" && pointerType === "mouse" ? { x, y } : null;
+    if (held && underPointer() !== held) {
+      dueAt = Date.now();
+      tick();
+    }
+  };
+  document.addEventListener("pointermove", notePointer);
+  document.documentElement.addEventListener("pointerleave", notePointer);
   document.addEventListener("selectionchange", tick);
   document.addEventListener("visibilitychange", tick);
   setInterval(tick, 1000);

@@ -1,5 +1,10 @@
 """examples/fastapi under uvicorn, with aiosqlite and asyncpg."""
 
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.programs import require_program
+
 
 def test_an_order_gets_its_invoice_and_a_declined_one_leaves_no_task(example, serve):
     project = example("fastapi")
@@ -19,3 +24,22 @@ def test_an_order_gets_its_invoice_and_a_declined_one_leaves_no_task(example, se
     misfit = project.invoke("add", "--no-check", "shop.invoice", '{"order": 7}').stdout.strip()
     assert api.get(f"/invoices/{misfit}").status_code == 502
     assert api.get("/invoices/999").status_code == 404
+
+
+@pytest.mark.any_database
+def test_an_export_is_followed_until_its_result_is_there(example, serve):
+    project = example("fastapi")
+    api = serve("uvicorn", "--fd={fd}", "main:app")
+    project.start()
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=require_program("chromium")).new_page()
+        page.goto(str(api.base_url))
+
+        page.get_by_role("button").click()
+
+        expect(page.locator("#log")).to_contain_text("exported January", timeout=30_000)
+        with page.expect_download() as download:
+            page.get_by_role("link").click()
+        assert download.value.path().read_text().endswith("December,184")
+        expect(page.locator("#log")).to_contain_text("exported December")
+        assert page.locator("progress").evaluate("bar => bar.value") == 1

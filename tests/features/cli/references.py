@@ -12,7 +12,6 @@ import click
 
 from queued.cli import main
 from queued.config import settings
-from queued.config.fields import Section
 
 DOCS = Path(__file__).parents[3] / "docs"
 MARK = "<!-- The rest is written by `python -m tests.features.cli.references`. -->\n"
@@ -20,7 +19,7 @@ MARK = "<!-- The rest is written by `python -m tests.features.cli.references`. -
 SECTIONS = {
     "Top level": settings.Config,
     "`[processor]`": settings.ProcessorSettings,
-    "`[defaults]`": settings.TaskSettings,
+    "`[defaults]`": settings.Defaults,
     '`[categories."NAME"]`': settings.CategorySettings,
     "`[limits.NAME]`": settings.LimitSettings,
     '`[services."MODEL"]`': settings.ServiceSettings,
@@ -91,9 +90,9 @@ def _is_section(parent, name):
 def settings_reference():
     for title, section in SECTIONS.items():
         yield f"### {title}"
-        inherited = section.__base__.model_fields if section.__base__ is not Section else {}
+        inherited = section.__base__.model_fields if section is not settings.Defaults else {}
         if inherited:
-            yield "The keys of `[defaults]`, and:"
+            yield "The keys of `[defaults]` but for `keep_logs`, and:"
         rows = [
             (f"`{field.alias or name}`", _default(field), field.description)
             for name, field in section.model_fields.items()

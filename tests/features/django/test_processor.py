@@ -138,3 +138,22 @@ def test_a_record_inside_atomic_is_refused(site):
     task = site.queue.get(task_id)
     assert (task.final, task.error_type) == (True, "CheckpointError")
     assert "atomic()" in task.error
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("site", ["6"], indirect=True)
+def test_only_final_errors_reach_the_admins(site):
+    mails = site.project.path / "mails"
+    backend = "django.core.mail.backends.filebased.EmailBackend"
+    site.override(ADMINS=["ops@example.com"], EMAIL_BACKEND=backend, EMAIL_FILE_PATH=str(mails))
+    site.manage("migrate")
+    recovers = site.queue.add("shop.tasks.succeed_on", {"attempt": 3})
+    site.queue.add("shop.tasks.succeed_on", {"attempt": 9}, max_executions=2)
+    site.queue.add("create", max_executions=2)
+
+    site.manage("queue", "processor", "--stop-when-empty")
+
+    sent = "".join(path.read_text() for path in mails.iterdir())
+    assert (site.queue.get(recovers).status, sent.count("Subject:")) == ("Complete", 2)
+    assert "Task 2 (shop.tasks.succeed_on) has failed for good" in sent
+    assert "KeyError: 'item'" in sent and "Traceback (most recent call last)" in sent

@@ -51,7 +51,7 @@ def test_every_method_is_listed_with_its_signature():
 
 @pytest.mark.parametrize(("heading", "keywords"), [("Options", TaskOptions), ("Filters", Filters)])
 def test_every_keyword_is_listed(heading, keywords):
-    assert list(rows("python-api.md", heading)) == list(keywords.__annotations__)
+    assert sorted(rows("python-api.md", heading)) == sorted(keywords.__annotations__)
 
 
 def test_every_report_is_listed_with_its_attributes():

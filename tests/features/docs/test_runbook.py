@@ -4,9 +4,11 @@ import re
 
 import pytest
 
+from queued.domain.audit import local_user
 from queued.reports.types import WaitingFor
 from tests.features.cli.references import DOCS
 from tests.support import manual
+from tests.support.dashboard import Visitor, open_app
 from tests.support.waiting import wait_until
 
 SHOP = """
@@ -69,3 +71,42 @@ def test_the_page_covers_every_reason_to_wait():
     listed = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
 
     assert sorted(listed) == sorted(reasons)
+
+
+@pytest.mark.any_database
+def test_the_nights_questions_are_answered_by_the_commands_and_the_dashboard(project):
+    project.configure(schedules={"import": {"cron": "0 3 * * *", "model": "shop.import"}})
+    project.add_services(
+        """
+        import logging, time
+        from queued import service
+
+        def fetch_page(number):
+            logging.info("fetching page %d", number)
+            time.sleep(600)
+
+        @service("shop.import")
+        def import_orders():
+            fetch_page(7)
+        """
+    )
+    queue = project.queue
+    visitor = Visitor(open_app(queue))
+    queue.run_schedule("import")
+    queue.add("echo")
+    project.start()
+    wait_until(lambda: queue.logs(1))
+    assert "behind task 1" in visitor.open("/tasks/find?q=default").text("#waiting")
+
+    follow(project, "What did it print, and where was it?", "Who did that?")
+    follow(project, "Did last night's import run?")
+
+    assert "Cancelled" in visitor.open("/schedules").rows()[0][6]
+    log = visitor.click("#1").text("#log")
+    assert "fetching page 7" in log and "in fetch_page" in log
+    assert visitor.rows("#audit")[0][1:] == [
+        local_user(),
+        "cancel",
+        "task 1",
+        "the partner is down",
+    ]

@@ -286,7 +286,7 @@ def test_a_line_may_arrive_in_pieces(writing):
         (b'{"update_meta": {"key": "k", "value": 1, "root": "no"}}', "root must be true or false"),
         (b'{"progress": {"done": NaN}}', "finite numbers"),
         (b'{"publish": {"routing_key": 7, "body": 1}}', "routing_key must be text"),
-        (b'{"snooze": 1, "limit": "api"}', "limit must be true or false"),
+        (b'{"snooze": 1, "limit": 7}', "limit must be true or false"),
         (b'{"snooze": "soon"}', "not a duration"),
         (b'{"fail": null}', "the reason as text"),
         (b'{"add_child": {"model": "a", "payload": {"n": 1, "n": 2}}}', '"n" is given twice'),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from queued.client.queue import rules_of
+from queued.client.base import rules_of
 from queued.processor.background import maintenance
 from queued.store.queries import finished
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from queued import Queue, testing
-from queued.client.queue import rules_of
+from queued.client.base import rules_of
 from queued.domain.rules import Rules
 from tests.features.upgrade.contents import columns, rows
 from tests.support.triggers import allow, refuse

@@ -56,3 +56,36 @@ tests:
         exp_samples:
           - { labels: '{alertname="QueuedServiceSlower",service="slower"}', value: 1 }
           - { labels: '{alertname="QueuedServiceFailing",service="broken"}', value: 1 }
+
+  - name: a dead processor whose only work comes from schedules
+    interval: 1m
+    input_series:
+      - { series: queued_processors, values: 0x40 }
+      - { series: 'queued_oldest_wait_seconds{category="other"}', values: 0x40 }
+      - { series: 'queued_problems{kind="overdue"}', values: 0x15 1x25 }
+      - { series: 'queued_schedule_overdue_seconds{schedule="import"}', values: 0x10 0+60x30 }
+      - { series: 'queued_schedule_overdue_seconds{schedule="other"}', values: 0x40 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 14m, exp_samples: [] }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="QueuedNoProcessor"}', value: 1 }
+          - { labels: '{alertname="QueuedScheduleOverdue"}', value: 1 }
+
+  - name: a hung task, one final error, and a nightly schedule that has stopped succeeding
+    interval: 1m
+    input_series:
+      - { series: 'queued_problems{kind="hung"}', values: 1x1620 }
+      - { series: 'queued_final_errors_total{category="mail"}', values: 57x1610 58x10 }
+      - { series: 'queued_final_errors_total{category="other"}', values: 3x1620 }
+      - { series: 'queued_schedule_last_success_timestamp_seconds{schedule="import"}', values: 60x1620 }
+      - { series: 'queued_schedule_last_success_timestamp_seconds{schedule="fine"}', values: 86460x1620 }
+      - { series: 'queued_schedule_last_success_timestamp_seconds{schedule="new"}', values: 0x1620 }
+    promql_expr_test:
+      - expr: count by (alertname, category, schedule) (ALERTS{alertstate="firing"})
+        eval_time: 27h
+        exp_samples:
+          - { labels: '{alertname="QueuedWorkStalled"}', value: 1 }
+          - { labels: '{alertname="QueuedFinalErrors",category="mail"}', value: 1 }
+          - { labels: '{alertname="QueuedScheduleNotSucceeding",schedule="import"}', value: 1 }

@@ -166,7 +166,7 @@ def test_the_overview_refreshes_unless_it_is_frozen(module_project, page):
 def test_pages_fit_a_phone_follow_the_theme_and_run_no_task_text(module_project, page):
     long = MARKUP.ljust(255, "W")
     task_id = add_failed(module_project, long, long, long, run_category=long, payload={"a": long})
-    module_project.queue.pause(long)
+    module_project.queue.pause(long, by=long, reason=long)
     module_project.sql(
         "INSERT INTO queue_trials (task_id, trial, step, ended, processor_id, error_type, error)"
         " SELECT id, 1, 'run', created, model, model, model FROM queue WHERE id = :id",
@@ -175,6 +175,7 @@ def test_pages_fit_a_phone_follow_the_theme_and_run_no_task_text(module_project,
     page.set_viewport_size({"width": 340, "height": 700})
     named = [f"{start}category={quote(long)}" for start in ("?", "tasks?", "resume?", "cancel?")]
     others = [f"tasks/{task_id}", "errors", "services", "schedules", f"retry?id={task_id}"]
+    others += ["audit", "limits", f"category?name={quote(long)}"]
 
     for address in "", "tasks", *others, *named:
         page.goto(address)
@@ -294,3 +295,76 @@ def test_a_task_is_found_edited_and_retried_by_keyboard_on_a_phone(module_projec
     expect(page.locator("#old-payloads")).to_contain_text("order_id")
     task = module_project.queue.get(task_id)
     assert (task.status, task.payload) == ("Pending", {"order": 18423, "note": MARKUP})
+
+
+def test_nothing_moves_under_the_pointer(module_project, page):
+    add_failed(module_project, "pointer-b")
+    page.clock.install()
+    page.goto("errors")
+    button = page.get_by_role("link", name="Retry these ValueError in pointer-b")
+    button.hover()
+    place = button.bounding_box()
+
+    add_failed(module_project, "pointer-a")
+    page.clock.fast_forward(REFRESH)
+
+    expect(page.locator("#stale")).to_contain_text("nothing moves under the pointer")
+    assert button.bounding_box() == place
+    page.mouse.move(1, 1)
+    expect(page.locator("main")).to_contain_text("pointer-a")
+    expect(page.locator("#live")).to_have_text("Live")
+
+
+def test_a_page_whose_answer_is_late_says_so_within_ten_seconds_wherever_it_is_scrolled(page):
+    page.set_viewport_size({"width": 900, "height": 300})
+    page.clock.install()
+    page.goto("")
+    page.route("**/queue/", lambda route: None)
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+
+    page.clock.run_for(10_000)
+
+    assert page.locator("#live").inner_text() == "Out of date"
+    expect(page.locator("#stale")).to_be_in_viewport()
+
+
+def test_short_names_and_the_search_hint_are_whole(module_project, page):
+    module_project.queue.schedule(
+        "acct:101", "*/10 8-18 * * 1-5", "accounting.sync", run_category="acct:101"
+    )
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto("schedules")
+
+    for name in page.get_by_text("acct:101", exact=True).and_(page.locator(".whole")).all():
+        assert name.evaluate("element => element.getClientRects().length") == 1
+    box = page.get_by_label("Search by id")
+    box.fill(box.get_attribute("placeholder"))
+    assert box.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_a_tasks_page_follows_its_log_as_text(project, browser):
+    project.add_services(
+        """
+        from probes import pass_gate
+        from queued import service
+
+        @service("talk")
+        def talk(payload):
+            print("before")
+            pass_gate()
+            print(payload["text"])
+        """
+    )
+    task_id = project.queue.add("talk", {"text": MARKUP})
+    server, url = start_web(project)
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(sign_in_link(server))
+        page.goto(f"{url}tasks/{task_id}")
+        project.start()
+        expect(page.locator("#log-lines")).to_contain_text("before")
+        project.open_gate()
+
+        expect(page.locator("#live")).to_be_hidden()
+        expect(page.locator("#log-lines .line")).to_contain_text(["before", MARKUP])
+        assert (page.locator("#log-lines .line").count(), page.title()[-6:]) == (2, "queued")

@@ -35,7 +35,7 @@ from queued.store import expressions
 from queued.store.backends.mysql import sql
 from queued.store.expressions import sql_literal
 from queued.store.session import Compiler
-from queued.store.tables import READY, UNFINISHED, flag, q, queue
+from queued.store.tables import IS_LISTED, READY, UNFINISHED, flag, q, queue
 
 _LOOKUPS = (expressions.in_numbers, expressions.in_texts, expressions.equals_in_order)
 
@@ -72,6 +72,7 @@ _BY_CONDITION = [
     (q.holder > literal_column("0"), _CLAIMED),
     (q.holder.is_not(None), _CLAIMED),
     (q.parent_id.is_not(None) & UNFINISHED, _OPEN_CHILDREN),
+    (IS_LISTED, Index("queue_by_category")),
 ]
 
 

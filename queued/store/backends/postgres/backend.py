@@ -220,6 +220,10 @@ class Postgres(Backend):
         lists = {f"list{n}": json_list(row[n] for row in rows) for n in range(len(columns))}
         session.post(sql.upsert_from_lists(columns, overwrite), **lists)
 
+    def insert_rows(self, session: Session, columns: Columns, rows: Sequence[Row]) -> None:
+        lists = {f"list{n}": json_list(row[n] for row in rows) for n in range(len(columns))}
+        session.post(sql.insert_absent_from_lists(columns), **lists)
+
     def update_each(
         self,
         session: Session,

@@ -185,13 +185,23 @@ def insert_from_lists(columns: tuple[str, ...]) -> ClauseElement:
     return insert(queue).from_select(list(values), select(*values.values())).returning(q.id)
 
 
-@cache
-def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
-    """Build the statement of `upsert_rows`, which takes one JSON list per column."""
-    key, *others = names = [column.name for column in columns]
+def _insert_lists(columns: Columns) -> postgresql.Insert:
+    """Start an INSERT that takes one JSON list per column."""
+    names = [column.name for column in columns]
     given = (cast(_elements(f"list{n}"), column.type) for n, column in enumerate(columns))
     labelled = (each.label(name) for each, name in zip(given, names, strict=True))
-    statement = postgresql.insert(columns[0].table).from_select(names, select(*labelled))
+    return postgresql.insert(columns[0].table).from_select(names, select(*labelled))
+
+
+@cache
+def insert_absent_from_lists(columns: Columns) -> ClauseElement:
+    return _insert_lists(columns).on_conflict_do_nothing()
+
+
+@cache
+def upsert_from_lists(columns: Columns, overwrite: bool) -> ClauseElement:
+    key, *others = [column.name for column in columns]
+    statement = _insert_lists(columns)
     # A row that the condition leaves unchanged is locked all the same.
     return statement.on_conflict_do_update(
         index_elements=[key],

@@ -153,7 +153,13 @@ class Dashboard(TestCase):
             self.assertEqual(response.url, f"/sign-in/?next=/ops/queue/{page}")
         self.client.force_login(self.user)
         self.assertEqual(self.client.get("/ops/queue/").status_code, 403)
+        self.user.user_permissions.add(Permission.objects.get(codename="view_dashboard"))
+        self.assertContains(self.client.get("/ops/queue/"), "Read-only")
+        self.assertEqual(self.client.get("/ops/queue/pause?category=a").status_code, 403)
         self.user.user_permissions.add(Permission.objects.get(codename="use_dashboard"))
+        self.client.cookies["queued_csrf"] = "token"
+        self.client.post("/ops/queue/pause?category=a", {"csrf_token": "token"})
+        self.assertEqual(queue.audit()[0].by, self.user.username)
         self.assertContains(self.client.get(f"/ops/queue/tasks/{self.task}"), "kettle")
         self.assertContains(self.client.get("/ops/queue/"), 'href="/ops/queue/static/base.css"')
 
