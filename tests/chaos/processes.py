@@ -17,7 +17,7 @@ def run(task):
     for step in PROCESS_STEPS:
         if step.endswith("wait"):
             try:
-                value = task.wait_for(*_begin_wait(plan, step))
+                value = _received(results) or task.wait_for(*_begin_wait(plan, step))
             except WaitTimeout:
                 value = TIMED_OUT
             task.sleep(f"after {step}", plan["call"])
@@ -30,18 +30,25 @@ def run(task):
 async def run_async(task):
     plan = task.payload
 
-    async def take(step):
+    async def take(step, earlier=()):
         if not step.endswith("wait"):
             return _got(task, step, await task.aio.checkpoint(step, _call, plan, step))
         try:
-            return _got(task, step, await task.aio.wait_for(*_begin_wait(plan, step)))
+            value = _received(earlier) or await task.aio.wait_for(*_begin_wait(plan, step))
+            return _got(task, step, value)
         except WaitTimeout:
             return _got(task, step, TIMED_OUT)
 
     async with asyncio.TaskGroup() as group:
         together = [group.create_task(take(step)) for step in PROCESS_STEPS[:3]]
     await task.aio.sleep("pause", plan["call"])
-    return [each.result() for each in together] + [await take(step) for step in PROCESS_STEPS[3:]]
+    results = [each.result() for each in together]
+    return results + [await take(step, results) for step in PROCESS_STEPS[3:]]
+
+
+def _received(results):
+    """The signal's value, if the timed wait has got it. A second wait for it would be refused."""
+    return results[2] if results[2:] and results[2] != TIMED_OUT else None
 
 
 def _call(plan, step):

@@ -205,7 +205,7 @@ def calls(payload):
 async def slow_call():
     def call():
         note("began")
-        time.sleep(1.5 if current_task().number_of_trials == 1 else 0)
+        time.sleep(2 if current_task().number_of_trials == 1 else 0)
         note("ended")
 
     await current_task().aio.checkpoint("call", call)

@@ -21,8 +21,9 @@ def test_the_walk_through_runs(project, queue):
     assert marketplace.stdout.count("took") < 12
 
 
-def test_a_quota_that_is_too_high_costs_no_trial(project, queue):
+def test_a_quota_that_is_too_high_costs_no_trial(project):
     marketplace = start_example(project, "marketplace", "marketplace.py", "MARKETPLACE_URL")
+    queue = project.queue
     queue.set_limit("marketplace", rate="100/s")
     update = {"model": "stock.push", "payload": {"sku": "A1", "count": 1}, "max_executions": 1}
     queue.add_many(update | {"run_category": f"sku:{n}"} for n in range(800))

@@ -96,5 +96,5 @@ def project(project):
 
 @pytest.fixture(scope="module")
 def running(module_project):
-    set_up(module_project).start("--quiet")
+    set_up(module_project).start()
     return module_project

@@ -60,7 +60,8 @@ def test_a_task_without_a_timeout_is_hung_after_an_hour(project, queue):
 
 @pytest.mark.every_database
 def test_final_errors_are_counted(project, queue):
-    queue.add_many({"model": "fail", "max_executions": each} for each in (1, 1, 5))
+    queue.add_many({"model": "fail", "max_executions": each} for each in (1, 3))
+    queue.add("fail", {"times": 1})
     project.drain()
 
     project.invoke("health", "--no-processor", "--max-errors", 2)

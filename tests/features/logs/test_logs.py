@@ -130,7 +130,7 @@ def test_keep_logs(project, keep, trials):
     project.configure(defaults={"keep_logs": keep})
     task_id = project.queue.add("talk", {"fails": 1})
 
-    processor = project.drain()
+    processor = project.drain("--quiet")
 
     assert {line.trial for line in project.queue.logs(task_id)} == trials
     assert processor.stdout.count("printed") == 2

@@ -134,5 +134,5 @@ def test_text_that_is_not_utf8_is_shown_with_replacement_characters(project, que
         assert "caf\ufffd" in visitor.open(address).text()
     assert visitor.client.get("/tasks/1/payload").json == "caf\ufffd"
     assert visitor.client.get("/metrics").status_code == 200
-    assert visitor.open("/").click("caf", within="tbody").ids() == [1]
+    assert visitor.open("/").click("caf", within="tbody").text("article .row > a").startswith("#1")
     assert visitor.open("/errors").click("Retry these").confirm().text("#notice").endswith("task.")

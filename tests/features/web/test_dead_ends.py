@@ -68,7 +68,7 @@ def test_retry_all_matching_gives_the_true_reason_and_an_offer(queue, visitor):
 
     visitor.open("/tasks").click("Retry all matching")
 
-    assert "The tasks that match are Cancelled. Without a status filter" in visitor.text()
+    assert visitor.texts("main p")[0] == "The tasks that match are Cancelled."
     visitor.open("/retry" + visitor.page.find("a", string="Retry the Cancelled ones")["href"])
     visitor.confirm()
     assert queue.get(task_id).status == "Pending"

@@ -52,7 +52,7 @@ def test_a_closed_window_and_the_schedules_come_from_the_configuration(project, 
 
     assert visitor.open("/").rows("#categories")[0][1].startswith("Window opens 1")
     [schedule] = visitor.open("/schedules").rows()
-    assert schedule[:4] == ["report", "0 3 * * * Europe/Paris", "echo", "default"]
+    assert schedule[:4] == ["report Configured", "0 3 * * * Europe/Paris", "echo", "default"]
     assert schedule[4].endswith("from now")
 
 

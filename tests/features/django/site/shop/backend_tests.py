@@ -128,7 +128,7 @@ class BackendTests(TestCase):
         drain(queue, raise_errors=False)
         self.assertEqual(tasks.add.get_result(str(right)).return_value, 4)
         self.assertEqual(tasks.add.get_result(str(by_keyword)).return_value, 5)
-        self.assertIn("'c'", tasks.add.get_result(str(wrong)).errors[0].traceback)
+        self.assertIn("argument: 'a'", tasks.add.get_result(str(wrong)).errors[0].traceback)
 
     def test_using_takes_the_options_of_add(self):
         debounced = tasks.add.using(unique_key="sum", debounce="30s").using(queue_name="sum:1")
