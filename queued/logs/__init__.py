@@ -3,8 +3,11 @@
 It also paces the retries and the lines while a database or a broker is unavailable.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, MutableMapping
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
+from select import PIPE_BUF
 from typing import Any
 
 from queued.formatting import printable
@@ -14,15 +17,47 @@ _DEBUG = 10
 _WARNING = 30
 
 
+class _Gathering(threading.local):
+    """Holds the lines that a thread has yet to write, while it is inside `gathered`."""
+
+    text: str | None = None
+
+
+_gathering = _Gathering()
+
+
+@contextlib.contextmanager
+def gathered() -> Iterator[None]:
+    """Write a block's many lines with few system calls, each of which hands the GIL over."""
+    _gathering.text = ""
+    try:
+        yield
+    finally:
+        text, _gathering.text = _gathering.text, None
+        if text:
+            _write(text)
+
+
+def _write(text: str) -> None:
+    """Write to the current `sys.stderr`, which a progress bar or a service may replace."""
+    # A full disk or a closed pipe must not stop the work.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
 class _Stderr:
-    """Writes each line to the current `sys.stderr`, which a progress bar or service may replace."""
+    """Takes structlog's finished lines."""
 
     def msg(self, line: str) -> None:
-        try:
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
-        except (OSError, ValueError, AttributeError):
-            pass  # A full disk or a closed pipe must not stop the work.
+        earlier = _gathering.text
+        if earlier is None:
+            _write(f"{line}\n")
+        elif earlier and len(earlier) + len(line) >= PIPE_BUF:  # More could mix with a worker's.
+            _write(earlier)
+            _gathering.text = f"{line}\n"
+        else:
+            _gathering.text = f"{earlier}{line}\n"
 
     debug = info = warning = error = critical = exception = msg
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from queued.domain.batch import StatusChange
+from queued.logs import gathered
 from queued.processor.dispatch.cycle import CycleResult
 from queued.processor.reporting import outcome_log
 from queued.processor.reporting.final_errors import FinalErrorLog
@@ -31,7 +32,8 @@ class Reporter:
 
     def report_cycle(self, result: CycleResult) -> None:
         log = self._log if self.tracing is None else self.tracing.cycle_log()
-        outcome_log.log_cycle(log, result, quiet=self._quiet)
+        with gathered():
+            outcome_log.log_cycle(log, result, quiet=self._quiet)
         self.metrics.add_cycle(result)
         if self.final_errors:
             self.final_errors.add(result.applied.changes)

@@ -39,9 +39,11 @@ def activity_of(context: ExecutionContext, records: Container[object]) -> Activi
 def _run_of(task: Any) -> ExecutionContext | None:
     # Before Python 3.12 a task does not tell its context.
     held = [task.get_context()] if hasattr(task, "get_context") else gc.get_referents(task)
-    variables = next((each for each in held if type(each) is Context), None)
-    owner = variables and variables.get(running)
-    return owner._context if owner else None
+    for each in held:
+        if type(each) is Context:
+            owner = each.get(running)
+            return owner._context if owner else None
+    return None
 
 
 def _is_blocked(task: Any, tasks: set[Any], records: Container[object]) -> bool:
