@@ -164,6 +164,7 @@ OBAN = Peer(
 DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
 DBOS_TASKS = replace(DBOS, driver="dbos_task")
 DBOS_CALLS = replace(DBOS, driver="dbos_calls")
+AWA = Peer("Awa", "awa.jobs", "state <> 'completed'", ("awa-pg", "uvloop"))
 CELERY = Peer("Celery", "", "", ("celery", "gevent"))
 HUEY = Peer("Huey", "task", "true", ("huey", "peewee", "pymysql"))
 # queued's backend runs there too, from PYTHONPATH, so that both have the same Python and Django.
@@ -175,7 +176,7 @@ DJANGO_TASKS_DB = Peer(
     ("django>=6", "django-tasks-db", "dj-database-url", *_OUR_DEPENDENCIES),
     python_minor=12,
 )
-PEERS = [PGQUEUER, PROCRASTINATE, OBAN, DBOS, CELERY, HUEY, DJANGO_TASKS_DB]
+PEERS = [PGQUEUER, PROCRASTINATE, OBAN, AWA, DBOS, CELERY, HUEY, DJANGO_TASKS_DB]
 
 
 def release(number: str = "0.2.0") -> Queued:

@@ -15,8 +15,8 @@ from benchmarks.reporting.results import Results
 
 PAGE, CHART, README = "docs/performance.md", "docs/performance.svg", "README.md"
 NOISE = 0.15
-# The scenarios in the README's two columns of figures, and the systems in its rows.
-README_COLUMNS = ("shared-async", "drain-8")
+# The scenarios in the README's columns of figures, and the systems in its rows.
+README_COLUMNS = ("shared-async", "writing", "failing", "drain-8")
 README_ROWS = ("queued", "PGQueuer", "Celery", "DBOS", "Procrastinate")
 _BLOCK = re.compile(r"(<!-- (figures|peer-wins|conditions):? ?([^>]*?) -->).*?(<!-- end -->)", re.S)
 
@@ -71,7 +71,7 @@ def _conditions(conditions: Mapping[str, Sequence[str]]) -> str:
 def _fill_readme(readme: str, results: Results) -> str:
     for system in README_ROWS:
         cells = " | ".join(_headline(results, scenario, system) for scenario in README_COLUMNS)
-        row = rf"^\| {system} \|[^|\n]*\|[^|\n]*\|"
+        row = rf"^\| {system} \|([^|\n]*\|){{{len(README_COLUMNS)}}}"
         readme, found = re.subn(row, f"| {system} | {cells} |", readme, flags=re.MULTILINE)
         if found != 1:
             raise BenchmarkError(f"{README} should have one table row that starts with {system}")

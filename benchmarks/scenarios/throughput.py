@@ -10,7 +10,7 @@ from benchmarks.harness.figures import Figure
 from benchmarks.harness.fixtures import backlog, inserted
 from benchmarks.harness.floor import bare_sql
 from benchmarks.harness.scenario import scenario
-from benchmarks.harness.systems import CELERY, DBOS_TASKS, HUEY, OBAN, PGQUEUER, PROCRASTINATE
+from benchmarks.harness.systems import AWA, CELERY, DBOS_TASKS, HUEY, OBAN, PGQUEUER, PROCRASTINATE
 from benchmarks.harness.workload import Workload
 
 ORDER = 10
@@ -44,6 +44,16 @@ def eight_categories(bench: Bench) -> Iterator[Figure]:
             at_least=2 if peer is PGQUEUER else None,
             chart="PostgreSQL: 8 ordered categories, against no order",
         )
+
+
+@scenario("drain-awa", seconds=25)
+def beside_awa(bench: Bench) -> Iterator[Figure]:
+    """PostgreSQL, 8 ordered categories, against Awa's unordered drain."""
+    ours = Workload(bench.size(TASKS), categories=8)
+    theirs = peer_draining(AWA, bench.postgres, Workload(ours.tasks))
+    standings = bench.compare(draining("queued", backlog(bench.postgres, ours), ours), *theirs)
+    rates = standings.best("queued"), standings.best("Awa unordered")
+    yield Figure("PostgreSQL, 8 ordered categories, beside Awa", "tasks/s", *rates)
 
 
 @scenario("drain-1", seconds=30, runs=3)

@@ -16,8 +16,8 @@ from queued.errors import InvalidInput, TaskNotFound
 from queued.parsing.times import Duration
 from queued.payloads.values import check_integer, check_name, check_pattern
 from queued.reports.overview import Grouping
+from queued.reports.timings import Activity, ServiceTimings
 from queued.reports.types import (
-    Activity,
     AuditEntry,
     ErrorGroup,
     LimitStatus,
@@ -25,7 +25,6 @@ from queued.reports.types import (
     ProcessorStatus,
     QueueStatus,
     ScheduleStatus,
-    ServiceTimings,
     TaskDetails,
 )
 from queued.store import activity, audit, timings

@@ -19,9 +19,9 @@ class Snooze extends \RuntimeException
 {
     /**
      * @param int|float|string $duration seconds, or text such as "10m"
-     * @param bool $limit whether to close the task's limit for as long, as after an HTTP 429
+     * @param bool|string $limit whether to close the task's limits for as long, or the name of one to close
      */
-    public function __construct(public int|float|string $duration, public bool $limit = false)
+    public function __construct(public int|float|string $duration, public bool|string $limit = false)
     {
         parent::__construct("snoozed for $duration");
     }
@@ -329,7 +329,7 @@ final class Task
     }
 
     /** Run the task again later, without using up a trial. Under `run`, throw Snooze instead. */
-    public function snooze(int|float|string $duration, bool $limit = false): void
+    public function snooze(int|float|string $duration, bool|string $limit = false): void
     {
         Program::endWith('snooze', ['seconds' => $duration, 'limit' => $limit]);
     }

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Integer, bindparam, delete, func, select, update
 
-from queued.reports.types import Activity
+from queued.reports.timings import Activity
 from queued.store.backends.portable import Upsert
 from queued.store.session import Session
 from queued.store.tables import activity

@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, MetaData, bindparam, func, literal_column
 
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP
-from queued.reports.types import BUCKETS
+from queued.reports.timings import BUCKETS
 from queued.store.columns import (
     BIGINT,
     BOOLEAN,

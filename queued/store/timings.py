@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from sqlalchemy import bindparam, delete, func, select, update
 
 from queued.reports.overview import OTHER
-from queued.reports.types import BUCKETS, Histogram, ServiceTimings
+from queued.reports.timings import BUCKETS, Histogram, ServiceTimings
 from queued.store.activity import KEPT_MINUTES
 from queued.store.backends.portable import Upsert
 from queued.store.session import Session

@@ -17,7 +17,8 @@ from queued.client.base import producer_of, rules_of, schedules_of
 from queued.domain.task import Status
 from queued.errors import QueuedError
 from queued.reports.overview import OTHER
-from queued.reports.types import BOUNDS, Activity, CategoryStatus, ProcessorStatus
+from queued.reports.timings import BOUNDS, Activity
+from queued.reports.types import CategoryStatus, ProcessorStatus
 from queued.store.queries import health as health_queries
 from queued.web.context import cached, check_database, queue
 

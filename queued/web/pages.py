@@ -13,7 +13,7 @@ from flask import Blueprint, render_template, request
 from queued.client.base import producer_of, rules_of, schedules_of
 from queued.errors import InvalidInput
 from queued.formatting import short_duration
-from queued.reports.types import Activity, ServiceTimings
+from queued.reports.timings import Activity, ServiceTimings
 from queued.store.queries import status
 from queued.web.context import cached, queue
 from queued.web.formats import number

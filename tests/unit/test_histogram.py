@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import pytest
 
-from queued.reports.types import BOUNDS, Histogram
+from queued.reports.timings import BOUNDS, Histogram
 
 
 def test_a_bound_belongs_to_its_own_bucket_and_the_last_takes_the_rest():

@@ -13,7 +13,7 @@ from queued.errors import Refused
 from queued.logs import LogThrottle, make_logger
 from queued.processor.dispatch.cycle import CycleResult
 from queued.reports.overview import OTHER
-from queued.reports.types import Histogram
+from queued.reports.timings import Histogram
 from queued.store import activity, timings
 from queued.store.backends.base import TransactionOptions
 from queued.store.database import DedicatedConnection

@@ -64,8 +64,8 @@ def test_tables_hold_only_the_saved_figures_each_rounded_and_given_once(publish)
 def test_the_readme_has_the_headline_rates(publish):
     _, readme = publish(Figure("Drain", "tasks/s", OURS, FASTER))
 
-    assert "\n| queued | not run | 26,000 | SQLite," in readme
-    assert "\n| PGQueuer | not run | 41,000 | PostgreSQL |" in readme
+    assert "\n| queued | not run | not run | not run | 26,000 | SQLite," in readme
+    assert "\n| PGQueuer | not run | not run | not run | 41,000 | PostgreSQL |" in readme
     assert "\n| Celery | not run | not run |" in readme
 
 

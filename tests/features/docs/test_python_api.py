@@ -11,7 +11,7 @@ import queued
 from queued import Queue, QueuedError, TaskRecord
 from queued.domain.new_task import TaskOptions
 from queued.domain.selection import Filters
-from queued.reports import types as reports
+from queued.reports import timings, types
 from queued.store.queries import wait_reason
 from tests.support.manual import blocks, run_console, save_files
 from tests.support.project import REPOSITORY, Project
@@ -55,7 +55,8 @@ def test_every_keyword_is_listed(heading, keywords):
 
 
 def test_every_report_is_listed_with_its_attributes():
-    kinds = {name: kind for name, kind in vars(reports).items() if dataclasses.is_dataclass(kind)}
+    reports = vars(types) | vars(timings)
+    kinds = {name: kind for name, kind in reports.items() if dataclasses.is_dataclass(kind)}
     del kinds["TaskRecord"]
 
     listed = rows("python-api.md", "Reports")

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from queued.reports.types import Activity
+from queued.reports.timings import Activity
 from queued.web.pages import PERIODS, charts
 from tests.support.dashboard import Visitor
 

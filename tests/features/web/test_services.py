@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from queued.reports.types import Histogram
+from queued.reports.timings import Histogram
 from queued.store import timings
 from tests.support.dashboard import start_web
 from tests.support.project import REPOSITORY
