@@ -247,13 +247,18 @@ class AsyncCheckpoints:
         # A thread cannot be cancelled, so its result is recorded even if nothing awaits it.
         whole = asyncio.create_task(self._record(entry, call, on_thread=True))
         self._on_threads[entry.name] = whole
-        whole.add_done_callback(lambda _: self._on_threads.pop(entry.name))
+        whole.add_done_callback(partial(self._forget_thread, entry.name))
         try:
             await asyncio.shield(whole)
         except asyncio.CancelledError:
             if entry in self._in_functions:  # The function has returned an awaitable.
                 whole.cancel()
             raise
+
+    def _forget_thread(self, name: str, whole: "asyncio.Task[None]") -> None:
+        del self._on_threads[name]
+        if not whole.cancelled():
+            whole.exception()  # Or asyncio would log it. The guard has it too.
 
     async def _record(self, entry: Entry, call: Callable[[], Any], *, on_thread: bool) -> None:
         """Call a checkpoint's function, and store its result or note its failure."""

@@ -179,7 +179,8 @@ class Tracker:
         entry.record = Record(CHECKPOINT, True, text, None, entry.number, ended, typed)
         key, duration = (self._step, entry.name, 0), monotonic() - entry.began
         note = Note(*key, CHECKPOINT, entry.number, ended, text, typed, None, duration)
-        yield from self._save(note, entry.name)
+        # The cancel that left it unawaited may be the one that ends the trial, so it stays unsent.
+        yield from self._save(note, entry.name if is_awaited else "")
         self.history.records[key] = entry.record
 
     def note_raised(self, entry: Entry, error: BaseException) -> None:

@@ -283,4 +283,4 @@ def test_a_sync_checkpoint_that_outlasts_its_timeout_does_not_run_beside_its_ret
     project.start()
     project.wait_for(task_id, "Complete")
     events = [entry["event"] for entry in project.journal(id=task_id)]
-    assert events[:2] == ["began", "ended"]
+    assert events == ["began", "ended"]
