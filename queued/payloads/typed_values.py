@@ -10,7 +10,7 @@ choose code to run.
 import dataclasses
 import json
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from datetime import datetime
 from enum import Enum
@@ -136,6 +136,10 @@ def _contents(value: Any) -> tuple[str, Any]:
         return "form", json_form(value, "result")
     if base in _SCALARS:
         return base.__name__, json.loads(json.dumps(value))
+    for setting in ("default_factory", "maxlen"):
+        if isinstance(value, defaultdict | deque) and getattr(value, setting, None) is not None:
+            remedy = f"return {'dict' if base is dict else 'list'}(...) of it"
+            raise InvalidInput(f"a {type(value).__name__} would lose its {setting}; {remedy}")
     if base is dict:
         return "dict", [[describe(key), describe(each)] for key, each in dict.items(value)]
     items = list(map(describe, value))

@@ -1,5 +1,6 @@
 """Describes one use of a checkpoint, a sleep, a wait or a call, and checks what it was given."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
@@ -37,6 +38,8 @@ class Entry:
     note: Note | None = None
     # It was cancelled because the service's own coroutine was.
     is_stopped: bool = False
+    # It has failed, and the code that was told so has gone on to another record.
+    was_followed: bool = False
 
     @property
     def name(self) -> str:
@@ -74,14 +77,34 @@ def seconds_or_instant(limit: Any) -> tuple[float | None, float | None]:
 
 def ending_failures(failures: Sequence[Entry], error: BaseException) -> list[Entry]:
     """Return the failures that an error has come from, and those that followed in its wake."""
-    members = list(_members(error))
+    members, origins = list(_members(error)), _origins(error)
     is_stop = type(error).__name__ == "CancelledError"
 
     def is_cause(entry: Entry) -> bool:
-        return (is_stop and entry.is_stopped) or any(entry.raised is each for each in members)
+        errors = members if entry.was_followed else origins
+        return (is_stop and entry.is_stopped) or any(entry.raised is each for each in errors)
 
     first = next((n for n, each in enumerate(failures) if is_cause(each)), len(failures))
     return [each for each in failures[first:] if is_cause(each) or _has_ended_caller(each)]
+
+
+def mark_followed(failures: Sequence[Entry], entry: Entry) -> None:
+    """Mark the failures that the code which begins this entry has caught."""
+    handled = _origins(sys.exception()) if failures else []
+    for each in failures:
+        knows = each.caller is entry.caller or any(each.raised is error for error in handled)
+        each.was_followed |= knows and each.name != entry.name
+
+
+def _origins(error: BaseException | None) -> list[BaseException]:
+    """Return an error with all those that it groups, or that were being handled as it arose."""
+    found: dict[int, BaseException] = {}
+    unread = [error]
+    while unread:
+        if (each := unread.pop()) is not None and id(each) not in found:
+            found[id(each)] = each
+            unread += [each.__cause__, each.__context__, *_members(each)]
+    return list(found.values())
 
 
 def _members(error: BaseException) -> Iterator[BaseException]:

@@ -43,7 +43,7 @@ from queued.domain.requests import (
 from queued.errors import DatabaseError, InvalidInput
 from queued.payloads.values import dump_json
 from queued.services.checkpoints import results
-from queued.services.checkpoints.entries import Entry, seconds_or_instant
+from queued.services.checkpoints.entries import Entry, mark_followed, seconds_or_instant
 from queued.services.checkpoints.guard import RunGuard
 from queued.services.checkpoints.history import History, size_of
 from queued.services.context import ExecutionContext
@@ -243,6 +243,7 @@ class Tracker:
                 if not self._has_read:
                     self.history, self._has_read = History(rows), True
         self._find(entry)
+        mark_followed(self.failures, entry)
         if self.history.has_urgent_note(entry.name if entry.kind == CHECKPOINT else None):
             yield from self.store_notes()
 

@@ -21,7 +21,7 @@ _SEVERAL = search.RECORD.where(IDS).order_by(q.id)
 _SIZE = sum(func.coalesce(byte_length(text), 0) for text in (q.payload, q.meta_data, q.result))
 _CHILD_SIZES = (
     trees.children_after(q.id, _SIZE)
-    .where(unindexed(or_(_STATUS.is_(None), q.status == _STATUS)), trees.IS_NOT_FORMER)
+    .where(unindexed(or_(_STATUS.is_(None), q.status == _STATUS)), trees.IS_ADDED)
     .limit(_PAGE)
 )
 
@@ -50,4 +50,4 @@ def _read(session: Session, request: Request) -> Any:
         case ReadChildren():
             return children(session, request.task_id, request.status, request.after)
         case CountChildren():
-            return trees.child_counts(session, request.task_id, with_former=False)
+            return trees.child_counts(session, request.task_id, only_added=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Select, bindparam, func, select
 
-from queued.domain.checkpoints import FORMER, UNDO
+from queued.domain.checkpoints import UNDO
 from queued.domain.new_task import NewTask
 from queued.domain.task import Status
 from queued.domain.trace_headers import TraceHeaders, stored_headers
@@ -69,10 +69,11 @@ _FAILED_CHILD = (
     .scalar_subquery()
 )
 _FAILED_CHILDREN = select(q.id, q.child_failed, _FAILED_CHILD).where(IDS)
-_ADDED_CHILD = select(q.id).where(_IS_CHILD, unindexed(q.role.is_(None))).limit(1)
-IS_NOT_FORMER = ~unindexed(q.role == sql_literal(FORMER))
+# A child from `add_child`. Those of calls and undos belong to their records.
+IS_ADDED = unindexed(q.role.is_(None))
+_ADDED_CHILD = select(q.id).where(_IS_CHILD, IS_ADDED).limit(1)
 _CHILD_COUNTS = select(q.status, func.count()).where(q.parent_id == _TASK).group_by(q.status)
-_PRESENT_CHILD_COUNTS = _CHILD_COUNTS.where(IS_NOT_FORMER)
+_ADDED_CHILD_COUNTS = _CHILD_COUNTS.where(IS_ADDED)
 _PARENTS = select(*(q[name] for name in Parent._fields)).where(IDS)
 _PARENT_IDS = select(q.parent_id).where(IDS)
 _PARENT = select(q.parent_id, q.meta_data).where(q.id == _TASK)
@@ -211,8 +212,8 @@ def has_children(session: Session, task_id: int) -> bool:
     return session.value(_ADDED_CHILD, task=task_id) is not None
 
 
-def child_counts(session: Session, task_id: int, *, with_former: bool = True) -> dict[str, int]:
-    query = _CHILD_COUNTS if with_former else _PRESENT_CHILD_COUNTS
+def child_counts(session: Session, task_id: int, *, only_added: bool = False) -> dict[str, int]:
+    query = _ADDED_CHILD_COUNTS if only_added else _CHILD_COUNTS
     counts = dict.fromkeys(Status, 0) | dict(session.rows(query, task=task_id))
     return {str(status): count for status, count in counts.items()}
 

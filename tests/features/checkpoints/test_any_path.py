@@ -155,7 +155,7 @@ def test_effects_and_result_do_not_depend_on_interruptions(project, monkeypatch,
         current, writes, dead = Workflow(queue, steps, sleeps), itertools.count(offset), set()
 
         def ask_or_die(executor, request):
-            trial = executor._cycles.get(request.task_id)
+            trial = executor._running[request.task_id].cycle
             if trial in dead:
                 raise Killed
             answer = ask(executor, request)

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import threading
 import time
-from collections import Counter, OrderedDict, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 import pydantic
 import pytest
 
-from queued import Fail, current_task, service, testing
+from queued import Fail, Snooze, current_task, service, testing
 
 pytestmark = pytest.mark.usefixtures("no_services_yet")
 
@@ -73,6 +73,58 @@ def test_a_failure_that_ends_the_trial_is_not_recorded_even_past_a_finally_block
             current_task().checkpoint("unlock", effects.append, "unlock")
 
     assert (finish(flow).status, effects) == ("Complete", ["card", "unlock", "card", "card"])
+
+
+def test_a_failure_stays_recorded_if_another_error_follows_its_compensation(finish):
+    effects = []
+
+    def flow():
+        task = current_task()
+        try:
+            task.checkpoint("card", failing(effects, "card"))
+        except ConnectionError:
+            task.checkpoint("invoice", effects.append, "invoice")
+            failing(effects, "mail")()
+
+    assert (finish(flow).status, effects) == ("Complete", ["card", "invoice", "mail", "mail"])
+
+
+def test_a_failure_that_is_turned_into_a_snooze_is_not_recorded_by_a_sibling(finish):
+    effects = []
+
+    async def card():
+        try:
+            await current_task().aio.checkpoint("card", failing(effects, "card"))
+        except ConnectionError:
+            raise Snooze(0) from None
+
+    async def sibling():
+        while "card" not in effects:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
+        await current_task().aio.checkpoint("stock", effects.append, "stock")
+
+    async def flow():
+        await asyncio.gather(card(), sibling())
+
+    assert (finish(flow).status, effects) == ("Complete", ["card", "stock", "card"])
+
+
+@pytest.mark.parametrize("value", [defaultdict(list), deque(maxlen=2)])
+def test_a_container_that_would_lose_its_setting_is_refused(finish, value):
+    task = finish(lambda: current_task().checkpoint("a", lambda: value))
+    assert (task.error_type, "would lose its" in task.error) == ("CheckpointError", True)
+
+
+def test_the_children_of_calls_are_not_among_a_tasks_children(finish):
+    child = service("child")(lambda: 1)
+
+    def flow():
+        task = current_task()
+        task.call("a", child)
+        return [list(task.children()), sum(task.child_counts.values())]
+
+    assert finish(flow).result == [[], 0]
 
 
 def test_each_failure_under_one_name_is_replayed(finish):
