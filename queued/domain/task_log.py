@@ -52,7 +52,9 @@ class Excerpt(NamedTuple):
 def shortened(data: bytes) -> bytes:
     """Drop the middle of a text that is longer than any log keeps."""
     head, tail = HEAD_BYTES + _LINE_BYTES, TAIL_BYTES + _LINE_BYTES
-    return data if len(data) <= head + tail else data[:head] + b"\n" + data[-tail:]
+    if len(data) <= head + tail:
+        return data
+    return b"\n".join([data[:head], LEFT_OUT.encode(), data[-tail:]])
 
 
 class LogWindow:

@@ -7,12 +7,13 @@ from typing import Any
 
 # What `extra=` cannot add to a line: a record's own attributes, and the keys of ours.
 _RESERVED = {*vars(logging.makeLogRecord({})), "message", "asctime", "self", "logger"}
-_RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial", "task_id"}
+_RESERVED |= {"event", "level", "timestamp", "id", "model", "category", "trial", "_is_task_id_ours"}
 
 
-def extras_of(record: logging.LogRecord) -> dict[str, Any]:
-    """Return what a record was given as `extra`."""
-    return {key: vars(record)[key] for key in vars(record) if key not in _RESERVED}
+def add_task_id(record: logging.LogRecord, task_id: int | None) -> None:
+    """Give a record the attribute `task_id` for an application's formats, unless it has its own."""
+    if "task_id" not in vars(record):
+        vars(record).update(task_id=task_id, _is_task_id_ours=True)
 
 
 class StructlogHandler(logging.Handler):
@@ -25,7 +26,9 @@ class StructlogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
-            details = extras_of(record)
+            details = {key: value for key, value in vars(record).items() if key not in _RESERVED}
+            if "_is_task_id_ours" in vars(record):
+                del details["task_id"]
             if record.exc_info:
                 details["exc_info"] = record.exc_info
             self._target().log(level, record.getMessage(), logger=record.name, **details)

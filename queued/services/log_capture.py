@@ -16,7 +16,7 @@ from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
 from queued.domain.task_log import Logged, shortened
-from queued.logs.handler import extras_of
+from queued.logs.handler import add_task_id
 
 if TYPE_CHECKING:
     from queued.services.context import ExecutionContext
@@ -71,9 +71,9 @@ def capture_records(context_here: Callable[[], ExecutionContext | None]) -> None
     @wraps(call_handlers)
     def call_and_keep(self: logging.Logger, record: logging.LogRecord) -> None:
         context = context_here()
-        vars(record).setdefault("task_id", context and context.row.id)
+        add_task_id(record, context.row.id if context else None)
         call_handlers(self, record)
-        # Only now, so that a handler's filter has hidden any secret.
+        # Only now, since a handler's filter may take a secret out of the record.
         if context and record.levelno >= logging.INFO and _is_kept(context):
             _keep_text(context, record.levelname.lower(), lambda: _describe(record))
 
@@ -87,8 +87,9 @@ def capture_records(context_here: Callable[[], ExecutionContext | None]) -> None
 
 
 def _describe(record: logging.LogRecord) -> str:
+    """Leave `extra` out, since an application's format may never show what is in there."""
     trace = record.exc_text or (record.exc_info and _FORMATTER.formatException(record.exc_info))
-    return _line(record.getMessage(), extras_of(record), trace or record.stack_info)
+    return _line(record.getMessage(), {}, trace or record.stack_info)
 
 
 def task_logger(context: ExecutionContext, target: Any) -> Any:

@@ -64,8 +64,12 @@ def _store_and_retry(task: TaskRecord, text: str, seen: str) -> Response:
     if not isinstance(typed, dict):
         raise InvalidInput('the payload must be a JSON object such as {"order": 7}')
     payload, afresh = dump_object(typed, "the payload"), "afresh" in request.form
-    if afresh and task.executed:
-        return report_change(f"Added task #{_add_copy(task, typed)} in place of #{task.id}.")
+    is_as_shown = task.status in _FAILED and checksum(stored_document(task.id, "payload")) == seen
+    if afresh and task.executed and is_as_shown:
+        new_id = _add_copy(task, typed)
+        # Or a failed task of the old tree could hold the category against the new one.
+        queue().cancel(task.id, **author())
+        return report_change(f"Added task #{new_id}, and cancelled #{task.id}.")
     if _replace_payload(task.id, payload, seen):
         retried = queue().retry(task.id, status=_FAILED, from_start=afresh, **author())
         ending = "and retried it" if retried else "which someone else has retried"

@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import sysconfig
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -22,6 +23,7 @@ _FRAME = re.compile(r'  File "(.*)", line \d+ in .*')
 _OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MOST_STACKS = 8
+_SECONDS_UNTIL_KILLED = 5.0
 
 
 def report_on_signal(fd: int) -> None:
@@ -32,6 +34,8 @@ def report_on_signal(fd: int) -> None:
         if loop := asyncio and asyncio._get_running_loop():
             stacks = "".join(map(coroutine_stack, asyncio.all_tasks(loop)))
             os.write(fd, stacks.encode(errors="backslashreplace")[:32768])
+        # The signal may have ended a wait in C code. The task must not go on as if that were over.
+        time.sleep(_SECONDS_UNTIL_KILLED)
 
     os.set_inheritable(fd, False)
     signal.signal(STACK_SIGNAL, report_coroutines)

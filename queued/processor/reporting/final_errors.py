@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from queued.domain.batch import StatusChange
 from queued.formatting import counted, first_line
+from queued.logs import make_logger
 from queued.processor.background.threads import BackgroundThreads
 
 _PAUSE_SECONDS = 1.0
@@ -43,7 +44,11 @@ class FinalErrorLog:
             with self._lock:
                 waiting, self._waiting = self._waiting, {}
             for change, count in waiting.values():
-                self._logger.handle(self._record(change, count - 1))
+                try:
+                    self._logger.handle(self._record(change, count - 1))
+                except Exception as error:
+                    reason = f"{type(error).__name__}: {error}"
+                    make_logger().warning("final error not reported", id=change.id, reason=reason)
         return _PAUSE_SECONDS
 
     def _record(self, change: StatusChange, others: int) -> logging.LogRecord:

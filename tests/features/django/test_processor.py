@@ -157,3 +157,12 @@ def test_only_final_errors_reach_the_admins(site):
     assert (site.queue.get(recovers).status, sent.count("Subject:")) == ("Complete", 2)
     assert "Task 2 (shop.tasks.succeed_on) has failed for good" in sent
     assert "KeyError: 'item'" in sent and "Traceback (most recent call last)" in sent
+
+
+@pytest.mark.any_database
+def test_a_mail_backend_that_raises_does_not_stop_the_processor(site):
+    site.override(ADMINS=[["Ops", "ops@example.com"]], EMAIL_BACKEND="no.such.Backend")
+    site.manage("migrate")
+    site.queue.add("create", max_executions=1)
+
+    assert "final error not reported" in site.manage("queue", "processor", "--stop-when-empty")

@@ -1,16 +1,17 @@
 import pytest
 
 SERVICES = """
-    import asyncio, logging, os, sqlite3, sys, time
+    import asyncio, ctypes, logging, os, sqlite3, sys, time
     from probes import note, pass_gate
     from queued import current_task, service
 
     log = logging.getLogger("shop")
+    EXTRA = {"task_id": "crm-7", "token": "secret"}
 
     @service("talk")
     def talk(payload):
         log.debug("hidden")
-        log.info("record of trial %d", current_task().number_of_trials, extra={"order": 7})
+        log.info("record of trial %d", current_task().number_of_trials, extra=EXTRA)
         current_task().log.bind(sku="A1").warning("own")
         print("printed")
         sys.stderr.buffer.write(b"bytes \\xff\\x00\\x1b[2J\\n")
@@ -20,6 +21,8 @@ SERVICES = """
     def wait_for_partner(how):
         if how == "crash":
             os._exit(1)
+        if how == "wakes":
+            return ctypes.CDLL(None).sleep(600)
         if how == "c":
             query = "WITH n AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n"
             sqlite3.connect(":memory:").execute(query)

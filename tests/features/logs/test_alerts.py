@@ -40,7 +40,9 @@ def test_an_overdue_tick_shows_with_no_processor_alive(project, queue):
 
     assert_reported(project, 'schedule "import" is overdue', "overdue")
     assert 360 <= metrics(queue)["queued_schedule_overdue_seconds", "import"] < 420
-    project.invoke("health", "--no-processor", "--category", "mail")
+    project.invoke("health", "--no-processor", "--category", "defaul")
+    for pattern in "default", "def*":
+        project.invoke("health", "--no-processor", "--category", pattern, exit_code=1)
     project.drain()
     project.invoke("health", "--no-processor")
 

@@ -23,7 +23,7 @@ def test_records_and_output_are_kept_once_for_each_trial(running):
     task_id = queue.add("talk", {"fails": 1})
 
     assert texts(running, task_id, 8)[4:] == [
-        "record of trial 2 order=7",
+        "record of trial 2",
         "own sku='A1'",
         "printed",
         "bytes \\xff\x00\x1b[2J",
@@ -37,12 +37,19 @@ def test_records_and_output_are_kept_once_for_each_trial(running):
     for shown in page, printed, running.invoke("show", task_id).stdout:
         assert "stderr" in shown and "bytes \\xff\\x00\\x1b[2J" in shown
     assert "trial 1" not in printed
-    assert running.report("logs", task_id)[0]["text"] == "record of trial 1 order=7"
+    assert running.report("logs", task_id)[0]["text"] == "record of trial 1"
 
 
 @pytest.mark.parametrize(
     ("model", "how"),
-    [("hang", ""), ("hang", "c"), ("hang.async", ""), ("hang.shared", ""), ("hang.loop", "")],
+    [
+        ("hang", ""),
+        ("hang", "c"),
+        ("hang", "wakes"),
+        ("hang.async", ""),
+        ("hang.shared", ""),
+        ("hang.loop", ""),
+    ],
 )
 def test_a_timeout_has_the_stack_and_the_log(running, model, how):
     task_id = running.queue.add(model, {"how": how}, timeout=0.5, max_executions=1)
@@ -136,14 +143,20 @@ def test_keep_logs(project, keep, trials):
     assert processor.stdout.count("printed") == 2
 
 
+def test_an_applications_own_task_id_stays_in_the_processors_log(project):
+    project.queue.add("talk")
+    assert project.drain().logs("record of trial 1", task_id="crm-7")
+
+
 def test_an_applications_own_handlers_neither_lose_nor_repeat_a_line(project):
     config = 'import logging; logging.basicConfig(format="app %(task_id)s %(message)s", level=20)'
     project.add_services(config, module="logging_set_up")
-    task_id = project.queue.add("talk")
+    task_id, other = project.queue.add("talk"), project.queue.add("rolled_back")
 
     processor = project.drain()
 
-    assert f"app {task_id} record of trial 1" in processor.stderr
+    assert "app crm-7 record of trial 1" in processor.stderr
+    assert f"app {other} about to fail" in processor.stderr
     assert len(texts(project, task_id)) == 4
 
 

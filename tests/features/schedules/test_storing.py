@@ -192,8 +192,8 @@ def test_the_dashboard_has_pages_and_a_search(queue):
 
     assert len(visitor.open("/schedules").rows()) == 50
     assert [row[0] for row in visitor.click("Next").rows()][::10] == [
-        "<b>report:49",
-        "<b>report:59",
+        "<b>report:49 Stored",
+        "<b>report:59 Stored",
     ]
     assert len(visitor.open("/schedules?search=REPORT").click("Next").rows()) == 10
     assert "No schedule matches" in visitor.open("/schedules?search=nothing").text()

@@ -3,6 +3,7 @@
 import pytest
 
 from queued import Fail, current_task, service, testing
+from queued.config import load_config
 from queued.web import context
 from tests.support.dashboard import Visitor, add_failed
 
@@ -86,9 +87,13 @@ def test_edit_and_retry_offers_to_drop_the_checkpoints(project, queue, visitor):
     drain(project)
 
     assert "keeps its 1 checkpoint" in visitor.open(f"/tasks/{task_id}/edit").text("#kept")
+    form, address = visitor.page, visitor.address
     visitor.confirm(payload='{"n": 2}', afresh="1")
 
     assert drain(project)[0].result == 2
+    visitor.page, visitor.address = form, address
+    visitor.confirm(payload='{"n": 2}', afresh="1")
+    assert drain(project) == []
 
 
 def test_edit_and_retry_offers_a_new_task_for_a_parent(project, queue, visitor):
@@ -96,6 +101,8 @@ def test_edit_and_retry_offers_a_new_task_for_a_parent(project, queue, visitor):
     def parent(payload):
         current_task().add_child("fail", max_executions=1)
 
+    project.configure(categories={"import": {"on_error": "hold"}})
+    project.queue.config = load_config(project.config_file)
     task_id = queue.add(parent, {"n": 1}, break_on_child_fail=True, run_category="import")
     drain(project)
 
@@ -104,6 +111,7 @@ def test_edit_and_retry_offers_a_new_task_for_a_parent(project, queue, visitor):
 
     [new] = queue.list(status="Pending")
     assert (new.payload, new.run_category, new.break_on_child_fail) == ({"n": 2}, "import", True)
+    assert drain(project)[0].id == new.id
 
 
 def test_a_form_that_is_sent_twice_reports_one_success(project, visitor):
