@@ -39,6 +39,7 @@ lint: .venv/installed-lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/python .ci/import_cycles.py
+	! command -v php >/dev/null || git ls-files '*.php' | xargs -n 1 php -l >/dev/null
 
 # The manual as a site, in site/. A broken link, or a page that the navigation lacks, fails it.
 docs: .venv/installed-docs

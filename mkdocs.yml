@@ -31,11 +31,13 @@ nav:
       - shared-workers.md
       - checkpoints.md
       - partners.md
+      - commands.md
       - testing.md
   - Integrations:
       - django.md
       - fastapi.md
       - php.md
+      - php-moving.md
       - files.md
       - rabbitmq.md
   - Operations:

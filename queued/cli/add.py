@@ -13,6 +13,7 @@ from queued.cli.output import remark, report, say, say_json
 from queued.domain.task import TaskFailed
 from queued.errors import ConfigError, InvalidInput, suggest
 from queued.formatting import counted, utc
+from queued.parsing.patterns import entry_for
 from queued.payloads.values import USER_INPUT, NotJson, load_object
 
 _FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
@@ -204,7 +205,7 @@ def _refuse_combinations(
 
 def check_model(app: App, model: str) -> None:
     config = app.config
-    if model in config.services or not (config.imports or config.services):
+    if entry_for(config.services, model) or not (config.imports or config.services):
         return
     try:
         known = [service.model for service in app.services]

@@ -52,7 +52,8 @@ class App:
     def services(self) -> list[KnownService]:
         from queued.cli.discovery import find_services, in_new_process
 
-        return in_new_process("the services", find_services, self.config.service_sources())
+        sources, timeout = self.config.service_sources(), self.config.processor.import_timeout
+        return in_new_process("the services", find_services, sources, timeout)
 
     def config_reader(self) -> Callable[[], Config] | None:
         """Return how a processor reads its configuration anew, if that is not from a file."""

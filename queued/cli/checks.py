@@ -10,6 +10,7 @@ from queued.cli.output import duration
 from queued.domain.rules import Rules
 from queued.errors import QueuedError, suggest
 from queued.formatting import counted, some
+from queued.parsing.patterns import entry_for
 from queued.reports.overview import described
 from queued.store import schema, shared_rules
 from queued.store.tables import CURRENT_VERSION
@@ -85,7 +86,7 @@ def _services(app: App) -> Results:
     if config.rabbitmq:
         named |= {each.model: "[[rabbitmq.consume]]" for each in config.rabbitmq.consume}
     for model, where in named.items():
-        if model not in known:
+        if entry_for(known, model) is None:
             remedy = suggest(model, known) or "; add its module to imports"
             yield WARNING, f'{where} names "{model}", which is not a service here{remedy}'
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from queued.domain.services import Sources
+from queued.domain.services import Sources, Supervision
 from queued.errors import ConfigError
 
 T = TypeVar("T")
@@ -41,13 +41,17 @@ def in_new_process(what: str, load: Callable[..., T], *arguments: object) -> T:
     return answer
 
 
-def find_services(sources: Sources) -> list[KnownService]:
+def find_services(sources: Sources, import_timeout: float) -> list[KnownService]:
     """Load the services, and call the stop hook. It is meant for `in_new_process`."""
     from queued.services.loop import await_if_needed
     from queued.services.registry import Registry, with_entry_points
     from queued.services.service import describe
 
     registry = Registry(with_entry_points(sources))
+    try:
+        registry.prepare_programs(Supervision(import_timeout))
+    finally:
+        registry.stop_programs()
     try:
         await_if_needed(registry.worker_stop and registry.worker_stop())
     except Exception:

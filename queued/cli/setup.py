@@ -11,6 +11,7 @@ from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
 from queued.errors import DatabaseError, InvalidInput
 from queued.formatting import counted
+from queued.parsing.patterns import entry_for
 
 if TYPE_CHECKING:
     from queued.store.importing.copying import ImportReport
@@ -38,8 +39,8 @@ def services(app: App, as_json: bool) -> None:
         for model, given in merged.items()
     }
     for given in settings.values():
-        if given.get("transactional"):
-            given.pop("shared", None)  # A transactional service ignores it.
+        if given.get("transactional") or given.get("resident"):
+            given.pop("shared", None)  # Such a service ignores it.
     if as_json:
         say_json(
             [{"model": m, "target": target, "settings": settings[m]} for m, target, _ in found]
@@ -198,8 +199,12 @@ def import_(
 
 
 def _commands_without_steps(app: App, report: ImportReport) -> list[str]:
-    services = app.config.services.items()
-    return [name for name, s in services if name in report.models and s.command and not s.steps]
+    used = {entry_for(app.config.services, model) for model in report.models}
+    return [
+        name
+        for name, each in app.config.services.items()
+        if name in used and each.command and not (each.steps or each.resident)
+    ]
 
 
 def _remark_on(report: ImportReport) -> None:

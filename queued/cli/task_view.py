@@ -64,6 +64,7 @@ def _facts(details: TaskDetails) -> dict[str, Text | None]:
         "Timeout": task.timeout and f"{task.timeout:g}s",
         "Shared": details.sharing(),
         "Unique key": task.unique_key,
+        "Old id": details.origin(),
         "Ancestors": " > ".join(map(str, details.ancestors)),
         "Flags": ", ".join(flags),
         "Processor": task.processor_id,

@@ -38,6 +38,7 @@ from queued.domain.rules import Options, Rules, names_in
 from queued.domain.services import ServiceSource, Sources
 from queued.domain.task_log import KeepLogs
 from queued.errors import ConfigError, suggest
+from queued.parsing.patterns import is_prefix
 from queued.parsing.urls import file_url
 from queued.payloads.values import (
     MAX_INTEGER,
@@ -166,6 +167,11 @@ class ServiceSettings(TaskSettings):
     steps: Annotated[list[Literal["run", "child_tasks_completed", "cleanup"]], ONE_OR_MORE] = Field(
         [], description="The hooks for which `command` is started too, besides `run`."
     )
+    resident: bool = Field(False, description="One process of `command` serves many tasks.")
+    max_tasks: Count = Field(1000, description="After so many tasks, that process is replaced.")
+    env: dict[
+        Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]
+    ] = Field({}, repr=False, description="Variables to add to the environment of `command`.")
     transactional: bool = Field(
         False, description="Commit what it writes through `task.connection` with its success."
     )
@@ -188,6 +194,14 @@ class ServiceSettings(TaskSettings):
             raise ValueError("command cannot be combined with target, args or transactional")
         if self.steps and not self.command:
             raise ValueError("steps is for a command; a class has a method for each of its hooks")
+        if (self.resident or self.env) and not self.command:
+            raise ValueError("resident and env are for a command; put them beside its command")
+        if "max_tasks" in self.model_fields_set and not self.resident:
+            raise ValueError("max_tasks is for a resident command; add resident = true")
+        if self.resident and self.steps:
+            raise ValueError("a resident command says itself which hooks it has; remove steps")
+        if self.resident and self.shared:
+            raise ValueError("a resident command cannot be shared; raise workers in [processor]")
         return self
 
 
@@ -370,6 +384,13 @@ class Config(Section):
                 raise ValueError(f"{where} {problem}")
         return self
 
+    @model_validator(mode="after")
+    def _check_prefixes(self) -> Self:
+        for name, settings in self.services.items():
+            if is_prefix(name) and not settings.command:
+                raise ValueError(f'[services."{name}"] ends in *, so it needs a command')
+        return self
+
     def _unknown_limit(self, given: str | list[str] | None) -> str | None:
         names = names_in(given)
         for limit in (name for name in names if name not in self.limits):
@@ -412,10 +433,14 @@ class Config(Section):
 
     def rules(self, declared: dict[str, Options] | None = None) -> Rules:
         """Return the rules, with `[services]` overriding what the services declare in code."""
+        given = {
+            name: settings.model_dump(exclude_unset=True, include={*Policy._fields, "resident"})
+            for name, settings in self.services.items()
+        }
         services = dict(declared or {})
-        for name, settings in self.services.items():
-            given = settings.model_dump(exclude_unset=True, include=set(Policy._fields))
-            services[name] = services.get(name, {}) | given
+        for name, own in given.items():
+            options = services.get(name, {})
+            services[name] = options | given.get(options.get("inherits", ""), {}) | own
         for name, options in services.items():
             if problem := self._unknown_limit(options.get("limit")):
                 raise ConfigError(f'service "{name}" {problem}')
@@ -442,6 +467,8 @@ class Config(Section):
                 settings.args,
                 tuple(settings.steps),
                 settings.chunk,
+                settings.env,
+                settings.max_tasks if settings.resident else None,
             )
             for name, settings in self.services.items()
         }

@@ -26,6 +26,7 @@ from django.utils.module_loading import autodiscover_modules
 from queued.django.host import DjangoHost
 from queued.django.settings import SERVICE_MODULES, database_alias, read_config, wait_for_write_lock
 from queued.errors import ConfigError, QueuedError, suggest
+from queued.parsing.patterns import entry_for
 from queued.services.registry import declared_services, with_entry_points
 from queued.store.backends import django_databases
 
@@ -138,7 +139,7 @@ def _services(config: Config) -> Iterator[CheckMessage]:
     if config.imports or named.keys() <= known:
         return
     known |= with_entry_points(config.service_sources()).entry_points.keys()
-    for model in sorted(named.keys() - known):
+    for model in sorted(name for name in named if entry_for(known, name) is None):
         yield Warning(
             f'{named[model]} names "{model}", which is not a service{suggest(model, known) or "."}',
             "Declare it in an app's tasks.py or services.py, or name its module in "

@@ -17,6 +17,9 @@ CLEANUP_STARTS: Final = 3
 # The error_type of a success whose result could not be stored.
 UNSTORABLE_RESULT: Final = "UnstorableResult"
 
+# For each hook, the field of `Policy` that says whether a service has it.
+HOOK_FLAGS: Final = {CHILDREN_HOOK: "has_completed", CLEANUP: "has_cleanup"}
+
 # `new_tuple(Kind, values)` builds a NamedTuple from all of its values, in half the time that its
 # constructor takes. It checks nothing, so it is only for what is built once per task.
 new_tuple: Final = tuple.__new__
@@ -214,6 +217,10 @@ def deadline_passed(duration: float = 0.0) -> Outcome:
 
 def worker_died(how: str, duration: float) -> Outcome:
     return Outcome(OutcomeKind.DIED, duration, error_type="WorkerDied", error=f"its worker {how}")
+
+
+class NotStarted(BaseException):
+    """Tells a worker to hand a task back, because its service could not begin on it yet."""
 
 
 def interrupted(why: str, duration: float = 0.0) -> Outcome:

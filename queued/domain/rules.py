@@ -7,10 +7,10 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 from zlib import crc32
 
-from queued.domain.execution import OutcomeKind, Policy, TaskRow
+from queued.domain.execution import HOOK_FLAGS, OutcomeKind, Policy, TaskRow
 from queued.domain.limit import Limit, LimitValues
 from queued.domain.rate import parse_rate
-from queued.parsing.patterns import best_match
+from queued.parsing.patterns import best_match, entry_for
 from queued.parsing.windows import next_opening
 
 
@@ -49,6 +49,9 @@ class Rules:
     events: list[str] = field(default_factory=list)
     # The models whose entry in `services` includes what their code declares.
     loaded: list[str] = field(default_factory=list)
+    # By model, the hooks that a resident command has reported since it was loaded. They only
+    # spare this processor work, so they are not stored.
+    hooks: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._categories = {
@@ -57,6 +60,7 @@ class Rules:
         }
         # A cycle asks several times about each of its lanes.
         self._pattern_of = lru_cache(_REMEMBERED_NAMES)(partial(best_match, self._categories))
+        self._entry_of = lru_cache(_REMEMBERED_NAMES)(partial(entry_for, self.services))
         self._policies: dict[tuple[str | None, str | None], Policy] = {}
         self._limits: dict[str | None, Limit] = {
             name: Limit(
@@ -126,13 +130,19 @@ class Rules:
             self, services=self.services | theirs, loaded=sorted({*self.loaded, *theirs})
         )
 
+    def service_name(self, model: str) -> str | None:
+        """Return the model if it is known, else the prefix that covers it, if any does."""
+        return model if model in self.hooks else self._entry_of(model)
+
     def policy(self, model: str, category: Category) -> Policy:
         """Return the service's settings, else the category's, else the defaults."""
-        key = (model if model in self.services else None, category.pattern)
+        key = (self.service_name(model), category.pattern)
         if key not in self._policies:
             layers = self.defaults | self.categories.get(category.pattern or "", {})
-            layers |= self.services.get(model, {})
-            if layers.get("transactional"):
+            layers |= self.services.get(self._entry_of(model) or "", {})
+            if model in self.hooks:
+                layers |= {flag: hook in self.hooks[model] for hook, flag in HOOK_FLAGS.items()}
+            if layers.get("transactional") or layers.get("resident"):
                 layers["shared"] = False
             for name in "limit", "processors":
                 layers[name] = names_in(layers.get(name))
@@ -201,14 +211,17 @@ class Rules:
     @cached_property
     def fingerprint(self) -> int:
         """Return a number that differs if the rules do."""
-        return crc32(json.dumps(asdict(self), sort_keys=True).encode())
+        return crc32(json.dumps(self._stored_form(), sort_keys=True).encode())
 
     def to_json(self) -> str:
         return self._json
 
     @cached_property
     def _json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self._stored_form())
+
+    def _stored_form(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "hooks"}
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -22,6 +22,9 @@ class ServiceSource:
     args: dict[str, Any]
     steps: tuple[str, ...] = ()
     chunk: int | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    # If the command is resident: after how many tasks its process is replaced.
+    max_tasks: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,19 @@ class Sources:
     entry_points: dict[str, str] = field(default_factory=dict)
     # The class that ties a worker to a web framework, as `module:name`. It is a `Framework`.
     framework: str | None = None
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """Holds how resident commands are looked after."""
+
+    # How long a program may take to get ready, and after how long `on_slow` is told why it has not.
+    timeout: float
+    slow_after: float = 0.0
+    on_slow: Callable[[str], None] | None = None
+    max_memory: int | None = None
+    # It is given a model and its hooks.
+    on_hooks: Callable[[str, list[str]], None] = field(default=lambda model, hooks: None)
 
 
 # Is given a payload and its JSON text, and raises InvalidInput unless the service accepts it.

@@ -1,9 +1,9 @@
-"""Matches categories against patterns. A pattern is a name, or a prefix with a trailing `*`.
+"""Matches names against patterns. A pattern is a name, or a prefix with a trailing `*`.
 
 Stars that end the name or the prefix itself are doubled: `a**` is the name `a*`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 
 # From `low` up to but not including `high`, in code point order (which is UTF-8's byte order).
@@ -41,6 +41,11 @@ def best_match(patterns: Iterable[str], category: str) -> str | None:
     """Return the pattern that applies: an exact name, else the longest prefix."""
     found = [pattern for pattern in patterns if matches(pattern, category)]
     return max(found, key=lambda each: (not is_prefix(each), len(stem(each))), default=None)
+
+
+def entry_for(names: Collection[str], name: str) -> str | None:
+    """Return the name itself if it is among these, else the longest prefix of it that is."""
+    return name if name in names else best_match(filter(is_prefix, names), name)
 
 
 def span(pattern: str) -> Span:

@@ -1,6 +1,6 @@
 <?php
 /**
- * Adds tasks to queued through PDO, and lets a PHP job run as one of its services.
+ * Adds tasks to queued through PDO, and lets PHP jobs run as its services.
  *
  * It needs PHP 8.0 and nothing else. `queue php` prints this file.
  */
@@ -25,6 +25,31 @@ class Snooze extends \RuntimeException
     {
         parent::__construct("snoozed for $duration");
     }
+}
+
+/** A checkpoint, a sleep, a wait or a call was misused. It fails the task for good. */
+final class CheckpointError extends Fail
+{
+}
+
+/** A called task has no result to give. Uncaught, that fails its caller for good. */
+final class TaskFailed extends Fail
+{
+    /** @param object $task has that task's columns as properties */
+    public function __construct(string $message, public object $task)
+    {
+        parent::__construct($message);
+    }
+}
+
+/** The signal that a job was waiting for has not come in time. */
+final class WaitTimeout extends \RuntimeException
+{
+}
+
+/** Ends a run that sleeps or waits. It is not an Exception, so `catch (Exception)` lets it pass. */
+final class Suspended extends \Error
+{
 }
 
 /** Says what to do when queued's tables are not where `Queue` looks for them. */
@@ -54,41 +79,47 @@ final class TablesMissing extends \PDOException
 /** Adds tasks on the application's own connection, and so within its transaction. */
 final class Queue
 {
-    private const NAMES = ['model', 'run_category', 'unique_key'];
+    private const NAMES = ['model', 'run_category', 'unique_key', 'name'];
+    /** The columns that `get` returns, by type. */
+    private const COLUMNS = [
+        'int' => ['id', 'number_of_trials', 'priority', 'max_executions', 'parent_id'],
+        'float' => ['timeout'],
+        'bool' => ['executed', 'child_failed', 'break_on_child_fail'],
+        'text' => ['model', 'status', 'run_category', 'unique_key', 'processor_id', 'error_type', 'error'],
+        'json' => ['payload', 'meta_data', 'result'],
+        'instant' => ['run_at', 'deadline', 'created', 'first_processed', 'last_processed', 'finished'],
+    ];
 
+    private object $connection;
+    // These three hold for the length of one call.
+    private ?\PDO $pdo = null;
     private string $driver;
-    private string $prefix = '';
+    private string $prefix;
 
     /**
+     * @param \PDO|\Doctrine\DBAL\Connection|\Closure(): \PDO $pdo the application's connection
      * @param ?string $schema the `schema` of queued's configuration, if it has one
      * @param bool $notify whether to wake the processors at the commit, on PostgreSQL
      */
-    public function __construct(
-        private \PDO $pdo,
-        private ?string $schema = null,
-        private bool $notify = true,
-    ) {
+    public function __construct(object $pdo, private ?string $schema = null, private bool $notify = true)
+    {
         Program::$hasQueue = true;
-        $this->driver = $pdo->getAttribute(\PDO::ATTR_DRIVER_NAME);
-        if (!in_array($this->driver, ['mysql', 'pgsql', 'sqlite'], true)) {
+        if (!($pdo instanceof \PDO || $pdo instanceof \Closure || method_exists($pdo, 'getNativeConnection'))) {
             throw new \InvalidArgumentException(
-                "queued runs on MySQL, MariaDB, PostgreSQL and SQLite, not on $this->driver"
+                'Queue takes a PDO, a function that returns one, or a connection of Doctrine DBAL 3.3 '
+                . 'or later, not ' . get_debug_type($pdo)
             );
         }
-        if ($schema !== null) {
-            if (!preg_match('/^[A-Za-z_][\w-]{0,55}$/D', $schema)) {
-                throw new \InvalidArgumentException(
-                    'schema takes up to 56 letters, digits and underscores, as in "queued"'
-                );
-            }
-            $this->prefix = $this->driver === 'mysql' ? "`$schema`." : "\"$schema\".";
+        if ($schema !== null && !preg_match('/^[A-Za-z_][\w-]{0,55}$/D', $schema)) {
+            throw new \InvalidArgumentException('schema takes up to 56 letters, digits and underscores, as in "queued"');
         }
+        $this->connection = $pdo;
     }
 
     /**
      * Add a task. Return its id, or that of the model's task that holds its unique_key.
      *
-     * `delay` and `timeout` are seconds.
+     * `delay`, `timeout` and `unique_for` are seconds.
      */
     public function add(
         string $model,
@@ -103,32 +134,129 @@ final class Queue
         ?string $unique_key = null,
         array|object|null $meta_data = null,
         ?bool $break_on_child_fail = null,
+        int|float|null $unique_for = null,
     ): int {
-        $given = array_filter(get_defined_vars(), fn ($value) => $value !== null);
+        $given = array_filter(get_defined_vars(), fn (mixed $value): bool => $value !== null);
         if (isset($delay, $run_at)) {
             throw new \InvalidArgumentException('give delay or run_at, not both');
         }
-        $values = [];
-        foreach ($given as $name => $value) {
-            $values[$name === 'delay' ? 'run_at' : $name] = $this->toSql($name, $value);
+        if (isset($unique_for) && !isset($unique_key)) {
+            throw new \InvalidArgumentException('unique_for needs a unique_key');
         }
-        // In its silent mode, PDO would lose a task without a word.
-        $errorMode = $this->pdo->getAttribute(\PDO::ATTR_ERRMODE);
-        $this->pdo->setAttribute(\PDO::ATTR_ERRMODE, \PDO::ERRMODE_EXCEPTION);
-        try {
-            if ($unique_key !== null && $this->driver === 'mysql') {
-                return $this->holderOnMysql($values) ?: $this->insert($values);
+        return $this->connected(function () use ($given): int {
+            $values = [];
+            foreach ($given as $name => $value) {
+                $values[$name === 'delay' ? 'run_at' : $name] = $this->toSql($name, $value);
+            }
+            if (isset($values['unique_key']) && $this->driver === 'mysql') {
+                return $this->holderOnMysql($values) ?: $this->insert('queue', $values);
             }
             do {
                 // The holder can be deleted between the two statements; then the key is free.
-                $id = $this->insert($values) ?: $this->holderOf($values);
+                $id = $this->insert('queue', $values) ?: $this->holderOf($values);
             } while (!$id);
             return $id;
+        });
+    }
+
+    /** Send a signal to every task that waits for it, now or later. Return false if it was sent before. */
+    public function signal(string $name, mixed $value = null): bool
+    {
+        $json = Json::encode("the signal's value", $value, flags: 0);
+        return $this->connected(function () use ($name, $json): bool {
+            $values = ['name' => $this->toSql('name', $name), 'value' => ['?', $json]];
+            return $this->insert('queue_signals', $values, ifAbsent: true) > 0;
+        });
+    }
+
+    /** Return a task with its columns as properties, or null if there is none with this id. */
+    public function get(int $id): ?object
+    {
+        return $this->connected(function () use ($id): ?object {
+            [$types, $expressions] = [[], []];
+            foreach (self::COLUMNS as $type => $names) {
+                foreach ($names as $name) {
+                    $types[$name] = $type;
+                    $expressions[] = $this->columnSql($name, $type);
+                }
+            }
+            $sql = 'SELECT ' . implode(', ', $expressions) . " FROM {$this->prefix}queue WHERE id = $id";
+            $rows = $this->pdo->query($sql)->fetchAll(\PDO::FETCH_NUM);
+            if (!$rows) {
+                return null;
+            }
+            $task = array_combine(array_keys($types), array_map([self::class, 'fromSql'], $types, $rows[0]));
+            [$task['payload'], $task['meta_data']] = [$task['payload'] ?? [], $task['meta_data'] ?? []];
+            return (object) $task;
+        });
+    }
+
+    /** Do work on the connection that the application has now, which a reconnect may have replaced. */
+    private function connected(\Closure $work): mixed
+    {
+        $source = $this->connection;
+        if (method_exists($source, 'ensureConnectedToPrimary')) {
+            $source->ensureConnectedToPrimary();
+        }
+        $pdo = match (true) {
+            $source instanceof \PDO => $source,
+            $source instanceof \Closure => $source(),
+            default => $source->getNativeConnection(),
+        };
+        $driver = $pdo instanceof \PDO ? $pdo->getAttribute(\PDO::ATTR_DRIVER_NAME) : get_debug_type($pdo);
+        if (!$pdo instanceof \PDO || !in_array($driver, ['mysql', 'pgsql', 'sqlite'], true)) {
+            throw new \InvalidArgumentException("queued needs pdo_mysql, pdo_pgsql or pdo_sqlite, not $driver");
+        }
+        $quote = $driver === 'mysql' ? '`' : '"';
+        $this->prefix = $this->schema === null ? '' : "$quote$this->schema$quote.";
+        [$this->pdo, $this->driver] = [$pdo, $driver];
+        // In its silent mode, PDO would lose a task without a word.
+        $errorMode = $pdo->getAttribute(\PDO::ATTR_ERRMODE);
+        $pdo->setAttribute(\PDO::ATTR_ERRMODE, \PDO::ERRMODE_EXCEPTION);
+        try {
+            return $work();
         } catch (\PDOException $error) {
             throw TablesMissing::explain($error);
         } finally {
-            $this->pdo->setAttribute(\PDO::ATTR_ERRMODE, $errorMode);
+            $pdo->setAttribute(\PDO::ATTR_ERRMODE, $errorMode);
+            $this->pdo = null; // A connection that the application closes must not stay open here.
         }
+    }
+
+    /** Return SQL that reads a column alike in any character set, time zone and date style. */
+    private function columnSql(string $name, string $type): string
+    {
+        $isText = $type === 'text' || $type === 'json';
+        if ($this->driver !== 'pgsql') {
+            return $isText ? "CASE WHEN `$name` IS NOT NULL THEN HEX(`$name`) END" : "`$name`";
+        }
+        return match (true) {
+            $isText => "encode(convert_to($name::text, 'UTF8'), 'hex')",
+            $type === 'instant' => "to_char($name AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS.US')",
+            default => $name,
+        };
+    }
+
+    private static function fromSql(string $type, mixed $value): mixed
+    {
+        if ($value === null) {
+            return null;
+        }
+        if ($type === 'json') {
+            try {
+                return Json::decode(hex2bin($value));
+            } catch (\JsonException) {
+                return hex2bin($value);
+            }
+        }
+        $utc = new \DateTimeZone('UTC');
+        return match ($type) {
+            'int' => (int) $value,
+            'float' => (float) $value,
+            'bool' => (bool) $value,
+            'text' => hex2bin($value),
+            'instant' => (new \DateTimeImmutable($value, $utc))->setTimezone($utc)->format('Y-m-d\TH:i:s.uP'),
+        };
     }
 
     /** Check a value, and return the SQL that stands for it, with that SQL's one parameter. */
@@ -180,12 +308,17 @@ final class Queue
         }
     }
 
-    /** Insert a task and return its id, or 0 if its unique_key is held. */
-    private function insert(array $values): int
+    /** Insert a row and return its id, or 0 if its key is taken. */
+    private function insert(string $table, array $values, bool $ifAbsent = false): int
     {
         $columns = implode(', ', array_keys($values));
         $expressions = implode(', ', array_column($values, 0));
-        $sql = "INSERT INTO {$this->prefix}queue ($columns) VALUES ($expressions)";
+        $sql = "INTO $this->prefix$table ($columns) VALUES ($expressions)";
+        $sql = match (true) {
+            !$ifAbsent => "INSERT $sql",
+            $this->driver === 'mysql' => "INSERT IGNORE $sql",
+            default => "INSERT $sql ON CONFLICT DO NOTHING",
+        };
         if ($this->driver === 'pgsql') {
             $channel = $this->schema === null ? 'queued' : "queued_$this->schema";
             $sql .= $this->notify ? " RETURNING id, pg_notify('$channel', '')" : ' RETURNING id';
@@ -248,27 +381,39 @@ final class Queue
 /**
  * Shows a job the task that it is running, and lets it act on that task.
  *
- * Each column is a property, as in `$task->payload`, `$task->meta_data` and `$task->child_failed`.
- * So are `step` and `child_counts`.
+ * Each column is a property, and so are `step` and `child_counts`.
+ *
+ * @property-read int $id
+ * @property-read string $model
+ * @property-read string $run_category
+ * @property-read string $step
+ * @property-read array $payload
+ * @property-read array $meta_data
+ * @property-read int $number_of_trials
+ * @property-read ?int $parent_id
+ * @property-read bool $child_failed
+ * @property-read array<string, int> $child_counts
  */
 final class Task
 {
-    private static ?self $current = null;
+    /** @internal */
+    public static ?self $current = null;
 
     /** @internal Whether the job has called a method that only older job classes use. */
     public bool $usedOlderName = false;
 
-    private function __construct(private array $columns)
+    /** @internal A resident worker is sent only some of the columns, and asks for the rest. */
+    public function __construct(private array $columns, private ?Exchange $exchange = null)
     {
     }
 
-    /** Return the task for which the processor started this program. */
+    /** Return the task that is running. In a chunk, that is the first. */
     public static function current(): self
     {
-        if (!getenv('QUEUED_TASK')) {
-            throw new \LogicException(
-                'no task is running here; name this script as the command of a service in queued.toml'
-            );
+        if (!self::$current && !getenv('QUEUED_TASK')) {
+            throw new \LogicException(getenv('QUEUED_INPUT')
+                ? 'no task is running here; a resident command runs its tasks inside Queued\serve()'
+                : 'no task is running here; name this script as the command of a service in queued.toml');
         }
         Program::$hasTask = true;
         return self::$current ??= new self(
@@ -278,7 +423,7 @@ final class Task
 
     public function __get(string $name): mixed
     {
-        if (!array_key_exists($name, $this->columns)) {
+        if (!$this->has($name)) {
             $known = implode(', ', array_keys($this->columns));
             throw new \OutOfRangeException("a task has no \"$name\"; it has $known");
         }
@@ -287,7 +432,7 @@ final class Task
 
     public function __isset(string $name): bool
     {
-        return isset($this->columns[$name]);
+        return $this->has($name) && isset($this->columns[$name]);
     }
 
     /**
@@ -297,12 +442,7 @@ final class Task
      */
     public function addChild(string $model, array|object $payload = [], mixed ...$options): void
     {
-        $child = ['model' => Json::encode('model', $model), 'payload' => Json::encodeObject('payload', $payload)];
-        foreach ($options as $name => $value) {
-            $value = $value instanceof \DateTimeInterface ? $value->format('Y-m-d\TH:i:s.vP') : $value;
-            $child[$name] = Json::encode((string) $name, $value);
-        }
-        Program::write('add_child', Json::join($child));
+        $this->write('add_child', self::child($model, $payload, ...$options));
     }
 
     /** Set one key of this task's meta_data, or of its root's. It stays if the trial fails. */
@@ -310,14 +450,14 @@ final class Task
     {
         $json = Json::encode('meta_data', $value);
         $update = ['key' => Json::encode('the key', $key), 'value' => $json, 'root' => json_encode($root)];
-        Program::write('update_meta', Json::join($update));
+        $this->write('update_meta', Json::join($update));
         $this->columns['meta_data'][$key] = Json::decode($json);
     }
 
     /** Report progress, which `queue show` and the dashboard display. */
     public function progress(int|float $done, int|float|null $total = null): void
     {
-        Program::write('progress', Json::encode('progress', ['done' => $done, 'total' => $total]));
+        $this->write('progress', Json::encode('progress', ['done' => $done, 'total' => $total]));
     }
 
     /** Send a message through the broker, if this step succeeds. */
@@ -325,19 +465,108 @@ final class Task
     {
         $key = Json::encode('the routing key', $routingKey);
         $message = ['routing_key' => $key, 'body' => Json::encode('body', $body)];
-        Program::write('publish', Json::join($message));
+        $this->write('publish', Json::join($message));
     }
 
-    /** Run the task again later, without using up a trial. Under `run`, throw Snooze instead. */
+    /** Add a line to the task's log. The level is debug, info, warning, error or critical. */
+    public function log(string $message, array $fields = [], string $level = 'info'): void
+    {
+        $line = ['message' => $message, 'fields' => (object) $fields, 'level' => $level];
+        $this->write('log', json_encode($line, JSON_PARTIAL_OUTPUT_ON_ERROR | JSON_INVALID_UTF8_SUBSTITUTE));
+    }
+
+    /** Run the task again later, without using up a trial. In a job, throw Snooze instead. */
     public function snooze(int|float|string $duration, bool|string $limit = false): void
     {
-        Program::endWith('snooze', ['seconds' => $duration, 'limit' => $limit]);
+        $this->end(new Snooze($duration, $limit));
     }
 
-    /** Fail the task for good. Under `run`, throw Fail instead. */
+    /** Fail the task for good. In a job, throw Fail instead. */
     public function fail(string $reason): void
     {
-        Program::endWith('fail', $reason);
+        $this->end(new Fail($reason));
+    }
+
+    // What only a resident worker has.
+
+    /**
+     * Call a function and commit its result. Later runs get that result without the call.
+     *
+     * In every run, the result comes back as it does from JSON, so an object becomes an array.
+     */
+    public function checkpoint(string $name, callable $function, mixed ...$arguments): mixed
+    {
+        $call = Json::encode('the name', ['name' => $name]);
+        return $this->exchange('checkpoint')->checkpoint($this->id, $call, fn () => $function(...$arguments));
+    }
+
+    /** Suspend the task for a time, or until an instant. It then runs again from the top. */
+    public function sleep(string $name, int|float|string|\DateTimeInterface $duration): void
+    {
+        $this->ask('sleep', Json::encode('sleep', ['name' => $name, 'duration' => self::option($duration)]));
+    }
+
+    /** Suspend the task until a signal has come, and return its value or throw WaitTimeout. */
+    public function waitFor(string $signal, int|float|string|\DateTimeInterface|null $timeout = null): mixed
+    {
+        return $this->ask('wait_for', Json::encode('waitFor', ['signal' => $signal, 'timeout' => self::option($timeout)]));
+    }
+
+    /** Add a child once, suspend the task until that is final, and return its result or throw TaskFailed. */
+    public function call(string $name, string $model, array|object $payload = [], mixed ...$options): mixed
+    {
+        $child = self::child($model, $payload, ...$options);
+        return $this->ask('call', Json::join(['name' => Json::encode('the name', $name), 'child' => $child]));
+    }
+
+    /**
+     * Call several tasks, and return their results in order.
+     *
+     * It throws for the first that has failed, or with `returnErrors` lists its TaskFailed.
+     *
+     * @param iterable<array> $tasks each has the keys `model`, `payload` and any options of addChild
+     */
+    public function callMany(string $name, iterable $tasks, bool $returnErrors = false): array
+    {
+        $children = [];
+        foreach ($tasks as $task) {
+            $children[] = self::child(...$task);
+        }
+        $answers = $this->ask('call_many', Json::join([
+            'name' => Json::encode('the name', $name),
+            'children' => '[' . implode(',', $children) . ']',
+            'return_errors' => json_encode($returnErrors),
+        ]));
+        return array_map(fn (array $each) => isset($each['error']) ? Errors::rebuild($each['error']) : $each['value'], $answers);
+    }
+
+    /** Record a child that is added only if this task ends as a final Error or Cancelled. */
+    public function undo(string $name, string $model, array|object $payload = [], mixed ...$options): void
+    {
+        $child = self::child($model, $payload, ...$options);
+        $this->ask('undo', Json::join(['name' => Json::encode('the name', $name), 'child' => $child]));
+    }
+
+    /**
+     * Yield the stored children in order of id, fetched a page at a time.
+     *
+     * @return \Generator<int, object> each has its columns as properties
+     */
+    public function children(?string $status = null): \Generator
+    {
+        $after = 0;
+        while ($page = $this->ask('children', Json::encode('status', ['status' => $status, 'after' => $after]))) {
+            foreach ($page as $child) {
+                $after = $child['id'];
+                yield (object) $child;
+            }
+        }
+    }
+
+    /** @internal Return the payload as JSON, with its numbers as they were spelt. */
+    public function payloadText(): string
+    {
+        return $this->exchange ? $this->ask('payload_text', 'null') : rtrim(stream_get_contents(STDIN));
     }
 
     // The names that classes with `run`, `childTasksCompleted` and `cleanup` already use.
@@ -377,6 +606,65 @@ final class Task
         $this->usedOlderName = true;
         return $this;
     }
+
+    private function has(string $name): bool
+    {
+        if ($this->exchange && !array_key_exists($name, $this->columns) && !isset($this->columns['child_counts'])) {
+            $this->columns += $this->ask('columns', 'null');
+        }
+        return array_key_exists($name, $this->columns);
+    }
+
+    private function write(string $name, string $json): void
+    {
+        $this->exchange ? $this->ask($name, $json) : Program::write($name, $json);
+    }
+
+    private function ask(string $name, string $json): mixed
+    {
+        return $this->exchange($name)->ask($this->id, $name, $json);
+    }
+
+    private function exchange(string $call): Exchange
+    {
+        return $this->exchange ?? throw new Fail(
+            "$call needs a resident worker; set resident = true, and call Queued\\serve() in its script"
+        );
+    }
+
+    private function end(Fail|Snooze $ending): void
+    {
+        $this->exchange ? throw $ending : Program::endWith(...Errors::line($ending));
+    }
+
+    private static function child(string $model, array|object $payload = [], mixed ...$options): string
+    {
+        $child = ['model' => Json::encode('model', $model), 'payload' => Json::encodeObject('payload', $payload)];
+        foreach ($options as $name => $value) {
+            $child[$name] = Json::encode((string) $name, self::option($value));
+        }
+        return Json::join($child);
+    }
+
+    private static function option(mixed $value): mixed
+    {
+        return $value instanceof \DateTimeInterface ? $value->format('Y-m-d\TH:i:s.vP') : $value;
+    }
+}
+
+/**
+ * Run tasks, one after another, until the processor has no more use for this process.
+ *
+ * @param ?callable(string): (object|string) $jobFor is given a task's model, and returns its job as
+ *     for `run`. Without it, the job is the class that the model names.
+ * @param ?callable(): mixed $after is called after each step, to reset what a job may have changed
+ */
+function serve(?callable $jobFor = null, ?callable $after = null): void
+{
+    $worker = Worker::$current ?? throw new \LogicException(
+        'Queued\serve() needs resident = true; name this script as such a command in queued.toml'
+    );
+    $worker->serve($jobFor ?? fn (string $model): string => $model, $after);
 }
 
 /**
@@ -392,7 +680,9 @@ function run(object|string|null $job = null): void
     $program = Program::current();
     $program->isInJob = true;
     try {
-        $result = Program::resultLine(Step::call($job ?? $task->model, $task));
+        $job = Step::build($job ?? $task->model);
+        Step::requireSteps($job, $task);
+        $result = Program::resultLine(Step::call($job, $task));
         $job = null; // Its destructor may have work left to do, and may fail.
         $program->result = $result;
     } catch (\Throwable $error) {
@@ -433,20 +723,31 @@ final class Step
 {
     private const HOOKS = ['child_tasks_completed' => 'childTasksCompleted', 'cleanup' => 'cleanup'];
 
-    /** Return the value of the job's method, or throw if that value means a failure. */
-    public static function call(object|string $job, Task $task): mixed
+    public static function build(object|string $job): object
     {
-        $job = is_string($job) ? new $job() : $job;
-        $hooks = array_filter(self::HOOKS, fn ($name) => method_exists($job, $name) && is_callable([$job, $name]));
-        if ($hooks && getenv('QUEUED_STEPS') === '') {
-            throw self::missingSteps($job, $hooks, $task);
-        }
+        return is_string($job) ? new $job() : $job;
+    }
+
+    /** @return array<string, string> the job's methods for hooks, by step */
+    public static function hooks(object $job): array
+    {
+        return array_filter(self::HOOKS, fn (string $name) => method_exists($job, $name) && is_callable([$job, $name]));
+    }
+
+    /**
+     * Return the value of the job's method, or throw if that value means a failure.
+     *
+     * @param ?list<Task> $chunk the tasks that a resident worker was given at once
+     */
+    public static function call(object $job, Task $task, ?array $chunk = null): mixed
+    {
+        $hook = $task->step === 'run' ? null : self::hooks($job)[$task->step] ?? null;
         $value = match (true) {
-            isset($hooks[$task->step]) => self::withTask($job, $hooks[$task->step], $task),
+            $hook !== null => self::withTask($job, $hook, $task),
             $task->step !== 'run' => null,
-            method_exists($job, 'execute') => self::withPayload([$job, 'execute'], $task),
-            method_exists($job, 'run') => self::withTask($job, 'run', $task),
-            is_callable($job) => self::withPayload($job, $task),
+            method_exists($job, 'execute') => self::withPayload([$job, 'execute'], $task, $chunk),
+            method_exists($job, 'run') => $chunk ? $job->run($chunk) : self::withTask($job, 'run', $task),
+            is_callable($job) => self::withPayload($job, $task, $chunk),
             default => throw new \LogicException(
                 get_debug_type($job) . ' needs a method execute($payload) or run($task)'
             ),
@@ -457,9 +758,13 @@ final class Step
         return $value;
     }
 
-    private static function missingSteps(object $job, array $hooks, Task $task): MissingSteps
+    /** Throw if the job has hooks, and its command is not started for any. */
+    public static function requireSteps(object $job, Task $task): void
     {
-        return new MissingSteps(sprintf(
+        if (!($hooks = self::hooks($job)) || getenv('QUEUED_STEPS') !== '') {
+            return;
+        }
+        throw new MissingSteps(sprintf(
             'the hooks of %s (%s) would never be called; add steps = %s to [services.%s], or steps = ["run"] '
             . 'to do without them, and then reload the processor and retry the task',
             get_debug_type($job),
@@ -470,12 +775,15 @@ final class Step
     }
 
     /** Give the payload as an array, unless the parameter's type asks for text or an object. */
-    private static function withPayload(callable $function, Task $task): mixed
+    private static function withPayload(callable $function, Task $task, ?array $chunk): mixed
     {
+        if ($chunk) {
+            return $function(array_map(fn (Task $each): array => $each->payload, $chunk));
+        }
         $parameter = (new \ReflectionFunction(\Closure::fromCallable($function)))->getParameters()[0] ?? null;
         return $function(match (ltrim((string) $parameter?->getType(), '?')) {
-            'string' => rtrim(stream_get_contents(STDIN)),
-            'object', 'stdClass' => Json::decode(stream_get_contents(STDIN), asArray: false),
+            'string' => $task->payloadText(),
+            'object', 'stdClass' => Json::decode($task->payloadText(), asArray: false),
             default => $task->payload,
         });
     }
@@ -508,16 +816,315 @@ final class Step
     }
 }
 
+/** @internal Reads the tasks of a resident command, and runs each. */
+final class Worker
+{
+    /** It is set only in the process that the processor has started. */
+    public static ?self $current = null;
+
+    private int $pid;
+    /** @var resource */
+    private $input;
+    /** @var resource */
+    private $output;
+    /** The step that is running, and its last line once the job has ended. */
+    private ?Exchange $exchange = null;
+    private ?string $ending = null;
+    /** @var array<string, true> the models whose hooks have been reported */
+    private array $reported = [];
+
+    public function __construct(private string $inputPath, private string $outputPath)
+    {
+        $this->pid = getmypid();
+        register_shutdown_function(fn () => $this->reportExit());
+    }
+
+    public function serve(callable $jobFor, ?callable $after): void
+    {
+        // The "e" keeps the pipes from the programs that a job starts.
+        $this->input = fopen($this->inputPath, 're');
+        $this->output = fopen($this->outputPath, 'ae');
+        $this->write('{"ready":{"hooks":["child_tasks_completed","cleanup"]}}');
+        while ($message = $this->read()) {
+            $given = $message['chunk'] ?? [$message['task']];
+            $this->exchange = $exchange = new Exchange($this, $given[0]['id']);
+            $tasks = array_map(fn (array $columns): Task => new Task($columns, $exchange), $given);
+            Task::$current = $tasks[0];
+            $this->ending = $this->runJob($jobFor, $tasks[0], isset($message['chunk']) ? $tasks : null);
+            if ($this->pid !== getmypid()) {
+                exit; // A job has forked, and its child must not go on as a worker.
+            }
+            try {
+                $after && $after();
+            } catch (\Throwable $error) {
+                // The job's outcome stands, but no other job may meet what was not reset.
+                file_put_contents('php://stderr', "the after function has failed: $error\n");
+                exit(1);
+            }
+            $exchange->end($this->ending);
+            Task::$current = $this->exchange = $this->ending = null;
+        }
+    }
+
+    /** Return the next message, or null at the end of the input. */
+    public function read(): ?array
+    {
+        $line = '';
+        // A signal's handler can interrupt the read.
+        while (!str_ends_with($line, "\n") && !feof($this->input)) {
+            $line .= fgets($this->input);
+        }
+        return str_ends_with($line, "\n") ? Json::decode($line) : null;
+    }
+
+    public function write(string $line): void
+    {
+        if ($this->pid !== getmypid()) {
+            throw new \LogicException('a forked process cannot use the task; pass it the values that it needs');
+        }
+        for ($unsent = "$line\n"; $unsent !== ''; $unsent = substr($unsent, $count)) {
+            $count = fwrite($this->output, $unsent) ?: exit(1);
+        }
+    }
+
+    /** Run a step, and return the members of the line that ends it. */
+    private function runJob(callable $jobFor, Task $task, ?array $chunk): string
+    {
+        $buffers = ob_get_level();
+        try {
+            $job = Step::build($jobFor($task->model));
+            if (!isset($this->reported[$task->model])) {
+                $this->exchange->ask($task->id, 'hooks', json_encode(array_keys(Step::hooks($job))));
+                $this->reported[$task->model] = true;
+            }
+            $value = Step::call($job, $task, $chunk);
+            $ending = $chunk && is_array($value) && $value === array_values($value)
+                ? '"results":[' . implode(',', array_map(fn ($each) => '{' . $this->outcome($each) . '}', $value)) . ']'
+                : Exchange::member(...Program::resultLine($value));
+            $job = $value = null; // A destructor may have work left to do, and may fail.
+            return $ending;
+        } catch (\Throwable $error) {
+            return $this->exchange->failure($error);
+        } finally {
+            while (ob_get_level() > $buffers && ob_end_flush());
+        }
+    }
+
+    private function outcome(mixed $value): string
+    {
+        return Exchange::member(...($value instanceof \Throwable ? Errors::line($value) : Program::resultLine($value)));
+    }
+
+    /** End the step that an `exit` or a fatal error has cut short. */
+    private function reportExit(): void
+    {
+        if ($this->pid !== getmypid()) {
+            return;
+        }
+        $fatal = Errors::fatal();
+        if (!$this->exchange) {
+            // PHP's settings may keep the error from both streams.
+            if ($fatal && !ini_get('log_errors') && !ini_get('display_errors')) {
+                file_put_contents('php://stderr', "$fatal\n");
+            }
+            return;
+        }
+        $error = ['message' => $fatal ?? 'the job ended the program before it returned'];
+        $this->exchange->ask($this->exchange->firstId, 'exiting', 'true');
+        $this->exchange->end($this->ending ?? Exchange::member('error', Json::lenient($error)));
+    }
+}
+
+/** @internal Makes the calls of one step in a resident worker, and remembers what they have thrown. */
+final class Exchange
+{
+    /** @var \WeakMap<\Throwable, int> the processor's number for each of those errors */
+    private \WeakMap $numbers;
+    private bool $hasEnded = false;
+
+    public function __construct(private Worker $worker, public int $firstId)
+    {
+        $this->numbers = new \WeakMap();
+    }
+
+    public static function member(string $name, string $json): string
+    {
+        return "\"$name\":$json";
+    }
+
+    public function ask(int $id, string $name, string $json): mixed
+    {
+        return $this->valueOf($this->send($id, self::member($name, $json)));
+    }
+
+    public function checkpoint(int $id, string $call, \Closure $function): mixed
+    {
+        $answer = $this->send($id, self::member('checkpoint', $call));
+        if (!isset($answer['proceed'])) {
+            return $this->valueOf($answer);
+        }
+        [$thrown, $origin] = [null, ''];
+        try {
+            $outcome = Program::resultLine($function());
+        } catch (Suspended $suspension) {
+            throw $suspension;
+        } catch (\Throwable $thrown) {
+            [$outcome, $origin] = [['error', Errors::record($thrown)], $this->origin($thrown)];
+        }
+        $answer = $this->send($id, self::member('checkpoint_end', '{' . self::member(...$outcome) . '}') . $origin);
+        return $this->valueOf($answer, $thrown);
+    }
+
+    /** Return the members of the line for what a job has thrown. */
+    public function failure(\Throwable $error): string
+    {
+        return $error instanceof Suspended
+            ? '"suspended":true'
+            : self::member(...Errors::line($error)) . $this->origin($error);
+    }
+
+    public function end(string $members): void
+    {
+        $this->hasEnded = true;
+        $this->worker->write("{\"task\":$this->firstId,$members}");
+    }
+
+    private function send(int $id, string $members): array
+    {
+        if ($this->hasEnded) {
+            throw new \LogicException("task $id has ended, so it cannot be used; do not keep it for a later job");
+        }
+        $this->worker->write("{\"task\":$id,$members}");
+        return $this->worker->read() ?? exit(1);
+    }
+
+    private function valueOf(array $answer, ?\Throwable $original = null): mixed
+    {
+        if (isset($answer['suspend'])) {
+            throw new Suspended('the task is suspended; throw this on, or catch Exception rather than Throwable');
+        }
+        if (!isset($answer['error'])) {
+            return $answer['value'];
+        }
+        $error = $original ?? Errors::rebuild($answer['error']);
+        $this->numbers[$error] = $answer['error']['number'];
+        throw $error;
+    }
+
+    /** Say which call's error this is, or has come from, so that a retry makes that call again. */
+    private function origin(\Throwable $error): string
+    {
+        for ($each = $error; $each; $each = $each->getPrevious()) {
+            if (isset($this->numbers[$each])) {
+                return ',' . self::member($each === $error ? 'rethrows' : 'wraps', (string) $this->numbers[$each]);
+            }
+        }
+        return '';
+    }
+}
+
+/** @internal Describes errors to the processor, and makes errors from its descriptions. */
+final class Errors
+{
+    private const FATAL = E_ERROR | E_PARSE | E_CORE_ERROR | E_COMPILE_ERROR | E_USER_ERROR;
+
+    /** Return the name and the JSON of the line that ends a step with this error. */
+    public static function line(\Throwable $error): array
+    {
+        if ($error instanceof Snooze) {
+            return ['snooze', Json::lenient(['seconds' => $error->duration, 'limit' => $error->limit])];
+        }
+        return ['error', Json::lenient(self::summary($error) + [
+            'trace' => $error instanceof Fail ? '' : (string) $error,
+            'final' => $error instanceof Fail || ($error instanceof ReturnedFalse && $error->isFinal),
+        ])];
+    }
+
+    /** Return the JSON from which a later run can rebuild what a checkpoint's function has thrown. */
+    public static function record(\Throwable $error): string
+    {
+        $properties = [];
+        foreach (self::properties($error::class) as $key => $property) {
+            if ($property->isInitialized($error) && self::isPlain($property->getValue($error))) {
+                $properties[$key] = $property->getValue($error);
+            }
+        }
+        return Json::lenient(self::summary($error) + ['data' => ['class' => $error::class, 'properties' => $properties]]);
+    }
+
+    public static function rebuild(array $described): \Throwable
+    {
+        ['type' => $type, 'message' => $message, 'data' => $data] = $described;
+        if (!isset($data['class'])) {
+            return match ($type) {
+                'TaskFailed' => new TaskFailed($message, (object) $data),
+                'WaitTimeout' => new WaitTimeout($message),
+                'CheckpointError' => new CheckpointError($message),
+                'Fail' => new Fail($message),
+                'InvalidInput' => new \InvalidArgumentException($message),
+                default => new \RuntimeException($message),
+            };
+        }
+        try {
+            $class = is_subclass_of($data['class'], \Throwable::class) ? $data['class'] : \RuntimeException::class;
+            $error = (new \ReflectionClass($class))->newInstanceWithoutConstructor();
+            foreach (array_intersect_key(self::properties($class), $data['properties'] ?? []) as $key => $property) {
+                $property->setValue($error, $data['properties'][$key]);
+            }
+            return $class === $data['class'] ? $error : new \RuntimeException($message);
+        } catch (\ReflectionException | \TypeError) {
+            return new \RuntimeException($message); // Its class has changed since.
+        }
+    }
+
+    /** Return the fatal error with which the program is ending, if any. */
+    public static function fatal(): ?string
+    {
+        $error = error_get_last();
+        if (!$error || !($error['type'] & self::FATAL)) {
+            return null;
+        }
+        ini_set('memory_limit', '-1');
+        return "{$error['message']} in {$error['file']}:{$error['line']}";
+    }
+
+    private static function isPlain(mixed $value): bool
+    {
+        $json = json_encode($value, JSON_PRESERVE_ZERO_FRACTION | JSON_INVALID_UTF8_SUBSTITUTE);
+        return $json !== false && (is_string($value) || json_decode($json, true) === $value);
+    }
+
+    private static function summary(\Throwable $error): array
+    {
+        return ['type' => preg_replace('/.*\\\\/', '', get_debug_type($error)), 'message' => $error->getMessage()];
+    }
+
+    /** @return array<string, \ReflectionProperty> all but PHP's private ones, such as the trace */
+    private static function properties(string $class): array
+    {
+        $found = [];
+        foreach ([$class, ...array_values(class_parents($class))] as $each) {
+            foreach ((new \ReflectionClass($each))->getProperties() as $property) {
+                $isInternal = $property->getDeclaringClass()->isInternal() && $property->isPrivate();
+                if ($property->class === $each && !$property->isStatic() && !$isInternal) {
+                    PHP_VERSION_ID >= 80100 || $property->setAccessible(true);
+                    $found["$each::$property->name"] = $property;
+                }
+            }
+        }
+        return $found;
+    }
+}
+
 /**
- * @internal Tells the processor how this program ends.
+ * @internal Tells the processor how a program that was started for one step ends.
  *
  * `die("text")` exits with 0, so the exit code cannot show a success. The program therefore asks the
  * processor to expect a result, and writes that result as the very last thing that it does.
  */
 final class Program
 {
-    private const FATAL_ERRORS = E_ERROR | E_PARSE | E_CORE_ERROR | E_COMPILE_ERROR | E_USER_ERROR;
-    private const NAMES_A_JOB = '/\bQueued\\\\(\{[^}]*\b)?(run|succeed)\b|\b(use|namespace) Queued( as \w+)?;/i';
+    private const NAMES_A_JOB = '/\bQueued\\\\(\{[^}]*\b)?(run|serve|succeed)\b|\b(use|namespace) Queued( as \w+)?;/i';
 
     public static bool $hasQueue = false;
     public static bool $hasTask = false;
@@ -558,13 +1165,17 @@ final class Program
         return self::$current?->expectsResult ? self::$current : null;
     }
 
-    /** In a task, have the processor expect a result, unless a parent process has done that. */
+    /** Take charge of a program that the processor has started, unless a parent process has done that. */
     public static function begin(): void
     {
         $path = getenv('QUEUED_OUTPUT');
         if ($path && $path !== getenv('QUEUED_PHP_LOADED') && @is_writable($path)) {
             // Libraries that start programs take the environment from any of the three.
             putenv('QUEUED_PHP_LOADED=' . $_SERVER['QUEUED_PHP_LOADED'] = $_ENV['QUEUED_PHP_LOADED'] = $path);
+            if ($input = getenv('QUEUED_INPUT')) {
+                Worker::$current = new Worker($input, $path);
+                return;
+            }
             self::write('expect_result', 'true');
             self::current()->expectsResult = true;
         }
@@ -587,22 +1198,13 @@ final class Program
             file_put_contents('php://stderr', "$error\n");
             return;
         }
-        if ($error instanceof Snooze) {
-            self::endWith('snooze', ['seconds' => $error->duration, 'limit' => $error->limit]);
-            return;
-        }
-        self::endWith('error', [
-            'type' => preg_replace('/.*\\\\/', '', get_debug_type($error)),
-            'message' => $error->getMessage(),
-            'trace' => $error instanceof Fail ? '' : (string) $error,
-            'final' => $error instanceof Fail || ($error instanceof ReturnedFalse && $error->isFinal),
-        ]);
+        self::endWith(...Errors::line($error));
     }
 
-    /** Write a line that ends the step without a success. Its text need not be valid UTF-8. */
-    public static function endWith(string $name, string|array $value): void
+    /** Write a line that ends the step without a success. */
+    public static function endWith(string $name, string $json): void
     {
-        self::write($name, json_encode($value, JSON_THROW_ON_ERROR | JSON_INVALID_UTF8_SUBSTITUTE));
+        self::write($name, $json);
         self::$hasFailed = true;
     }
 
@@ -619,13 +1221,8 @@ final class Program
     /** Pass a fatal error on, because PHP's settings may keep it from both streams. */
     private function reportFatalError(): void
     {
-        $error = error_get_last();
-        if ($error && $error['type'] & self::FATAL_ERRORS) {
-            ini_set('memory_limit', '-1');
-            $message = "{$error['message']} in {$error['file']}:{$error['line']}";
-            if (!self::isProducer()) {
-                self::endWith('error', ['message' => $message]);
-            }
+        if (($message = Errors::fatal()) && !self::isProducer()) {
+            self::endWith('error', Json::lenient(['message' => $message]));
         }
     }
 
@@ -719,6 +1316,12 @@ final class Json
             throw new \InvalidArgumentException("$name needs keys, as in ['order' => 7]");
         }
         return $json === '[]' ? '{}' : $json;
+    }
+
+    /** Encode a value whose text need not be valid UTF-8. */
+    public static function lenient(mixed $value): string
+    {
+        return json_encode($value, JSON_THROW_ON_ERROR | JSON_INVALID_UTF8_SUBSTITUTE | JSON_PRESERVE_ZERO_FRACTION);
     }
 
     /** Return a JSON object whose values are already encoded. */

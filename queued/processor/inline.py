@@ -8,6 +8,7 @@ from typing import Self
 from queued.client.base import producer_of
 from queued.client.queue import Queue
 from queued.domain.rules import Rules
+from queued.domain.services import Supervision
 from queued.domain.task import TaskRecord
 from queued.errors import InvalidInput, LeaseLost
 from queued.logs import make_logger
@@ -48,6 +49,7 @@ class Processor:
 
     def get_task(self) -> Task | None:
         """Claim the next task, or return None if none can start now."""
+        self._prepare_programs()
         task = self._claim()
         if task is None and self._review and self._review_at <= monotonic():
             self._review_at = self._review.step() + monotonic()
@@ -75,6 +77,8 @@ class Processor:
         try:
             self._close_executor()
         finally:
+            if registry:
+                registry.stop_programs()
             if registry and registry.worker_stop:
                 await_if_needed(registry.worker_stop())
 
@@ -83,6 +87,7 @@ class Processor:
         if self._executor is None:
             config = self._queue.config
             self._registry = self._registry or Registry(with_entry_points(config.service_sources()))
+            self._prepare_programs()
             settings = Settings(
                 self.name,
                 self._categories,
@@ -105,6 +110,12 @@ class Processor:
                 database, lambda: settings.rules, lambda: None, make_logger(quiet=True)
             )
         return self._executor
+
+    def _prepare_programs(self) -> None:
+        if self._registry:
+            limits = self._queue.config.processor
+            supervision = Supervision(limits.import_timeout, max_memory=limits.max_worker_memory)
+            self._registry.prepare_programs(supervision)
 
     def _close_executor(self) -> None:
         executor = self._executor

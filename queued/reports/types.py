@@ -262,6 +262,13 @@ class TaskDetails:
     # The end of its log, and what operators have done to it, oldest first.
     log: list["LogLine"] = field(default_factory=list)
     audit: list["AuditEntry"] = field(default_factory=list)
+    # If `queue db import` has copied it: the old table, and its id there.
+    imported_from: str | None = None
+    old_id: int | None = None
+
+    def origin(self) -> str | None:
+        """Say which row of an old table the task was copied from, if any."""
+        return self.imported_from and f"{self.old_id} in {self.imported_from}"
 
     def blocking(self) -> str | None:
         """Say in words what the task blocks. None if it does not hold its category."""

@@ -13,13 +13,14 @@ from dataclasses import replace
 from functools import cached_property
 from pkgutil import resolve_name
 from types import ModuleType, NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from queued.domain.chunks import MAX_CHUNK
 from queued.domain.new_task import check_timeout
 from queued.domain.retry import check_backoff_factor
-from queued.domain.services import Sources, remember, service_id
+from queued.domain.services import ServiceSource, Sources, Supervision, remember, service_id
 from queued.errors import ConfigError, InvalidInput, InvalidPayload, suggest
+from queued.parsing.patterns import best_match, is_prefix
 from queued.parsing.times import Duration, parse_duration
 from queued.payloads.values import check_integer, check_isolation_level, check_name
 from queued.services import baseline
@@ -28,7 +29,11 @@ from queued.services.payloads import is_plain, validator
 from queued.services.service import Framework, Service, check_arguments, describe
 from queued.services.task import Task
 
+if TYPE_CHECKING:
+    from queued.services.commands.resident import ResidentProgram
+
 ENTRY_POINT_GROUP = "queued.services"
+_HOW_TO_DECLARE = "; give it a target, or add its module to imports"
 _IMPORT_MACHINERY = re.compile(
     r"^<|/(importlib/\w+|pkgutil|contextlib|queued/(services|domain|parsing|payloads)/[\w/]+)\.py$"
 )
@@ -152,7 +157,9 @@ class Registry:
         if start := _resolve_hook(hooks, "worker_start"):
             with _loading(f'the worker_start hook "{hooks["worker_start"]}"'):
                 _call_start_hook(start)
-        self.services = _load_services(sources)
+        # They run only once `prepare` has been called on them.
+        self.programs: list[ResidentProgram] = []
+        self.services = _load_services(sources, self.programs)
         self.around_task = _resolve_hook(hooks, "around_task")
         self.worker_stop = _resolve_hook(hooks, "worker_stop")
         for known in self.services.values():
@@ -160,6 +167,15 @@ class Registry:
         if framework:
             self.services = {model: framework.adapt(each) for model, each in self.services.items()}
             self.around_task = self.around_task and framework.adapt_hook(self.around_task)
+
+    def prepare_programs(self, supervision: Supervision) -> None:
+        """Start or replace the resident commands that need it, or raise ConfigError."""
+        for program in self.programs:
+            program.prepare(supervision)
+
+    def stop_programs(self) -> None:
+        for program in self.programs:
+            program.stop()
 
     def options(self) -> dict[str, dict[str, Any]]:
         return {model: known.options for model, known in self.services.items()}
@@ -176,7 +192,7 @@ def _call_start_hook(start: Callable[[], Any]) -> None:
         baseline.apply(await_if_needed(context_after(started)))
 
 
-def _load_services(sources: Sources) -> dict[str, Service]:
+def _load_services(sources: Sources, programs: "list[ResidentProgram]") -> dict[str, Service]:
     services: dict[str, Service] = {}
     for module in sources.imports:
         with _loading(f'"{module}" from imports'):
@@ -188,24 +204,46 @@ def _load_services(sources: Sources) -> dict[str, Service]:
                 services[model] = Service(model, target)
     targets = {}
     for model, settings in sources.services.items():
-        if settings.command:
-            from queued.services.commands.program import Command
-
-            targets[model] = Command(settings.command, sources.folder, settings.steps)
-        elif settings.target:
+        if settings.target:
             with _loading(f'the target "{settings.target}" of service "{model}"'):
                 targets[model] = resolve_name(settings.target)
     services |= _declared
     for model, settings in sources.services.items():
-        if model not in targets and model not in services:
-            remedy = suggest(model, services) or "; give it a target, or add its module to imports"
-            raise ConfigError(f'[services."{model}"] names no service that is declared{remedy}')
+        inherited = {}
+        if not (settings.command or model in targets or model in services):
+            if (prefix := best_match(_command_prefixes(sources), model)) is None:
+                remedy = suggest(model, services) or _HOW_TO_DECLARE
+                raise ConfigError(f'[services."{model}"] names no service that is declared{remedy}')
+            inherited, general = {"inherits": prefix}, sources.services[prefix]
+            settings = replace(general, chunk=settings.chunk or general.chunk)
+        if settings.command:
+            targets[model] = _command(settings, sources.folder, programs)
         target = targets.get(model) or services[model].target
         known = services.get(model) or declared_for(target)
-        declared = known.declared if known else {}
+        declared = (known.declared if known else {}) | inherited
         declared = declared | {"chunk": settings.chunk} if settings.chunk else declared
         services[model] = Service(model, target, declared, settings.args)
     return services
+
+
+def _command_prefixes(sources: Sources) -> list[str]:
+    return [name for name, each in sources.services.items() if each.command and is_prefix(name)]
+
+
+def _command(source: ServiceSource, folder: str, programs: "list[ResidentProgram]") -> Any:
+    """Return a command's target. Resident commands that are alike share one of `programs`."""
+    assert source.command
+    if source.max_tasks is None:
+        from queued.services.commands.program import Command
+
+        return Command(source.command, folder, source.steps, source.env)
+    from queued.services.commands.resident import ResidentCommand, ResidentProgram
+
+    program = next((each for each in programs if each.is_for(source)), None)
+    if program is None:
+        program = ResidentProgram(source, folder)
+        programs.append(program)
+    return ResidentCommand(program, bool(source.chunk))
 
 
 def _check_module_name(module: str, folder: str) -> None:

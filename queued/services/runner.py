@@ -19,6 +19,7 @@ from queued.domain.execution import (
 )
 from queued.errors import Fail, InvalidInput, InvalidPayload, suggest
 from queued.formatting import counted
+from queued.parsing.patterns import entry_for
 from queued.payloads.values import load_object, storable
 from queued.services.around import around
 from queued.services.baseline import run_isolated
@@ -70,7 +71,7 @@ class Runner:
         """Do as `run`, in a context that the caller has made for this task alone."""
         began = monotonic()
         token = running.set(task)
-        service = self._services.get(task.model)
+        service = self._service_for(task.model)
         scope = service and service.scope
         try:
             if scope:
@@ -85,6 +86,10 @@ class Runner:
             running.reset(token)
         outcome = self._succeeded(task, value, began)
         return outcome, chunk_of(task).raised if outcome.parts else None
+
+    def _service_for(self, model: str) -> Service | None:
+        services = self._services
+        return services.get(model) or services.get(entry_for(services, model) or "")
 
     def _read_documents(self, task: Task) -> str:
         """Check the task's JSON, and return the phase to run."""
@@ -149,7 +154,7 @@ class Runner:
 
     def _call_service(self, step: str, task: Task) -> Any:
         """Call the service, and return its value, which is an awaitable if it is async."""
-        if (service := self._services.get(task.model)) is None:
+        if (service := self._service_for(task.model)) is None:
             remedy = suggest(task.model, self._services) or _HOW_TO_REGISTER
             raise UnknownService(f'no service "{task.model}" is registered{remedy}')
         value = service.call(step, task)

@@ -14,7 +14,7 @@ from operator import attrgetter
 from types import CoroutineType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from queued.domain.execution import CHILDREN_HOOK, CLEANUP, RUN
+from queued.domain.execution import CHILDREN_HOOK, CLEANUP, HOOK_FLAGS, RUN
 from queued.errors import ConfigError
 from queued.services import baseline
 from queued.services.chunks import chunk_of
@@ -82,8 +82,12 @@ class Service:
             raise self._config_error(
                 "needs a method execute(payload) or run(task), or to be a function"
             )
-        hooks = {"has_completed": CHILDREN_HOOK, "has_cleanup": CLEANUP}
-        self.options = self.declared | {key: True for key in hooks if _uses(target, hooks[key])}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Return what it declares, and which hooks it has."""
+        hooks = [each for each in HOOK_FLAGS if _uses(self.target, each)]
+        return self.declared | {HOOK_FLAGS[each]: True for each in hooks}
 
     def check(self) -> None:
         """Raise ConfigError if the service would fail, or silently do nothing, for every task."""

@@ -34,11 +34,11 @@ class SharedRunner(Runner):
         self._loop = loop
 
     def is_async(self, row: TaskRow) -> bool:
-        service = self._services.get(row.model)
+        service = self._service_for(row.model)
         return service is not None and row.phase in service.async_steps
 
     def is_command(self, row: TaskRow) -> bool:
-        service = self._services.get(row.model)
+        service = self._service_for(row.model)
         return service is not None and isinstance(service.target, Command)
 
     async def run_async(self, task: Task) -> Outcome:

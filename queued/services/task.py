@@ -198,11 +198,10 @@ class Task(WorkflowMethods):
 
     def children(self, status: str | None = None) -> Iterator[TaskRecord]:
         """Yield the stored children in order of id, fetched a page at a time."""
-        wanted = None if status is None else Status.parse(status).value
         after = 0
-        while page := self._ask("children", ReadChildren(self._context.row.id, wanted, after)):
-            yield from map(TaskRecord.from_row, page)
-            after = page[-1]["id"]
+        while page := page_of_children(self, status, after):
+            yield from page
+            after = page[-1].id
 
     @overload
     def add_child(
@@ -308,6 +307,13 @@ class Task(WorkflowMethods):
         if verdict == Verdict.REFUSED:
             raise DatabaseError(f"task.{member} cannot be read: {value}")
         return value
+
+
+def page_of_children(task: Task, status: str | None, after: int) -> list[TaskRecord]:
+    """Return the first few of a task's stored children whose id is above `after`."""
+    wanted = None if status is None else Status.parse(status).value
+    rows = task._ask("children", ReadChildren(context_of(task).row.id, wanted, after))
+    return list(map(TaskRecord.from_row, rows))
 
 
 def _overlaid(stored: str | None, update: dict[str, Any]) -> str:

@@ -9,9 +9,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from queued.domain.services import Supervision
 from queued.errors import ConfigError
 from queued.logs.handler import forward_by_default
 from queued.services.log_capture import capture_records
@@ -22,7 +25,7 @@ from queued.services.task import context_here, named_logger
 from queued.worker import stacks
 from queued.worker.channel import ProcessorChannel
 from queued.worker.process_state import SettingsJournal, open_standard_streams, tie_threads_to_tasks
-from queued.worker.protocol import Loaded, LoadFailed, LoadStuck, WorkerSettings
+from queued.worker.protocol import HooksKnown, Loaded, LoadFailed, LoadStuck, WorkerSettings
 from queued.worker.serial import SerialExecutor
 
 _REPORT_AFTER = 30.0
@@ -51,15 +54,18 @@ def main() -> None:
     try:
         with _watch_loading(channel, settings.import_timeout):
             registry = Registry(settings.sources)
+        if os.getpid() != pid:
+            os._exit(0)  # A module has forked, and its child must not go on as a worker.
+        if not settings.slots:
+            registry.prepare_programs(_supervision(channel, settings))
     except ConfigError as error:
         channel.send_and_wake(LoadFailed(str(error)))
         return
-    if os.getpid() != pid:
-        os._exit(0)  # A module has forked, and its child must not go on as a worker.
     serve = _choose_executor(channel, registry, settings, journal)
     try:
         channel.send_and_wake(Loaded(registry.options()))
         serve()
+        registry.stop_programs()
         _call_stop_hook(registry, channel)
     except OSError:
         os._exit(1)  # The processor has died, or a service has closed the channel.
@@ -83,7 +89,26 @@ def _choose_executor(
         open_standard_streams()
         return SharedExecutor(channel, registry, settings, tracing).serve
     runner = Runner(registry.services, registry.around_task)
-    return SerialExecutor(channel, runner, settings, journal, tracing).serve
+    # If a command is slow to start again, a new worker takes over, and reports that as it loads.
+    timeout = min(settings.import_timeout, _REPORT_AFTER)
+    supervision = replace(_supervision(channel, settings), timeout=timeout)
+    prepare = partial(registry.prepare_programs, supervision)
+    return SerialExecutor(channel, runner, settings, journal, prepare, tracing).serve
+
+
+def _supervision(channel: ProcessorChannel, settings: WorkerSettings) -> Supervision:
+    return Supervision(
+        settings.import_timeout,
+        _REPORT_AFTER,
+        partial(_report_stuck, channel),
+        settings.max_memory,
+        lambda model, hooks: channel.send(HooksKnown(model, hooks)),
+    )
+
+
+def _report_stuck(channel: ProcessorChannel, problem: str) -> None:
+    channel.logger().error("import is stuck", reason=problem)
+    channel.send_and_wake(LoadStuck(problem))
 
 
 def _forward_logging(channel: ProcessorChannel) -> None:
@@ -138,8 +163,7 @@ def _watch_loading(channel: ProcessorChannel, timeout: float) -> Iterator[None]:
 def _watch(channel: ProcessorChannel, timeout: float, loaded: threading.Event) -> None:
     if timeout > _REPORT_AFTER and not loaded.wait(_REPORT_AFTER):
         problem = f"the services have not loaded after {_REPORT_AFTER:g} s: {_where()}"
-        channel.logger().error("import is stuck", reason=problem)
-        channel.send_and_wake(LoadStuck(problem))
+        _report_stuck(channel, problem)
         timeout -= _REPORT_AFTER
     if not loaded.wait(timeout):
         remedy = "move what blocks out of the import, or raise import_timeout in [processor]"

@@ -36,6 +36,7 @@ class WorkerSettings:
     slots: int = 0
     tracing: bool = False
     keeps_logs: bool = True
+    max_memory: int | None = None
 
 
 class TransactionTicket(NamedTuple):
@@ -86,6 +87,13 @@ class Loaded(NamedTuple):
     """Says that the worker has loaded the services, and gives the options that each declares."""
 
     declared: dict[str, dict[str, Any]]
+
+
+class HooksKnown(NamedTuple):
+    """Gives the hooks of a model that a resident command has met."""
+
+    model: str
+    hooks: list[str]
 
 
 class LoadFailed(NamedTuple):
@@ -154,6 +162,7 @@ class BadFrame(NamedTuple):
 ToWorker = WorkerSettings | RunBatch | RunShared | StopTask | Reply
 FromWorker = (
     Loaded
+    | HooksKnown
     | LoadFailed
     | LoadStuck
     | BatchBegan

@@ -8,7 +8,8 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from queued.domain.batch import BATCH_EXPIRY
-from queued.domain.execution import RETURNED, new_tuple
+from queued.domain.execution import RETURNED, NotStarted, new_tuple
+from queued.errors import ConfigError
 from queued.services.context import ExecutionContext
 from queued.services.runner import Runner, RunResult
 from queued.services.service import Framework
@@ -42,10 +43,12 @@ class SerialExecutor:
         runner: Runner,
         settings: WorkerSettings,
         journal: SettingsJournal,
+        prepare_programs: Callable[[], None],
         tracing: "WorkerTracing | None" = None,
     ) -> None:
         self._channel = channel
         self._runner = runner
+        self._prepare_programs = prepare_programs
         self._tracing = tracing
         self._settings = settings
         self._process_state = ProcessState(journal)
@@ -59,6 +62,7 @@ class SerialExecutor:
         while isinstance(message := self._channel.receive(), RunBatch):
             # This comes before the batch's clock starts: importing SQLAlchemy uses no timeout.
             run = self._choose_runner(message.transaction)
+            self._get_programs_ready()
             self._run_batch(message, partial(self._tracing.run, run) if self._tracing else run)
             self._channel.send_and_wake(BatchEnded())
             if not self._is_reusable:
@@ -66,6 +70,12 @@ class SerialExecutor:
             self._process_state.restore_untracked()
             if close_kept and self._channel.stays_silent(_IDLE_SECONDS):
                 close_kept()
+
+    def _get_programs_ready(self) -> None:
+        try:
+            self._prepare_programs()
+        except ConfigError:
+            os._exit(0)  # The batch has not begun, so it is handed back.
 
     def _run_batch(self, batch: RunBatch, run: Callable[[Task], RunResult]) -> None:
         channel, members = self._channel, batch.members
@@ -76,9 +86,12 @@ class SerialExecutor:
                 worker_current.task = task = Task(
                     ExecutionContext(row, inherited, channel, members)
                 )
-                outcome = run(task)[0]
+                outcome, raised = run(task)
                 context = context_of(worker_current.task)  # A transaction may have started over.
                 worker_current.task = None
+                if type(raised) is NotStarted:
+                    return
+                del raised  # Its traceback may hold much.
                 self._is_reusable = self._process_state.restore(outcome.duration)
                 # A child, an undo or new meta_data may change what comes next in the lane.
                 ends_claim = (

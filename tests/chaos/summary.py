@@ -4,7 +4,7 @@ from collections import Counter
 
 from tests.chaos.checker import CHECKS, is_repeated
 from tests.chaos.evidence import CLEANUP
-from tests.chaos.workload import PROCESS_MODELS
+from tests.chaos.workload import PROCESS_MODELS, SERVICES
 
 _SHOWN = 5
 _INTERRUPTIONS = ("Interrupted", "WorkerDied")
@@ -32,7 +32,7 @@ def summary(timeline, violations):
         "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",
         "Starts": f"{len(timeline.starts):,}",
         "In shared workers": f"{sum(start.is_shared for start in timeline.starts):,}",
-        "By commands": f"{sum(start.task.row.model == 'command' for start in timeline.starts):,}",
+        "By commands": f"{sum(start.task.row.model in SERVICES for start in timeline.starts):,}",
         "Interrupted trials": f"{interrupted:,}, of which {cut_short:,} in the service's code",
         "Failed trials": _counted(Counter(failure.error_type for failure in evidence.history)),
         "Repeated successes": f"{repeats.total():,}, at most {max(repeats.values(), default=0)}"

@@ -44,6 +44,7 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     assert any(row.model == "saga.undo" for row in evidence.side_rows)
     assert any(task.children for task in timeline.tasks.values())
     assert {s.is_shared for s in timeline.starts if s.task.row.model == "command"} == {False, True}
+    assert any(start.task.row.model == "resident" for start in timeline.starts)
     assert {kind for _, kind, _ in timeline.strays} == {"fork", "thread"}
     outcomes = {event for events in timeline.process_events.values() for event in events}
     assert ("signal", "sent", None) in outcomes

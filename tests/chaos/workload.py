@@ -4,7 +4,7 @@ from pathlib import Path
 
 SEATS = 3
 SLOTS = 4
-PROCESS_MODELS = ("process", "process.thread", "process.async")
+PROCESS_MODELS = ("process", "process.thread", "process.async", "process.php")
 PROCESS_STEPS = ("first", "second", "timed wait", "third", "wait", "last")
 TIMED_OUT = "timed out"
 FAMILY_RUNNING, METERED_STARTS, METERED_PERIOD = 2, 5, 0.1
@@ -24,7 +24,16 @@ CATEGORIES = {
     # Their sync services run on threads, with their hooks. Transactional ones must not.
     "line:1*": {"shared": True},
 }
-SERVICES = {"command": {"command": ["bash", str(Path(__file__).with_name("command.sh"))]}}
+_RESIDENT = {
+    "command": ["php", str(Path(__file__).with_name("resident.php"))],
+    "resident": True,
+    "max_tasks": 20,
+}
+SERVICES = {
+    "command": {"command": ["bash", str(Path(__file__).with_name("command.sh"))]},
+    "resident": _RESIDENT,
+    "process.php": _RESIDENT,
+}
 
 
 def waits_for_retries(category):
@@ -62,7 +71,7 @@ def limited(random, name, lease):
     for number in range(20 if is_metered else 8):
         task = _task(random, f"{name}.{number}", lease, depth=2, endless=False)
         task["run_category"] = f"metered:{tenant}" if is_metered else f"tenant{tenant}:{number}"
-        if is_metered and task["model"] == "command":
+        if is_metered and task["model"] in SERVICES:
             task["model"] = "plain"  # A command does not note the time of its start.
         if not is_metered and task["model"] != "ledger":
             task["payload"].setdefault("seconds", 0.04)
@@ -165,7 +174,7 @@ def _task(random, name, lease, depth, endless):
         task["model"], task["timeout"] = "ledger", 2 * lease
     elif shape > 0.85:
         task["model"] = "awaiting"
-    elif shape > 0.82:
+    elif shape > 0.78:
         return _command(random, task)
     trouble = random.random()
     if trouble < 0.01:
@@ -190,7 +199,7 @@ def _task(random, name, lease, depth, endless):
 
 
 def _command(random, task):
-    task["model"], payload = "command", task["payload"]
+    task["model"], payload = random.choice(["command", "resident"]), task["payload"]
     payload["beats"] = random.choice([0, 0, 1, 5])
     trouble = random.random()
     if trouble < 0.1:

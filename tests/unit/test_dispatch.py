@@ -34,7 +34,7 @@ def trained_sizer():
     sizer = BatchSizer()
     for _ in range(10):
         quick = result([row(1), row(2, model="hooked")])
-        sizer.learn_durations([quick, result([row(3, model="slow")], 1.0)], RULES.services)
+        sizer.learn_durations([quick, result([row(3, model="slow")], 1.0)], RULES)
     return sizer
 
 
@@ -161,7 +161,7 @@ def test_batches_keep_each_category_in_order_and_within_the_limits(seed):
 def test_a_service_earns_its_batches_gradually_and_loses_them_at_once():
     sizer, expected = BatchSizer(), []
     for seconds in 0, 0, 1:
-        sizer.learn_durations([result([row(1)], seconds)], RULES.services)
+        sizer.learn_durations([result([row(1)], seconds)], RULES)
         expected.append(sizer.seconds("quick"))
 
     assert expected == pytest.approx([0.0025, 0.000625, 0.01])

@@ -91,6 +91,7 @@ class ConfigReloader:
             timeout,
             tracing=config.tracing,
             keeps_logs=config.defaults.keep_logs != "none",
+            max_memory=config.processor.max_worker_memory,
         )
         try:
             worker = self._workers.start_candidate(settings)
@@ -118,6 +119,8 @@ class ConfigReloader:
 
     def check(self) -> None:
         """Accept or refuse a candidate that has answered. At the start, a refusal is raised."""
+        if (hooks := self._workers.hooks) and hooks is not self.settings.rules.hooks:
+            self.settings = replace(self.settings, rules=replace(self.settings.rules, hooks=hooks))
         if self._candidate is None:
             self._reload_if_replaced()
             return

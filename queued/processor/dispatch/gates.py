@@ -11,6 +11,7 @@ from collections.abc import Callable
 from queued.domain import waiting
 from queued.domain.execution import TaskRow
 from queued.domain.waiting import Block
+from queued.parsing.patterns import entry_for
 from queued.processor.dispatch.cycle import Cycle
 from queued.store.categories import pauses, unknown_services
 from queued.store.categories.fronts import Fronts, Rows
@@ -50,11 +51,10 @@ def _unknown_service(cycle: Cycle, fronts: Fronts) -> Decision | None:
     settings, now = cycle.request.settings, cycle.transaction.now
     seconds = settings.processor.unknown_service_wait or 0
     models = seconds and {row.model for rows in fronts.rows.values() for row in rows}
-    if not models or models <= settings.models:
+    missing = {model for model in models or () if entry_for(settings.models, model) is None}
+    if not missing:
         return None
-    unknown = unknown_services.note(
-        cycle.transaction.session, models - settings.models, seconds, now
-    )
+    unknown = unknown_services.note(cycle.transaction.session, missing, seconds, now)
     return lambda row: (
         waiting.unknown_service_block(row, unknown[row.model], now)
         if row.model in unknown

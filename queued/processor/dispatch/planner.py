@@ -149,7 +149,7 @@ class Planner:
         """Bring up to date which categories may be served, and which have work."""
         session, now = cycle.transaction.session, cycle.transaction.now
         settings = cycle.request.settings
-        self._sizer.learn_durations(cycle.stored.results.values(), settings.rules.services)
+        self._sizer.learn_durations(cycle.stored.results.values(), settings.rules)
         prefixes = pauses.prefixes(session) if cycle.snapshot.paused else []
         has_changed = self._filter.refresh(settings.categories, settings.rules, prefixes, now)
         if has_changed or settings.rules is not self._rules:

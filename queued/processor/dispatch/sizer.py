@@ -1,10 +1,11 @@
 """Learns how many lanes to take, and how many tasks to read in each, to fill the free workers."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from math import ceil
 
 from queued.domain.batch import BATCH_SECONDS, ORDINARY, LaneResult, WorkerKind
+from queued.domain.rules import Rules
 from queued.processor.dispatch.cycle import Packed
 
 # What a worker spends on a task that does nothing.
@@ -49,7 +50,7 @@ class BatchSizer:
         share = ceil(2 * batch_size * capacity / lane_count)
         return max(1, min(self._rows_per_lane, batch_size, share))
 
-    def learn_durations(self, results: Iterable[LaneResult], services: Container[str]) -> None:
+    def learn_durations(self, results: Iterable[LaneResult], rules: Rules) -> None:
         durations: dict[str, list[float]] = defaultdict(list)
         floors: dict[str, float] = {}
         for _, started, outcomes, unstarted, _ in results:
@@ -59,7 +60,7 @@ class BatchSizer:
                 # A failure or new children cut the claim short, so claiming more was a waste.
                 floors[started[-1].model] = BATCH_SECONDS / len(started)
         for model, seen in durations.items():
-            if model in services:
+            if rules.service_name(model):
                 mean = sum(seen) / len(seen) + _OVERHEAD
                 expected = max(mean, self.seconds(model) / _GROWTH, floors.get(model, 0))
                 self._seconds[model] = min(expected, BATCH_SECONDS)

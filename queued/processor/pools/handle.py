@@ -47,6 +47,7 @@ class PoolServices(NamedTuple):
     lifeline: int
     results: ResultBuffer
     on_request: Callable[["WorkerHandle", Request], None]
+    on_hooks: Callable[["WorkerHandle", protocol.HooksKnown], None]
     # Tells whether a worker uses more than `max_worker_memory`.
     is_too_large: Callable[[WorkerProcess], bool]
     log: Any
@@ -173,6 +174,8 @@ class WorkerHandle(ABC):
             self.declared = message.declared
             if self.state == WorkerState.LOADING:
                 self.state = WorkerState.IDLE
+        elif isinstance(message, protocol.HooksKnown):
+            self._pool.on_hooks(self, message)
         elif isinstance(message, protocol.LoadStuck):
             self.stuck_at = message.problem
         elif isinstance(message, protocol.LoadFailed):

@@ -19,7 +19,7 @@ from queued.processor.pools.start_failure import StartFailure
 from queued.processor.pools.timeouts import StopConditions
 from queued.processor.results import ResultBuffer
 from queued.reports.types import Problem
-from queued.worker.protocol import TransactionTicket, WorkerSettings
+from queued.worker.protocol import HooksKnown, TransactionTicket, WorkerSettings
 
 _RETRY_SECONDS = 5.0
 
@@ -43,7 +43,7 @@ class Supervisor:
         self._ordinary, self._shared = OrdinaryPool(), SharedPool()
         self.pools: dict[WorkerKind, Pool[Any]] = {ORDINARY: self._ordinary, SHARED: self._shared}
         self._services = PoolServices(
-            loop, guard.lifeline, results, on_request, self._is_too_large, log
+            loop, guard.lifeline, results, on_request, self._note_hooks, self._is_too_large, log
         )
         self._guard = guard
         self._on_error = on_error
@@ -53,6 +53,8 @@ class Supervisor:
         # After a failed start, no worker is started before this.
         self._not_before = 0.0
         self._start_failure = StartFailure()
+        # By model, the hooks that resident commands have reported. It is replaced on a change.
+        self.hooks: dict[str, list[str]] = {}
 
     @property
     def busy(self) -> int:
@@ -169,6 +171,7 @@ class Supervisor:
         if self._candidate:
             self._settings = self._candidate.settings
             self._not_before = 0.0
+            self.hooks = {}
             for pool in self.pools.values():
                 pool.settings = self._settings
         self._candidate = None
@@ -209,6 +212,10 @@ class Supervisor:
         self._not_before = now + _RETRY_SECONDS
         self._start_failure.note_failure(problem)
         self._on_error(problem)
+
+    def _note_hooks(self, worker: WorkerHandle, known: HooksKnown) -> None:
+        if worker.settings is self._settings and self.hooks.get(known.model) != known.hooks:
+            self.hooks = self.hooks | {known.model: known.hooks}
 
     def _is_too_large(self, process: WorkerProcess) -> bool:
         most = self._ordinary.limits.max_worker_memory

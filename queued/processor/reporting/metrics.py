@@ -124,7 +124,7 @@ class MetricsBuffer:
         for model, (durations, waits) in times.items():
             run, wait = Histogram.of(durations), Histogram.of(waits)
             self._by_pattern.add(label, (0, 0, run.seconds, wait.seconds, wait.count, 0))
-            service = model if model in rules.services else OTHER
+            service = rules.service_name(model) or OTHER
             self._by_service.add(service, timings.figures_of(failed[model], run, wait))
 
 

@@ -6,7 +6,7 @@ import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
@@ -21,7 +21,9 @@ from queued.payloads.exact_numbers import dumps
 from queued.payloads.values import VERBATIM, Unstorable, dump_json, load_json, load_object
 from queued.services.chunks import chunk_of
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
-from queued.services.commands.output import CommandFailed, CommandOutput, CommandStreams
+from queued.services.commands.lines import CommandFailed
+from queued.services.commands.output import CommandOutput
+from queued.services.commands.streams import CommandStreams
 from queued.services.log_capture import not_kept
 from queued.services.service import ListsItsSteps
 from queued.services.task import Task, context_of, named_logger
@@ -42,18 +44,24 @@ class Command(ListsItsSteps):
     It keeps nothing about a task, so several threads can use it at once.
     """
 
-    def __init__(self, arguments: list[str], folder: str, steps: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        arguments: list[str],
+        folder: str,
+        steps: Iterable[str] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         self._arguments = arguments
         self._folder = folder
+        self._env = dict(env or {})
         self.steps = list(steps)
         delete_abandoned_folders()
 
     def __str__(self) -> str:
-        # The arguments may hold a secret from the environment.
-        return f"command {shlex.quote(self._arguments[0])}"
+        return command_name(self._arguments)
 
     def execute(self, task: Task) -> Any:
-        columns = _describe(task)
+        columns = describe_task(task)
         if columns["payload"]:
             columns["payload"] = load_object(context_of(task).row.payload, "payload", VERBATIM)
         text = (
@@ -70,20 +78,17 @@ class Command(ListsItsSteps):
                 output.read_new_lines()
                 channel.flush()
 
-            streams = CommandStreams(
-                lambda name, data: channel.keep(Logged(task.id, time.time(), name, data, True))
-            )
+            streams = streams_of(task)
             with self._start(task, task_file, output_file) as process:
                 streams.communicate(process, payload, follow_output)
             output.read_new_lines(command_ended=True)
-        log = named_logger(context_of(task))
         if error := self._error(output, process.returncode, streams):
-            _log(log.info if isinstance(error, Snooze) else log.warning, streams.tails())
+            log_printed(task, streams.tails(), error)
             raise error
         if output.has_result:
-            _log(log.info, streams.tails())
+            log_printed(task, streams.tails())
             return output.result
-        _log(log.info, {"stderr": streams.tails()["stderr"]})
+        log_printed(task, {"stderr": streams.tails()["stderr"]})
         return _result(streams)
 
     def child_tasks_completed(self, task: Task) -> Any:
@@ -123,16 +128,21 @@ class Command(ListsItsSteps):
             yield task_file, output_file
 
     def _start(self, task: Task, task_file: Path, output_file: Path) -> subprocess.Popen[bytes]:
-        environment = os.environ | {
-            "QUEUED_TASK_ID": str(task.id),
-            "QUEUED_TRIAL": str(task.number_of_trials),
-            "QUEUED_MODEL": task.model,
-            "QUEUED_CATEGORY": task.run_category,
-            "QUEUED_STEP": task.step,
-            "QUEUED_STEPS": ",".join(self.steps),
-            "QUEUED_TASK": str(task_file),
-            "QUEUED_OUTPUT": str(output_file),
-        }
+        environment = (
+            os.environ
+            | self._env
+            | {
+                "QUEUED_TASK_ID": str(task.id),
+                "QUEUED_TRIAL": str(task.number_of_trials),
+                "QUEUED_MODEL": task.model,
+                "QUEUED_CATEGORY": task.run_category,
+                "QUEUED_STEP": task.step,
+                "QUEUED_STEPS": ",".join(self.steps),
+                "QUEUED_TASK": str(task_file),
+                "QUEUED_OUTPUT": str(output_file),
+            }
+        )
+        environment.pop("QUEUED_INPUT", None)
         if trace := context_of(task).trace:
             environment.pop("TRACESTATE", None)
             environment |= {name.upper(): value for name, value in trace.items()}
@@ -153,10 +163,7 @@ class Command(ListsItsSteps):
         try:
             process = start(launch, marker) if start else launch()
         except OSError as error:
-            raise CommandFailed(
-                f"cannot start the {self}: {error.strerror}; it must be an executable file on the "
-                "PATH, or have a slash in its path, and each argument is an item of its own"
-            ) from None
+            raise CommandFailed(cannot_start(self._arguments, error)) from None
         if process is None:
             raise CommandFailed(f"the {self} was stopped before it started")
         return process
@@ -168,21 +175,47 @@ class Command(ListsItsSteps):
         if isinstance(ending, Fail):
             return ending
         if ending and not output.problem:
-            if isinstance(ending, CommandFailed) and (printed := _lines(*tails.values())):
-                return type(ending)(f"{ending}\n\n{PRINTED_HEADING}\n{printed}")
-            return ending
-        how = None
-        if code < 0:
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        elif code:
-            how = f"exited with {code}"
-        elif output.results_due and not output.problem:
+            return with_printed(ending, streams)
+        how = how_it_ended(code) if code else None
+        if not how and output.results_due and not output.problem:
             how = "exited without its result"
         # Stdout explains a failure if it is not meant for the result, or if nothing else does.
         is_log = output.results_due or output.has_result or not tails["stderr"]
-        printed = _lines(*tails.values()) if is_log else tails["stderr"]
+        printed = streams.printed() if is_log else tails["stderr"]
         problems = _lines(output.problem, how and f"the {self} {how}{printed and ': '}{printed}")
         return CommandFailed(problems) if problems else None
+
+
+def command_name(arguments: list[str]) -> str:
+    # The other arguments may hold a secret from the environment.
+    return f"command {shlex.quote(arguments[0])}"
+
+
+def cannot_start(arguments: list[str], error: OSError) -> str:
+    return (
+        f"cannot start the {command_name(arguments)}: {error.strerror}; it must be an executable "
+        "file on the PATH, or have a slash in its path, and each argument is an item of its own"
+    )
+
+
+def how_it_ended(code: int) -> str:
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with {code}"
+
+
+def streams_of(task: Task) -> CommandStreams:
+    """Return streams whose output goes to the task's log."""
+    keep = context_of(task).channel.keep
+    return CommandStreams(lambda name, data: keep(Logged(task.id, time.time(), name, data, True)))
+
+
+def with_printed(ending: Exception, streams: CommandStreams) -> Exception:
+    """Add what a command has printed to an error that is to be retried."""
+    is_retried = isinstance(ending, CommandFailed) and not isinstance(ending, Fail)
+    if is_retried and (printed := streams.printed()):
+        return type(ending)(f"{ending}\n\n{PRINTED_HEADING}\n{printed}")
+    return ending
 
 
 def payload_text(task: Task) -> str:
@@ -192,7 +225,7 @@ def payload_text(task: Task) -> str:
     return "{}"
 
 
-def _describe(task: Task) -> dict[str, Any]:
+def describe_task(task: Task) -> dict[str, Any]:
     """Return the content of QUEUED_TASK."""
     columns: dict[str, Any] = {}
     for name in PUBLIC_COLUMNS:
@@ -213,11 +246,14 @@ def _result(streams: CommandStreams) -> Any:
         return text or None
 
 
-def _log(log: Callable[..., Any], tails: dict[str, str]) -> None:
+def log_printed(task: Task, tails: dict[str, str], error: Exception | None = None) -> None:
+    """Write the ends of a command's streams to the processor's log."""
     for stream, text in tails.items():
         if text:
+            log = named_logger(context_of(task))
+            write = log.info if error is None or isinstance(error, Snooze) else log.warning
             with not_kept:
-                log(f"command wrote to {stream}", **{stream: text})
+                write(f"command wrote to {stream}", **{stream: text})
 
 
 def _lines(*texts: str | None) -> str:

@@ -48,6 +48,7 @@ def steps(target: Target) -> list[Step]:
         _empty_settings(target),
         *writers.steps(target, VERSION),
         *_index_categories(target),
+        _index_imports(target),
     ]
 
 
@@ -148,6 +149,11 @@ def _prepare_blocks(target: Target) -> list[Step]:
     ]
     steps = [Step(VERSION, f"index the blocks, {n}", [each]) for n, each in enumerate(indexes, 1)]
     return [*steps, Step(VERSION, "unpark all tasks", statements)]
+
+
+def _index_imports(target: Target) -> Step:
+    index = create_index(target, tables.imports, "queue_imports_tasks", ["task_id"])
+    return Step(VERSION, "index the imported rows by task", [index])
 
 
 def _index_categories(target: Target) -> list[Step]:

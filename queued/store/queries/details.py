@@ -12,7 +12,7 @@ from queued.store import audit
 from queued.store.expressions import unindexed
 from queued.store.queries import search, timeline, wait_reason
 from queued.store.session import Row, Session
-from queued.store.tables import HOLDING, READY, flag, q
+from queued.store.tables import HOLDING, READY, flag, imports, q
 from queued.store.tasks import editing, logs, trees
 
 _CHILDREN_SHOWN = 20
@@ -32,6 +32,7 @@ _CHILDREN = (
 _FLAGS = select(
     unindexed(flag(q.stopping) & q.holder.is_not(None)), unindexed(HOLDING), q.run_alone
 ).where(q.id == _TASK)
+_ORIGIN = select(imports.c.source, imports.c.old_id).where(imports.c.task_id == _TASK)
 _OTHERS = select(q.id).where(q.run_category == bindparam("category"), unindexed(q.id != _TASK))
 _BEHIND = [_OTHERS.where(each).limit(MOST_BLOCKED) for each in (READY, flag(q.parked))]
 # Of many children, those that an operator came to see.
@@ -46,6 +47,7 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
     tree = _tree(session, row)
     is_stopping, holds, run_alone = session.row(_FLAGS, task=task_id) or (False, False, False)
     is_shared = rules.policy_in(task.model, task.run_category).shared
+    origin = session.row(_ORIGIN, task=task_id)
     return TaskDetails(
         task=task,
         history=search.history(session, task_id),
@@ -62,6 +64,8 @@ def details(session: Session, rules: Rules, task_id: int) -> TaskDetails | None:
         log=logs.last_lines(session, task_id, _LINES_SHOWN),
         audit=audit.of_tasks(session, [task_id], _ENTRIES_SHOWN)[::-1],
         on_error=rules.on_error(replace_invalid(task.run_category)),
+        imported_from=origin[0] if origin else None,
+        old_id=origin[1] if origin else None,
     )
 
 

@@ -1,24 +1,24 @@
 """queued.php, examples/php and the manual's way in from a PHP queue, with the real `php`."""
 
 import json
-import subprocess
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from sqlalchemy import make_url
 
 from queued import Fail, Snooze, TaskFailed, testing
+from queued.domain.task import PUBLIC_COLUMNS
 from queued.payloads.exact_numbers import ExactFloat
-from queued.services.commands.output import CommandFailed
+from queued.services.commands.lines import CommandFailed
 from queued.services.commands.program import Command
 from tests.support.manual import blocks, run_console, stale_excerpts
 from tests.support.old_tables import create_flat_table, create_tree_table
+from tests.support.php import LIBRARY, dsn, php_arguments, run_producer
 from tests.support.programs import require_program
-from tests.support.project import REPOSITORY
 from tests.support.waiting import wait_until
 
-LIBRARY = REPOSITORY / "queued" / "php" / "queued.php"
 HOOKS = ["child_tasks_completed", "cleanup"]
 OLD_WORKER = r"""<?php
     require 'LIBRARY';
@@ -47,41 +47,9 @@ OLD_WORKER = r"""<?php
 """.replace("LIBRARY", str(LIBRARY))
 
 
-def dsn(database_url):
-    """On MySQL it names no charset, which an application's own connection may not either."""
-    url = make_url(database_url)
-    if url.get_backend_name() == "sqlite":
-        return f"sqlite:{url.database}"
-    driver = "pgsql" if url.get_backend_name() == "postgresql" else "mysql"
-    password = f";password={url.password}" if url.password else ""
-    address = f"host={url.host};port={url.port};dbname={url.database}"
-    return f"{driver}:{address};user={url.username}{password}"
-
-
-def php_arguments(code):
-    return [
-        require_program("php"),
-        "-d",
-        "error_reporting=-1",
-        "-r",
-        f"require '{LIBRARY}'; {code}",
-    ]
-
-
 @pytest.fixture
 def produce(project):
-    """Runs PHP code that has `$pdo` and `$queue`, and returns the value of its `$said`."""
-
-    def run(code, arguments=""):
-        project.invoke("db", "upgrade")
-        start = f"$pdo = new PDO('{dsn(project.database_url)}');"
-        start += f"$queue = new Queued\\Queue($pdo, {arguments});"
-        script = php_arguments(f"{start} {code} echo json_encode($said);")
-        done = subprocess.run(script, capture_output=True, text=True, timeout=60)
-        assert (done.returncode, done.stderr) == (0, ""), done.stdout
-        return json.loads(done.stdout)
-
-    return run
+    return partial(run_producer, project)
 
 
 @pytest.fixture
@@ -100,7 +68,7 @@ def test_the_example_ships_an_order_and_a_refused_one_leaves_no_task(example, da
     if database != "sqlite":
         project.env |= {"DATABASE_URL": project.database_url, "PDO_DSN": dsn(project.database_url)}
 
-    run_console(project, blocks("php.md", "Run the example")[0])
+    run_console(project, blocks("php.md", "A process for each step", "console")[0])
 
     assert project.spawn("place_order.php", program=php).wait() == 2
     [task] = project.report("list", "--model", r"App\Shipment")
@@ -115,9 +83,7 @@ def test_the_manual_leads_from_the_old_table_to_finished_tasks(project):
     create_flat_table(project, [rows[0] | {"status": "Complete"}, *rows[1:]])
     project.env |= {"DATABASE_URL": project.database_url, "PDO_DSN": dsn(project.database_url)}
 
-    page = blocks("php.md")
-    start = [block.heading for block in page].index("Moving from another table queue")
-    for block in page[start:]:
+    for block in blocks("php-moving.md"):
         if block.file:
             project.write(block.file, block.text)
         elif block.language == "console":
@@ -126,6 +92,8 @@ def test_the_manual_leads_from_the_old_table_to_finished_tasks(project):
     project.drain("--action=runQueues")
     results = sorted((task["id"], task["result"]) for task in project.report("list"))
     assert [result for _, result in results] == [f"labels/{n}.pdf" for n in (7, 8, 9)]
+    assert "2 in tasks" in project.invoke("show", results[0][0]).stdout
+    assert project.report("show", results[-1][0])["old_id"] is None
 
 
 def test_an_existing_class_finishes_an_imported_tree(project):
@@ -554,3 +522,72 @@ def test_a_plain_scripts_uncaught_exception_fails_the_trial_with_its_message(tmp
 
     with pytest.raises(CommandFailed, match=r"exited with 255: .*RuntimeException: out of paper"):
         testing.run(Command(arguments, str(tmp_path)))
+
+
+@pytest.mark.also_on_mysql
+def test_get_gives_what_python_reads(project, produce):
+    options = {"run_category": "é😀", "timeout": 1.5, "deadline": "2099-01-02T03:04:05.25Z"}
+    task_id = project.queue.add("echo", {"name": "Théière 😀", "big": 10**20}, **options)
+    project.drain()
+
+    task, missing = produce(f"$said = [$queue->get({task_id}), $queue->get(999)];")
+
+    stored = project.queue.get(task_id)
+    assert missing is None and task.keys() == set(PUBLIC_COLUMNS)
+    assert task.pop("payload") == {"name": "Théière 😀", "big": str(10**20)}
+    assert task.pop("meta_data") == []
+    for name, value in task.items():
+        expected = getattr(stored, name)
+        if isinstance(expected, datetime):
+            assert datetime.fromisoformat(value).timestamp() == pytest.approx(
+                expected.timestamp(), abs=0.001
+            )
+        elif name != "result":
+            assert value == expected, name
+
+
+@pytest.mark.also_on_mysql
+def test_a_signal_is_sent_once_and_within_the_transaction(project, produce):
+    said = produce(
+        """
+        $pdo->beginTransaction(); $queue->signal('é:1', 'lost'); $pdo->rollBack();
+        $pdo->beginTransaction();
+        $said = [$queue->signal('é:1', ['kg' => 2]), $queue->signal('é:1', 3), $queue->signal('b')];
+        $pdo->commit();
+        """
+    )
+
+    assert said == [True, False, True]
+    rows = project.sql("SELECT name, value FROM queue_signals ORDER BY id")
+    assert [tuple(row) for row in rows] == [("é:1", '{"kg":2}'), ("b", "null")]
+
+
+@pytest.mark.also_on_mysql
+def test_unique_for_holds_a_key_after_its_task_has_ended(project, produce):
+    add = """$said = [
+        $queue->add('echo', unique_key: 'held', unique_for: 3600),
+        $queue->add('echo', unique_key: 'free'),
+    ];"""
+    held, free = produce(add)
+    project.drain()
+
+    again = produce(add)
+
+    assert again[0] == held and again[1] != free
+
+
+@pytest.mark.every_database
+def test_an_add_follows_a_reconnect_of_doctrine(project, produce):
+    kept = produce(
+        f"""
+        require 'Doctrine/DBAL/autoload.php';
+        $db = Doctrine\\DBAL\\DriverManager::getConnection(['url' => '{project.database_url}']);
+        $queue = new Queued\\Queue($db);
+        $said = $queue->add('kept');
+        $db->close();
+        $db->beginTransaction(); $queue->add('lost'); $queue->signal('lost'); $db->rollBack();
+        """
+    )
+
+    assert [task.id for task in project.queue.list()] == [kept]
+    assert not project.sql("SELECT id FROM queue_signals")

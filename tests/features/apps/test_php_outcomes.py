@@ -3,7 +3,7 @@
 import pytest
 
 from queued import Fail, Snooze, testing
-from queued.services.commands.output import CommandFailed
+from queued.services.commands.lines import CommandFailed
 from queued.services.commands.program import Command
 from tests.support.programs import require_program
 from tests.support.project import REPOSITORY

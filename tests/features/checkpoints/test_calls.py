@@ -169,7 +169,7 @@ def test_a_retry_is_refused_while_undoing_and_then_starts_from_the_top(project, 
     def flow():
         undo("undo", delay="1h")
         current_task().checkpoint("note", shop.done.append, "note")
-        return call("a"), call("b"), current_task().child_counts["Complete"]
+        return call("a"), call("b")
 
     task_id = shop.add(flow)
     shop.drain(skip_delays=False)
@@ -182,7 +182,8 @@ def test_a_retry_is_refused_while_undoing_and_then_starts_from_the_top(project, 
     shop.drain()
 
     assert shop.done == ["note", "a", "b", "undo", "note", "a", "b"]
-    assert shop.get(task_id).result == ["A", "B", 2]
+    assert shop.get(task_id).result == ["A", "B"]
+    assert len(project.sql("SELECT id FROM queue WHERE parent_id = :id", id=task_id)) == 2
 
 
 def test_cancelling_a_failed_workflow_spares_its_undos(project, shop):

@@ -15,7 +15,8 @@ from queued.domain.task import PUBLIC_COLUMNS
 from queued.errors import ConfigError
 from queued.payloads.values import MAX_ERROR_LENGTH, MAX_JSON_BYTES
 from queued.services.commands.folder import delete_abandoned_folders, private_folder
-from queued.services.commands.output import CommandFailed, CommandOutput
+from queued.services.commands.lines import CommandFailed
+from queued.services.commands.output import CommandOutput
 from queued.services.commands.program import Command, command_starter
 from queued.worker.shared import CommandStopper
 from tests.support.manual import blocks
@@ -218,7 +219,7 @@ def temporary(tmp_path, monkeypatch):
 
 
 def test_the_manuals_lines_have_the_effect_of_the_python_calls(writing):
-    *calls, snooze, fail = blocks("services.md", language="json")[0].text.encode().splitlines(True)
+    *calls, snooze, fail = blocks("commands.md", language="json")[0].text.encode().splitlines(True)
 
     run = writing(b"".join(calls))
 
@@ -250,7 +251,7 @@ def test_output_as_programs_write_it_reads_the_same(writing, content):
 
 
 def test_the_manuals_lines_give_a_result_or_an_error_apart_from_stdout(writing):
-    lines = blocks("services.md", language="json")[1].text.encode().splitlines(True)
+    lines = blocks("commands.md", language="json")[1].text.encode().splitlines(True)
     expect, result, _, error = lines
 
     assert writing(expect + result, "echo log").result == {"total": 5}
