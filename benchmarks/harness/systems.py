@@ -80,9 +80,15 @@ class Peer(System):
     python_minor: int = 11  # the oldest Python 3 that it runs on
     slow: bool = True  # then it is run only once
 
+    distribution: str | None = None  # if PyPI has it under another name
+
+    @property
+    def package(self) -> str:
+        return self.distribution or super().package
+
     @property
     def module(self) -> str:
-        return self.driver or self.package
+        return self.driver or self.name.lower()
 
     def install(self) -> Path:
         return environments.install(self.package, self.requirements, self.python_minor)
@@ -164,7 +170,7 @@ OBAN = Peer(
 DBOS = Peer("DBOS", "workflows", "status <> 'SUCCESS'", ("dbos",))
 DBOS_TASKS = replace(DBOS, driver="dbos_task")
 DBOS_CALLS = replace(DBOS, driver="dbos_calls")
-AWA = Peer("Awa", "awa.jobs", "state <> 'completed'", ("awa-pg", "uvloop"))
+AWA = Peer("Awa", "awa.jobs", "state <> 'completed'", ("awa-pg", "uvloop"), distribution="awa-pg")
 CELERY = Peer("Celery", "", "", ("celery", "gevent"))
 HUEY = Peer("Huey", "task", "true", ("huey", "peewee", "pymysql"))
 # queued's backend runs there too, from PYTHONPATH, so that both have the same Python and Django.

@@ -112,7 +112,8 @@ def test_limits_schedules_keys_leases_and_sleeps_go_on(project, queue):
         schedules={"file": {"cron": "* * * * * *", "model": "echo", "run_category": "file"}},
     )
     queue.schedule("stored", "* * * * * *", "echo", run_category="stored")
-    queue.schedule("yearly", "0 0 1 1 *", "echo")
+    far_month = (queue.now().month + 5) % 12 + 1  # A tick within hours could be a clock's step.
+    queue.schedule("yearly", f"0 0 1 {far_month} *", "echo")
     (yearly,) = queue.schedules(search="yearly")
     unique = {"unique_key": "once", "unique_for": "1s"}
     first = queue.add("echo", **unique)

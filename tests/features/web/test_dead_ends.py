@@ -73,7 +73,7 @@ def test_retry_all_matching_gives_the_true_reason_and_an_offer(queue, visitor):
     visitor.open("/retry" + visitor.page.find("a", string="Retry the Cancelled ones")["href"])
     visitor.confirm()
     assert queue.get(task_id).status == "Pending"
-    assert "are Pending. Only Error" in visitor.open("/retry?status=Pending").text()
+    assert "Only Error, Cancelled" in visitor.open("/retry?status=Pending").text()
 
 
 def test_edit_and_retry_offers_to_drop_the_checkpoints(project, queue, visitor):
