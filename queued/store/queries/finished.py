@@ -16,7 +16,7 @@ from queued.reports.overview import MAX_UNFOLDED, OTHER, CategoryCounts
 from queued.store import key_values
 from queued.store.database import Database
 from queued.store.expressions import position, sql_literal
-from queued.store.queries.search import in_category
+from queued.store.queries.search import category_matches
 from queued.store.session import Session
 from queued.store.tables import q
 
@@ -119,5 +119,5 @@ def _summed(source: Any, name: Any, is_single: Any, size: Any) -> Any:
 def _pattern(rules: Rules) -> ColumnElement[str]:
     """Return the `[categories]` entry that applies to a row, as `best_match` chooses it."""
     best_first = sorted(rules.categories, key=lambda each: (is_prefix(each), -len(each)))
-    choices = [(in_category(pattern), literal(pattern, Text)) for pattern in best_first]
+    choices = [(category_matches(pattern), literal(pattern, Text)) for pattern in best_first]
     return case(*choices, else_=literal(OTHER, Text)) if choices else literal(OTHER, Text)

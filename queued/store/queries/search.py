@@ -70,9 +70,16 @@ _LAST_CHANGE = func.coalesce(q.finished, q.last_processed, q.created)
 
 
 def in_category(pattern: str) -> ColumnElement[bool]:
+    return (
+        category_matches(pattern) if is_prefix(pattern) else category_matches(pattern) & IS_LISTED
+    )
+
+
+def category_matches(pattern: str) -> ColumnElement[bool]:
+    """Do as `in_category` does, but read no other column, and so use no index."""
     category = _as_shown(q.run_category, pattern)
     if not is_prefix(pattern):
-        return (category == stem(pattern)) & IS_LISTED
+        return category == stem(pattern)
     low, high = span(pattern)
     return (category >= low) & (category < high)
 

@@ -20,7 +20,8 @@ from queued.store.statements import NOT_PASSED, TASK_ROW
 from queued.store.tables import q, queue
 
 # Of more categories than this, most are probably small, and one range read gets all their tasks.
-_MANY_CATEGORIES = 16
+# That is likely sooner if only a few tasks of each are wanted.
+_MANY_CATEGORIES, _FEW_CATEGORIES, _SHALLOW = 16, 2, 4
 _ROWS_OF_A_SMALL_CATEGORY = 2
 # The server's time for a UNION grows faster than its length.
 _QUERIES_PER_UNION = 32
@@ -88,7 +89,7 @@ class ReadyTasks:
         self._depth = depth
         self._by_category: dict[str, list[TaskRow]] = {name: [] for name in categories}
         self._unchecked: set[int] = set()
-        is_many = len(categories) > _MANY_CATEGORIES
+        is_many = len(categories) > (_FEW_CATEGORIES if depth <= _SHALLOW else _MANY_CATEGORIES)
         self._read_each(self._read_small() if is_many else self._by_category, passed)
 
     def first(self) -> list[tuple[str, str]]:
