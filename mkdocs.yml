@@ -41,6 +41,7 @@ nav:
       - files.md
       - rabbitmq.md
   - Operations:
+      - production.md
       - shared-database.md
       - deploy.md
       - upgrading.md
@@ -53,5 +54,7 @@ nav:
       - table.md
       - guarantees.md
       - performance.md
-      - architecture.md
       - changelog.md
+  - Contributors:
+      - architecture.md
+      - contributing.md

@@ -1,4 +1,4 @@
-"""docs/guarantees.md names tests and checks that exist."""
+"""The manual names tests and checks that exist."""
 
 import re
 
@@ -16,7 +16,8 @@ def test_its_commands_name_tests_that_exist():
 
 
 def test_it_lists_the_checks_of_the_chaos_run():
-    table = PAGE.partition("| Check |")[2].partition("\n\n")[0]
+    page = (REPOSITORY / "docs" / "contributing.md").read_text()
+    table = page.partition("| Check |")[2].partition("\n\n")[0]
 
     listed = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)
 
