@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(CURDIR)/.venv/bin
 QUEUE := "$(BIN)/queue" --config examples/shop/queued.toml
 
-.PHONY: demo test test-databases test-fast lint docs chaos bench soak
+.PHONY: demo test test-databases test-fast lint docs picture chaos bench soak
 
 # The shop keeps to its own SQLite file, whatever database the shell points at.
 unexport QUEUED_DATABASE_URL
@@ -44,6 +44,9 @@ lint: .venv/installed-lint
 # The manual as a site, in site/. A broken link, or a page that the navigation lacks, fails it.
 docs: .venv/installed-docs
 	.venv/bin/mkdocs build --strict
+
+picture: .venv/installed-test
+	.venv/bin/python -m tests.features.web.picture
 
 chaos: .venv/installed-test
 	.venv/bin/python -m compileall -q queued
