@@ -15,6 +15,9 @@ CHAOS_postgresql := --faults 1200 --tasks 4000 --interval 0.4
 CHAOS_mariadb := --faults 700 --tasks 3500 --interval 0.6
 CHAOS_sqlite := --faults 350 --tasks 3000 --interval 0.8
 
+# One part on each database sends events.
+chaos-mariadb-2 chaos-postgresql-3 chaos-sqlite-10: BROKER = --broker
+
 .PHONY: chaos-long chaos-prepare $(CHAOS_PARTS)
 
 chaos-long:
@@ -28,5 +31,5 @@ $(CHAOS_PARTS): NAME = $(subst -, ,$*)
 $(CHAOS_PARTS): DATABASE = $(firstword $(NAME))
 $(CHAOS_PARTS): chaos-%: chaos-prepare
 	.venv/bin/python -m tests.chaos --database $(DATABASE) --seed $(lastword $(NAME)) \
-		$(CHAOS_$(DATABASE)) --work-seconds 3 --producers 2 \
+		$(CHAOS_$(DATABASE)) --work-seconds 3 --producers 2 $(BROKER) \
 		$(ARGS) > .chaos/$*.txt 2>&1

@@ -13,7 +13,7 @@ import click
 
 from tests.chaos.checker import violations
 from tests.chaos.evidence import Timeline
-from tests.chaos.faults import FAULTS, SERVER_FAULTS
+from tests.chaos.faults import FAULTS
 from tests.chaos.run import SERVERS, Options, run
 from tests.chaos.sabotage import SABOTAGES
 from tests.chaos.summary import summary
@@ -42,12 +42,13 @@ def option(name, kind, text):
 @option("producers", _SOME, "Processes that add tasks.")
 @option("lease", click.FloatRange(1), "The processors' lease, in seconds.")
 @option("batch_size", _SOME, "The processors' batch_size.")
+@click.option("--broker", is_flag=True, help="Send events to a RabbitMQ, which is killed too.")
 @option("sabotage", click.Choice(list(SABOTAGES)), "Break a safeguard, to see the checker fail.")
 def main(seed, **given):
     """Run processors under random faults, then check every promise."""
     options = Options(random.randrange(10**6) if seed is None else seed, **given)
-    if options.database == "sqlite" and SERVER_FAULTS.keys() & options.kinds:
-        raise click.UsageError("network and server faults need a database server")
+    if impossible := options.kinds - options.possible_faults.keys():
+        raise click.UsageError(f"{min(impossible)} needs a database server, or --broker")
     # As for Ctrl-C: end the server and the processors on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="queued-chaos-"))

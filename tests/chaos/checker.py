@@ -209,6 +209,19 @@ def crashes_contained(timeline):
             yield f"{task} was blamed for the death of a shared worker"
 
 
+def events_arrived(timeline):
+    """Each task's last event is its only final one, and has its status."""
+    evidence, by_task = timeline.evidence, defaultdict(list)
+    if evidence.delivered is None:
+        return
+    for event in evidence.delivered:
+        by_task[event["id"]].append((event["status"], event["final"]))
+    for row in [*evidence.rows.values(), *evidence.side_rows]:
+        events = by_task[row.id]
+        if events != [("Error", False)] * (len(events) - 1) + [(row.status, True)]:
+            yield f"task {row.id} ({row.model}, {row.status}) has the events {events}"
+
+
 def producers_undisturbed(timeline):
     """On SQLite no fault takes the database away, so no add may fail."""
     if timeline.evidence.options.database == "sqlite":
@@ -244,6 +257,7 @@ CHECKS = [
     undos_reversed,
     chunks_in_order,
     chunks_exact,
+    events_arrived,
     producers_undisturbed,
     processes_sound,
 ]

@@ -79,6 +79,8 @@ class Evidence:
     # The tasks of workflows.py, and the ids that its transactional chunks have written.
     side_rows: list[Row] = field(default_factory=list)
     bulk_ledger: list[int] = field(default_factory=list)
+    # The events that reached the broker, if the run has one.
+    delivered: list[dict[str, Any]] | None = None
     # Processors that lost outcomes: killed, taken over, or stopped during an outage.
     lost_outcomes: set[int] = field(default_factory=set)
     events: Counter = field(default_factory=Counter)

@@ -30,7 +30,8 @@ SERVER_FAULTS = {
     "silence": 2,
     "lose_commit_reply": 40,
 }
-FAULTS = PROCESS_FAULTS | SERVER_FAULTS
+BROKER_FAULTS = {"kill_broker": 4}
+FAULTS = PROCESS_FAULTS | SERVER_FAULTS | BROKER_FAULTS
 _LOOK_AHEAD = 5
 
 
@@ -41,8 +42,9 @@ class Faults:
     The first host's processor is never ended, so that its memory can be watched throughout.
     """
 
-    def __init__(self, random, kinds, count, hosts, server, lease):
+    def __init__(self, random, kinds, count, hosts, server, broker, lease):
         self.struck = Counter()
+        self._broker = broker
         self._random, self._hosts, self._server, self._lease = random, hosts, server, lease
         # Whatever is broken now, with the thread that is going to repair it.
         self._mending = {}
@@ -97,6 +99,9 @@ class Faults:
 
     def restart_database(self, host, chance):
         return self._break(self._server, self._server.stop, self._server.start, 0)
+
+    def kill_broker(self, host, chance):
+        return self._break(self._broker, self._broker.kill, self._broker.start, 0)
 
     def kill_connections(self, host, chance):
         return not self._is_broken(self._server) and self._server.kill_connections()

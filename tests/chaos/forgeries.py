@@ -25,6 +25,12 @@ def leave_a_task_processing(evidence, timeline):
     _change(evidence, _uneventful(timeline)[0], status="Processing")
 
 
+@caught_by(checker.events_arrived)
+def lose_an_event(evidence, timeline):
+    task_id = _uneventful(timeline)[0].row.id
+    evidence.delivered = [event for event in evidence.delivered if event["id"] != task_id]
+
+
 @caught_by(checker.no_overlap)
 def start_a_task_before_its_neighbour_ends(evidence, timeline):
     first, second = _neighbours(timeline)

@@ -13,20 +13,22 @@ from random import Random
 
 from tests.chaos import journal, tenants, workload
 from tests.chaos.evidence import Evidence, read_quota_used, read_rows, read_side_rows
-from tests.chaos.faults import FAULTS, PROCESS_FAULTS, Faults
+from tests.chaos.faults import BROKER_FAULTS, PROCESS_FAULTS, SERVER_FAULTS, Faults
 from tests.chaos.host import Host
 from tests.chaos.levels import Levels
+from tests.chaos.subscriber import Subscriber
 from tests.support.mysql import MariaDB, MySQL
 from tests.support.postgres import Postgres
 from tests.support.processes import is_alive
 from tests.support.project import REPOSITORY, Project
 from tests.support.proxy import Proxy
+from tests.support.rabbitmq import RabbitMQ
 from tests.support.triggers import refuse
 from tests.support.waiting import wait_until
 
 _UNSETTLED = (
-    "SELECT count(*) FROM queue WHERE status IN ('Pending', 'Processing')"
-    " OR run_at IS NOT NULL OR step = 'cleanup'"
+    "SELECT count(*) + (SELECT count(*) FROM queue_outbox) FROM queue"
+    " WHERE status IN ('Pending', 'Processing') OR run_at IS NOT NULL OR step = 'cleanup'"
 )
 # Only a server's processes crash, not the machine, so syncing would just slow each recovery.
 SERVERS = {
@@ -56,9 +58,15 @@ class Options:
     producers: int = 8
     lease: float = 4.0
     batch_size: int = 500
+    broker: bool = False
     sabotage: str | None = None
     # With no task ending for this long, the rest count as stuck.
     patience: float = 60.0
+
+    @property
+    def possible_faults(self):
+        on_server = SERVER_FAULTS if self.database in SERVERS else {}
+        return PROCESS_FAULTS | on_server | (BROKER_FAULTS if self.broker else {})
 
     @property
     def has_tenants(self):
@@ -83,6 +91,8 @@ class _Run:
     def __init__(self, options, project, server, stack, report_progress):
         self.options, self.project, self.report_progress = options, project, report_progress
         self.journal = project.path / "chaos.jsonl"
+        broker = options.broker and stack.enter_context(RabbitMQ())
+        self.subscriber = broker and Subscriber(broker)
         self._prepare()
         proxies = [
             server and stack.enter_context(Proxy(project.database_url))
@@ -93,9 +103,9 @@ class _Run:
             for number, proxy in enumerate(proxies)
         ]
         self.producers = [self._start_producer(f"p{n}") for n in range(options.producers)]
-        kinds = options.kinds or (FAULTS if server else PROCESS_FAULTS)
+        kinds = options.kinds or options.possible_faults
         self.faults = Faults(
-            Random(options.seed), kinds, options.faults, self.hosts, server, options.lease
+            Random(options.seed), kinds, options.faults, self.hosts, server, broker, options.lease
         )
         stack.callback(self.faults.wait_until_mended)
         self.levels = None
@@ -137,6 +147,7 @@ class _Run:
             categories=workload.CATEGORIES,
             limits=workload.LIMITS,
             services=workload.SERVICES,
+            rabbitmq=self.subscriber.settings if self.subscriber else None,
         )
         creation = project.spawn("db", "upgrade")
         assert creation.wait() == 0, creation.stderr
@@ -215,6 +226,7 @@ class _Run:
             quota_used=read_quota_used(self.project),
             side_rows=read_side_rows(self.project),
             bulk_ledger=[row[0] for row in self.project.sql("SELECT task_id FROM bulk_ledger")],
+            delivered=self.subscriber.read() if self.subscriber else None,
         )
         evidence.process_errors += [f"process {pid} outlived its processor" for pid in survivors]
         for producer in self.producers:

@@ -28,6 +28,7 @@ def summary(timeline, violations):
         "Debounced keys": f"{len(timeline.debounced):,}",
         "Ticks fired": f"{len(evidence.ticks):,}",
         "Ledger entries": f"{len(evidence.ledger):,}",
+        "Events delivered": f"{len(evidence.delivered):,}" if evidence.delivered else "no broker",
         "Stray writes": _counted(Counter(kind for _, kind, _ in timeline.strays)),
         "Adds": f"{len(timeline.calls):,}, of which {refused:,} raised",
         "Starts": f"{len(timeline.starts):,}",

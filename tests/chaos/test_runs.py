@@ -6,11 +6,12 @@ import pytest
 
 from tests.chaos.checker import CHECKS, violations
 from tests.chaos.evidence import Timeline
-from tests.chaos.faults import FAULTS, PROCESS_FAULTS
+from tests.chaos.faults import FAULTS
 from tests.chaos.forgeries import FORGERIES
 from tests.chaos.run import Options, run
 from tests.chaos.summary import summary
 from tests.support.mysql import ServerMissing
+from tests.support.rabbitmq import RabbitMQMissing
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -22,10 +23,10 @@ SHARED = {"seed": 1, "workload": "shared", "tasks": 300, "producers": 1, "proces
 @pytest.fixture(scope="module")
 def evidence(module_database, tmp_path_factory):
     faults = 10 if module_database == "sqlite" else len(FAULTS)
-    options = Options(database=module_database, faults=faults, **SHORT)
+    options = Options(database=module_database, faults=faults, broker=True, **SHORT)
     try:
         return run(options, tmp_path_factory.mktemp("chaos"))
-    except ServerMissing as missing:
+    except (ServerMissing, RabbitMQMissing) as missing:
         pytest.skip(str(missing))
 
 
@@ -36,8 +37,7 @@ def test_every_promise_holds_under_every_kind_of_fault(evidence):
     found = violations(timeline)
 
     assert not found, summary(timeline, found)
-    kinds = PROCESS_FAULTS if evidence.options.database == "sqlite" else FAULTS
-    assert evidence.faults.keys() == kinds.keys()
+    assert evidence.faults.keys() == evidence.options.possible_faults.keys()
     assert len(timeline.tasks) > 0.9 * SHORT["tasks"]
     assert evidence.quota_used and timeline.metered and timeline.debounced and evidence.ticks
     assert evidence.bulk_ledger and any(len(each[2]) > 1 for each in timeline.chunk_events)

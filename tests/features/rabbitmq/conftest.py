@@ -10,7 +10,7 @@ import structlog.testing
 from queued.config import load_config
 from queued.rabbitmq.bridge import Bridge
 from queued.store.database import Database
-from tests.features.rabbitmq.peer import Peer
+from tests.support.peer import Peer
 from tests.support.rabbitmq import RabbitMQ, RabbitMQMissing
 
 

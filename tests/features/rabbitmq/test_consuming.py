@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from queued.rabbitmq.connection import Broker, Connection
-from tests.features.rabbitmq.peer import consume, count, kept_body, payloads
+from tests.support.peer import consume, count, kept_body, payloads
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.features.rabbitmq.peer import consume, count, unsent
+from tests.support.peer import consume, count, unsent
 from tests.support.waiting import wait_until
 
 PUBLISHERS = """

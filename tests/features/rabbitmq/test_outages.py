@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.features.rabbitmq.peer import Peer, consume, count, first_copies, payloads, unsent
+from tests.support.peer import Peer, consume, count, first_copies, payloads, unsent
 from tests.support.ports import free_port
 from tests.support.project import Project
 from tests.support.rabbitmq import PASSWORD

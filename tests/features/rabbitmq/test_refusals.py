@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.features.rabbitmq.peer import consume, kept_body, payloads
+from tests.support.peer import consume, kept_body, payloads
 from tests.support.rabbitmq import PASSWORD
 from tests.support.waiting import wait_until
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.features.rabbitmq.peer import first_copies, unsent
+from tests.support.peer import first_copies, unsent
 from tests.support.waiting import wait_until
 
 

@@ -2,8 +2,8 @@
 
 import pika
 
-from tests.features.rabbitmq.peer import consume
 from tests.support.otlp import Receiver
+from tests.support.peer import consume
 from tests.support.waiting import wait_until
 
 TRACE, SPAN = "ab" * 16, "cd" * 8
