@@ -6,6 +6,7 @@ Run it with `python -m tests.features.cli.references`.
 import inspect
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -50,10 +51,22 @@ def _prose(text):
     return re.sub(code, r"`\g<0>`", " ".join(text.split()))
 
 
+def _options(command):
+    context = click.Context(command)
+    return [
+        (f"`{option.get_help_record(context)[0]}`", _prose(option.help))
+        for option in command.params
+        if isinstance(option, click.Option)
+    ]
+
+
 def command_reference():
-    for name, command in commands():
-        if isinstance(command, click.Group):
-            continue
+    leaves = {name: each for name, each in commands() if not isinstance(each, click.Group)}
+    uses = Counter(row for command in leaves.values() for row in _options(command))
+    shared = [row for row, count in uses.items() if count > 2]
+    yield "### Options of several commands"
+    yield _table(("Option", "Meaning"), shared)
+    for name, command in leaves.items():
         context = click.Context(command, info_name=name)
         usage = [word for word in command.collect_usage_pieces(context) if word != "[OPTIONS]"]
         yield f"### {name}"
@@ -64,13 +77,11 @@ def command_reference():
                 yield _prose(paragraph)
             elif paragraph.startswith("\b\nExample"):
                 yield "\n".join(["```sh", *map(str.strip, paragraph.split("\n")[2:]), "```"])
-        rows = [
-            (f"`{option.get_help_record(context)[0]}`", _prose(option.help))
-            for option in command.params
-            if isinstance(option, click.Option)
-        ]
-        if rows:
-            yield _table(("Option", "Meaning"), rows)
+        rows = _options(command)
+        if own := [row for row in rows if row not in shared]:
+            yield _table(("Option", "Meaning"), own)
+        if flags := [f"`{row[0].strip('`').split()[0]}`" for row in rows if row in shared]:
+            yield f"[Shared options](#options-of-several-commands): {', '.join(flags)}."
 
 
 def _default(field):
