@@ -34,6 +34,7 @@ from queued.domain.requests import (
     Verdict,
     Wait,
 )
+from queued.domain.services import is_django_task
 from queued.domain.task import PUBLIC_COLUMNS, Status, TaskFailed, TaskRecord
 from queued.domain.task_log import Logged
 from queued.errors import InvalidInput, QueuedError, suggest
@@ -41,7 +42,7 @@ from queued.parsing.times import from_epoch, parse_instant
 from queued.payloads.values import dump_json, dump_object, load_json, load_object
 from queued.services.checkpoints.results import typed_result
 from queued.services.context import ExecutionContext, Members
-from queued.services.registry import declared_for
+from queued.services.registry import declared_for, declared_services
 from queued.services.runner import Runner
 from queued.services.service import Service, describe
 from queued.services.task import Task, context_of
@@ -312,6 +313,8 @@ def _service(given: object, step: str, args: dict[str, Any]) -> Service:
         raise InvalidInput(f'run takes the class or function of "{given}", not its id; import it')
     if step not in (RUN, CHILDREN_HOOK, CLEANUP):
         raise InvalidInput(f'step must be "{RUN}", "{CHILDREN_HOOK}" or "{CLEANUP}", not {step!r}')
+    if is_django_task(given):
+        given = declared_services()[given.module_path].target
     known = declared_for(given) or declared_for(type(given))
     name = describe(given if hasattr(given, "__qualname__") else type(given))
     if step != RUN and not hasattr(given, step):

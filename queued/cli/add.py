@@ -13,7 +13,6 @@ from queued.cli.output import remark, report, say, say_json
 from queued.domain.task import TaskFailed
 from queued.errors import ConfigError, InvalidInput, suggest
 from queued.formatting import counted, utc
-from queued.parsing.patterns import entry_for
 from queued.payloads.values import USER_INPUT, NotJson, load_object
 
 _FILE_OPTIONS = ("file_format", "encoding", "delimiter", "skip_lines", "columns", "as_is")
@@ -204,18 +203,16 @@ def _refuse_combinations(
 
 
 def check_model(app: App, model: str) -> None:
-    config = app.config
-    if entry_for(config.services, model) or not (config.imports or config.services):
-        return
     try:
-        known = [service.model for service in app.services]
+        if app.may_have_service(model):
+            return
     except ConfigError as error:
         raise ConfigError(f"{error}. To add the task all the same, give --no-check") from None
-    if model not in known:
-        remedy = suggest(model, known) or "; `queue services` lists them."
-        raise InvalidInput(
-            f'there is no service "{model}"{remedy} If it runs elsewhere, give --no-check.'
-        )
+    known = [service.model for service in app.services]
+    remedy = suggest(model, known) or "; `queue services` lists them."
+    raise InvalidInput(
+        f'there is no service "{model}"{remedy} If it runs elsewhere, give --no-check.'
+    )
 
 
 def _wait(app: App, task_id: int, as_json: bool) -> None:

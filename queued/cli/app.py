@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from queued.formatting import printable
+from queued.parsing.patterns import entry_for
 
 if TYPE_CHECKING:
     from queued.cli.discovery import KnownService
@@ -54,6 +55,13 @@ class App:
 
         sources, timeout = self.config.service_sources(), self.config.processor.import_timeout
         return in_new_process("the services", find_services, sources, timeout)
+
+    def may_have_service(self, model: str) -> bool:
+        """Tell whether a model has a service. A producer's configuration may list none."""
+        config = self.config
+        if entry_for(config.services, model) or not (config.imports or config.services):
+            return True
+        return any(service.model == model for service in self.services)
 
     def config_reader(self) -> Callable[[], Config] | None:
         """Return how a processor reads its configuration anew, if that is not from a file."""

@@ -146,7 +146,8 @@ def _schema(app: App) -> Results:
     elif version == CURRENT_VERSION:
         yield OK, f"version {version}"
     elif app.config.auto_migrate:
-        yield WARNING, f"version {version}; `queue db upgrade` or any first use upgrades them"
+        remedy = "once no older processor runs, `queue db upgrade` or any first use upgrades them"
+        yield WARNING, f"version {version}; {remedy}"
     else:
         yield PROBLEM, f"version {version} is too old for this release; run `queue db upgrade`"
 

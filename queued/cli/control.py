@@ -104,7 +104,10 @@ def _change(
     if changes.undoing:
         remark(f"Not retried until their undo tasks have ended: {some(changes.undoing)}.")
     if changes.left_behind:
-        remark(f"Not retried, as their workflow has gone on: {some(changes.left_behind)}.")
+        remark(
+            f"Not retried, as their workflow has gone on or was undone: "
+            f"{some(changes.left_behind)}. Retry the workflow instead."
+        )
     if not any(filters.values()):
         refused = {*changes.skipped, *changes.undoing, *changes.left_behind}
         others = set(ids).difference(changes.ids, refused, changes.replaced)

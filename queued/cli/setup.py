@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -9,8 +10,8 @@ import click
 from queued.cli import options
 from queued.cli.app import App
 from queued.cli.output import remark, say, say_json
-from queued.errors import DatabaseError, InvalidInput
-from queued.formatting import counted
+from queued.errors import ConfigError, DatabaseError, InvalidInput
+from queued.formatting import counted, some
 from queued.parsing.patterns import entry_for
 
 if TYPE_CHECKING:
@@ -188,6 +189,9 @@ def import_(
     for model, count in report.models.most_common():
         say(f"{count:>9,} to run by {model}")
     _remark_on(report)
+    with suppress(ConfigError):  # The tasks are copied, and `queue services` has that error.
+        if unknown := [model for model in report.models if not app.may_have_service(model)]:
+            remark(f"No service here runs {some(unknown)}. Register each, or its tasks will fail.")
     if lacking_steps:
         remark(
             f"These commands are not started for hooks, so a task that has any will fail: "

@@ -31,7 +31,7 @@ from queued.store.audit import Recorder
 from queued.store.categories import blocks, limit_values, pauses
 from queued.store.queries import finished
 from queued.store.session import Session
-from queued.store.tasks import bulk, editing, pruning
+from queued.store.tasks import bulk, editing, pruning, timers
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -239,11 +239,14 @@ class ControlMethods(QueueBase):
         reason: str | None = None,
     ) -> bool:
         """Go back to the file's values, and lift a closure. False if there was neither."""
-        return self._write(
-            connection,
-            _recorder(by, reason, "reset_limit", limits.described(name, key), key),
-            lambda session: limit_values.reset(session, *self._find_limit(session, name, key)),
-        )
+
+        def reset(session: Session) -> bool:
+            if has_changed := limit_values.reset(session, *self._find_limit(session, name, key)):
+                timers.end_closing_snoozes(session)
+            return has_changed
+
+        subject = limits.described(name, key)
+        return self._write(connection, _recorder(by, reason, "reset_limit", subject, key), reset)
 
     def cleanup(
         self,

@@ -114,6 +114,7 @@ final class Queue
             throw new \InvalidArgumentException('schema takes up to 56 letters, digits and underscores, as in "queued"');
         }
         $this->connection = $pdo;
+        Connections::watch($pdo);
     }
 
     /**
@@ -162,9 +163,9 @@ final class Queue
     /** Send a signal to every task that waits for it, now or later. Return false if it was sent before. */
     public function signal(string $name, mixed $value = null): bool
     {
-        $json = Json::encode("the signal's value", $value, flags: 0);
+        $json = Json::encode("the signal's value", $value);
         return $this->connected(function () use ($name, $json): bool {
-            $values = ['name' => $this->toSql('name', $name), 'value' => ['?', $json]];
+            $values = ['name' => $this->toSql('name', $name), 'value' => $this->textSql($json)];
             return $this->insert('queue_signals', $values, ifAbsent: true) > 0;
         });
     }
@@ -200,7 +201,7 @@ final class Queue
         }
         $pdo = match (true) {
             $source instanceof \PDO => $source,
-            $source instanceof \Closure => $source(),
+            $source instanceof \Closure => Connections::watch($source()),
             default => $source->getNativeConnection(),
         };
         $driver = $pdo instanceof \PDO ? $pdo->getAttribute(\PDO::ATTR_DRIVER_NAME) : get_debug_type($pdo);
@@ -216,11 +217,32 @@ final class Queue
         try {
             return $work();
         } catch (\PDOException $error) {
+            self::reportLoss($source);
             throw TablesMissing::explain($error);
         } finally {
             $pdo->setAttribute(\PDO::ATTR_ERRMODE, $errorMode);
             $this->pdo = null; // A connection that the application closes must not stay open here.
         }
+    }
+
+    /** Let Doctrine find out if its connection is gone, since only then does it make a new one. */
+    private static function reportLoss(object $source): void
+    {
+        try {
+            method_exists($source, 'executeQuery') && $source->executeQuery('SELECT 1');
+        } catch (\Exception) {
+            // The caller gets the first error.
+        }
+    }
+
+    /** Return the SQL and the parameter for text that arrives whole in any character set. */
+    private function textSql(string $text): array
+    {
+        return match ($this->driver) {
+            'mysql' => ['CONVERT(FROM_BASE64(?) USING utf8mb4)', base64_encode($text)],
+            'pgsql' => ["convert_from(decode(?, 'base64'), 'UTF8')", base64_encode($text)],
+            'sqlite' => ['?', $text],
+        };
     }
 
     /** Return SQL that reads a column alike in any character set, time zone and date style. */
@@ -268,16 +290,10 @@ final class Queue
                     "$name must be 1 to 255 characters of UTF-8, without NUL"
                 );
             }
-            // So the name arrives whole, whatever character set the connection has.
-            return match ($this->driver) {
-                'mysql' => ['CONVERT(UNHEX(?) USING utf8mb4)', bin2hex($value)],
-                'pgsql' => ["convert_from(decode(?, 'hex'), 'UTF8')", bin2hex($value)],
-                'sqlite' => ['?', $value],
-            };
+            return $this->textSql($value);
         }
         if ($name === 'payload' || $name === 'meta_data') {
-            // All ASCII, so that the connection's character set does not matter.
-            return ['?', Json::encodeObject($name, $value, flags: 0)];
+            return $this->textSql(Json::encodeObject($name, $value));
         }
         if ($value instanceof \DateTimeInterface) {
             self::checkRange("the year of $name", (int) $value->format('Y'), 1970, 9998);
@@ -468,9 +484,11 @@ final class Task
         $this->write('publish', Json::join($message));
     }
 
-    /** Add a line to the task's log. The level is debug, info, warning, error or critical. */
+    /** Add a line to the task's log. The level is one of PSR-3's, and a field may be an exception. */
     public function log(string $message, array $fields = [], string $level = 'info'): void
     {
+        $level = ['notice' => 'info', 'alert' => 'critical', 'emergency' => 'critical'][$level] ?? $level;
+        $fields = array_map(fn (mixed $value) => $value instanceof \Stringable ? "$value" : $value, $fields);
         $line = ['message' => $message, 'fields' => (object) $fields, 'level' => $level];
         $this->write('log', json_encode($line, JSON_PARTIAL_OUTPUT_ON_ERROR | JSON_INVALID_UTF8_SUBSTITUTE));
     }
@@ -497,26 +515,27 @@ final class Task
     public function checkpoint(string $name, callable $function, mixed ...$arguments): mixed
     {
         $call = Json::encode('the name', ['name' => $name]);
+        self::refuseInTransaction('checkpoint');
         return $this->exchange('checkpoint')->checkpoint($this->id, $call, fn () => $function(...$arguments));
     }
 
     /** Suspend the task for a time, or until an instant. It then runs again from the top. */
     public function sleep(string $name, int|float|string|\DateTimeInterface $duration): void
     {
-        $this->ask('sleep', Json::encode('sleep', ['name' => $name, 'duration' => self::option($duration)]));
+        $this->record('sleep', Json::encode('sleep', ['name' => $name, 'duration' => self::option($duration)]));
     }
 
     /** Suspend the task until a signal has come, and return its value or throw WaitTimeout. */
     public function waitFor(string $signal, int|float|string|\DateTimeInterface|null $timeout = null): mixed
     {
-        return $this->ask('wait_for', Json::encode('waitFor', ['signal' => $signal, 'timeout' => self::option($timeout)]));
+        return $this->record('wait_for', Json::encode('waitFor', ['signal' => $signal, 'timeout' => self::option($timeout)]));
     }
 
     /** Add a child once, suspend the task until that is final, and return its result or throw TaskFailed. */
     public function call(string $name, string $model, array|object $payload = [], mixed ...$options): mixed
     {
         $child = self::child($model, $payload, ...$options);
-        return $this->ask('call', Json::join(['name' => Json::encode('the name', $name), 'child' => $child]));
+        return $this->record('call', Json::join(['name' => Json::encode('the name', $name), 'child' => $child]));
     }
 
     /**
@@ -532,7 +551,7 @@ final class Task
         foreach ($tasks as $task) {
             $children[] = self::child(...$task);
         }
-        $answers = $this->ask('call_many', Json::join([
+        $answers = $this->record('call_many', Json::join([
             'name' => Json::encode('the name', $name),
             'children' => '[' . implode(',', $children) . ']',
             'return_errors' => json_encode($returnErrors),
@@ -544,7 +563,7 @@ final class Task
     public function undo(string $name, string $model, array|object $payload = [], mixed ...$options): void
     {
         $child = self::child($model, $payload, ...$options);
-        $this->ask('undo', Json::join(['name' => Json::encode('the name', $name), 'child' => $child]));
+        $this->record('undo', Json::join(['name' => Json::encode('the name', $name), 'child' => $child]));
     }
 
     /**
@@ -623,6 +642,22 @@ final class Task
     private function ask(string $name, string $json): mixed
     {
         return $this->exchange($name)->ask($this->id, $name, $json);
+    }
+
+    private function record(string $name, string $json): mixed
+    {
+        self::refuseInTransaction($name);
+        return $this->ask($name, $json);
+    }
+
+    private static function refuseInTransaction(string $call): void
+    {
+        if (Connections::inTransaction()) {
+            throw new CheckpointError(
+                "$call cannot be used inside a transaction, whose rollback would not undo the record; "
+                . "put the transaction inside a checkpoint's function"
+            );
+        }
     }
 
     private function exchange(string $call): Exchange
@@ -716,6 +751,41 @@ final class ReturnedFalse extends \RuntimeException
 /** @internal Fails a task whose class has hooks for which the processor would not start it. */
 final class MissingSteps extends Fail
 {
+}
+
+/** @internal Fails a trial whose job has returned in the middle of a transaction. */
+final class OpenTransaction extends \LogicException
+{
+}
+
+/** @internal Knows the connections that a `Queue` was given, without keeping them open. */
+final class Connections
+{
+    private static ?\WeakMap $watched = null;
+
+    /** Remember a connection, and return it. */
+    public static function watch(mixed $connection): mixed
+    {
+        if ($connection instanceof \PDO || (is_object($connection) && method_exists($connection, 'isAutoCommit'))) {
+            self::$watched ??= new \WeakMap();
+            self::$watched[$connection] = true;
+        }
+        return $connection;
+    }
+
+    public static function inTransaction(): bool
+    {
+        foreach (self::$watched ?? [] as $each => $_) {
+            // Without auto-commit, Doctrine is always in a transaction of its own.
+            $isOpen = $each instanceof \PDO
+                ? $each->inTransaction()
+                : $each->getTransactionNestingLevel() > (int) !$each->isAutoCommit();
+            if ($isOpen) {
+                return true;
+            }
+        }
+        return false;
+    }
 }
 
 /** @internal Calls a job's method for one step of a task. */
@@ -830,6 +900,8 @@ final class Worker
     /** The step that is running, and its last line once the job has ended. */
     private ?Exchange $exchange = null;
     private ?string $ending = null;
+    /** Whether a job may have left a connection that the next one could not use. */
+    private bool $isSpoilt = false;
     /** @var array<string, true> the models whose hooks have been reported */
     private array $reported = [];
 
@@ -860,6 +932,9 @@ final class Worker
                 // The job's outcome stands, but no other job may meet what was not reset.
                 file_put_contents('php://stderr', "the after function has failed: $error\n");
                 exit(1);
+            }
+            if ($this->isSpoilt) {
+                exit; // The outcome is sent on the way out, and the database rolls back.
             }
             $exchange->end($this->ending);
             Task::$current = $this->exchange = $this->ending = null;
@@ -902,8 +977,12 @@ final class Worker
                 ? '"results":[' . implode(',', array_map(fn ($each) => '{' . $this->outcome($each) . '}', $value)) . ']'
                 : Exchange::member(...Program::resultLine($value));
             $job = $value = null; // A destructor may have work left to do, and may fail.
+            if (Connections::inTransaction()) {
+                throw new OpenTransaction('the job left a transaction open, which is rolled back; commit it');
+            }
             return $ending;
         } catch (\Throwable $error) {
+            $this->isSpoilt = Connections::inTransaction() || Errors::isFromDatabase($error);
             return $this->exchange->failure($error);
         } finally {
             while (ob_get_level() > $buffers && ob_end_flush());
@@ -1043,13 +1122,7 @@ final class Errors
     /** Return the JSON from which a later run can rebuild what a checkpoint's function has thrown. */
     public static function record(\Throwable $error): string
     {
-        $properties = [];
-        foreach (self::properties($error::class) as $key => $property) {
-            if ($property->isInitialized($error) && self::isPlain($property->getValue($error))) {
-                $properties[$key] = $property->getValue($error);
-            }
-        }
-        return Json::lenient(self::summary($error) + ['data' => ['class' => $error::class, 'properties' => $properties]]);
+        return Json::lenient(self::describe($error));
     }
 
     public static function rebuild(array $described): \Throwable
@@ -1071,6 +1144,11 @@ final class Errors
             foreach (array_intersect_key(self::properties($class), $data['properties'] ?? []) as $key => $property) {
                 $property->setValue($error, $data['properties'][$key]);
             }
+            if (isset($data['previous'])) {
+                $previous = new \ReflectionProperty($error instanceof \Error ? \Error::class : \Exception::class, 'previous');
+                PHP_VERSION_ID >= 80100 || $previous->setAccessible(true);
+                $previous->setValue($error, self::rebuild($data['previous']));
+            }
             return $class === $data['class'] ? $error : new \RuntimeException($message);
         } catch (\ReflectionException | \TypeError) {
             return new \RuntimeException($message); // Its class has changed since.
@@ -1086,6 +1164,26 @@ final class Errors
         }
         ini_set('memory_limit', '-1');
         return "{$error['message']} in {$error['file']}:{$error['line']}";
+    }
+
+    public static function isFromDatabase(?\Throwable $error): bool
+    {
+        $isOwn = $error instanceof \PDOException || $error instanceof \mysqli_sql_exception;
+        return $isOwn || ($error && self::isFromDatabase($error->getPrevious()));
+    }
+
+    private static function describe(\Throwable $error): array
+    {
+        $data = ['class' => $error::class, 'properties' => []];
+        foreach (self::properties($error::class) as $key => $property) {
+            if ($property->isInitialized($error) && self::isPlain($property->getValue($error))) {
+                $data['properties'][$key] = $property->getValue($error);
+            }
+        }
+        if ($previous = $error->getPrevious()) {
+            $data['previous'] = self::describe($previous);
+        }
+        return self::summary($error) + ['data' => $data];
     }
 
     private static function isPlain(mixed $value): bool
@@ -1287,12 +1385,12 @@ final class Json
     /** The classes of PHP's own whose whole state shows in their properties, and in a subclass's. */
     private const TRANSPARENT = ['stdClass', 'DateTime', 'DateTimeImmutable', 'DateTimeZone'];
 
-    public static function encode(string $name, mixed $value, int $flags = JSON_UNESCAPED_UNICODE): string
+    public static function encode(string $name, mixed $value): string
     {
         // Another precision rounds floats. Some hosts forbid ini_set, so it is called only then.
         $precision = ini_get('serialize_precision') === '-1' ? false : ini_set('serialize_precision', '-1');
         try {
-            $flags |= JSON_THROW_ON_ERROR | JSON_PRESERVE_ZERO_FRACTION | JSON_UNESCAPED_SLASHES;
+            $flags = JSON_THROW_ON_ERROR | JSON_PRESERVE_ZERO_FRACTION | JSON_UNESCAPED_SLASHES | JSON_UNESCAPED_UNICODE;
             $json = json_encode(self::plain($value, $name, 1), $flags);
         } catch (\JsonException $error) {
             throw new \InvalidArgumentException("$name cannot be stored as JSON: {$error->getMessage()}");
@@ -1309,9 +1407,9 @@ final class Json
         return $json;
     }
 
-    public static function encodeObject(string $name, array|object $value, int $flags = JSON_UNESCAPED_UNICODE): string
+    public static function encodeObject(string $name, array|object $value): string
     {
-        $json = self::encode($name, $value, $flags);
+        $json = self::encode($name, $value);
         if ($json !== '[]' && $json[0] !== '{') {
             throw new \InvalidArgumentException("$name needs keys, as in ['order' => 7]");
         }

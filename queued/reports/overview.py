@@ -121,7 +121,8 @@ class Overview:
                 "or `queue cancel`, unblocks the category."
             )
         if first := self._first_to_end(self.blocks):
-            notes.append(f"Waiting: {_some(set(self.blocks))}; {first.message}.")
+            example = "for example, " if len(self.blocks) > 1 else ""
+            notes.append(f"Waiting: {_some(set(self.blocks))}; {example}{first.message}.")
         return notes
 
     def advice(

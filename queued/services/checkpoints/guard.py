@@ -132,5 +132,5 @@ def _not_awaited(member: str) -> CheckpointError:
 def _swallowed(suspension: Suspended) -> CheckpointError:
     return CheckpointError(
         f"the suspension at {suspension} was swallowed, and the service went on; catch Exception "
-        "rather than BaseException, or raise it again"
+        "rather than BaseException (in PHP, Throwable), or raise it again"
     )

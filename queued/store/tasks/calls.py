@@ -117,7 +117,7 @@ def wake_callers(transaction: Transaction, ids: Collection[int]) -> None:
     """Make those of these locked and suspended tasks ready that have a call that is over."""
     session = transaction.session
     if woken := {call[0] for call in open_calls(session, ids) if _is_over(session, call)}:
-        transitions.wake(transaction, woken)
+        transitions.wake(transaction.session, woken, transaction.now)
 
 
 def forget(session: Session, ids: Collection[int], *, all_children: bool = False) -> None:

@@ -27,6 +27,7 @@ from queued.domain.execution import (
 )
 from queued.domain.retry import RetryDecision, decide_retry
 from queued.domain.task import is_final
+from queued.domain.waiting import CLOSED_LIMIT
 from queued.store import outbox
 from queued.store.categories import blocks
 from queued.store.expressions import json_list
@@ -363,6 +364,8 @@ def _postpone(
         if outcome.kind in execution.POSTPONING:
             # A snooze gives its trial back. A hook's first start was none, and must stay none.
             _, reason, name = min(outcome.waits, default=(0, None, None))
+            if outcome.closes_limit and policy_of(transaction, task).limit:
+                name = CLOSED_LIMIT
             columns = {"step": None if counted else CHILDREN_HOOK, "wait_reason": reason}
             columns |= {"wait_name": name, "number_of_trials": task.number_of_trials - counted}
         elif outcome.chunk:

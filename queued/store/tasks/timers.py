@@ -15,7 +15,7 @@ from queued.domain.checkpoints import FOREVER
 from queued.domain.limit import CLOSURE_MARGIN
 from queued.domain.waiting import CLOSED_LIMIT
 from queued.store.categories import allowances, blocks
-from queued.store.expressions import in_list, json_list, unindexed
+from queued.store.expressions import in_list, json_list, sql_literal, unindexed
 from queued.store.horizons import FirstEntry
 from queued.store.session import Session
 from queued.store.statements import IDS
@@ -43,6 +43,10 @@ _HAS_DEADLINE = q.deadline.is_not(None) & q.holder.is_(None) & UNFINISHED
 RUN_AT = _timer(q.run_at.is_not(None), [q.run_at, q.id], 5000)
 DEADLINE = _timer(_HAS_DEADLINE, [q.deadline], 500)
 _STILL_OVERDUE = select(q.id).where(IDS, unindexed(_HAS_DEADLINE & (q.deadline <= NOW)))
+_CLOSING_SNOOZES = select(q.id).where(
+    q.run_at.is_not(None),
+    unindexed(q.wait_reason.is_(None) & (q.wait_name == sql_literal(CLOSED_LIMIT))),
+)
 
 
 def passed(
@@ -71,6 +75,14 @@ def expire(transaction: Transaction, ids: Sequence[int]) -> list[StatusChange]:
     still_overdue = set(session.values(_STILL_OVERDUE, ids=json_list(ids), now=transaction.now))
     tasks = [task for task in locked if task.id in still_overdue]
     return lifecycle.finalize(transaction, tasks, "Error", execution.deadline_passed())
+
+
+def end_closing_snoozes(session: Session) -> None:
+    """Make ready the tasks that have closed a limit, so that none is overtaken after a reset.
+
+    Those whose limit stays closed then wait for it like any other task.
+    """
+    transitions.wake(session, session.values(_CLOSING_SNOOZES), session.now())
 
 
 def skip_next_delay(transaction: Transaction) -> bool:

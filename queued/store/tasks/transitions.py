@@ -33,6 +33,7 @@ from sqlalchemy import (
 from queued.domain.execution import CHILDREN_HOOK, CLEANUP, UNSTORABLE_RESULT, WAITING, TaskRow
 from queued.domain.retry import RetryDecision
 from queued.store.expressions import Instant, json_list, sql_literal, statement_time, unindexed
+from queued.store.session import Session
 from queued.store.statements import (
     HELD_BY_PROCESSOR,
     IDS,
@@ -247,9 +248,9 @@ def promote(transaction: Transaction, ids: Collection[int], until: float) -> Non
     transaction.session.post(_PROMOTE, ids=json_list(ids), now=until)
 
 
-def wake(transaction: Transaction, ids: Collection[int]) -> None:
+def wake(session: Session, ids: Collection[int], now: float) -> None:
     """Make those of the tasks ready that are suspended. One that awaits a retry keeps its time."""
-    transaction.session.post(_WAKE, ids=json_list(ids), now=transaction.now)
+    session.post(_WAKE, ids=json_list(ids), now=now)
 
 
 def finalize(

@@ -101,7 +101,7 @@ def deliver(transaction: Transaction, deliveries: Collection[Delivery]) -> tuple
         if task_ids := [task_id for task_id in each.task_ids if task_id not in locked]:
             _end_waits(transaction, each.name, task_ids, each.size, each.small_value)
     if woken := list(tasks - locked):
-        transitions.wake(transaction, woken)
+        transitions.wake(transaction.session, woken, transaction.now)
     if done := [d.id for d in deliveries if d.is_last and locked.isdisjoint(d.task_ids)]:
         session.post(_MARK_DELIVERED, ids=json_list(done), now=transaction.now)
     has_more = len(deliveries) == _SIGNALS_AT_ONCE or len(done) < len(deliveries)

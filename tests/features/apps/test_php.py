@@ -577,6 +577,27 @@ def test_unique_for_holds_a_key_after_its_task_has_ended(project, produce):
 
 
 @pytest.mark.every_database
+def test_the_size_limit_counts_the_bytes_that_python_counts(project, produce):
+    task_id = produce("$said = $queue->add('echo', ['s' => str_repeat('я', 4_000_000)]);")
+
+    assert project.queue.get(task_id).payload == {"s": "я" * 4_000_000}
+
+
+@pytest.mark.mariadb_only
+def test_an_add_makes_doctrine_replace_a_lost_connection(project, produce):
+    said = produce(
+        f"""
+        require 'Doctrine/DBAL/autoload.php';
+        $db = Doctrine\\DBAL\\DriverManager::getConnection(['url' => '{project.database_url}']);
+        $queue = new Queued\\Queue($db);
+        $pdo->exec('KILL ' . $db->fetchOne('SELECT CONNECTION_ID()'));
+        try {{ $queue->add('lost'); }} catch (PDOException) {{ $said = $queue->add('kept'); }}
+        """
+    )
+
+    assert [(task.id, task.model) for task in project.queue.list()] == [(said, "kept")]
+
+
 def test_an_add_follows_a_reconnect_of_doctrine(project, produce):
     kept = produce(
         f"""

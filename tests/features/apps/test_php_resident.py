@@ -124,6 +124,58 @@ def test_a_caught_exception_is_thrown_again_and_one_that_ends_the_trial_is_retri
     assert notes(project) == [503, 1, "tidy", 2]
 
 
+CONNECTIONS = {
+    "doctrine": "\\Doctrine\\DBAL\\DriverManager::getConnection(['url' => '{url}'])",
+    "pdo": "new \\PDO('{dsn}')",
+}
+
+
+def connect(project, kind):
+    """PHP that makes `$db`, and a `$queue` on it."""
+    made = CONNECTIONS[kind].format(url=project.database_url, dsn=dsn(project.database_url))
+    return f"require 'Doctrine/DBAL/autoload.php'; $db = {made}; $queue = new \\Queued\\Queue($db);"
+
+
+@pytest.mark.parametrize("kind", CONNECTIONS)
+def test_a_transaction_that_is_left_open_takes_no_later_task_s_work_with_it(project, serve, kind):
+    body = """
+        global $db, $queue;
+        if ($how = $task->payload['how'] ?? null) { $db->beginTransaction(); }
+        match ($how) {
+            'throw' => throw new Down(500),
+            'checkpoint' => $task->checkpoint('a', fn () => 1),
+            'sleep' => $task->sleep('a', 0),
+            default => $queue->add('echo', ['by' => $task->id]),
+        };
+    """
+    serve(connect(project, kind) + job(body), max_executions=1)
+    ways = "throw", "return", "checkpoint", "sleep"
+
+    *failed, good = run(project, *({"how": how} for how in ways), {})
+
+    errors = ["Down", "OpenTransaction", "CheckpointError", "CheckpointError"]
+    assert [(task.status, task.error_type) for task in failed] == [("Error", e) for e in errors]
+    assert [task.payload for task in project.queue.list(model="echo")] == [{"by": good.id}]
+
+
+def test_a_caught_exception_of_doctrine_keeps_its_cause(project, serve):
+    body = """
+        try {
+            $task->checkpoint('a', fn () => $GLOBALS['db']->executeStatement('DELETE FROM nope'));
+        } catch (\\Doctrine\\DBAL\\Exception\\DriverException $error) {
+            note([$error->getSQLState(), $error->getCode(), $error::class]);
+        }
+        $task->checkpoint('b', fn () => 1);
+        $task->number_of_trials > 1 or throw new Down(500);
+    """
+    serve(connect(project, "doctrine") + job(body))
+
+    [task] = run(project)
+
+    first, second = notes(project)
+    assert task.status == "Complete" and first[0] and first == second
+
+
 def test_calls_give_results_or_failures_and_an_uncaught_one_undoes(project, serve):
     serve(
         job("""
@@ -212,10 +264,19 @@ def test_a_chunk_gives_each_task_its_own_outcome(project, serve):
 
 @pytest.mark.any_database
 class TestOnOneDatabase:
+    def test_an_import_names_the_models_that_no_prefix_covers(self, project, serve):
+        serve("")
+        create_tree_table(project, [{"task_worker_class": each} for each in ("App\\A", "Other")])
+
+        said = project.invoke("db", "import", "tasks", "--dry-run").stderr
+
+        assert "No service here runs Other." in said
+
     @pytest.mark.parametrize(
         ("body", "error_type", "error", "is_same_process"),
         [
             ("throw new Down(500);", "Down", "é 500", True),
+            ("throw new \\Error('a', 0, new \\PDOException('gone'));", "Error", "gone", False),
             ("return false;", "ReturnedFalse", "returned false", True),
             ("$task->addChild('a', dely: 1);", "InvalidArgumentException", '"delay"', True),
             ("echo 'so far'; exit(0);", "CommandFailed", "so far", False),
@@ -248,21 +309,28 @@ class TestOnOneDatabase:
         self, project, serve, body, error_type, error, is_same_process
     ):
         code = f"if (!$task->payload) {{ $GLOBALS['first'] ??= $task; return getmypid(); }} {body}"
-        serve(job(code), timeout="1s", max_executions=1)
+        serve(job(code), max_executions=1)
+        timeouts = None, "2s" if error_type == "Timeout" else None, None
+        for payload, timeout in zip([{}, {"fails": True}, {}], timeouts, strict=True):
+            project.queue.add("App\\Job", payload, timeout=timeout)
 
-        before, failed, after = run(project, {}, {"fails": True}, {})
+        project.drain()
 
+        before, failed, after = project.queue.list()
         assert (failed.status, failed.error_type) == ("Error", error_type)
         assert error in failed.error
         assert (after.status, after.number_of_trials) == ("Complete", 1)
         assert (before.result == after.result) == is_same_process
 
     def test_the_log_has_the_job_s_lines_and_output_in_order(self, project, serve):
-        serve(job("echo 1, PHP_EOL; $task->log('two', ['n' => 2], 'warning'); ob_start(); echo 3;"))
+        body = "echo 1, PHP_EOL; $task->log('two', ['n' => 2], 'warning');"
+        serve(job(f"{body} $task->log('x', ['e' => new Down(9)], 'notice'); ob_start(); echo 3;"))
 
         [task] = run(project)
 
         lines = [(each.level, each.text) for each in project.queue.logs(task.id)]
+        level, text = lines.pop(2)
+        assert level == "info" and "Down: é 9" in text
         assert lines == [("stdout", "1"), ("warning", "two n=2"), ("stdout", "3")]
 
     @pytest.mark.parametrize("failure", ["throw new Down(500)", "exit(3)"])

@@ -21,7 +21,7 @@ def test_djangos_runner(site):
 def test_django_6_in_parallel_with_the_task_backend(site):
     output = site.manage("test", "shop.tests", "shop.backend_tests", "--noinput", "--parallel=2")
 
-    assert "Ran 43 tests" in output
+    assert "Ran 44 tests" in output
     assert_untouched(site.project)
 
 

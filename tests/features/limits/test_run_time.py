@@ -7,6 +7,7 @@ from tests.support.dashboard import Visitor, open_app
 from tests.support.waiting import wait_until
 
 SERVICES = """
+from pathlib import Path
 from probes import block, echo, note
 from queued import Snooze, current_task, service
 
@@ -17,7 +18,9 @@ service("print", processors="printer*")(lambda payload: echo(payload))
 
 @service("snooze", limit=["tenant", "partner"])
 def snooze(payload):
-    raise Snooze("1h", limit=payload["limit"])
+    if not Path("lifted").exists():
+        raise Snooze("1h", limit=payload["limit"])
+    echo(payload)
 """
 
 
@@ -85,6 +88,7 @@ def test_running_that_is_set_at_run_time_counts_the_tasks_that_run_already(proje
 @pytest.mark.every_database
 @pytest.mark.parametrize(("which", "closed"), [(True, 2), ("tenant", 1), ("other", 0)])
 def test_a_snooze_closes_the_limits_that_it_names_until_a_reset(project, which, closed):
+    project.configure(limits={"tenant": {"rate": "9/h"}})
     (task_id,) = add(project, "snooze", "a", payload={"limit": which})
     project.start()
     wait_until(lambda: project.queue.get(task_id).run_at)
@@ -94,11 +98,13 @@ def test_a_snooze_closes_the_limits_that_it_names_until_a_reset(project, which, 
         return
     (later,) = add(project, "both", "a")
     wait_for_reason(project, later, "rate_limit")
+    project.write("lifted", "")
     assert [project.queue.reset_limit(name) for name in ("tenant", "partner")] == [
         True,
         closed == 2,
     ]
     project.wait_for(later, "Complete")
+    assert project.starts() == [task_id, later]
 
 
 @pytest.mark.any_database

@@ -52,11 +52,11 @@ def test_records_and_output_are_kept_once_for_each_trial(running):
     ],
 )
 def test_a_timeout_has_the_stack_and_the_log(running, model, how):
-    task_id = running.queue.add(model, {"how": how}, timeout=0.5, max_executions=1)
+    task_id = running.queue.add(model, {"how": how}, timeout=2, max_executions=1)
 
     error = running.wait_for(task_id, "Error", error_type="Timeout").error
 
-    assert error.startswith("stopped after its timeout of 0.5 s\n")
+    assert error.startswith("stopped after its timeout of 2 s\n")
     assert error.index("in hang") < error.index("in wait_for_partner")
     assert {"calling the partner", "no end of line"} < set(texts(running, task_id, 3))
 

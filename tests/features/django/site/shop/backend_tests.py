@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from queued import Processor
 from queued.django import Backend, queue
-from queued.testing import drain
+from queued.testing import drain, run
 from shop import tasks
 from shop.tests import rolled_back
 
@@ -28,6 +28,9 @@ class BackendTests(TestCase):
         result.refresh()
         self.assertEqual((result.return_value, result.worker_ids, result.errors), (3, ["one"], []))
         self.assertTrue(result.enqueued_at <= result.started_at <= result.finished_at)
+
+    def test_a_task_runs_without_a_queue(self):
+        self.assertEqual(run(tasks.add, {"a": 1, "b": 2}).result, 3)
 
     def test_a_failure_has_an_error_for_each_attempt(self):
         result = tasks.succeed_on.enqueue(11)
