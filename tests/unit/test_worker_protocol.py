@@ -45,6 +45,7 @@ MESSAGES = [
     protocol.SpanReport(7, "00-ab-cd-01", "{}"),
     Reply(7, [{"id": 1}]),
     protocol.Loaded({"a": {"timeout": 1.5}}),
+    protocol.HooksKnown("a", ["cleanup"]),
     protocol.LoadFailed("no such module"),
     protocol.LoadStuck("at shop.py:3"),
     protocol.BatchBegan(1.5),

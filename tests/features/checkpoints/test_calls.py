@@ -183,7 +183,8 @@ def test_a_retry_is_refused_while_undoing_and_then_starts_from_the_top(project, 
 
     assert shop.done == ["note", "a", "b", "undo", "note", "a", "b"]
     assert shop.get(task_id).result == ["A", "B"]
-    assert len(project.sql("SELECT id FROM queue WHERE parent_id = :id", id=task_id)) == 2
+    children = [child.payload["name"] for child in project.queue.list(parent=task_id)]
+    assert children == ["a", "b", "undo", "a", "b"]
 
 
 def test_cancelling_a_failed_workflow_spares_its_undos(project, shop):

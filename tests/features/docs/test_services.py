@@ -37,6 +37,8 @@ def sentry(project):
 
 def test_every_example_does_what_the_page_says(project, queue, sentry):
     save_files(project, PAGE)
+    command = blocks("commands.md", language="toml")[0].text
+    project.write("queued.toml", project.config_file.read_text() + command)
     project.env["QUEUED_DATABASE_URL"] = project.database_url
     project.sql("CREATE TABLE accounts AS SELECT 1 AS id, 10 AS balance")
     ping = queue.add("shop.ping")
