@@ -7,7 +7,7 @@ another processor was blocking just then.
 
 from collections.abc import Callable, Collection, Sequence
 
-from sqlalchemy import Double, Integer, Text, bindparam, case, delete, func, null, select, update
+from sqlalchemy import Double, Integer, Text, bindparam, delete, func, null, select, update
 
 from queued.domain.limit import SEPARATOR, Limit, LimitValues, limit_name
 from queued.domain.waiting import CLOSED_LIMIT, RATE_LIMIT, RUNNING_LIMIT
@@ -51,11 +51,9 @@ _DUE = select(_v.name).where(_v.review_at <= _NOW).order_by(_v.review_at).limit(
 _LOCK_DUE = (
     select(_v.name).where(_NAMES, unindexed(_v.review_at <= _NOW)).with_for_update(skip_locked=True)
 )
-_REVIEWED = (
-    update(limit_values)
-    .where(_NAMES)
-    .values(review_at=case((_v.review_at == 0.0, _NOW + _SECOND_REVIEW)))
-)
+_SCHEDULE = update(limit_values).where(_NAMES).values(review_at=bindparam("at", type_=Double))
+_END_SECOND_REVIEW = _SCHEDULE.where(unindexed(_v.review_at > 0.0))
+_END_FIRST_REVIEW = _SCHEDULE.where(unindexed(_v.review_at == 0.0))
 _IS_EMPTY = _v.rate.is_(None) & _v.running.is_(None) & _v.review_at.is_(None)
 _DELETE_EMPTY = delete(limit_values).where(
     _NAMES, unindexed(_IS_EMPTY), ~unindexed(flag(_v.counts_running))
@@ -127,5 +125,6 @@ def review(session: Session, names: Sequence[str], now: float) -> None:
         session.post(_WAKE_BLOCKS, categories=json_list(owners), now=now)
     else:
         session.post(_WAKE_ALL_BLOCKS, now=now)
-    session.post(_REVIEWED, names=json_list(names), now=now)
+    session.post(_END_SECOND_REVIEW, names=json_list(names), at=None)
+    session.post(_END_FIRST_REVIEW, names=json_list(names), at=now + _SECOND_REVIEW)
     session.post(_DELETE_EMPTY, names=json_list(names))
