@@ -48,7 +48,7 @@ def test_busy_categories_spread_over_processors_as_they_come_and_go(project, que
 def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project, queue):
     project.add_services(SERVICES.replace('"busy"', '"busy", shared=True').replace("0.05", "0.5"))
     project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 200})
-    queue.add_many({"model": "busy", "run_category": f"c{n % 200}"} for n in range(20_000))
+    queue.add_many({"model": "busy", "run_category": f"c{n % 200}"} for n in range(40_000))
 
     def lanes():
         return {each.name: each.lanes for each in queue.status().processors}
@@ -57,7 +57,8 @@ def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project,
     wait_until(lambda: lanes() == {"first": 200}, "the first to run everything")
     start(project, "second")
 
-    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread")
+    # On a busy machine the second can miss an offer, and each next one comes twice as late.
+    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread", timeout=80)
 
 
 def test_processors_whose_category_settings_differ_say_which(project):
