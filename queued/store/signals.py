@@ -78,6 +78,11 @@ def as_received(name: str, value: str | None) -> dict[str, str | None]:
     return {"value": None, "awaits": name} if is_large else {"value": value, "awaits": None}
 
 
+def has_old(session: Session, cutoff: float) -> bool:
+    """Tell whether the first page has a signal that was sent before `cutoff`."""
+    return any(is_old for _, is_old, _ in session.rows(_PAGE, cutoff=cutoff, cursor=0))
+
+
 def delete_old(session: Session, cutoff: float, cursor: int) -> int | None:
     """Delete a page of the signals sent before `cutoff`. Returns the next page's cursor, if any.
 

@@ -130,6 +130,10 @@ def _whole_trees(database: Database, cutoff: float, known: Pages) -> Iterator[De
         with database.session() as session:
             now = session.now()
             page = session.rows(_PAGE, cursor=cursor, cutoff=cutoff)
+        # Under an old snapshot, passing the ids that were deleted is as slow as reading them.
+        if page and page[0][0] - cursor > _CHUNK:
+            known.append((cursor, page[0][0] - 1, now))
+            cursor = page[0][0] - 1
         has_children = {id_: child is not None for id_, is_root, child, _, _ in page if is_root}
         yield {root: root for root in has_children if not has_children[root]}
         for root in filter(has_children.get, has_children):
@@ -270,6 +274,9 @@ def _oldest_unfinished(database: Database, cutoff: float) -> Generator[int, None
 
 def _delete_signals(database: Database, cutoff: float) -> Iterator[int]:
     """Delete the old signals, except those that an unfinished task may have yet to read."""
+    with database.session() as session:
+        if not signals.has_old(session, cutoff):
+            return
     cutoff = yield from _oldest_unfinished(database, cutoff)
     cursor: int | None = 0
     while cursor is not None:
