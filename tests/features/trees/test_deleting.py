@@ -182,6 +182,22 @@ def test_keep_finished_deletes_as_the_daemon_runs(own_forest):
     assert len(project.journal("cleanup")) == 1
 
 
+def test_a_later_pass_leaves_out_the_ids_that_are_gone(project, queue):
+    ids = queue.add_many([node(delay="1d")] * 1500)
+    queue.cancel(ids[:-1])
+    known = []
+
+    with contextlib.closing(Database(project.database_url)) as database:
+
+        def delete(cutoff):
+            return sum(pruning.delete_finished(database, cutoff, known=known))
+
+        assert [delete(time.time() + 1), delete(time.time() - 60)] == [1499, 0]
+        assert [page[:2] for page in known] == [(0, ids[-2])]
+        queue.cancel(ids[-1])
+        assert delete(time.time() + 1) == 1
+
+
 def test_a_later_pass_does_not_read_the_old_tasks_that_still_wait(project, queue, monkeypatch):
     ids = queue.add_many([node(delay="1d")] * 3500)
     age(project, days=40)
