@@ -192,12 +192,14 @@ def test_a_later_pass_leaves_out_the_ids_that_are_gone(project, queue):
         def delete(cutoff):
             return sum(pruning.delete_finished(database, cutoff, known=known))
 
-        assert [delete(time.time() + 1), delete(time.time() - 60)] == [1499, 0]
+        assert sum(pruning.delete_finished(database, time.time() + 1)) == 1499
+        assert delete(time.time() - 60) == 0
         assert [page[:2] for page in known] == [(0, ids[-2])]
         queue.cancel(ids[-1])
         assert delete(time.time() + 1) == 1
 
 
+@pytest.mark.without_mariadb  # Its sessions have a `rows` of their own, which is not counted.
 def test_a_later_pass_does_not_read_the_old_tasks_that_still_wait(project, queue, monkeypatch):
     ids = queue.add_many([node(delay="1d")] * 3500)
     age(project, days=40)
