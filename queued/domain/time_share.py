@@ -18,6 +18,10 @@ class TimeShare:
     def is_in_debt(self, now: float) -> bool:
         return self._paid_at > now
 
+    def reset(self) -> None:
+        """Forget the work so far."""
+        self._paid_at = 0.0
+
     def charge(self, seconds: float, now: float) -> None:
         """Count some work. A negative time makes up for earlier work."""
         debt = max(0, self._paid_at - now) + seconds / self._share

@@ -113,6 +113,7 @@ class Daemon:
         )
 
         self._broker = RabbitMQService(database, log, self._wake_dispatch)
+        self._listener = Listener(database, self._heartbeat, self._on_write, log)
         self._parent_review = ParentReview(
             database, lambda: self._settings().rules, self._on_write, log
         )
@@ -233,6 +234,7 @@ class Daemon:
             self._rescuer.peers,
             room=self._workers.room() if may_claim else {},
             max_tasks=tasks_left,
+            offers_heard=self._listener.offers_heard,
             until_empty=self._options.stop_when_empty,
             closing=self._shutdown.is_closing,
         )
@@ -304,9 +306,8 @@ class Daemon:
         threads.repeat("clock", ClockReview(database, self._on_write, self._log).step)
         threads.repeat("parents", self._review_parents)
         if database.notifier.can_listen:
-            listener = Listener(database, self._heartbeat, self._on_write, self._log)
             threads.start(
-                "listener", partial(listener.run, threads, self._reloader.config.listen_url)
+                "listener", partial(self._listener.run, threads, self._reloader.config.listen_url)
             )
 
     def _review_parents(self) -> float:

@@ -57,8 +57,8 @@ def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project,
     wait_until(lambda: lanes() == {"first": 200}, "the first to run everything")
     start(project, "second")
 
-    # On a busy machine the second can miss an offer, and each next one comes twice as late.
-    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread", timeout=80)
+    # On MySQL it takes so long to list these categories that the second's search keeps pausing.
+    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread", timeout=60)
 
 
 def test_processors_whose_category_settings_differ_say_which(project):

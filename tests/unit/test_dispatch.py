@@ -10,9 +10,10 @@ from queued.domain.execution import Outcome, OutcomeKind, TaskRow
 from queued.domain.rules import Rules
 from queued.processor.dispatch.batching import BatchBuilder
 from queued.processor.dispatch.contention import LockContention
-from queued.processor.dispatch.rebalancer import surplus
+from queued.processor.dispatch.rebalancer import Rebalancer, surplus
 from queued.processor.dispatch.sizer import BatchSizer
 from queued.processor.results import ResultBuffer
+from queued.store.categories import lanes
 from queued.store.processors.leases import ProcessorRow
 
 RULES = Rules(services={"quick": {}, "hooked": {"has_cleanup": True}, "slow": {}})
@@ -196,6 +197,33 @@ def test_a_peer_is_offered_half_of_many_shared_categories():
     peer = ProcessorRow(**dict.fromkeys(ProcessorRow._fields))._replace(id=2, workers=4, slots=200)
 
     assert len(surplus(held, 204, [peer], {})) == 100
+
+
+def test_an_offer_that_is_made_over_several_cycles_is_refused_only_once(monkeypatch):
+    monkeypatch.setattr(lanes, "counts", lambda session: {})
+    monkeypatch.setattr(lanes, "seats", lambda session, name: {})
+    held = sorted((f"c{n}", 0) for n in range(20))
+    peer = ProcessorRow(**dict.fromkeys(ProcessorRow._fields))
+    peer = peer._replace(id=2, workers=20, slots=0, expires=100)
+    request = SimpleNamespace(peers=[peer], settings=SimpleNamespace(pools={ORDINARY: 20}))
+    transaction = SimpleNamespace(session=None, now=0)
+    rebalancer = Rebalancer()
+
+    def cycle(now, idle=()):
+        owned = SimpleNamespace(held=set(held), reserved=set(), releasable=idle)
+        return rebalancer.rebalance(
+            SimpleNamespace(request=request, transaction=transaction, began=now, lanes=owned)
+        )
+
+    cycle(0)
+    lapsed = [name for n in range(55) for name in cycle(n / 100, held[n : n + 1])]
+    assert len(lapsed) == 10
+
+    # The next review is two seconds after the last lapse.
+    cycle(2.6)
+    cycle(2.7, held)
+    assert rebalancer.has_offered
+    assert len(rebalancer.offered) == 10
 
 
 def test_the_buffer_keeps_what_arrived_after_it_was_taken():

@@ -151,3 +151,19 @@ def test_it_rests_only_once_every_task_that_may_start_has(seed):
         assert not any(name.startswith("b:1") for name in queue.cycle(chance.randint(1, 30)))
 
     assert all(name.startswith("b:1") for name, ids in queue.ready.items() if ids)
+
+
+def test_a_search_that_paused_among_a_peers_categories_finds_one_once_its_pause_is_ended():
+    queue = Queue()
+    names = [f"c{n}" for n in range(400)]
+    queue.add(*names)
+    queue.blocked.update(names)
+    while queue.search.has_more(queue.now):
+        assert queue.cycle(seconds=0) == []
+    queue.blocked.clear()
+    queue.search.wake()
+    assert queue.cycle(seconds=0) == []
+
+    queue.search.end_pauses()
+
+    assert len(queue.cycle(seconds=0)) == 1

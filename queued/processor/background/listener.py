@@ -6,6 +6,7 @@ from typing import Any
 
 from queued.errors import DatabaseError
 from queued.processor.background.threads import BackgroundThreads
+from queued.processor.dispatch.rebalancer import OFFER_SUFFIX
 from queued.processor.lease.heartbeat import Heartbeat
 from queued.store.backends.notifier import ListenUnsupported
 from queued.store.backends.registry import parse_url
@@ -23,6 +24,7 @@ class Listener:
     def __init__(
         self, database: Database, heartbeat: Heartbeat, wake: Callable[[], None], log: Any
     ) -> None:
+        self.offers_heard = 0
         self._database = database
         self._heartbeat = heartbeat
         self._wake = wake
@@ -49,5 +51,7 @@ class Listener:
         self._last_heard = monotonic()
         self._has_warned = False
         lease = self._heartbeat.lease
-        if lease is None or sender != lease.token:
+        if lease is None or sender.removesuffix(OFFER_SUFFIX) != lease.token:
+            if sender.endswith(OFFER_SUFFIX):
+                self.offers_heard += 1
             self._wake()

@@ -33,6 +33,8 @@ class CycleRequest:
     max_tasks: int | None = None
     # There may be work that the last search did not see.
     woken: bool = False
+    # How often peers have announced that they give categories away.
+    offers_heard: int = 0
     # The caller stops when nothing is left, so it must learn that soon and for certain.
     until_empty: bool = False
     # Nothing more will start, so no lane is kept and no schedule fires.

@@ -11,6 +11,7 @@ from queued.processor.dispatch.contention import LockContention
 from queued.processor.dispatch.cycle import Applied, Cycle, CycleRequest, CycleResult, Outlook
 from queued.processor.dispatch.owned_lanes import OwnedLanes
 from queued.processor.dispatch.planner import Planner
+from queued.processor.dispatch.rebalancer import OFFER_SUFFIX
 from queued.processor.dispatch.recorder import Recorder
 from queued.processor.dispatch.refusals import Refusals
 from queued.processor.dispatch.steps import (
@@ -121,7 +122,8 @@ class Dispatcher:
         check_now = self._contention.is_recent
         batches = claiming.claim(cycle.transaction, self._claimant(cycle), plan.batches, check_now)
         if request.peers and plan.has_work_for_peers:
-            self._database.notify(session, self._lease.token)
+            suffix = OFFER_SUFFIX if plan.has_offer else ""
+            self._database.notify(session, self._lease.token + suffix)
 
         # 5. Commit.
         stopping = leases.to_stop(session, self._lease.id) if cycle.snapshot.stopping else set()

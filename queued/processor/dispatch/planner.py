@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     batches: Mapping[WorkerKind, list[Chosen]]
     outlook: Outlook
     has_work_for_peers: bool
+    has_offer: bool
 
 
 class Planner:
@@ -60,6 +61,7 @@ class Planner:
         # The tasks up to this id have been given to the searches that were paused.
         self._seen_id = 0
         self._search_at = inf
+        self._offers_heard = 0
         self._sizer = BatchSizer()
         self._blocks = BlockKeeper()
         self._rebalancer = Rebalancer()
@@ -143,7 +145,7 @@ class Planner:
         ended = (each.claim.lane[0] for each in cycle.stored.results.values() if blocked)
         is_for_peer = any(blocked[n].reason == NO_PROCESSOR for n in ended if n in blocked)
         has_news = made_work or has_released or is_for_peer or bool(unblocked)
-        return Plan(packed.batches, outlook, has_news)
+        return Plan(packed.batches, outlook, has_news, self._rebalancer.has_offered)
 
     def _refresh(self, cycle: Cycle) -> None:
         """Bring up to date which categories may be served, and which have work."""
@@ -160,7 +162,12 @@ class Planner:
             self._moved = {}
         counted = {name for name, limit in cycle.limits.items() if limit.counts_running}
         cycle.lanes.match_permits_to_rules(cycle.transaction, counted)
-        if self._rebalancer.rebalance(cycle) or self._search_at <= cycle.began:
+        self._note_work(cycle, dict.fromkeys(self._rebalancer.rebalance(cycle)))
+        if self._offers_heard != cycle.request.offers_heard:
+            self._offers_heard = cycle.request.offers_heard
+            for search in self._searches.values():
+                search.end_pauses()
+        if self._search_at <= cycle.began:
             self._search_at = inf
             self.search_again()
         # A search that is paused would be slow to come to new tasks, so it is told of them.

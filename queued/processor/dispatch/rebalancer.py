@@ -10,9 +10,12 @@ from queued.store.categories import lanes
 from queued.store.processors.leases import ProcessorRow
 
 _REVIEW_INTERVAL = 1.0
-# How long a category that was given away is left for another processor to take.
+# How long a category that was given away is left for another processor to take. Each refusal
+# adds as much again, since a peer may need longer to search many categories.
 _OFFER_SECONDS = 0.3
 _MOST_DOUBLINGS = 5
+# A wake-up whose sender ends in this announces an offer. A paused search would miss that.
+OFFER_SUFFIX = ":offer"
 
 
 class Rebalancer:
@@ -24,33 +27,43 @@ class Rebalancer:
         self._next_review = 0.0
         self._surplus: set[Lane] = set()
         self._refusals = 0
+        # One review's lanes are offered over several cycles, and count as one refusal at most.
+        self._awaits_answer = False
+        # Whether the latest cycle has made an offer.
+        self.has_offered = False
 
     @property
     def next_at(self) -> float:
         return min(self.offered.values(), default=inf)
 
-    def rebalance(self, cycle: Cycle) -> bool:
-        """Offer the surplus lanes that are idle. Returns True if an earlier offer has run out."""
+    def rebalance(self, cycle: Cycle) -> list[str]:
+        """Offer the surplus lanes that are idle, and return the categories whose offer is over."""
         session, now, owned = cycle.transaction.session, cycle.began, cycle.lanes
         peers, size = cycle.request.peers, sum(cycle.request.settings.pools.values())
-        for lane in self._surplus.intersection(owned.releasable) if peers else ():
-            self._surplus.remove(lane)
-            self.offered[lane[0]] = now + _OFFER_SECONDS
+        given = self._surplus.intersection(owned.releasable if peers else ())
+        self._surplus -= given
+        seconds = _OFFER_SECONDS * (1 + self._refusals)
+        self.offered |= {name: now + seconds for name, _ in given}
+        self.has_offered = bool(given)
         if lapsed := [name for name, until in self.offered.items() if until <= now]:
             self.offered = {name: until for name, until in self.offered.items() if until > now}
             # A peer that never takes an offer must not cost us a pause every second.
-            was_taken = any(lanes.seats(session, name) for name in lapsed)
-            self._refusals = 0 if was_taken else min(self._refusals + 1, _MOST_DOUBLINGS)
+            if any(lanes.seats(session, name) for name in lapsed):
+                self._refusals = 0
+            elif self._awaits_answer:
+                self._refusals = min(self._refusals + 1, _MOST_DOUBLINGS)
+            self._awaits_answer = False
             self._next_review = now + _REVIEW_INTERVAL * 2**self._refusals
         if self._next_review <= now:
             self._next_review = now + _REVIEW_INTERVAL
+            self._awaits_answer = True
             takers = [p for p in peers if p.workers and p.expires > cycle.transaction.now]
             in_use = owned.held - owned.reserved
             can_give = takers and size and len(in_use) > 1
             self._surplus = (
                 surplus(in_use, size, takers, lanes.counts(session)) if can_give else set()
             )
-        return bool(lapsed)
+        return lapsed
 
 
 def surplus(

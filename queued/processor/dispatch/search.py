@@ -89,6 +89,10 @@ class Cursor:
     def is_paused(self, now: float) -> bool:
         return now < self.resumes_at
 
+    def end_pause(self) -> None:
+        self._budget.reset()
+        self._read_budget.reset()
+
     def can_read(self, scan: Scan) -> bool:
         return self.has_pages and scan.pages_left > 0 and not self.is_paused(scan.now)
 
@@ -275,6 +279,11 @@ class CategorySearch:
         """Note that any category may have new work."""
         for turns in self._ranks.values():
             turns.wake()
+
+    def end_pauses(self) -> None:
+        """Let every cursor read at once, however much time it has wasted."""
+        for cursor in self._cursors():
+            cursor.end_pause()
 
     def note_work(self, names: Iterable[str], now: float, *, is_likely: bool = True) -> None:
         for turns, group in groupby(names, self._turns_of):
