@@ -81,9 +81,10 @@ def test_an_unknown_level_is_refused():
 def test_no_update_is_lost(shop, limit, status, added):
     ((before,),) = shop.sql("SELECT n FROM counter")
     gates = f"first-{limit}", f"second-{limit}"
-    first, second = (
-        shop.queue.add("increment", {"gate": gate}, run_category=gate, max_executions=limit)
-        for gate in gates
+    # In one commit. An add during the first one's transaction would be a further conflict for it.
+    task = {"model": "increment", "max_executions": limit}
+    first, second = shop.queue.add_many(
+        task | {"payload": {"gate": gate}, "run_category": gate} for gate in gates
     )
     shop.wait_for_start(first)
     shop.wait_for_start(second)
