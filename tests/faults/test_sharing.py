@@ -48,7 +48,7 @@ def test_busy_categories_spread_over_processors_as_they_come_and_go(project, que
 def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project, queue):
     project.add_services(SERVICES.replace('"busy"', '"busy", shared=True').replace("0.05", "0.5"))
     project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 200})
-    queue.add_many({"model": "busy", "run_category": f"c{n % 200}"} for n in range(40_000))
+    queue.add_many({"model": "busy", "run_category": f"c{n % 200}"} for n in range(20_000))
 
     def lanes():
         return {each.name: each.lanes for each in queue.status().processors}
@@ -58,7 +58,7 @@ def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project,
     start(project, "second")
 
     # On MySQL it takes so long to list these categories that the second's search keeps pausing.
-    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread", timeout=60)
+    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread")
 
 
 def test_processors_whose_category_settings_differ_say_which(project):

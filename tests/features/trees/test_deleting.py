@@ -199,15 +199,14 @@ def test_a_later_pass_leaves_out_the_ids_that_are_gone(project, queue):
         assert delete(time.time() + 1) == 1
 
 
-@pytest.mark.without_mariadb  # Its sessions have a `rows` of their own, which is not counted.
 def test_a_later_pass_does_not_read_the_old_tasks_that_still_wait(project, queue, monkeypatch):
     ids = queue.add_many([node(delay="1d")] * 3500)
     age(project, days=40)
-    known, pages, rows = [], [], Session.rows
+    known, pages, cursor = [], [], Session.cursor
 
     def counting(session, statement, **given):
         pages.extend([given["cursor"]] if statement is pruning._PAGE else [])
-        return rows(session, statement, **given)
+        return cursor(session, statement, **given)
 
     with contextlib.closing(Database(project.database_url)) as database:
 
@@ -216,7 +215,7 @@ def test_a_later_pass_does_not_read_the_old_tasks_that_still_wait(project, queue
 
         assert delete(time.time() - 3600) == 0
         queue.cancel(ids[1500])
-        monkeypatch.setattr(Session, "rows", counting)
+        monkeypatch.setattr(Session, "cursor", counting)
 
         assert (delete(time.time() - 3540), pages) == (0, [ids[2999]])
         assert delete(time.time() + 1) == 1
