@@ -24,6 +24,7 @@ class Listener:
     def __init__(
         self, database: Database, heartbeat: Heartbeat, wake: Callable[[], None], log: Any
     ) -> None:
+        # How often peers have announced that they give categories away.
         self.offers_heard = 0
         self._database = database
         self._heartbeat = heartbeat

@@ -125,6 +125,8 @@ def review(session: Session, names: Sequence[str], now: float) -> None:
         session.post(_WAKE_BLOCKS, categories=json_list(owners), now=now)
     else:
         session.post(_WAKE_ALL_BLOCKS, now=now)
-    session.post(_END_SECOND_REVIEW, names=json_list(names), at=None)
-    session.post(_END_FIRST_REVIEW, names=json_list(names), at=now + _SECOND_REVIEW)
-    session.post(_DELETE_EMPTY, names=json_list(names))
+    reviewed = json_list(names)
+    # In the other order, a second review would end as soon as it is scheduled.
+    session.post(_END_SECOND_REVIEW, names=reviewed, at=None)
+    session.post(_END_FIRST_REVIEW, names=reviewed, at=now + _SECOND_REVIEW)
+    session.post(_DELETE_EMPTY, names=reviewed)
