@@ -20,7 +20,7 @@ LIMITS = '[limits.partner]\nrate = "100/s"\n'
 WARM_UP_SECONDS = 5
 
 _NEW_TASKS = text(
-    "SELECT id, created, first_processed, unique_key IS NULL AND parent_id IS NULL"
+    "SELECT id, created, first_processed, unique_key IS NULL AND parent_id IS NULL, finished"
     " FROM queue WHERE id > :after ORDER BY id"
 )
 
@@ -86,7 +86,7 @@ class Mix:
         rows = self._watcher.execute(_NEW_TASKS, {"after": self._after}).all()
         started = [row for row in rows if row.first_processed and row.id not in self._started]
         waits = [_seconds(row.first_processed) - _seconds(row.created) for row in started if row[3]]
-        unstarted = [row for row in rows if not row.first_processed]
+        unstarted = [row for row in rows if not (row.first_processed or row.finished)]
         # A lower id may commit later, so the last hundred are read again.
         self._after = min(row.id for row in (*unstarted, rows[-1])) - 100
         self._started = {row.id for row in rows if row.first_processed and row.id > self._after}

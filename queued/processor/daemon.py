@@ -112,7 +112,7 @@ class Daemon:
             fail_fast=options.stop_when_empty,
         )
 
-        self._broker = RabbitMQService(database, log, self._wake_dispatch)
+        self._broker = RabbitMQService(database, log, self._dispatch.wake)
         self._listener = Listener(database, self._heartbeat, self._on_write, log)
         self._parent_review = ParentReview(
             database, lambda: self._settings().rules, self._on_write, log
@@ -120,8 +120,6 @@ class Daemon:
         self._progress = ProgressBar(options)
 
         self._has_started = False
-        # Other threads set it when there may be new work.
-        self._woken = False
         self._shutdown = Shutdown(options, monotonic())
         loop.on_signal(signal.SIGTERM, self.stop)
         loop.on_signal(signal.SIGINT, self.stop)
@@ -194,9 +192,6 @@ class Daemon:
         return not self._shutdown.is_closing and self._monitor.allows_tasks(now)
 
     def _collect_cycle(self) -> CycleResult | None:
-        if self._woken:
-            self._woken = False
-            self._dispatch.wake()
         try:
             return self._dispatch.collect()
         except LeaseLost:
@@ -331,12 +326,7 @@ class Daemon:
     def _on_write(self) -> None:
         """Note, from any thread, that someone has stored a task or a message."""
         self._broker.note_commit()
-        self._wake_dispatch()
-
-    def _wake_dispatch(self) -> None:
-        if not self._woken:
-            self._woken = True
-            self._loop.wake()
+        self._dispatch.wake()
 
     # Stopping
 
@@ -355,8 +345,8 @@ class Daemon:
         if self._shutdown.tasks_left == 0:
             return True
         if self._options.stop_when_empty and self._dispatch.found_nothing:
-            has_looked = self._parent_review.has_looked
-            return has_looked and self._broker.has_caught_up() and not self._woken
+            are_done = self._parent_review.has_looked and self._broker.has_caught_up()
+            return are_done and self._dispatch.found_nothing  # They may have just added a task.
         return False
 
     def _close(self) -> None:

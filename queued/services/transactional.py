@@ -32,8 +32,8 @@ _LONGEST_PAUSE = 0.5
 class _TransactionChannel:
     """Answers requests on the service's own connection, whose locks could block any other."""
 
-    def __init__(self, outer: Channel, session: Session) -> None:
-        self.reads_snapshot = session.backend.reads_snapshot(session)
+    def __init__(self, outer: Channel, session: Session, reads_snapshot: bool) -> None:
+        self.reads_snapshot = reads_snapshot
         self.updates: list[TaskUpdate] = []
         self.keeps_logs = outer.keeps_logs
         self._outer = outer
@@ -130,7 +130,7 @@ def _attempt(
     try:
         with service_transaction(database, token, timeout, level) as shared:
             session = shared.session
-            channel = _TransactionChannel(context.channel, session)
+            channel = _TransactionChannel(context.channel, session, shared.reads_snapshot)
             context.connection, context.channel = shared.connection, channel
             outcome, raised = runner.run_here(task)
             if outcome.kind != OutcomeKind.RETURNED:

@@ -170,10 +170,11 @@ class Database:
         self,
         options: TransactionOptions = _SHARED,
         before: Callable[[Connection], object] = lambda connection: None,
-    ) -> Iterator[tuple[Connection, Session]]:
+    ) -> Iterator[tuple[Connection, Session, bool]]:
         """Begin a transaction that a service can also use, through SQLAlchemy.
 
         It is rolled back unless the session has committed it. `before` sees the connection first.
+        The third value says whether it reads a snapshot.
         """
         with self.errors():
             connection = self.engine.connect()
@@ -186,11 +187,11 @@ class Database:
                 with self.errors():
                     before(connection)
                     connection.begin()
-                    self.backend.begin(session, options)
+                    reads_snapshot = self.backend.begin_shared(session, options)
             except BaseException:
                 connection.invalidate()
                 raise
-            yield connection, session
+            yield connection, session, reads_snapshot
         finally:
             _close(connection)
 

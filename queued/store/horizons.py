@@ -1,9 +1,9 @@
-"""Lets a cycle's index scans pass the entries that an old snapshot keeps PostgreSQL from removing.
+"""Lets a cycle's reads pass the index entries that an old snapshot keeps PostgreSQL from removing.
 
-Each such entry costs a visit to the table, unless a condition on the index's own columns rules it
-out. So the busiest indexes end in `writer`, the transaction that last wrote the row. A scan that
-finds a range empty proves that any later row in it comes from a transaction that had not yet
-committed. The oldest of those is the range's *horizon*, and later scans ask for no older writer.
+Each row carries `writer`, the transaction that last wrote it. A read that finds a range empty
+proves that any later row in it comes from a transaction that had not yet committed. The oldest of
+those is the range's *horizon*, and later reads ask for no older writer. An index that begins with
+`writer` then gives them only what is new, and one that ends in it spares them visits to the table.
 
 That rests on commits alone, and not on the order of ids or times, so it changes no result.
 """
@@ -18,6 +18,7 @@ from queued.store.expressions import with_horizon
 
 # Later than any instant that can be stored, and higher than any id that will be given out.
 _LAST_INSTANT, _LAST_ID = 253_402_214_400, 2**62
+HORIZON = bindparam("horizon", type_=BigInteger)
 
 
 class ReadyHorizons(NamedTuple):
@@ -43,10 +44,12 @@ class FirstEntry:
         start = bindparam(self.name, type_=column.type)
         # It leaves out all that lies before the value which the latest look has found.
         self.is_from_first = column >= start
-        is_new = column.table.c.writer >= bindparam("horizon", type_=BigInteger)
+        writer = column.table.c.writer
+        new = select(column).where(condition, column < start, writer >= HORIZON)
         first = select(column).where(condition).order_by(*leading, column)
         self.query = first = first.limit(literal_column("1"))
-        before = first.where(column < start, is_new).scalar_subquery()
+        earlier = new.order_by(writer).correlate(None).subquery()
+        before = select(func.min(earlier.c[column.name])).scalar_subquery()
         rest = first.where(self.is_from_first).scalar_subquery()
         self.value = with_horizon(first.scalar_subquery(), func.coalesce(before, rest))
 

@@ -38,6 +38,7 @@ from queued.store.expressions import (
     unindexed,
     with_horizon,
 )
+from queued.store.horizons import HORIZON
 from queued.store.session import Session
 from queued.store.tables import READY, RUN_ORDER, q, queue
 
@@ -83,7 +84,7 @@ READY_ROWS = ready_rows_of(bindparam("category", type_=Text)).limit(
     bindparam("depth", type_=Integer)
 )
 NOT_PASSED = ~unindexed(in_list(q.place, "passed"))
-_IS_NEW_ENOUGH = with_horizon(true(), q.writer >= bindparam("horizon", type_=BigInteger))
+_IS_NEW_ENOUGH = with_horizon(true(), q.writer >= HORIZON)
 LOCK_READY_ROWS = READY_ROWS.where(NOT_PASSED, _IS_NEW_ENOUGH).with_for_update(
     key_share=True, skip_locked=True
 )

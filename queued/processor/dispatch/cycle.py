@@ -10,6 +10,7 @@ from queued.domain.limit import Limit
 from queued.domain.waiting import Block
 from queued.processor.dispatch.contention import LockContention
 from queued.processor.dispatch.owned_lanes import OwnedLanes
+from queued.processor.dispatch.survey import Survey
 from queued.processor.results import Unstored
 from queued.processor.settings import Settings
 from queued.store.horizons import Horizons
@@ -106,6 +107,7 @@ class Cycle:
     # It is read again after each step that may have changed it.
     snapshot: QueueSnapshot
     horizons: Horizons
+    survey: Survey
     request: CycleRequest
     # A copy, which counts once the cycle has committed.
     lanes: OwnedLanes

@@ -63,7 +63,7 @@ class Dispatcher:
         ]
         self._planner = Planner()
         self._horizons = snapshot.no_horizons()
-        self._survey = Survey()
+        self._survey = Survey(self._horizons)
         self._refusals = Refusals(self._attempts)
         self._unexplained = 0
         # The lanes as of the last commit, and the latest cycle with its number.
@@ -109,7 +109,7 @@ class Dispatcher:
         values = limit_values.read_soon(session, request.settings.rules.limits)
         cycle = self._cycle = self._fence(session, request, sent)
         cycle.limits = request.settings.rules.limits_with(values())
-        self._survey.take_if_due(session, self._horizons)
+        self._survey.begin(session)
 
         # 2. Store the outcomes, which frees their lanes, and do what time calls for.
         is_behind = self._take_steps(cycle)
@@ -146,6 +146,7 @@ class Dispatcher:
             transaction,
             seen,
             self._horizons,
+            self._survey,
             request,
             lanes,
             self._contention,
@@ -195,6 +196,7 @@ class Dispatcher:
 
     def _note_commit(self, result: CycleResult, lanes: OwnedLanes) -> None:
         self._lanes = lanes
+        self._survey.note_commit()
         self._recorder.note_commit(result)
         self._refusals.applied = Applied()
 
@@ -247,7 +249,8 @@ class Dispatcher:
             self._connection_lost = False
             self._round_trip = inf
             # After a failover, the numbers of transactions that were lost are given out again.
-            self._horizons, self._survey = snapshot.no_horizons(), Survey()
+            self._horizons = snapshot.no_horizons()
+            self._survey = Survey(self._horizons)
         if self._in_doubt is None:
             return None
         with self._connection.transaction(self._options) as session:

@@ -34,7 +34,7 @@ _Reply = CycleResult | DatabaseError | LeaseLost
 
 
 class DispatchLoop:
-    """Runs one cycle at a time on the dispatch thread. Its methods are for the main thread.
+    """Runs one cycle at a time on the dispatch thread. All but `wake` is for the main thread.
 
     The daemon calls `start_if_due` and `collect` on each pass of its event loop.
     """
@@ -95,8 +95,10 @@ class DispatchLoop:
         self._woken = True
 
     def wake(self) -> None:
-        """Note that there may be new work."""
-        self._woken = True
+        """Note, from any thread, that there may be new work. That lasts until the next cycle."""
+        if not self._woken:
+            self._woken = True
+            self._loop.wake()
 
     def run_last(self, work: Callable[[], None]) -> None:
         """Start no more cycles, and run `work` on the dispatch thread after the present one."""
@@ -115,7 +117,8 @@ class DispatchLoop:
         if not now < self._next_poll <= now + poll_interval:
             self._next_poll = now + poll_interval
             # A search that is under way needs no poll, which would keep a long one from ending.
-            self._woken |= not (self._last and self._last.outlook.searching and request.room)
+            if not (self._last and self._last.outlook.searching and request.room):
+                self._woken = True
         due = max(self._due_at(request, now), self._not_before)
         if not self._is_hurried(request):
             due = max(due, self._budget.resumes_at)
@@ -124,9 +127,10 @@ class DispatchLoop:
         if due > now:
             return min(due, self._next_poll)
         request = replace(request, unstored=self._results.take(), woken=self._woken)
+        if request.woken:  # Otherwise another thread may have set it just now.
+            self._woken = False
         self._submit(partial(self._run_cycle, self._dispatcher, request))
         self._in_flight = True
-        self._woken = False
         self._last_started = now
         self.is_claiming |= bool(request.room)
         return inf

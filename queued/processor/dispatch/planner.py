@@ -66,7 +66,7 @@ class Planner:
         self._blocks = BlockKeeper()
         self._rebalancer = Rebalancer()
         self._reserve = LaneReserve()
-        # Whether a lane that is freed will probably go on, because no other category waits.
+        # Whether a lane that is freed will probably go on as its front is now.
         self._may_read_ahead = False
 
     def search_again(self) -> None:
@@ -104,7 +104,8 @@ class Planner:
         # 1. Tell the searches what may have become ready.
         applied = cycle.applied
         made_work = applied.has_moved or any(row.parent_id for row, _ in applied.completed)
-        known = {} if made_work or cycle.snapshot.parked else read_ahead()
+        is_outdated = self._refresh_filter(cycle) or made_work or cycle.snapshot.parked
+        known = {} if is_outdated else read_ahead()
         # When the last task ends, look once more: it may have added tasks without a wake-up.
         has_ended = cycle.stored.results and not (cycle.lanes.busy or any(known.values()))
         if cycle.request.woken or made_work or has_ended:
@@ -141,17 +142,16 @@ class Planner:
 
         # 4. Say what calls for the next cycle.
         outlook = self._look_ahead(cycle, scans, packed, cycle.monotonic(limiter.next_at))
-        self._may_read_ahead = not (outlook.short or cycle.snapshot.parked)
+        self._may_read_ahead = not (outlook.short or made_work or cycle.snapshot.parked)
         ended = (each.claim.lane[0] for each in cycle.stored.results.values() if blocked)
         is_for_peer = any(blocked[n].reason == NO_PROCESSOR for n in ended if n in blocked)
         has_news = made_work or has_released or is_for_peer or bool(unblocked)
         return Plan(packed.batches, outlook, has_news, self._rebalancer.has_offered)
 
-    def _refresh(self, cycle: Cycle) -> None:
-        """Bring up to date which categories may be served, and which have work."""
+    def _refresh_filter(self, cycle: Cycle) -> bool:
+        """Bring up to date which categories may be served, and tell whether that has changed."""
         session, now = cycle.transaction.session, cycle.transaction.now
         settings = cycle.request.settings
-        self._sizer.learn_durations(cycle.stored.results.values(), settings.rules)
         prefixes = pauses.prefixes(session) if cycle.snapshot.paused else []
         has_changed = self._filter.refresh(settings.categories, settings.rules, prefixes, now)
         if has_changed or settings.rules is not self._rules:
@@ -160,6 +160,12 @@ class Planner:
                 k: CategorySearch(self._filter.by_rank, self._rules) for k in settings.pools
             }
             self._moved = {}
+        return cycle.survey.keep_to(self._filter.open.spans)
+
+    def _refresh(self, cycle: Cycle) -> None:
+        """Bring up to date which categories have work."""
+        session = cycle.transaction.session
+        self._sizer.learn_durations(cycle.stored.results.values(), self._rules)
         counted = {name for name, limit in cycle.limits.items() if limit.counts_running}
         cycle.lanes.match_permits_to_rules(cycle.transaction, counted)
         self._note_work(cycle, dict.fromkeys(self._rebalancer.rebalance(cycle)))
@@ -189,7 +195,7 @@ class Planner:
             session, began = cycle.transaction.session, monotonic()
             wanted = NamePage(low, high, count, with_models=len(self._searches) > 1)
             wanted = wanted if newest_id is None else wanted._replace(newest=newest_id)
-            page = lanes.ready_categories(session, wanted, cycle.horizons.ready)
+            page = cycle.survey.categories(session, wanted)
             usual = cycle.round_trip + _READ_SECONDS + len(page) * _SECONDS_PER_NAME
             scan.wasted = max(0, monotonic() - began - usual)
             return page

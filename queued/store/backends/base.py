@@ -158,6 +158,11 @@ class Backend(ABC):
     def begin(self, session: Session, options: TransactionOptions) -> None:
         """Begin a transaction that may write, in which each statement sees the latest commits."""
 
+    def begin_shared(self, session: Session, options: TransactionOptions) -> bool:
+        """Begin a transaction that a service will use, and tell whether it `reads_snapshot`."""
+        self.begin(session, options)
+        return self.reads_snapshot(session)
+
     def reads_snapshot(self, session: Session) -> bool:
         """Tell whether a shared transaction misses what others have committed since it began."""
         return False
@@ -426,11 +431,14 @@ class Backend(ABC):
         task_id: int | None = session.value(portable.update_chosen(statement, chosen), **parameters)
         return task_id
 
-    def update_returning(
+    def update_own_row(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
-    ) -> list[Row]:
-        """Run an UPDATE, and return `columns` of its rows. It must not change those columns."""
-        return session.rows(portable.returning(statement, columns), **parameters)
+    ) -> Row | None:
+        """Run an UPDATE of a row that only this session changes, and return its `columns`.
+
+        It must not change those columns. The result is None if the row has been deleted.
+        """
+        return session.row(portable.returning(statement, columns), **parameters)
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int

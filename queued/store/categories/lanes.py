@@ -4,16 +4,17 @@ A lane is a category and a seat number. A category has as many seats as its conc
 """
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from sqlalchemy import Integer, bindparam, delete, func, select
 
 from queued.domain.batch import Lane
 from queued.store.backends.base import NamePage
 from queued.store.expressions import in_list, json_list, unindexed
-from queued.store.horizons import ReadyHorizons
-from queued.store.session import Session
+from queued.store.horizons import HORIZON, ReadyHorizons
+from queued.store.session import Session, as_named
 from queued.store.statements import IDS, PROCESSOR
-from queued.store.tables import READY, lanes, processors, q
+from queued.store.tables import PLACE, READY, lanes, processors, q
 
 _SEAT = bindparam("seat", type_=Integer)
 _NEWEST = bindparam("newest", type_=q.id.type)
@@ -22,6 +23,17 @@ _RECENT_TASKS = 1000
 _IF_READY = select(q.run_category, q.model).where(unindexed(READY))
 _NEWLY_READY = _IF_READY.where(IDS).union_all(
     _IF_READY.where(q.id > bindparam("after"), q.id <= _NEWEST)
+)
+_NEW = (
+    select(q.run_category, q.model, q.id, q.writer, q.priority, PLACE.label("place"), q.depth)
+    .where(READY, q.writer >= HORIZON)
+    .order_by(q.writer)
+    .limit(bindparam("most", type_=Integer))
+    .subquery()
+    .c
+)
+_NEW_IN_ORDER = select(_NEW.run_category, _NEW.model, _NEW.id, _NEW.writer).order_by(
+    _NEW.run_category, _NEW.priority.desc(), _NEW.place, _NEW.depth.desc(), _NEW.id
 )
 _RELEASE = (
     delete(lanes)
@@ -47,6 +59,20 @@ _PROCESSOR_NAMES = select(q.id, q.processor_id).where(IDS)
 _COUNT_READY = select(func.count()).where(
     READY, q.run_category >= bindparam("low"), q.run_category < bindparam("high")
 )
+
+
+class NewReadyTask(NamedTuple):
+    """Describes a ready task that is no older than some horizon."""
+
+    run_category: str
+    model: str
+    id: int
+    writer: int
+
+
+def ready_since(session: Session, horizon: int, most: int) -> list[NewReadyTask]:
+    """List the oldest ready tasks from a horizon on, by category and then in running order."""
+    return as_named(NewReadyTask, session.rows(_NEW_IN_ORDER, horizon=horizon, most=most))
 
 
 def ready_categories(

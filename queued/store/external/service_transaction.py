@@ -40,10 +40,12 @@ class ServiceTransaction:
         database: Database,
         connection: Connection,
         session: Session,
+        reads_snapshot: bool,
         options: TransactionOptions,
     ) -> None:
         self.connection = connection
         self.session = session
+        self.reads_snapshot = reads_snapshot
         self._driver: Any = connection.connection.dbapi_connection
         self._database = database
         self._options = options
@@ -115,8 +117,8 @@ def service_transaction(
         with hosted_transaction(database, options) as hosted:
             yield hosted
         return
-    with database.shared_transaction(options, _remember_state) as (connection, session):
-        shared = ServiceTransaction(database, connection, session, options)
+    with database.shared_transaction(options, _remember_state) as begun:
+        shared = ServiceTransaction(database, *begun, options)
         try:
             with database.errors():
                 yield shared
@@ -172,6 +174,7 @@ class HostedTransaction:
         self.has_ended = False
         if options:
             database.backend.adopt_transaction(self.session, options)
+        self.reads_snapshot = database.backend.reads_snapshot(self.session)
         state.lend()
 
     def finish(self) -> None:

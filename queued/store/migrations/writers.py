@@ -2,37 +2,53 @@
 
 from queued.store import tables
 from queued.store.migrations import format_0001
+from queued.store.migrations.changes import create_index
 from queued.store.migrations.steps import Step, Target
 
 _WRITER = "pg_current_xact_id()::text::bigint"
+# By name: the table, the columns that follow `writer`, and the rows that it holds.
 _INDEXES = {
-    **{name: format_0001.INDEXES[name] for name in ("ready", "timers", "deadlines")},
-    "signals_new": ("queue_signals", "(delivered, id) WHERE delivered IS NULL"),
-    "keys_pending": ("queue_keys", "(pending_id) WHERE pending_id IS NOT NULL"),
+    "ready": (tables.queue, [], format_0001.INDEXES["ready"][1].partition(" WHERE ")[2]),
+    "timers": (tables.queue, ["run_at"], "run_at IS NOT NULL"),
+    "deadlines": (
+        tables.queue,
+        ["deadline"],
+        format_0001.INDEXES["deadlines"][1].partition(" WHERE ")[2],
+    ),
+    "signals": (tables.signals, ["id"], "delivered IS NULL"),
+    "keys": (tables.keys, ["pending_id"], "pending_id IS NOT NULL"),
 }
 
 
 def steps(target: Target, version: str) -> list[Step]:
-    """Return the steps that keep `writer` true, and add it to the end of some indexes."""
+    """Return the steps that keep `writer` true, and index the rows that come and go by it."""
     if not target.is_postgres:
         return []
     defaults = [
         f"ALTER TABLE {target.qualified(table.name)} ALTER COLUMN writer SET DEFAULT {_WRITER}"
         for table in (tables.queue, tables.signals, tables.keys)
     ]
-    indexes = [
-        Step(version, f"add writer to queue_{name}", _extend_index(target, name, *index))
-        for name, index in _INDEXES.items()
+    return [
+        Step(version, "record the writers", [*defaults, *_trigger(target)]),
+        Step(version, "add writer to queue_ready", _extend_ready_index(target)),
+        *(Step(version, f"index {name} by writer", [_index(target, name)]) for name in _INDEXES),
     ]
-    return [Step(version, "record the writers", [*defaults, *_trigger(target)]), *indexes]
 
 
-def _extend_index(target: Target, name: str, table: str, definition: str) -> list[str]:
+def _extend_ready_index(target: Target) -> list[str]:
+    table, definition = format_0001.INDEXES["ready"]
     extended = definition.replace(") WHERE ", ", writer) WHERE ", 1)
     return [
-        f"DROP INDEX {target.qualified(f'queue_{name}')}",
-        f"CREATE INDEX queue_{name} ON {target.qualified(table)} {extended}",
+        f"DROP INDEX {target.qualified('queue_ready')}",
+        f"CREATE INDEX queue_ready ON {target.qualified(table)} {extended}",
     ]
+
+
+def _index(target: Target, name: str) -> str:
+    table, columns, condition = _INDEXES[name]
+    # This is always true, but keeps the index from any query that does not compare `writer`.
+    condition += " AND writer IS NOT NULL"
+    return create_index(target, table, f"queue_{name}_by_writer", ["writer", *columns], condition)
 
 
 def _trigger(target: Target) -> list[str]:

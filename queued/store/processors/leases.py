@@ -214,8 +214,8 @@ def open_cycle(
     A takeover deletes that row, so no write of the cycle can come after a takeover.
     """
     given = {"processor": processor_id, "number": number, **horizons.firsts}
-    if rows := session.backend.update_returning(session, _OPEN, snapshot.COLUMNS, **given):
-        return snapshot.first_of_cycle(rows[0], horizons)
+    if row := session.backend.update_own_row(session, _OPEN, snapshot.COLUMNS, **given):
+        return snapshot.first_of_cycle(row, horizons)
     raise LeaseLost(_TAKEN_OVER)
 
 

@@ -346,15 +346,28 @@ def test_update_each_sets_a_value_per_task(backend, store, transaction, column, 
     assert read(store, select(q.error).order_by(q.id)) == ["seen", "seen", None, None]
 
 
-def test_update_returning_gives_the_rows_that_matched_before(backend, store, transaction):
+def test_update_own_row_gives_the_row_that_matched_before(backend, store, transaction):
     ids = add(store, {"priority": 4}, {"model": "other"})
     statement = update(queue).where(q.model == bindparam("old")).values(model="renamed")
     with transaction() as session:
-        rows = backend.update_returning(session, statement, (q.id, q.priority), old="echo")
-        again = backend.update_returning(session, statement, (q.id, q.priority), old="echo")
+        row = backend.update_own_row(session, statement, (q.id, q.priority), old="echo")
+        again = backend.update_own_row(session, statement, (q.id, q.priority), old="echo")
 
-    assert (rows, again) == ([(ids[0], 4)], [])
+    assert (row, again) == ((ids[0], 4), None)
     assert read(store, select(q.model).order_by(q.id)) == ["renamed", "other"]
+
+
+def test_update_own_row_finds_its_row_again_after_a_rollback(backend, store, transaction):
+    task_id, _ = add(store, {}, {})
+    statement = update(queue).where(q.id == bindparam("task")).values(priority=q.priority + 1)
+    with transaction() as session:
+        backend.update_own_row(session, statement, (q.id,), task=task_id)
+        session.script("ROLLBACK")
+        backend.begin(session, TransactionOptions())
+        for _ in range(2):
+            assert backend.update_own_row(session, statement, (q.id,), task=task_id) == (task_id,)
+
+    assert read(store, select(q.priority).order_by(q.id)) == [2, 0]
 
 
 def test_take_lanes_takes_only_free_ones_and_is_bookkeeping(backend, store, transaction):

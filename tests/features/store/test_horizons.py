@@ -4,7 +4,11 @@ import pytest
 import sqlalchemy
 
 from queued import Processor
+from queued.parsing.patterns import END
 from queued.processor.dispatch import survey
+from queued.store.backends.base import NamePage, TransactionOptions
+from queued.store.processors import leases
+from queued.store.statements import assign
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.postgresql_only
@@ -57,14 +61,53 @@ def test_a_task_that_sql_makes_ready_is_found(project, processor, before, change
     assert run_all(processor) == [task_id]
 
 
-@pytest.mark.parametrize("count", [1, 150])
-def test_tasks_that_have_been_ready_for_long_keep_their_order(project, processor, count):
-    project.queue.pause("paused:*")
+@pytest.mark.parametrize("count", [1, 150, 600])
+@pytest.mark.parametrize("pattern", ["paused:*", "paused:1"])
+def test_tasks_that_have_been_ready_for_long_keep_their_order(project, processor, count, pattern):
+    project.queue.pause(pattern)
     ids = project.queue.add_many([{"model": "echo", "run_category": "paused:1"}] * count)
     move_horizons_past(project, processor, ids[-1])
     ids.append(project.queue.add("echo", run_category="paused:1"))
-    project.queue.resume("paused:*")
+    project.queue.resume(pattern)
     assert run_all(processor) == ids
+
+
+def test_many_paused_categories_do_not_hold_the_horizons_back(project, processor):
+    project.queue.pause("paused:*")
+    tasks = [{"model": "echo", "run_category": f"paused:{n}"} for n in range(600)]
+    ids = project.queue.add_many(tasks)
+    move_horizons_past(project, processor, ids[-1])
+    project.queue.resume("paused:*")
+    assert sorted(run_all(processor)) == ids
+
+
+def test_a_category_that_opens_as_its_task_ends_keeps_its_order(project, processor):
+    first, second = project.queue.add_many([{"model": "echo", "run_category": "paused:1"}] * 2)
+    running = processor.get_task()
+    project.queue.pause("paused:*")
+    dispatcher = processor.executor()._dispatcher
+    ((writer,),) = project.sql("SELECT writer FROM queue WHERE id = :id", id=second)
+    wait_until(lambda: not processor.get_task() and dispatcher._horizons.ready.usual > writer)
+    third = project.queue.add("echo", run_category="paused:1")
+    project.queue.resume("paused:*")
+    processor.executor().execute(running)
+    assert [running.id, *run_all(processor)] == [first, second, third]
+
+
+def test_a_task_is_found_after_a_rollback_has_undone_its_end(project, processor, monkeypatch):
+    monkeypatch.setattr(survey, "_INTERVAL", 1000)
+    move_horizons_past(project, processor, project.queue.add("echo"))
+    task_id = project.queue.add("echo")
+    dispatcher = processor.executor()._dispatcher
+    project.sql("SELECT pg_current_xact_id()")
+    with dispatcher._connection.session() as session:
+        session.backend.begin(session, TransactionOptions())
+        leases.open_cycle(session, dispatcher._lease.id, 0, dispatcher._horizons)
+        dispatcher._survey.begin(session)
+        assign(session, [task_id], status="Cancelled")
+        assert dispatcher._survey.categories(session, NamePage("", END, 10)) == []
+        session.script("ROLLBACK")
+    assert run_all(processor) == [task_id]
 
 
 @pytest.mark.parametrize("options", [{}, {"run_at": "2000-01-01T00:00Z"}])
@@ -83,21 +126,50 @@ def test_a_copied_row_does_not_keep_its_old_writer(project, processor):
     assert run_all(processor) == [task_id]
 
 
-def test_cycles_do_not_visit_the_rows_that_an_old_snapshot_keeps(project, processor):
-    def visits():
-        # A connection reports its counts when it is next idle, at most once a second.
-        with processor.executor()._connection.session() as session:
-            session.script("SELECT pg_stat_force_next_flush()")
-        query = "SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'queue'"
-        return project.sql(query)[0][0]
+def count_reads(project, processor, query):
+    # A connection reports its counts when it is next idle, at most once a second.
+    with processor.executor()._connection.session() as session:
+        session.script("SELECT pg_stat_force_next_flush()")
+    return project.sql(query)[0][0]
 
+
+@pytest.fixture
+def backup(project, processor):
     with project.engine.connect().execution_options(isolation_level="REPEATABLE READ") as backup:
         backup.execute(sqlalchemy.text("SELECT count(*) FROM queue"))
-        ids = project.queue.add_many([{"model": "echo", "run_at": "2000-01-01T00:00Z"}] * 3000)
-        project.sql("UPDATE queue SET run_at = NULL")
-        project.queue.cancel(all=True)
-        move_horizons_past(project, processor, ids[-1])
-        before = visits()
-        task_id = project.queue.add("echo", delay=0)
-        assert wait_until(lambda: run_all(processor)) == [task_id]
-        assert visits() - before < 500
+        yield
+
+
+@pytest.mark.parametrize(
+    ("counter", "most"),
+    [
+        ("idx_tup_read) FROM pg_stat_user_indexes", 500),
+        ("idx_blks_hit + idx_blks_read) FROM pg_statio_user_indexes", 150),
+    ],
+    ids=["rows", "pages"],
+)
+def test_cycles_do_not_read_what_an_old_snapshot_keeps(project, processor, backup, counter, most):
+    query = (
+        f"SELECT sum({counter} WHERE indexrelname LIKE 'queue_ready%'"
+        " OR indexrelname LIKE 'queue_timers%'"
+    )
+    project.sql(
+        "INSERT INTO queue (model, run_category, run_at)"
+        " SELECT 'echo', repeat('x', 200) || n, '2000-01-01Z' FROM generate_series(1, 20000) AS n"
+    )
+    project.sql("UPDATE queue SET run_at = NULL")
+    project.sql("UPDATE queue SET status = 'Cancelled', finished = now()")
+    move_horizons_past(project, processor, 1)
+    before = count_reads(project, processor, query)
+    task_id = project.queue.add("echo", delay=0)
+    assert wait_until(lambda: run_all(processor)) == [task_id]
+    assert count_reads(project, processor, query) - before < most
+
+
+def test_a_cycle_goes_straight_to_the_latest_version_of_its_fence(project, processor, backup):
+    query = "SELECT idx_scan + seq_scan FROM pg_stat_user_tables WHERE relname = 'queue_turns'"
+    run_all(processor)
+    before = count_reads(project, processor, query)
+    project.queue.add_many([{"model": "echo"}] * 20)
+    assert len(run_all(processor)) == 20
+    assert count_reads(project, processor, query) - before < 5

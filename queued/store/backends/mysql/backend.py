@@ -322,12 +322,12 @@ class MySQL(Backend):
     ) -> None:
         """Do nothing, since a write cannot read its own table."""
 
-    def update_returning(
+    def update_own_row(
         self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
-    ) -> list[Row]:
-        rows = session.rows(sql.lock_rows_of(statement, columns), **parameters)
+    ) -> Row | None:
+        row = session.row(sql.lock_rows_of(statement, columns), **parameters)
         session.run(statement, **parameters)
-        return rows
+        return row
 
     def take_lanes(
         self, session: Session, categories: Sequence[str], seat: int, holder: int

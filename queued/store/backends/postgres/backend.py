@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from threading import Event, Timer
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psycopg
 from sqlalchemy import URL, ColumnElement, Engine, Insert, Table, Update, text
@@ -51,6 +52,9 @@ _MOST_COUNTED = 100
 _CHECK_INTERVAL = 10.0
 _PROBE_SECONDS = 2.0
 
+# Where each session has left the row of its latest `update_own_row`.
+_last_addresses: WeakKeyDictionary[Session, str] = WeakKeyDictionary()
+
 
 class Postgres(Backend):
     """Keeps the queue on a PostgreSQL server, which may be behind a pooler."""
@@ -91,6 +95,12 @@ class Postgres(Backend):
 
     def begin(self, session: Session, options: TransactionOptions) -> None:
         session.post_scripts(sql.begin(options))
+
+    def begin_shared(self, session: Session, options: TransactionOptions) -> bool:
+        begin, *settings = sql.begin(options)
+        cursor = session.script("; ".join([begin, sql.READS_SNAPSHOT.text, *settings]))
+        cursor.nextset()
+        return bool(cursor.fetchone()[0])
 
     def reads_snapshot(self, session: Session) -> bool:
         return bool(session.value(sql.READS_SNAPSHOT))
@@ -235,6 +245,16 @@ class Postgres(Backend):
     ) -> None:
         lists = {"ids": json_list(values_by_id), "own": json_list(values_by_id.values())}
         session.post(sql.update_from_lists(statement, column), **lists, **parameters)
+
+    def update_own_row(
+        self, session: Session, statement: Update, columns: Columns, /, **parameters: Any
+    ) -> Row | None:
+        query = sql.by_address(statement, columns)
+        row = session.row(query, address=_last_addresses.get(session), **parameters)
+        if row is None:
+            return None
+        _last_addresses[session] = row[-1]
+        return row[:-1]
 
     def notifier(self, *, notify: bool) -> Notifier:
         return PostgresNotifier(self) if notify else Notifier()

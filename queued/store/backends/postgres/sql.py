@@ -293,6 +293,21 @@ def counted(statement: Update) -> ClauseElement:
 
 
 @cache
+def by_address(statement: Update, columns: Columns) -> Update:
+    """Make an UPDATE of one row look at the parameter `address` first, and return the new one.
+
+    An index would lead it through every version of the row that an old snapshot keeps.
+    """
+    address, is_wanted = literal_column("ctid", Text), statement.whereclause
+    assert is_wanted is not None
+    rows = select(address).select_from(statement.table).correlate(None)
+    given = bindparam("address", type_=Text).op("::")(literal_column("tid"))
+    known = rows.where(address == given, unindexed(is_wanted)).scalar_subquery()
+    found = func.coalesce(known, rows.where(is_wanted).scalar_subquery())
+    return statement.where(address == found).returning(*columns, cast(address, Text))
+
+
+@cache
 def update_from_lists(statement: Update, column: ColumnElement[Any]) -> Update:
     """Join an UPDATE to the JSON lists `ids` and `own`, which hold each task's new value."""
     ids = cast(_elements("ids"), q.id.type).label("id")
