@@ -261,8 +261,8 @@ def test_a_connection_lost_as_the_transaction_begins_spares_the_worker(project, 
     prepare(project)
     start(project, "steady", through=proxy)
 
-    # Of all transactions, only a service's leaves the planner's settings alone.
-    begin = b"BEGIN; SELECT set_config('extra_float_digits'"
+    # Of all transactions, only a service's asks for its isolation level.
+    begin = b"BEGIN; SELECT current_setting('transaction_isolation')"
     proxy.when(b"SAVEPOINT" if is_mysql(project.database_url) else begin, proxy.cut)
     task = project.wait_for(queue.add("book"), "Complete")
 
