@@ -167,7 +167,8 @@ def _may_have(conditions: Sequence[Condition]) -> ColumnElement[bool]:
         return true()
     escapes_plain_text = or_(*(_contains(q.payload, f"\\u00{digit}") for digit in "234567"))
     may_have = or_(and_(*hints), _contains(q.payload, "\\u00") & escapes_plain_text)
-    return case((is_too_large(q.payload), false()), else_=may_have)
+    # Outside a condition, some databases work out both sides of every AND and OR.
+    return case((is_too_large(q.payload), false()), (may_have, true()), else_=false())
 
 
 def _hints(key: str, value: object) -> tuple[object, ColumnElement[bool]]:
