@@ -83,6 +83,9 @@ class Turns:
     def cancel_all(self) -> None:
         for future in self._waiting.values():
             future.cancel()
+        # Left to end by itself, it would still be pending if the loop never ran again.
+        if self._decider and not self.asking:
+            self._decider.cancel()
 
     async def _decide(self) -> None:
         try:

@@ -11,6 +11,7 @@ import pytest
 
 from queued import CheckpointError, InvalidInput, QueuedError, WaitTimeout, current_task, testing
 from queued.services.checkpoints import tracker
+from queued.services.loop import event_loop
 from queued.store.tasks import checkpoints as store
 from queued.store.tasks import waking
 from tests.features.checkpoints.support import add, calls, recorded
@@ -233,6 +234,16 @@ def test_a_coroutine_that_is_awaited_later_or_cancelled_is_not_forgotten():
         return [await aio.checkpoint("first", int, "1"), await later]
 
     assert testing.run(service).result == [1, 2]
+
+
+def test_an_async_workflow_leaves_nothing_on_the_event_loop():
+    async def service():
+        aio = current_task().aio
+        await asyncio.gather(aio.checkpoint("a", int), aio.checkpoint("b", int))
+
+    before = asyncio.all_tasks(event_loop())
+    testing.run(service)
+    assert asyncio.all_tasks(event_loop()) <= before
 
 
 def test_a_name_whose_function_raised_may_be_used_again():
