@@ -123,7 +123,7 @@ def _publish(results: Results) -> None:
     except BenchmarkError as error:
         raise click.ClickException(str(error)) from None
     chart.write_chart(results.figures(SCENARIOS), ROOT / manual.CHART)
-    click.echo(f"Wrote {manual.PAGE}, {manual.CHART} and {manual.README}")
+    click.echo(f"Wrote {', '.join(manual.PAGES)}, {manual.CHART} and {manual.README}")
     for name, problem in results.incomplete(SCENARIOS).items():
         click.echo(f"Rows of {name} are left out: {problem}", err=True)
 

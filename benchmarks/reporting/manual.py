@@ -1,6 +1,6 @@
-"""Writes saved results into the manual's page and the README.
+"""Writes saved results into the manual's page, the page of further results and the README.
 
-The page decides the layout. What stands between a comment such as `<!-- figures: add add-bulk -->`
+Each page decides the layout. What stands between a comment such as `<!-- figures: add add-bulk -->`
 and the next `<!-- end -->` is replaced, here with a table of those two scenarios.
 """
 
@@ -13,7 +13,8 @@ from benchmarks.harness.processes import BenchmarkError
 from benchmarks.reporting import tables
 from benchmarks.reporting.results import Results
 
-PAGE, CHART, README = "docs/performance.md", "docs/performance.svg", "README.md"
+PAGES = "docs/performance.md", "benchmarks/results.md"
+CHART, README = "docs/performance.svg", "README.md"
 NOISE = 0.15
 # The scenarios in the README's columns of figures, and the systems in its rows.
 README_COLUMNS = ("shared-async", "writing", "failing", "drain-8")
@@ -22,19 +23,21 @@ _BLOCK = re.compile(r"(<!-- (figures|peer-wins|conditions):? ?([^>]*?) -->).*?(<
 
 
 def publish(results: Results, root: Path) -> None:
-    """Rewrite both files, or neither. A figure that has no result is left out."""
-    page = _fill_page((root / PAGE).read_text(), results)
-    readme = _fill_readme((root / README).read_text(), results)
-    (root / PAGE).write_text(page)
-    (root / README).write_text(readme)
+    """Rewrite all the files, or none. A figure that has no result is left out."""
+    shown = scenarios_in(root)
+    texts = {name: _fill_page((root / name).read_text(), shown, results) for name in PAGES}
+    texts[README] = _fill_readme((root / README).read_text(), results)
+    for name, text in texts.items():
+        (root / name).write_text(text)
 
 
-def scenarios_in(page: str) -> list[str]:
-    return [name for block in _BLOCK.finditer(page) for name in block[3].split()]
+def scenarios_in(root: Path) -> list[str]:
+    """List the scenarios that the pages show."""
+    blocks = (block for page in PAGES for block in _BLOCK.finditer((root / page).read_text()))
+    return [name for block in blocks for name in block[3].split()]
 
 
-def _fill_page(page: str, results: Results) -> str:
-    shown = scenarios_in(page)
+def _fill_page(page: str, shown: Sequence[str], results: Results) -> str:
     if any(figure.reference and figure.reference.earlier for figure in results.figures(shown)):
         raise BenchmarkError("some results are from a run with --no-peers; run those with peers")
 

@@ -19,16 +19,17 @@ CONDITIONS = {"Hardware": "64 cores", "System": "Linux", "Python": "3.99"}
 
 @pytest.fixture
 def publish(tmp_path):
-    """Publish into copies of the real files, and return the page and the README."""
-    (tmp_path / "docs").mkdir()
-    for name in manual.PAGE, manual.README:
+    """Publish into copies of the real files, and return the pages and the README."""
+    for name in *manual.PAGES, manual.README:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(REPOSITORY / name, tmp_path / name)
     results = Results(tmp_path / "results.json")
 
     def save_and_publish(*figures):
         results.save("drain-8", figures, [], {}, CONDITIONS)
         manual.publish(results, tmp_path)
-        return [(tmp_path / name).read_text() for name in (manual.PAGE, manual.README)]
+        pages = "".join((tmp_path / name).read_text() for name in manual.PAGES)
+        return pages, (tmp_path / manual.README).read_text()
 
     return save_and_publish
 
@@ -38,8 +39,8 @@ def rows(page):
     return [line for line in page.splitlines() if line[:1] == "|" and not line.startswith(headings)]
 
 
-def test_each_scenario_stands_once_on_the_page_but_for_those_that_compare_versions():
-    shown = manual.scenarios_in((REPOSITORY / manual.PAGE).read_text())
+def test_each_scenario_stands_once_on_the_pages_but_for_those_that_compare_versions():
+    shown = manual.scenarios_in(REPOSITORY)
 
     assert sorted([*shown, "released", "distant"]) == sorted(discover())
 
