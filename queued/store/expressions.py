@@ -107,13 +107,14 @@ equals_in_order = _dialect_function(Boolean())
 in_numbers = _dialect_function(Boolean())
 in_texts = _dialect_function(Boolean())
 list_elements = _dialect_function(Text())
-# The number of this transaction, and the lowest that one which has yet to commit can have. They
-# are 0 where `horizons.py` has no effect.
+# The number of this transaction, the lowest that one which has yet to commit can have, and the
+# highest whose rows this statement can see. They are 0 where `horizons.py` has no effect.
 this_writer = _dialect_function(BigInteger())
 oldest_writer = _dialect_function(BigInteger())
+newest_writer = _dialect_function(BigInteger())
 # Where those are 0, the first argument. Otherwise the second, which is its equal that uses them.
 with_horizon = _dialect_function(Double())
-WITHOUT_HORIZONS = {this_writer: "0", oldest_writer: "0", with_horizon: "{0}"}
+WITHOUT_HORIZONS = {this_writer: "0", oldest_writer: "0", newest_writer: "0", with_horizon: "{0}"}
 
 
 def in_list(column: Any, name: str, values: Iterable[object] | None = None) -> ColumnElement[bool]:

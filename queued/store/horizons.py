@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, bindparam, func, literal_column, select
 
-from queued.store.expressions import with_horizon
+from queued.store.expressions import newest_writer, with_horizon
 
 # Later than any instant that can be stored, and higher than any id that will be given out.
 _LAST_INSTANT, _LAST_ID = 253_402_214_400, 2**62
@@ -45,7 +45,9 @@ class FirstEntry:
         # It leaves out all that lies before the value which the latest look has found.
         self.is_from_first = column >= start
         writer = column.table.c.writer
-        new = select(column).where(condition, column < start, writer >= HORIZON)
+        # A higher writer has come with a dump of another server, so the first look has seen it.
+        is_new = writer.between(HORIZON, newest_writer())
+        new = select(column).where(condition, column < start, is_new)
         first = select(column).where(condition).order_by(*leading, column)
         self.query = first = first.limit(literal_column("1"))
         earlier = new.order_by(writer).correlate(None).subquery()

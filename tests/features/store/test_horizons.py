@@ -130,6 +130,7 @@ def count_reads(project, processor, query):
     # A connection reports its counts when it is next idle, at most once a second.
     with processor.executor()._connection.session() as session:
         session.script("SELECT pg_stat_force_next_flush()")
+    project.sql("SELECT pg_stat_force_next_flush()")
     return project.sql(query)[0][0]
 
 
@@ -140,19 +141,17 @@ def backup(project, processor):
         yield
 
 
-@pytest.mark.parametrize(
-    ("counter", "most"),
-    [
-        ("idx_tup_read) FROM pg_stat_user_indexes", 500),
-        ("idx_blks_hit + idx_blks_read) FROM pg_statio_user_indexes", 150),
-    ],
-    ids=["rows", "pages"],
+ROWS_READ = "SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'queue'"
+PAGES_READ = (
+    "SELECT sum(idx_blks_hit + idx_blks_read) FROM pg_statio_user_indexes"
+    " WHERE indexrelname ~ '^queue_(ready|timers)'"
 )
-def test_cycles_do_not_read_what_an_old_snapshot_keeps(project, processor, backup, counter, most):
-    query = (
-        f"SELECT sum({counter} WHERE indexrelname LIKE 'queue_ready%'"
-        " OR indexrelname LIKE 'queue_timers%'"
-    )
+
+
+@pytest.mark.parametrize(
+    ("query", "most"), [(ROWS_READ, 500), (PAGES_READ, 150)], ids=["rows", "pages"]
+)
+def test_cycles_do_not_read_what_an_old_snapshot_keeps(project, processor, backup, query, most):
     project.sql(
         "INSERT INTO queue (model, run_category, run_at)"
         " SELECT 'echo', repeat('x', 200) || n, '2000-01-01Z' FROM generate_series(1, 20000) AS n"
@@ -164,6 +163,28 @@ def test_cycles_do_not_read_what_an_old_snapshot_keeps(project, processor, backu
     task_id = project.queue.add("echo", delay=0)
     assert wait_until(lambda: run_all(processor)) == [task_id]
     assert count_reads(project, processor, query) - before < most
+
+
+def test_rows_restored_from_another_server_run_and_are_not_read_by_every_cycle(project, processor):
+    # A restore creates the triggers after it has loaded the rows.
+    project.sql("ALTER TABLE queue DISABLE TRIGGER queue_set_writer")
+    project.sql(
+        "INSERT INTO queue (model, run_at, writer) SELECT 'echo', to_timestamp(n * 4e4 + 4e9), 1e12"
+        " FROM generate_series(1, 20000) AS n"
+    )
+    ids = project.sql(
+        "INSERT INTO queue (model, run_at, writer)"
+        " VALUES ('echo', NULL, 1e12), ('echo', '2000-01-01Z', 1e12) RETURNING id"
+    )
+    project.sql("ALTER TABLE queue ENABLE ALWAYS TRIGGER queue_set_writer")
+    assert run_all(processor) == [task_id for (task_id,) in ids]
+    query = (
+        "SELECT idx_blks_hit + idx_blks_read FROM pg_statio_user_indexes"
+        " WHERE indexrelname = 'queue_timers_by_writer'"
+    )
+    before = count_reads(project, processor, query)
+    assert run_all(processor) == []
+    assert count_reads(project, processor, query) - before < 20
 
 
 def test_a_cycle_goes_straight_to_the_latest_version_of_its_fence(project, processor, backup):

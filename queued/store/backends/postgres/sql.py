@@ -55,6 +55,10 @@ expressions.define_functions(
         expressions.list_elements: "json_array_elements_text({0}::json)",
         expressions.this_writer: "(SELECT pg_current_xact_id()::text::bigint)",
         expressions.oldest_writer: "pg_snapshot_xmin(pg_current_snapshot())::text::bigint",
+        expressions.newest_writer: (
+            "(SELECT greatest(pg_snapshot_xmax(pg_current_snapshot()), pg_current_xact_id())"
+            "::text::bigint)"
+        ),
         expressions.with_horizon: "{1}",
     },
 )
