@@ -34,7 +34,7 @@ _Reply = CycleResult | DatabaseError | LeaseLost
 
 
 class DispatchLoop:
-    """Runs one cycle at a time on the dispatch thread. All but `wake` is for the main thread.
+    """Runs one cycle at a time on the dispatch thread. Other threads may call only `wake`.
 
     The daemon calls `start_if_due` and `collect` on each pass of its event loop.
     """

@@ -66,7 +66,7 @@ class Planner:
         self._blocks = BlockKeeper()
         self._rebalancer = Rebalancer()
         self._reserve = LaneReserve()
-        # Whether a lane that is freed will probably go on as its front is now.
+        # Whether a freed lane will probably go on, with tasks that no outcome changes.
         self._may_read_ahead = False
 
     def search_again(self) -> None:
@@ -104,8 +104,9 @@ class Planner:
         # 1. Tell the searches what may have become ready.
         applied = cycle.applied
         made_work = applied.has_moved or any(row.parent_id for row, _ in applied.completed)
-        is_outdated = self._refresh_filter(cycle) or made_work or cycle.snapshot.parked
-        known = {} if is_outdated else read_ahead()
+        self._refresh_filter(cycle)
+        has_new_ranges = cycle.survey.restrict_to(self._filter.open.spans)
+        known = {} if has_new_ranges or made_work or cycle.snapshot.parked else read_ahead()
         # When the last task ends, look once more: it may have added tasks without a wake-up.
         has_ended = cycle.stored.results and not (cycle.lanes.busy or any(known.values()))
         if cycle.request.woken or made_work or has_ended:
@@ -148,8 +149,8 @@ class Planner:
         has_news = made_work or has_released or is_for_peer or bool(unblocked)
         return Plan(packed.batches, outlook, has_news, self._rebalancer.has_offered)
 
-    def _refresh_filter(self, cycle: Cycle) -> bool:
-        """Bring up to date which categories may be served, and tell whether that has changed."""
+    def _refresh_filter(self, cycle: Cycle) -> None:
+        """Bring up to date which categories may be served."""
         session, now = cycle.transaction.session, cycle.transaction.now
         settings = cycle.request.settings
         prefixes = pauses.prefixes(session) if cycle.snapshot.paused else []
@@ -160,10 +161,9 @@ class Planner:
                 k: CategorySearch(self._filter.by_rank, self._rules) for k in settings.pools
             }
             self._moved = {}
-        return cycle.survey.keep_to(self._filter.open.spans)
 
     def _refresh(self, cycle: Cycle) -> None:
-        """Bring up to date which categories have work."""
+        """Learn from the results, update the permits, and tell the searches of new work."""
         session = cycle.transaction.session
         self._sizer.learn_durations(cycle.stored.results.values(), self._rules)
         counted = {name for name, limit in cycle.limits.items() if limit.counts_running}

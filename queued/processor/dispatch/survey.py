@@ -42,8 +42,8 @@ class Survey:
         # It counts only after the commit, since a rollback can make older tasks ready again.
         self._next_usual = 0
 
-    def keep_to(self, spans: Sequence[Span]) -> bool:
-        """Keep the horizons for these ranges of names. If those are new, start over and say so."""
+    def restrict_to(self, spans: Sequence[Span]) -> bool:
+        """Track only these ranges of names. If they differ, forget the horizons and return True."""
         if spans == self._spans:
             return False
         self._spans, self._horizons.ready = spans, NO_HORIZONS
