@@ -100,5 +100,7 @@ class Process:
         """Kill it and everything it is known to have started."""
         self.kill()
         for process in self._seen:
+            # Once psutil has seen a process gone, `kill` no longer checks who has its id now.
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+                if process.is_running():
+                    process.kill()
