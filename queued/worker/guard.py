@@ -1,8 +1,8 @@
 """Kills a processor's workers if it dies, or is suspended until its lease runs out.
 
 This is the guard process. It runs as a script, and imports nothing from queued until the workers
-are dead. On stdin it is told "+PID" and "-PID" for each worker, and "=INSTANT" for how long they
-may live.
+are dead. On stdin it is told "+PID MARK" and "-PID" for each worker, and "=INSTANT" for how long
+they may live.
 """
 
 import contextlib
@@ -17,27 +17,25 @@ from collections.abc import Callable
 # Linux does not enforce this limit, so it is free to carry a number. Every descendant inherits it,
 # even one that has left its session, lost its parent and cleared its environment.
 _RLIMIT_LOCKS = 10
-_PID_BITS = 22
 
 
-def mark_worker(leader: int) -> None:
-    """Mark a new worker on Linux, so that `kill_worker` can find all that it is going to start."""
+def mark_worker(leader: int) -> int:
+    """Mark a new worker on Linux, so that `kill_worker` can find all that it is going to start.
+
+    The mark is random, since a detached program can outlive its worker until that id is reused.
+    """
+    mark = int.from_bytes(os.urandom(7))
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError):
             hard = resource.prlimit(leader, _RLIMIT_LOCKS)[1]
-            resource.prlimit(leader, _RLIMIT_LOCKS, (_mark_of(leader), hard))
+            resource.prlimit(leader, _RLIMIT_LOCKS, (mark, hard))
+    return mark
 
 
-def _mark_of(leader: int) -> int:
-    """Return a number that no other worker on this machine has, even in another container."""
-    return os.stat("/proc/self/ns/pid").st_ino << _PID_BITS | leader
-
-
-def _marked(leader: int) -> set[int]:
+def _marked(mark: int) -> set[int]:
     """Return the processes that have a worker's mark."""
     found = set()
     if sys.platform == "linux":
-        mark = _mark_of(leader)
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with contextlib.suppress(OSError):
                 if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
@@ -79,7 +77,7 @@ def _send(pid: int, number: int) -> bool:
     return True
 
 
-def kill_worker(leader: int) -> None:
+def kill_worker(leader: int, mark: int) -> None:
     """Kill a worker with all that it started, even what has left its process group."""
     _send(-leader, signal.SIGSTOP)
     try:
@@ -87,21 +85,22 @@ def kill_worker(leader: int) -> None:
     finally:
         _send(-leader, signal.SIGKILL)
         with contextlib.suppress(OSError):
-            kill_all(lambda: _marked(leader))
+            kill_all(lambda: _marked(mark))
 
 
-def kill_workers(leaders: set[int]) -> None:
+def kill_workers(leaders: dict[int, int]) -> None:
+    """Kill these workers, which are given with their marks, and forget them."""
     # Stop them all first, because finding each one's descendants takes a moment.
     for leader in leaders:
         _send(-leader, signal.SIGSTOP)
     while leaders:
-        kill_worker(leaders.pop())
+        kill_worker(*leaders.popitem())
 
 
-def kill_orphans(leaders: set[int]) -> None:
+def kill_orphans(leaders: dict[int, int]) -> None:
     """Kill the workers of a processor that has died, and delete their commands' files."""
     if leaders:
-        kill_workers(set(leaders))
+        kill_workers(dict(leaders))
         from queued.services.commands.folder import delete_abandoned_folders
 
         delete_abandoned_folders(just_killed=leaders)
@@ -110,7 +109,7 @@ def kill_orphans(leaders: set[int]) -> None:
 def main() -> None:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
-    leaders: set[int] = set()
+    leaders: dict[int, int] = {}
     until = None
     unread = b""
     while True:
@@ -125,9 +124,10 @@ def main() -> None:
             if command.startswith(b"="):
                 until = float(command[1:])
             elif command.startswith(b"+"):
-                leaders.add(int(command[1:]))
+                leader, mark = map(int, command[1:].split())
+                leaders[leader] = mark
             else:
-                leaders.discard(int(command[1:]))
+                leaders.pop(int(command[1:]), None)
 
 
 if __name__ == "__main__":

@@ -19,21 +19,21 @@ class GuardProcess:
         self._lock_fd = lock_fd
         # Nothing is written to it. It closes once both this process and the guard are dead.
         self.lifeline, self._lifeline_held = os.pipe()
-        self._pids: set[int] = set()
+        self._marks: dict[int, int] = {}
         self._until: float | None = None
         self._process = self._start()
 
     @property
     def pids(self) -> set[int]:
         """Return the ids of the guard and of all workers, which are the processor's children."""
-        return {self._process.pid, *self._pids}
+        return {self._process.pid, *self._marks}
 
-    def add(self, pid: int) -> None:
-        self._pids.add(pid)
-        self._send(f"+{pid}")
+    def add(self, pid: int, mark: int) -> None:
+        self._marks[pid] = mark
+        self._send(f"+{pid} {mark}")
 
     def remove(self, pid: int) -> None:
-        self._pids.discard(pid)
+        self._marks.pop(pid, None)
         self._send(f"-{pid}")
 
     def allow_until(self, instant: float) -> None:
@@ -45,8 +45,8 @@ class GuardProcess:
         if self._process.poll() is not None:
             self._close_input()
             self._process = self._start()
-            for pid in self._pids:
-                self._send(f"+{pid}")
+            for pid, mark in self._marks.items():
+                self._send(f"+{pid} {mark}")
             if self._until is not None:
                 self._send(f"={self._until}")
 

@@ -52,6 +52,7 @@ class WorkerProcess:
             os.close(their_stacks)
         self._process = ProcessTree(process)
         self.pid = process.pid
+        self.mark = self._process.mark
         self._socket.setblocking(False)
         os.set_blocking(self._pipe, False)
         loop.watch(self._socket.fileno(), self._on_socket)
@@ -170,11 +171,11 @@ class ProcessTree:
         # Set it once the worker has been told to exit.
         self.is_exit_expected = False
         self._worker = worker
-        mark_worker(self.pid)
+        self.mark = mark_worker(self.pid)
 
     def kill(self) -> None:
         if self._worker.returncode is None:
-            kill_worker(self.pid)
+            kill_worker(self.pid, self.mark)
 
     def send_signal(self, number: int) -> None:
         if self._worker.returncode is None:

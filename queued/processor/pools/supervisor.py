@@ -203,7 +203,7 @@ class Supervisor:
     def _start(self, pool: Pool[Any], settings: WorkerSettings) -> WorkerHandle:
         worker: WorkerHandle = pool.new_worker(self._services, settings)
         pool.workers.append(worker)
-        self._guard.add(worker.process.pid)
+        self._guard.add(worker.process.pid, worker.process.mark)
         if pool is self._ordinary:
             self._start_failure.note_start(worker)
         return worker
