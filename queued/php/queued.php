@@ -57,13 +57,14 @@ final class TablesMissing extends \PDOException
 {
     /** The SQLSTATEs of an unknown table or column, on MySQL and on PostgreSQL. */
     private const STATES = ['42S02', '42S22', '42P01', '42703'];
-    private const ON_SQLITE = '/no such table|has no column named/';
+    /** The messages where the SQLSTATE does not tell: SQLite's, and MySQL's for a missing schema. */
+    private const MESSAGES = '/no such table|has no column named|: 1049 /';
 
     /** Return the error with the remedy added, or as it is if it has another cause. */
     public static function explain(\PDOException $error): \PDOException
     {
         $message = $error->getMessage();
-        if (!in_array($error->getCode(), self::STATES, true) && !preg_match(self::ON_SQLITE, $message)) {
+        if (!in_array($error->getCode(), self::STATES, true) && !preg_match(self::MESSAGES, $message)) {
             return $error;
         }
         $explained = new self(

@@ -282,6 +282,7 @@ def test_add_finds_the_tables_in_their_schema(produce, project):
     assert [task.id for task in testing.drain(project.queue)] == [task_id] == [again]
 
 
+@pytest.mark.also_on_mysql
 def test_add_says_what_to_do_when_the_tables_are_missing(produce, project):
     url = make_url(project.database_url)
     name = "queued" if url.get_backend_name() == "sqlite" else url.database

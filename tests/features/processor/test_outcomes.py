@@ -112,10 +112,11 @@ def test_a_task_that_raises_waits_for_its_retry_with_the_traceback(project, queu
 def test_backoff_doubles_with_jitter_up_to_its_maximum(project, queue):
     def waits_after(trial):
         rows = ", ".join([f"('fail', 'patient:2', 0, {trial - 1})"] * 4)
-        added = project.sql(
+        project.sql(
             "INSERT INTO queue (model, run_category, max_executions, number_of_trials) "
-            f"VALUES {rows} RETURNING id"
+            f"VALUES {rows}"
         )
+        added = project.sql("SELECT id FROM queue ORDER BY id DESC LIMIT 4")
         tasks = [project.wait_for(task_id, "Error") for (task_id,) in added]
         return [(task.run_at - task.last_processed).total_seconds() for task in tasks]
 

@@ -25,9 +25,8 @@ def project(module_project):
 def insert(project, **columns):
     columns = {"model": "echo", **columns}
     names, values = ", ".join(columns), ", ".join(f":{name}" for name in columns)
-    [(task_id,)] = project.sql(
-        f"INSERT INTO queue ({names}) VALUES ({values}) RETURNING id", **columns
-    )
+    project.sql(f"INSERT INTO queue ({names}) VALUES ({values})", **columns)
+    [(task_id,)] = project.sql("SELECT max(id) FROM queue")
     return task_id
 
 
