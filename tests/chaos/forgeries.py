@@ -137,8 +137,13 @@ def double_a_child(evidence, timeline):
 
 @caught_by(checker.last_payloads_ran)
 def lose_a_keys_last_payload(evidence, timeline):
-    key, events = next(iter(timeline.debounced.items()))
-    task_id = next(task_id for event, _, task_id in events if event == "ran")
+    # A key whose every add met a fault has never run.
+    key, task_id = next(
+        (key, task_id)
+        for key, events in timeline.debounced.items()
+        for event, _, task_id in events
+        if event == "ran"
+    )
     evidence.journal.append(["debounce", "added", key, 99, task_id])
 
 
