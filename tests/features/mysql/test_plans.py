@@ -1,11 +1,12 @@
 """What each operation reads does not grow with the table, whatever the statistics say."""
 
 import pytest
-from sqlalchemy import select, update
+from sqlalchemy import select, text, update
 from sqlalchemy.exc import CompileError
 
 from queued import Processor
 from queued.store.tables import q, queue
+from queued.store.tasks import trees
 
 pytestmark = [pytest.mark.mariadb_only, pytest.mark.also_on_mysql]
 
@@ -65,6 +66,20 @@ def test_running_tasks_reads_no_others(
     assert client.get(parent + 3).number_of_trials == 2
     assert client.count(parent=parent) == 2
     assert 0 < rows_read(database_server) - before < BACKDROP
+
+
+@pytest.mark.parametrize("count", [3, 100])
+def test_locking_most_tasks_does_not_wait_for_the_rest(project, store, count):
+    locked, *others = project.queue.add_many([{"model": "echo"}] * count)
+    project.sql("ANALYZE TABLE queue")
+    unlocked = text("SELECT id FROM queue FOR UPDATE SKIP LOCKED")
+
+    with project.engine.connect() as application:
+        application.execute(text(f"UPDATE queue SET priority = 1 WHERE id = {locked}"))
+        with store.transaction() as session:
+            trees.lock_roots(session, others)
+            application.rollback()
+            assert application.scalars(unlocked).all() == [locked]
 
 
 def test_a_write_that_mysql_would_refuse_is_refused_on_mariadb_too(store):

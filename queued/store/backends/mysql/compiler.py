@@ -136,6 +136,8 @@ class _StatementCompiler(_BaseCompiler):  # type: ignore[misc]
         chosen = _choose(statement.whereclause)
         for table, index in chosen.items():
             statement = statement.with_hint(table, _forced(index))
+            if index is _PRIMARY and statement._for_update_arg is not None:
+                statement = statement.where(_reading_the_row(table))
         return self._using(chosen, super().visit_select, statement, options)
 
     def visit_update(self, statement: Any, **options: Any) -> Any:
@@ -212,6 +214,14 @@ class _StatementCompiler(_BaseCompiler):  # type: ignore[misc]
 
 def _forced(index: Index) -> str:
     return f"FORCE INDEX ({index.name})"
+
+
+def _reading_the_row(table: FromClause) -> ColumnElement[bool]:
+    """Return a condition that always holds, and reads a column after the key.
+
+    If a query reads only the key, the server may scan the forced index, and so lock every row.
+    """
+    return table.c[1].is_not_distinct_from(table.c[1])
 
 
 def _refuse_reading_own_table(statement: Any) -> None:
