@@ -17,7 +17,7 @@ WAITING_POOL = ["--pool=gevent", "--concurrency=500", "--prefetch-multiplier=4"]
 
 def celery_draining(new: NewDatabase, workload: Workload) -> Contender:
     run = functools.partial(_drain, new, workload)
-    return Contender("Celery unordered", run, "2 processes", CELERY.name, once=True)
+    return Contender("Celery unordered", run, "2 processes", CELERY.name)
 
 
 def _drain(new: NewDatabase, workload: Workload) -> Metrics:

@@ -25,13 +25,7 @@ def at_its_best(
     if peer.orders_across_processes or not ordered:
         variants[2] = "2 processes"
     return [
-        Contender(
-            name,
-            functools.partial(run, replace(peer, processes=count)),
-            variant,
-            peer.name,
-            once=peer.slow or ordered,
-        )
+        Contender(name, functools.partial(run, replace(peer, processes=count)), variant, peer.name)
         for count, variant in variants.items()
     ]
 

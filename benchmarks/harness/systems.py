@@ -78,8 +78,6 @@ class Peer(System):
     orders_across_processes: bool = True
     driver: str | None = None  # if it is not named after the package
     python_minor: int = 11  # the oldest Python 3 that it runs on
-    slow: bool = True  # then it is run only once
-
     distribution: str | None = None  # if PyPI has it under another name
 
     @property
@@ -151,7 +149,7 @@ class Queued(System):
 QUEUED = Queued("queued", "queue", "status IN ('Pending', 'Processing')")
 LOGGING = replace(QUEUED, flags=())
 SHARED = replace(QUEUED, imports=("benchmarks.shared_services",))
-PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"), slow=False)
+PGQUEUER = Peer("PGQueuer", "pgqueuer", "true", ("pgqueuer", "asyncpg", "uvloop"))
 PROCRASTINATE = Peer(
     "Procrastinate",
     "procrastinate_jobs",
