@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
 
@@ -151,7 +152,11 @@ def _have_run(trace: Trace, ticks: int) -> bool:
 
 
 def _store(database: Database, count: int) -> None:
-    """Store yearly schedules that are not due, each for a category of its own, with SQL."""
+    """Store yearly schedules that are not due, each for a category of its own, with SQL.
+
+    Their tick is a true one. A processor would take a later one for a fast clock's, and correct it.
+    """
+    tick = f"{datetime.now(UTC).year + 1}-01-01 02:00:00"
     if count:
         database.sql(
             "INSERT INTO queue_stored_schedules"
@@ -159,6 +164,7 @@ def _store(database: Database, count: int) -> None:
             " WITH RECURSIVE numbers (n) AS"
             f" (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {count})"
             " SELECT 'report:' || n, (n % 60) || ' 3 1 1 *', 'Europe/Paris', 'bench.task',"
-            """ '{"n": ' || n || '}', 'tenant:' || n, '2100-01-01 03:00:00', 0 FROM numbers"""
+            """ '{"n": ' || n || '}', 'tenant:' || n,"""
+            f" '{tick}', 0 FROM numbers"
         )
     database.settle()
