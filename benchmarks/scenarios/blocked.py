@@ -33,7 +33,7 @@ def held(bench: Bench) -> Iterator[Figure]:
     yield _against_unblocked(bench, "Beside 100,000 held categories", database, system)
 
 
-@scenario("paused", seconds=6)
+@scenario("paused", seconds=8)
 def paused(bench: Bench) -> Iterator[Figure]:
     """8 categories beside 100,000 that are paused by their prefix."""
     database = empty_queue(bench.postgres)

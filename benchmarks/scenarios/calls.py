@@ -28,7 +28,7 @@ _SECONDS = (
 _RIGHT = "SELECT count(*) FROM queue WHERE replace(result, ' ', '') = '[0,1,2]'"
 
 
-@scenario("calls", seconds=30)
+@scenario("calls", seconds=35)
 def three_calls(bench: Bench) -> Iterator[Figure]:
     """Shared workflows that call three children in turn, each in its category, against DBOS."""
     count = bench.size(3000)

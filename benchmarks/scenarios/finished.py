@@ -73,7 +73,7 @@ def on_mariadb(bench: Bench) -> Iterator[Figure]:
     yield from _measure(bench, bench.mariadb)
 
 
-@scenario("category-index", seconds=13)
+@scenario("category-index", seconds=15)
 def with_category_index(bench: Bench) -> Iterator[Figure]:
     """The drain with the index that makes a category's list quick, and without it."""
     workload = Workload(bench.size(40_000), 8)

@@ -30,7 +30,7 @@ TASKS = 20_000
 MILLION = 1_000_000
 
 
-@scenario("drain-mariadb", seconds=40, runs=3)
+@scenario("drain-mariadb", seconds=50, runs=3)
 def on_mariadb(bench: Bench) -> Iterator[Figure]:
     """MariaDB, 8 ordered categories, against bare SQL, Huey, and queued on PostgreSQL."""
     ours = Workload(bench.size(TASKS), categories=8)

@@ -25,7 +25,7 @@ class _Stop(Exception):
     """Ends an edit that has outlasted the drain."""
 
 
-@scenario("edit", seconds=85)
+@scenario("edit", seconds=100)
 def edit(bench: Bench) -> Iterator[Figure]:
     """Editing 100,000 tasks: its memory against 10,000, and a drain that runs beside it."""
     for new in bench.postgres, bench.sqlite, bench.mariadb:

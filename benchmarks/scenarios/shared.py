@@ -24,7 +24,7 @@ def hooks(tasks: int, categories: int, model: str, sleep: float = WAIT) -> Workl
     return Workload(tasks, categories, sleep=sleep, model=model, prefix="hook:")
 
 
-@scenario("shared-async", seconds=100, runs=3)
+@scenario("shared-async", seconds=130, runs=3)
 def waiting_async(bench: Bench) -> Iterator[Figure]:
     """Async tasks that wait 100 ms, in 2,000 ordered categories, against the peers unordered."""
     ours = hooks(bench.size(80_000), bench.size(2000), "bench.async")

@@ -17,7 +17,7 @@ ORDER = 10
 TASKS = 20_000
 
 
-@scenario("drain-8", seconds=85, runs=3)
+@scenario("drain-8", seconds=115, runs=3)
 def eight_categories(bench: Bench) -> Iterator[Figure]:
     """PostgreSQL, 8 ordered categories, against bare SQL and every peer's unordered drain."""
     ours = Workload(bench.size(TASKS), categories=8)
@@ -56,7 +56,7 @@ def beside_awa(bench: Bench) -> Iterator[Figure]:
     yield Figure("PostgreSQL, 8 ordered categories, beside Awa", "tasks/s", *rates)
 
 
-@scenario("drain-1", seconds=30, runs=3)
+@scenario("drain-1", seconds=50, runs=3)
 def one_category(bench: Bench) -> Iterator[Figure]:
     """PostgreSQL, 1 ordered category, against the best peer's ordered rate."""
     ours = Workload(bench.size(TASKS))

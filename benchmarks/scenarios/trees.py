@@ -18,13 +18,13 @@ from benchmarks.harness.workload import Workload
 ORDER = 70
 
 
-@scenario("tree", seconds=18)
+@scenario("tree", seconds=25)
 def on_postgres(bench: Bench) -> Iterator[Figure]:
     """A parent with 100,000 children, against one with 10,000 and against flat tasks."""
     yield from _compare(bench, bench.postgres)
 
 
-@scenario("tree-sqlite", seconds=13)
+@scenario("tree-sqlite", seconds=19)
 def on_sqlite(bench: Bench) -> Iterator[Figure]:
     """The same on SQLite."""
     yield from _compare(bench, bench.sqlite)

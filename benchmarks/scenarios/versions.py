@@ -40,7 +40,7 @@ def beside_release(bench: Bench) -> Iterator[Figure]:
         yield from _latency(bench, "SQLite", bench.sqlite, systems)
 
 
-@scenario("distant", seconds=27)
+@scenario("distant", seconds=35)
 def distant_database(bench: Bench) -> Iterator[Figure]:
     """Beside the release, with PostgreSQL 5 ms away. Rows: no-op, 20ms."""
     port = bench.cleanup.enter_context(delayed(bench.server().port, ROUND_TRIP))
