@@ -13,6 +13,7 @@ from contextvars import Context
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from queued.domain.checkpoints import Stopped, Suspended
 from queued.services.context import ExecutionContext, running
 from queued.services.task import Task, context_of
 
@@ -56,8 +57,19 @@ def event_loop() -> "AbstractEventLoop":
     loop: AbstractEventLoop | None = getattr(_local, "loop", None)
     if loop is None or loop.is_closed():
         loop = _local.loop = asyncio.new_event_loop()
+        loop.set_exception_handler(_log_unhandled)
         weakref.finalize(threading.current_thread(), _close, loop, os.getpid())
     return loop
+
+
+def _log_unhandled(loop: "AbstractEventLoop", details: dict[str, Any]) -> None:
+    """Log what nothing on the loop has handled, unless it is only the end of a workflow's run.
+
+    A stop or a suspension can reach several of a run's asyncio tasks, and its outcome reports it.
+    """
+    error = details.get("exception")
+    if error is None or BaseExceptionGroup("", [error]).split((Stopped, Suspended))[1]:
+        loop.default_exception_handler(details)
 
 
 def _close(loop: "AbstractEventLoop", pid: int) -> None:

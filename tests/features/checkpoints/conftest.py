@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from queued import service, testing
+
 SERVICES = Path(__file__).with_name("services.py")
 
 
@@ -23,3 +25,16 @@ def running(module_project):
     """A project whose processor serves all tests of a module."""
     set_up(module_project).start()
     return module_project
+
+
+@pytest.fixture
+def finish(project):
+    """Run a function as a task until nothing can start, and return the task."""
+
+    def finish(function, **options):
+        task_id = project.queue.add(service("flow")(function), **options)
+        with project._forgetting_imports():
+            testing.drain(project.queue, raise_errors=False)
+        return project.queue.get(task_id)
+
+    return finish

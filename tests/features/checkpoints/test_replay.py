@@ -23,19 +23,6 @@ from queued import Fail, Snooze, current_task, service, testing
 pytestmark = pytest.mark.usefixtures("no_services_yet")
 
 
-@pytest.fixture
-def finish(project):
-    """Run a function as a task until nothing can start, and return the task."""
-
-    def finish(function, **options):
-        task_id = project.queue.add(service("flow")(function), **options)
-        with project._forgetting_imports():
-            testing.drain(project.queue, raise_errors=False)
-        return project.queue.get(task_id)
-
-    return finish
-
-
 def failing(effects, name, times=1, error=None):
     def call():
         effects.append(name)
