@@ -3,10 +3,11 @@
 import ast
 
 from tests.support.project import REPOSITORY
+from tests.support.syntax import parse
 
 
 def undocumented(source):
-    module = ast.parse(source)
+    module = parse(source)
     classes = [node for node in module.body if isinstance(node, ast.ClassDef)]
     return [
         getattr(node, "name", "the module")

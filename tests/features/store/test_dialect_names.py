@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import queued
+from tests.support.syntax import parse
 
 PACKAGE = Path(queued.__file__).parent
 NAME = re.compile(r"postgres|psycopg|sqlite|mysql|mariadb", re.IGNORECASE)
@@ -19,7 +20,7 @@ EXPECTED = {"parsing/urls.py": ["sqlite"]}
 def dialect_mentions(source):
     """Find names, values and SQL of one database. Text with a space may name one to a reader."""
     found = []
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(parse(source)):
         for _, value in ast.iter_fields(node):
             if not isinstance(value, str):
                 continue

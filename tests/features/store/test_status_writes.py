@@ -5,13 +5,14 @@ import ast
 import pytest
 
 from tests.support.project import REPOSITORY
+from tests.support.syntax import parse
 
 STORE = REPOSITORY / "queued" / "store"
 
 
 def writes_status(source):
     """Whether a call that sets columns names `status`."""
-    for call in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)):
+    for call in (node for node in ast.walk(parse(source)) if isinstance(node, ast.Call)):
         if ast.unparse(call.func).rpartition(".")[2] in ("assign", "values", "ordered_values"):
             text = [ast.unparse(argument) for argument in call.args]
             if any(keyword.arg == "status" for keyword in call.keywords) or any(
