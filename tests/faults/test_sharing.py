@@ -1,5 +1,7 @@
 """Several processors on one database."""
 
+import sys
+
 import pytest
 
 from tests.faults.hosts import live_processors, start
@@ -15,6 +17,14 @@ SERVICES = """
     @service("busy")
     def busy(payload):
         time.sleep(0.05)
+"""
+# The command, with a search that pauses for a day at the first category that it cannot take.
+PAUSING_FOR_GOOD = """
+from queued.cli import main
+from queued.processor.dispatch import search
+
+vars(search).update(_FREE_SECONDS=0, _WASTED_SHARE=1e-10, _LONGEST_PAUSE=86_400)
+main()
 """
 CATEGORIES = 4
 _LATEST = "SELECT processor_id FROM queue WHERE status = 'Complete' ORDER BY finished DESC LIMIT 40"
@@ -47,18 +57,30 @@ def test_busy_categories_spread_over_processors_as_they_come_and_go(project, que
 
 def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project, queue):
     project.add_services(SERVICES.replace('"busy"', '"busy", shared=True').replace("0.05", "0.5"))
-    project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 200})
-    queue.add_many({"model": "busy", "run_category": f"c{n % 200}"} for n in range(20_000))
+    project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 40})
+    # A slow machine would need longer to list many more than the first offers last.
+    queue.add_many({"model": "busy", "run_category": f"c{n % 40}"} for n in range(4000))
 
     def lanes():
         return {each.name: each.lanes for each in queue.status().processors}
 
     start(project, "first")
-    wait_until(lambda: lanes() == {"first": 200}, "the first to run everything")
+    wait_until(lambda: lanes() == {"first": 40}, "the first to run everything")
     start(project, "second")
 
-    # On MySQL it takes so long to list these categories that the second's search keeps pausing.
-    wait_until(lambda: 80 <= lanes()["second"] <= 120, "an even spread")
+    wait_until(lambda: 16 <= lanes()["second"] <= 24, "an even spread")
+
+
+def test_an_offer_ends_the_pause_of_a_peers_search(project, queue):
+    project.add_services(SERVICES)
+    project.configure(processor={"workers": CATEGORIES})
+    queue.add_many({"model": "busy", "run_category": f"c{n % CATEGORIES}"} for n in range(8000))
+    start(project, "first")
+    wait_until(lambda: queue.status().processors[0].lanes == CATEGORIES, "the first to be busy")
+
+    project.spawn("-c", PAUSING_FOR_GOOD, "processor", "--name", "second", program=sys.executable)
+
+    wait_until(lambda: ("second",) in project.sql(_LATEST), "the second to run a task")
 
 
 def test_processors_whose_category_settings_differ_say_which(project):
