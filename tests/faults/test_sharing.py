@@ -20,10 +20,12 @@ SERVICES = """
 """
 # The command, with a search that pauses for a day at the first category that it cannot take.
 PAUSING_FOR_GOOD = """
+from unittest.mock import patch
+
 from queued.cli import main
 from queued.processor.dispatch import search
 
-vars(search).update(_FREE_SECONDS=0, _WASTED_SHARE=1e-10, _LONGEST_PAUSE=86_400)
+patch.multiple(search, _FREE_SECONDS=0, _WASTED_SHARE=1e-10, _LONGEST_PAUSE=86_400).start()
 main()
 """
 CATEGORIES = 4
@@ -58,7 +60,7 @@ def test_busy_categories_spread_over_processors_as_they_come_and_go(project, que
 def test_a_new_processor_takes_about_half_of_the_busy_shared_categories(project, queue):
     project.add_services(SERVICES.replace('"busy"', '"busy", shared=True').replace("0.05", "0.5"))
     project.configure(processor={"workers": 1, "shared_workers": 1, "tasks_per_worker": 40})
-    # A slow machine would need longer to list many more than the first offers last.
+    # With many more categories, an offer could end before a slow machine has listed them.
     queue.add_many({"model": "busy", "run_category": f"c{n % 40}"} for n in range(4000))
 
     def lanes():
